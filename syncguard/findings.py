@@ -1,0 +1,71 @@
+"""The record that every detector produces and every reporter renders."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+FORMAT = 1
+
+RACE_KINDS = ("stream-race", "early-host-read", "early-host-write")
+BATCH_KINDS = ("batch-not-ready", "batch-overwritten")
+KINDS = (*RACE_KINDS, *BATCH_KINDS, "device-assert", "hang", "host-sync")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One call in a stack."""
+
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place that a finding names: the innermost frame of the user's code."""
+
+    role: str
+    file: str
+    line: int
+    function: str
+    stack: tuple[Frame, ...] = ()
+    """Innermost call first."""
+    source: str = ""
+    """The line's text, kept here because a notebook cell has no file to read it from."""
+    operation: str = ""
+    """The operator or autograd node, where it is known."""
+    lane: str = ""
+    """Where it ran: "host", "default stream", "side stream 1" and so on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One bug, or one piece of advice. It holds plain values only."""
+
+    format: int = FORMAT
+    kind: str
+    rank: int = 0
+    loop: str = "train"
+    step: int = 0
+    batch_index: int = 0
+    message: str
+    fix: str
+    sites: tuple[Site, ...] = ()
+    evidence: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def is_advice(self) -> bool:
+        """Advice never stops a run, raises or alerts."""
+        return self.kind == "host-sync"
+
+
+class SyncGuardError(RuntimeError):
+    """A finding under `on_finding="raise"`, or a rollback that failed."""
+
+    __module__ = "syncguard"
+
+    def __init__(self, message: str, findings: tuple[Finding, ...] = ()) -> None:
+        super().__init__(message)
+        self.findings = findings

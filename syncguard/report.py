@@ -1,0 +1,55 @@
+"""What a guard has found, and how much it has looked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from syncguard.findings import Finding
+
+
+@dataclass
+class Coverage:
+    """The facts behind the closing summary. Not part of the public interface."""
+
+    steps: int = 0
+    """Real steps seen, checked or not."""
+    probes: int = 0
+    """Loader probes that ran to their end."""
+    methods: list[str] = field(default_factory=list)
+    """How CUDA work was intercepted: "launches" (CUPTI), "operators" (the fallback) or both."""
+    no_cuda_reason: str = ""
+    """Why checks saw no CUDA work, such as "the step ran on the CPU"."""
+    noise: float = 0.0
+    """The largest relative difference between synchronized replays in a compared value."""
+    noisy_values: int = 0
+    compared_values: int = 0
+    not_compared: list[str] = field(default_factory=list)
+    """Values left out because they behave like clocks."""
+    unconfirmed: int = 0
+    """Differences that repeated but failed their control, and so gave no finding."""
+    limits: list[str] = field(default_factory=list)
+    """What this run could not look at, a short phrase each."""
+    repeats: int = 0
+    """Times that a finding which was already reported came back."""
+    ignored: int = 0
+    unused_rules: list[str] = field(default_factory=list)
+    check_seconds: float = 0.0
+    wall_seconds: float = 0.0
+    snapshot_bytes: int = 0
+    """The largest snapshot held on the GPU."""
+    stood_down: str = ""
+    """The guard's own error, if one made it stop checking."""
+
+
+@dataclass
+class Report:
+    """The findings so far, and what was checked to get them."""
+
+    findings: list[Finding] = field(default_factory=list)
+    checks: int = 0
+    """How many checks ran."""
+    skipped: dict[str, int] = field(default_factory=dict)
+    """Why checks did not run, each reason with its count."""
+    cuda_checked: bool = False
+    """Whether any check saw CUDA work that could have raced."""
+    _coverage: Coverage = field(default_factory=Coverage, repr=False)
