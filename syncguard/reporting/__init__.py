@@ -1,0 +1,1 @@
+"""Renders and stores findings. Every output shows the same record."""

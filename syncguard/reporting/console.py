@@ -1,0 +1,73 @@
+"""Findings and the summary as plain text, in the order what, where, evidence, fix."""
+
+from __future__ import annotations
+
+import shlex
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from syncguard.findings import Finding
+from syncguard.report import Report
+from syncguard.reporting import evidence, summary, sync_table
+from syncguard.reporting.text import columns, labelled, paragraphs, printable, printable_lines
+
+PREFIX = "[syncguard]"
+
+
+def render_finding(finding: Finding) -> str:
+    if finding.is_advice:
+        return render_syncs([finding])
+    title = f"{PREFIX} {printable(finding.kind)} {evidence.when(finding)}"
+    stacks = (
+        f"  thread {name}\n{textwrap.indent(stack, '    ')}"
+        for name, stack in evidence.thread_stacks(finding)
+    )
+    return paragraphs(
+        f"{title}\n{printable_lines(finding.message)}",
+        labelled([*evidence.site_rows(finding.sites), *evidence.fact_rows(finding)]),
+        "\n".join(columns(evidence.replay_table(finding))),
+        *stacks,
+        "\n".join(evidence.remarks(finding)),
+        labelled([("Fix", finding.fix), ("Ignore", evidence.ignore_option([finding]))]),
+    )
+
+
+def render_findings(findings: Sequence[Finding]) -> str:
+    """Each bug in turn, then all host syncs as one table."""
+    syncs = [finding for finding in findings if finding.is_advice]
+    blocks = [render_finding(finding) for finding in findings if not finding.is_advice]
+    return paragraphs(*blocks, render_syncs(syncs) if syncs else "")
+
+
+def render_syncs(syncs: Sequence[Finding]) -> str:
+    syncs = sync_table.one_per_site(syncs)
+    advice = "\n".join(f"{places}: {fix}" for places, fix in sync_table.advice(syncs))
+    return paragraphs(
+        f"{PREFIX} host-sync: {sync_table.headline(syncs)}",
+        _sync_rows(syncs),
+        *(_hidden_race(sync) for sync in syncs if sync_table.hides_a_race(sync)),
+        "\n".join([sync_table.CAUTION, *sync_table.notes(syncs)]),
+        labelled([("Try", advice), ("Ignore", evidence.ignore_option(syncs))]),
+    )
+
+
+def _sync_rows(syncs: Sequence[Finding]) -> str:
+    groups = sync_table.groups(syncs)
+    table = [sync_table.HEADING, *(row for group in groups for row in group.rows)]
+    aligned = iter(columns(table, right=(0, 1)))
+    lines = [next(aligned)]
+    for group in groups:
+        lines += [f"  {group.title}", *(next(aligned) for _ in group.rows)]
+    return "\n".join(lines)
+
+
+def _hidden_race(sync: Finding) -> str:
+    title = f"The sync at {sync_table.place(sync)} hides a race. Order these before removing it:"
+    return f"{title}\n{labelled(evidence.site_rows(sync.sites[1:]))}".rstrip()
+
+
+def render_summary(report: Report, dirpath: Path | None = None, ranks: int = 1) -> str:
+    details = f"syncguard report {printable(shlex.quote(str(dirpath)))}" if dirpath else ""
+    rows = labelled([*summary.rows(report), ("details", details)])
+    return f"{PREFIX} {summary.headline(report, ranks)}\n{rows}".rstrip()

@@ -1,0 +1,34 @@
+"""Where a run took place: versions, host, GPU and SLURM job."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import platform
+import sys
+from importlib import metadata
+
+_PACKAGES = ("torch", "lightning", "pytorch_lightning", "ignite")
+
+
+def describe() -> dict[str, object]:
+    """Imports nothing and does not touch CUDA."""
+    versions = {"python": platform.python_version()}
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        versions["syncguard"] = metadata.version("syncguard")
+    for name in _PACKAGES:
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            versions[name] = str(version)
+    run: dict[str, object] = {"versions": versions, "host": platform.node()}
+    if job := os.environ.get("SLURM_JOB_ID"):
+        run["slurm_job"] = job
+    return run
+
+
+def gpu_name() -> str:
+    """The current GPU, if CUDA has already started. Not for use during a crash or a hang."""
+    torch = sys.modules.get("torch")
+    with contextlib.suppress(Exception):
+        if torch is not None and torch.cuda.is_initialized():
+            return str(torch.cuda.get_device_name())
+    return ""

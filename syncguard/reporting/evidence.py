@@ -1,0 +1,158 @@
+"""A finding's evidence in words, shared by the console and the HTML report.
+
+Evidence may come from a file that another release wrote, so no key is assumed to be
+there or to have the usual type.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from syncguard.findings import Finding, Site
+from syncguard.reporting.places import where
+from syncguard.reporting.text import Row, listed, number, printable, printable_lines
+from syncguard.silencing import rule_for
+
+_PLAIN_ROWS = {
+    "field": "field",
+    "bad_value": "bad value",
+    "valid_range": "valid range",
+    "batch_place": "in the batch",
+    "found_by": "found by",
+    "error": "CUDA said",
+}
+_WORDED_KEYS = frozenset(
+    {"notes", "ranks", "replays", "value_name", "values", "value_count", "without_delay"}
+    | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
+    | {"count", "wait_ms", "cause", "library", "library_function", "verdict"}
+)
+_METHODS = {"launches": "CUDA launches", "operators": "PyTorch operators"}
+_OTHER_VALUE_CHARS = 200
+
+
+def items(finding: Finding, key: str) -> list[Any]:
+    value = finding.evidence.get(key)
+    if isinstance(value, list | tuple):
+        return list(value)
+    return [] if value is None or value == "" else [value]
+
+
+def amount(finding: Finding, key: str) -> float | None:
+    value = finding.evidence.get(key)
+    if isinstance(value, int | float) and abs(value) < 1e18 and math.isfinite(value):
+        return value
+    return None
+
+
+def words(finding: Finding, key: str) -> str:
+    value = finding.evidence.get(key)
+    return "" if value is None else str(value)
+
+
+def ranks(finding: Finding) -> list[int]:
+    """Every rank that saw the finding."""
+    return sorted({finding.rank, *(r for r in items(finding, "ranks") if isinstance(r, int))})
+
+
+def when(finding: Finding) -> str:
+    seen_on = ranks(finding)
+    rank = f"rank{'s' if len(seen_on) > 1 else ''} {listed(seen_on, 8)}"
+    return printable(
+        f"at step {finding.step} ({finding.loop}, batch {finding.batch_index}, {rank})"
+    )
+
+
+def site_rows(sites: Iterable[Site]) -> list[Row]:
+    rows = []
+    for site in sites:
+        operation = f" ({site.operation})" if site.operation else ""
+        lane = f", on {lane_name(site.lane)}" if site.lane else ""
+        place = where(site) if site.file else "no Python line"
+        heading = printable(f"{place}{operation}{lane}")
+        rows.append((site.role, f"{heading}\n{printable(site.source.strip())}"))
+    return rows
+
+
+def lane_name(lane: str) -> str:
+    return f"the {lane}" if lane in ("host", "default stream") else lane
+
+
+def fact_rows(finding: Finding) -> list[Row]:
+    rows = [(label, words(finding, key)) for key, label in _PLAIN_ROWS.items()]
+    total = int(amount(finding, "value_count") or 0)
+    if values := items(finding, "values"):
+        rows.append(("reached", listed(values, 8, total)))
+    rows.append(("tried", "\n".join(map(printable, items(finding, "tried")))))
+    if (seconds := amount(finding, "seconds")) is not None:
+        rows.append(("stalled", f"{number(round(seconds, 1))} s with no progress"))
+    if (busy := finding.evidence.get("gpu_busy")) is not None:
+        rows.append(("GPU", "still has work queued" if busy else "idle"))
+    if batch_file := words(finding, "batch_file"):
+        rows.append(("batch", f"{printable(batch_file)} (holds training data; not uploaded)"))
+    rows.append(("delay", _delay(finding)))
+    rows += _other_rows(finding)
+    return [(printable(label), printable_lines(text)) for label, text in rows if text]
+
+
+def _delay(finding: Finding) -> str:
+    delay_ms = amount(finding, "delay_ms")
+    if not delay_ms:
+        return ""
+    method = _METHODS.get(words(finding, "method"))
+    return f"{number(round(delay_ms, 1))} ms" + (f", inserted at {method}" if method else "")
+
+
+def _other_rows(finding: Finding) -> list[Row]:
+    rows = []
+    for key, value in finding.evidence.items():
+        if key not in _PLAIN_ROWS and key not in _WORDED_KEYS and value is not None:
+            text = printable(value)
+            cut = text[:_OTHER_VALUE_CHARS] + ("..." if len(text) > _OTHER_VALUE_CHARS else "")
+            rows.append((str(key).replace("_", " ")[:24], cut))
+    return rows
+
+
+def replay_table(finding: Finding) -> list[list[str]]:
+    """A heading and one row for each replay, or nothing."""
+    replays = [replay for replay in items(finding, "replays") if isinstance(replay, Mapping)]
+    if not replays:
+        return []
+    table = [["replay", printable(words(finding, "value_name") or "value"), "wrong"]]
+    for replay in replays:
+        value = replay.get("value")
+        wrong = f"{replay.get('wrong', '?')} of {replay.get('runs', '?')}"
+        shown = "" if value is None else number(value)
+        table.append([printable(replay.get("name", "")), shown, printable(wrong)])
+    if not any(row[1] for row in table[1:]):
+        return [[name, wrong] for name, _, wrong in table]
+    return table
+
+
+def remarks(finding: Finding) -> list[str]:
+    """Whole sentences that follow the evidence."""
+    sentences = []
+    without_delay = finding.evidence.get("without_delay")
+    if without_delay:
+        sentences.append("It also showed with no delay, so earlier steps may have gone wrong too.")
+    elif without_delay is not None:
+        sentences.append(
+            "It showed only with a delay. That does not clear earlier steps: "
+            "a busy GPU has the same effect."
+        )
+    return sentences + [printable_lines(note) for note in items(finding, "notes")]
+
+
+def thread_stacks(finding: Finding) -> list[Row]:
+    threads = finding.evidence.get("threads")
+    if not isinstance(threads, Mapping):
+        return []
+    return [(printable(name), printable_lines(stack)) for name, stack in threads.items()]
+
+
+def ignore_option(findings: Iterable[Finding]) -> str:
+    """Text that is valid both as a Python argument and as a line of `[tool.syncguard]`."""
+    rules = [json.dumps(rule, ensure_ascii=False) for rule in map(rule_for, findings)]
+    return "ignore=[" + ",\n        ".join(dict.fromkeys(rules)) + "]"

@@ -1,0 +1,189 @@
+"""The folder of results: a findings file for each rank, a summary for each run and rank."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from syncguard.findings import KINDS, Finding
+from syncguard.report import Report
+from syncguard.reporting import merging
+from syncguard.reporting.records import (
+    StoredSummary,
+    from_record,
+    run_id_of,
+    summary_from_record,
+    summary_to_record,
+    to_record,
+)
+from syncguard.reporting.text import byte_size, listed
+
+__all__ = [
+    "Folder",
+    "append_finding",
+    "from_record",
+    "load_folder",
+    "read_folder",
+    "result_files",
+    "to_record",
+    "write_summary",
+]
+
+MAX_FILE_BYTES = 32 * 2**20
+
+_FINDINGS = "findings-rank*.jsonl"
+_SUMMARIES = "summary-rank*.json"
+_KIND = re.compile(r'"kind":\s*"([a-z-]+)"')
+
+
+def append_finding(dirpath: Path, rank: int, finding: Finding, run: Mapping[str, Any]) -> None:
+    line = json.dumps({**to_record(finding), "run": run}).encode() + b"\n"
+    dirpath.mkdir(parents=True, exist_ok=True)
+    with open(dirpath / f"findings-rank{rank}.jsonl", "a+b") as file:
+        size = file.seek(0, os.SEEK_END)
+        if size + len(line) >= MAX_FILE_BYTES:
+            raise OSError(f"{file.name} has reached its limit of {byte_size(MAX_FILE_BYTES)}")
+        if size:
+            # A crash may have cut the last line off, and this one must not be joined to it.
+            file.seek(-1, os.SEEK_END)
+            line = line if file.read(1) == b"\n" else b"\n" + line
+        file.write(line)
+
+
+def write_summary(dirpath: Path, summary: StoredSummary, run: Mapping[str, Any]) -> None:
+    """Replace the stored summary in one step, so that a reader never meets half of it."""
+    run_name = re.sub(r"[^\w.-]", "_", summary.run_id)
+    path = dirpath / f"summary-rank{summary.rank}-{run_name}.json"
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    dirpath.mkdir(parents=True, exist_ok=True)
+    try:
+        partial.write_text(json.dumps(summary_to_record(summary, run), indent=2) + "\n")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Folder:
+    """Everything read from a folder."""
+
+    report: Report
+    ranks: list[int]
+    warnings: list[str]
+    """The damage that reading passed over."""
+
+
+def result_files(dirpath: Path) -> list[Path]:
+    return [*_matching(dirpath, _FINDINGS), *_matching(dirpath, _SUMMARIES)]
+
+
+def read_folder(dirpath: str | Path, run_ids: Collection[str] | None = None) -> Report:
+    """One report for all ranks and runs in a folder, or for the runs in `run_ids`.
+
+    Raises ValueError, naming the file, for one that is too large, newer or not a result.
+    """
+    return load_folder(Path(dirpath), run_ids).report
+
+
+def load_folder(dirpath: Path, run_ids: Collection[str] | None = None) -> Folder:
+    reader = _Reader({run_ids} if isinstance(run_ids, str) else run_ids)
+    findings = [f for path in _matching(dirpath, _FINDINGS) for f in reader.findings(path)]
+    summaries = [s for path in _matching(dirpath, _SUMMARIES) for s in reader.summaries(path)]
+    by_rank = {
+        rank: merging.add_runs([s.report for s in summaries if s.rank == rank])
+        for rank in sorted({summary.rank for summary in summaries})
+    }
+    report = merging.join_ranks(list(by_rank.values()))
+    report.findings = merging.distinct([*findings, *reader.lost_findings(findings)])
+    blind = [rank for rank, part in by_rank.items() if not part.cuda_checked]
+    if blind and report.cuda_checked:
+        report._coverage.limits.append(f"CUDA work on rank {listed(blind, 8)}")
+    return Folder(report, list(by_rank), reader.warnings)
+
+
+def _matching(dirpath: Path, pattern: str) -> list[Path]:
+    files = (path for path in dirpath.glob(pattern) if path.is_file())
+    return sorted(files, key=lambda path: (_rank_of(path), path.name))
+
+
+def _rank_of(path: Path) -> int:
+    match = re.search(r"rank(\d+)", path.name)
+    return int(match[1]) if match else 0
+
+
+class _Reader:
+    def __init__(self, run_ids: Collection[str] | None) -> None:
+        self._run_ids = run_ids
+        self._traces: dict[str, int] = {}
+        """Kinds that a cut-off line or a summary mentions, each with a rank."""
+        self.warnings: list[str] = []
+
+    def findings(self, path: Path) -> Iterator[Finding]:
+        for number, line in enumerate(re.split(r"\r\n?|\n", _text(path)), start=1):
+            # A node that loses power can leave zeros where the end of a file was.
+            if line := line.strip("\0\ufeff \t"):
+                yield from self._finding(line, path, number)
+
+    def _finding(self, line: str, path: Path, number: int) -> Iterator[Finding]:
+        try:
+            record = json.loads(line)
+            finding = from_record(record)
+            if self._wanted(run_id_of(record)):
+                yield finding
+        except json.JSONDecodeError:
+            if not line.startswith("{"):
+                raise ValueError(
+                    f"Cannot read {path}, line {number}: each line must be one JSON object, "
+                    f"but this one is {line!r:.40}."
+                ) from None
+            self.warnings.append(f"{path}, line {number} is cut off or damaged, and was skipped.")
+            if self._run_ids is None and (kind := _KIND.search(line)):
+                self._traces.setdefault(kind[1], _rank_of(path))
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"Cannot read {path}, line {number}: {error}.") from None
+
+    def summaries(self, path: Path) -> Iterator[StoredSummary]:
+        text = _text(path)
+        try:
+            summary = summary_from_record(json.loads(text))
+        except json.JSONDecodeError:
+            self.warnings.append(f"{path} is cut off or damaged, so its checks are not counted.")
+            return
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"Cannot read {path}: {error}.") from None
+        if self._wanted(summary.run_id):
+            for kind in summary.kinds:
+                self._traces.setdefault(kind, summary.rank)
+            yield summary
+
+    def lost_findings(self, findings: list[Finding]) -> Iterator[Finding]:
+        """Stand-ins for bugs whose records are gone, so that damage never reads as clean."""
+        present = {finding.kind for finding in findings}
+        for kind, rank in self._traces.items():
+            if kind in KINDS and kind != "host-sync" and kind not in present:
+                yield Finding(
+                    kind=kind,
+                    rank=rank,
+                    message="The run found this, but its record is cut off or missing, "
+                    "so its step and lines are unknown.",
+                    fix="Read the finding in the job's stderr, or run the job again.",
+                )
+
+    def _wanted(self, run_id: str) -> bool:
+        return self._run_ids is None or run_id in self._run_ids
+
+
+def _text(path: Path) -> str:
+    if (size := path.stat().st_size) > MAX_FILE_BYTES:
+        raise ValueError(
+            f"Cannot read {path}: it has {byte_size(size)}, and syncguard writes no file over "
+            f"{byte_size(MAX_FILE_BYTES)}. Move it out of the folder."
+        )
+    data = path.read_bytes()
+    utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")

@@ -1,0 +1,66 @@
+"""Names for source files that stay the same on another machine."""
+
+from __future__ import annotations
+
+import os
+import re
+
+from syncguard.findings import Finding, Frame, Site
+
+CELL = "<cell>"
+"""Stands for every notebook cell, since a cell's file name changes when it is edited."""
+
+_CELL_FILE = re.compile(r"^<ipython-input-|^Cell In ?\[|/(ipykernel|xpython)_\d+/[^/]+\.py$")
+_INSTALLED = re.compile(r"^.*/(?:site|dist)-packages/")
+
+
+def matching_path(file: str) -> str:
+    """The part of a path that rules are matched against, with forward slashes."""
+    path = file.replace("\\", "/")
+    return CELL if _CELL_FILE.search(path) else _INSTALLED.sub("", path)
+
+
+def short_path(file: str) -> str:
+    """The path from the top of the file's package, or the bare name of a script."""
+    path = matching_path(file)
+    if path != file.replace("\\", "/"):
+        return path
+    parts = path.split("/")
+    start = len(parts) - 1
+    while start > 0 and parts[start - 1] not in ("", ".", "..") and _is_package(parts[:start]):
+        start -= 1
+    return "/".join(parts[start:])
+
+
+def _is_package(parts: list[str]) -> bool:
+    return os.path.isfile("/".join([*parts, "__init__.py"]))
+
+
+def file_and_line(place: Site | Frame) -> str:
+    return f"{short_path(place.file)}:{place.line}"
+
+
+def where(place: Site | Frame) -> str:
+    return file_and_line(place) + (f" in {place.function}" if place.function else "")
+
+
+def frames_within(site: Site) -> tuple[Frame, ...]:
+    """The library frames that the site's line called into, innermost first."""
+    for depth, frame in enumerate(site.stack):
+        if (frame.file, frame.line) == (site.file, site.line):
+            return site.stack[:depth]
+    return ()
+
+
+def library_caller(finding: Finding) -> Frame | None:
+    """The user's line that reached a library's host sync."""
+    library = finding.evidence.get("library")
+    if not (library and finding.sites):
+        return None
+    site = finding.sites[0]
+    for frame in (Frame(site.file, site.line, site.function), *site.stack):
+        installed = _INSTALLED.match(frame.file.replace("\\", "/"))
+        in_library = short_path(frame.file).split("/")[0] == library
+        if not (installed or in_library or frame.file.startswith("<frozen")):
+            return frame
+    return None

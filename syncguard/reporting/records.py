@@ -1,0 +1,179 @@
+"""Findings and summaries as JSON values, and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import numbers
+import os
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+from syncguard.findings import FORMAT, Finding, Frame, Site
+from syncguard.report import Coverage, Report
+
+SUMMARY_FORMAT = 1
+
+_MAX_CHARS = 50_000
+_MAX_DEPTH = 12
+_REQUIRED = object()
+_TYPE_NAMES = {
+    str: "a string",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
+
+
+def identity(finding: Finding) -> Hashable:
+    """Findings with equal identities are one bug, whatever their step or rank."""
+    return finding.kind, tuple((site.file, site.line) for site in finding.sites)
+
+
+def to_record(finding: Finding) -> dict[str, Any]:
+    """A dictionary that strict JSON can hold, keyed by the finding's field names."""
+    record: dict[str, Any] = _plain(finding)
+    return record
+
+
+def _plain(value: object, depth: int = 0) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, str | os.PathLike):
+        text = str(value)
+        return text if len(text) <= _MAX_CHARS else text[:_MAX_CHARS] + "..."
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, numbers.Real):
+        return float(value) if math.isfinite(value) else str(float(value))
+    if depth < _MAX_DEPTH:
+        if isinstance(value, Finding | Site | Frame | Coverage):
+            value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        if isinstance(value, Mapping):
+            return {str(key): _plain(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list | tuple | set | frozenset):
+            return [_plain(item, depth + 1) for item in value]
+    # Not repr(): a stray CUDA tensor would be read, and the context may be dead.
+    return f"<{type(value).__name__}>"
+
+
+def from_record(record: Mapping[str, Any]) -> Finding:
+    """The inverse of `to_record`. Unknown keys are passed over; bad ones raise ValueError."""
+    _check_format(record, FORMAT)
+    return Finding(
+        kind=_get(record, "kind", str),
+        rank=_get(record, "rank", int, 0),
+        loop=_get(record, "loop", str, "train"),
+        step=_get(record, "step", int, 0),
+        batch_index=_get(record, "batch_index", int, 0),
+        message=_get(record, "message", str),
+        fix=_get(record, "fix", str, ""),
+        sites=tuple(map(_site, _get(record, "sites", list, []))),
+        evidence=_plain(_get(record, "evidence", dict, {}), depth=1),
+    )
+
+
+def _site(record: object) -> Site:
+    frame = _frame(record)
+    return Site(
+        role=_get(record, "role", str, ""),
+        file=frame.file,
+        line=frame.line,
+        function=frame.function,
+        stack=tuple(map(_frame, _get(record, "stack", list, []))),
+        source=_get(record, "source", str, ""),
+        operation=_get(record, "operation", str, ""),
+        lane=_get(record, "lane", str, ""),
+    )
+
+
+def _frame(record: object) -> Frame:
+    return Frame(
+        _get(record, "file", str, ""),
+        _get(record, "line", int, 0),
+        _get(record, "function", str, ""),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class StoredSummary:
+    """What one rank of one run has checked. Its findings are in another file."""
+
+    run_id: str
+    rank: int
+    report: Report
+    kinds: tuple[str, ...] = ()
+    """The kinds that this rank tried to store, which shows up a findings file that was lost."""
+
+
+def summary_to_record(summary: StoredSummary, run: Mapping[str, Any]) -> dict[str, Any]:
+    report = summary.report
+    return {
+        "format": SUMMARY_FORMAT,
+        "rank": summary.rank,
+        "checks": report.checks,
+        "skipped": dict(report.skipped),
+        "cuda_checked": report.cuda_checked,
+        "kinds": list(summary.kinds),
+        "coverage": _plain(report._coverage),
+        "run": {**run, "id": summary.run_id},
+    }
+
+
+def summary_from_record(record: object) -> StoredSummary:
+    _check_format(record, SUMMARY_FORMAT)
+    skipped = _get(record, "skipped", dict, {})
+    report = Report(
+        checks=_get(record, "checks", int),
+        skipped={reason: _get(skipped, reason, int) for reason in skipped},
+        cuda_checked=_get(record, "cuda_checked", bool),
+        _coverage=_coverage(_get(record, "coverage", dict, {})),
+    )
+    kinds = tuple(map(str, _get(record, "kinds", list, [])))
+    return StoredSummary(run_id_of(record), _get(record, "rank", int, 0), report, kinds)
+
+
+def _coverage(record: dict[str, Any]) -> Coverage:
+    coverage = Coverage()
+    for name, default in vars(Coverage()).items():
+        if isinstance(default, float) and record.get(name) in ("inf", "nan"):
+            setattr(coverage, name, float(record[name]))
+        elif isinstance(default, list):
+            setattr(coverage, name, [str(item) for item in _get(record, name, list, [])])
+        elif type(default) in _TYPE_NAMES:
+            setattr(coverage, name, _get(record, name, type(default), default))
+    return coverage
+
+
+def run_id_of(record: object) -> str:
+    run_id: str = _get(_get(record, "run", dict, {}), "id", str, "")
+    return run_id
+
+
+def _check_format(record: object, newest: int) -> None:
+    version = _get(record, "format", int)
+    if version > newest:
+        raise ValueError(
+            f"it has format {version}, and this release reads up to format {newest}. "
+            "Upgrade syncguard to read it"
+        )
+    if version < 1:
+        raise ValueError(f"it has format {version}, which no release of syncguard writes")
+
+
+def _get(record: object, key: str, expected: type, default: object = _REQUIRED) -> Any:
+    if not isinstance(record, Mapping):
+        raise ValueError(f"expected an object with {key!r}, but found {record!r:.40}")
+    value = record.get(key)
+    if value is None:
+        if default is _REQUIRED:
+            raise ValueError(f"{key!r} is missing")
+        return default
+    is_number = type(value) in (int, float) and abs(value) < 1e18
+    if is_number and (expected is float or (expected is int and value == int(value))):
+        return expected(value)
+    if expected in (int, float) or not isinstance(value, expected):
+        raise ValueError(f"{key!r} must be {_TYPE_NAMES[expected]}, but is {value!r:.40}")
+    return value

@@ -1,0 +1,199 @@
+"""Sends each distinct finding to the file, the console and the loggers, in that order."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+import threading
+import uuid
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from syncguard.findings import KINDS, Finding
+from syncguard.report import Report
+from syncguard.reporting import console, environment, files, merging
+from syncguard.reporting.loggers import Sink, sinks_for
+from syncguard.reporting.records import StoredSummary, identity
+from syncguard.reporting.text import printable
+from syncguard.silencing import Silencer, commented_kinds, unknown_kind
+
+__all__ = ["Reporter", "identity"]
+
+_LOGGER_WAIT_SECONDS = 5.0
+
+
+class Reporter:
+    """One guard's outputs. Only the constructor raises: a failing output warns once."""
+
+    def __init__(self, report: Report, ignore: Sequence[str] = ()) -> None:
+        self.report = report
+        self.run_id = uuid.uuid4().hex[:12]
+        self._silencer = Silencer.for_project(ignore)
+        self._dirpath: Path | None = None
+        self._rank = 0
+        self._run: dict[str, object] = {}
+        self._stored: dict[tuple[Path, str, int], dict[Hashable, str]] = {}
+        self._warned: set[str] = set()
+        self._make_process_state()
+        report._coverage.unused_rules = self._silencer.unused_rules()
+
+    def _make_process_state(self) -> None:
+        self._sinks: list[Sink] = []
+        # Two locks, so that a thread stuck in a logger cannot keep a hang off the file.
+        self._lock = threading.RLock()
+        self._logger_lock = threading.RLock()
+
+    def __getstate__(self) -> dict[str, Any]:
+        local = ("_sinks", "_lock", "_logger_lock")
+        return {name: value for name, value in vars(self).items() if name not in local}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._make_process_state()
+
+    def open(self, dirpath: Path | None, loggers: Sequence[object] = (), rank: int = 0) -> None:
+        """Start a run. With no `dirpath`, no file is written."""
+        with self._lock:
+            self._rank = rank
+            self._sinks = sinks_for(loggers) if rank == 0 else []
+            self._dirpath = None
+            with self._surviving("write its files"):
+                self._dirpath = None if dirpath is None else Path(dirpath).absolute()
+                self._run = environment.describe()
+            self._note_gpu()
+            self._store_summary()
+
+    def publish(self, findings: Sequence[Finding], axis: int, quiet: bool = False) -> list[Finding]:
+        """Report this rank's findings, and return those that are new and not ignored."""
+        with self._lock:
+            kept = [finding for finding in findings if not self._ignores(finding)]
+            new = self._add(kept)
+            self.report._coverage.ignored += len(findings) - len(kept)
+            self.report._coverage.repeats += len(kept) - len(new)
+            self.report._coverage.unused_rules = self._silencer.unused_rules()
+            self._store_findings(kept)
+            if new and not quiet:
+                self._print_findings(new)
+        if new:
+            self._log(lambda sink: sink.log_findings(new, self.report, axis))
+        return new
+
+    def forward(self, findings: Sequence[Finding], axis: int) -> None:
+        """Take in what other ranks have already stored and printed."""
+        with self._lock:
+            new = self._add([finding for finding in findings if not self._ignores(finding)])
+            self.report._coverage.unused_rules = self._silencer.unused_rules()
+        if new:
+            self._log(lambda sink: sink.log_findings(new, self.report, axis))
+
+    def log_progress(self, axis: int) -> None:
+        with self._lock:
+            self._note_gpu()
+            self._store_summary()
+        self._log(lambda sink: sink.log_scalars(self.report, axis))
+
+    def close(self, axis: int, quiet: bool = False) -> None:
+        """End a run. The loggers are flushed and let go, but stay open for their owner."""
+        with self._lock:
+            self._store_summary()
+            if self._rank == 0 and not quiet:
+                with self._surviving("print its summary"):
+                    _write(console.render_summary(self.report, self._dirpath))
+        self._log(lambda sink: sink.log_summary(self.report, axis))
+        self._sinks = []
+
+    def _ignores(self, finding: Finding) -> bool:
+        with self._surviving("apply its ignore rules"):
+            for kind in commented_kinds(finding):
+                if kind not in KINDS:
+                    comment = f"`# syncguard: ignore[{kind}]`"
+                    self._warn(comment, f"{comment} silences nothing: {unknown_kind(kind)}")
+            return self._silencer.silences(finding)
+        return False
+
+    def _add(self, findings: Sequence[Finding]) -> list[Finding]:
+        known = self.report.findings
+        positions = {identity(finding): index for index, finding in enumerate(known)}
+        first_new = len(known)
+        for finding in findings:
+            index = positions.setdefault(identity(finding), len(known))
+            if index == len(known):
+                known.append(finding)
+            else:
+                known[index] = merging.with_ranks_of(known[index], finding)
+        return known[first_new:]
+
+    def _stored_in(self, dirpath: Path) -> dict[Hashable, str]:
+        return self._stored.setdefault((dirpath, self.run_id, self._rank), {})
+
+    def _store_findings(self, findings: Sequence[Finding]) -> None:
+        """A repeat is stored too if this folder lacks it, or the folder would read as clean."""
+        if self._dirpath is None:
+            return
+        stored = self._stored_in(self._dirpath)
+        count = len(stored)
+        for finding in findings:
+            if identity(finding) not in stored:
+                stored[identity(finding)] = finding.kind
+                with self._surviving("write its files"):
+                    files.append_finding(self._dirpath, self._rank, finding, self._stamp())
+        if len(stored) > count:
+            self._store_summary()
+
+    def _store_summary(self) -> None:
+        if self._dirpath is None:
+            return
+        kinds = tuple(dict.fromkeys(self._stored_in(self._dirpath).values()))
+        summary = StoredSummary(self.run_id, self._rank, self.report, kinds)
+        with self._surviving("write its files"):
+            files.write_summary(self._dirpath, summary, self._stamp())
+
+    def _stamp(self) -> dict[str, object]:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        return {"id": self.run_id, "time": now, **self._run}
+
+    def _note_gpu(self) -> None:
+        if self._dirpath and "gpu" not in self._run and (name := environment.gpu_name()):
+            self._run["gpu"] = name
+
+    def _print_findings(self, findings: Sequence[Finding]) -> None:
+        text = "\n".join(f"{console.PREFIX} {f.kind}: {printable(f.message)}" for f in findings)
+        with self._surviving("lay out a finding"):
+            text = console.render_findings(findings)
+        _write(text)
+
+    def _log(self, write: Callable[[Sink], None]) -> None:
+        if not self._sinks:
+            return
+        if not self._logger_lock.acquire(timeout=_LOGGER_WAIT_SECONDS):
+            self._warn("busy", "could not log, because another thread is stuck in a logger.")
+            return
+        try:
+            for sink in self._sinks:
+                with self._surviving(f"log to {sink.name}"):
+                    write(sink)
+        finally:
+            self._logger_lock.release()
+
+    @contextlib.contextmanager
+    def _surviving(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            self._warn(action, f"could not {action} ({cause}). The other outputs carry on.")
+
+    def _warn(self, topic: str, text: str) -> None:
+        if topic not in self._warned:
+            self._warned.add(topic)
+            _write(f"{console.PREFIX} warning: {printable(text)}")
+
+
+def _write(text: str) -> None:
+    """One write, so that ranks do not interleave, starting below any progress bar."""
+    with contextlib.suppress(Exception):
+        encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
+        sys.stderr.write(f"\n{text}\n".encode(encoding, "backslashreplace").decode(encoding))
+        sys.stderr.flush()

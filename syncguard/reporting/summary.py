@@ -1,0 +1,124 @@
+"""The closing summary: what was found, what was checked, and what was not."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from syncguard.findings import Finding
+from syncguard.report import Report
+from syncguard.reporting import sync_table
+from syncguard.reporting.places import file_and_line
+from syncguard.reporting.text import Row, byte_size, counted, duration, listed, printable
+
+_METHODS = {"launches": "CUDA launches", "operators": "PyTorch operators"}
+
+
+def bugs(report: Report) -> list[Finding]:
+    return [finding for finding in report.findings if not finding.is_advice]
+
+
+def host_syncs(report: Report) -> list[Finding]:
+    return [finding for finding in report.findings if finding.is_advice]
+
+
+def headline(report: Report, ranks: int = 1) -> str:
+    """The verdict. Only a run whose checks saw CUDA work is ever called free of bugs."""
+    found = bugs(report)
+    checks = counted(report.checks, "check") + (f" per rank on {ranks} ranks" if ranks > 1 else "")
+    if found:
+        kinds = Counter(finding.kind for finding in found)
+        tally = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
+        return printable(f"{counted(len(found), 'bug')} found ({tally}) after {checks}")
+    if not report.cuda_checked:
+        return blind_spot(report)
+    other = "other " if report._coverage.ignored else ""
+    early = ", but CHECKING STOPPED EARLY" if report._coverage.stood_down else ""
+    return f"no {other}ordering bugs found in {checks}{early}"
+
+
+def blind_spot(report: Report) -> str:
+    """Why the run says nothing about CUDA ordering."""
+    if not report.checks:
+        return "NOTHING WAS CHECKED: no check ran, so this run says nothing about races."
+    reason = report._coverage.no_cuda_reason.rstrip(".") or "the checks saw none"
+    return printable(f"NO CUDA WORK WAS CHECKED: {reason}. This run says nothing about races.")
+
+
+def rows(report: Report) -> list[Row]:
+    coverage = report._coverage
+    found = bugs(report)
+    syncs = host_syncs(report)
+    skipped = (f"{counted(n, 'check')}: {printable(why)}" for why, n in report.skipped.items())
+    all_rows = [
+        ("warning", blind_spot(report) if found and not report.cuda_checked else ""),
+        ("found", "\n".join(map(_brief, found))),
+        ("checked" if report.cuda_checked else "replayed", _checked(report)),
+        ("loader probes", f"{coverage.probes:,}" if coverage.probes else ""),
+        ("sensitivity", _sensitivity(report)),
+        ("not compared", _clocks(report)),
+        ("unconfirmed", _unconfirmed(report)),
+        ("skipped", "\n".join(skipped)),
+        ("not checked", "\n".join(map(printable, coverage.limits))),
+        ("stood down", coverage.stood_down),
+        ("host syncs", sync_table.totals(syncs) if syncs else ""),
+        ("repeats", f"{coverage.repeats:,} of findings already shown" if coverage.repeats else ""),
+        ("ignored", counted(coverage.ignored, "finding") if coverage.ignored else ""),
+        ("unused rules", "\n".join(map(printable, coverage.unused_rules))),
+        ("cost", _cost(report)),
+    ]
+    return [(label, text) for label, text in all_rows if text]
+
+
+def _brief(finding: Finding) -> str:
+    places = " and ".join(file_and_line(site) for site in finding.sites if site.file)
+    return printable(f"{finding.kind} at step {finding.step}" + (f": {places}" if places else ""))
+
+
+def _checked(report: Report) -> str:
+    coverage = report._coverage
+    if not coverage.steps:
+        return counted(report.checks, "step") if report.checks else ""
+    text = f"{report.checks:,} of {counted(coverage.steps, 'step')}"
+    if report.cuda_checked and coverage.methods:
+        text += ", watching " + " and ".join(_METHODS.get(m, m) for m in coverage.methods)
+    return printable(text)
+
+
+def _sensitivity(report: Report) -> str:
+    coverage = report._coverage
+    if not (report.cuda_checked and coverage.compared_values):
+        return ""
+    compared = f"{counted(coverage.compared_values, 'value')} compared"
+    if not (coverage.noisy_values or coverage.noise):
+        return f"{compared} exactly"
+    return (
+        f"{compared}; {coverage.noisy_values:,} vary between synchronized replays "
+        f"by up to {coverage.noise:.1e} (relative), which can hide a smaller error"
+    )
+
+
+def _clocks(report: Report) -> str:
+    names = report._coverage.not_compared
+    return f"{listed(names, 5)} (changing like a clock)" if names else ""
+
+
+def _unconfirmed(report: Report) -> str:
+    count = report._coverage.unconfirmed
+    return f"{counted(count, 'difference')} repeated, but failed the control" if count else ""
+
+
+def _cost(report: Report) -> str:
+    coverage = report._coverage
+    parts = []
+    if coverage.check_seconds and coverage.wall_seconds:
+        spent, total = duration(coverage.check_seconds), duration(coverage.wall_seconds)
+        parts.append(f"{spent} of {total} ({overhead(report):.1%})")
+    if coverage.snapshot_bytes:
+        parts.append(f"a snapshot of up to {byte_size(coverage.snapshot_bytes)} on the GPU")
+    return ", ".join(parts)
+
+
+def overhead(report: Report) -> float:
+    """The share of wall time that went to checks."""
+    coverage = report._coverage
+    return coverage.check_seconds / coverage.wall_seconds if coverage.wall_seconds else 0.0

@@ -1,0 +1,112 @@
+"""Host syncs as one table: the user's code first, and the longest wait first."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from syncguard.findings import Finding
+from syncguard.reporting import evidence
+from syncguard.reporting.places import file_and_line, library_caller
+from syncguard.reporting.text import Row, counted, number, printable
+
+HEADING = ("calls", "wait", "where", "why", "verdict")
+CAUTION = (
+    "The wait is mostly earlier GPU work finishing, so removing a sync saves less than it shows.\n"
+    "A sync may also be what protects a loader's buffer: check again after removing one."
+)
+HIDES_A_RACE = "hides a race"
+_SOURCE_CHARS = 44
+
+
+@dataclass(frozen=True)
+class Group:
+    """The syncs of the user's code, or of one library reached from one line."""
+
+    title: str
+    rows: list[tuple[str, ...]]
+
+
+def calls_per_step(syncs: Sequence[Finding]) -> float:
+    return sum(evidence.amount(sync, "count") or 0 for sync in one_per_site(syncs))
+
+
+def one_per_site(syncs: Sequence[Finding]) -> list[Finding]:
+    """Longest wait first. A sync that was later shown to hide a race is listed as that."""
+    chosen: dict[object, Finding] = {}
+    for sync in syncs:
+        key = (sync.sites[0].file, sync.sites[0].line) if sync.sites else id(sync)
+        if key not in chosen or hides_a_race(sync):
+            chosen[key] = sync
+    return sorted(chosen.values(), key=lambda sync: -(evidence.amount(sync, "wait_ms") or 0))
+
+
+def hides_a_race(sync: Finding) -> bool:
+    return evidence.words(sync, "verdict") == HIDES_A_RACE
+
+
+def totals(syncs: Sequence[Finding]) -> str:
+    """Such as "5 per step at 2 sites"."""
+    sites = counted(len(one_per_site(syncs)), "site")
+    calls = calls_per_step(syncs)
+    return f"{number(calls)} per step at {sites}" if calls else f"at {sites}"
+
+
+def headline(syncs: Sequence[Finding]) -> str:
+    syncs = one_per_site(syncs)
+    calls = calls_per_step(syncs)
+    wait_ms = sum(evidence.amount(sync, "wait_ms") or 0 for sync in syncs)
+    often = f" {counted(calls, 'time')} per step" if calls else ""
+    wait = f" ({_wait(wait_ms)})" if wait_ms else ""
+    return f"the CPU waits for the GPU{often}{wait} at {counted(len(syncs), 'site')}"
+
+
+def groups(syncs: Sequence[Finding]) -> list[Group]:
+    by_title: dict[str, list[tuple[str, ...]]] = {"your code": []}
+    for sync in one_per_site(syncs):
+        by_title.setdefault(_owner(sync), []).append(_row(sync))
+    return [Group(title, rows) for title, rows in by_title.items() if rows]
+
+
+def place(sync: Finding) -> str:
+    return printable(file_and_line(sync.sites[0])) if sync.sites else "unknown line"
+
+
+def advice(syncs: Sequence[Finding]) -> list[Row]:
+    """Each distinct fix, with the places that it is for."""
+    places: dict[str, list[str]] = {}
+    for sync in one_per_site(syncs):
+        if sync.fix:
+            places.setdefault(sync.fix, []).append(place(sync))
+    return [(", ".join(at), fix) for fix, at in places.items()]
+
+
+def notes(syncs: Sequence[Finding]) -> list[str]:
+    return list(dict.fromkeys(note for sync in syncs for note in evidence.remarks(sync)))
+
+
+def _owner(sync: Finding) -> str:
+    library = evidence.words(sync, "library")
+    if not library:
+        return "your code"
+    caller = library_caller(sync)
+    return printable(library + (f", reached from {file_and_line(caller)}" if caller else ""))
+
+
+def _row(sync: Finding) -> tuple[str, ...]:
+    count, wait_ms = evidence.amount(sync, "count"), evidence.amount(sync, "wait_ms")
+    source = sync.sites[0].source.strip() if sync.sites else ""
+    code = evidence.words(sync, "library_function") or source
+    if len(code) > _SOURCE_CHARS:
+        code = code[: _SOURCE_CHARS - 3] + "..."
+    return (
+        "" if count is None else number(count),
+        "" if wait_ms is None else _wait(wait_ms),
+        printable(f"{place(sync)}  {code}".rstrip()),
+        printable(evidence.words(sync, "cause") or sync.message),
+        printable(evidence.words(sync, "verdict")),
+    )
+
+
+def _wait(wait_ms: float) -> str:
+    return "<1 ms" if wait_ms < 1 else f"{wait_ms:,.0f} ms"

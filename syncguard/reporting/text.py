@@ -1,0 +1,83 @@
+"""Plain-text building blocks: escaping, numbers and aligned rows."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+Row = tuple[str, str]
+"""A label and its text, which may have several lines."""
+
+
+def printable(value: object) -> str:
+    """One line, with control characters spelled out so that a terminal cannot obey them."""
+    text = str(value).replace("\t", "    ")
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def printable_lines(value: object) -> str:
+    lines = str(value).replace("\r\n", "\n").strip("\n").split("\n")
+    return "\n".join(printable(line).rstrip() for line in lines)
+
+
+def counted(count: float, noun: str) -> str:
+    return f"{number(count)} {noun}{'' if count == 1 else 's'}"
+
+
+def number(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.6g}"
+    if isinstance(value, int) and not isinstance(value, bool):
+        return f"{value:,}"
+    return printable(value)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
+
+
+def byte_size(count: int) -> str:
+    for unit, size in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} B"
+
+
+def listed(items: Sequence[object], limit: int, total: int = 0) -> str:
+    """The first `limit` items, and how many of `total` they leave out."""
+    shown = items[:limit]
+    rest = max(total, len(items)) - len(shown)
+    return ", ".join(map(printable, shown)) + (f" and {rest:,} more" if rest else "")
+
+
+def labelled(rows: Iterable[Row]) -> str:
+    """Rows with their texts lined up. A row with no text is dropped."""
+    kept = [(printable(label), printable_lines(text)) for label, text in rows if text]
+    width = max((len(label) for label, _ in kept), default=0)
+    return "\n".join(
+        f"  {'' if index else label:<{width}}  {line}".rstrip()
+        for label, text in kept
+        for index, line in enumerate(text.split("\n"))
+    )
+
+
+def columns(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
+    """One line for each row, with the columns numbered in `right` aligned to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = []
+    for row in cells:
+        padded = (
+            cell.rjust(width) if index in right else cell.ljust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        lines.append(("  " + "  ".join(padded)).rstrip())
+    return lines
+
+
+def paragraphs(*blocks: str) -> str:
+    return "\n\n".join(block for block in blocks if block)
