@@ -53,3 +53,13 @@ class Report:
     cuda_checked: bool = False
     """Whether any check saw CUDA work that could have raced."""
     _coverage: Coverage = field(default_factory=Coverage, repr=False)
+
+    def __str__(self) -> str:
+        from syncguard.reporting.console import render_report
+
+        return render_report(self)
+
+    def _repr_html_(self) -> str:
+        from syncguard.reporting.html import render_fragment
+
+        return render_fragment(self)

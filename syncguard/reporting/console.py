@@ -71,3 +71,7 @@ def render_summary(report: Report, dirpath: Path | None = None, ranks: int = 1) 
     details = f"syncguard report {printable(shlex.quote(str(dirpath)))}" if dirpath else ""
     rows = labelled([*summary.rows(report), ("details", details)])
     return f"{PREFIX} {summary.headline(report, ranks)}\n{rows}".rstrip()
+
+
+def render_report(report: Report, ranks: int = 1) -> str:
+    return paragraphs(render_findings(report.findings), render_summary(report, ranks=ranks))

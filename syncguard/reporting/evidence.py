@@ -29,7 +29,7 @@ _WORDED_KEYS = frozenset(
     | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
     | {"count", "wait_ms", "cause", "library", "library_function", "verdict"}
 )
-_METHODS = {"launches": "CUDA launches", "operators": "PyTorch operators"}
+METHODS = {"launches": "CUDA launches", "operators": "PyTorch operators"}
 _OTHER_VALUE_CHARS = 200
 
 
@@ -65,19 +65,16 @@ def when(finding: Finding) -> str:
     )
 
 
+def site_heading(site: Site) -> str:
+    place = where(site) if site.file else "no Python line"
+    operation = f" ({site.operation})" if site.operation else ""
+    article = "the " if site.lane in ("host", "default stream") else ""
+    lane = f", on {article}{site.lane}" if site.lane else ""
+    return printable(f"{place}{operation}{lane}")
+
+
 def site_rows(sites: Iterable[Site]) -> list[Row]:
-    rows = []
-    for site in sites:
-        operation = f" ({site.operation})" if site.operation else ""
-        lane = f", on {lane_name(site.lane)}" if site.lane else ""
-        place = where(site) if site.file else "no Python line"
-        heading = printable(f"{place}{operation}{lane}")
-        rows.append((site.role, f"{heading}\n{printable(site.source.strip())}"))
-    return rows
-
-
-def lane_name(lane: str) -> str:
-    return f"the {lane}" if lane in ("host", "default stream") else lane
+    return [(s.role, f"{site_heading(s)}\n{printable(s.source.strip())}") for s in sites]
 
 
 def fact_rows(finding: Finding) -> list[Row]:
@@ -101,7 +98,7 @@ def _delay(finding: Finding) -> str:
     delay_ms = amount(finding, "delay_ms")
     if not delay_ms:
         return ""
-    method = _METHODS.get(words(finding, "method"))
+    method = METHODS.get(words(finding, "method"))
     return f"{number(round(delay_ms, 1))} ms" + (f", inserted at {method}" if method else "")
 
 
@@ -121,14 +118,20 @@ def replay_table(finding: Finding) -> list[list[str]]:
     if not replays:
         return []
     table = [["replay", printable(words(finding, "value_name") or "value"), "wrong"]]
-    for replay in replays:
-        value = replay.get("value")
+    values = _told_apart([replay.get("value") for replay in replays])
+    for replay, shown in zip(replays, values, strict=True):
         wrong = f"{replay.get('wrong', '?')} of {replay.get('runs', '?')}"
-        shown = "" if value is None else number(value)
         table.append([printable(replay.get("name", "")), shown, printable(wrong)])
     if not any(row[1] for row in table[1:]):
         return [[name, wrong] for name, _, wrong in table]
     return table
+
+
+def _told_apart(values: list[object]) -> list[str]:
+    """Rounded values, unless rounding would make a wrong one look like the right one."""
+    rounded = ["" if value is None else number(value) for value in values]
+    exact = ["" if value is None else printable(value) for value in values]
+    return rounded if len(set(rounded)) == len(set(exact)) else exact
 
 
 def remarks(finding: Finding) -> list[str]:

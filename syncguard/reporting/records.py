@@ -117,9 +117,14 @@ def summary_to_record(summary: StoredSummary, run: Mapping[str, Any]) -> dict[st
         "skipped": dict(report.skipped),
         "cuda_checked": report.cuda_checked,
         "kinds": list(summary.kinds),
-        "coverage": _plain(report._coverage),
+        "coverage": coverage_to_record(report._coverage),
         "run": {**run, "id": summary.run_id},
     }
+
+
+def coverage_to_record(coverage: Coverage) -> dict[str, Any]:
+    record: dict[str, Any] = _plain(coverage)
+    return record
 
 
 def summary_from_record(record: object) -> StoredSummary:

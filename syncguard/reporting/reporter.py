@@ -16,7 +16,7 @@ from syncguard.report import Report
 from syncguard.reporting import console, environment, files, merging
 from syncguard.reporting.loggers import Sink, sinks_for
 from syncguard.reporting.records import StoredSummary, identity
-from syncguard.reporting.text import printable
+from syncguard.reporting.text import printable, writable
 from syncguard.silencing import Silencer, commented_kinds, unknown_kind
 
 __all__ = ["Reporter", "identity"]
@@ -194,6 +194,5 @@ class Reporter:
 def _write(text: str) -> None:
     """One write, so that ranks do not interleave, starting below any progress bar."""
     with contextlib.suppress(Exception):
-        encoding = getattr(sys.stderr, "encoding", None) or "utf-8"
-        sys.stderr.write(f"\n{text}\n".encode(encoding, "backslashreplace").decode(encoding))
+        sys.stderr.write(writable(f"\n{text}\n", sys.stderr))
         sys.stderr.flush()

@@ -7,10 +7,9 @@ from collections import Counter
 from syncguard.findings import Finding
 from syncguard.report import Report
 from syncguard.reporting import sync_table
+from syncguard.reporting.evidence import METHODS
 from syncguard.reporting.places import file_and_line
 from syncguard.reporting.text import Row, byte_size, counted, duration, listed, printable
-
-_METHODS = {"launches": "CUDA launches", "operators": "PyTorch operators"}
 
 
 def bugs(report: Report) -> list[Finding]:
@@ -80,7 +79,7 @@ def _checked(report: Report) -> str:
         return counted(report.checks, "step") if report.checks else ""
     text = f"{report.checks:,} of {counted(coverage.steps, 'step')}"
     if report.cuda_checked and coverage.methods:
-        text += ", watching " + " and ".join(_METHODS.get(m, m) for m in coverage.methods)
+        text += ", watching " + " and ".join(METHODS.get(m, m) for m in coverage.methods)
     return printable(text)
 
 

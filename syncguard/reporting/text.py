@@ -21,6 +21,12 @@ def printable_lines(value: object) -> str:
     return "\n".join(printable(line).rstrip() for line in lines)
 
 
+def writable(text: str, stream: object) -> str:
+    """`text` with the characters that the stream's encoding lacks spelled out."""
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 def counted(count: float, noun: str) -> str:
     return f"{number(count)} {noun}{'' if count == 1 else 's'}"
 

@@ -1,0 +1,105 @@
+"""The report as HTML: one file with no script and no link, or a fragment for a notebook."""
+
+from __future__ import annotations
+
+import functools
+import linecache
+import os
+from dataclasses import dataclass
+from importlib import resources
+
+import jinja2
+
+from syncguard.findings import RACE_KINDS, Finding, Site
+from syncguard.report import Report
+from syncguard.reporting import evidence, lanes, places, summary, sync_table
+from syncguard.reporting.text import printable, printable_lines
+
+_CONTEXT_LINES = 2
+
+
+@dataclass(frozen=True)
+class SourceLine:
+    number: int
+    text: str
+    marked: bool
+
+
+def render_page(report: Report, ranks: int = 1) -> str:
+    return _render(report, ranks, whole_page=True)
+
+
+def render_fragment(report: Report) -> str:
+    """The same report, with styles that reach nothing outside its own element."""
+    return _render(report, 1, whole_page=False)
+
+
+def _render(report: Report, ranks: int, whole_page: bool) -> str:
+    bugs = summary.bugs(report)
+    complete = report.cuda_checked and not report._coverage.stood_down
+    text = _template().render(
+        whole_page=whole_page,
+        state="found" if bugs else "clean" if complete else "unchecked",
+        headline=summary.headline(report, ranks),
+        summary_rows=summary.rows(report),
+        bugs=bugs,
+        syncs=sync_table.one_per_site(summary.host_syncs(report)),
+    )
+    return text.lstrip()
+
+
+@functools.cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters.update(line=printable, lines=printable_lines)
+    environment.globals.update(
+        evidence=evidence,
+        lanes=lanes,
+        places=places,
+        sync_table=sync_table,
+        excerpt=excerpt,
+        race_picture=_race_picture,
+    )
+    source = resources.files("syncguard.reporting").joinpath("report.html")
+    return environment.from_string(source.read_text(encoding="utf-8"))
+
+
+def _race_picture(finding: Finding) -> lanes.Picture | None:
+    if finding.kind in RACE_KINDS and len(finding.sites) == 2:
+        return lanes.picture(*finding.sites)
+    if sync_table.hides_a_race(finding) and len(finding.sites) == 3:
+        return lanes.picture(*finding.sites[1:])
+    return None
+
+
+def excerpt(site: Site) -> list[SourceLine]:
+    """The site's line, among its neighbours if the file on this machine still has that line."""
+    stored = site.source.strip()
+    if not stored:
+        return []
+    lines = _file_lines(site.file)
+    if not 0 < site.line <= len(lines) or lines[site.line - 1].strip() != stored:
+        return [SourceLine(site.line, printable(stored), marked=True)]
+    first = max(site.line - _CONTEXT_LINES, 1)
+    texts = [printable(line.rstrip()) for line in lines[first - 1 : site.line + _CONTEXT_LINES]]
+    indent = min(len(text) - len(text.lstrip()) for text in texts if text)
+    return [
+        SourceLine(number, text[indent:], marked=number == site.line)
+        for number, text in enumerate(texts, start=first)
+    ]
+
+
+def _file_lines(file: str) -> list[str]:
+    # The name may come from someone else's findings file, so only Python source is opened.
+    if places.matching_path(file) == places.CELL and file in linecache.cache:
+        return linecache.getlines(file)
+    if file.endswith(".py") and os.path.isfile(file):
+        linecache.checkcache(file)
+        return linecache.getlines(file)
+    return []
