@@ -34,9 +34,8 @@ class Rule:
         if self.file == self.function == "*":
             return True
         return any(
-            self._covers(place)
+            self._covers(site) or any(map(self._covers, frames_within(site)))
             for site in _own_sites(finding)
-            for place in (site, *frames_within(site))
         )
 
     def _covers(self, place: Site | Frame) -> bool:

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from syncguard.findings import KINDS, Finding
 from syncguard.report import Report
@@ -38,21 +38,28 @@ MAX_FILE_BYTES = 32 * 2**20
 
 _FINDINGS = "findings-rank*.jsonl"
 _SUMMARIES = "summary-rank*.json"
+_UTF16_MARKS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
+# Zeros too: a node that loses power can leave them where the end of a file was.
+_PADDING = "\0\ufeff \t\r\n"
 _KIND = re.compile(r'"kind":\s*"([a-z-]+)"')
 
 
 def append_finding(dirpath: Path, rank: int, finding: Finding, run: Mapping[str, Any]) -> None:
-    line = json.dumps({**to_record(finding), "run": run}).encode() + b"\n"
+    line = json.dumps({**to_record(finding), "run": run}) + "\n"
     dirpath.mkdir(parents=True, exist_ok=True)
     with open(dirpath / f"findings-rank{rank}.jsonl", "a+b") as file:
         size = file.seek(0, os.SEEK_END)
         if size + len(line) >= MAX_FILE_BYTES:
             raise OSError(f"{file.name} has reached its limit of {byte_size(MAX_FILE_BYTES)}")
-        if size:
-            # A crash may have cut the last line off, and this one must not be joined to it.
-            file.seek(-1, os.SEEK_END)
-            line = line if file.read(1) == b"\n" else b"\n" + line
-        file.write(line)
+        file.write(_continuing(file, line) if size else line.encode())
+
+
+def _continuing(file: BinaryIO, line: str) -> bytes:
+    """`line` in the file's encoding, and never joined to a line that a crash cut off."""
+    file.seek(0)
+    encoding = _UTF16_MARKS.get(file.read(2), "utf-8")
+    file.seek(-1, os.SEEK_END)
+    return (line if file.read(1) == b"\n" else "\n" + line).encode(encoding)
 
 
 def write_summary(dirpath: Path, summary: StoredSummary, run: Mapping[str, Any]) -> None:
@@ -125,8 +132,7 @@ class _Reader:
 
     def findings(self, path: Path) -> Iterator[Finding]:
         for number, line in enumerate(re.split(r"\r\n?|\n", _text(path)), start=1):
-            # A node that loses power can leave zeros where the end of a file was.
-            if line := line.strip("\0\ufeff \t"):
+            if line := line.strip(_PADDING):
                 yield from self._finding(line, path, number)
 
     def _finding(self, line: str, path: Path, number: int) -> Iterator[Finding]:
@@ -150,7 +156,7 @@ class _Reader:
     def summaries(self, path: Path) -> Iterator[StoredSummary]:
         text = _text(path)
         try:
-            summary = summary_from_record(json.loads(text))
+            summary = summary_from_record(json.loads(text.strip(_PADDING)))
         except json.JSONDecodeError:
             self.warnings.append(f"{path} is cut off or damaged, so its checks are not counted.")
             return
@@ -185,5 +191,4 @@ def _text(path: Path) -> str:
             f"{byte_size(MAX_FILE_BYTES)}. Move it out of the folder."
         )
     data = path.read_bytes()
-    utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    return data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    return data.decode(_UTF16_MARKS.get(data[:2], "utf-8"), errors="replace")

@@ -10,11 +10,13 @@ from syncguard.findings import Finding
 from syncguard.report import Report
 from syncguard.reporting import console, evidence, summary, sync_table
 from syncguard.reporting.places import where
+from syncguard.reporting.records import identity
 from syncguard.reporting.text import printable, printable_lines
 
 TABLE_COLUMNS = ("kind", "step", "loop", "ranks", "where", "message", "fix", "details")
 
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
+_WANDB_AXIS = "syncguard/step"
 _ALERT_TITLE_CHARS = 63
 _ALERT_TEXT_CHARS = 4000
 
@@ -81,17 +83,17 @@ class TensorBoardSink(_Wrapper):
 class WandbSink(_Wrapper):
     name = "W&B"
 
+    def __init__(self, logger: object, attribute: str | None) -> None:
+        super().__init__(logger, attribute)
+        self._defined: set[str] = set()
+
     def log_findings(self, new: Sequence[Finding], report: Report, axis: int) -> None:
         import wandb
 
         self.log_scalars(report, axis)
         for finding in new:
             if not finding.is_advice:
-                title = f"SyncGuard: {finding.kind} at step {finding.step}"
-                text = console.render_finding(finding)
-                self._target.alert(
-                    title=title[:_ALERT_TITLE_CHARS], text=text[:_ALERT_TEXT_CHARS], level="WARN"
-                )
+                self._alert(finding, summary.bugs(report))
         # All findings so far, because a table that is still pending is replaced by the next.
         rows = [_table_row(finding) for finding in report.findings]
         table = wandb.Table(columns=list(TABLE_COLUMNS), data=rows)
@@ -110,9 +112,24 @@ class WandbSink(_Wrapper):
         self.log_scalars(report, axis)
         self._target.summary.update({"syncguard/summary": console.render_summary(report)})
 
+    def _alert(self, finding: Finding, bugs: Sequence[Finding]) -> None:
+        # W&B drops an alert whose title it has just seen, so each title has the bug's number.
+        number = [identity(bug) for bug in bugs].index(identity(finding)) + 1
+        title = f"SyncGuard bug {number}: {finding.kind} at step {finding.step}"
+        text = console.render_finding(finding)
+        self._target.alert(
+            title=title[:_ALERT_TITLE_CHARS], text=text[:_ALERT_TEXT_CHARS], level="WARN"
+        )
+
     def _log(self, values: Mapping[str, object], axis: int) -> None:
+        row = {**values, _WANDB_AXIS: axis}
+        # Lightning ties every undefined key to its own axis, which W&B then copies into our rows.
+        for key in sorted(row.keys() - self._defined):
+            step_metric = None if key == _WANDB_AXIS else _WANDB_AXIS
+            self._target.define_metric(key, step_metric=step_metric)
+            self._defined.add(key)
         # A commit would shift the user's steps, and a step of ours would drop their points.
-        self._target.log({**values, "syncguard/step": axis}, commit=False)
+        self._target.log(row, commit=False)
 
 
 def _table_row(finding: Finding) -> list[object]:
@@ -141,7 +158,7 @@ def _sink_for(logger: object) -> Sink | None:
             return WandbSink(logger, "run")
         if package in ("torch", "tensorboardX") and name == "SummaryWriter":
             return TensorBoardSink(logger, None)
-        if (package, name) == ("wandb", "Run"):
+        if (cls.__module__, name) == ("wandb.sdk.wandb_run", "Run"):
             return WandbSink(logger, None)
     return None
 

@@ -58,7 +58,10 @@ def library_caller(finding: Finding) -> Frame | None:
     if not (library and finding.sites):
         return None
     site = finding.sites[0]
-    for frame in (Frame(site.file, site.line, site.function), *site.stack):
+    own = Frame(site.file, site.line, site.function)
+    if frames_within(site) and short_path(site.file).split("/")[0] != library:
+        return own
+    for frame in (own, *site.stack):
         installed = _INSTALLED.match(frame.file.replace("\\", "/"))
         in_library = short_path(frame.file).split("/")[0] == library
         if not (installed or in_library or frame.file.startswith("<frozen")):

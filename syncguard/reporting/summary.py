@@ -60,7 +60,7 @@ def rows(report: Report) -> list[Row]:
         ("not checked", "\n".join(map(printable, coverage.limits))),
         ("stood down", coverage.stood_down),
         ("host syncs", sync_table.totals(syncs) if syncs else ""),
-        ("repeats", f"{coverage.repeats:,} of findings already shown" if coverage.repeats else ""),
+        ("repeats", f"{coverage.repeats:,}, not shown again" if coverage.repeats else ""),
         ("ignored", counted(coverage.ignored, "finding") if coverage.ignored else ""),
         ("unused rules", "\n".join(map(printable, coverage.unused_rules))),
         ("cost", _cost(report)),

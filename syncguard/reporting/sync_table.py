@@ -56,7 +56,8 @@ def headline(syncs: Sequence[Finding]) -> str:
     syncs = one_per_site(syncs)
     calls = calls_per_step(syncs)
     wait_ms = sum(evidence.amount(sync, "wait_ms") or 0 for sync in syncs)
-    often = f" {counted(calls, 'time')} per step" if calls else ""
+    times = "once" if calls == 1 else counted(calls, "time")
+    often = f" {times} per step" if calls else ""
     wait = f" ({_wait(wait_ms)})" if wait_ms else ""
     return f"the CPU waits for the GPU{often}{wait} at {counted(len(syncs), 'site')}"
 

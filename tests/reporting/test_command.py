@@ -1,0 +1,95 @@
+import argparse
+import json
+import pickle
+from pathlib import Path
+
+import pytest
+
+from syncguard.commands import report as command
+from syncguard.report import Report
+from syncguard.reporting.files import from_record
+from tests.reporting.samples import HANG, OWN_SYNC, RACE, checked_report, store
+
+
+def run(*arguments):
+    parser = argparse.ArgumentParser()
+    command.add_arguments(parser)
+    return command.run(parser.parse_args(list(map(str, arguments))))
+
+
+@pytest.mark.parametrize(
+    ("findings", "cuda", "options", "code"),
+    [
+        ([], True, [], 0),
+        ([RACE], True, [], 1),
+        ([RACE], False, [], 1),
+        ([], False, [], 3),
+        ([OWN_SYNC], True, [], 0),
+        ([OWN_SYNC], True, ["--fail-on", "host-sync"], 1),
+        ([RACE], True, ["--fail-on", "hang"], 0),
+        ([RACE], False, ["--fail-on", "hang"], 3),
+        ([RACE], True, ["--fail-on", "hang, stream-race,"], 1),
+        ([RACE], True, ["--fail-on", "stream-race", "--fail-on", "hang"], 1),
+    ],
+)
+def test_exit_codes(tmp_path, findings, cuda, options, code):
+    store(tmp_path, findings, checked_report() if cuda else Report(checks=2))
+    assert run(tmp_path, *options) == code
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["missing"], "missing does not exist"),
+        (["logs/syncguard/findings-rank0.jsonl"], "is a file. Give its folder"),
+        (["logs"], "There are some in logs/syncguard"),
+        (["logs/syncguard", "--fail-on", "stream_race"], "Did you mean 'stream-race'"),
+        (["logs/syncguard", "--fail-on", ""], "--fail-on is empty"),
+        (["logs/syncguard", "--html", "logs/syncguard/findings-rank0.jsonl"], "not an .html"),
+        (["logs/syncguard", "--html", "logs/syncguard/findings-rank0.jsonl/a.html"], "cannot"),
+        (["newer"], "Upgrade syncguard"),
+    ],
+)
+def test_bad_usage_is_one_line_and_exit_code_2(arguments, cause, capsys):
+    store(Path("logs/syncguard"), [RACE])
+    Path("newer").mkdir()
+    Path("newer/findings-rank0.jsonl").write_text('{"format": 2}\n')
+    assert run(*arguments) == 2
+    out, err = capsys.readouterr()
+    assert out == "" and err.count("\n") == 1
+    assert cause in err
+
+
+def test_ranks_are_merged(tmp_path, capsys):
+    for rank in range(3):
+        store(tmp_path, [RACE], rank=rank)
+    run(tmp_path)
+    out = capsys.readouterr().out
+    assert out.count(RACE.message) == 1
+    assert "ranks 0, 1, 2" in out and "4 checks per rank on 3 ranks" in out
+
+
+def test_json_is_all_that_stdout_holds(tmp_path, capsys):
+    store(tmp_path, [RACE, HANG])
+    with (tmp_path / "findings-rank0.jsonl").open("a") as file:
+        file.write('{"format": 1, "ki')
+    assert run(tmp_path, "--json", "--html", "out/report.html") == 1
+    out, err = capsys.readouterr()
+    document = json.loads(out)
+    assert [from_record(record) for record in document["findings"]] == [RACE, HANG]
+    assert [document[key] for key in ("format", "exit_code", "checks")] == [1, 1, 4]
+    assert "line 3 is cut off" in err
+    assert RACE.message in Path("out/report.html").read_text()
+
+
+class LeavesAMark:
+    def __reduce__(self):
+        return Path.touch, (Path("unpickled"),)
+
+
+def test_no_pickle_in_the_folder_is_loaded(tmp_path):
+    store(tmp_path, [RACE])
+    for name in ("batch.pt", "step.pkl", "summary-rank1-x.json"):
+        (tmp_path / name).write_bytes(pickle.dumps(LeavesAMark()))
+    assert run(tmp_path) == 1
+    assert not Path("unpickled").exists()
