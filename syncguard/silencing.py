@@ -12,7 +12,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from syncguard.findings import KINDS, Finding, Frame, Site
-from syncguard.reporting.places import frames_within, library_caller, matching_path, short_path
+from syncguard.reporting.places import (
+    frames_within,
+    library_caller,
+    matching_path,
+    origin,
+    short_path,
+)
 
 _FORMS = '"kind", "kind:file-pattern" or "kind:file-pattern::function"'
 _COMMENT = re.compile(r"#\s*syncguard\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
@@ -76,7 +82,7 @@ def parse_rule(text: str) -> Rule:
             f"Bad ignore rule {text!r}: the file pattern or the function is empty. "
             f"Write {_FORMS}, with * for any file."
         )
-    if re.search(r":\d+$", file) or function.isdigit():
+    if re.search(r":\d+$", file) or function.isdecimal():
         raise ValueError(
             f"Bad ignore rule {text!r}: a rule cannot name a line, because lines move. "
             f"Name the function after '::', or put `# syncguard: ignore[{kind}]` on that line."
@@ -91,15 +97,16 @@ def parse_rule(text: str) -> Rule:
 
 def rule_for(finding: Finding) -> str:
     """The narrowest rule that silences this finding and survives edits to the file."""
-    site = next((site for site in _own_sites(finding) if site.file), None)
+    site = next((site for site in _own_sites(finding) if site.line), None)
     if site is None:
         return finding.kind
-    return f"{finding.kind}:{_literal(short_path(site.file))}::{_literal(site.function)}"
+    place = origin(finding, site)
+    return f"{finding.kind}:{_literal(short_path(place.file))}::{_literal(place.function)}"
 
 
 def _literal(name: str) -> str:
     """A pattern for `name` that is safe to print and to parse again."""
-    pattern = re.sub(r"[*?\[:]|^ | $", r"[\g<0>]", name)
+    pattern = re.sub(r"[*?\[:]|^ | $|^\d(?=\d*$)", r"[\g<0>]", name)
     return "".join(char if char.isprintable() else "?" for char in pattern) or "*"
 
 

@@ -8,8 +8,9 @@ import json
 import sys
 from pathlib import Path
 
+from syncguard.crashes import postmortem
 from syncguard.findings import KINDS
-from syncguard.reporting import console, files, html, summary
+from syncguard.reporting import console, files, html, merging, summary
 from syncguard.reporting.records import coverage_to_record, to_record
 from syncguard.reporting.text import listed, printable, writable
 from syncguard.silencing import unknown_kind
@@ -80,9 +81,18 @@ def _load(dirpath: Path) -> files.Folder:
     if not dirpath.is_dir():
         raise ValueError(f"{dirpath} is a file. Give its folder, {dirpath.parent}.")
     folder = files.load_folder(dirpath)
+    _add_killed_processes(folder, dirpath)
     if not (files.result_files(dirpath) or folder.report.findings):
         raise ValueError(f"{dirpath} holds no SyncGuard results. {_where_to_look(dirpath)}")
     return folder
+
+
+def _add_killed_processes(folder: files.Folder, dirpath: Path) -> None:
+    for remains in postmortem.examine(dirpath):
+        if remains.finding is None:
+            folder.warnings.append(remains.note)
+        else:
+            folder.report.findings = merging.distinct([*folder.report.findings, remains.finding])
 
 
 def _where_to_look(dirpath: Path) -> str:

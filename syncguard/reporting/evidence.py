@@ -66,7 +66,7 @@ def when(finding: Finding) -> str:
 
 
 def site_heading(site: Site) -> str:
-    place = where(site) if site.file else "no Python line"
+    place = where(site) if site.line else "no Python line"
     operation = f" ({site.operation})" if site.operation else ""
     article = "the " if site.lane in ("host", "default stream") else ""
     lane = f", on {article}{site.lane}" if site.lane else ""

@@ -35,14 +35,12 @@ def render_fragment(report: Report) -> str:
 
 
 def _render(report: Report, ranks: int, whole_page: bool) -> str:
-    bugs = summary.bugs(report)
-    complete = report.cuda_checked and not report._coverage.stood_down
     text = _template().render(
         whole_page=whole_page,
-        state="found" if bugs else "clean" if complete else "unchecked",
+        state={"findings": "found", "clean": "clean"}.get(summary.status(report), "unchecked"),
         headline=summary.headline(report, ranks),
         summary_rows=summary.rows(report),
-        bugs=bugs,
+        bugs=summary.bugs(report),
         syncs=sync_table.one_per_site(summary.host_syncs(report)),
     )
     return text.lstrip()

@@ -68,7 +68,7 @@ def picture(late: Site, overtaker: Site) -> Picture:
             Operation(
                 number=index + 1,
                 title=_fit(f"{index + 1} {title}", _BOX_CHARS),
-                place=f"{_fit(name, _BOX_CHARS - 5)}:{site.line}" if site.file else "",
+                place=f"{_fit(name, _BOX_CHARS - 5)}:{site.line}" if site.line else "",
                 x=x,
                 y=row * LANE_HEIGHT + LANE_HEIGHT // 2,
                 queued_x=_QUEUED_X[index],

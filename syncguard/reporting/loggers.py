@@ -103,7 +103,7 @@ class WandbSink(_Wrapper):
         values = scalars(report)
         self._log(values, axis)
         kinds = sorted({finding.kind for finding in summary.bugs(report)})
-        status = "findings" if kinds else "clean" if report.cuda_checked else "not checked"
+        status = summary.status(report)
         self._target.summary.update(
             {**values, "syncguard/status": status, "syncguard/kinds": ",".join(kinds)}
         )

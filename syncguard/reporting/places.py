@@ -52,6 +52,19 @@ def frames_within(site: Site) -> tuple[Frame, ...]:
     return ()
 
 
+def origin(finding: Finding, site: Site) -> Site | Frame:
+    """The library's own frame where a site only calls into it, and otherwise the site."""
+    library, function = finding.evidence.get("library"), finding.evidence.get("library_function")
+    for frame in frames_within(site):
+        if frame.function == function and _package(frame) == library:
+            return frame
+    return site
+
+
+def _package(place: Site | Frame) -> str:
+    return short_path(place.file).split("/")[0].removesuffix(".py")
+
+
 def library_caller(finding: Finding) -> Frame | None:
     """The user's line that reached a library's host sync."""
     library = finding.evidence.get("library")
@@ -59,11 +72,10 @@ def library_caller(finding: Finding) -> Frame | None:
         return None
     site = finding.sites[0]
     own = Frame(site.file, site.line, site.function)
-    if frames_within(site) and short_path(site.file).split("/")[0] != library:
+    if frames_within(site) and _package(site) != library:
         return own
     for frame in (own, *site.stack):
         installed = _INSTALLED.match(frame.file.replace("\\", "/"))
-        in_library = short_path(frame.file).split("/")[0] == library
-        if not (installed or in_library or frame.file.startswith("<frozen")):
+        if not (installed or _package(frame) == library or frame.file.startswith("<frozen")):
             return frame
     return None

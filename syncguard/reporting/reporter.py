@@ -61,7 +61,7 @@ class Reporter:
             self._dirpath = None
             with self._surviving("write its files"):
                 self._dirpath = None if dirpath is None else Path(dirpath).absolute()
-                self._run = environment.describe()
+                self._run = self._run or environment.describe()
             self._note_gpu()
             self._store_summary()
 

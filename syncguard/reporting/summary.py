@@ -20,6 +20,15 @@ def host_syncs(report: Report) -> list[Finding]:
     return [finding for finding in report.findings if finding.is_advice]
 
 
+def status(report: Report) -> str:
+    """The verdict in a word or two."""
+    if bugs(report):
+        return "findings"
+    if not report.cuda_checked:
+        return "not checked"
+    return "stopped early" if report._coverage.stood_down else "clean"
+
+
 def headline(report: Report, ranks: int = 1) -> str:
     """The verdict. Only a run whose checks saw CUDA work is ever called free of bugs."""
     found = bugs(report)
@@ -69,7 +78,7 @@ def rows(report: Report) -> list[Row]:
 
 
 def _brief(finding: Finding) -> str:
-    places = " and ".join(file_and_line(site) for site in finding.sites if site.file)
+    places = " and ".join(file_and_line(site) for site in finding.sites if site.line)
     return printable(f"{finding.kind} at step {finding.step}" + (f": {places}" if places else ""))
 
 

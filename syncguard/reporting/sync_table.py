@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from syncguard.findings import Finding
 from syncguard.reporting import evidence
-from syncguard.reporting.places import file_and_line, library_caller
+from syncguard.reporting.places import file_and_line, library_caller, origin
 from syncguard.reporting.text import Row, counted, number, printable
 
 HEADING = ("calls", "wait", "where", "why", "verdict")
@@ -70,7 +70,9 @@ def groups(syncs: Sequence[Finding]) -> list[Group]:
 
 
 def place(sync: Finding) -> str:
-    return printable(file_and_line(sync.sites[0])) if sync.sites else "unknown line"
+    if not (sync.sites and sync.sites[0].line):
+        return "no Python line"
+    return printable(file_and_line(origin(sync, sync.sites[0])))
 
 
 def advice(syncs: Sequence[Finding]) -> list[Row]:

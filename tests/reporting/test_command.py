@@ -1,11 +1,15 @@
 import argparse
 import json
 import pickle
+import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from syncguard.commands import report as command
+from syncguard.crashes import mapping, postmortem, ring
 from syncguard.report import Report
 from syncguard.reporting.files import from_record
 from tests.reporting.samples import HANG, OWN_SYNC, RACE, checked_report, store
@@ -80,6 +84,33 @@ def test_json_is_all_that_stdout_holds(tmp_path, capsys):
     assert [document[key] for key in ("format", "exit_code", "checks")] == [1, 1, 4]
     assert "line 3 is cut off" in err
     assert RACE.message in Path("out/report.html").read_text()
+
+
+def leave_remains(dirpath, largest_index):
+    """The files of a process that was killed after looking up `largest_index` among 50 rows."""
+    memory = bytearray(ring.SIZE)
+    crumbs = ring.Ring(memory, new=True)
+    crumbs.start_step(1, "train", 7, 7)
+    site = {"operator": "embedding", "noun": "index", "dtype": "int64", "source": "embed(ids)"}
+    start = crumbs.add_site({**site, "stack": [["/project/train.py", 61, "forward"]]})
+    struct.pack_into("<qq", memory, crumbs.add_crumb(1, start, 0, 49), 0, largest_index)
+    ring_file = dirpath / f"{mapping.PREFIX}test"
+    ring_file.write_bytes(memory)
+    word = postmortem.announce(dirpath, 0, str(ring_file))
+    ended = int(subprocess.check_output([sys.executable, "-c", "import os; print(os.getpid())"]))
+    word.write_text(json.dumps({**json.loads(word.read_text()), "pid": ended}))
+
+
+@pytest.mark.parametrize(
+    ("largest_index", "code", "text"),
+    [(50, 1, "[syncguard] device-assert at step 7"), (49, 0, "warning: Rank 0 was killed")],
+)
+def test_a_killed_process_is_reported(tmp_path, monkeypatch, capsys, largest_index, code, text):
+    monkeypatch.setattr(mapping, "SHARED_FOLDER", str(tmp_path))
+    store(tmp_path)
+    leave_remains(tmp_path, largest_index)
+    assert run(tmp_path) == code
+    assert text in "".join(capsys.readouterr())
 
 
 class LeavesAMark:

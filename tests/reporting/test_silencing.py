@@ -104,10 +104,13 @@ def test_matching(rule, finding, expected):
     assert parse_rule(rule).matches(finding) is expected
 
 
-def test_a_library_rule_reaches_the_frames_below_the_users_line():
+def test_a_librarys_sync_below_the_users_line_is_named_after_the_library():
     stack = (Frame(LIBRARY_FILE, 20, "unpad"), Frame(LATE.file, LATE.line, LATE.function))
     finding = replace(LIBRARY_SYNC, sites=(replace(LATE, stack=stack),))
-    assert parse_rule("host-sync:transformers/*::unpad").matches(finding)
+    assert rule_for(finding) == "host-sync:transformers/attention.py::unpad"
+    assert is_silenced(finding, rule_for(finding))
+    assert not is_silenced(OWN_SYNC, rule_for(finding))
+    assert "transformers, reached from distill.py:88" in render_finding(finding)
 
 
 @pytest.mark.parametrize(
