@@ -1,0 +1,177 @@
+"""The handler."""
+
+from __future__ import annotations
+
+import functools
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from ignite.engine import CallableEventWithFilter, Engine, Events, EventsList
+
+from ignite_syncguard import private
+from ignite_syncguard.runner import EngineRunner, SyncGuardEvents
+from syncguard import stacks
+from syncguard.guard import Guarding
+from syncguard.monitor import Monitor
+from syncguard.patching import patched
+from syncguard.reporting.loggers import is_supported_logger
+from syncguard.steps import Step
+
+_ATTACHMENT = "_syncguard"
+
+
+class SyncGuard(Guarding):
+    """`SyncGuard().attach(engine)`, for trainers and evaluators alike."""
+
+    _attached = 0
+
+    def attach(
+        self,
+        engine: Engine,
+        event: CallableEventWithFilter | EventsList | None = None,
+        logger: Any = None,
+    ) -> SyncGuard:
+        """Guard an engine's steps, in place of any guard that it already has.
+
+        Args:
+            engine: The engine.
+            event: The schedule, such as `Events.ITERATION_STARTED(every=50)`. The first step
+                after each time it fires is checked.
+            logger: A TensorBoard or W&B logger, or several.
+        """
+        if not isinstance(engine, Engine):
+            raise TypeError(f"SyncGuard: attach needs an Engine, but got {type(engine).__name__}.")
+        loggers = _loggers(logger)
+        if event is not None:
+            self._check_event(engine, event)
+        if (earlier := vars(engine).get(_ATTACHMENT)) is not None:
+            earlier.remove()
+        if not private.knows_event(engine, SyncGuardEvents.FINDING):
+            engine.register_events(*SyncGuardEvents)
+        self._attached += 1
+        folder = self._folder(_beside_logs(loggers)).absolute()
+        _Attachment(self._monitor, engine, self._attached, event, loggers, folder)
+        return self
+
+    def detach(self, engine: Engine) -> None:
+        if self.is_attached(engine):
+            vars(engine)[_ATTACHMENT].remove()
+
+    def is_attached(self, engine: Engine) -> bool:
+        return getattr(vars(engine).get(_ATTACHMENT), "monitor", None) is self._monitor
+
+    def _check_event(self, engine: Engine, event: Any) -> None:
+        events = list(event) if isinstance(event, EventsList) else [event]
+        for each in events:
+            known = isinstance(each, CallableEventWithFilter) and private.knows_event(engine, each)
+            if not known or each == Events.EXCEPTION_RAISED:
+                raise ValueError(
+                    "SyncGuard: event must be one of the engine's events, such as "
+                    f"Events.ITERATION_STARTED(every=50), but got {event!r}. "
+                    "A logger goes in logger=."
+                )
+        if self._monitor.options.every_n_steps is not None:
+            raise ValueError("SyncGuard: give an event or every_n_steps as the schedule, not both.")
+
+
+def _loggers(logger: Any) -> list[object]:
+    loggers = (
+        [] if logger is None else list(logger) if isinstance(logger, list | tuple) else [logger]
+    )
+    for each in loggers:
+        if not is_supported_logger(each):
+            raise TypeError(
+                "SyncGuard: logger must be a TensorboardLogger, a WandBLogger, a SummaryWriter or "
+                f"a wandb run, but got {type(each).__name__}."
+            )
+    return loggers
+
+
+def _beside_logs(loggers: list[object]) -> Path | None:
+    for logger in loggers:
+        writer = vars(logger).get("writer", logger)
+        folder = vars(writer).get("log_dir") or vars(writer).get("logdir")
+        if folder and "://" not in str(folder) and Path(folder).resolve() != Path.cwd().resolve():
+            return Path(folder, "syncguard")
+    return None
+
+
+class _Attachment:
+    """Everything that attaching adds to one engine."""
+
+    def __init__(
+        self,
+        monitor: Monitor,
+        engine: Engine,
+        number: int,
+        event: Any,
+        loggers: list[object],
+        folder: Path,
+    ) -> None:
+        self.monitor, self._engine, self._folder = monitor, engine, folder
+        function = getattr(engine, private.STEP)
+        stacks.claim(function)
+        name = getattr(function, "__qualname__", type(function).__qualname__)
+        self._runner = EngineRunner(engine, f"{name}/{number}", loggers)
+        self._function = functools.partial(function, engine)
+        self._due: bool | None = None if event is None else False
+        self._batch_index = -1
+        self._undo = ExitStack()
+        self._undo.enter_context(patched(engine, _ATTACHMENT, self))
+        if monitor.enabled:
+            self._install(event)
+
+    def _install(self, event: Any) -> None:
+        engine, on_error = self._engine, getattr(self._engine, private.ON_ERROR)
+
+        def failing(error: BaseException) -> None:
+            self.monitor.end(self._runner, error)
+            on_error(error)
+
+        self._undo.enter_context(patched(engine, private.STEP, self._step))
+        self._undo.enter_context(patched(engine, private.ON_ERROR, failing))
+        handlers = [
+            (Events.STARTED, self._begin),
+            (Events.EPOCH_STARTED, self._new_epoch),
+            (Events.GET_BATCH_STARTED, self._fetching),
+            (Events.GET_BATCH_COMPLETED | Events.EPOCH_COMPLETED, self._fetched),
+            (Events.COMPLETED | Events.TERMINATE | Events.INTERRUPT, self._end),
+            *([] if event is None else [(event, self._make_due)]),
+        ]
+        for name, handler in handlers:
+            self._undo.enter_context(engine.add_event_handler(name, handler))
+
+    def remove(self) -> None:
+        self._undo.close()
+        self.monitor.end(self._runner)
+
+    def _begin(self) -> None:
+        self.monitor.begin(self._runner, self._folder)
+
+    def _new_epoch(self) -> None:
+        """A resumed run may start in the middle of an epoch."""
+        state, is_first = self._engine.state, self._batch_index < 0
+        done = state.iteration % state.epoch_length if is_first and state.epoch_length else 0
+        self._batch_index = done - 1
+
+    def _fetching(self) -> None:
+        self.monitor.expect_step()
+
+    def _fetched(self) -> None:
+        self.monitor.expect_step(False)
+
+    def _end(self) -> None:
+        self._batch_index = -1
+        self.monitor.end(self._runner)
+
+    def _make_due(self) -> None:
+        self._due = True
+
+    def _step(self, engine: Engine, batch: Any) -> Any:
+        self._begin()
+        self._batch_index += 1
+        number, due = engine.state.iteration, self._due
+        self._due = due and False
+        step = Step(self._runner, self._function, number, self._batch_index, number, due)
+        return self.monitor.run(step, batch)

@@ -1,0 +1,26 @@
+"""Every use of Ignite's private API. `tests/test_private_api.py` fails when one moves."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import AbstractContextManager
+
+from ignite.engine import Engine
+
+from syncguard.patching import patched
+
+STEP = "_process_function"
+ON_ERROR = "_handle_exception"
+"""Wrapped in place of handling EXCEPTION_RAISED, which would make the engine swallow errors."""
+
+
+def handlers_muted(engine: Engine) -> AbstractContextManager[None]:
+    return patched(engine, "_event_handlers", defaultdict(list))
+
+
+def knows_event(engine: Engine, event: object) -> bool:
+    return event in engine._allowed_events
+
+
+def loader_iterator(engine: Engine) -> object:
+    return engine._dataloader_iter

@@ -1,0 +1,20 @@
+"""The guard that SYNCGUARD=on adds to every Trainer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lightning_syncguard.callback import SyncGuard
+
+
+class AutomaticSyncGuard(SyncGuard):
+    """It has default options, leaves checkpoints alone, and yields to a guard of the user's."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        guards = [each for each in trainer.callbacks if isinstance(each, SyncGuard)]
+        chosen = min(guards, key=lambda guard: isinstance(guard, AutomaticSyncGuard), default=self)
+        if chosen is self:
+            super().setup(trainer, pl_module, stage)

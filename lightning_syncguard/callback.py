@@ -1,0 +1,144 @@
+"""The callback."""
+
+from __future__ import annotations
+
+import importlib
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_syncguard import private, spawning
+from lightning_syncguard.seams import Seams
+from syncguard import Report, SyncGuardError, stacks
+from syncguard.guard import Guarding
+from syncguard.patching import patched
+
+
+def _callback_classes() -> list[type]:
+    """With both bases, either package's Trainer and LightningCLI take the callback as their own."""
+    found, errors = [], []
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        try:
+            found.append(importlib.import_module(name).Callback)
+        except ImportError as error:
+            errors.append(error)
+    if not found:
+        raise ImportError(f"lightning_syncguard cannot import Lightning: {errors}") from errors[0]
+    return found
+
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback as _Callback
+else:
+    _Callback = type("_Callback", tuple(_callback_classes()), {"__module__": __name__})
+
+
+class SyncGuard(Guarding, _Callback):
+    """`Trainer(callbacks=[SyncGuard()])`. It checks the steps of all four loops."""
+
+    _seams: Seams | None = None
+    _dirpath: Path | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        spawning.collect(self._monitor)
+        return {**vars(self), "_seams": None}
+
+    @property
+    def report(self) -> Report:
+        """The findings so far, and how much was checked. After ddp_spawn: those of all ranks."""
+        spawning.collect(self._monitor)
+        return super().report
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._release()
+        if self._monitor.enabled:
+            stacks.claim(type(pl_module))
+            self._dirpath = self._folder(_beside_logs(trainer.log_dir)).absolute()
+            self._seams = Seams(trainer, self._monitor)
+            spawning.leave_word(self._monitor, trainer, self._dirpath)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._release()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._monitor.gpu_has_failed:
+            _skip_teardown(trainer)
+        self._release(exception)
+
+    def _release(self, error: BaseException | None = None) -> None:
+        seams, self._seams = self._seams, None
+        if seams is not None:
+            seams.remove()
+            self._monitor.end(error=error)
+
+    def _begin(self, loop: str) -> None:
+        if self._seams is not None:
+            self._monitor.begin(self._seams.runners[loop], self._dirpath)
+
+    def _end(self, trainer: Any) -> None:
+        """Before Lightning's teardown can be the first to see a crash in the last steps."""
+        try:
+            self._monitor.end()
+        except RuntimeError as error:
+            if not isinstance(error, SyncGuardError):
+                _skip_teardown(trainer)
+            raise
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin("train")
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._monitor.expect_step(False)
+        self._begin("validate")
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin("test")
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._begin("predict")
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._end(trainer)
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        if trainer.state.fn != "fit":
+            self._end(trainer)
+
+    on_test_end = on_predict_end = on_train_end
+
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if self._seams is not None:
+            self._seams.batch_index = batch_idx
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def _fetching(self, *args: Any, **kwargs: Any) -> None:
+        self._monitor.expect_step()
+
+    def _between_epochs(self, *args: Any, **kwargs: Any) -> None:
+        self._monitor.expect_step(False)
+
+    on_train_batch_end = on_validation_batch_end = _fetching
+    on_test_batch_end = on_predict_batch_end = _fetching
+    on_train_epoch_end = on_validation_epoch_end = _between_epochs
+    on_test_epoch_end = on_predict_epoch_end = _between_epochs
+
+
+def _beside_logs(log_dir: str | None) -> Path | None:
+    """A folder named like the package does not belong in the working directory."""
+    if not log_dir or "://" in str(log_dir) or Path(log_dir).resolve() == Path.cwd().resolve():
+        return None
+    return Path(log_dir, "syncguard")
+
+
+def _skip_teardown(trainer: Any) -> None:
+    """Teardown moves the model off the failed GPU. Its error would replace the user's own."""
+    undo = ExitStack()
+
+    def teardown() -> None:
+        undo.close()
+        private.restore_signal_handlers(trainer)
+
+    undo.enter_context(patched(trainer, private.TEARDOWN, teardown))

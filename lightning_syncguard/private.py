@@ -1,0 +1,112 @@
+"""Every use of Lightning's private API. `tests/test_private_api.py` fails when one moves."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from syncguard.patching import patched
+
+TEARDOWN = "_teardown"
+
+
+def package_of(trainer: Any) -> Any:
+    """`lightning.pytorch` or `pytorch_lightning`, whichever the trainer comes from."""
+    owner = next(kind for kind in reversed(type(trainer).__mro__) if kind.__name__ == "Trainer")
+    return importlib.import_module(owner.__module__.removesuffix(".trainer.trainer"))
+
+
+def optimization_loops(trainer: Any) -> tuple[Any, Any]:
+    """Their `run` methods bring precision, accumulation, clipping and the optimizer's step."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    return epoch_loop.automatic_optimization, epoch_loop.manual_optimization
+
+
+def state_of(trainer: Any) -> dict[str, object]:
+    """What a step changes in the trainer."""
+    automatic, manual = optimization_loops(trainer)
+    return {
+        "optimizers": trainer.optimizers,
+        "strategy": vars(trainer.strategy),
+        "results": trainer._results,
+        "progress": (vars(automatic), vars(manual), trainer.state),
+        "logging": vars(trainer._logger_connector),
+    }
+
+
+def logged(trainer: Any) -> dict[str, object]:
+    found = {}
+    results: dict[str, Any] = trainer._results or {}
+    for metric in results.values():
+        latest = metric._forward_cache
+        found[f"logged {metric.meta.name}"] = metric.value if latest is None else latest
+    return found
+
+
+@contextmanager
+def batch_replaced(trainer: Any, batch: Any) -> Iterator[None]:
+    """The results keep the batch, to learn its size."""
+    if trainer._results is None:
+        yield
+    else:
+        with patched(trainer._results, "batch", batch):
+            yield
+
+
+def logging_step(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
+
+
+def training_batch_index(trainer: Any) -> int:
+    return int(trainer.fit_loop.epoch_loop.batch_idx)
+
+
+def loader_iterator(trainer: Any) -> object:
+    fetcher = getattr(trainer._active_loop, "_data_fetcher", None)
+    combined = getattr(getattr(fetcher, "iterator", None), "_iterator", None)
+    iterators = getattr(combined, "iterators", ())
+    return iterators[0] if len(iterators) == 1 else None
+
+
+def restore_signal_handlers(trainer: Any) -> None:
+    trainer._signal_connector.teardown()
+
+
+def precision_of(trainer: Any) -> str:
+    return str(trainer.precision_plugin.precision)
+
+
+def run_alone(trainer: Any, module: Any, optimizers: list[Any], loop: str, progress: Any) -> None:
+    """Give a new trainer just enough of a run for one step to be called."""
+    states = importlib.import_module(f"{package_of(trainer).__name__}.trainer.states")
+    trainer.strategy.connect(module)
+    module.trainer = trainer
+    trainer.strategy.optimizers = optimizers
+    automatic, manual = optimization_loops(trainer)
+    trainer.fit_loop.epoch_progress.load_state_dict(progress["epochs"])
+    automatic.optim_progress.load_state_dict(progress["automatic"])
+    manual.optim_step_progress.load_state_dict(progress["manual"])
+    trainer.state.fn = states.TrainerFn("fit" if loop == "train" else loop)
+    trainer.state.stage = states.RunningStage(loop)
+    trainer._data_connector.attach_datamodule(module, None)
+
+
+def call_step(trainer: Any, hook: str, *args: Any) -> Any:
+    call = importlib.import_module(f"{package_of(trainer).__name__}.trainer.call")
+    return call._call_strategy_hook(trainer, hook, *args)
+
+
+def announce_batch(trainer: Any, batch: Any) -> None:
+    trainer._logger_connector.on_batch_start(batch)
+
+
+def progress_of(trainer: Any) -> dict[str, Any]:
+    """The counters alone: the loops' own state may be on the GPU."""
+    automatic, manual = optimization_loops(trainer)
+    return {
+        "epochs": trainer.fit_loop.epoch_progress.state_dict(),
+        "automatic": automatic.optim_progress.state_dict(),
+        "manual": manual.optim_step_progress.state_dict(),
+    }

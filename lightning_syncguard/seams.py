@@ -1,0 +1,78 @@
+"""Puts the guard around a trainer's steps, by wrapping methods of its loops and its strategy.
+
+A callback's own hooks come too early: the module's batch-start hook runs after them.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from lightning_syncguard import private
+from lightning_syncguard.runners import STEP_HOOKS, TrainerRunner
+from syncguard.monitor import Monitor
+from syncguard.patching import patched
+from syncguard.state.batches import walk_batch
+from syncguard.steps import Step
+
+_LOOPS = {"sanity_check": "validate", **{loop: loop for loop in STEP_HOOKS}}
+
+
+class Seams:
+    def __init__(self, trainer: Any, monitor: Monitor) -> None:
+        self._trainer, self._monitor = trainer, monitor
+        self.runners = {loop: TrainerRunner(trainer, loop) for loop in STEP_HOOKS}
+        self.batch_index = 0
+        """Of the batch that an evaluation loop is about to run."""
+        self._sampled: set[str] = set()
+        self._patches = ExitStack()
+        strategy = trainer.strategy
+        for loop in private.optimization_loops(trainer):
+            self._patches.enter_context(patched(loop, "run", self._training(loop.run)))
+        for name in ("validate", "test", "predict"):
+            wrapped = self._evaluating(name, getattr(strategy, STEP_HOOKS[name]))
+            self._patches.enter_context(patched(strategy, STEP_HOOKS[name], wrapped))
+        moving = self._moving(strategy.batch_to_device)
+        self._patches.enter_context(patched(strategy, "batch_to_device", moving))
+
+    def remove(self) -> None:
+        self._patches.close()
+
+    def _moving(self, to_device: Callable[..., Any]) -> Callable[..., Any]:
+        def moving(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            if (loop := _LOOPS.get(getattr(self._trainer.state.stage, "value", ""))) is not None:
+                self._monitor.keep(self.runners[loop], batch)
+                if loop not in self._sampled:
+                    self._sampled.add(loop)
+                    on_device = any(tensor.is_cuda for _, tensor in walk_batch(batch).tensors)
+                    self.runners[loop].loader_gives_device_memory = on_device
+            return to_device(batch, *args, **kwargs)
+
+        return moving
+
+    def _training(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        def training(*args: Any) -> Any:
+            *leading, arguments = args
+            (name, batch), *rest = arguments.items()
+
+            def step(batch: Any) -> Any:
+                return run(*leading, OrderedDict([(name, batch), *rest]))
+
+            index = private.training_batch_index(self._trainer)
+            return self._run("train", step, batch, index, tuple(value for _, value in rest))
+
+        return training
+
+    def _evaluating(self, loop: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        def evaluating(batch: Any, *rest: Any) -> Any:
+            return self._run(loop, lambda batch: run(batch, *rest), batch, self.batch_index, rest)
+
+        return evaluating
+
+    def _run(self, loop: str, function: Any, batch: Any, index: int, rest: tuple[Any, ...]) -> Any:
+        runner, trainer = self.runners[loop], self._trainer
+        runner.step_arguments = rest
+        step = Step(runner, function, trainer.global_step, index, private.logging_step(trainer))
+        return self._monitor.run(step, batch)

@@ -1,0 +1,35 @@
+"""Under ddp_spawn and in notebooks, the callback that the user holds never sees a step.
+
+Rank 0 leaves word of where the files are, and the parent reads its report from them.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from syncguard.monitor import Monitor
+from syncguard.reporting import files
+
+
+def _word(monitor: Monitor, parent: int) -> Path:
+    return Path(tempfile.gettempdir(), f"syncguard-{monitor.verdicts.reporter.run_id}-{parent}")
+
+
+def leave_word(monitor: Monitor, trainer: Any, dirpath: Path) -> None:
+    parent, launcher = multiprocessing.parent_process(), trainer.strategy.launcher
+    if parent and parent.pid and trainer.is_global_zero and hasattr(launcher, "procs"):
+        with suppress(OSError), _word(monitor, parent.pid).open("x") as file:
+            file.write(str(dirpath))
+
+
+def collect(monitor: Monitor) -> None:
+    word = _word(monitor, os.getpid())
+    with suppress(OSError, ValueError):
+        merged = files.read_folder(word.read_text(), [monitor.verdicts.reporter.run_id])
+        vars(monitor.verdicts.report).update(vars(merged))
+        word.unlink()

@@ -1,0 +1,5 @@
+import sys
+
+from syncguard.cli import main
+
+sys.exit(main())

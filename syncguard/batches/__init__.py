@@ -1,0 +1,1 @@
+"""Races between the loader and the step, and across steps. Only shadow reads are delayed."""

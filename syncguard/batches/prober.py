@@ -1,0 +1,194 @@
+"""Runs one loop's probes, one at a time, in an order that keeps real steps safe.
+
+A delay on any stream would expose real steps to a batch that is not ready, so that is ruled out
+first. After any finding in a loop, nothing in it is delayed again.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from syncguard.batches import explain
+from syncguard.batches.not_ready import NotReady
+from syncguard.batches.overwritten import Overwritten
+from syncguard.batches.probe import Fields, Hit, Probe, Scout
+from syncguard.batches.staging import Staging
+from syncguard.device import overrides
+from syncguard.findings import Finding
+from syncguard.schedule import Schedule
+from syncguard.state import memory
+from syncguard.state.batches import walk_batch
+from syncguard.steps import Runner, Step
+from syncguard.survey import Survey
+
+_DEEPEST_PREFETCH = 4
+
+_running: Prober | None = None
+"""Probes patch the process, so all guards in it share one turn."""
+
+
+def end_others(prober: Prober | None = None, wait: bool = True) -> None:
+    """Another loop is about to run, and its steps must not meet this one's delays."""
+    if _running is not None and _running is not prober:
+        _running.interrupt(wait)
+
+
+class Prober:
+    def __init__(self, runner: Runner, schedule: Schedule, settle: Callable[[], None]) -> None:
+        """`settle` waits for the GPU and lets go of the batches that the guard itself holds."""
+        self.runner, self._schedule, self._settle = runner, schedule, settle
+        self._probe: Probe | None = None
+        self._agenda: list[str] = []
+        self._survey: Survey | None = None
+        self._hits: Counter[str] = Counter()
+        self._reported: set[str] = set()
+        self._depth = self._last_index = 0
+        self.wants_check = False
+        """Something was seen once, and the next step should be checked to see it again."""
+        self.silenced = False
+        self.completed = 0
+        self.findings: list[Finding] = []
+
+    @property
+    def is_active(self) -> bool:
+        return self._probe is not None or bool(self._agenda)
+
+    @property
+    def is_delaying(self) -> bool:
+        return self._probe is not None and self._probe.holds_streams
+
+    def plan_round(self, batch: Any) -> bool:
+        """Before a check. Returns whether probes need that check to survey the step."""
+        if self.silenced or not torch.cuda.is_initialized():
+            return False
+        if not self.is_active and self._schedule.start_probing():
+            self._agenda = ["scout"]
+        return self._agenda[:1] in (["scout"], ["overwritten"]) and bool(self._fields(batch))
+
+    def checked(self, survey: Survey | None, changed_fields: Sequence[str], skipped: bool) -> None:
+        self._survey, self.wants_check = survey or self._survey, False
+        read = [path for path in changed_fields if survey is not None and path in survey.read]
+        if read:
+            self._count(Hit("batch-overwritten", read[0], (), 0.0, explain.DURING_STEP))
+
+    def arrive(self, step: Step, batch: Any) -> None:
+        follows, self._last_index = step.batch_index == self._last_index + 1, step.batch_index
+        if self._probe is not None and not follows:  # a new epoch's loader has no lead yet
+            self.interrupt()
+        if self._probe is not None:
+            self._probe.in_step = True
+            self._advance(self._probe.arrive, batch)
+
+    def start(self, step: Step, batch: Any, surveyed: bool) -> None:
+        """Just before the real step."""
+        global _running
+        self._last_index = step.batch_index
+        while self._probe is None and self._agenda and not self.silenced:
+            if self._agenda[0] == "overwritten" and not surveyed:
+                return  # it must know what this very step does after its last read
+            self._probe = self._make(self._agenda[0], self._fields(batch))
+            if self._probe is None:
+                self._agenda.pop(0)
+            else:
+                _running = self
+                self._probe.open()
+
+    def leave(self, batch: Any) -> None:
+        if self._probe is not None:
+            self._advance(self._probe.leave, batch)
+        if self._probe is not None:
+            self._probe.in_step = False
+
+    def make_way(self) -> None:
+        """A check cannot wait, because the other ranks are starting theirs."""
+        if self.is_delaying:
+            self.interrupt()
+
+    def interrupt(self, wait: bool = True) -> None:
+        """Drop the open probe. It will be tried again."""
+        global _running
+        probe, self._probe, _running = self._probe, None, None
+        if probe is not None:
+            self._schedule.charge(probe.delayed_s, probing=True)
+            probe.close(wait)
+
+    def _fields(self, batch: Any) -> Fields:
+        if not self.runner.hands_over_device_memory():
+            return {}
+        tensors = walk_batch(batch).tensors
+        return {path: t for path, t in tensors if t.is_cuda and memory.is_dense(t) and t.numel()}
+
+    def _make(self, name: str, fields: Fields) -> Probe | None:
+        seconds, survey = self._schedule.step_seconds, self._survey
+        if name == "scout":
+            return Scout()
+        if name == "staging":
+            return Staging(seconds, find_writer=bool(self._hits["early-host-write"]))
+        if survey is None:
+            return None
+        if name == "not ready":
+            return NotReady(self._depth, seconds, fields) if survey.read_at_once else None
+        exposed = survey.read_to_the_end.intersection(fields)
+        return Overwritten(exposed, seconds) if exposed else None
+
+    def _advance(self, event: Callable[[Fields], None], batch: Any) -> None:
+        probe = self._probe
+        assert probe is not None
+        if not probe.done:
+            fields = self._fields(batch)
+            if isinstance(probe, NotReady) and self._survey is not None:
+                fields = {p: t for p, t in fields.items() if p in self._survey.read_at_once}
+            try:
+                with memory.plain_torch(), overrides.bypassed():
+                    event(fields)
+            except torch.OutOfMemoryError:
+                probe.done = True
+        if probe.done:
+            self.interrupt()
+            if probe.error is not None:
+                raise probe.error
+            self._conclude(probe)
+
+    def _conclude(self, probe: Probe) -> None:
+        self.completed += probe.holds_streams
+        if probe.hit is not None:
+            self._count(probe.hit)
+        elif isinstance(probe, NotReady) and self._may_go_deeper(probe):
+            self._depth += 1
+        else:
+            self._agenda.pop(0)
+            self._depth = 0
+            if isinstance(probe, Scout):
+                self._follow(probe)
+
+    def _may_go_deeper(self, probe: NotReady) -> bool:
+        """Not if the step works on a held stream too: real steps would then be provoked."""
+        used = set(self._survey.trace.handles) if self._survey else set()
+        shared = any(stream.cuda_stream in used for stream in probe.loader_streams)
+        return probe.runs_further_ahead and self._depth < _DEEPEST_PREFETCH and not shared
+
+    def _follow(self, scout: Scout) -> None:
+        if self.runner.hands_over_device_memory() and self._survey and self._survey.on_device:
+            self._agenda += ["not ready"] if scout.loader_streams else []
+            self._agenda += ["overwritten"]
+        self._settle()
+        self._agenda += ["staging"] if scout.keeps_pinned_memory else []
+
+    def _count(self, hit: Hit) -> None:
+        if hit.kind in self._reported:
+            return
+        self._hits[hit.kind] += 1
+        if self._hits[hit.kind] < explain.REPEATS:
+            self.wants_check = hit.kind == "batch-overwritten"
+            return
+        self._reported.add(hit.kind)
+        self.findings.append(explain.finding_of(hit, self.runner.loader(), self._survey))
+        self.silence()
+
+    def silence(self) -> None:
+        self.silenced, self._agenda = True, []
+        self.interrupt()

@@ -1,0 +1,1 @@
+"""The subcommands of `syncguard`. Each has `add_arguments(parser)` and `run(args)`."""

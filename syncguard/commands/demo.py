@@ -1,0 +1,59 @@
+"""`syncguard demo`: a planted bug, then its fixed twin."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+
+import torch
+
+from syncguard import Guard
+from syncguard.demo import programs
+from syncguard.options import DEFAULT_FOLDER
+from syncguard.report import Report
+
+_NO_GPU = (
+    "There is no GPU, so the stream race is left out. This is a bug that needs none: a loader "
+    "thread that refills the batch while the step is using it."
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Train a small built-in model with a planted bug, then its fixed twin."
+    parser.add_argument(
+        "--dirpath",
+        metavar="DIR",
+        type=Path,
+        default=Path(DEFAULT_FOLDER, "demo"),
+        help="where the results go (default: %(default)s)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    on_gpu = torch.cuda.is_available()
+    program = programs.distill if on_gpu else programs.read_ahead
+    _say("A teacher runs on a side stream, and nobody waits for it." if on_gpu else _NO_GPU)
+    reports = []
+    for name in ("broken", "fixed"):
+        _say(f"\n=== Training the {name} program ===")
+        try:
+            guard = Guard(every_n_steps=4, dirpath=args.dirpath / name)
+        except ValueError as error:
+            print(f"syncguard demo: error: {error}", file=sys.stderr)
+            return 2
+        with guard:
+            program(guard, fixed=name == "fixed")
+        reports.append(guard.report)
+    broken, fixed = map(_bugs, reports)
+    _say(f"\nBugs found: {broken} in the broken program, {fixed} in the fixed one.")
+    _say(f"As a page: syncguard report {args.dirpath / 'broken'} --html report.html")
+    return 0 if broken and not fixed else 1
+
+
+def _bugs(report: Report) -> int:
+    return sum(not finding.is_advice for finding in report.findings)
+
+
+def _say(text: str) -> None:
+    print(text, flush=True)

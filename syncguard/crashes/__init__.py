@@ -1,0 +1,1 @@
+"""Device-side asserts and hangs: which batch, which line, which value."""

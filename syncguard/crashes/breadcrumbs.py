@@ -1,0 +1,90 @@
+"""Has the GPU note the extremes of what the asserting operators are given, just before they run."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from syncguard import stacks, torch_private
+from syncguard.crashes.mapping import MappedRing
+from syncguard.device.asserting import RULES, Arguments, Limit
+from syncguard.device.overrides import Kernel, Overrides
+
+_CRUMB_S, _CALL_S = 60e-6, 12e-6  # roughly what a breadcrumb costs, and a call that leaves none
+_SHARE = 0.003
+_FEWEST_CRUMBS, _FEWEST_CALLS = 4, 16
+_REVIEW_STEPS = 8
+
+
+class Breadcrumbs:
+    def __init__(self, mapped: MappedRing, device: torch.device) -> None:
+        self._mapped, self._device = mapped, device
+        self._sites: dict[Hashable, int | None] = {}
+        self._calls: Counter[str] = Counter()
+        self._serial = self._left = self._steps = 0
+        self.thinned = False
+        self.dropped: set[str] = set()
+        operators = [name for name, rule in RULES.items() if rule.leaves_crumbs]
+        self._overrides = Overrides(self._handle, operators)
+
+    def start_step(self, serial: int, step_seconds: float) -> None:
+        """A step's first calls get breadcrumbs: bad data shows where it first meets the model."""
+        allowance = _SHARE * step_seconds
+        self._serial, self._left = serial, max(_FEWEST_CRUMBS, int(allowance / _CRUMB_S))
+        self._steps += 1
+        if self._steps % _REVIEW_STEPS == 0:
+            self._drop_the_busiest(max(_FEWEST_CALLS, allowance / _CALL_S) * _REVIEW_STEPS)
+
+    def _drop_the_busiest(self, most_calls: float) -> None:
+        while self._calls.total() > most_calls:
+            operator = self._calls.most_common(1)[0][0]
+            del self._calls[operator]
+            self._overrides.drop(operator)
+            self.dropped.add(RULES[operator].name)
+        self._calls.clear()
+
+    def close(self) -> None:
+        self._overrides.close()
+
+    def _handle(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
+        self._calls[operator] += 1
+        if not torch_private.in_backward() and not torch.cuda.is_current_stream_capturing():
+            if self._left > 0:
+                self._left -= 1
+                self._leave_crumbs(operator, args)
+            else:
+                self.thinned = True
+        return kernel(*args)
+
+    def _leave_crumbs(self, operator: str, args: Arguments) -> None:
+        try:
+            for limit in RULES[operator].limits(args):
+                if limit.values.device == self._device and limit.values.numel():
+                    self._leave(operator, limit)
+        except (IndexError, RuntimeError, TypeError):
+            pass  # the operator itself has the better error for bad arguments, or for a dead GPU
+
+    def _leave(self, operator: str, limit: Limit) -> None:
+        dtype = limit.values.dtype
+        key = (operator, limit.noun, dtype, stacks.fingerprint(sys._getframe()))
+        if key not in self._sites:
+            self._sites[key] = self._mapped.ring.add_site(_describe(operator, limit))
+        if (site := self._sites[key]) is not None:
+            offset = self._mapped.ring.add_crumb(self._serial, site, limit.low, limit.high)
+            cells = self._mapped.cell(offset, dtype), self._mapped.cell(offset + 8, dtype)
+            torch.aminmax(limit.checked(), out=cells)
+
+
+def _describe(operator: str, limit: Limit) -> dict[str, Any]:
+    stack = stacks.capture()
+    return {
+        "operator": RULES[operator].name,
+        "noun": limit.noun,
+        "dtype": str(limit.values.dtype).removeprefix("torch."),
+        "stack": [(frame.file, frame.line, frame.function) for frame in stack],
+        "source": stacks.site_of("", stack).source,
+    }

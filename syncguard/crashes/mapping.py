@@ -1,0 +1,74 @@
+"""Makes a ring that kernels can write to, in shared memory where there is any."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from syncguard.crashes import ring
+from syncguard.device import driver, streams
+from syncguard.state import memory
+
+SHARED_FOLDER, PREFIX = "/dev/shm", "syncguard-ring-"  # a file on disk cannot be pinned
+
+
+class MappedRing:
+    """Kernels write straight to it. A copy could queue behind another stream's large one."""
+
+    def __init__(self) -> None:
+        self.path: str | None = None
+        self._registered = 0
+        if driver.available():
+            self._memory: Any = self._map()
+            self._registered = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+            try:
+                address = driver.map_to_device(self._registered, ring.SIZE)
+            except driver.DriverError:
+                self._registered = 0
+                self.unlink()
+        if not self._registered:
+            pinned = torch.zeros(ring.SIZE, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self._memory, address = pinned.numpy().data, pinned.data_ptr()
+        self.ring = ring.Ring(self._memory, new=True)
+        self._cells: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        with memory.plain_torch():
+            self._on_device = streams.bytes_at(address, ring.SIZE)
+        self._finished = self.cell(ring.FINISHED_AT, torch.int64)
+
+    def _map(self) -> mmap.mmap:
+        try:
+            descriptor, self.path = tempfile.mkstemp(prefix=PREFIX, dir=SHARED_FOLDER)
+            with open(descriptor, "wb") as file:
+                os.posix_fallocate(file.fileno(), 0, ring.SIZE)  # or a full disk is a SIGBUS
+                return mmap.mmap(file.fileno(), ring.SIZE)
+        except OSError:
+            self.unlink()
+            return mmap.mmap(-1, ring.SIZE)
+
+    def cell(self, offset: int, dtype: torch.dtype) -> torch.Tensor:
+        if (cell := self._cells.get((offset, dtype))) is None:
+            cell = self._on_device[offset : offset + dtype.itemsize].view(dtype)[0]
+            self._cells[offset, dtype] = cell
+        return cell
+
+    def finish_step(self, serial: int) -> None:
+        self._finished.fill_(serial)
+
+    def unlink(self) -> None:
+        if self.path is not None:
+            with suppress(OSError):
+                os.unlink(self.path)
+            self.path = None
+
+    def close(self) -> None:
+        """Only once the GPU is idle."""
+        self.unlink()
+        if self._registered:
+            driver.unmap(self._registered)
+            self._registered = 0

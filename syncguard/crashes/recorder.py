@@ -1,0 +1,164 @@
+"""Records each step cheaply and with no sync, so that the first crash is enough to explain."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from syncguard.crashes import capsule, explain, postmortem, retry, saved_batch
+from syncguard.crashes.breadcrumbs import Breadcrumbs
+from syncguard.crashes.history import History, Kept, Record
+from syncguard.crashes.mapping import MappedRing
+from syncguard.crashes.ring import StepRecord
+from syncguard.crashes.weights import Weights
+from syncguard.device import health
+from syncguard.findings import Finding
+from syncguard.options import Options
+from syncguard.state.walk import Walk, is_users_class
+from syncguard.steps import Step
+
+_MOST_MODULES = 4
+_WEIGHTS_SHARE = 0.001
+_RESTART = "This process can no longer use the GPU. Restart it (in a notebook, the kernel)."
+
+_abandoned: list[MappedRing] = []
+"""Rings of runs that ended in an error, when the GPU may still have been writing to them."""
+
+
+class Recorder:
+    def __init__(self, options: Options, dirpath: Path | None, rank: int) -> None:
+        self._options, self._dirpath, self._rank = options, dirpath, rank
+        self.device = torch.device("cuda", torch.cuda.current_device())
+        self.stream = torch.cuda.current_stream()
+        torch.cuda.synchronize()  # makes the context current for the driver
+        while _abandoned:
+            _abandoned.pop().close()
+        self._mapped = MappedRing()
+        self.ring = self._mapped.ring
+        self._history, self._weights = History(self.device), Weights()
+        self.breadcrumbs = Breadcrumbs(self._mapped, self.device) if options.breadcrumbs else None
+        self._modules: list[torch.nn.Module] = []
+        self._serial = 0
+        self._refresh_at = 0.0
+        self._autocast: torch.dtype | None = None
+        self._announcement: Path | None = None
+        if dirpath is not None and self._mapped.path is not None:
+            with suppress(OSError):
+                self._announcement = postmortem.announce(dirpath, rank, self._mapped.path)
+
+    def keep(self, batch: Any, step_seconds: float, in_stream: bool) -> Kept | None:
+        return self._history.keep(batch, step_seconds, in_stream)
+
+    def start_step(self, step: Step, kept: Kept | None, step_seconds: float) -> None:
+        """Raises CUDA's error if the GPU has failed in an earlier step."""
+        self._serial = serial = self._serial + 1
+        self._history.add(serial, step, kept, self._modules)
+        self.ring.start_step(serial, step.runner.loop, step.number, step.batch_index)
+        finished = self.ring.finished
+        self.stream.query()
+        self._history.forget(before=finished)
+        if self.breadcrumbs is not None:
+            self.breadcrumbs.start_step(serial, step_seconds)
+
+    def finish_step(self) -> None:
+        self._mapped.finish_step(self._serial)
+
+    def settle(self) -> None:
+        torch.cuda.synchronize(self.device)
+        self._history.forget(before=self._serial)
+
+    def copy_weights(self, walk: Walk, step_number: int) -> None:
+        """It syncs, so it is done at the start of a run and at checks only."""
+        started = time.perf_counter()
+        if self._options.retry_timeout_s is None or started < self._refresh_at:
+            return
+        own = [module for module in walk.modules if is_users_class(type(module))]
+        self._modules = own[:_MOST_MODULES]
+        self._autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
+        self._weights.refresh(walk, step_number)
+        self._refresh_at = started + (time.perf_counter() - started) / _WEIGHTS_SHARE
+
+    def explain(self, error: BaseException) -> Finding:
+        """Only what is on the host is read from here on."""
+        self._history.leak()
+        step, crumb = self.ring.culprit()
+        record = self._history.find(step.serial) if step else None
+        notes = [line for line in getattr(error, "__notes__", ()) if line.startswith("[syncguard]")]
+        batch, batch_file, attempts = None, None, retry.Retry()
+        if step is not None and record is not None and record.kept is not None:
+            step = StepRecord(step.serial, record.step.runner.loop, step.number, step.batch_index)
+            try:
+                batch, folder = saved_batch.plain(record.kept.batch), self._folder(step)
+                batch_file = saved_batch.save(folder, batch, step, self._rank)
+                attempts = self._retry(folder, record, notes)
+            except Exception as cause:
+                attempts.tried.append(f"no retry ran: {type(cause).__name__}: {cause}")
+        else:
+            attempts.tried.append("no retry ran: there is no copy of that step's batch")
+        if crumb is None:
+            attempts.tried.insert(0, self._about_breadcrumbs())
+        return explain.finding_of(
+            step,
+            crumb,
+            attempts,
+            batch,
+            batch_file=batch_file and str(batch_file),
+            error=str(error).strip().partition("\n")[0],
+            notes=[*(note.removeprefix("[syncguard] ") for note in notes), _RESTART],
+        )
+
+    def _about_breadcrumbs(self) -> str:
+        if self.breadcrumbs is None:
+            return "breadcrumbs: turned off"
+        partial = self.breadcrumbs.thinned or self.breadcrumbs.dropped
+        return "breadcrumbs: all in range" + (", but some calls left none" if partial else "")
+
+    def _folder(self, step: StepRecord) -> Path:
+        if self._dirpath is not None:
+            self._dirpath.mkdir(parents=True, exist_ok=True)
+        prefix = f"crash-step{step.number}-rank{self._rank}-"
+        return Path(tempfile.mkdtemp(prefix=prefix, dir=self._dirpath))
+
+    def _retry(self, folder: Path, record: Record, notes: list[str]) -> retry.Retry:
+        timeout_s, step = self._options.retry_timeout_s, record.step
+        if timeout_s is None or record.kept is None:
+            return retry.Retry(["no retry ran: retry_timeout_s is None"])
+        contents = capsule.Contents(
+            step.runner.recipe(step),
+            record.kept.batch,
+            record.generators,
+            record.attributes,
+            trains=step.runner.guesses_loop or step.runner.loop == "train",
+            autocast=self._autocast,
+        )
+        try:
+            path = capsule.write(folder, contents, self._weights)
+        except Exception as cause:
+            reason = f"{type(cause).__name__}: {cause}"
+            return retry.Retry([f"no retry ran: the step cannot be pickled ({reason})"])
+        attempts = retry.run(path, self.device.index, timeout_s)
+        if attempts.fault is None:
+            zeroed = capsule.read_header(path)["zeroed"]
+            missing = (
+                f", and zeros for {zeroed} tensors that were too large to keep" if zeroed else ""
+            )
+            notes.append(f"The retry had the weights of step {self._weights.taken_at}{missing}.")
+        return attempts
+
+    def close(self, idle: bool) -> None:
+        if self.breadcrumbs is not None:
+            self.breadcrumbs.close()
+        if self._announcement is not None:
+            self._announcement.unlink(missing_ok=True)
+        self._mapped.unlink()
+        if idle:
+            self._mapped.close()
+        else:
+            _abandoned.append(self._mapped)
+            if health.known_crash(self.stream):
+                self._history.leak()

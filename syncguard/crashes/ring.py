@@ -1,0 +1,148 @@
+"""Host memory that the GPU writes to, and that can be read after the GPU or the process has died.
+
+Layout, format 1: a header, a ring of steps, a ring of breadcrumbs, and a table of sites as JSON
+lines. The host writes everything but the header's `finished` and each breadcrumb's extremes.
+"""
+
+from __future__ import annotations
+
+import json
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from syncguard.findings import Frame
+
+FORMAT = 1
+STEPS, CRUMBS = 2048, 2048  # more than CUDA's launch queue lets the host run ahead
+LOOPS = ("train", "validate", "test", "predict")
+
+_HEADER = struct.Struct("<8sqqqq")  # magic, format, finished, started, provoking
+_MAGIC = b"syncgrd\0"
+FINISHED_AT, _STARTED_AT, _PROVOKING_AT = 16, 24, 32
+_STEP = struct.Struct("<qqqq")  # serial, loop, number, batch index
+_CRUMB = struct.Struct("<qqqdd8s8s")  # order, serial, site, low, high, smallest, largest
+_NUMBER = struct.Struct("<q")
+_UNWRITTEN = b"\xa5" * 8
+_STEPS_AT = 64
+_CRUMBS_AT = _STEPS_AT + STEPS * _STEP.size
+_SITES_AT = _CRUMBS_AT + CRUMBS * _CRUMB.size
+SIZE = 1 << 20
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    serial: int
+    loop: str
+    number: int
+    batch_index: int
+
+
+@dataclass(frozen=True)
+class Crumb:
+    """The extremes of one argument of one call."""
+
+    serial: int
+    operator: str
+    noun: str
+    stack: tuple[Frame, ...]
+    source: str
+    low: float
+    high: float
+    smallest: float
+    largest: float
+
+    @property
+    def bad_value(self) -> float | None:
+        if not self.largest <= self.high:  # true of NaN too
+            return self.largest
+        return None if self.smallest >= self.low else self.smallest
+
+
+class Ring:
+    def __init__(self, memory: Any, new: bool = False) -> None:
+        self._memory = memory
+        self._crumbs, self._sites_end = 0, _SITES_AT
+        if new:
+            _HEADER.pack_into(memory, 0, _MAGIC, FORMAT, 0, 0, 0)
+        elif len(memory) != SIZE or _HEADER.unpack_from(memory)[:2] != (_MAGIC, FORMAT):
+            raise ValueError("it is not a breadcrumb ring of a format that this version reads")
+
+    def _number(self, offset: int) -> int:
+        return int(_NUMBER.unpack_from(self._memory, offset)[0])
+
+    @property
+    def finished(self) -> int:
+        """The serial number of the last step that the GPU got through."""
+        return self._number(FINISHED_AT)
+
+    @property
+    def started(self) -> int:
+        return self._number(_STARTED_AT)
+
+    @property
+    def provoking(self) -> bool:
+        return bool(self._number(_PROVOKING_AT))
+
+    @provoking.setter
+    def provoking(self, value: bool) -> None:
+        _NUMBER.pack_into(self._memory, _PROVOKING_AT, value)
+
+    def start_step(self, serial: int, loop: str, number: int, batch_index: int) -> None:
+        offset = _STEPS_AT + serial % STEPS * _STEP.size
+        _STEP.pack_into(self._memory, offset, serial, LOOPS.index(loop), number, batch_index)
+        _NUMBER.pack_into(self._memory, _STARTED_AT, serial)
+
+    def step(self, serial: int) -> StepRecord | None:
+        offset = _STEPS_AT + serial % STEPS * _STEP.size
+        stored, loop, number, batch_index = _STEP.unpack_from(self._memory, offset)
+        return (
+            StepRecord(serial, LOOPS[loop], number, batch_index) if 0 < serial == stored else None
+        )
+
+    def add_site(self, site: dict[str, Any]) -> int | None:
+        """Returns what `add_crumb` knows it by, or None if the table is full."""
+        line, start = json.dumps(site).encode() + b"\n", self._sites_end
+        if start + len(line) > SIZE:
+            return None
+        self._sites_end += len(line)
+        self._memory[start : self._sites_end] = line
+        return start
+
+    def add_crumb(self, serial: int, site: int, low: float, high: float) -> int:
+        """Returns the offset of the two 8-byte cells that the GPU is to fill."""
+        self._crumbs += 1
+        offset = _CRUMBS_AT + self._crumbs % CRUMBS * _CRUMB.size
+        values = (self._crumbs, serial, site, low, high, _UNWRITTEN, _UNWRITTEN)
+        _CRUMB.pack_into(self._memory, offset, *values)
+        return offset + _CRUMB.size - 16
+
+    def crumbs(self) -> Iterator[Crumb]:
+        """Those that the GPU reached, the latest first."""
+        data = bytes(self._memory)
+        rows = _CRUMB.iter_unpack(data[_CRUMBS_AT:_SITES_AT])
+        for order, serial, start, low, high, *extremes in sorted(rows, reverse=True):
+            if order and extremes != [_UNWRITTEN, _UNWRITTEN]:
+                site = json.loads(data[start : data.index(b"\n", start)])
+                dtype = getattr(torch, site["dtype"])
+                smallest, largest = (_decode(cell, dtype) for cell in extremes)
+                stack = tuple(Frame(*frame) for frame in site["stack"])
+                names = site["operator"], site["noun"], stack, site["source"]
+                yield Crumb(serial, *names, low, high, smallest, largest)
+
+    def culprit(self) -> tuple[StepRecord | None, Crumb | None]:
+        """The step that the GPU did not get through, and the bad breadcrumb if there is one.
+
+        The last finished step counts too: the fault may have been on a side stream, or after it.
+        """
+        for crumb in self.crumbs():
+            if crumb.serial >= self.finished and crumb.bad_value is not None:
+                return self.step(crumb.serial), crumb
+        return self.step(min(self.finished + 1, self.started)), None
+
+
+def _decode(cell: bytes, dtype: torch.dtype) -> float:
+    return torch.frombuffer(bytearray(cell), dtype=dtype)[0].item()

@@ -1,0 +1,49 @@
+"""The latest host copy of the weights, for a retry to start from."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+import torch
+
+from syncguard.device import overrides
+from syncguard.state import memory
+from syncguard.state.walk import Walk
+
+MOST_WEIGHT_BYTES = 4 << 30
+
+
+class Weights:
+    """The GPU tensors that a step reaches, less gradients and optimizer state, smallest first."""
+
+    def __init__(self) -> None:
+        self._copies: dict[Hashable, torch.Tensor] = {}
+        self.taken_at: int | None = None
+
+    def refresh(self, walk: Walk, step_number: int) -> None:
+        tensors = [
+            tensor
+            for path, tensor in walk.tensors
+            if tensor.is_cuda and memory.is_dense(tensor) and _is_weight(path)
+        ]
+        self._copies, room = {}, MOST_WEIGHT_BYTES
+        if not memory.host_has_room(min(room, sum(tensor.nbytes for tensor in tensors))):
+            return
+        with memory.plain_torch(), overrides.bypassed():
+            for tensor in sorted(tensors, key=torch.numel):
+                storage = memory.storage_of(tensor)
+                if storage is not None and storage.nbytes() and (room := room - tensor.nbytes) >= 0:
+                    self._copies[_key(tensor)] = tensor.detach().cpu()
+        self.taken_at = step_number
+
+    def values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        return self._copies.get(_key(tensor)) if memory.storage_of(tensor) is not None else None
+
+
+def _is_weight(path: str) -> bool:
+    return not (path.endswith(".grad") or path.startswith("batch") or ".state[" in path)
+
+
+def _key(tensor: torch.Tensor) -> Hashable:
+    """A weak reference would stop `Module.to` from swapping the tensor."""
+    return id(tensor), tensor.data_ptr(), tensor.shape, tensor.dtype

@@ -1,0 +1,1 @@
+"""Everything that talks to CUDA below the level of tensors."""

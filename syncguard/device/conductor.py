@@ -1,0 +1,176 @@
+"""Carries out a plan as launches arrive, whichever way they were intercepted."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import FrameType
+from typing import Any, Protocol, cast
+
+import torch
+
+from syncguard import stacks, torch_private
+from syncguard.device.plans import Cure, Launch, Plan, Trace, Wait, Work
+from syncguard.patching import patched
+from syncguard.replaying import on_step_thread
+
+_BLOCKING = {Work.UPLOAD: Work.BLOCKING_UPLOAD, Work.DOWNLOAD: Work.BLOCKING_DOWNLOAD}
+
+
+class Interceptor(Protocol):
+    """Tells a conductor of each launch, and acts on streams for it."""
+
+    method: str
+
+    def reporting_to(self, conductor: Conductor) -> AbstractContextManager[None]: ...
+    def handle(self, stream: Any) -> int | None: ...
+    def hold(self, stream: Any, seconds: float) -> None: ...
+    def wait_stream(self, waiter: Any, awaited: Any) -> None: ...
+    def synchronize(self, stream: Any = None) -> None: ...
+    def close(self) -> None: ...
+
+
+class Conductor:
+    def __init__(self, interceptor: Interceptor | None, plan: Plan, cures: Sequence[Cure] = ()):
+        """With no interceptor there is no CUDA, and the trace stays empty."""
+        self.trace = Trace()
+        self.operation = ""
+        """The operator now running, kept current by whoever watches operators."""
+        self._interceptor = cast(Interceptor, interceptor)
+        self._plan, self._cures = plan, cures
+        self._numbers: dict[Hashable, int] = {}
+        self._last_stream: Hashable = None
+        self._caught_up, self._polling = True, False
+        self._copy_call: Hashable = None
+
+    @contextmanager
+    def conducting(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._plan.describe:
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if self._plan.line is not None:
+                stack.enter_context(self._tracing_lines())
+            stack.enter_context(self._watching_events())
+            stack.enter_context(self._interceptor.reporting_to(self))
+            yield
+
+    def before(self, stream: Hashable, work: Work, pinned_bytes: int = 0) -> None:
+        index, plan = len(self.trace.launches), self._plan
+        if stream not in self._numbers:
+            self._numbers[stream] = len(self._numbers)
+            self.trace.handles.append(self._interceptor.handle(stream))
+        fresh = self._caught_up or stream != self._last_stream
+        launch = Launch(self._numbers[stream], work, fresh, self.operation)
+        self.trace.launches.append(launch)
+        self._last_stream, self._caught_up = stream, False
+        self._copy_call = None if work is Work.KERNEL else _current_call()
+        if pinned_bytes:
+            self.trace.pinned_blocks[pinned_bytes] += 1
+        if plan.describe:
+            launch.stack, launch.node = stacks.capture(), torch_private.running_node()
+            launch.next_node = torch_private.next_node_number()
+        if plan.describe or self._cures:
+            launch.place = _current_place()
+            self._wait_as_cured(launch, stream)
+        if 2 * index == plan.end:
+            self._interceptor.synchronize()
+        elif index in plan.delays and index >= plan.start and 2 * index < plan.end:
+            self._interceptor.hold(stream, plan.delays[index])
+
+    def after(self) -> None:
+        index = len(self.trace.launches) - 1
+        if index < self._plan.start or 2 * index + 1 >= self._plan.end:
+            self._interceptor.synchronize()
+        elif self._cures and Cure(self.trace.launches[index].place) in self._cures:
+            self._interceptor.synchronize(self._last_stream)
+
+    def waited(self, seconds: float) -> None:
+        """The host has waited. A wait in the very call that copied makes that a blocking copy."""
+        if self._polling:
+            return
+        launches, waits = self.trace.launches, self.trace.waits
+        copy = None
+        if self._copy_call is not None and self._copy_call == _current_call():
+            copy = launches[-1].work = _BLOCKING.get(launches[-1].work, launches[-1].work)
+        self._caught_up = True
+        if copy and waits and waits[-1].copy and waits[-1].position == len(launches):
+            waits[-1].seconds += seconds
+        else:
+            waits.append(wait := Wait(len(launches), seconds, copy, self.operation))
+            if self._plan.describe:
+                wait.stack, wait.node = stacks.capture(), torch_private.running_node()
+
+    def joined(self) -> None:
+        """A stream has been told to wait for an event."""
+        self._caught_up = True
+        self.trace.joins.append(len(self.trace.launches))
+
+    @contextmanager
+    def polling(self) -> Iterator[None]:
+        """A wait that stands in for a poll is the guard's, not one of the step's host syncs."""
+        self.joined()
+        self.trace.records.append(len(self.trace.launches))
+        self._polling = True
+        try:
+            yield
+        finally:
+            self._polling = False
+
+    def _wait_as_cured(self, launch: Launch, stream: Hashable) -> None:
+        streams = list(self._numbers)
+        for cure in self._cures:
+            if cure.place == launch.place and cure.awaited is not None and cure.awaited < len(streams):
+                self._interceptor.wait_stream(stream, streams[cure.awaited])
+
+    def _watching_events(self) -> AbstractContextManager[None]:
+        """Events are watched from Python: the driver records them under the allocator's lock,
+        where a callback that needs the GIL could deadlock."""
+        record = torch.cuda.Event.record
+
+        @torch_private.never_compiled
+        def recording(event: torch.cuda.Event, *args: Any, **kwargs: Any) -> None:
+            if on_step_thread():
+                self._caught_up = True
+                self.trace.records.append(len(self.trace.launches))
+            record(event, *args, **kwargs)
+
+        return patched(torch.cuda.Event, "record", recording)
+
+    @contextmanager
+    def _tracing_lines(self) -> Iterator[None]:
+        before = sys.gettrace()
+        sys.settrace(self._on_trace_event)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+
+    @torch_private.never_compiled
+    def _on_trace_event(self, frame: FrameType, event: str, _: object) -> Any:
+        if event == "call":
+            return self._on_trace_event if stacks.is_users(frame.f_code.co_filename) else None
+        if 2 * len(self.trace.launches) == self._plan.end:
+            if len(self.trace.lines) == self._plan.line:
+                self._interceptor.synchronize()
+            resumed = frame.f_back if event == "return" else frame
+            self.trace.lines.append(stacks.capture(resumed))
+        return self._on_trace_event
+
+
+def _current_call() -> Hashable:
+    frame = next(stacks.frames(), None)
+    return () if frame is None else (frame.f_code, frame.f_lasti)
+
+
+def _current_place() -> Hashable:
+    """The same whether or not autograd has a thread of its own."""
+    node, first = torch_private.running_node(), None
+    for frame in stacks.frames():
+        if frame.f_code.co_name == torch_private.ENTERS_BACKWARD:
+            break
+        place = (frame.f_code.co_filename, frame.f_lineno)
+        if stacks.is_users(place[0]):
+            return place
+        first = first or place
+    return node[0] if node else first

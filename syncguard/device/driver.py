@@ -1,0 +1,103 @@
+"""The few CUDA driver calls that torch does not offer, or that must work inside a callback."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import sys
+from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
+
+import torch
+
+_MEMORY_TYPE, _RANGE_SIZE = 2, 12
+_HOST_MEMORY, _DEVICE_MEMORY = 1, 2
+_EVENT_WITHOUT_TIMING = 2
+_PORTABLE_AND_MAPPED = 3
+_LONGEST_SLEEP_S = 0.9  # usleep may refuse a second or more
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+@functools.cache
+def available() -> bool:
+    if sys.platform != "linux" or torch.version.cuda is None:
+        return False
+    try:
+        _library()
+    except OSError:
+        return False
+    return True
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def _usleep() -> c_void_p:
+    return ctypes.cast(ctypes.CDLL(None).usleep, c_void_p)
+
+
+def _call(name: str, *args: object) -> None:
+    status = getattr(_library(), name)(*args)
+    if status:
+        raise DriverError(f"CUDA error {status} from {name}")
+
+
+def synchronize() -> None:
+    _call("cuCtxSynchronize")
+
+
+def synchronize_stream(stream: int) -> None:
+    _call("cuStreamSynchronize", c_void_p(stream))
+
+
+def hold(stream: int, seconds: float) -> None:
+    """Make later work on a stream start late. The sleep needs neither the GPU nor the GIL."""
+    while seconds > 0:
+        microseconds = int(min(seconds, _LONGEST_SLEEP_S) * 1e6)
+        _call("cuLaunchHostFunc", c_void_p(stream), _usleep(), c_void_p(microseconds))
+        seconds -= _LONGEST_SLEEP_S
+
+
+def wait_stream(waiter: int, awaited: int) -> None:
+    event = c_void_p()
+    _call("cuEventCreate", byref(event), c_uint(_EVENT_WITHOUT_TIMING))
+    try:
+        _call("cuEventRecord", event, c_void_p(awaited))
+        _call("cuStreamWaitEvent", c_void_p(waiter), event, c_uint(0))
+    finally:
+        _call("cuEventDestroy_v2", event)
+
+
+def _attribute(pointer: int, attribute: int) -> int:
+    """Zero for ordinary host memory, of which the driver knows nothing."""
+    value = c_uint64(0)
+    _library().cuPointerGetAttribute(byref(value), c_int(attribute), c_uint64(pointer))
+    return value.value
+
+
+def on_device(pointer: int) -> bool:
+    return _attribute(pointer, _MEMORY_TYPE) == _DEVICE_MEMORY
+
+
+def pinned_block_bytes(pointer: int) -> int:
+    """The size of the pinned block that holds an address, or zero if it is not pinned."""
+    if _attribute(pointer, _MEMORY_TYPE) != _HOST_MEMORY:
+        return 0
+    return _attribute(pointer, _RANGE_SIZE) or 1
+
+
+def map_to_device(pointer: int, size: int) -> int:
+    """Pin host memory and give the address at which kernels can write to it."""
+    _call("cuMemHostRegister_v2", c_void_p(pointer), c_uint64(size), c_uint(_PORTABLE_AND_MAPPED))
+    address = c_uint64()
+    _call("cuMemHostGetDevicePointer_v2", byref(address), c_void_p(pointer), c_uint(0))
+    return address.value
+
+
+def unmap(pointer: int) -> None:
+    _call("cuMemHostUnregister", c_void_p(pointer))

@@ -1,0 +1,25 @@
+"""Whether this process can still use the GPU."""
+
+from __future__ import annotations
+
+import torch
+
+
+def known_crash(stream: torch.cuda.Stream | None) -> bool:
+    """Does not wait: the GPU may be in a collective that a failing rank will never join."""
+    try:
+        if stream is not None and not torch.cuda.is_current_stream_capturing():
+            stream.query()
+    except RuntimeError:
+        return True
+    return False
+
+
+def crash(device: torch.device | None = None) -> Exception | None:
+    """Wait for the GPU. After an assert or an illegal access, every CUDA call raises for good."""
+    if torch.cuda.is_initialized():
+        try:
+            torch.cuda.synchronize(device)
+        except RuntimeError as error:
+            return error
+    return None

@@ -1,0 +1,75 @@
+"""Chooses how a check intercepts the step's CUDA work."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from syncguard import torch_private
+from syncguard.device import cupti, driver
+from syncguard.device.conductor import Conductor, Interceptor
+from syncguard.device.operators import OperatorInterceptor
+from syncguard.device.plans import Plan
+from syncguard.patching import patched
+from syncguard.replaying import on_step_thread, replaying
+
+_callbacks_work: bool | None = None
+
+
+def open_interceptor() -> Interceptor:
+    global _callbacks_work
+    interceptor = None if _callbacks_work is False else cupti.subscribe()
+    if interceptor is None:
+        return OperatorInterceptor()
+    if _callbacks_work is None:
+        _callbacks_work = _passes_self_test(interceptor)
+    if _callbacks_work:
+        return interceptor
+    interceptor.close()
+    return OperatorInterceptor()
+
+
+def _passes_self_test(interceptor: Interceptor) -> bool:
+    """NVIDIA does not promise that CUDA calls work inside a callback, so try the ones we need."""
+    scratch = torch.zeros(1, device="cuda").fill_(1)
+    conductor = Conductor(interceptor, Plan(delays={0: 1e-3}, end=1))
+    try:
+        with replaying(), conductor.conducting():
+            scratch.fill_(2)
+    except driver.DriverError:
+        return False
+    return len(conductor.trace.launches) == 1 and torch.cuda.current_stream().query()
+
+
+@contextmanager
+def polls_succeeding(conductor: Conductor) -> Iterator[None]:
+    """Make `query()` wait and say yes. A step that polls is correct whatever the answer is,
+    but its values would depend on the delays."""
+
+    @torch_private.never_compiled
+    def answer(pollable: Any, poll: Any, wait: Any) -> bool:
+        if on_step_thread():
+            with conductor.polling():
+                if not poll(pollable):
+                    wait(pollable)
+        return bool(poll(pollable))
+
+    def waiting(poll: Any, wait: Any) -> Any:
+        return torch_private.never_compiled(lambda pollable: answer(pollable, poll, wait))
+
+    def wait_for_work(work: Any) -> None:
+        work.wait()
+        torch.cuda.current_stream().synchronize()
+
+    polls: list[tuple[Any, str, Any]] = [
+        (kind, "query", kind.synchronize) for kind in (torch.cuda.Event, torch.cuda.Stream)
+    ]
+    if torch.distributed.is_available():
+        polls.append((torch.distributed.Work, "is_completed", wait_for_work))
+    with ExitStack() as stack:
+        for kind, name, wait in polls:
+            stack.enter_context(patched(kind, name, waiting(getattr(kind, name), wait)))
+        yield

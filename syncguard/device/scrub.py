@@ -1,0 +1,63 @@
+"""Zeroes free memory, which would otherwise hand a replay the last replay's right answers."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+import torch
+
+from syncguard import torch_private
+from syncguard.device import streams
+
+_LARGEST_SMALL_BLOCK = 1 << 20
+_SPARE_PINNED_BLOCKS = 1
+_MOST_PINNED_BYTES = 1 << 30
+
+
+def can_scrub() -> bool:
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def scrub(device: torch.device, pinned_blocks: Mapping[int, int]) -> None:
+    """Blocks are claimed through the allocator, since another thread may take one that looks free.
+
+    Zero is a valid index, which a NaN pattern is not. CUDA graphs' pools are left alone.
+    """
+    torch.cuda.synchronize(device)
+    if can_scrub():
+        torch.empty(1, device=device)  # an allocation releases the blocks that waited on events
+        for (handle, _), sizes in _free_blocks(device).items():
+            with torch.cuda.stream(streams.from_handle(handle, device)):
+                _zero(sorted(sizes, reverse=True), device=device)
+    for size, count in pinned_blocks.items():
+        count = min(count + _SPARE_PINNED_BLOCKS, max(1, _MOST_PINNED_BYTES // size))
+        _zero([size] * count, device=torch.device("cpu"))
+    torch.cuda.synchronize(device)
+
+
+def _zero(sizes: list[int], device: torch.device) -> None:
+    pinned = device.type == "cpu"
+    blocks = [torch.empty(n, dtype=torch.uint8, device=device, pin_memory=pinned) for n in sizes]
+    torch_private.zero_all(blocks if pinned else [block.view(torch.int64) for block in blocks])
+    while blocks:
+        blocks.pop()  # the pinned allocator hands out first what it got back last
+
+
+def _free_blocks(device: torch.device) -> dict[tuple[int, int], list[int]]:
+    """Sizes to claim, in groups that must be held at once for each claim to get another block."""
+    groups: dict[tuple[int, int], list[int]] = defaultdict(list)
+    for segment in torch.cuda.memory_snapshot():
+        if segment["device"] != device.index or tuple(segment["segment_pool_id"]) != (0, 0):
+            continue
+        for block in segment["blocks"]:
+            if block["state"] != "inactive":
+                continue
+            size = block["size"]
+            if segment["segment_type"] == "large":
+                groups[segment["stream"], size].append(size)
+            else:  # a larger request would be served from the other pool
+                whole, rest = divmod(size, _LARGEST_SMALL_BLOCK)
+                pieces = Counter({_LARGEST_SMALL_BLOCK: whole, rest: int(rest > 0)})
+                groups[segment["stream"], 0].extend(pieces.elements())
+    return groups

@@ -1,0 +1,99 @@
+"""Watches a run for crashes and hangs, and reports each the moment it is known."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from syncguard.crashes import postmortem
+from syncguard.crashes.hangs import Watchdog
+from syncguard.crashes.recorder import Recorder
+from syncguard.device import health
+from syncguard.device.plans import Plan
+from syncguard.findings import Finding
+from syncguard.options import Options
+from syncguard.reporting import console, files
+from syncguard.state.snapshot import walk_from
+from syncguard.steps import Runner, Step
+from syncguard.verdicts import Verdicts
+
+_explained = False
+"""A process loses its GPU once, however many guards it has."""
+
+
+class Emergencies:
+    def __init__(self, options: Options, verdicts: Verdicts, dirpath: Path | None, rank: int):
+        self._options, self._verdicts, self._dirpath, self._rank = options, verdicts, dirpath, rank
+        self.recorder: Recorder | None = None
+        self.step: Step | None = None
+        """The latest."""
+        timeout_s = options.hang_timeout_s
+        self._watchdog = None if timeout_s is None else Watchdog(timeout_s, self._hung)
+        self._report_earlier_deaths()
+
+    def _report_earlier_deaths(self) -> None:
+        """A restart frees the shared memory of the run before it, and keeps what that held."""
+        if self._dirpath is None:
+            return
+        for remains in postmortem.examine(self._dirpath):
+            if remains.rank == self._rank and remains.files:
+                self._verdicts.tell(f"In an earlier run: {remains.note}")
+                with suppress(OSError):
+                    if remains.finding is not None:
+                        self._verdicts.tell(remains.finding.message)
+                        files.append_finding(self._dirpath, self._rank, remains.finding, {})
+                    remains.remove()
+
+    def start_recording(self, runner: Runner) -> None:
+        if self.recorder is None and torch.cuda.is_initialized():
+            self.recorder = Recorder(self._options, self._dirpath, self._rank)
+            if self._watchdog is not None:
+                self._watchdog.stream = self.recorder.stream
+            if self._options.retry_timeout_s is not None:
+                self.recorder.copy_weights(walk_from(runner.roots()), runner.steps_so_far())
+
+    def expect_progress(self, expected: bool = True) -> None:
+        if self._watchdog is not None:
+            self._watchdog.since = time.perf_counter() if expected else None
+
+    def on_replay(self, plan: Plan | None) -> None:
+        """Written down first, in case the replay ends the process."""
+        self.expect_progress()
+        if self.recorder is not None:
+            self.recorder.ring.provoking = plan is not None and bool(plan.delays)
+
+    def _hung(self, finding: Finding) -> None:
+        step = self.step
+        finding = step.stamp(finding, self._rank) if step else replace(finding, rank=self._rank)
+        self._verdicts.reporter.publish([finding], step.axis if step else 0)
+
+    def gpu_has_failed(self) -> bool:
+        return self.recorder is not None and health.known_crash(self.recorder.stream)
+
+    def explain(self, error: BaseException) -> None:
+        """If the GPU has failed, say why, on every output and as a note on the error."""
+        global _explained
+        self.expect_progress(False)
+        if _explained or self.recorder is None or not self.gpu_has_failed():
+            return
+        _explained = True
+        finding = replace(self.recorder.explain(error), rank=self._rank)
+        new = self._verdicts.reporter.publish([finding], self.step.axis if self.step else 0)
+        for each in new:
+            error.add_note(console.render_finding(each))
+            if self.step is not None:
+                self.step.runner.on_finding(each)
+
+    def close(self, idle: bool) -> None:
+        if self._watchdog is not None:
+            self._watchdog.close()
+        if self.recorder is not None:
+            crumbs = self.recorder.breadcrumbs
+            if crumbs is not None and crumbs.dropped:
+                names = ", ".join(sorted(crumbs.dropped))
+                self._verdicts.note_limit(f"no breadcrumbs for {names}: called too often")
+            self.recorder.close(idle)

@@ -1,0 +1,165 @@
+"""The guard for plain loops, and what all guards have in common."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import TracebackType
+from typing import Any, ParamSpec, TypeVar
+
+from syncguard import checkpoints, stacks
+from syncguard.monitor import Monitor
+from syncguard.options import DEFAULT_FOLDER, OnFinding, Options
+from syncguard.report import Report
+from syncguard.steps import Runner, Step
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+
+class Guarding:
+    def __init__(
+        self,
+        *,
+        every_n_steps: int | None = None,
+        budget: float = 0.01,
+        on_finding: OnFinding = "warn",
+        provoke: bool = True,
+        watch: Sequence[Any] = (),
+        ignore: Sequence[str] = (),
+        dirpath: str | Path | None = None,
+        breadcrumbs: bool = True,
+        retry_timeout_s: float | None = 120.0,
+        hang_timeout_s: float | None = 480.0,
+    ) -> None:
+        """Finds CUDA ordering bugs by replaying steps, and explains crashes and hangs.
+
+        Args:
+            every_n_steps: Check every n-th batch. None: a few early checks, then by the budget.
+            budget: The share of wall time that checks may take.
+            on_finding: Whether a bug gives a warning, stops the run, or raises SyncGuardError.
+            provoke: False runs no delayed replay and no loader probe.
+            watch: More objects to roll back and compare. What the step reaches is found anyway.
+            ignore: Rules for findings to leave out, such as "host-sync:transformers/*".
+            dirpath: Where the files go. By default, beside the trainer's logs.
+            breadcrumbs: Whether to note the extremes of indices and labels, for crash reports.
+            retry_timeout_s: The time limit for retrying a crashed step. None: no retry.
+            hang_timeout_s: How long a step may make no progress. None: hangs are not watched.
+        """
+        options = Options(
+            every_n_steps,
+            budget,
+            on_finding,
+            provoke,
+            watch,
+            ignore,
+            dirpath,
+            breadcrumbs,
+            retry_timeout_s,
+            hang_timeout_s,
+        )
+        self._monitor = Monitor(options, _callers_line())
+
+    @property
+    def report(self) -> Report:
+        """The findings so far, and how much was checked."""
+        return self._monitor.verdicts.report
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values only, so a checkpoint that holds them loads without this package."""
+        return checkpoints.save(self._monitor)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        checkpoints.load(self._monitor, state_dict)
+
+    def _folder(self, default: Path | None = None) -> Path:
+        chosen = self._monitor.options.dirpath
+        return Path(chosen).expanduser() if chosen is not None else default or Path(DEFAULT_FOLDER)
+
+
+def _callers_line() -> str:
+    frame = next(stacks.frames(sys._getframe()), None)
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
+
+
+@dataclass
+class Call:
+    """Calls a step whose arguments, taken together, are the batch."""
+
+    function: Callable[..., Any]
+    positional: int
+    keywords: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Call, Any]:
+        values = (*args, *kwargs.values())
+        return cls(function, len(args), tuple(kwargs)), values[0] if len(values) == 1 else values
+
+    def __call__(self, batch: Any) -> Any:
+        values = (batch,) if self.positional + len(self.keywords) == 1 else batch
+        keywords = dict(zip(self.keywords, values[self.positional :], strict=True))
+        return self.function(*values[: self.positional], **keywords)
+
+
+def runner_for(step: Callable[..., Any], number: int = 0) -> Runner:
+    if not callable(step):
+        raise TypeError(f"SyncGuard: the step must be callable, but got {type(step).__name__}.")
+    stacks.claim(step)
+    return Runner(f"{getattr(step, '__qualname__', type(step).__qualname__)}/{number}", step)
+
+
+class Guard(Guarding):
+    """Guards the steps of a plain loop: `step = guard.wrap(step)`.
+
+    Use it in a `with` block, or call `close`, to have the last steps checked for a crash and the
+    summary printed. Otherwise that happens when the guard is dropped or Python exits.
+    """
+
+    _wrapped = 0
+
+    def wrap(self, step: Callable[_P, _R]) -> Callable[_P, _R]:
+        runner, count = runner_for(step, self._wrapped), 0
+        if not self._wrapped:
+            weakref.finalize(self, _end_quietly, self._monitor, os.getpid())
+        self._wrapped += 1
+        folder = self._folder().absolute()
+
+        @functools.wraps(step, updated=())
+        def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+            nonlocal count
+            call, batch = Call.of(step, args, kwargs)
+            self._monitor.begin(runner, folder)
+            count += 1
+            try:
+                return self._monitor.run(Step(runner, call, count - 1, count - 1, count), batch)
+            except BaseException:
+                self._monitor.pause(runner)
+                raise
+
+        return guarded
+
+    def close(self) -> None:
+        """End the run. Raises CUDA's error, explained, if one of the last steps crashed."""
+        self._monitor.end()
+
+    def __enter__(self) -> Guard:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._monitor.end(error=error)
+
+
+def _end_quietly(monitor: Monitor, pid: int) -> None:
+    if os.getpid() == pid:
+        with suppress(Exception):  # a crash has been printed, and there is no caller to raise to
+            monitor.end()

@@ -1,0 +1,70 @@
+"""What the guard keeps for each loop that it watches, and how it decides to check a step."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from syncguard import team
+from syncguard.batches.prober import Prober
+from syncguard.checking import LoopMemory
+from syncguard.findings import Finding
+from syncguard.options import Options
+from syncguard.schedule import Schedule
+from syncguard.steps import Runner, Step
+
+APART = "the ranks did not reach the step together"
+_MOST_MISSES = 2
+_made: Counter[str] = Counter()
+
+
+class Loop:
+    def __init__(self, runner: Runner, options: Options, guard: str, settle: Callable[[], None]):
+        self.schedule = Schedule(options.every_n_steps, options.budget)
+        self.memory = LoopMemory()
+        self.prober = Prober(runner, self.schedule, settle)
+        self.prober.silenced = not options.provoke
+        self.team = team.Team()
+        self.unshared: list[Finding] = []
+        """Found between meetings of the ranks."""
+        self.has_met = False
+        self._misses, self._overdue = 0, False
+        self._clock: float | None = None
+        self._in_step = 0.0
+        name = f"{guard}/{runner.name}"
+        _made[name] += 1
+        self._name = f"{name}/{_made[name]}"
+
+    def begin(self, runner: Runner) -> None:
+        self.prober.runner, self.team = runner, team.current(self._name)
+        self.has_met, self._clock = False, None
+
+    def arrived(self, follows_on: bool) -> None:
+        """`follows_on`: the time since the last step belongs to this loop, not to another."""
+        if follows_on and self._clock is not None:
+            self.schedule.count(time.perf_counter() - self._clock)
+        else:
+            self.schedule.count(self._in_step or None)
+
+    def starting(self) -> None:
+        self._clock = time.perf_counter()
+
+    def finished(self) -> None:
+        self._in_step = time.perf_counter() - (self._clock or 0.0)
+        self.memory.has_run = True
+
+    def is_due(self, step: Step) -> bool:
+        if step.runner.rehearsing or self._misses >= _MOST_MISSES:
+            return False
+        due = self.schedule.is_due if step.due is None else step.due
+        if self.team.size > 1:  # one rank's probe must not keep the others waiting
+            return due
+        due = due or self._overdue or self.prober.wants_check
+        self._overdue = due and self.prober.is_delaying
+        return due and not self._overdue
+
+    def meet(self, occasion: str = "") -> bool:
+        met = self.team.meet(f"{self.schedule.steps}{occasion}")
+        self._misses, self.has_met = 0 if met else self._misses + 1, met
+        return met

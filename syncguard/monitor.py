@@ -1,0 +1,337 @@
+"""Runs real steps, with checks, probes and crash records around them. Adapters drive it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from syncguard import options as settings
+from syncguard import parallel
+from syncguard.batches import prober
+from syncguard.checking import Check, Result
+from syncguard.crashes.history import Kept
+from syncguard.device import health
+from syncguard.emergencies import Emergencies
+from syncguard.findings import Finding, SyncGuardError
+from syncguard.loops import APART, Loop
+from syncguard.options import Options
+from syncguard.replaying import is_replaying
+from syncguard.state.isolation import DeferredSignals
+from syncguard.state.snapshot import CannotReplay
+from syncguard.steps import Runner, Step, UsersError
+from syncguard.team import StoodDown
+from syncguard.verdicts import Verdicts
+
+
+class Monitor:
+    def __init__(self, options: Options, name: str) -> None:
+        """`name` is the same for this guard on every rank."""
+        self.options, self._name = options, name
+        self.enabled = settings.switch() is not False
+        self.verdicts = Verdicts(options)
+        self.loops: dict[str, Loop] = {}
+        self.resumed: dict[str, Any] = {}
+        """What a checkpoint held."""
+        self._active: dict[str, Runner] = {}
+        self._emergencies: Emergencies | None = None
+        self._dirpath: Path | None = None
+        self._last_loop: Loop | None = None
+        self._kept: Kept | None = None
+        self._clock = 0.0
+        self._summarised: object = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, such as a spawned process gets, starts with no run open."""
+        emptied = dict.fromkeys(("_emergencies", "_last_loop", "_kept"))
+        return {**vars(self), **emptied, "loops": {}, "_active": {}}
+
+    @property
+    def _coverage(self) -> Any:
+        return self.verdicts.report._coverage
+
+    def begin(self, runner: Runner, dirpath: Path | None) -> None:
+        """A loop is about to fetch its first batch. Calling it again does nothing."""
+        if self.enabled and runner.name not in self._active and not is_replaying():
+            self._contained(self._begin, runner, dirpath)
+
+    def _begin(self, runner: Runner, dirpath: Path | None) -> None:
+        if runner.name not in self.loops:
+            self.loops[runner.name] = Loop(runner, self.options, self._name, self._settle)
+            levels = self.resumed.get("noise", {}).get(runner.name, {})
+            self.loops[runner.name].memory.knowledge.noise.levels.update(levels)
+        loop = self.loops[runner.name]
+        loop.begin(runner)
+        if not self._active:
+            self._dirpath, self._clock = dirpath, time.perf_counter()
+        self._active[runner.name] = runner
+        loggers = {id(each): each for active in self._active.values() for each in active.loggers()}
+        self.verdicts.reporter.open(self._dirpath, list(loggers.values()), loop.team.rank)
+        if self._emergencies is None:
+            emergencies = Emergencies(self.options, self.verdicts, self._dirpath, loop.team.rank)
+            self._emergencies = emergencies
+        self._emergencies.start_recording(runner)
+        if (reason := runner.obstacle()) and loop.team.rank == 0:
+            self.verdicts.tell(
+                f"No {runner.loop} step will be replayed: {reason}. Crashes, hangs and what can "
+                "be seen of the loader are still watched."
+            )
+
+    def end(self, runner: Runner | None = None, error: BaseException | None = None) -> None:
+        """A loop has ended, or all have. Raises CUDA's error if the last steps crashed."""
+        names = [name for name in self._active if runner is None or name == runner.name]
+        if not names or is_replaying():
+            return
+        try:
+            if error is not None:
+                self.failed(error)
+            else:
+                self._finish(names)
+        except BaseException as late:
+            error = late
+            self.failed(late)
+            raise
+        finally:
+            self._close(names, idle=error is None)
+
+    def _finish(self, names: list[str]) -> None:
+        prober.end_others()
+        emergencies = self._emergencies
+        recorder = emergencies.recorder if emergencies else None
+        if recorder and (crash := health.crash(recorder.device)):
+            raise crash
+        for name in names if emergencies and emergencies.step else ():
+            loop = self.loops[name]
+            if self.enabled and loop.team.size > 1 and loop.has_met:
+                self._contained(self._meet_at_the_end, loop)
+
+    def _meet_at_the_end(self, loop: Loop) -> None:
+        assert self._emergencies is not None and self._emergencies.step is not None
+        if loop.meet(" end"):
+            step = self._emergencies.step
+            bugs = self.verdicts.exchange(loop, step, [])
+            if self.options.on_finding == "raise":
+                self.verdicts.act(step, bugs)
+
+    def _close(self, names: list[str], idle: bool, quiet: bool = False) -> None:
+        for name in names:
+            self._active.pop(name, None)
+        self._last_loop = None
+        if self._active or self._emergencies is None:
+            return
+        emergencies, self._emergencies, self._kept = self._emergencies, None, None
+        with suppress(Exception):
+            emergencies.close(idle)
+        self._tick()
+        report = self.verdicts.report
+        news = (report.checks, len(report.findings), dict(report.skipped))
+        quiet |= self.verdicts.silent
+        quiet |= news == self._summarised  # an evaluator ends after every epoch
+        self.verdicts.reporter.close(emergencies.step.axis if emergencies.step else 0, quiet)
+        self._summarised = self._summarised if quiet else news
+
+    def pause(self, runner: Runner) -> None:
+        """Undo every patch after an error that the loop may carry on from."""
+        self._close([runner.name], idle=False, quiet=True)
+
+    def expect_step(self, expected: bool = True) -> None:
+        """Whether time that passes from now on without a step is a hang."""
+        if self._emergencies is not None:
+            self._emergencies.expect_progress(expected)
+
+    def keep(self, runner: Runner, batch: Any) -> None:
+        """The loader's batch, before the framework moves it to the device."""
+        if self.enabled and runner.name in self._active and not is_replaying():
+            self._contained(self._keep, self.loops[runner.name], batch, False)
+
+    def _keep(self, loop: Loop, batch: Any, due: bool) -> None:
+        if self._emergencies is not None and self._emergencies.recorder is not None:
+            in_stream = due or loop.prober.is_active
+            self._kept = self._emergencies.recorder.keep(
+                batch, loop.schedule.step_seconds, in_stream
+            )
+
+    def run(self, step: Step, batch: Any) -> Any:
+        if not self.enabled or step.runner.name not in self._active or _is_not_real():
+            return step.run(batch)
+        loop = self.loops[step.runner.name]
+        try:
+            replaced = self._contained(self._before, loop, step, batch)
+            batch = replaced[0] if replaced else batch
+            loop.starting()
+            output = step.run(batch)
+            loop.finished()
+            if self.enabled:
+                self._contained(self._after, loop, step, batch)
+            return output
+        except BaseException as error:
+            self.failed(error)
+            raise
+
+    def check_only(self, step: Step, batch: Any, dirpath: Path | None) -> None:
+        """A run of one step, which is checked and never really run."""
+        self.begin(step.runner, dirpath)
+        try:
+            if self.enabled and step.runner.name in self._active:
+                loop = self.loops[step.runner.name]
+                loop.prober.silence()
+                self._contained(self._before, loop, step, batch)
+        except BaseException as error:
+            self.end(error=error)
+            raise
+        self.end()
+
+    def _before(self, loop: Loop, step: Step, batch: Any) -> tuple[Any]:
+        emergencies = self._emergencies
+        assert emergencies is not None
+        emergencies.step = step
+        emergencies.expect_progress()
+        self._coverage.steps += 1
+        loop.arrived(follows_on=self._last_loop is loop)
+        self._last_loop = loop
+        prober.end_others(loop.prober)
+        if loop.prober.is_active:
+            loop.prober.arrive(step, batch)
+        due = loop.is_due(step)
+        if emergencies.recorder is None:
+            emergencies.start_recording(step.runner)
+        if emergencies.recorder is not None:
+            if self._kept is None and step.runner.has_batches:
+                self._keep(loop, batch, due)
+            kept, self._kept = self._kept, None
+            emergencies.recorder.start_step(step, kept, loop.schedule.step_seconds)
+        result = self._check_if_agreed(loop, step, batch) if due else None
+        batch = batch if result is None else result.batch
+        if loop.prober.findings or loop.prober.is_active:
+            self._publish_probes(loop, step)
+            loop.prober.start(step, batch, result is not None and result.survey is not None)
+        return (batch,)
+
+    def _after(self, loop: Loop, step: Step, batch: Any) -> None:
+        assert self._emergencies is not None
+        if self._emergencies.recorder is not None:
+            self._emergencies.recorder.finish_step()
+        if loop.prober.is_active:
+            loop.prober.leave(batch)
+            self._publish_probes(loop, step)
+        self._emergencies.expect_progress(False)
+
+    def _publish_probes(self, loop: Loop, step: Step) -> None:
+        self._coverage.probes = sum(each.prober.completed for each in self.loops.values())
+        findings, loop.prober.findings = loop.prober.findings, []
+        if findings:
+            self.verdicts.act(step, self.verdicts.found_alone(loop, step, findings))
+
+    def _check_if_agreed(self, loop: Loop, step: Step, batch: Any) -> Result | None:
+        loop.prober.make_way()
+        if not loop.meet():
+            self.verdicts.skipped(APART)
+            loop.schedule.checked(0.0)
+            return None
+        by_budget = step.due is None and not loop.prober.wants_check
+        if wait := max(loop.team.share(loop.schedule.steps_to_wait() if by_budget else 0)):
+            loop.schedule.postpone(wait)
+            self.verdicts.act(step, self.verdicts.exchange(loop, step, []))
+            return None
+        with DeferredSignals(UsersError.carrying) as signals:
+            result, bugs = self._check(loop, step, batch, signals)
+        with UsersError.carrying():
+            step.runner.on_check()
+        self.verdicts.act(step, bugs)
+        return result
+
+    def _check(
+        self, loop: Loop, step: Step, batch: Any, signals: DeferredSignals
+    ) -> tuple[Result, list[Finding]]:
+        assert self._emergencies is not None
+        recorder, on_replay = self._emergencies.recorder, self._emergencies.on_replay
+        if recorder is not None:
+            recorder.settle()  # that is the real steps' time, not the check's
+        started = time.perf_counter()
+        wants_survey = loop.prober.plan_round(batch)
+        check = Check(step, self.options, loop.memory, loop.team, wants_survey, on_replay)
+        result = check.run(batch, signals)
+        on_replay(None)
+        if recorder is not None and result.walk is not None:
+            recorder.copy_weights(result.walk, step.number)
+        result.walk = None
+        if loop.memory.knowledge.cures:
+            loop.prober.silence()  # a delay would provoke that race in real steps
+        loop.prober.checked(result.survey, result.changed_fields, skipped=bool(result.skipped))
+        self.verdicts.account(result, self.loops.values())
+        bugs = self.verdicts.exchange(loop, step, result.findings)
+        self._tick()
+        self._coverage.check_seconds += time.perf_counter() - started
+        self.verdicts.reporter.log_progress(step.axis)
+        loop.schedule.checked(time.perf_counter() - started, result.skipped in parallel.PASSING)
+        return result, bugs
+
+    def _tick(self) -> None:
+        now = time.perf_counter()
+        self._coverage.wall_seconds += now - self._clock
+        self._clock = now
+
+    def _settle(self) -> None:
+        if self._emergencies is not None and self._emergencies.recorder is not None:
+            self._emergencies.recorder.settle()
+
+    def failed(self, error: BaseException) -> None:
+        """An error is on its way out of the loop. This adds none of its own."""
+        with suppress(Exception):
+            prober.end_others(wait=False)
+        if self._emergencies is not None:
+            try:
+                self._emergencies.explain(error)
+            except Exception as own:
+                self.verdicts.tell(f"Could not explain the crash ({own!r}).")
+
+    @property
+    def gpu_has_failed(self) -> bool:
+        return self._emergencies is not None and self._emergencies.gpu_has_failed()
+
+    def _contained(self, action: Callable[..., Any], *args: Any) -> Any:
+        """The guard's own failure makes it stand down. The job's failures pass through."""
+        try:
+            return action(*args)
+        except UsersError as carrier:
+            users = carrier.error
+        except SyncGuardError:
+            raise
+        except (Exception, CannotReplay) as error:
+            if self.gpu_has_failed or _cannot_start_on_gpu(error):
+                raise
+            self._stand_down(error)
+            return None
+        raise users
+
+    def _stand_down(self, error: BaseException) -> None:
+        self.enabled = False
+        reason = str(error) if isinstance(error, StoodDown) else f"{type(error).__name__}: {error}"
+        self._coverage.stood_down = reason
+        self.verdicts.tell(
+            f"SyncGuard has failed and checks nothing more ({reason}). The job carries on."
+        )
+        for loop in self.loops.values():
+            with suppress(Exception):
+                loop.team.stand_down(reason)
+        with suppress(Exception):
+            prober.end_others()
+        if self._emergencies is not None:
+            with suppress(Exception):
+                self._emergencies.close(idle=False)
+            self._emergencies.recorder = None
+
+
+def _cannot_start_on_gpu(error: BaseException) -> bool:
+    """The GPU failed before this guard began to record. Another guard may know why."""
+    return isinstance(error, torch.AcceleratorError) and health.crash() is not None
+
+
+def _is_not_real() -> bool:
+    """Inside another guard's replay, or being captured in a CUDA graph."""
+    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return capturing or is_replaying()

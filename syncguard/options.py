@@ -1,0 +1,84 @@
+"""The options that every entry point takes."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, Literal
+
+from syncguard.silencing import parse_rule
+
+OnFinding = Literal["warn", "stop", "raise"]
+DEFAULT_FOLDER = "syncguard_logs"
+_SWITCH = {"": None, "on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
+
+
+@dataclass(frozen=True)
+class Options:
+    every_n_steps: int | None
+    budget: float
+    on_finding: OnFinding
+    provoke: bool
+    watch: Sequence[Any]
+    ignore: Sequence[str]
+    dirpath: str | Path | None
+    breadcrumbs: bool
+    retry_timeout_s: float | None
+    hang_timeout_s: float | None
+
+    def __post_init__(self) -> None:
+        every = self.every_n_steps
+        if every is not None and not (_is_number(every, Integral) and every >= 1):
+            _refuse("every_n_steps", every, "a whole number from 1 up, or None to go by the budget")
+        if not (_is_number(self.budget) and 0 < self.budget <= 1):
+            _refuse("budget", self.budget, "a share of wall time above 0 and up to 1, such as 0.01")
+        if self.on_finding not in ("warn", "stop", "raise"):
+            _refuse("on_finding", self.on_finding, "'warn', 'stop' or 'raise'")
+        for name in ("provoke", "breadcrumbs"):
+            if not isinstance(getattr(self, name), bool):
+                _refuse(name, getattr(self, name), "True or False")
+        for name in ("retry_timeout_s", "hang_timeout_s"):
+            seconds = getattr(self, name)
+            if seconds is not None and not (_is_number(seconds) and 0 < seconds < math.inf):
+                _refuse(name, seconds, "a number of seconds above 0, or None to turn it off")
+        if self.dirpath is not None:
+            self._check_dirpath(self.dirpath)
+        if not isinstance(self.watch, list | tuple):
+            _refuse("watch", self.watch, "a list or tuple of objects, such as watch=[stats]")
+        if isinstance(self.ignore, str | Mapping) or not isinstance(self.ignore, Iterable):
+            _refuse("ignore", self.ignore, "a list of rules, such as ignore=['host-sync']")
+        object.__setattr__(self, "watch", tuple(self.watch))
+        object.__setattr__(self, "ignore", tuple(self.ignore))
+        for rule in self.ignore:
+            if not isinstance(rule, str):
+                _refuse("each rule in ignore", rule, "a string, such as 'host-sync:transformers/*'")
+            parse_rule(rule)
+
+    @staticmethod
+    def _check_dirpath(dirpath: object) -> None:
+        if not isinstance(dirpath, str | os.PathLike) or "://" in str(dirpath) or dirpath == "":
+            _refuse("dirpath", dirpath, "the path of a local folder")
+        elif os.path.isfile(dirpath):
+            _refuse("dirpath", dirpath, "a folder, not a file")
+
+
+def _is_number(value: object, kind: type = Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _refuse(name: str, value: object, rule: str) -> None:
+    shown = repr(value)
+    shown = shown if len(shown) <= 80 and "\n" not in shown else f"a {type(value).__name__}"
+    raise ValueError(f"SyncGuard: {name} must be {rule}, but got {shown}.")
+
+
+def switch() -> bool | None:
+    """What the SYNCGUARD environment variable says, or None if it is not set."""
+    value = os.environ.get("SYNCGUARD", "")
+    if value.strip().lower() not in _SWITCH:
+        _refuse("the SYNCGUARD environment variable", value, "'on' or 'off'")
+    return _SWITCH[value.strip().lower()]

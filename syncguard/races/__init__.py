@@ -1,0 +1,1 @@
+"""Races inside one step: replay, compare, locate."""

@@ -1,0 +1,145 @@
+"""Turns a replay that went wrong into a located race, or into nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from syncguard import torch_private
+from syncguard.device import operators
+from syncguard.device.conductor import Conductor
+from syncguard.device.plans import NEVER, Plan, Trace, Work
+from syncguard.races import delays, locate
+from syncguard.races.locate import Window
+from syncguard.races.noise import Noise
+from syncguard.races.replay import Outcome, Replayer
+from syncguard.races.values import Values
+
+TRIALS = 3
+_SEPARATION = 4.0
+_SHORTEST_DELAY_S = 0.025
+_HOST_KINDS = {
+    Work.DOWNLOAD: "early-host-read",
+    Work.GRAPH: "early-host-read",
+    Work.UPLOAD: "early-host-write",
+}
+
+
+@dataclass(frozen=True)
+class Race:
+    kind: str
+    window: Window
+    trace: Trace
+    """Of a failing replay, with stacks."""
+    reached: list[str]
+    """The values that were wrong in every failing trial and in no control."""
+    right: Values
+    wrong: Values
+    control: Values
+    memory_reused: bool
+    """`record_stream` on the late operator's arguments cures it."""
+
+
+class Diagnosis:
+    def __init__(self, replayer: Replayer, noise: Noise, reference: Values) -> None:
+        self._replayer, self._noise, self._reference = replayer, noise, reference
+        self._suspects: set[str] = set()
+
+    def repeats(self, plan: Plan, first: Outcome) -> bool:
+        """Whether some value goes wrong again, in the same way, under twice the delay."""
+        again = self._replayer.replay(delays.stretched(plan, 2)).values
+        once, twice = (self._noise.wrong(self._reference, each) for each in (first.values, again))
+        apart = first.values.distances(again)
+        both = [name for name in once if name in twice]
+        self._suspects = {n for n in both if _SEPARATION * apart.get(n, 0.0) <= once[n]}
+        if both and not self._suspects and plan.delays:
+            self._noise.moved_with_delay(both, again)
+        return bool(self._suspects)
+
+    def locate(self, plan: Plan, first: Outcome) -> Race | None:
+        if plan.delays:
+            plan = delays.stretched(plan, max(1, _SHORTEST_DELAY_S / max(plan.delays.values())))
+        launches = first.trace.launches
+        window = locate.find_window(plan, launches, self._fails)
+        if window is None or (kind := self._kind(window, first.trace)) is None:
+            return None
+        window = replace(window, failing=replace(window.failing, describe=True))
+        if window.overtaker is None:
+            lines = self._replayer.replay(replace(window.failing, line=NEVER)).trace.lines
+            window = locate.narrow_to_line(window, len(lines), self._fails)
+        return self._tried(kind, window)
+
+    def _wrong(self, values: Values) -> dict[str, float]:
+        return self._noise.wrong(self._reference, values)
+
+    def _fails(self, plan: Plan) -> bool:
+        return not self._suspects.isdisjoint(self._wrong(self._replayer.replay(plan).values))
+
+    def _kind(self, window: Window, trace: Trace) -> str | None:
+        """None where the two could not have raced: one stream keeps its own order, and the host
+        meets the GPU only in pinned memory. What moved then was a clock or unwritten memory."""
+        late = trace.launches[window.late]
+        if window.overtaker is None:
+            return _HOST_KINDS.get(late.work)
+        if trace.launches[window.overtaker].stream != late.stream:
+            return "stream-race"
+        if self._replayer.method == "operators":  # one operator may read the host or fork a stream
+            return _HOST_KINDS.get(late.work, "stream-race")
+        return None
+
+    def _tried(self, kind: str, window: Window) -> Race | None:
+        """The failing plan and its control take turns, so that no drift can pass for a cure."""
+        least: dict[str, float] | None = None
+        for _ in range(TRIALS):
+            failing = self._replayer.replay(window.failing)
+            control = self._replayer.replay(window.control).values
+            wrong, still_wrong = self._wrong(failing.values), self._wrong(control)
+            left = self._reference.distances(control)
+            least = {
+                name: distance
+                for name, distance in wrong.items()
+                if (least is None or name in least)
+                and name not in still_wrong
+                and distance > _SEPARATION * left.get(name, 0.0)
+            }
+            if self._suspects.isdisjoint(least):
+                return None
+        if len(failing.trace.launches) <= (window.overtaker or window.late):
+            return None
+        reused = self._name_operators(window, failing.trace) and kind == "stream-race"
+        reached = list(least or ())
+        return Race(
+            kind, window, failing.trace, reached, self._reference, failing.values, control, reused
+        )
+
+    def _name_operators(self, window: Window, trace: Trace) -> bool:
+        """One more replay, watching operators. Returns whether `record_stream` cures the race."""
+        outcome = self._replayer.replay(window.failing, _recording_stream(window.late))
+        last = window.overtaker or window.late
+        ours, theirs = trace.launches[: last + 1], outcome.trace.launches[: last + 1]
+        if [launch.place for launch in ours] != [launch.place for launch in theirs]:
+            return False
+        for launch, named in zip(ours, theirs, strict=True):
+            launch.operation = named.operation
+        return self._suspects.isdisjoint(self._wrong(outcome.values))
+
+
+def _recording_stream(late: int) -> Callable[[Conductor], Any]:
+    return lambda conductor: _RecordStream(conductor, late)
+
+
+class _RecordStream(operators.Naming):
+    """Tells the allocator that the late operator's tensors are in use on its stream."""
+
+    def __init__(self, conductor: Conductor, late: int) -> None:
+        super().__init__(conductor)
+        self._late = late
+
+    def ran(self, operator: Any, arguments: Any, result: Any, launches: range) -> None:
+        if self._late in launches:
+            for tensor in torch_private.tensors_in(arguments, result):
+                if tensor.is_cuda and tensor.layout == torch.strided:
+                    tensor.record_stream(torch.cuda.current_stream())

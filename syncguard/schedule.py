@@ -1,0 +1,87 @@
+"""When to check one loop: every n-th step, or early and then as the budget allows."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections import deque
+
+_EARLY_STEPS = (2, 5, 10)  # the first step compiles, tunes and builds lazy state undisturbed
+_MOST_RETRIES = 16
+_PROBE_SHARE = 0.25
+_STEPS_BETWEEN_PROBES = 100
+
+
+class Schedule:
+    """Counts steps and seconds that it is told of. It reads no clock."""
+
+    def __init__(self, every_n_steps: int | None, budget: float) -> None:
+        self._every, self._budget = every_n_steps, budget
+        self.steps = 0
+        self._next = every_n_steps or _EARLY_STEPS[0]
+        self._early = len(_EARLY_STEPS)
+        self._retries = 0
+        self._recent: deque[float] = deque(maxlen=9)
+        self._own_seconds = 0.0
+        """What the loop would have taken without the guard."""
+        self._spent = self._probing = self._last_check = 0.0
+        self._probed_at: int | None = None
+
+    def count(self, seconds_since_last: float | None) -> None:
+        """A step has arrived. The time excludes the guard's own work."""
+        self.steps += 1
+        if seconds_since_last is not None:
+            self._own_seconds += seconds_since_last
+            self._recent.append(seconds_since_last)
+
+    @property
+    def step_seconds(self) -> float:
+        return statistics.median_low(self._recent) if self._recent else 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return self.steps >= self._next
+
+    def steps_to_wait(self) -> int:
+        """How long a check that is due should wait so that it too stays within the budget.
+
+        Never more than the steps so far, because early estimates of a step's time are poor.
+        """
+        if self._every or self._early:
+            return 0
+        debt = (self._spent + self._last_check) / self._budget - self._own_seconds
+        if debt <= 0:
+            return 0
+        return min(self.steps, math.ceil(debt / max(self.step_seconds, 1e-6)))
+
+    def postpone(self, steps: int) -> None:
+        self._next = self.steps + steps
+
+    def checked(self, seconds: float, retry: bool = False) -> None:
+        """`retry`: the check was skipped for a reason that may be gone by the next step."""
+        self._spent += seconds
+        self._retries = self._retries + 1 if retry else 0
+        if self._every:
+            self._next = (self.steps // self._every + 1) * self._every
+        elif 0 < self._retries <= _MOST_RETRIES:
+            self._next = self.steps + 1
+        else:
+            # A check that diagnosed is no guide to what the next will cost.
+            self._last_check = min(seconds, 2 * self._last_check or seconds)
+            self._early = max(0, self._early - 1)
+            planned = _EARLY_STEPS[-self._early] if self._early else 0
+            self._next = max(planned, self.steps + 1)
+
+    def charge(self, seconds: float, probing: bool = False) -> None:
+        self._spent += seconds
+        self._probing += seconds if probing else 0.0
+
+    def start_probing(self) -> bool:
+        """Whether a round of loader probes may start now. If so, it counts as started."""
+        if self._probed_at is not None and (
+            self.steps < self._probed_at + _STEPS_BETWEEN_PROBES
+            or self._probing > _PROBE_SHARE * self._budget * self._own_seconds
+        ):
+            return False
+        self._probed_at = self.steps
+        return True

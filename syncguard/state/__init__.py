@@ -1,0 +1,1 @@
+"""Finding all that a step reaches, saving it, and putting it back."""

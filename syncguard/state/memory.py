@@ -1,0 +1,104 @@
+"""The memory behind tensors, as runs of bytes, and where there is room to keep a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from syncguard import torch_private
+
+_ALIGNMENT = 512  # the allocator's, which kernels are chosen by
+_DEVICE_MARGIN_BYTES = 512 << 20
+
+
+@dataclass
+class Span:
+    """The part of one storage that some tensors cover."""
+
+    storage: torch.UntypedStorage
+    start: int
+    stop: int
+    tensors: list[torch.Tensor]
+
+    def bytes(self) -> torch.Tensor:
+        """A view with a version counter of its own, so that autograd notices no write to it."""
+        view = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
+        return view.set_(self.storage, self.start, (self.stop - self.start,), (1,))
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Keep the modes that the user's loop has set from applying to the guard's own tensors."""
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its values are in a storage of its own, unlike a sparse tensor's or a DTensor's."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        return False
+    return not torch_private.wraps_tensors(tensor)
+
+
+def extent(tensor: torch.Tensor) -> tuple[int, int]:
+    """The first byte that a tensor covers in its storage, and the one past its last."""
+    start = int(tensor.storage_offset()) * tensor.element_size()
+    if tensor.is_contiguous() or not tensor.numel():
+        return start, start + tensor.numel() * tensor.element_size()
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * tensor.element_size()
+
+
+def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
+    """None where the values are gone, as for the output of a CUDA graph that has run again."""
+    try:
+        storage = tensor.untyped_storage()
+        storage.data_ptr()
+    except RuntimeError:
+        return None
+    return storage
+
+
+def spans_of(tensors: Iterable[torch.Tensor]) -> dict[int, Span]:
+    spans: dict[int, Span] = {}
+    for tensor in tensors:
+        if not is_dense(tensor) or (storage := storage_of(tensor)) is None:
+            continue
+        start, stop = (min(edge, storage.nbytes()) for edge in extent(tensor))
+        start -= start % _ALIGNMENT
+        span = spans.setdefault(torch_private.storage_id(storage), Span(storage, start, stop, []))
+        span.start, span.stop = min(span.start, start), max(span.stop, stop)
+        span.tensors.append(tensor)
+    return spans
+
+
+def view_like(tensor: torch.Tensor, span: Span, copy: torch.Tensor) -> torch.Tensor:
+    """A tensor that lies in a copy of a span as the given one lies in the span."""
+    offset = int(tensor.storage_offset()) - span.start // tensor.element_size()
+    view = torch.empty(0, dtype=tensor.dtype, device=copy.device)
+    view.set_(copy.untyped_storage(), max(0, offset), tensor.shape, tensor.stride())
+    return view.conj() if tensor.is_conj() else view
+
+
+def device_has_room(device: torch.device, size: int) -> bool:
+    """Cached blocks do not count as room: the replay needs those, and room for its gradients."""
+    return size * 3 // 2 + _DEVICE_MARGIN_BYTES <= torch.cuda.mem_get_info(device)[0]
+
+
+def host_has_room(size: int) -> bool:
+    return all(size <= free // 2 for free in _free_host_bytes())
+
+
+def _free_host_bytes() -> Iterator[int]:
+    try:
+        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+        yield int(fields["MemAvailable"].split()[0]) * 1024
+        group = Path("/sys/fs/cgroup")
+        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        yield int((group / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"])
+    except (OSError, KeyError, ValueError):  # not Linux, or no limit
+        return

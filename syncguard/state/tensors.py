@@ -1,0 +1,162 @@
+"""Saves tensors' values and bookkeeping, and puts both back in place.
+
+Values are saved by storage, which keeps strides and aliasing. Every GPU value is written back:
+version counters and operator schemas both miss writes, batch norm's among them.
+"""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from syncguard import torch_private
+from syncguard.state import memory
+from syncguard.state.holders import Entries
+from syncguard.state.memory import Span
+
+
+class SavedTensor:
+    """All of a tensor but its values."""
+
+    def __init__(self, path: str, tensor: torch.Tensor) -> None:
+        self.path, self.tensor = path, tensor
+        self.dense = memory.is_dense(tensor)
+        self.alias = tensor.data if self.dense and memory.storage_of(tensor) is not None else None
+        self.version = torch_private.version(tensor)
+        self.node = _node_of(tensor)
+        self._requires_grad = tensor.requires_grad
+        self._holds_grad = tensor.is_leaf or tensor.retains_grad
+        self._grad = tensor.grad if self._holds_grad else None
+        self._no_hooks = [n for n in torch_private.TENSOR_HOOKS if getattr(tensor, n) is None]
+        self._sparse = None if tensor.layout == torch.strided else tensor.detach().clone()
+        self._in_graph = None
+        owns_history = self.node is not None and torch_private.view_base(tensor) is None
+        if owns_history and self.alias is not None:
+            with torch.enable_grad():
+                self._in_graph = tensor.clone()
+
+    def changes(self) -> Entries:
+        if self._holds_grad and self.tensor.is_leaf and self.tensor.grad is not self._grad:
+            yield f"{self.path}.grad", self.tensor.grad
+
+    def was_written(self) -> bool:
+        return torch_private.version(self.tensor) != self.version
+
+    def restore_binding(self) -> None:
+        tensor, alias = self.tensor, self.alias
+        if alias is not None and not (tensor.dtype == alias.dtype and _is_set_to(tensor, alias)):
+            tensor.data = alias
+        elif self._sparse is not None and self.was_written():
+            tensor.copy_(self._sparse)
+
+    def restore_bookkeeping(self) -> None:
+        tensor = self.tensor
+        if self.was_written() and _node_of(tensor) is not self.node:
+            self._restore_history()
+        if tensor.is_leaf and tensor.requires_grad != self._requires_grad:
+            tensor.requires_grad_(self._requires_grad)
+        if self._holds_grad and tensor.grad is not self._grad:
+            tensor.grad = self._grad
+        for name in self._no_hooks:
+            if hooks := getattr(tensor, name):
+                hooks.clear()
+
+    def restore_version(self) -> None:
+        if self.version is not None and self.was_written():
+            torch_private.set_version(self.tensor, self.version)
+
+    def _restore_history(self) -> None:
+        """Undo what `total += loss` does to autograd's graph. A view follows its base."""
+        if torch_private.view_base(self.tensor) is None:
+            self.tensor.detach_()
+            if self._in_graph is not None:
+                with torch.enable_grad():
+                    self.tensor.copy_(self._in_graph)
+                self.node = self.tensor.grad_fn
+
+
+class SavedValues:
+    def __init__(self, spans: dict[int, Span], on_host: bool) -> None:
+        self._spans = list(spans.values())
+        self._sizes = [span.storage.nbytes() for span in self._spans]
+        self._views = [span.bytes() for span in self._spans]
+        self._copies = [
+            view.to("cpu" if on_host else view.device, copy=True) for view in self._views
+        ]
+
+    def changed_on_host(self) -> set[int]:
+        return {
+            torch_private.storage_id(span.storage)
+            for span, size, view, copy in self._each()
+            if view.is_cpu and (span.storage.nbytes() != size or not torch.equal(view, copy))
+        }
+
+    def restore(self, leave: set[int]) -> None:
+        """Write back all but the storages in `leave`. Unchanged host memory is not touched."""
+        targets, sources = [], []
+        for span, size, view, copy in self._each():
+            if leave and torch_private.storage_id(span.storage) in leave:
+                continue
+            if memory.storage_of(view) is None:
+                _move_to_copy(span, copy)
+                continue
+            if span.storage.nbytes() != size:
+                span.storage.resize_(size)
+            if view.is_cuda and copy.is_cuda:
+                targets.append(view)
+                sources.append(copy)
+            elif not view.is_cpu or not torch.equal(view, copy):
+                view.copy_(copy)
+        torch_private.copy_all(targets, sources)
+
+    def _each(self) -> Iterator[tuple[Span, int, torch.Tensor, torch.Tensor]]:
+        return zip(self._spans, self._sizes, self._views, self._copies, strict=True)
+
+
+class SavedArray:
+    def __init__(self, path: str, values: np.ndarray) -> None:
+        self._path, self._values, self._copy = path, values, values.copy()
+
+    @staticmethod
+    def is_state(values: Any) -> bool:
+        """A mapped file is a file, and may be larger than memory."""
+        writable = values.flags.writeable
+        while isinstance(values, np.ndarray):
+            values = values.base
+        return bool(writable) and not isinstance(values, mmap.mmap)
+
+    def _changed(self) -> bool:
+        return self._values.tobytes() != self._copy.tobytes()
+
+    def changed(self) -> Iterator[tuple[str, np.ndarray]]:
+        if self._changed():
+            yield self._path, self._values
+
+    def restore(self) -> None:
+        if self._changed():
+            np.copyto(self._values, self._copy)
+
+
+def _move_to_copy(span: Span, copy: torch.Tensor) -> None:
+    """A replay ran the CUDA graph whose last outputs these were, which has made them unreadable."""
+    home = copy.to(span.storage.device, copy=True)
+    for tensor in span.tensors:
+        tensor.data = memory.view_like(tensor, span, home)
+
+
+def _is_set_to(tensor: torch.Tensor, alias: torch.Tensor) -> bool:
+    try:
+        return tensor.device == alias.device and tensor.is_set_to(alias)
+    except RuntimeError:  # see _move_to_copy
+        return True
+
+
+def _node_of(tensor: torch.Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # a view whose base was changed in a way that autograd forbids
+        return None

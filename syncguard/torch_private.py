@@ -1,0 +1,187 @@
+"""Every use of torch's private API. `tests/test_private_api.py` fails when one moves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+LOADER_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
+ENTERS_BACKWARD = "_engine_run_backward"
+DISPATCH_FILES = ("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py")
+PRINTING_FILE = "torch/_tensor_str.py"
+DEVICE_SYNCS = ((torch._C, "_cuda_synchronize"), (torch._C, "_accelerator_synchronizeDevice"))
+SET_STREAM = (torch._C, "_cuda_setStream")
+COMPILER_PACKAGES = (
+    "torch._dynamo",
+    "torch._inductor",
+    "torch._functorch",
+    "torch._subclasses",
+    "torch._guards",
+    "torch._ops",
+    "torch._library",
+    "torch._higher_order_ops",
+)
+
+
+def never_compiled(function: _F) -> _F:
+    """Keep torch.compile out of a function that C code calls in the middle of a compiled one."""
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+class OperatorMode(TorchDispatchMode):
+    """Sees each operator under one name, in inference mode too, and leaves compiled code alone."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        if _is_composite(func):
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return self.run(func, args, kwargs)
+
+
+_composite: dict[Any, bool] = {}
+
+
+def _is_composite(operator: Any) -> bool:
+    if operator not in _composite:
+        name, has = operator.name(), torch._C._dispatch_has_kernel_for_dispatch_key
+        _composite[operator] = (
+            operator.namespace == "aten"
+            and torch._C._dispatch_has_kernel(name)
+            and has(name, "CompositeImplicitAutograd")
+            and not any(has(name, key) for key in ("CUDA", "CPU", "CompositeExplicitAutograd"))
+        )
+    return _composite[operator]
+
+
+def tensors_in(*arguments: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def running_node() -> tuple[str, int] | None:
+    """The name and number of the autograd node that this thread is running."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else (node.name(), node._sequence_nr())
+
+
+def next_node_number() -> int:
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, number: int) -> None:
+    torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    return storage._cdata
+
+
+def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def zero_all(tensors: Sequence[torch.Tensor]) -> None:
+    if tensors:
+        torch._foreach_zero_(list(tensors))
+
+
+def spin(cycles: int) -> None:
+    """Keep the current stream busy."""
+    torch.cuda._sleep(cycles)
+
+
+def unregister(library: torch.library.Library) -> None:
+    library._destroy()
+
+
+def uncompiled(function: object) -> Any:
+    """What torch.compile was given, or None if this did not come from it."""
+    return getattr(function, "__dict__", {}).get("_torchdynamo_orig_callable")
+
+
+def global_hooks() -> list[object]:
+    """The hooks that apply to every module or every optimizer."""
+    from torch.nn.modules import module
+    from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+    return [
+        module._global_forward_pre_hooks,
+        module._global_forward_hooks,
+        module._global_backward_pre_hooks,
+        module._global_backward_hooks,
+        _global_optimizer_pre_hooks,
+        _global_optimizer_post_hooks,
+    ]
+
+
+def buckets_are_final(ddp: Any) -> bool:
+    """Whether DDP is past the one rebuild of its buckets, which changes the order of sums."""
+    never_rebuilds = ddp.find_unused_parameters and not ddp.static_graph
+    return bool(ddp._has_rebuilt_buckets or never_rebuilds)
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def wraps_tensors(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def compiled_from(value: Any) -> Any:
+    """Like `uncompiled`, for compiled modules too."""
+    if isinstance(value, torch.nn.Module):
+        return value._modules.get("_orig_mod")
+    return uncompiled(value)
+
+
+def reduce_custom_op(operator: Any) -> tuple[Any, ...]:
+    backward = (operator._backward_fn, operator._setup_context_fn)
+    return _custom_op, (operator._qualname, operator._init_fn, operator._schema, backward)
+
+
+def _custom_op(name: str, function: Any, schema: str, backward: tuple[Any, Any]) -> Any:
+    if (known := torch._library.custom_ops.OPDEFS.get(name)) is not None:
+        return known
+    arguments = torch._C.parse_schema(f"op{schema}").arguments
+    written = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+    operator = torch.library.custom_op(name, function, mutates_args=written, schema=schema)
+    if backward[0] is not None:
+        operator.register_autograd(backward[0], setup_context=backward[1])
+    return operator

@@ -1,0 +1,97 @@
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from tests.cases import loaders, more_loaders
+from tests.cases.base import CLASSES, WIDTH, Case
+from tests.gpu.test_races import RUNS, assert_found, each_case, each_framework
+from tests.harness import GUARDS, assert_silent, bugs, digest, guarded, run, seed
+
+pytestmark = pytest.mark.gpu
+each_loop = pytest.mark.parametrize("train", [True, False], ids=["train", "evaluate"])
+ALL = [*loaders.CASES, *more_loaders.CASES]
+
+
+@each_case(ALL)
+@each_framework
+@each_loop
+def test_loader_bug_is_found_every_time(kind, framework, train):
+    for _ in range(RUNS):
+        report = guarded(framework, kind(), train=train)
+        finding = assert_found(kind, report, located=kind.kind == "early-host-write")
+        assert finding.kind == "early-host-write" or finding.evidence["field"].startswith("batch")
+        assert any("loaders.py" in site.file for site in finding.sites), report
+
+
+@each_case([*ALL, *more_loaders.CORRECT])
+@each_framework
+def test_fixed_twin_is_silent_and_unchanged(kind, framework):
+    weights = []
+    for guard in (None, GUARDS[framework](every_n_steps=4)):
+        seed()
+        case = kind(fixed=True)
+        report = run(framework, case, guard)
+        weights.append(digest(case.state_dict()))
+    assert_silent(report)
+    assert not report._coverage.stood_down
+    assert weights[0] == weights[1]
+
+
+@each_case([loaders.LoaderReusesDeviceBuffer, loaders.RingReleasedTooEarly])
+@each_framework
+@each_loop
+def test_a_sync_at_the_end_of_the_step_makes_reuse_correct(kind, framework, train):
+    assert_silent(guarded(framework, kind(), train=train, ends_with_item=True))
+
+
+def wrong_batches(kind, framework, guard):
+    """The steps whose inputs, as the GPU saw them, are not the fixed twin's."""
+    import syncguard
+
+    seen = []
+    for fixed in (True, False):
+        case, sums = kind(fixed=fixed), []
+
+        def note(module, args, sums=sums):
+            if not syncguard.is_replaying():
+                sums.append(args[0].double().sum())
+
+        case.trunk.register_forward_pre_hook(note)
+        run(framework, case, None if fixed else guard)
+        seen.append([each.item() for each in sums])
+    return {step for step, pair in enumerate(zip(*seen, strict=True)) if pair[0] != pair[1]}
+
+
+@each_case([kind for kind in ALL if kind.kind != "batch-not-ready" and kind.device == "cuda"])
+@each_framework
+def test_probes_give_no_real_step_a_wrong_batch(kind, framework):
+    guard = GUARDS[framework](every_n_steps=4)
+    with_guard = wrong_batches(kind, framework, guard)
+    assert bugs(guard.report)
+    assert with_guard <= wrong_batches(kind, framework, None)
+
+
+def dataset(*shape, dtype=torch.float32):
+    inputs = torch.randn(24 * 64, *shape).mul(50).to(dtype)
+    return TensorDataset(inputs, torch.randint(CLASSES, (24 * 64,)))
+
+
+@each_framework
+def test_data_loader_with_workers_and_pinning_is_silent(framework):
+    loader = DataLoader(dataset(WIDTH), batch_size=64, num_workers=2, pin_memory=True)
+    assert_silent(guarded(framework, Case(), loader=loader))
+
+
+class Flattening(Case):
+    def forward(self, batch):
+        return super().forward((batch[0].flatten(1)[:, :WIDTH], batch[1]))
+
+
+@each_framework
+def test_timm_prefetch_loader_is_silent(framework):
+    timm = pytest.importorskip("timm.data.loader")
+    images = DataLoader(dataset(3, 32, 32, dtype=torch.uint8), batch_size=64, pin_memory=True)
+    loader = timm.PrefetchLoader(images, device=torch.device("cuda"))
+    report = guarded(framework, Flattening(), loader=loader, ends_with_item=True)
+    assert_silent(report)
+    assert report._coverage.probes

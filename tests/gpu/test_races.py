@@ -1,0 +1,154 @@
+import os
+
+import pytest
+import torch
+
+from tests.cases import correct, more_correct, more_races, races
+from tests.harness import (
+    FRAMEWORKS,
+    assert_silent,
+    bugs,
+    guarded,
+    in_new_process,
+    lines_of,
+    marked_lines,
+    seed,
+)
+
+pytestmark = pytest.mark.gpu
+RUNS = int(os.environ.get("SYNCGUARD_TEST_RUNS", "5"))
+SMALL, LARGE = 256, 16384
+each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
+
+
+def each_case(cases):
+    return pytest.mark.parametrize("kind", cases, ids=lambda kind: kind.__name__)
+
+
+def assert_found(kind, report, located):
+    found = [finding for finding in report.findings if finding.kind == kind.kind]
+    assert found, report
+    assert len(bugs(report)) == len(found), report
+    if located:
+        assert len(found) == 1, report
+        assert marked_lines(kind) <= lines_of(found[0]), report
+    return found[0]
+
+
+@each_case([*races.CASES, *more_races.CASES])
+@each_framework
+@pytest.mark.parametrize("rows", [SMALL, LARGE])
+def test_race_is_found_every_time(kind, framework, rows):
+    for run in range(RUNS):
+        seed(run)
+        assert_found(kind, guarded(framework, kind(rows=rows)), located=rows == SMALL)
+
+
+@each_case([*races.CASES, *more_races.CASES])
+@each_framework
+@pytest.mark.parametrize("rows", [SMALL, LARGE])
+def test_fixed_twin_is_silent(kind, framework, rows):
+    report = guarded(framework, kind(fixed=True, rows=rows))
+    assert_silent(report)
+    assert report.cuda_checked and report._coverage.methods == ["launches"]
+
+
+@each_case([*correct.CASES, *more_correct.CASES])
+@each_framework
+@pytest.mark.parametrize("rows", [SMALL, LARGE])
+def test_correct_program_is_silent(kind, framework, rows):
+    assert_silent(guarded(framework, kind(rows=rows)))
+
+
+@each_case([kind for kind in races.CASES if kind is not races.GradientHookOnSideStream])
+@each_framework
+def test_race_in_evaluation_is_found(kind, framework):
+    finding = assert_found(kind, guarded(framework, kind(), train=False), located=True)
+    assert finding.loop == "validate"
+    assert_silent(guarded(framework, kind(fixed=True), train=False))
+
+
+def after_a_profiler(framework):
+    with torch.profiler.profile():
+        torch.ones(1, device="cuda").add_(1)
+    for kind in races.CASES:
+        report = guarded(framework, kind())
+        assert report._coverage.methods == ["operators"]
+        assert_found(kind, report, located=False)
+        assert_silent(guarded(framework, kind(fixed=True)))
+    for kind in (*correct.CASES, *more_correct.CASES):
+        assert_silent(guarded(framework, kind()))
+    return True
+
+
+@each_framework
+def test_operator_fallback(framework):
+    assert in_new_process(after_a_profiler, framework)
+
+
+def profile_after_checks():
+    guarded("plain", races.MissingJoin(fixed=True), steps=8)
+    with torch.profiler.profile() as profile:
+        torch.ones(1024, device="cuda").add_(1)
+        torch.cuda.synchronize()
+    return [event.name for event in profile.events() if event.device_type.name == "CUDA"]
+
+
+def test_profiler_still_works_after_checks():
+    assert in_new_process(profile_after_checks)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fix"),
+    [
+        (races.MissingJoin, "torch.cuda.default_stream().wait_stream(self.case.side)"),
+        (races.MissingFork, "self.case.side.wait_stream(torch.cuda.default_stream())"),
+        (races.EventRecordedEarly, "record it after that line"),
+        (races.MissingRecordStream, "tensor.record_stream(self.case.side)"),
+        (races.UnwaitedCollective, "Call wait() on the work"),
+        (races.EarlyHostRead, "Drop non_blocking=True"),
+        (races.StagingBufferOverwritten, "Drop non_blocking=True"),
+    ],
+)
+def test_fix_names_the_missing_step(kind, fix):
+    (finding,) = bugs(guarded("lightning", kind(), steps=8))
+    assert fix in finding.fix
+
+
+def test_finding_says_which_values_the_race_reached():
+    (finding,) = bugs(guarded("lightning", races.HookBufferReadEarly(), steps=8))
+    assert finding.evidence["values"] == ["self.case.similarity"]
+    assert [(row["wrong"], row["runs"]) for row in finding.evidence["replays"][2:]] == [
+        (3, 3),
+        (0, 3),
+    ]
+
+
+def test_backward_launch_is_named_by_its_node():
+    (finding,) = bugs(guarded("ignite", more_races.RaceInBackward(), steps=8))
+    assert finding.sites[0].source == "scaled = gradient * 0.5"
+    assert finding.sites[1].operation == "AddmmBackward0"
+
+
+def test_known_race_does_not_hide_a_second():
+    report = guarded("lightning", more_races.TwoRaces())
+    assert len(bugs(report)) == 2, report
+    assert marked_lines(more_races.TwoRaces) <= set().union(*map(lines_of, bugs(report)))
+    assert report._coverage.repeats == 0
+
+
+def test_without_provoking_only_a_race_that_shows_by_itself_is_found():
+    report = guarded("ignite", races.HookBufferReadEarly(rows=LARGE), provoke=False)
+    finding = assert_found(races.HookBufferReadEarly, report, located=True)
+    assert finding.evidence["without_delay"] and finding.evidence["delay_ms"] == 0
+
+
+def under_launch_blocking():
+    os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
+    return guarded("plain", races.MissingJoin(), steps=12)
+
+
+def test_launch_blocking_is_not_mistaken_for_health():
+    report = in_new_process(under_launch_blocking)
+    assert report.checks == 3 and not report.cuda_checked
+    assert "NO CUDA WORK WAS CHECKED: CUDA_LAUNCH_BLOCKING=1" in str(report)

@@ -1,0 +1,208 @@
+"""Runs a case through a real Trainer, a real Engine or a plain loop."""
+
+import gc
+import hashlib
+import inspect
+import logging
+import multiprocessing
+import pickle
+import random
+import signal
+import sys
+import threading
+import traceback
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+from ignite.engine import Engine
+from lightning_utilities import apply_to_collection
+
+import ignite_syncguard
+import lightning_syncguard
+import syncguard
+from syncguard.device import overrides
+from tests.cases.base import Loader
+
+FRAMEWORKS = ("lightning", "ignite")
+GUARDS = {
+    "lightning": lightning_syncguard.SyncGuard,
+    "ignite": ignite_syncguard.SyncGuard,
+    "plain": syncguard.Guard,
+}
+QUIET = {
+    "logger": False,
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+    "num_sanity_val_steps": 0,
+}
+
+
+def seed(number=0):
+    torch.manual_seed(number)
+    random.seed(number)
+    np.random.seed(number)
+
+
+def optimizer_for(case):
+    return torch.optim.AdamW(case.parameters(), lr=1e-4)
+
+
+class Module(pl.LightningModule):
+    def __init__(self, case, ends_with_item=False):
+        super().__init__()
+        self.case, self.ends_with_item = case, ends_with_item
+
+    def training_step(self, batch, batch_idx):
+        return self.case(batch)
+
+    def validation_step(self, batch, batch_idx):
+        loss = self.case(batch)
+        return loss.item() if self.ends_with_item else loss
+
+    def optimizer_step(self, epoch, batch_idx, optimizer, closure):
+        loss = optimizer.step(closure=closure)
+        if self.ends_with_item:
+            loss.item()
+
+    def configure_optimizers(self):
+        return optimizer_for(self.case)
+
+
+def step_for(case, train=True, ends_with_item=False):
+    case.to(case.device)
+    optimizer = optimizer_for(case) if train else None
+
+    def step(batch):
+        batch = apply_to_collection(batch, torch.Tensor, lambda tensor: tensor.to(case.device))
+        with torch.set_grad_enabled(train):
+            loss = case(batch)
+        if train:
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        return loss.item() if ends_with_item else loss.detach()
+
+    return step
+
+
+def run(framework, case, guard, *, train=True, steps=24, ends_with_item=False, loader=None):
+    """`guard` may be None. Returns its report."""
+    loader = Loader(case, steps) if loader is None else loader
+    if framework == "lightning":
+        callbacks = [guard] if guard else []
+        trainer = pl.Trainer(
+            accelerator=case.device, devices=1, max_epochs=1, callbacks=callbacks, **QUIET
+        )
+        module = Module(case, ends_with_item)
+        trainer.fit(module, loader) if train else trainer.validate(module, loader, verbose=False)
+    elif framework == "ignite":
+        step = step_for(case, train, ends_with_item)
+        engine = Engine(lambda engine, batch: step(batch))
+        if guard:
+            guard.attach(engine)
+        engine.run(loader)
+    else:
+        step = step_for(case, train, ends_with_item)
+        with guard or torch.enable_grad():
+            step = guard.wrap(step) if guard else step
+            for batch in loader:
+                step(batch)
+    return guard.report if guard else None
+
+
+def guarded(framework, case, *, train=True, steps=24, ends_with_item=False, loader=None, **options):
+    guard = GUARDS[framework](**{"every_n_steps": 4, **options})
+    arguments = {"train": train, "steps": steps, "ends_with_item": ends_with_item}
+    report = run(framework, case, guard, loader=loader, **arguments)
+    assert not report._coverage.stood_down
+    return report
+
+
+def bugs(report):
+    return [finding for finding in report.findings if finding.kind != "host-sync"]
+
+
+def assert_silent(report):
+    assert not bugs(report), report
+    assert report.checks >= 3, report.skipped
+
+
+def marked_lines(kind):
+    lines, first = inspect.getsourcelines(kind)
+    file = inspect.getsourcefile(kind)
+    return {
+        (file, first + i) for i, line in enumerate(lines) if line.rstrip().endswith("# culprit")
+    }
+
+
+def lines_of(finding):
+    return {(each.file, each.line) for site in finding.sites for each in (site, *site.stack)}
+
+
+def digest(value):
+    """Equal for values that are equal to the last bit."""
+
+    def plain(item):
+        if isinstance(item, torch.Tensor):
+            item = item.detach().cpu()
+            item = item.to_dense() if item.is_sparse else item
+            raw = item.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+            return str(item.dtype), tuple(item.shape), raw
+        if isinstance(item, np.ndarray):
+            return item.tobytes()
+        if isinstance(item, dict):
+            return [(str(key), plain(each)) for key, each in item.items()]
+        return [plain(each) for each in item] if isinstance(item, list | tuple) else repr(item)
+
+    return hashlib.sha256(repr(plain(value)).encode()).hexdigest()
+
+
+def generator_states():
+    on_gpu = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return torch.get_rng_state(), on_gpu, random.getstate(), np.random.get_state()
+
+
+def _answer(pipe, function, args):
+    try:
+        pipe.send_bytes(pickle.dumps((function(*args), None)))
+    except BaseException:
+        pipe.send_bytes(pickle.dumps((None, traceback.format_exc())))
+
+
+def in_new_process(function, *args):
+    """For what spoils a process: a crash, a profiler, a process group."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.harness", "torch._dynamo"])
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_answer, args=(theirs, function, args))
+    process.start()
+    theirs.close()
+    try:
+        result, failure = pickle.loads(ours.recv_bytes())
+    finally:
+        process.join(20)
+        process.kill()
+    assert failure is None, failure
+    return result
+
+
+DEVICES = ("cpu", pytest.param("cuda", marks=pytest.mark.gpu))
+
+
+def patchable():
+    """Everything that the guard replaces for a while, to compare before and after."""
+    owners = (sys, logging.Logger, torch.autograd, torch._C, torch.cuda.Event, torch.cuda.Stream)
+    skipped = ("last_", "__warningregistry__")
+    attributes = [
+        (name, id(value))
+        for owner in owners
+        for name, value in vars(owner).items()
+        if (callable(value) or name in ("stdout", "stderr")) and not name.startswith(skipped)
+    ]
+    overridden = [key for key, handlers in overrides._handlers.items() if handlers]
+    threads = [each.name for each in threading.enumerate() if each.name == "syncguard"]
+    handlers = signal.getsignal(signal.SIGINT), sys.gettrace(), gc.isenabled()
+    return attributes, overridden, threads, handlers, syncguard.is_replaying()
