@@ -175,7 +175,7 @@ def _answer(pipe, function, args):
 def in_new_process(function, *args):
     """For what spoils a process: a crash, a profiler, a process group."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.harness", "torch._dynamo"])
+    context.set_forkserver_preload(["tests.preloaded"])
     ours, theirs = context.Pipe()
     process = context.Process(target=_answer, args=(theirs, function, args))
     process.start()

@@ -120,7 +120,11 @@ class Conductor:
     def _wait_as_cured(self, launch: Launch, stream: Hashable) -> None:
         streams = list(self._numbers)
         for cure in self._cures:
-            if cure.place == launch.place and cure.awaited is not None and cure.awaited < len(streams):
+            if (
+                cure.place == launch.place
+                and cure.awaited is not None
+                and cure.awaited < len(streams)
+            ):
                 self._interceptor.wait_stream(stream, streams[cure.awaited])
 
     def _watching_events(self) -> AbstractContextManager[None]:

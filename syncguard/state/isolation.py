@@ -20,9 +20,10 @@ from syncguard.patching import patched, warnings_ignored
 from syncguard.replaying import caused_by_replay, replaying
 from syncguard.state.snapshot import CannotReplay, Snapshot
 
-_WRITING = ("add_", "log", "alert", "save", "update", "set_", "write", "refresh", "watch")
+_WRITING = ("add_", "log", "_log", "alert", "save", "update", "set_", "write", "refresh", "watch")
 _ALWAYS_MUTED = (
     ("torch.utils.tensorboard.writer", "SummaryWriter"),
+    ("torch.utils.tensorboard.writer", "FileWriter"),
     ("tensorboardX.writer", "SummaryWriter"),
     ("wandb.sdk.wandb_run", "Run"),
 )

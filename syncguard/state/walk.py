@@ -229,6 +229,14 @@ class Walk:
             for name in sorted(names.imports):
                 self._add(name, sys.modules.get(name))
 
+    def _method(self, path: str, method: types.MethodType) -> None:
+        """A queue's methods are replaced during replays, but not one that was looked up before."""
+        owner: type = type(method.__self__)
+        if limits.is_queue(owner) and getattr(method, "__name__", "") in ("get", "put"):
+            self._simple_queue(path, method)
+        self._add(path, method.__self__)
+        self._add(path, method.__func__)
+
     def _class(self, path: str, kind: type) -> None:
         if not self._data_only and is_users_class(kind) and not limits.is_outside(type(kind)):
             holder = holders.ClassAttributes(kind)
@@ -286,7 +294,7 @@ class Walk:
         self.queues.append((path, queue))
 
     def _simple_queue(self, path: str, queue: object) -> None:
-        self.obstacles.append(f"the step reaches a SimpleQueue, which cannot be rewound ({path})")
+        self.obstacles.append(f"the step reaches a queue, which cannot be rewound ({path})")
 
     def _signal(self, path: str, signal: object) -> None:
         self.outside.append(signal)
@@ -329,7 +337,7 @@ _BY_TYPE: tuple[tuple[Any, Visitor], ...] = (
     (type, Walk._class),
     (types.ModuleType, Walk._python_module),
     (types.FunctionType, Walk._function),
-    (types.MethodType, _through("__self__", "__func__")),
+    (types.MethodType, Walk._method),
     ((types.BuiltinMethodType, types.MethodWrapperType), _through("__self__")),
     ((staticmethod, classmethod), _through("__func__")),
     (property, _through("fget", "fset")),

@@ -30,7 +30,10 @@ class Case(nn.Module):
 
     def host_batch(self, step):
         rng = torch.Generator().manual_seed(step)
-        inputs = torch.randn(self.rows, WIDTH, generator=rng) * (1 + step % 5)
+        drawn = torch.randn(min(self.rows, 256), WIDTH, generator=rng) * (1 + step % 5)
+        inputs = drawn.repeat(
+            self.rows // len(drawn), 1
+        )  # drawing them all takes longer than a step
         return inputs, torch.randint(CLASSES, (self.rows,), generator=rng)
 
     def batches(self, steps):

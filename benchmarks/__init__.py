@@ -1,0 +1,1 @@
+"""Detection and cost, beside the alternatives. Run `python -m benchmarks` in a checkout."""

@@ -1,0 +1,108 @@
+"""Larger models, a full GPU and a long run."""
+
+import statistics
+import threading
+from pathlib import Path
+
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import syncguard
+from benchmarks.cost import measure_checks
+from benchmarks.timing import alone, seconds_per_step, training
+from tests.cases import models, races
+from tests.cases.base import CLASSES, WIDTH
+from tests.harness import bugs
+
+
+class Stack(models.Model):
+    def __init__(self, layers, width):
+        super().__init__()
+        self.width = width
+        self.layers = torch.nn.ModuleList(
+            torch.nn.Linear(width, width, device="cuda") for _ in range(layers)
+        )
+
+    def batch(self):
+        return torch.randn(64, self.width).pin_memory()
+
+    def loss(self, batch):
+        for layer in self.layers:
+            batch = batch + layer(batch).tanh() / len(self.layers)
+        return batch.square().mean()
+
+
+def _check_of(layers, width):
+    model = Stack(layers, width)
+    _, seconds, extra, _ = measure_checks(model, 4)
+    parameters = list(model.parameters())
+    return sum(map(torch.numel, parameters)), len(parameters), statistics.median(seconds[1:]), extra
+
+
+def _growth(name, small, large):
+    small, large = alone(_check_of, *small), alone(_check_of, *large)
+    return (
+        f"{name}: {small[0] / 1e6:.0f}M parameters in {small[1]} tensors to {large[0] / 1e6:.0f}M "
+        f"in {large[1]}; a check's time grows {large[2] / small[2]:.1f} times "
+        f"(to {large[2]:.2f} s), its memory {large[3] / small[3]:.1f} times"
+    )
+
+
+def _nearly_full(share):
+    step, batches = training(models.GPT2())
+    seconds_per_step(step, batches, 3)
+    free, total = torch.cuda.mem_get_info()
+    ballast = torch.empty(int(free - (1 - share) * total), dtype=torch.uint8, device="cuda")
+    with syncguard.Guard(every_n_steps=3) as guard:
+        seconds_per_step(guard.wrap(step), batches, 6)
+    del ballast
+    report = guard.report
+    place = "GPU" if report._coverage.snapshot_bytes else "host"
+    return (
+        f"GPT-2 with the GPU {share:.0%} full: finished; {report.checks} checks with the snapshot "
+        f"on the {place}, {sum(report.skipped.values())} skipped"
+    )
+
+
+def scaling():
+    yield _growth("ten times the parameters", (16, 2592), (16, 8192))
+    yield _growth("ten times the tensors", (100, 256), (1000, 256))
+    yield from (alone(_nearly_full, share) for share in (0.9, 0.98))
+
+
+def _memory_mib():
+    resident = int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+    return resident / 2**20, torch.cuda.memory_reserved() / 2**20
+
+
+def _launch_until(stop):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        values, rows = torch.ones(64, 64, device="cuda"), torch.arange(64, device="cuda")
+        while not stop.wait(0.001):
+            (values[rows] @ values).sum().item()
+
+
+def _soak(checks):
+    data = TensorDataset(torch.randn(4096, WIDTH), torch.randint(CLASSES, (4096,)))
+    loader = DataLoader(data, 64, num_workers=2, pin_memory=True, persistent_workers=True)
+    iter(loader)  # the workers are forked before the thread starts
+    step, _ = training(races.MissingJoin(fixed=True).cuda())
+    stop, marks = threading.Event(), {}
+    threading.Thread(target=_launch_until, args=(stop,), daemon=True).start()
+    with syncguard.Guard(every_n_steps=1) as guard:
+        step = guard.wrap(step)
+        while guard.report.checks < checks and not guard.report._coverage.stood_down:
+            for batch in loader:
+                step(tuple(batch))
+                if guard.report.checks in (checks // 10, checks):
+                    marks[guard.report.checks] = _memory_mib()
+    stop.set()
+    (host, gpu), (host_after, gpu_after) = marks.values()
+    return (
+        f"from check {checks // 10} to check {checks}: host memory {host:.0f} to {host_after:.0f} "
+        f"MiB, GPU memory {gpu:.0f} to {gpu_after:.0f} MiB; {len(bugs(guard.report))} alarms"
+    )
+
+
+def soak():
+    yield alone(_soak, 1000)

@@ -1,0 +1,51 @@
+"""Training steps to time, and the clock."""
+
+import contextlib
+import io
+import itertools
+import time
+
+import torch
+
+from tests.cases import models
+from tests.harness import in_new_process
+
+MODELS = {"ResNet-50": models.ResNet50, "GPT-2": models.GPT2}
+
+
+def training(model):
+    """A step that uploads its own batch from pinned memory, and an endless supply of those."""
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+
+    def step(batch):
+        if isinstance(batch, tuple):
+            batch = tuple(each.cuda(non_blocking=True) for each in batch)
+        else:
+            batch = batch.cuda(non_blocking=True)
+        loss = model(batch)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    return step, itertools.cycle(list(model.batches(2)))
+
+
+def seconds_per_step(step, batches, steps, warm_up=0):
+    for _ in range(warm_up):
+        step(next(batches))
+    torch.cuda.synchronize()
+    started = time.perf_counter()
+    for _ in range(steps):
+        step(next(batches))
+    torch.cuda.synchronize()
+    return (time.perf_counter() - started) / steps
+
+
+def _quietly(function, args):
+    with contextlib.redirect_stderr(io.StringIO()):
+        return function(*args)
+
+
+def alone(function, *args):
+    return in_new_process(_quietly, function, args)

@@ -1,0 +1,199 @@
+"""Three ranks, because two would hide a change in the order of sums."""
+
+import time
+
+import ignite.distributed as idist
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from ignite.engine import Engine, create_supervised_trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+
+import syncguard
+from syncguard import team
+from syncguard.races import replay
+from syncguard.reporting.files import read_folder
+from tests.cases.loaders import ThreadReusesHostBuffer
+from tests.harness import GUARDS, QUIET, bugs, digest, generator_states, guarded, seed
+from tests.ranks import on_ranks
+
+STEPS = 8
+
+
+def network():
+    return nn.Sequential(nn.Linear(8, 300), nn.BatchNorm1d(300), nn.Dropout(), nn.Linear(300, 3))
+
+
+def batches():
+    rng = torch.Generator().manual_seed(dist.get_rank() if dist.is_initialized() else 0)
+    return [(torch.randn(8, 8, generator=rng), torch.arange(8) % 3) for _ in range(STEPS)]
+
+
+class Classifier(pl.LightningModule):
+    def __init__(self, sometimes_unused=False):
+        super().__init__()
+        self.net = network()
+        self.extra = nn.Linear(3, 3) if sometimes_unused else None
+
+    def training_step(self, batch, batch_idx):
+        scores = self.net(batch[0])
+        if self.extra and batch_idx % 2 == 0:
+            scores = self.extra(scores)
+        loss = nn.functional.cross_entropy(scores, batch[1])
+        self.log("loss", loss, sync_dist=True, on_epoch=True)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        self.log("score", self.net(batch[0]).mean(), sync_dist=True)
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(batches(), batch_size=None)
+
+    val_dataloader = train_dataloader
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.01)
+
+
+def fit(guard, accumulate=1, **ddp):
+    seed()
+    module = Classifier(ddp.get("find_unused_parameters", False))
+    trainer = pl.Trainer(
+        accelerator="cpu",
+        devices=3,
+        strategy=DDPStrategy(**ddp),
+        max_epochs=2,
+        accumulate_grad_batches=accumulate,
+        use_distributed_sampler=False,
+        callbacks=[guard] if guard else [],
+        **QUIET,
+    )
+    trainer.fit(module)
+    states = module.state_dict(), trainer.optimizers[0].state_dict(), trainer.callback_metrics
+    return digest((states, generator_states()))
+
+
+def ignite_job(guard, sharded=False):
+    seed()
+    model = fully_shard(network()) if sharded else idist.auto_model(network())
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    loss = nn.CrossEntropyLoss()
+    engine = create_supervised_trainer(model, optimizer, loss, gradient_accumulation_steps=2)
+    if guard:
+        guard.attach(engine)
+    engine.run(batches(), max_epochs=2)
+    weights = [each.full_tensor() if sharded else each for each in model.parameters()]
+    return digest((weights, generator_states()))
+
+
+SETUPS = {
+    "plain": ("lightning", fit, {}),
+    "accumulation": ("lightning", fit, {"accumulate": 3}),
+    "static graph": ("lightning", fit, {"static_graph": True}),
+    "bucket views": ("lightning", fit, {"gradient_as_bucket_view": True, "bucket_cap_mb": 0.002}),
+    "unused parameters": ("lightning", fit, {"find_unused_parameters": True, "accumulate": 2}),
+    "ignite": ("ignite", ignite_job, {}),
+    "fsdp2": ("ignite", ignite_job, {"sharded": True}),
+}
+
+
+def with_and_without():
+    results = {}
+    for name, (framework, job, options) in SETUPS.items():
+        guard = GUARDS[framework](every_n_steps=1)
+        results[name] = job(guard, **options) == job(None, **options), guard.report
+    return results
+
+
+def test_three_ranks_end_bit_identical():
+    for results in on_ranks(3, with_and_without):
+        for name, (identical, report) in results.items():
+            assert identical, name
+            assert report.checks >= STEPS + 4 and not bugs(report), (name, report)
+
+
+def with_an_error_on_rank_one():
+    expected, calls, sketch = fit(None), [], replay.sketch
+
+    def failing(observed):
+        calls.append(1)
+        return 1 / 0 if len(calls) == 4 and dist.get_rank() == 1 else sketch(observed)
+
+    replay.sketch = failing
+    guard = GUARDS["lightning"](every_n_steps=1)
+    return fit(guard) == expected, guard.report._coverage.stood_down
+
+
+def test_error_in_the_guard_on_one_rank_makes_all_stand_down():
+    for identical, reason in on_ranks(3, with_an_error_on_rank_one):
+        assert identical and "ZeroDivisionError" in reason
+
+
+def with_an_iterator_on_rank_two():
+    model = nn.parallel.DistributedDataParallel(network())
+    held = iter([]) if dist.get_rank() == 2 else None
+    with syncguard.Guard(every_n_steps=3) as guard:
+        step = guard.wrap(lambda batch: (model(batch[0]).sum().backward(), held))
+        for batch in batches():
+            step(batch)
+    return guard.report
+
+
+def test_skip_on_one_rank_is_a_skip_on_all():
+    for report in on_ranks(3, with_an_iterator_on_rank_two):
+        ((reason, count),) = report.skipped.items()
+        assert (report.checks, count) == (0, 2) and "an iterator" in reason
+
+
+def with_an_evaluator_on_rank_zero():
+    team.MEETING_TIMEOUT_S = 0.2
+    guard = GUARDS["ignite"](every_n_steps=1)
+    if dist.get_rank() == 0:
+        guard.attach(evaluator := Engine(lambda engine, batch: batch))
+        evaluator.run(range(5))
+    return guard.report.skipped
+
+
+def test_loop_that_runs_on_one_rank_alone_does_not_hang():
+    skipped = on_ranks(2, with_an_evaluator_on_rank_zero)
+    assert skipped == [{"the ranks did not reach the step together": 2}, {}]
+
+
+class SlowReader(ThreadReusesHostBuffer):
+    """The refill comes in the middle of a check, however long the ranks take to meet."""
+
+    def batches(self, steps):
+        inputs, labels = self.host_batch(0)
+        self.refill = None if self.fixed else inputs.data_ptr()
+        return ((inputs, labels) for _ in range(steps))
+
+    def forward(self, batch):
+        if self.refill and syncguard.is_replaying():
+            import ctypes
+
+            ctypes.c_float.from_address(self.refill).value = time.perf_counter() % 1
+        return super().forward(batch)
+
+
+def with_a_bug_on_rank_one():
+    case = SlowReader(fixed=dist.get_rank() != 1, rows=4)
+    return guarded("ignite", case, steps=100, every_n_steps=2, on_finding="stop")
+
+
+def test_finding_on_one_rank_reaches_rank_zero_and_stops_all():
+    reports = on_ranks(3, with_a_bug_on_rank_one)
+    (finding,) = reports[0].findings
+    assert (finding.rank, finding.evidence["ranks"]) == (1, [1])
+    assert {report._coverage.steps for report in reports} == {6}
+    assert [each.rank for each in read_folder("syncguard_logs").findings] == [1]
+
+
+def test_spawned_ranks_hand_their_report_back():
+    guard = GUARDS["lightning"](every_n_steps=4)
+    trainer = pl.Trainer(
+        accelerator="cpu", devices=2, strategy="ddp_spawn", max_epochs=1, callbacks=guard, **QUIET
+    )
+    trainer.fit(Classifier())
+    assert guard.report.checks == 2
