@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-SECTIONS = ("comparison", "steps", "checks", "scaling", "budget", "soak")
+SECTIONS = ("comparison", "steps", "checks", "crashes", "scaling", "budget", "soak")
 
 
 def main():
@@ -33,6 +33,7 @@ def main():
         "comparison": comparison.table,
         "steps": cost.unchecked_steps,
         "checks": cost.checks,
+        "crashes": cost.crash_reports,
         "scaling": scale.scaling,
         "budget": lambda: cost.default_options(args.minutes),
         "soak": scale.soak,

@@ -1,7 +1,10 @@
 """What the guard costs, as ratios to unguarded steps in the same process."""
 
+import contextlib
+import itertools
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import lightning.pytorch as pl
 import torch
@@ -10,8 +13,8 @@ from ignite.engine import Engine
 
 import syncguard
 from benchmarks.timing import MODELS, alone, seconds_per_step, training
-from tests.cases import models
-from tests.harness import GUARDS, QUIET, Module, bugs, lines_of, marked_lines
+from tests.cases import crashes, models
+from tests.harness import FRAMEWORKS, GUARDS, QUIET, Module, bugs, lines_of, marked_lines, run
 
 NEVER = 10**9
 
@@ -60,7 +63,7 @@ def _tiny_step_seconds(framework, guard):
         if guard:
             guard.attach(engine)
         engine.run(batches())
-    return statistics.median(b - a for a, b in zip(arrivals, arrivals[1:], strict=False))
+    return statistics.median(b - a for a, b in itertools.pairwise(arrivals))
 
 
 def _tiny(framework):
@@ -93,7 +96,7 @@ def measure_checks(model, checks):
                 spent.append(guard.report._coverage.check_seconds)
             if len(spent) > checks:
                 break
-    seconds = [after - before for before, after in zip(spent, spent[1:], strict=False)]
+    seconds = [after - before for before, after in itertools.pairwise(spent)]
     return step_seconds, seconds, torch.cuda.max_memory_allocated() - peak, guard.report
 
 
@@ -102,9 +105,12 @@ def _memory(model, extra, report):
     return f"{extra / 2**20:.0f} MiB extra, {extra / allowed:.2f} of the snapshot plus gradients"
 
 
+CHECKED = {**MODELS, "GPT-2 with a side stream": lambda: models.GPT2WithRace(fixed=True)}
+
+
 def _clean_check(name):
-    model = MODELS[name]()
-    step, seconds, extra, report = measure_checks(model, 10)
+    model = CHECKED[name]()
+    step, seconds, extra, report = measure_checks(model, 8)
     later = [each / step for each in seconds[2:]]
     return (
         f"{name}: a clean check takes {statistics.median(later):.1f} steps (the first "
@@ -124,8 +130,28 @@ def _locating():
 
 
 def checks():
-    yield from (alone(_clean_check, name) for name in MODELS)
+    yield from (alone(_clean_check, name) for name in CHECKED)
     yield alone(_locating)
+
+
+def _crash(framework, kind):
+    case, started = kind(), []
+    case.register_forward_pre_hook(lambda *_: started.append(time.perf_counter()))
+    guard = GUARDS[framework]()
+    with contextlib.suppress(RuntimeError):
+        run(framework, case, guard)
+    (finding,) = bugs(guard.report)
+    return time.perf_counter() - started[-1], "retry" in finding.evidence["found_by"]
+
+
+def crash_reports():
+    with ThreadPoolExecutor(6) as pool:
+        jobs = [(_crash, each, kind) for each in FRAMEWORKS for kind in crashes.CASES]
+        seconds, retried = zip(*pool.map(lambda job: alone(*job), jobs), strict=True)
+    yield (
+        f"{len(jobs)} crashes, six at a time: explained in {min(seconds):.0f} to "
+        f"{max(seconds):.0f} s, {sum(retried)} of them with a retry that brought the fault back"
+    )
 
 
 def _default_options(name, minutes):
@@ -138,7 +164,7 @@ def _default_options(name, minutes):
     plain = (before + seconds_per_step(step, batches, 80, warm_up=2)) / 2 * steps
     report = guard.report
     return (
-        f"{name}: {guarded / plain - 1:+.2%} over {steps} steps ({guarded:.0f} s), set-up included; "
+        f"{name}: {guarded / plain - 1:+.2%} over {steps} steps ({guarded:.0f} s) with set-up; "
         f"{report.checks} checks, {report._coverage.probes} probes, {len(bugs(report))} alarms"
     )
 

@@ -66,7 +66,7 @@ def training_batch_index(trainer: Any) -> int:
 def loader_iterator(trainer: Any) -> object:
     fetcher = getattr(trainer._active_loop, "_data_fetcher", None)
     combined = getattr(getattr(fetcher, "iterator", None), "_iterator", None)
-    iterators = getattr(combined, "iterators", ())
+    iterators = getattr(combined, "iterators", [])
     return iterators[0] if len(iterators) == 1 else None
 
 

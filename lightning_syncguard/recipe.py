@@ -23,9 +23,11 @@ class Recipe:
     hook: str
     rest: tuple[Any, ...]
     """The step's arguments after the batch."""
+    fetches: bool
+    """The step takes `dataloader_iter`."""
 
     @classmethod
-    def of(cls, trainer: Any, loop: str, hook: str, rest: tuple[Any, ...]) -> Recipe:
+    def of(cls, trainer: Any, loop: str, hook: str, rest: tuple[Any, ...], fetches: bool) -> Recipe:
         return cls(
             private.package_of(trainer).__name__,
             trainer.lightning_module,
@@ -36,14 +38,17 @@ class Recipe:
             loop,
             hook,
             rest,
+            fetches,
         )
 
     def __call__(self, batch: Any) -> Any:
         package = importlib.import_module(self.package)
+        environments = importlib.import_module(f"{self.package}.plugins.environments")
         trainer = package.Trainer(
             accelerator=stand_ins.device.type,
             devices=1,
             precision=self.precision,
+            plugins=[environments.LightningEnvironment()],  # joins no cluster
             logger=package.loggers.logger.DummyLogger(),
             enable_checkpointing=False,
             enable_progress_bar=False,
@@ -51,7 +56,7 @@ class Recipe:
         )
         private.run_alone(trainer, self.module, self.optimizers, self.loop, self.progress)
         trainer.strategy.lr_scheduler_configs = self.schedulers
-        batch = trainer.strategy.batch_to_device(batch)
+        batch = iter([(batch, 0, 0)]) if self.fetches else trainer.strategy.batch_to_device(batch)
         private.announce_batch(trainer, batch)
         if self.loop != "train":
             return private.call_step(trainer, self.hook, batch, *self.rest)

@@ -36,7 +36,7 @@ class TrainerRunner(Runner):
         self._trainer = trainer
         hook = getattr(trainer.lightning_module, STEP_HOOKS[loop])
         self.has_batches = "dataloader_iter" not in inspect.signature(hook).parameters
-        self.loader_gives_device_memory = False
+        self.loader_gives_device_memory = not self.has_batches
         self.step_arguments: tuple[Any, ...] = ()
         """The latest step's, after the batch."""
 
@@ -96,4 +96,6 @@ class TrainerRunner(Runner):
 
     def recipe(self, step: Step) -> Callable[[Any], Any]:
         rest = self.step_arguments and (step.batch_index, *self.step_arguments[1:])
-        return Recipe.of(self._trainer, self.loop, STEP_HOOKS[self.loop], rest)
+        return Recipe.of(
+            self._trainer, self.loop, STEP_HOOKS[self.loop], rest, not self.has_batches
+        )

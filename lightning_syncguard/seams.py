@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from lightning_syncguard import private
@@ -42,7 +43,8 @@ class Seams:
 
     def _moving(self, to_device: Callable[..., Any]) -> Callable[..., Any]:
         def moving(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            if (loop := _LOOPS.get(getattr(self._trainer.state.stage, "value", ""))) is not None:
+            loop = _LOOPS.get(getattr(self._trainer.state.stage, "value", ""))
+            if loop is not None and self.runners[loop].has_batches:
                 self._monitor.keep(self.runners[loop], batch)
                 if loop not in self._sampled:
                     self._sampled.add(loop)
@@ -75,4 +77,36 @@ class Seams:
         runner, trainer = self.runners[loop], self._trainer
         runner.step_arguments = rest
         step = Step(runner, function, trainer.global_step, index, private.logging_step(trainer))
-        return self._monitor.run(step, batch)
+        if runner.has_batches:
+            return self._monitor.run(step, batch)
+        fetches = _Fetches(batch, self._monitor, step)
+        self._monitor.expect_step()
+        output = step.run(fetches)
+        fetches.finish()
+        return output
+
+
+class _Fetches:
+    """Stands in for `dataloader_iter`. To the guard, each batch that a step takes starts a step."""
+
+    def __init__(self, iterator: Any, monitor: Monitor, step: Step) -> None:
+        self._iterator, self._monitor, self._step = iterator, monitor, step
+        self._in_use: list[Any] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+    def __iter__(self) -> _Fetches:
+        return self
+
+    def __next__(self) -> tuple[Any, int, int]:
+        self.finish()
+        self._monitor.expect_step()
+        batch, batch_index, loader_index = next(self._iterator)
+        self._step = replace(self._step, batch_index=batch_index)
+        self._in_use.append(self._monitor.enter(self._step, batch))
+        return self._in_use[0], batch_index, loader_index
+
+    def finish(self) -> None:
+        if self._in_use:
+            self._monitor.leave(self._step, self._in_use.pop())

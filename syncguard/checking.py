@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import gc
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,7 +28,6 @@ from syncguard.syncs.listing import SyncLister
 from syncguard.team import Team
 
 OUT_OF_MEMORY = "there is not enough free GPU memory"
-_MOST_RACES = 3
 
 
 @dataclass
@@ -37,6 +38,8 @@ class LoopMemory:
     syncs: SyncLister = field(default_factory=SyncLister)
     has_run: bool = False
     snapshot_on_host: bool = False
+    races_per_check: int = 1
+    """A loop leaves a second race to its next check."""
 
 
 @dataclass
@@ -62,14 +65,15 @@ class Check:
     team: Team
     wants_survey: bool
     on_replay: Callable[[Plan], None]
+    watch_batch_s: float
     _device: torch.device | None = None
 
     def run(self, batch: Any, signals: DeferredSignals) -> Result:
-        result, private = Result(batch), None
+        result, private, started = Result(batch), None, time.perf_counter()
         try:
+            private = PrivateBatch(batch)
             if reason := self.step.runner.obstacle():
                 raise CannotReplay(reason)
-            private = PrivateBatch(batch)
             with self.step.runner.checking(private.batch):
                 self._replay(private, signals, result)
         except CannotReplay as skip:
@@ -80,10 +84,18 @@ class Check:
             self._leave_nothing_behind(result.skipped == OUT_OF_MEMORY)
         if result.skipped:
             self.team.skip(result.skipped)
-        if private is not None and result.skipped != OUT_OF_MEMORY:
-            result.changed_fields = private.changed_fields()
-            result.batch = private.batch if result.changed_fields else batch
+        if private is not None:
+            self._look_at_batch(private, result, started + self.watch_batch_s)
         return result
+
+    def _look_at_batch(self, private: PrivateBatch, result: Result, until: float) -> None:
+        """A skipped check is over too soon to see a writer, so it waits for one."""
+        if result.skipped and private.fields and not private.has_signals:
+            time.sleep(max(0.0, until - time.perf_counter()))
+        with suppress(torch.OutOfMemoryError):
+            changed = result.changed_fields or private.changed_fields()
+            result.batch = private.batch if changed and not private.has_signals else result.batch
+            result.changed_fields = [] if private.has_signals else changed
 
     def _replay(self, private: PrivateBatch, signals: DeferredSignals, result: Result) -> None:
         runner, memory = self.step.runner, self.memory
@@ -94,7 +106,7 @@ class Check:
             raise CannotReplay(reason)
         snapshot = Snapshot(walk, private.loader_storages, memory.snapshot_on_host)
         result.snapshot_bytes = snapshot.device_bytes
-        replayer = Replayer(self.step, private.batch, snapshot, self.team, signals, self.on_replay)
+        replayer = Replayer(self.step, private, snapshot, self.team, signals, self.on_replay)
         try:
             replayer.start(any(self.team.share(not memory.has_run)), memory.knowledge.pinned_blocks)
             self._device, result.method = replayer.device, replayer.method
@@ -103,15 +115,16 @@ class Check:
             replayer.close()
 
     def _search(self, replayer: Replayer, private: PrivateBatch, result: Result) -> None:
-        for _ in range(_MOST_RACES if self.team.size == 1 else 1):
+        for _ in range(self.memory.races_per_check):
             search = Search(replayer, self.memory.knowledge, self.options.provoke)
             if (finding := search.run()) is None:
                 break
             result.findings.append(finding)
-        result.trace, result.values = search.reference.trace, len(search.reference.values.names)
+        result.trace, result.values = search.normal.trace, len(search.normal.values.names)
         lists_syncs = self.memory.syncs.has_news(search.normal.trace)
         with replayer.phase():
-            if lists_syncs or self.wants_survey or private.changed_fields():
+            result.changed_fields = private.changed_fields()
+            if lists_syncs or self.wants_survey or result.changed_fields:
                 result.survey = take_survey(replayer, private)
         if result.survey is not None and lists_syncs:
             result.findings += self.memory.syncs.list(

@@ -20,12 +20,15 @@ from syncguard.emergencies import Emergencies
 from syncguard.findings import Finding, SyncGuardError
 from syncguard.loops import APART, Loop
 from syncguard.options import Options
+from syncguard.patching import no_collections
 from syncguard.replaying import is_replaying
 from syncguard.state.isolation import DeferredSignals
 from syncguard.state.snapshot import CannotReplay
 from syncguard.steps import Runner, Step, UsersError
 from syncguard.team import StoodDown
 from syncguard.verdicts import Verdicts
+
+_RACES_IN_ONE_CHECK = 3
 
 
 class Monitor:
@@ -77,8 +80,8 @@ class Monitor:
         self._emergencies.start_recording(runner)
         if (reason := runner.obstacle()) and loop.team.rank == 0:
             self.verdicts.tell(
-                f"No {runner.loop} step will be replayed: {reason}. Crashes, hangs and what can "
-                "be seen of the loader are still watched."
+                f"No {runner.loop} step will be replayed: {reason}. Crashes, hangs and the loader "
+                "are still watched."
             )
 
     def end(self, runner: Runner | None = None, error: BaseException | None = None) -> None:
@@ -136,7 +139,8 @@ class Monitor:
 
     def pause(self, runner: Runner) -> None:
         """Undo every patch after an error that the loop may carry on from."""
-        self._close([runner.name], idle=False, quiet=True)
+        if not is_replaying():
+            self._close([runner.name], idle=False, quiet=True)
 
     def expect_step(self, expected: bool = True) -> None:
         """Whether time that passes from now on without a step is a hang."""
@@ -156,21 +160,34 @@ class Monitor:
             )
 
     def run(self, step: Step, batch: Any) -> Any:
-        if not self.enabled or step.runner.name not in self._active or _is_not_real():
-            return step.run(batch)
-        loop = self.loops[step.runner.name]
         try:
-            replaced = self._contained(self._before, loop, step, batch)
-            batch = replaced[0] if replaced else batch
-            loop.starting()
+            batch = self.enter(step, batch)
             output = step.run(batch)
-            loop.finished()
-            if self.enabled:
-                self._contained(self._after, loop, step, batch)
+            self.leave(step, batch)
             return output
         except BaseException as error:
-            self.failed(error)
+            if not is_replaying():
+                self.failed(error)
             raise
+
+    def enter(self, step: Step, batch: Any) -> Any:
+        """A batch has arrived. Returns the batch that the real step is to get."""
+        if self._watches(step):
+            loop = self.loops[step.runner.name]
+            (batch,) = self._contained(self._before, loop, step, batch) or (batch,)
+            loop.starting()
+        return batch
+
+    def leave(self, step: Step, batch: Any) -> None:
+        if self._watches(step):
+            self.loops[step.runner.name].finished()
+            self._contained(self._after, self.loops[step.runner.name], step, batch)
+
+    def _watches(self, step: Step) -> bool:
+        """Not inside another guard's replay, nor while the step is captured in a CUDA graph."""
+        if not self.enabled or step.runner.name not in self._active or is_replaying():
+            return False
+        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
     def check_only(self, step: Step, batch: Any, dirpath: Path | None) -> None:
         """A run of one step, which is checked and never really run."""
@@ -179,6 +196,7 @@ class Monitor:
             if self.enabled and step.runner.name in self._active:
                 loop = self.loops[step.runner.name]
                 loop.prober.silence()
+                loop.memory.races_per_check = _RACES_IN_ONE_CHECK if loop.team.size == 1 else 1
                 self._contained(self._before, loop, step, batch)
         except BaseException as error:
             self.end(error=error)
@@ -200,7 +218,7 @@ class Monitor:
         if emergencies.recorder is None:
             emergencies.start_recording(step.runner)
         if emergencies.recorder is not None:
-            if self._kept is None and step.runner.has_batches:
+            if self._kept is None:
                 self._keep(loop, batch, due)
             kept, self._kept = self._kept, None
             emergencies.recorder.start_step(step, kept, loop.schedule.step_seconds)
@@ -208,7 +226,7 @@ class Monitor:
         batch = batch if result is None else result.batch
         if loop.prober.findings or loop.prober.is_active:
             self._publish_probes(loop, step)
-            loop.prober.start(step, batch, result is not None and result.survey is not None)
+            loop.prober.start(step, batch)
         return (batch,)
 
     def _after(self, loop: Loop, step: Step, batch: Any) -> None:
@@ -237,7 +255,9 @@ class Monitor:
             loop.schedule.postpone(wait)
             self.verdicts.act(step, self.verdicts.exchange(loop, step, []))
             return None
-        with DeferredSignals(UsersError.carrying) as signals:
+        # A collection could free a tensor in the middle of a driver call. A snapshot's many small
+        # objects would also bring on a full one, which can take longer than the check.
+        with DeferredSignals(UsersError.carrying) as signals, no_collections():
             result, bugs = self._check(loop, step, batch, signals)
         with UsersError.carrying():
             step.runner.on_check()
@@ -253,7 +273,8 @@ class Monitor:
             recorder.settle()  # that is the real steps' time, not the check's
         started = time.perf_counter()
         wants_survey = loop.prober.plan_round(batch)
-        check = Check(step, self.options, loop.memory, loop.team, wants_survey, on_replay)
+        watch_s = 0.0 if loop.prober.silenced else min(0.02 + loop.schedule.step_seconds, 0.25)
+        check = Check(step, self.options, loop.memory, loop.team, wants_survey, on_replay, watch_s)
         result = check.run(batch, signals)
         on_replay(None)
         if recorder is not None and result.walk is not None:
@@ -329,9 +350,3 @@ class Monitor:
 def _cannot_start_on_gpu(error: BaseException) -> bool:
     """The GPU failed before this guard began to record. Another guard may know why."""
     return isinstance(error, torch.AcceleratorError) and health.crash() is not None
-
-
-def _is_not_real() -> bool:
-    """Inside another guard's replay, or being captured in a CUDA graph."""
-    capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return capturing or is_replaying()

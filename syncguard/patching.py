@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -35,3 +36,14 @@ def warnings_ignored() -> Iterator[None]:
     finally:
         with suppress(ValueError):
             filters.remove(rule)
+
+
+@contextmanager
+def no_collections() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -32,6 +32,8 @@ _FRAMEWORKS = frozenset(
     ("torch", "lightning", "lightning_fabric", "pytorch_lightning", "ignite", "numpy")
 ) | {"transformers", "timm", "torchvision", "torchmetrics"}
 
+_SHARDING = ("/torch/distributed/", "/deepspeed/")
+
 _claimed: set[str] = set()
 _boundaries: set[int] = set()
 
@@ -82,11 +84,20 @@ def claim(owner: object) -> None:
         is_users.cache_clear()
 
 
+def _is_generated(frame: FrameType) -> bool:
+    """A dataclass's `__init__`, say. The code of `python -c` has the same file name."""
+    return frame.f_code.co_filename == "<string>" and frame.f_globals.get("__name__") != "__main__"
+
+
+def runs_users_code(frame: FrameType) -> bool:
+    return is_users(frame.f_code.co_filename) and not _is_generated(frame)
+
+
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
     """The calls between here and the start of the step, innermost first, less the guard's."""
     frame = frame or sys._getframe(1)
     while frame is not None and id(frame.f_code) not in _boundaries:
-        if not is_guard(frame.f_code.co_filename):
+        if not (is_guard(frame.f_code.co_filename) or _is_generated(frame)):
             yield frame
         frame = frame.f_back
 
@@ -105,6 +116,16 @@ def fingerprint(frame: FrameType | None) -> tuple[int, ...]:
         marks.append(code + frame.f_lasti)
         frame = frame.f_back
     return tuple(marks)
+
+
+def called_by_sharding() -> bool:
+    """Whether a call on a stream or an event comes from a library that shards the model.
+
+    Such a library keeps its events to itself, so they tell a loader nothing.
+    """
+    files = (frame.f_code.co_filename.replace(os.sep, "/") for frame in frames())
+    caller = next((file for file in files if "/torch/cuda/" not in file), "")
+    return any(part in caller for part in _SHARDING)
 
 
 def innermost(stack: Sequence[Frame]) -> Frame | None:

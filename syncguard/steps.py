@@ -29,7 +29,6 @@ class UsersError(BaseException):
 class Runner:
     """One loop: a plain one here. Adapters add what their framework does."""
 
-    has_batches = True
     rehearsing = False
     """Steps are watched for crashes, but not checked."""
 

@@ -12,10 +12,9 @@ from syncguard import stacks, torch_private
 from syncguard.device import operators
 from syncguard.device.conductor import Conductor
 from syncguard.device.plans import Plan, Trace, Work
-from syncguard.races.replay import Replayer
+from syncguard.races.replay import Replayer, nothing
 from syncguard.stacks import Stack
-from syncguard.state import memory
-from syncguard.state.batches import Field, PrivateBatch
+from syncguard.state.batches import Field, PrivateBatch, addresses_of
 
 _UNDERSTOOD = ("aten", "c10d", "_c10d_functional", "prim", "profiler")
 
@@ -31,14 +30,12 @@ class Survey:
     """Fields still being read after the last moment at which the step could tell a loader."""
     read: frozenset[str]
     first_reads: dict[str, Stack]
-    on_device: bool
-    """Whether any field is in GPU memory."""
 
 
 class _Reads(operators.Naming):
     def __init__(self, conductor: Conductor, fields: list[tuple[str, Field]]) -> None:
         super().__init__(conductor)
-        self._ranges = [(path, _addresses(field)) for path, field in fields]
+        self._ranges = [(path, addresses_of(field)) for path, field in fields]
         self.launches: dict[str, list[int]] = {}
         self.stacks: dict[str, Stack] = {}
         self.foreign = False
@@ -47,7 +44,7 @@ class _Reads(operators.Naming):
         self.foreign |= operator.namespace not in _UNDERSTOOD
         if not operators.does_work(operator) or operators.name_of(operator).endswith("_like"):
             return
-        for used in map(_addresses, torch_private.tensors_in(arguments)):
+        for used in map(addresses_of, torch_private.tensors_in(arguments)):
             for path, field in self._ranges:
                 if used.start < field.stop and field.start < used.stop:
                     self.launches.setdefault(path, []).extend(launches)
@@ -64,7 +61,7 @@ def take_survey(replayer: Replayer, private: PrivateBatch) -> Survey:
         return watchers[0]
 
     own_stream = torch.cuda.current_stream().cuda_stream if replayer.device else None
-    trace, reads = replayer.replay(Plan(describe=True), watch).trace, watchers[0].launches
+    trace, reads = replayer.replay(Plan(describe=True), watch, nothing).trace, watchers[0].launches
     unnamed = any(not each.operation and each.work is Work.KERNEL for each in trace.launches)
     opaque = watchers[0].foreign or unnamed or replayer.snapshot.walk.compiled
     # A batch that carries an event or a future may be meant to arrive unfinished.
@@ -80,7 +77,6 @@ def take_survey(replayer: Replayer, private: PrivateBatch) -> Survey:
         frozenset(path for path in read if _to_the_end(read[path], trace)),
         frozenset(read),
         watchers[0].stacks,
-        any(isinstance(field, torch.Tensor) and field.is_cuda for _, field in fields),
     )
 
 
@@ -96,12 +92,3 @@ def _at_once(reads: list[int], trace: Trace, own_stream: int | None) -> bool:
 def _to_the_end(reads: list[int], trace: Trace) -> bool:
     releases = [*(wait.position for wait in trace.waits), *trace.records]
     return all(reads and reads[-1] >= position for position in releases)
-
-
-def _addresses(field: Field) -> range:
-    if isinstance(field, np.ndarray):
-        return range(field.ctypes.data, field.ctypes.data + field.nbytes)
-    if not memory.is_dense(field) or (storage := memory.storage_of(field)) is None:
-        return range(0)
-    start, stop = memory.extent(field)
-    return range(storage.data_ptr() + start, storage.data_ptr() + stop)

@@ -25,6 +25,8 @@ import syncguard
 from syncguard.device import overrides
 from tests.cases.base import Loader
 
+sys.modules["mpi4py"] = None  # where it is installed, each Trainer would start MPI to look at it
+
 FRAMEWORKS = ("lightning", "ignite")
 GUARDS = {
     "lightning": lightning_syncguard.SyncGuard,

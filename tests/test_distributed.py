@@ -117,9 +117,9 @@ def test_three_ranks_end_bit_identical():
 def with_an_error_on_rank_one():
     expected, calls, sketch = fit(None), [], replay.sketch
 
-    def failing(observed):
+    def failing(*args):
         calls.append(1)
-        return 1 / 0 if len(calls) == 4 and dist.get_rank() == 1 else sketch(observed)
+        return 1 / 0 if len(calls) == 4 and dist.get_rank() == 1 else sketch(*args)
 
     replay.sketch = failing
     guard = GUARDS["lightning"](every_n_steps=1)

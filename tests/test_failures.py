@@ -119,7 +119,7 @@ def test_checkpoint_asked_for_by_a_signal_holds_the_real_state(framework):
 def test_guards_own_failure_warns_once_and_the_job_carries_on(
     framework, device, monkeypatch, capsys
 ):
-    monkeypatch.setattr(replay, "sketch", lambda observed: 1 / 0)
+    monkeypatch.setattr(replay, "sketch", lambda *_: 1 / 0)
     case, guard = Eventful(device, lambda: None), GUARDS[framework](every_n_steps=1)
     run(framework, case, guard, steps=4)
     assert capsys.readouterr().err.count("SyncGuard has failed") == 1

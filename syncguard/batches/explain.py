@@ -14,26 +14,22 @@ REPEATS = 2
 DURING_STEP = -1
 """For `Hit.steps`: the batch changed before the next one was even asked for."""
 
-_WAIT = (
-    "Before handing the batch over, make the compute stream wait for the loader's, and keep the "
-    "memory from being reused too soon:\n"
-    "torch.cuda.current_stream().wait_stream(loader_stream)\n"
-    "tensor.record_stream(torch.cuda.current_stream())"
-)
-_RELEASE = (
-    "Release a buffer after its step, not when it is handed out: once the step has been queued, "
-    "record an event on the compute stream, and have the writer wait for it (wait_event on a "
-    "stream, event.synchronize() before telling another thread or process). For a tensor made on "
-    "the loader's stream, call tensor.record_stream(torch.cuda.current_stream())."
-)
-_SECOND_BUFFER = (
-    "Give the writer a second buffer, or hand over a copy. A buffer is free only when the next "
-    "batch has been asked for."
-)
-_EVENT = (
-    "Record an event after the upload and call event.synchronize() before the buffer is written "
-    "again, or drop non_blocking=True, or use a new pinned tensor each time."
-)
+_WAIT = """\
+Before handing the batch over, make the compute stream wait for the loader's:
+torch.cuda.current_stream().wait_stream(loader_stream)
+tensor.record_stream(torch.cuda.current_stream())"""
+_RELEASE = """\
+Release a buffer after its step, not when it is handed out. Once the step is queued,
+record an event on the compute stream and have the writer wait for it: wait_event on a
+stream, or event.synchronize() before telling another thread or process.
+For a new tensor made on the loader's stream:
+tensor.record_stream(torch.cuda.current_stream())"""
+_SECOND_BUFFER = """\
+Give the writer a second buffer, or hand over a copy.
+A buffer is free only when the next batch has been asked for."""
+_EVENT = """\
+Record an event after the upload, and call event.synchronize() before writing there again.
+Or drop non_blocking=True, or use a new pinned tensor each time."""
 
 
 def finding_of(hit: Hit, loader: object, survey: Survey | None) -> Finding:

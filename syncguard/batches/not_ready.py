@@ -18,9 +18,11 @@ _MOST_IDLE_STEPS = 2
 
 
 class NotReady(Probe):
-    def __init__(self, depth: int, step_seconds: float, fields: Fields) -> None:
+    def __init__(
+        self, paths: frozenset[str], depth: int, step_seconds: float, fields: Fields
+    ) -> None:
         super().__init__()
-        self.depth = depth
+        self._paths, self.depth = paths, depth
         self.runs_further_ahead = False
         self._seconds = delay_for(depth + 1, step_seconds)
         self._held: set[torch.cuda.Stream] = set()
@@ -29,11 +31,12 @@ class NotReady(Probe):
         self._allocated = _allocated_blocks() if depth else set()
 
     def on_loader_stream(self, stream: torch.cuda.Stream) -> None:
-        if stream not in self._held or stream.query():
+        if stream.query() or stream not in self._held:
             self._held.add(stream)
             self.hold(stream, self._seconds)
 
     def arrive(self, fields: Fields) -> None:
+        fields = {path: tensor for path, tensor in fields.items() if path in self._paths}
         if not self._held:
             self._idle += 1
             self.done = self._idle >= _MOST_IDLE_STEPS

@@ -33,16 +33,26 @@ class _Watched:
 
 
 class Overwritten(Probe):
-    def __init__(self, paths: frozenset[str], step_seconds: float) -> None:
+    def __init__(self, paths: frozenset[str], step_seconds: float, may_sync: bool) -> None:
+        """`may_sync`: no replay has shown whether the step syncs, which makes reuse correct."""
         super().__init__()
+        self._may_sync = may_sync
         self._paths, self._step_seconds = paths, step_seconds
         self._watched: list[_Watched] = []
         self._private = torch.cuda.Stream(priority=-1)  # a pool that loaders seldom draw from
         self._arrivals = 0
         self._patience_s = _WRITE_LATENCY_S
 
+    def open(self) -> None:
+        super().open()
+        if self._may_sync:
+            self.hold(self.main, delay_for(2, self._step_seconds))
+
     def leave(self, fields: Fields) -> None:
         if self._watched:
+            return
+        if self._may_sync and not self.is_holding:  # the step has waited for that first delay
+            self.done = True
             return
         self._watched = [_watch(path, fields[path]) for path in fields if path in self._paths]
         self.main.synchronize()

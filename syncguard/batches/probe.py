@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import weakref
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -122,10 +121,14 @@ class Probe:
         finally:
             self._inside.now = False
 
+    def on_step_thread(self) -> bool:
+        return self.in_step and (
+            threading.get_ident() == self._thread or torch_private.in_backward()
+        )
+
     def _note_stream(self) -> None:
-        in_step = self.in_step and threading.get_ident() == self._thread
         stream = torch.cuda.current_stream()
-        if not (in_step or torch_private.in_backward()) and stream != self.main:
+        if not self.on_step_thread() and stream != self.main:
             if stream not in self.loader_streams:
                 self.loader_streams[stream] = stacks.site_of("filled", stacks.capture())
             self.on_loader_stream(stream)
@@ -163,29 +166,5 @@ def _uploads_directly(target: torch.Tensor, source: torch.Tensor) -> bool:
     """Otherwise torch uploads a temporary copy, and the source is free at once."""
     if not (memory.is_dense(source) and source.numel() and source.is_pinned()):
         return False
-    start, stop = memory.extent(source)
-    fills_its_extent = stop - start == source.nbytes
-    return fills_its_extent and (target.dtype, target.shape) == (source.dtype, source.shape)
-
-
-class Scout(Probe):
-    """Delays nothing. Sees which streams the loader uses, and whether pinned memory is reused."""
-
-    holds_streams = False
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._sources: list[weakref.ref[torch.UntypedStorage]] = []
-        self._arrivals = 0
-
-    def after_upload(self, source: torch.Tensor, stream: torch.cuda.Stream) -> None:
-        if not self._arrivals:
-            self._sources.append(weakref.ref(source.untyped_storage()))
-
-    def arrive(self, fields: Fields) -> None:
-        self._arrivals += 1
-        self.done = self._arrivals == 2
-
-    @property
-    def keeps_pinned_memory(self) -> bool:
-        return any(source() is not None for source in self._sources)
+    alike = (target.dtype, target.shape) == (source.dtype, source.shape)
+    return alike and memory.fills_extent(source)

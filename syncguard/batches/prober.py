@@ -15,7 +15,8 @@ import torch
 from syncguard.batches import explain
 from syncguard.batches.not_ready import NotReady
 from syncguard.batches.overwritten import Overwritten
-from syncguard.batches.probe import Fields, Hit, Probe, Scout
+from syncguard.batches.probe import Fields, Hit, Probe
+from syncguard.batches.scout import Scout
 from syncguard.batches.staging import Staging
 from syncguard.device import overrides
 from syncguard.findings import Finding
@@ -47,6 +48,9 @@ class Prober:
         self._hits: Counter[str] = Counter()
         self._reported: set[str] = set()
         self._depth = self._last_index = 0
+        self._in_the_dark = False
+        """The last check was skipped, so nothing is known of races inside the step."""
+        self._knows_step = self._step_is_plain = self._on_device = False
         self.wants_check = False
         """Something was seen once, and the next step should be checked to see it again."""
         self.silenced = False
@@ -71,7 +75,9 @@ class Prober:
 
     def checked(self, survey: Survey | None, changed_fields: Sequence[str], skipped: bool) -> None:
         self._survey, self.wants_check = survey or self._survey, False
-        read = [path for path in changed_fields if survey is not None and path in survey.read]
+        self._in_the_dark = skipped
+        self._knows_step = skipped or survey is not None
+        read = [path for path in changed_fields if survey is None or path in survey.read]
         if read:
             self._count(Hit("batch-overwritten", read[0], (), 0.0, explain.DURING_STEP))
 
@@ -83,13 +89,16 @@ class Prober:
             self._probe.in_step = True
             self._advance(self._probe.arrive, batch)
 
-    def start(self, step: Step, batch: Any, surveyed: bool) -> None:
+    def start(self, step: Step, batch: Any) -> None:
         """Just before the real step."""
         global _running
-        self._last_index = step.batch_index
+        self._last_index, knows_step, self._knows_step = step.batch_index, self._knows_step, False
         while self._probe is None and self._agenda and not self.silenced:
-            if self._agenda[0] == "overwritten" and not surveyed:
+            if self._agenda[0] == "overwritten" and not knows_step:
                 return  # it must know what this very step does after its last read
+            if self._agenda[0] != "scout" and self._in_the_dark and not self._step_is_plain:
+                self._agenda = []
+                return
             self._probe = self._make(self._agenda[0], self._fields(batch))
             if self._probe is None:
                 self._agenda.pop(0)
@@ -119,32 +128,33 @@ class Prober:
     def _fields(self, batch: Any) -> Fields:
         if not self.runner.hands_over_device_memory():
             return {}
-        tensors = walk_batch(batch).tensors
-        return {path: t for path, t in tensors if t.is_cuda and memory.is_dense(t) and t.numel()}
+        walk = walk_batch(batch)
+        if walk.signals:  # a batch that carries an event may be meant to arrive unfinished
+            return {}
+        return {p: t for p, t in walk.tensors if t.is_cuda and memory.is_dense(t) and t.numel()}
 
     def _make(self, name: str, fields: Fields) -> Probe | None:
-        seconds, survey = self._schedule.step_seconds, self._survey
+        seconds, survey = self._schedule.step_seconds, None if self._in_the_dark else self._survey
         if name == "scout":
-            return Scout()
+            self._on_device = bool(fields)
+            return Scout(watches_step=self._in_the_dark)
         if name == "staging":
             return Staging(seconds, find_writer=bool(self._hits["early-host-write"]))
-        if survey is None:
+        if survey is None and not self._in_the_dark:
             return None
         if name == "not ready":
-            return NotReady(self._depth, seconds, fields) if survey.read_at_once else None
-        exposed = survey.read_to_the_end.intersection(fields)
-        return Overwritten(exposed, seconds) if exposed else None
+            paths = frozenset(fields) if survey is None else survey.read_at_once
+            return NotReady(paths, self._depth, seconds, fields) if paths else None
+        paths = frozenset(fields) if survey is None else survey.read_to_the_end.intersection(fields)
+        return Overwritten(paths, seconds, may_sync=survey is None) if paths else None
 
     def _advance(self, event: Callable[[Fields], None], batch: Any) -> None:
         probe = self._probe
         assert probe is not None
         if not probe.done:
-            fields = self._fields(batch)
-            if isinstance(probe, NotReady) and self._survey is not None:
-                fields = {p: t for p, t in fields.items() if p in self._survey.read_at_once}
             try:
                 with memory.plain_torch(), overrides.bypassed():
-                    event(fields)
+                    event(self._fields(batch))
             except torch.OutOfMemoryError:
                 probe.done = True
         if probe.done:
@@ -172,7 +182,8 @@ class Prober:
         return probe.runs_further_ahead and self._depth < _DEEPEST_PREFETCH and not shared
 
     def _follow(self, scout: Scout) -> None:
-        if self.runner.hands_over_device_memory() and self._survey and self._survey.on_device:
+        self._step_is_plain = self._in_the_dark and scout.step_is_plain
+        if self._on_device:
             self._agenda += ["not ready"] if scout.loader_streams else []
             self._agenda += ["overwritten"]
         self._settle()

@@ -87,7 +87,7 @@ class Staging(Probe):
 
     @torch_private.never_compiled
     def _on_trace_event(self, frame: FrameType, event: str, _: object) -> Any:
-        if self.done or not stacks.is_users(frame.f_code.co_filename):
+        if self.done or not stacks.runs_users_code(frame):
             return None
         if event != "call" and self._sources:
             self._safely(self._look)

@@ -76,7 +76,8 @@ class Breadcrumbs:
         if (site := self._sites[key]) is not None:
             offset = self._mapped.ring.add_crumb(self._serial, site, limit.low, limit.high)
             cells = self._mapped.cell(offset, dtype), self._mapped.cell(offset + 8, dtype)
-            torch.aminmax(limit.checked(), out=cells)
+            values = limit.checked()
+            torch.aminmax(values.detach() if values.requires_grad else values, out=cells)
 
 
 def _describe(operator: str, limit: Limit) -> dict[str, Any]:

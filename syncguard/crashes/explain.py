@@ -12,17 +12,16 @@ from syncguard.crashes.ring import Crumb, StepRecord
 from syncguard.findings import Finding, Frame, Site
 
 _HINTS = {
-    "embedding": "Make the table as large as the vocabulary (after adding tokens, "
-    "model.resize_token_embeddings), or keep positions and ids within it.",
-    "nll_loss": "Labels run from 0 to one less than the number of classes. Mark those to leave "
-    "out with ignore_index.",
-    "binary_cross_entropy": "Look for a NaN in the inputs, and prefer "
-    "binary_cross_entropy_with_logits.",
+    "embedding": "Keep ids and positions within the table. After adding tokens, call\n"
+    "model.resize_token_embeddings(len(tokenizer))",
+    "nll_loss": "Labels run from 0 to one less than the number of classes.\n"
+    "Mark those to leave out with ignore_index.",
+    "binary_cross_entropy": "Look for a NaN in the inputs. Prefer the loss that takes logits.",
     "multinomial": "Look for a NaN, an infinity or a row of zeros in the probabilities.",
 }
 _RACE = (
-    "The fault came back only without launch blocking, so a race is likely. Run with "
-    "every_n_steps=1 to look for it."
+    "The fault came back only without launch blocking, so a race is likely.\n"
+    "Run with every_n_steps=1 to look for it."
 )
 
 

@@ -84,7 +84,3 @@ def _is_running(pid: int) -> bool:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
-
-
-def recover(dirpath: Path) -> list[Finding]:
-    return [each.finding for each in examine(dirpath) if each.finding is not None]

@@ -19,7 +19,7 @@ from syncguard.crashes import capsule
 # With these set, the child would try to join the job that has just failed.
 _JOB_VARIABLES = (
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    *("MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_", "PMI_", "CUDA_LAUNCH_BLOCKING"),
+    *("MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_", "PMI", "CUDA_LAUNCH_BLOCKING"),
 )
 
 

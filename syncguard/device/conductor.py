@@ -43,6 +43,10 @@ class Conductor:
         self._last_stream: Hashable = None
         self._caught_up, self._polling = True, False
         self._copy_call: Hashable = None
+        # A stream keeps its own order, so bisection syncs only where another stream or the host
+        # comes next. The reference takes no such short cut, nor do operators, which hide streams.
+        self._defers_syncs = plan.end > 0 and getattr(interceptor, "method", "") == "launches"
+        self._owes_sync = False
 
     @contextmanager
     def conducting(self) -> Iterator[None]:
@@ -55,13 +59,14 @@ class Conductor:
             stack.enter_context(self._interceptor.reporting_to(self))
             yield
 
-    def before(self, stream: Hashable, work: Work, pinned_bytes: int = 0) -> None:
+    def before(self, stream: Hashable, work: Work, pinned_bytes: int = 0, source: int = 0) -> None:
         index, plan = len(self.trace.launches), self._plan
         if stream not in self._numbers:
             self._numbers[stream] = len(self._numbers)
             self.trace.handles.append(self._interceptor.handle(stream))
-        fresh = self._caught_up or stream != self._last_stream
-        launch = Launch(self._numbers[stream], work, fresh, self.operation)
+        switches = stream != self._last_stream
+        fresh = self._caught_up or switches
+        launch = Launch(self._numbers[stream], work, fresh, self.operation, source)
         self.trace.launches.append(launch)
         self._last_stream, self._caught_up = stream, False
         self._copy_call = None if work is Work.KERNEL else _current_call()
@@ -73,17 +78,24 @@ class Conductor:
         if plan.describe or self._cures:
             launch.place = _current_place()
             self._wait_as_cured(launch, stream)
-        if 2 * index == plan.end:
-            self._interceptor.synchronize()
-        elif index in plan.delays and index >= plan.start and 2 * index < plan.end:
+        if 2 * index == plan.end or (self._owes_sync and (switches or index == plan.start)):
+            self._synchronize()
+        if index in plan.delays and index >= plan.start and 2 * index < plan.end:
             self._interceptor.hold(stream, plan.delays[index])
 
     def after(self) -> None:
         index = len(self.trace.launches) - 1
         if index < self._plan.start or 2 * index + 1 >= self._plan.end:
-            self._interceptor.synchronize()
+            is_kernel = self.trace.launches[index].work is Work.KERNEL
+            self._owes_sync = self._defers_syncs and is_kernel and 2 * index + 1 != self._plan.end
+            if not self._owes_sync:
+                self._interceptor.synchronize()
         elif self._cures and Cure(self.trace.launches[index].place) in self._cures:
             self._interceptor.synchronize(self._last_stream)
+
+    def _synchronize(self) -> None:
+        self._owes_sync = False
+        self._interceptor.synchronize()
 
     def waited(self, seconds: float) -> None:
         """The host has waited. A wait in the very call that copied makes that a blocking copy."""
@@ -136,7 +148,8 @@ class Conductor:
         def recording(event: torch.cuda.Event, *args: Any, **kwargs: Any) -> None:
             if on_step_thread():
                 self._caught_up = True
-                self.trace.records.append(len(self.trace.launches))
+                if not stacks.called_by_sharding():
+                    self.trace.records.append(len(self.trace.launches))
             record(event, *args, **kwargs)
 
         return patched(torch.cuda.Event, "record", recording)
@@ -153,7 +166,7 @@ class Conductor:
     @torch_private.never_compiled
     def _on_trace_event(self, frame: FrameType, event: str, _: object) -> Any:
         if event == "call":
-            return self._on_trace_event if stacks.is_users(frame.f_code.co_filename) else None
+            return self._on_trace_event if stacks.runs_users_code(frame) else None
         if 2 * len(self.trace.launches) == self._plan.end:
             if len(self.trace.lines) == self._plan.line:
                 self._interceptor.synchronize()

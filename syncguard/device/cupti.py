@@ -23,8 +23,8 @@ _DRIVER_DOMAIN = 1
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _SETTLE_S = 0.02  # unsubscribing while another thread is inside a callback crashes the process
 
-_Decoded = tuple[int, Work, int]
-"""The stream, the kind of work, and the size of the pinned block that it uses."""
+_Decoded = tuple[int, Work, int, int]
+"""The stream, the kind of work, the size of the pinned block that it uses, and what it uploads."""
 
 
 def _word(address: int, offset: int = 0) -> int:
@@ -32,21 +32,21 @@ def _word(address: int, offset: int = 0) -> int:
 
 
 def _stream_at(offset: int, work: Work = Work.KERNEL) -> Callable[[int], _Decoded]:
-    return lambda params: (_word(params, offset), work, 0)
+    return lambda params: (_word(params, offset), work, 0, 0)
 
 
 def _configured_kernel(params: int) -> _Decoded:
-    return _word(_word(params), 32), Work.KERNEL, 0
+    return _word(_word(params), 32), Work.KERNEL, 0, 0
 
 
-def _between(target: int, source: int) -> tuple[Work, int]:
+def _between(target: int, source: int) -> tuple[Work, int, int]:
     if driver.on_device(target) == driver.on_device(source):
-        return Work.KERNEL, 0
+        return Work.KERNEL, 0, 0
     if driver.on_device(target):
         pinned = driver.pinned_block_bytes(source)
-        return Work.UPLOAD if pinned else Work.BLOCKING_UPLOAD, pinned
+        return Work.UPLOAD if pinned else Work.BLOCKING_UPLOAD, pinned, source
     pinned = driver.pinned_block_bytes(target)
-    return Work.DOWNLOAD if pinned else Work.BLOCKING_DOWNLOAD, pinned
+    return Work.DOWNLOAD if pinned else Work.BLOCKING_DOWNLOAD, pinned, 0
 
 
 def _copy(params: int) -> _Decoded:
@@ -178,10 +178,10 @@ class LaunchInterceptor:
                 conductor.joined()
         elif entering:
             if number in _LAUNCHES:
-                stream, work, pinned_bytes = _LAUNCHES[number](_word(data, 16))
+                stream, work, *pinned = _LAUNCHES[number](_word(data, 16))
                 if stream == 0 and number in _PER_THREAD:
                     stream = _PER_THREAD_STREAM
-                conductor.before(0 if stream == _LEGACY_STREAM else stream, work, pinned_bytes)
+                conductor.before(0 if stream == _LEGACY_STREAM else stream, work, *pinned)
                 self._blocking = work in _BLOCKING
             self._entered = time.perf_counter()
         else:

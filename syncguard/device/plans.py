@@ -27,7 +27,7 @@ class Work(enum.Enum):
 
 @dataclass(frozen=True)
 class Plan:
-    """Launches run freely inside a window, and one at a time outside it.
+    """Launches run freely inside a window, and in the order of the program outside it.
 
     Launch `i` has two positions: `2 * i` just before it and `2 * i + 1` just after it.
     """
@@ -56,6 +56,8 @@ class Launch:
     fresh: bool
     """The host or another stream may have caught up with this stream since its last launch."""
     operation: str = ""
+    source: int = 0
+    """The host address that an upload reads."""
     stack: Stack = ()
     place: Hashable = None
     """Identifies the launch in later steps, where its index may differ."""

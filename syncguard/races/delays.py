@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from syncguard.device.plans import Plan, Trace, Work
 
 SHORTEST_S = 0.01
@@ -19,11 +21,18 @@ def delay_length(normal: Trace) -> float:
     return min(max(1.25 * seconds, SHORTEST_S), _LONGEST_S)
 
 
-def delayed_plans(trace: Trace, seconds: float, turn: int, sees_all: bool = True) -> list[Plan]:
+def delayed_plans(
+    trace: Trace,
+    seconds: float,
+    turn: int,
+    sees_all: bool = True,
+    is_batch: Callable[[int], bool] = lambda address: False,
+) -> list[Plan]:
     """A stream is held wherever the others may have caught up with it, and before copies.
 
     Where those places are too many, `turn` moves the long delays among them from check to check.
-    With one stream only its copies can race, unless operators may hide other streams.
+    With one stream only its copies can race, unless operators may hide other streams. Uploads of
+    a batch that the step only reads cannot: the loader has probes of its own.
     """
     alone = sees_all and len(trace.handles) == 1
     plans = []
@@ -32,7 +41,8 @@ def delayed_plans(trace: Trace, seconds: float, turn: int, sees_all: bool = True
         places = [
             index
             for index, launch in own
-            if launch.work in RUNS_BESIDE_HOST or (launch.fresh and not alone)
+            if (launch.work in RUNS_BESIDE_HOST and not is_batch(launch.source))
+            or (launch.fresh and not alone)
         ]
         full = max(2, int(_FULL_DELAYS_S / seconds))
         first = turn * full % len(places) if places else 0

@@ -15,11 +15,12 @@ from syncguard.device.plans import NEVER, Plan, Trace, Work
 from syncguard.races import delays, locate
 from syncguard.races.locate import Window
 from syncguard.races.noise import Noise
-from syncguard.races.replay import Outcome, Replayer
+from syncguard.races.replay import Outcome, Replayer, nothing
 from syncguard.races.values import Values
 
 TRIALS = 3
 _SEPARATION = 4.0
+_MOST_SUSPECTS = 32
 _SHORTEST_DELAY_S = 0.025
 _HOST_KINDS = {
     Work.DOWNLOAD: "early-host-read",
@@ -54,7 +55,9 @@ class Diagnosis:
         once, twice = (self._noise.wrong(self._reference, each) for each in (first.values, again))
         apart = first.values.distances(again)
         both = [name for name in once if name in twice]
-        self._suspects = {n for n in both if _SEPARATION * apart.get(n, 0.0) <= once[n]}
+        steady = [name for name in both if _SEPARATION * apart.get(name, 0.0) <= once[name]]
+        steady.sort(key=lambda name: self._noise.tolerance(name) / once[name])
+        self._suspects = set(steady[:_MOST_SUSPECTS])
         if both and not self._suspects and plan.delays:
             self._noise.moved_with_delay(both, again)
         return bool(self._suspects)
@@ -68,7 +71,8 @@ class Diagnosis:
             return None
         window = replace(window, failing=replace(window.failing, describe=True))
         if window.overtaker is None:
-            lines = self._replayer.replay(replace(window.failing, line=NEVER)).trace.lines
+            counting = replace(window.failing, line=NEVER)
+            lines = self._replayer.replay(counting, compare=nothing).trace.lines
             window = locate.narrow_to_line(window, len(lines), self._fails)
         return self._tried(kind, window)
 
@@ -76,7 +80,8 @@ class Diagnosis:
         return self._noise.wrong(self._reference, values)
 
     def _fails(self, plan: Plan) -> bool:
-        return not self._suspects.isdisjoint(self._wrong(self._replayer.replay(plan).values))
+        values = self._replayer.replay(plan, compare=lambda trace: self._suspects).values
+        return not self._suspects.isdisjoint(self._wrong(values))
 
     def _kind(self, window: Window, trace: Trace) -> str | None:
         """None where the two could not have raced: one stream keeps its own order, and the host

@@ -116,13 +116,13 @@ def _fix(race: Race, sites: tuple[Site, Site], streams: Mapping[int, str]) -> st
     late = trace.launches[window.late]
     if race.kind == "early-host-write":
         return (
-            f"Drop non_blocking=True at {first}. To keep the overlap, record an event after that "
-            f"upload and call event.synchronize() before {second}, or use a new pinned tensor."
+            f"Drop non_blocking=True at {first}.\nTo keep the overlap, use a new pinned tensor, or "
+            f"record an event after that upload\nand call event.synchronize() before {second}."
         )
     if race.kind == "early-host-read":
-        drop = "" if late.work is Work.GRAPH else f"Drop non_blocking=True at {first}. "
+        drop = "" if late.work is Work.GRAPH else f"Drop non_blocking=True at {first}.\n"
         return (
-            f"{drop}To keep the overlap, record an event after {first} and call "
+            f"{drop}To keep the overlap, record an event after {first}\nand call "
             f"event.synchronize() before {second}."
         )
     if _is_collective(sites[0]):
@@ -136,8 +136,8 @@ def _fix(race: Race, sites: tuple[Site, Site], streams: Mapping[int, str]) -> st
     overtaker = trace.launches[window.overtaker or 0]
     if overtaker.stream == late.stream or trace.handles[overtaker.stream] is None:
         return (
-            f"The operator at {second} works on a stream of its own, which must first wait_stream "
-            f"for the current one. If it is not yours, call "
+            f"The operator at {second} works on a stream of its own, which must first\n"
+            f"wait_stream for the current one. If it is not yours, call\n"
             f"torch.cuda.current_stream().synchronize() just before it."
         )
     if trace.handles[late.stream] is None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from syncguard.device.plans import NORMAL, SYNCHRONIZED, Cure, Plan, Trace
 from syncguard.findings import SyncGuardError
 from syncguard.races.values import Values, sketch
 from syncguard.replaying import on_step_thread
+from syncguard.state.batches import PrivateBatch
 from syncguard.state.isolation import DeferredSignals, isolated
 from syncguard.state.snapshot import CannotReplay, Snapshot
 from syncguard.steps import Step, UsersError
@@ -28,11 +29,18 @@ from syncguard.team import Team
 Observer = Callable[[Conductor], AbstractContextManager[Any]]
 """Gives a context that watches or alters one replay from the inside."""
 
+Wanted = Callable[[Trace], Collection[str] | None]
+"""Given what a replay launched, says which of its values to keep. None: all of them."""
+
 _PROVOKED_CRASH = (
     "[syncguard] This error came from a replay in which a stream was delayed. The same step ran "
     "without it when it was not delayed, so it has a race. Pass provoke=False to train without "
     "delayed replays."
 )
+
+
+def nothing(trace: Trace) -> Collection[str]:
+    return ()
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,7 @@ class Replayer:
     def __init__(
         self,
         step: Step,
-        batch: Any,
+        private: PrivateBatch,
         snapshot: Snapshot,
         team: Team,
         signals: DeferredSignals,
@@ -55,7 +63,8 @@ class Replayer:
         self.cures: Sequence[Cure] = ()
         self.alteration: Observer | None = None
         """Applied to every replay while it is set."""
-        self._step, self._batch, self._signals = step, batch, signals
+        self._step, self._batch, self._signals = step, private.batch, signals
+        self._private = private
         self._interceptor: Interceptor | None = None
         self._overrides: Overrides | None = None
         self._pinned_blocks: Counter[int] = Counter()
@@ -65,12 +74,15 @@ class Replayer:
     def method(self) -> str:
         return self._interceptor.method if self._interceptor else ""
 
+    def is_batch(self, address: int) -> bool:
+        return bool(address) and self._private.only_reads(address, self.snapshot.written_on_host)
+
     def start(self, warm_up: bool, pinned_blocks: Counter[int]) -> None:
         """Compilation and autotuning are best left to a replay that nothing slows down."""
         self._pinned_blocks = pinned_blocks
         if warm_up:
             self._defuse()
-            self.replay(NORMAL)
+            self.replay(NORMAL, compare=nothing)
         if torch.cuda.is_initialized():
             self.device = self.snapshot.device or torch.device("cuda", torch.cuda.current_device())
             self._defuse()
@@ -87,11 +99,13 @@ class Replayer:
         if self._interceptor is not None:
             self._interceptor.close()
 
-    def replay(self, plan: Plan, observer: Observer | None = None) -> Outcome:
+    def replay(
+        self, plan: Plan, observer: Observer | None = None, compare: Wanted = lambda trace: None
+    ) -> Outcome:
         if self._signals.pending:
             raise CannotReplay("a signal arrived during the check")
         self.team.share(True)
-        return self._run(plan, observer)
+        return self._run(plan, observer, compare)
 
     @contextmanager
     def phase(self) -> Iterator[None]:
@@ -99,9 +113,9 @@ class Replayer:
         One that has finished a phase keeps the others company with synchronized replays."""
         yield
         while any(self.team.share(False)):
-            self._run(SYNCHRONIZED, None)
+            self._run(SYNCHRONIZED, None, nothing)
 
-    def _run(self, plan: Plan, observer: Observer | None) -> Outcome:
+    def _run(self, plan: Plan, observer: Observer | None, compare: Wanted) -> Outcome:
         self._on_replay(plan)
         try:
             if self.device is not None:
@@ -109,7 +123,9 @@ class Replayer:
             results, trace = self._execute(plan, observer)
             for size, count in trace.pinned_blocks.items():
                 self._pinned_blocks[size] = max(count, self._pinned_blocks[size])
-            return Outcome(sketch(self.snapshot.observe(results)), trace)
+            only = compare(trace)
+            observed = self.snapshot.observe(results) if only is None or only else ()
+            return Outcome(sketch(observed, only), trace)
         finally:
             results = {}
             self._restore()

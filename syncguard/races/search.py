@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
-from syncguard.device.plans import NORMAL, SYNCHRONIZED, Cure, Plan
+from syncguard.device.plans import NORMAL, SYNCHRONIZED, Cure, Plan, Trace
 from syncguard.findings import Finding
 from syncguard.races import delays, explain
 from syncguard.races.diagnose import Diagnosis
@@ -48,7 +48,10 @@ class Search:
         replayer, team = self._replayer, self._replayer.team
         replayer.cures = self._knowledge.cures
         with replayer.phase():
-            self.normal = replayer.replay(NORMAL)
+            self.normal = replayer.replay(NORMAL, compare=self._values_wanted)
+        if not any(team.share(self._values_wanted(self.normal.trace) is None)):
+            return None
+        with replayer.phase():
             self.reference = replayer.replay(SYNCHRONIZED)
         with replayer.phase():
             can_race = self._screen()
@@ -59,19 +62,27 @@ class Search:
             self._measure_noise()
         return self._diagnose_in_turn(can_race and bool(self._suspects))
 
+    def _values_wanted(self, trace: Trace) -> Collection[str] | None:
+        """A step that keeps to one stream and never lets a copy run beside the host has no two
+        things that could race. After a first full check, seeing that is enough."""
+        cannot_race = bool(trace.launches) and not self._plans(trace, delays.SHORTEST_S)
+        return () if cannot_race and self._knowledge.searches else None
+
+    def _plans(self, trace: Trace, seconds: float) -> list[Plan]:
+        replayer, turn = self._replayer, self._knowledge.searches
+        sees_all = replayer.method != "operators"
+        plans = delays.delayed_plans(trace, seconds, turn, sees_all, replayer.is_batch)
+        first = turn * _MOST_STREAMS % len(plans) if len(plans) > _MOST_STREAMS else 0
+        return (plans[first:] + plans[:first])[:_MOST_STREAMS]
+
     def _screen(self) -> bool:
         """Returns whether the step does anything that could race."""
-        knowledge, trace = self._knowledge, self.reference.trace
-        seconds = delays.delay_length(self.normal.trace)
-        sees_all = self._replayer.method != "operators"
-        plans = delays.delayed_plans(trace, seconds, knowledge.searches, sees_all)
-        if len(plans) > _MOST_STREAMS:
-            first = knowledge.searches * _MOST_STREAMS % len(plans)
-            plans = (plans[first:] + plans[:first])[:_MOST_STREAMS]
-        knowledge.searches += 1
+        plans = self._plans(self.reference.trace, delays.delay_length(self.normal.trace))
+        self._knowledge.searches += 1
         for plan in plans if self._provoke else ():
             self._suspects.append((plan, self._replayer.replay(plan)))
-        self._suspects.append((NORMAL, self.normal))
+        if self.normal.values.names:
+            self._suspects.append((NORMAL, self.normal))
         self._drop_the_innocent()
         return bool(plans)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import zlib
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,8 @@ from syncguard.state import memory
 
 WIDTH = 8
 NUMBER = "number"
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_COMMON = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
 _ROW = 8192
 _ROWS_AT_ONCE = {"cuda": 2048, "cpu": 256}
 _NAN, _INFINITY, _LARGEST = 12345.5, 23456.5, 1e150
@@ -59,7 +61,7 @@ class Values:
         return found | {name: 1.0 for name in (*self.names, *other.names) if name not in paired}
 
 
-def sketch(observed: Iterable[tuple[str, Any]]) -> Values:
+def sketch(observed: Iterable[tuple[str, Any]], only: Collection[str] | None = None) -> Values:
     names: dict[str, Hashable] = {}
     numbers: dict[int, float] = {}
     groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
@@ -67,7 +69,9 @@ def sketch(observed: Iterable[tuple[str, Any]]) -> Values:
         for name, value in observed:
             while name in names:
                 name += "'"
-            if isinstance(value, str | bytes):
+            if only is not None and name not in only:
+                names[name] = None
+            elif isinstance(value, str | bytes):
                 text = value if isinstance(value, bytes) else value.encode(errors="replace")
                 names[name] = zlib.crc32(text)
             elif isinstance(value, int | float | np.integer | np.floating | np.bool_):
@@ -97,6 +101,8 @@ def _flat(value: Any) -> torch.Tensor | None:
         return torch.from_numpy(value.astype(np.float32).reshape(-1))
     if not isinstance(value, torch.Tensor):
         return None
+    if type(value) in _PLAIN_TENSORS and _is_simple(value):
+        return value.data if value.dim() == 1 else value.data.view(-1)
     if value.is_sparse:
         value = value.detach().coalesce().values()
     if not memory.is_dense(value) or value.is_quantized or not _is_backed(value):
@@ -113,7 +119,10 @@ def _flat(value: Any) -> torch.Tensor | None:
     return tensor.reshape(-1)
 
 
-_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+def _is_simple(tensor: torch.Tensor) -> bool:
+    if tensor.dtype not in _COMMON or not memory.is_dense(tensor):
+        return False
+    return tensor.is_contiguous() and _is_backed(tensor)
 
 
 def _is_backed(tensor: torch.Tensor) -> bool:
@@ -138,14 +147,14 @@ def _sketch_all(flats: list[torch.Tensor]) -> np.ndarray:
 
 
 def _rows_of(flat: torch.Tensor) -> int:
-    return max(1, -(-len(flat) // _ROW))
+    return max(1, -(-flat.numel() // _ROW))
 
 
 def _packed(flats: list[torch.Tensor], capacity: int) -> Iterator[list[torch.Tensor]]:
     pieces: list[torch.Tensor] = []
     used = 0
     for flat in flats:
-        for piece in flat.split(capacity * _ROW) if len(flat) > capacity * _ROW else (flat,):
+        for piece in flat.split(capacity * _ROW) if flat.numel() > capacity * _ROW else (flat,):
             if used + _rows_of(piece) > capacity:
                 yield pieces
                 pieces, used = [], 0
@@ -155,7 +164,7 @@ def _packed(flats: list[torch.Tensor], capacity: int) -> Iterator[list[torch.Ten
 
 
 def _row_sums(pieces: list[torch.Tensor], scratch: torch.Tensor, signs: torch.Tensor) -> Any:
-    sizes = [n for each in pieces for n in (len(each), _rows_of(each) * _ROW - len(each))]
+    sizes = [n for each in pieces for n in (each.numel(), _rows_of(each) * _ROW - each.numel())]
     used = scratch[: sum(sizes)].zero_()
     torch_private.copy_all(used.split(sizes)[::2], pieces)
     rows = used.nan_to_num_(_NAN, _INFINITY, -_INFINITY).view(-1, _ROW).mul_(signs)

@@ -60,9 +60,24 @@ class PrivateBatch:
         except Exception as error:
             raise CannotReplay(f"the batch cannot be copied ({type(error).__name__})") from error
 
+    def only_reads(self, address: int, written_storages: set[int]) -> bool:
+        """Whether a host address lies in a part of the copy that replays have not written to."""
+        holding = [ours for _, _, ours in self.fields if address in addresses_of(ours)]
+        tensors = [each for each in holding if isinstance(each, torch.Tensor)]
+        return bool(tensors) and written_storages.isdisjoint(memory.spans_of(tensors))
+
     def changed_fields(self) -> list[str]:
         """Those that someone has written to since the copy was taken."""
         return [path for path, theirs, ours in self.fields if not same_bits(theirs, ours)]
+
+
+def addresses_of(field: Field) -> range:
+    if isinstance(field, np.ndarray):
+        return range(field.ctypes.data, field.ctypes.data + field.nbytes)
+    if not memory.is_dense(field) or (storage := memory.storage_of(field)) is None:
+        return range(0)
+    start, stop = memory.extent(field)
+    return range(storage.data_ptr() + start, storage.data_ptr() + stop)
 
 
 def same_bits(one: Any, other: Any) -> bool:
@@ -70,7 +85,11 @@ def same_bits(one: Any, other: Any) -> bool:
         return bool(one.dtype == object or one.tobytes() == other.tobytes())
     if not memory.is_dense(one):
         return True
-    return one.shape == other.shape and torch.equal(bits_of(one), bits_of(other))
+    if one.shape != other.shape:
+        return False
+    if one.is_cpu and one.stride() == other.stride() and memory.fills_extent(one):
+        return memory.same_bytes(one, other)
+    return torch.equal(bits_of(one), bits_of(other))
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:

@@ -27,13 +27,15 @@ def _torch_holder(generator: torch.Generator) -> Holder:
     if generator.device.type != "cuda":
         return Opaque(generator.get_state, generator.set_state)
 
-    def restore(state: tuple[int, int]) -> None:
-        # Seeding, which set_state does too, makes cuDNN's RNNs draw a new dropout state.
-        if generator.initial_seed() != state[0]:
-            generator.manual_seed(state[0])
-        generator.set_offset(state[1])
+    # Setting a generator's offset makes cuDNN's RNNs draw a new dropout state. Setting it
+    # through another generator that shares its state does not.
+    twin = generator.graphsafe_get_state()
 
-    return Opaque(lambda: (generator.initial_seed(), generator.get_offset()), restore)
+    def restore(state: tuple[int, int]) -> None:
+        generator.graphsafe_set_state(twin)
+        twin.manual_seed(state[0]).set_offset(state[1])
+
+    return Opaque(lambda: (twin.initial_seed(), twin.get_offset()), restore)
 
 
 def global_holders() -> list[Holder]:

@@ -6,6 +6,7 @@ transformers' ModelOutput forbid or redefine the usual methods.
 
 from __future__ import annotations
 
+import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from operator import is_
@@ -70,6 +71,26 @@ class Mapping:
             base.clear(target)
         for key, value in saved.items():
             base.__setitem__(target, key, value)
+
+
+class Empties:
+    """Containers that were empty. Every module has a dozen, so they are looked at in bulk."""
+
+    def __init__(self) -> None:
+        self.targets: list[Any] = []
+        self.places: list[tuple[Namer, str, Any]] = []
+
+    def _filled(self) -> Iterator[int]:
+        return itertools.compress(itertools.count(), self.targets)
+
+    def changes(self) -> Entries:
+        for index in self._filled():
+            (namer, path, key), target = self.places[index], self.targets[index]
+            yield namer(path, key), target.copy()
+
+    def restore(self) -> None:
+        for index in list(self._filled()):
+            self.targets[index].clear()
 
 
 class Collection:

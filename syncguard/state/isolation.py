@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import gc
 import logging
 import signal
 import sys
@@ -52,7 +51,6 @@ def isolated(snapshot: Snapshot, loggers: Iterable[object]) -> Iterator[Logged]:
         for module in filter(_has_cudnn_dropout, snapshot.walk.modules):
             stack.enter_context(patched(module, "dropout", 0.0))
         stack.enter_context(warnings_ignored())
-        stack.enter_context(_no_collections())
         stack.enter_context(replaying())
         yield logged
 
@@ -146,18 +144,6 @@ def _has_cudnn_dropout(module: torch.nn.Module) -> bool:
     """cuDNN keeps that dropout's state where it cannot be saved, so replays go without."""
     is_rnn = isinstance(module, torch.nn.RNNBase)
     return is_rnn and bool(module.dropout) and next(module.parameters()).is_cuda
-
-
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """A collection could free a tensor in the middle of a driver call, and at random."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class DeferredSignals:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +15,9 @@ from syncguard import torch_private
 
 _ALIGNMENT = 512  # the allocator's, which kernels are chosen by
 _DEVICE_MARGIN_BYTES = 512 << 20
+
+_memcmp = (ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None))["memcmp"]
+_memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
 @dataclass
@@ -53,6 +58,11 @@ def extent(tensor: torch.Tensor) -> tuple[int, int]:
     return start, start + (last + 1) * tensor.element_size()
 
 
+def fills_extent(tensor: torch.Tensor) -> bool:
+    start, stop = extent(tensor)
+    return stop - start == tensor.nbytes
+
+
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     """None where the values are gone, as for the output of a CUDA graph that has run again."""
     try:
@@ -82,6 +92,12 @@ def view_like(tensor: torch.Tensor, span: Span, copy: torch.Tensor) -> torch.Ten
     view = torch.empty(0, dtype=tensor.dtype, device=copy.device)
     view.set_(copy.untyped_storage(), max(0, offset), tensor.shape, tensor.stride())
     return view.conj() if tensor.is_conj() else view
+
+
+def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """For two host tensors that fill their extents alike. `torch.equal` is many times slower."""
+    size = one.nbytes
+    return not size or not _memcmp(one.data_ptr(), other.data_ptr(), size)
 
 
 def device_has_room(device: torch.device, size: int) -> bool:

@@ -34,6 +34,7 @@ class Snapshot:
         """`loader_storages` hold the real batch. The state may refer to them, but the loader may
         be writing there, so they are put back only if a replay has written to them."""
         self.walk = walk
+        self.written_on_host: set[int] = set()
         if walk.obstacles:
             raise CannotReplay(walk.obstacles[0])
         tensors = _with_bases(walk.tensors)
@@ -102,7 +103,7 @@ class Snapshot:
             untouched = self._untouched_loader_storages()
             for saved in self._tensors:
                 saved.restore_binding()
-            self._values.restore(leave=untouched)
+            self.written_on_host |= self._values.restore(leave=untouched)
             for saved in self._tensors:
                 saved.restore_bookkeeping()
             for saved in self._tensors:

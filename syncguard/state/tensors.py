@@ -92,12 +92,15 @@ class SavedValues:
         return {
             torch_private.storage_id(span.storage)
             for span, size, view, copy in self._each()
-            if view.is_cpu and (span.storage.nbytes() != size or not torch.equal(view, copy))
+            if view.is_cpu and (span.storage.nbytes() != size or not memory.same_bytes(view, copy))
         }
 
-    def restore(self, leave: set[int]) -> None:
-        """Write back all but the storages in `leave`. Unchanged host memory is not touched."""
-        targets, sources = [], []
+    def restore(self, leave: set[int]) -> set[int]:
+        """Write back all but the storages in `leave`. Unchanged host memory is not touched.
+
+        Returns the host storages that had changed.
+        """
+        targets, sources, changed = [], [], set()
         for span, size, view, copy in self._each():
             if leave and torch_private.storage_id(span.storage) in leave:
                 continue
@@ -109,9 +112,11 @@ class SavedValues:
             if view.is_cuda and copy.is_cuda:
                 targets.append(view)
                 sources.append(copy)
-            elif not view.is_cpu or not torch.equal(view, copy):
+            elif not view.is_cpu or not memory.same_bytes(view, copy):
                 view.copy_(copy)
+                changed.add(torch_private.storage_id(span.storage))
         torch_private.copy_all(targets, sources)
+        return changed
 
     def _each(self) -> Iterator[tuple[Span, int, torch.Tensor, torch.Tensor]]:
         return zip(self._spans, self._sizes, self._views, self._copies, strict=True)

@@ -14,7 +14,7 @@ import random
 import sys
 import types
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -27,6 +27,7 @@ from syncguard.state.code import names_in
 from syncguard.state.holders import Binding, Holder, attribute_name, item_name
 
 _PLAIN = frozenset((int, float, bool, str, bytes, complex, type(None), range))
+_TABLES = (OrderedDict, set)
 _MOST_OBJECTS = 5_000_000
 _CELL = vars(types.CellType)["cell_contents"]
 _CACHED = type(functools.cache(len))
@@ -44,7 +45,8 @@ class Walk:
         """A walk given a `known` one passes over what that one saw, and keeps plain values.
         One that is `data_only` does not follow code."""
         self._data_only, self._stop_at_types = data_only, stop_at_types
-        self.holders: list[Holder] = []
+        self._empties = holders.Empties()
+        self.holders: list[Holder] = [self._empties]
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self.arrays: list[tuple[str, np.ndarray]] = []
         self.plain: list[tuple[str, Any]] = []
@@ -121,8 +123,16 @@ class Walk:
         for key, value in zip(holder.keys, holder.values, strict=True):
             if type(key) not in _PLAIN:
                 self._add(f"{path}.keys()", key)
-            if self._keeps_plain or type(value) not in _PLAIN:
+            if type(value) in _TABLES and not value:
+                self._empty(value, (namer, path, key))
+            elif self._keeps_plain or type(value) not in _PLAIN:
                 self._add(namer(path, key), value)
+
+    def _empty(self, target: Any, place: tuple[holders.Namer, str, Any]) -> None:
+        if id(target) not in self._seen:
+            self._seen[id(target)] = target
+            self._empties.targets.append(target)
+            self._empties.places.append(place)
 
     def _item_name(self, path: str, key: Any) -> str:
         name = self._tensor_names.get(id(key))
@@ -138,7 +148,7 @@ class Walk:
 
     def _dict(self, path: str, target: dict[Any, Any]) -> None:
         self._mapping(path, target)
-        if type(target) is not dict:
+        if type(target) not in (dict, OrderedDict):
             self._object(path, target)
 
     def _collection(self, path: str, target: Any) -> None:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from syncguard import stacks
 from syncguard.device.plans import SYNCHRONIZED, Plan, Trace, Wait, Work
 from syncguard.findings import Finding, Site
-from syncguard.races.replay import Replayer
+from syncguard.races.replay import Replayer, nothing
 from syncguard.races.search import Knowledge, Search
 from syncguard.survey import Survey
 from syncguard.syncs import causes
@@ -85,12 +85,12 @@ def _tested(finding: Finding, replayer: Replayer, known: Knowledge) -> Finding:
     site = finding.sites[0]
     replayer.alteration = Lift(site).applied
     try:
-        replayer.replay(SYNCHRONIZED)
-        left = replayer.replay(Plan(end=0, describe=True)).trace.waits
+        replayer.replay(SYNCHRONIZED, compare=nothing)
+        left = replayer.replay(Plan(describe=True), compare=nothing).trace.waits
         frames = (stacks.innermost(wait.stack) for wait in left)
         if any(frame and (frame.file, frame.line) == (site.file, site.line) for frame in frames):
             return finding
-        search = Search(replayer, Knowledge(known.noise, [*known.cures]), provoke=True)
+        search = Search(replayer, replace(known, cures=[*known.cures], seen=set()), provoke=True)
         race = search.run()
     finally:
         replayer.alteration, replayer.cures = None, known.cures

@@ -53,8 +53,9 @@ class GPT2(Model):
 class GPT2WithRace(GPT2):
     """Half-way through the network, a side stream's result is used without a wait."""
 
-    def __init__(self, **sizes):
+    def __init__(self, fixed=False, **sizes):
         super().__init__(**sizes)
+        self.fixed = fixed
         self.side = torch.cuda.Stream()
         self.net.transformer.h[5].register_forward_pre_hook(self.fork)
         self.net.transformer.h[6].mlp.register_forward_hook(self.join)
@@ -65,4 +66,6 @@ class GPT2WithRace(GPT2):
             self.steering = args[0].detach().tanh()  # culprit
 
     def join(self, block, args, output):
+        if self.fixed:
+            torch.cuda.current_stream().wait_stream(self.side)
         return output + self.steering  # culprit

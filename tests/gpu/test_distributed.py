@@ -2,10 +2,10 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
-from tests.cases import races
+from tests.cases import loaders, races
 from tests.cases.base import Case, Loader
 from tests.harness import (
     GUARDS,
@@ -72,6 +72,18 @@ def one_nccl_rank(name):
         else:
             weights.append(fit(Case(), ModelParallelStrategy(1, 1), each, Sharded))
     return weights[0] == weights[1], guard.report
+
+
+def under_fsdp1():
+    guard = GUARDS["lightning"](every_n_steps=4)
+    fit(loaders.PrefetcherWithoutWait(), FSDPStrategy(), guard)
+    return guard.report
+
+
+def test_fsdp1_is_not_replayed_but_its_loader_is_watched():
+    (report,) = on_ranks(1, under_fsdp1, backend="nccl")
+    assert not report.checks and "FSDP1" in next(iter(report.skipped))
+    assert [each.kind for each in bugs(report)] == ["batch-not-ready"]
 
 
 @pytest.mark.parametrize("name", ["ddp", "fsdp2"])

@@ -30,11 +30,16 @@ def assert_four_are_named(framework):
 
 @each_framework
 def test_four_hidden_syncs_are_named(framework, capsys):
-    found = assert_four_are_named(framework)
-    assert found[0].sites[0].source.startswith("if features.min()")
+    assert_four_are_named(framework)
     assert capsys.readouterr().err.count("[syncguard] host-sync") == 1
     fixed = guarded(framework, syncs.FourHiddenSyncs(fixed=True), steps=8)
     assert fixed.checks == 2 and not listed_in(fixed, "syncs.py") + listed_in(fixed, "base.py")
+
+
+@pytest.mark.alone
+@each_framework
+def test_the_branch_comes_first(framework):
+    assert assert_four_are_named(framework)[0].sites[0].source.startswith("if features.min()")
 
 
 def after_a_profiler():

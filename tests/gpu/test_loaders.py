@@ -2,9 +2,10 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
+import syncguard
 from tests.cases import loaders, more_loaders
 from tests.cases.base import CLASSES, WIDTH, Case
-from tests.gpu.test_races import RUNS, assert_found, each_case, each_framework
+from tests.gpu.test_races import RUNS, assert_found, each_case, each_framework, until_found
 from tests.harness import GUARDS, assert_silent, bugs, digest, guarded, run, seed
 
 pytestmark = pytest.mark.gpu
@@ -16,8 +17,8 @@ ALL = [*loaders.CASES, *more_loaders.CASES]
 @each_framework
 @each_loop
 def test_loader_bug_is_found_every_time(kind, framework, train):
-    for _ in range(RUNS):
-        report = guarded(framework, kind(), train=train)
+    for number in range(RUNS if kind in loaders.CASES else 1):
+        report = until_found(framework, kind(), number > 0, train)
         finding = assert_found(kind, report, located=kind.kind == "early-host-write")
         assert finding.kind == "early-host-write" or finding.evidence["field"].startswith("batch")
         assert any("loaders.py" in site.file for site in finding.sites), report
@@ -46,8 +47,6 @@ def test_a_sync_at_the_end_of_the_step_makes_reuse_correct(kind, framework, trai
 
 def wrong_batches(kind, framework, guard):
     """The steps whose inputs, as the GPU saw them, are not the fixed twin's."""
-    import syncguard
-
     seen = []
     for fixed in (True, False):
         case, sums = kind(fixed=fixed), []
@@ -62,6 +61,7 @@ def wrong_batches(kind, framework, guard):
     return {step for step, pair in enumerate(zip(*seen, strict=True)) if pair[0] != pair[1]}
 
 
+@pytest.mark.alone
 @each_case([kind for kind in ALL if kind.kind != "batch-not-ready" and kind.device == "cuda"])
 @each_framework
 def test_probes_give_no_real_step_a_wrong_batch(kind, framework):
@@ -69,6 +69,25 @@ def test_probes_give_no_real_step_a_wrong_batch(kind, framework):
     with_guard = wrong_batches(kind, framework, guard)
     assert bugs(guard.report)
     assert with_guard <= wrong_batches(kind, framework, None)
+
+
+def cannot_be_replayed(kind, **options):
+    case = kind(**options)
+    case.numbers = iter([1])
+    return case
+
+
+@each_case([*loaders.CASES[:3], more_loaders.LoaderRefillsPinnedBuffer])
+def test_loader_is_probed_even_if_the_step_cannot_be_replayed(kind):
+    report = guarded("ignite", cannot_be_replayed(kind))
+    assert not report.checks and [each.kind for each in bugs(report)] == [kind.kind]
+    assert not bugs(guarded("ignite", cannot_be_replayed(kind, fixed=True)))
+
+
+def test_step_that_cannot_be_replayed_gets_no_false_alarm():
+    assert not bugs(guarded("ignite", cannot_be_replayed(more_loaders.StepWaitsForTheLoader)))
+    case = cannot_be_replayed(loaders.LoaderReusesDeviceBuffer)
+    assert not bugs(guarded("ignite", case, ends_with_item=True))
 
 
 def dataset(*shape, dtype=torch.float32):

@@ -33,9 +33,19 @@ def test_fifty_checks_of_a_real_model_give_no_alarm(make, framework):
     assert report.checks >= 50 and report.cuda_checked
 
 
+def test_gpt2_with_a_side_stream_gives_no_alarm():
+    """The side stream makes every check compare, and GPT-2's gradients are noisy."""
+    case = models.GPT2WithRace(fixed=True, rows=2, length=512, n_layer=7)
+    report = guarded("ignite", case, steps=20, every_n_steps=1)
+    assert_silent(report)
+    assert report._coverage.noisy_values and not report._coverage.unconfirmed
+
+
 @each_framework
 def test_race_in_gpt2_is_located(framework):
-    (finding,) = bugs(guarded(framework, models.GPT2WithRace(rows=2, length=512), steps=8))
+    (finding,) = bugs(
+        guarded(framework, models.GPT2WithRace(rows=2, length=512, n_layer=7), steps=8)
+    )
     torch.cuda.empty_cache()
     assert marked_lines(models.GPT2WithRace) <= lines_of(finding)
 

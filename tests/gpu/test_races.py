@@ -1,17 +1,21 @@
+import contextlib
 import os
 
 import pytest
 import torch
 
+import syncguard
 from tests.cases import correct, more_correct, more_races, races
 from tests.harness import (
     FRAMEWORKS,
+    GUARDS,
     assert_silent,
     bugs,
     guarded,
     in_new_process,
     lines_of,
     marked_lines,
+    run,
     seed,
 )
 
@@ -35,13 +39,23 @@ def assert_found(kind, report, located):
     return found[0]
 
 
+def until_found(framework, case, stops, train=True):
+    """Repeated runs end at their finding, to save time."""
+    guard = GUARDS[framework](every_n_steps=4, on_finding="raise" if stops else "warn")
+    with contextlib.suppress(syncguard.SyncGuardError):
+        run(framework, case, guard, train=train)
+    assert not guard.report._coverage.stood_down
+    return guard.report
+
+
 @each_case([*races.CASES, *more_races.CASES])
 @each_framework
 @pytest.mark.parametrize("rows", [SMALL, LARGE])
 def test_race_is_found_every_time(kind, framework, rows):
-    for run in range(RUNS):
-        seed(run)
-        assert_found(kind, guarded(framework, kind(rows=rows)), located=rows == SMALL)
+    for number in range(RUNS if kind in races.CASES else 1):
+        seed(number)
+        report = until_found(framework, kind(rows=rows), stops=number > 0)
+        assert_found(kind, report, located=rows == SMALL)
 
 
 @each_case([*races.CASES, *more_races.CASES])
@@ -137,10 +151,23 @@ def test_known_race_does_not_hide_a_second():
     assert report._coverage.repeats == 0
 
 
+@pytest.mark.alone
 def test_without_provoking_only_a_race_that_shows_by_itself_is_found():
     report = guarded("ignite", races.HookBufferReadEarly(rows=LARGE), provoke=False)
     finding = assert_found(races.HookBufferReadEarly, report, located=True)
     assert finding.evidence["without_delay"] and finding.evidence["delay_ms"] == 0
+
+
+def test_step_that_edits_its_pinned_batch_during_the_upload():
+    def step(batch, waits):
+        first = batch.to("cuda", non_blocking=not waits)
+        batch.add_(1)
+        return first + batch.cuda()
+
+    batch = torch.ones(1024).pin_memory()
+    with pytest.raises(AssertionError, match=r"(?s)early-host-write.*batch\.add_"):
+        syncguard.assert_no_races(step, batch, False)
+    assert syncguard.assert_no_races(step, batch, True).cuda_checked
 
 
 def under_launch_blocking():

@@ -1,0 +1,80 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from syncguard.reporting.files import read_folder
+from tests.harness import DEVICES, bugs
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+KINDS = {
+    "ring_of_buffers": "batch-overwritten",
+    "frozen_network": "stream-race",
+    "branch_on_a_copy": "early-host-read",
+    "shared_buffer": "batch-overwritten",
+    "bad_index": "device-assert",
+}
+
+
+def example(name, *args, device="cuda"):
+    command = [sys.executable, EXAMPLES / f"{name}.py", *args]
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | hidden)
+
+
+def results():
+    (summary,) = Path().rglob("summary-rank0*")
+    return read_folder(summary.parent)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", KINDS)
+def test_broken_example_gives_its_finding(name):
+    done = example(name)
+    (finding,) = bugs(results())
+    assert finding.kind == KINDS[name], done.stderr
+    assert any(site.file.endswith(f"{name}.py") for site in finding.sites)
+    assert done.returncode == (name == "bad_index"), done.stderr
+    if Path("lightning_logs").exists():
+        tags = EventAccumulator("lightning_logs/version_0").Reload().Tags()
+        assert "syncguard/findings" in tags["scalars"] and tags["tensors"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", KINDS)
+def test_fixed_example_is_silent(name):
+    done = example(name, "--fixed")
+    assert done.returncode == 0, done.stderr
+    assert not bugs(results()) and results().checks >= 3 and results().cuda_checked
+
+
+def test_example_says_when_there_is_no_gpu():
+    done = example("bad_index", device="cpu")
+    assert (done.returncode, "needs a CUDA GPU" in done.stderr) == (2, True)
+
+
+def assert_fine_tuned(done, steps):
+    assert done.returncode == 0, done.stderr
+    log = EventAccumulator("lightning_logs/version_0").Reload()
+    assert len(log.Scalars("loss")) == steps
+    assert log.Scalars("syncguard/checks")[-1].value == results().checks > 0
+    assert not bugs(results())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_language_model_from_a_config(device, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", "empty")
+    done = example("finetune_language_model", "--steps", "6", device=device)
+    assert "Building from a config" in done.stderr
+    assert_fine_tuned(done, 6)
+
+
+def test_language_model_by_name():
+    done = example("finetune_language_model", "--steps", "2", device="cpu")
+    if "Building from a config" in done.stderr:
+        pytest.skip("distilbert/distilgpt2 could not be downloaded")
+    assert_fine_tuned(done, 2)

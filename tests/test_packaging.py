@@ -1,0 +1,98 @@
+"""The package as a user gets it, away from the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness import DEVICES
+from tests.test_lightning import python
+
+ROOT = Path(__file__).parents[1]
+PIP = [
+    sys.executable,
+    "-m",
+    "pip",
+    "install",
+    "-q",
+    "--no-deps",
+    "--no-build-isolation",
+    "--no-index",
+]
+
+
+def test_core_imports_no_framework_and_no_logger():
+    code = """
+        import sys, {}
+        print([n for n in ("lightning", "ignite", "wandb", "tensorboard") if n in sys.modules])
+    """
+    assert python(code.format("syncguard.cli")).stdout == "[]\n"
+    assert "ignite" in python(code.format("ignite_syncguard")).stdout
+
+
+@pytest.mark.parametrize(
+    ("extra", "missing"),
+    [("lightning", ["lightning", "pytorch_lightning"]), ("ignite", ["ignite"])],
+)
+def test_missing_extra_gives_the_install_command(extra, missing):
+    code = f"""
+        import sys
+        sys.modules.update(dict.fromkeys({missing}))
+        try:
+            from {extra}_syncguard import SyncGuard
+        except ImportError as error:
+            print(error)
+    """
+    assert f"pip install 'syncguard[{extra}]'" in python(code).stdout
+
+
+def copy_of_the_project(folder):
+    for name in ("syncguard", "lightning_syncguard", "ignite_syncguard"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def from_a_wheel(source):
+    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True)
+    return next(source.glob("dist/*.whl"))
+
+
+def from_a_git_url(source):
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init", "-q"], ["add", "-A"], ["commit", "-qm", "test"]):
+        subprocess.run(["git", *identity, *command], cwd=source, check=True)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("built", [from_a_wheel, from_a_git_url])
+def test_installed_demo_finds_its_bug(built, device, tmp_path):
+    site = tmp_path / "site-packages"
+    subprocess.run(
+        [*PIP, "--target", site, built(copy_of_the_project(tmp_path / "src"))], check=True
+    )
+    environment = os.environ | {"PYTHONPATH": str(site)}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+
+    def syncguard(*args):
+        command = [sys.executable, site / "bin" / "syncguard", *args]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    demo = syncguard("demo")
+    assert demo.returncode == 0, demo
+    assert "1 in the broken program, 0 in the fixed one" in demo.stdout
+    assert ("stream race is left out" in demo.stdout) == (device == "cpu")
+    assert syncguard("report", "syncguard_logs/demo/broken", "--html", "page.html").returncode == 1
+    assert str(site) in Path("syncguard_logs/demo/broken/findings-rank0.jsonl").read_text()
+    assert "programs.py" in Path("page.html").read_text()
+    assert syncguard("report", "syncguard_logs/demo/fixed").returncode == (
+        3 if device == "cpu" else 0
+    )
+    assert syncguard("report", "syncguard_logs/demo").returncode == 2
