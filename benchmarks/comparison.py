@@ -80,25 +80,29 @@ def _differ(one, other):
     return not torch.allclose(torch.tensor(one), torch.tensor(other), rtol=1e-4)
 
 
-def _step_seconds(method, name):
-    context = _using(method)
-    step, batches = training(MODELS[name]())
-    seconds_per_step(step, batches, 3)
-    if method == "stream sanitizer":
-        context.enable()
-        return seconds_per_step(step, batches, 3, warm_up=1)
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(context)
-        if method == "SyncGuard":
-            step = stack.enter_context(syncguard.Guard(every_n_steps=10**9)).wrap(step)
-        return seconds_per_step(step, batches, 12, warm_up=2)
+def _step_seconds(methods):
+    """The sanitizer slows a process for good, so it comes last."""
+    contexts = {method: _using(method) for method in methods if method != "stream sanitizer"}
+    jobs, seconds = {name: training(make()) for name, make in MODELS.items()}, {}
+    for method in methods:
+        if method == "stream sanitizer":
+            (sanitizer := _using(method)).enable()
+            seconds[method] = [seconds_per_step(*job, 2, warm_up=1) for job in jobs.values()]
+            sanitizer.disable()
+            continue
+        with contexts[method], syncguard.Guard(every_n_steps=10**9) as guard:
+            wrap = guard.wrap if method == "SyncGuard" else lambda step: step
+            seconds[method] = [
+                seconds_per_step(wrap(s), b, 12, warm_up=4) for s, b in jobs.values()
+            ]
+    return seconds
 
 
 def table():
     with ThreadPoolExecutor(12) as pool:
         pending = {method: _all_outcomes(pool, method) for method in ("normal", *METHODS)}
         outcomes = {method: collect() for method, collect in pending.items()}
-    plain = {name: alone(_step_seconds, "normal", name) for name in MODELS}
+    seconds = alone(_step_seconds, ["normal", *METHODS[:3]]) | alone(_step_seconds, METHODS[3:])
     yield (
         f"| Method | Found, of {len(BUGGY)} | False alarms, of {len(PROGRAMS) - len(BUGGY)} | "
         + (" | ".join(f"{name} step" for name in MODELS) + " |")
@@ -109,6 +113,6 @@ def table():
             each if isinstance(each, bool) else _differ(each, normal)
             for each, normal in zip(outcomes[method], outcomes["normal"], strict=True)
         ]
-        costs = (f"{alone(_step_seconds, method, name) / plain[name]:.2f}x" for name in MODELS)
+        costs = (f"{a / b:.2f}x" for a, b in zip(seconds[method], seconds["normal"], strict=True))
         found, false = sum(alarms[: len(BUGGY)]), sum(alarms[len(BUGGY) :])
         yield f"| {method} | {found} | {false} | {' | '.join(costs)} |"

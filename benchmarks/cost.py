@@ -1,6 +1,7 @@
 """What the guard costs, as ratios to unguarded steps in the same process."""
 
 import contextlib
+import gc
 import itertools
 import statistics
 import time
@@ -48,7 +49,7 @@ def _tiny_step_seconds(framework, guard):
     model, arrivals = TinyMLP(), []
 
     def batches():
-        for batch in model.batches(300):
+        for batch in model.batches(200):
             arrivals.append(time.perf_counter())
             yield batch
 
@@ -69,7 +70,7 @@ def _tiny_step_seconds(framework, guard):
 def _tiny(framework):
     pairs = [
         [_tiny_step_seconds(framework, g) for g in (None, GUARDS[framework](every_n_steps=NEVER))]
-        for _ in range(7)
+        for _ in range(5)
     ]
     plain = statistics.median(pair[0] for pair in pairs)
     added = statistics.median(guarded - plain for plain, guarded in pairs)
@@ -78,14 +79,20 @@ def _tiny(framework):
     )
 
 
+def _all_unchecked():
+    return [*map(_tiny, FRAMEWORKS), *map(_unchecked, MODELS)]
+
+
 def unchecked_steps():
-    yield from (alone(_unchecked, name) for name in MODELS)
-    yield from (alone(_tiny, framework) for framework in ("lightning", "ignite"))
+    return alone(_all_unchecked)
 
 
 def measure_checks(model, checks):
     """The step's seconds, each check's seconds, and the most GPU memory that checks added."""
+    gc.collect()
+    torch.cuda.empty_cache()
     step, batches = training(model)
+    torch.cuda.reset_peak_memory_stats()
     step_seconds = seconds_per_step(step, batches, 5, warm_up=3)
     peak, spent = torch.cuda.max_memory_allocated(), [0.0]
     with syncguard.Guard(every_n_steps=2, retry_timeout_s=None) as guard:
@@ -129,9 +136,12 @@ def _locating():
     )
 
 
+def _all_checks():
+    return [*map(_clean_check, CHECKED), _locating()]
+
+
 def checks():
-    yield from (alone(_clean_check, name) for name in CHECKED)
-    yield alone(_locating)
+    return alone(_all_checks)
 
 
 def _crash(framework, kind):

@@ -1,5 +1,6 @@
 """Larger models, a full GPU and a long run."""
 
+import gc
 import statistics
 import threading
 from pathlib import Path
@@ -18,7 +19,7 @@ from tests.harness import bugs
 class Stack(models.Model):
     def __init__(self, layers, width):
         super().__init__()
-        self.width = width
+        self.width, self.side = width, torch.cuda.Stream()
         self.layers = torch.nn.ModuleList(
             torch.nn.Linear(width, width, device="cuda") for _ in range(layers)
         )
@@ -27,20 +28,24 @@ class Stack(models.Model):
         return torch.randn(64, self.width).pin_memory()
 
     def loss(self, batch):
+        self.side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.side):  # so that every check replays in full and compares
+            target = batch.tanh()
+        torch.cuda.current_stream().wait_stream(self.side)
         for layer in self.layers:
             batch = batch + layer(batch).tanh() / len(self.layers)
-        return batch.square().mean()
+        return (batch - target).square().mean()
 
 
 def _check_of(layers, width):
     model = Stack(layers, width)
-    _, seconds, extra, _ = measure_checks(model, 4)
+    _, seconds, extra, _ = measure_checks(model, 3)
     parameters = list(model.parameters())
     return sum(map(torch.numel, parameters)), len(parameters), statistics.median(seconds[1:]), extra
 
 
 def _growth(name, small, large):
-    small, large = alone(_check_of, *small), alone(_check_of, *large)
+    small, large = _check_of(*small), _check_of(*large)
     return (
         f"{name}: {small[0] / 1e6:.0f}M parameters in {small[1]} tensors to {large[0] / 1e6:.0f}M "
         f"in {large[1]}; a check's time grows {large[2] / small[2]:.1f} times "
@@ -49,6 +54,8 @@ def _growth(name, small, large):
 
 
 def _nearly_full(share):
+    gc.collect()
+    torch.cuda.empty_cache()
     step, batches = training(models.GPT2())
     seconds_per_step(step, batches, 3)
     free, total = torch.cuda.mem_get_info()
@@ -64,10 +71,16 @@ def _nearly_full(share):
     )
 
 
+def _all_scaling():
+    return [
+        _growth("ten times the parameters", (16, 2592), (16, 8192)),
+        _growth("ten times the tensors", (100, 256), (1000, 256)),
+        *map(_nearly_full, (0.9, 0.98)),
+    ]
+
+
 def scaling():
-    yield _growth("ten times the parameters", (16, 2592), (16, 8192))
-    yield _growth("ten times the tensors", (100, 256), (1000, 256))
-    yield from (alone(_nearly_full, share) for share in (0.9, 0.98))
+    return alone(_all_scaling)
 
 
 def _memory_mib():

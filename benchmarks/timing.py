@@ -3,6 +3,7 @@
 import contextlib
 import io
 import itertools
+import logging
 import time
 
 import torch
@@ -43,6 +44,7 @@ def seconds_per_step(step, batches, steps, warm_up=0):
 
 
 def _quietly(function, args):
+    logging.disable(logging.WARNING)
     with contextlib.redirect_stderr(io.StringIO()):
         return function(*args)
 

@@ -24,7 +24,8 @@ def batches(count, fixed):
     sender = spawn.Process(target=send, args=(full, free), daemon=True)
     sender.start()
     for _ in range(count):
-        yield full.get(timeout=120)
+        batch = full.get(timeout=120)
+        yield batch
         if fixed:
             torch.cuda.current_stream().synchronize()
         free.put(None)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from lightning_syncguard import private, spawning
 from lightning_syncguard.seams import Seams
 from syncguard import Report, SyncGuardError, stacks
+from syncguard.crashes.weights import Weights
 from syncguard.guard import Guarding
 from syncguard.patching import patched
 
@@ -70,6 +71,7 @@ class SyncGuard(Guarding, _Callback):
         if seams is not None:
             seams.remove()
             self._monitor.end(error=error)
+            self._monitor.weights = Weights()  # teardown moves the model, so the copy fits no more
 
     def _begin(self, loop: str) -> None:
         if self._seams is not None:

@@ -111,6 +111,9 @@ class Check:
             replayer.start(any(self.team.share(not memory.has_run)), memory.knowledge.pinned_blocks)
             self._device, result.method = replayer.device, replayer.method
             self._search(replayer, private, result)
+        except (CannotReplay, torch.OutOfMemoryError):
+            parallel.recover(walk.modules)
+            raise
         finally:
             replayer.close()
 

@@ -12,6 +12,7 @@ import torch
 from syncguard.crashes import postmortem
 from syncguard.crashes.hangs import Watchdog
 from syncguard.crashes.recorder import Recorder
+from syncguard.crashes.weights import Weights
 from syncguard.device import health
 from syncguard.device.plans import Plan
 from syncguard.findings import Finding
@@ -26,8 +27,16 @@ _explained = False
 
 
 class Emergencies:
-    def __init__(self, options: Options, verdicts: Verdicts, dirpath: Path | None, rank: int):
-        self._options, self._verdicts, self._dirpath, self._rank = options, verdicts, dirpath, rank
+    def __init__(
+        self,
+        options: Options,
+        verdicts: Verdicts,
+        weights: Weights,
+        dirpath: Path | None,
+        rank: int,
+    ) -> None:
+        self._options, self._verdicts, self._weights = options, verdicts, weights
+        self._dirpath, self._rank = dirpath, rank
         self.recorder: Recorder | None = None
         self.step: Step | None = None
         """The latest."""
@@ -50,11 +59,17 @@ class Emergencies:
 
     def start_recording(self, runner: Runner) -> None:
         if self.recorder is None and torch.cuda.is_initialized():
-            self.recorder = Recorder(self._options, self._dirpath, self._rank)
+            self.recorder = Recorder(self._options, self._weights, self._dirpath, self._rank)
             if self._watchdog is not None:
                 self._watchdog.stream = self.recorder.stream
-            if self._options.retry_timeout_s is not None:
-                self.recorder.copy_weights(walk_from(runner.roots()), runner.steps_so_far())
+            if self.wants_weights:
+                self._weights.refresh(walk_from(runner.roots()), runner.steps_so_far())
+
+    @property
+    def wants_weights(self) -> bool:
+        """Copying them syncs, so it is done at the start of a run and at checks only."""
+        retries = self.recorder is not None and self._options.retry_timeout_s is not None
+        return retries and self._weights.is_due
 
     def expect_progress(self, expected: bool = True) -> None:
         if self._watchdog is not None:

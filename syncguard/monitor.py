@@ -15,6 +15,7 @@ from syncguard import parallel
 from syncguard.batches import prober
 from syncguard.checking import Check, Result
 from syncguard.crashes.history import Kept
+from syncguard.crashes.weights import Weights
 from syncguard.device import health
 from syncguard.emergencies import Emergencies
 from syncguard.findings import Finding, SyncGuardError
@@ -40,6 +41,8 @@ class Monitor:
         self.loops: dict[str, Loop] = {}
         self.resumed: dict[str, Any] = {}
         """What a checkpoint held."""
+        self.weights = Weights()
+        """Outlives a run, because an evaluator starts one after every epoch."""
         self._active: dict[str, Runner] = {}
         self._emergencies: Emergencies | None = None
         self._dirpath: Path | None = None
@@ -51,7 +54,7 @@ class Monitor:
     def __getstate__(self) -> dict[str, Any]:
         """A copy, such as a spawned process gets, starts with no run open."""
         emptied = dict.fromkeys(("_emergencies", "_last_loop", "_kept"))
-        return {**vars(self), **emptied, "loops": {}, "_active": {}}
+        return {**vars(self), **emptied, "loops": {}, "_active": {}, "weights": Weights()}
 
     @property
     def _coverage(self) -> Any:
@@ -75,9 +78,11 @@ class Monitor:
         loggers = {id(each): each for active in self._active.values() for each in active.loggers()}
         self.verdicts.reporter.open(self._dirpath, list(loggers.values()), loop.team.rank)
         if self._emergencies is None:
-            emergencies = Emergencies(self.options, self.verdicts, self._dirpath, loop.team.rank)
-            self._emergencies = emergencies
+            place = (self._dirpath, loop.team.rank)
+            self._emergencies = Emergencies(self.options, self.verdicts, self.weights, *place)
+        started = time.perf_counter()
         self._emergencies.start_recording(runner)
+        loop.schedule.charge(time.perf_counter() - started)
         if (reason := runner.obstacle()) and loop.team.rank == 0:
             self.verdicts.tell(
                 f"No {runner.loop} step will be replayed: {reason}. Crashes, hangs and the loader "
@@ -277,11 +282,12 @@ class Monitor:
         check = Check(step, self.options, loop.memory, loop.team, wants_survey, on_replay, watch_s)
         result = check.run(batch, signals)
         on_replay(None)
-        if recorder is not None and result.walk is not None:
-            recorder.copy_weights(result.walk, step.number)
+        if result.walk is not None and self._emergencies.wants_weights:
+            self.weights.refresh(result.walk, step.number)
         result.walk = None
         if loop.memory.knowledge.cures:
             loop.prober.silence()  # a delay would provoke that race in real steps
+        loop.prober.step_syncs = bool(result.trace.waits)
         loop.prober.checked(result.survey, result.changed_fields, skipped=bool(result.skipped))
         self.verdicts.account(result, self.loops.values())
         bugs = self.verdicts.exchange(loop, step, result.findings)

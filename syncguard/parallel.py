@@ -23,6 +23,13 @@ def unsafe(name: str) -> str:
     return f"{name} keeps state that cannot be rolled back"
 
 
+def recover(modules: Iterable[torch.nn.Module]) -> None:
+    """After a replay that was cut short."""
+    for module in modules:
+        if isinstance(module, DistributedDataParallel):
+            torch_private.abandon_reduction(module)
+
+
 def obstacle(modules: Iterable[torch.nn.Module], trains: bool) -> str:
     for module in modules:
         for qualified, name in _UNSAFE.items():

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections import deque
 
 _EARLY_STEPS = (2, 5, 10)  # the first step compiles, tunes and builds lazy state undisturbed
@@ -17,7 +16,7 @@ class Schedule:
 
     def __init__(self, every_n_steps: int | None, budget: float) -> None:
         self._every, self._budget = every_n_steps, budget
-        self.steps = 0
+        self.steps, self.step_seconds = 0, 0.0
         self._next = every_n_steps or _EARLY_STEPS[0]
         self._early = len(_EARLY_STEPS)
         self._retries = 0
@@ -33,10 +32,7 @@ class Schedule:
         if seconds_since_last is not None:
             self._own_seconds += seconds_since_last
             self._recent.append(seconds_since_last)
-
-    @property
-    def step_seconds(self) -> float:
-        return statistics.median_low(self._recent) if self._recent else 0.0
+            self.step_seconds = sorted(self._recent)[(len(self._recent) - 1) // 2]
 
     @property
     def is_due(self) -> bool:

@@ -185,3 +185,19 @@ def _custom_op(name: str, function: Any, schema: str, backward: tuple[Any, Any])
     if backward[0] is not None:
         operator.register_autograd(backward[0], setup_context=backward[1])
     return operator
+
+
+def is_async_collective(operator: Any, args: tuple[Any, ...]) -> bool:
+    """A collective that is not asynchronous runs on the current stream."""
+    names = (
+        [each.name for each in operator._schema.arguments] if operator.namespace == "c10d" else []
+    )
+    return "async_op" in names and all(args[names.index("async_op") :][:1])
+
+
+def abandon_reduction(ddp: Any) -> None:
+    """After a backward pass that did not finish, DDP would refuse the next forward pass."""
+    try:
+        ddp.reducer._check_reducer_finalized()
+    except RuntimeError:
+        ddp.reducer._reset_state()

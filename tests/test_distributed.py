@@ -131,6 +131,26 @@ def test_error_in_the_guard_on_one_rank_makes_all_stand_down():
         assert identical and "ZeroDivisionError" in reason
 
 
+def out_of_memory_in_backward():
+    def fail(gradient):
+        if syncguard.is_replaying():
+            raise torch.OutOfMemoryError
+
+    model = nn.parallel.DistributedDataParallel(network())
+    model.module[0].weight.register_hook(fail)
+    with syncguard.Guard(every_n_steps=4) as guard:
+        step = guard.wrap(lambda batch: model(batch[0]).sum().backward())
+        for batch in batches():
+            step(batch)
+    return guard.report.skipped
+
+
+def test_ddp_carries_on_after_a_replay_ran_out_of_memory_on_all_ranks():
+    assert (
+        on_ranks(2, out_of_memory_in_backward) == [{"there is not enough free GPU memory": 2}] * 2
+    )
+
+
 def with_an_iterator_on_rank_two():
     model = nn.parallel.DistributedDataParallel(network())
     held = iter([]) if dist.get_rank() == 2 else None

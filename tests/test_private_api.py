@@ -73,6 +73,12 @@ def test_operator_mode_sees_one_name_with_and_without_inference_mode():
     assert names == ["aten::_local_scalar_dense"] * 2
 
 
+def test_collectives_say_whether_they_are_asynchronous():
+    gather = torch.ops.c10d._allgather_base_.default
+    assert torch_private.is_async_collective(gather, (None, None, None))
+    assert not torch_private.is_async_collective(gather, (None, None, None, False))
+
+
 def test_every_operator_in_the_table_exists():
     assert all(torch.library.get_kernel(f"aten::{name}", "CPU") for name in RULES)
 

@@ -22,7 +22,7 @@ from ignite_syncguard.runner import EngineRunner
 from lightning_syncguard.runners import TrainerRunner
 from syncguard.cli import main
 from syncguard.crashes import capsule, explain, retry, saved_batch
-from syncguard.crashes.ring import SIZE, Crumb, Ring, StepRecord
+from syncguard.crashes.ring import CRUMB_BYTES, EXTREMES_AT, SIZE, Crumb, Ring, StepRecord
 from syncguard.crashes.weights import Weights
 from syncguard.device.asserting import RULES
 from syncguard.device.overrides import Overrides
@@ -161,11 +161,13 @@ def test_ring_blames_the_first_unfinished_step_unless_a_crumb_knows_better():
     memory = bytearray(SIZE)
     ring = Ring(memory, new=True)
     site = {"operator": "gather", "noun": "index", "dtype": "int64", "stack": [], "source": ""}
+    site["exempt"] = -100
     place = ring.add_site(site)
     offsets = []
     for serial in (1, 2, 3):
         ring.start_step(serial, "validate", 40, serial - 1)
-        offsets.append(ring.add_crumb(serial, place, 0, 9))
+        offsets.append(EXTREMES_AT[0] + CRUMB_BYTES * ring.add_crumb(serial, place, 0, 9))
+    memory[offsets[0] : offsets[0] + 16] = np.array([-100, 9]).tobytes()
     assert Ring(bytes(memory)).culprit() == (StepRecord(1, "validate", 40, 0), None)
     memory[offsets[1] : offsets[1] + 16] = np.array([-1, 5]).tobytes()
     step, crumb = Ring(bytes(memory)).culprit()

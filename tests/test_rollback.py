@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 
 import syncguard
+from syncguard.patching import no_collections
 from tests.harness import DEVICES, digest, generator_states, seed
 
 WIDTH = 4
@@ -288,6 +289,24 @@ def test_watch_adds_what_the_step_reaches_by_other_ways():
 
     assert syncguard.check(step, watch=[kept]).checks == 1
     assert kept.item() == 0
+
+
+def test_replays_free_what_they_make_at_once():
+    """With collections off, a cycle in the guard would keep every replay's gradients."""
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        optimizer.zero_grad()
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+
+    with syncguard.Guard(every_n_steps=1) as guard, no_collections():
+        step = guard.wrap(step)
+        step()
+        first = weakref.ref(model.weight.grad.untyped_storage())
+        step()
+        assert first() is None and guard.report.checks == 2
 
 
 def reaching(thing, use):

@@ -18,7 +18,7 @@ from torch import nn
 
 from ignite_syncguard import SyncGuard
 from tests.cases import correct, more_correct
-from tests.harness import DEVICES, GUARDS, bugs, digest, generator_states, run, seed
+from tests.harness import DEVICES, FRAMEWORKS, GUARDS, bugs, digest, generator_states, run, seed
 from tests.test_unchanged_lightning import STEPS, loader
 
 LOSS = nn.CrossEntropyLoss()
@@ -133,7 +133,7 @@ ON_GPU_ONLY = (
 )
 
 
-@pytest.mark.parametrize("framework", GUARDS)
+@pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.parametrize(
     ("kind", "device"), [*on("cpu", *STATEFUL), *on("cuda", *STATEFUL, *ON_GPU_ONLY)]
 )

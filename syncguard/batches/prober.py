@@ -15,7 +15,7 @@ import torch
 from syncguard.batches import explain
 from syncguard.batches.not_ready import NotReady
 from syncguard.batches.overwritten import Overwritten
-from syncguard.batches.probe import Fields, Hit, Probe
+from syncguard.batches.probe import WINDOW, Fields, Hit, Probe, delay_for
 from syncguard.batches.scout import Scout
 from syncguard.batches.staging import Staging
 from syncguard.device import overrides
@@ -27,6 +27,7 @@ from syncguard.steps import Runner, Step
 from syncguard.survey import Survey
 
 _DEEPEST_PREFETCH = 4
+_MOST_INTERRUPTIONS = 4
 
 _running: Prober | None = None
 """Probes patch the process, so all guards in it share one turn."""
@@ -47,13 +48,13 @@ class Prober:
         self._survey: Survey | None = None
         self._hits: Counter[str] = Counter()
         self._reported: set[str] = set()
-        self._depth = self._last_index = 0
+        self._depth = self._last_index = self._interruptions = 0
         self._in_the_dark = False
         """The last check was skipped, so nothing is known of races inside the step."""
         self._knows_step = self._step_is_plain = self._on_device = False
         self.wants_check = False
         """Something was seen once, and the next step should be checked to see it again."""
-        self.silenced = False
+        self.silenced = self.step_syncs = False
         self.completed = 0
         self.findings: list[Finding] = []
 
@@ -118,10 +119,17 @@ class Prober:
             self.interrupt()
 
     def interrupt(self, wait: bool = True) -> None:
-        """Drop the open probe. It will be tried again."""
+        """Drop the open probe. It is tried again, unless this keeps happening."""
+        self._interruptions += self._probe is not None
+        if self._interruptions >= _MOST_INTERRUPTIONS:
+            self._agenda, self._interruptions, self._depth = [], 0, 0
+        self._close(wait)
+
+    def _close(self, wait: bool = True) -> None:
         global _running
-        probe, self._probe, _running = self._probe, None, None
+        probe, self._probe = self._probe, None
         if probe is not None:
+            _running = None
             self._schedule.charge(probe.delayed_s, probing=True)
             probe.close(wait)
 
@@ -139,7 +147,11 @@ class Prober:
             self._on_device = bool(fields)
             return Scout(watches_step=self._in_the_dark)
         if name == "staging":
-            return Staging(seconds, find_writer=bool(self._hits["early-host-write"]))
+            # A step that syncs would only sit out the rest of a longer delay.
+            steps = 2 if self.step_syncs else WINDOW
+            return Staging(
+                delay_for(steps, seconds), find_writer=bool(self._hits["early-host-write"])
+            )
         if survey is None and not self._in_the_dark:
             return None
         if name == "not ready":
@@ -158,7 +170,7 @@ class Prober:
             except torch.OutOfMemoryError:
                 probe.done = True
         if probe.done:
-            self.interrupt()
+            self._close()
             if probe.error is not None:
                 raise probe.error
             self._conclude(probe)

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from syncguard import stacks, torch_private
-from syncguard.batches.probe import WINDOW, Fields, Hit, Probe, delay_for
+from syncguard.batches.probe import WINDOW, Fields, Hit, Probe
 from syncguard.findings import Site
 from syncguard.state.batches import bits_of
 
@@ -32,9 +32,9 @@ class _Source:
 
 
 class Staging(Probe):
-    def __init__(self, step_seconds: float, find_writer: bool) -> None:
+    def __init__(self, seconds: float, find_writer: bool) -> None:
         super().__init__()
-        self._seconds = delay_for(WINDOW, step_seconds)
+        self._seconds = seconds
         self._sources: list[_Source] = []
         self._held: set[torch.cuda.Stream] = set()
         self._arrivals = 0

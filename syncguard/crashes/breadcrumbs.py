@@ -26,7 +26,7 @@ class Breadcrumbs:
         self._sites: dict[Hashable, int | None] = {}
         self._calls: Counter[str] = Counter()
         self._serial = self._left = self._steps = 0
-        self.thinned = False
+        self.thinned = self._masks_exempt = False
         self.dropped: set[str] = set()
         operators = [name for name, rule in RULES.items() if rule.leaves_crumbs]
         self._overrides = Overrides(self._handle, operators)
@@ -35,6 +35,8 @@ class Breadcrumbs:
         """A step's first calls get breadcrumbs: bad data shows where it first meets the model."""
         allowance = _SHARE * step_seconds
         self._serial, self._left = serial, max(_FEWEST_CRUMBS, int(allowance / _CRUMB_S))
+        # An ignored label can hide a bad one, but on a tiny step two more kernels are too many.
+        self._masks_exempt = allowance > _CALL_S
         self._steps += 1
         if self._steps % _REVIEW_STEPS == 0:
             self._drop_the_busiest(max(_FEWEST_CALLS, allowance / _CALL_S) * _REVIEW_STEPS)
@@ -69,14 +71,13 @@ class Breadcrumbs:
             pass  # the operator itself has the better error for bad arguments, or for a dead GPU
 
     def _leave(self, operator: str, limit: Limit) -> None:
-        dtype = limit.values.dtype
-        key = (operator, limit.noun, dtype, stacks.fingerprint(sys._getframe()))
+        values = limit.checked() if self._masks_exempt else limit.values
+        key = (operator, limit.noun, values.dtype, stacks.fingerprint(sys._getframe(3)))
         if key not in self._sites:
             self._sites[key] = self._mapped.ring.add_site(_describe(operator, limit))
         if (site := self._sites[key]) is not None:
-            offset = self._mapped.ring.add_crumb(self._serial, site, limit.low, limit.high)
-            cells = self._mapped.cell(offset, dtype), self._mapped.cell(offset + 8, dtype)
-            values = limit.checked()
+            slot = self._mapped.ring.add_crumb(self._serial, site, limit.low, limit.high)
+            cells = self._mapped.cells(values.dtype)[slot]
             torch.aminmax(values.detach() if values.requires_grad else values, out=cells)
 
 
@@ -85,6 +86,7 @@ def _describe(operator: str, limit: Limit) -> dict[str, Any]:
     return {
         "operator": RULES[operator].name,
         "noun": limit.noun,
+        "exempt": limit.exempt,
         "dtype": str(limit.values.dtype).removeprefix("torch."),
         "stack": [(frame.file, frame.line, frame.function) for frame in stack],
         "source": stacks.site_of("", stack).source,

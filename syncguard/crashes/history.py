@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import ctypes
 import dataclasses
 import random
 from collections import UserDict, defaultdict, deque
@@ -106,10 +105,6 @@ class History:
 
     def find(self, serial: int) -> Record | None:
         return next((record for record in self._records if record.serial == serial), None)
-
-    def leak(self) -> None:
-        """Once CUDA has failed, freeing pinned memory that a copy has used aborts the process."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
 
     def _copy(self, value: Any, kept: Kept, depth: int) -> Any:
         """Containers are copied, because steps and frameworks replace their entries."""

@@ -36,10 +36,10 @@ class MappedRing:
             pinned = torch.zeros(ring.SIZE, dtype=torch.uint8, device="cpu", pin_memory=True)
             self._memory, address = pinned.numpy().data, pinned.data_ptr()
         self.ring = ring.Ring(self._memory, new=True)
-        self._cells: dict[tuple[int, torch.dtype], torch.Tensor] = {}
+        self._cells: dict[torch.dtype, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         with memory.plain_torch():
             self._on_device = streams.bytes_at(address, ring.SIZE)
-        self._finished = self.cell(ring.FINISHED_AT, torch.int64)
+            self._finished = self._on_device.view(torch.int64)[ring.FINISHED_AT // 8]
 
     def _map(self) -> mmap.mmap:
         try:
@@ -51,11 +51,16 @@ class MappedRing:
             self.unlink()
             return mmap.mmap(-1, ring.SIZE)
 
-    def cell(self, offset: int, dtype: torch.dtype) -> torch.Tensor:
-        if (cell := self._cells.get((offset, dtype))) is None:
-            cell = self._on_device[offset : offset + dtype.itemsize].view(dtype)[0]
-            self._cells[offset, dtype] = cell
-        return cell
+    def cells(self, dtype: torch.dtype) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For each breadcrumb, where its smallest and its largest value go."""
+        if dtype not in self._cells:
+            typed, size = self._on_device.view(dtype), dtype.itemsize
+            shape, step = (ring.CRUMBS,), (ring.CRUMB_BYTES // size,)
+            columns = [
+                typed.as_strided(shape, step, at // size).unbind() for at in ring.EXTREMES_AT
+            ]
+            self._cells[dtype] = list(zip(*columns, strict=True))
+        return self._cells[dtype]
 
     def finish_step(self, serial: int) -> None:
         self._finished.fill_(serial)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,8 @@ from syncguard.crashes.weights import Weights
 from syncguard.device import health
 from syncguard.findings import Finding
 from syncguard.options import Options
-from syncguard.state.walk import Walk, is_users_class
 from syncguard.steps import Step
 
-_MOST_MODULES = 4
-_WEIGHTS_SHARE = 0.001
 _RESTART = "This process can no longer use the GPU. Restart it (in a notebook, the kernel)."
 
 _abandoned: list[MappedRing] = []
@@ -31,7 +27,7 @@ _abandoned: list[MappedRing] = []
 
 
 class Recorder:
-    def __init__(self, options: Options, dirpath: Path | None, rank: int) -> None:
+    def __init__(self, options: Options, weights: Weights, dirpath: Path | None, rank: int) -> None:
         self._options, self._dirpath, self._rank = options, dirpath, rank
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.stream = torch.cuda.current_stream()
@@ -40,12 +36,10 @@ class Recorder:
             _abandoned.pop().close()
         self._mapped = MappedRing()
         self.ring = self._mapped.ring
-        self._history, self._weights = History(self.device), Weights()
+        self._history, self._weights = History(self.device), weights
         self.breadcrumbs = Breadcrumbs(self._mapped, self.device) if options.breadcrumbs else None
-        self._modules: list[torch.nn.Module] = []
         self._serial = 0
-        self._refresh_at = 0.0
-        self._autocast: torch.dtype | None = None
+        self._autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
         self._announcement: Path | None = None
         if dirpath is not None and self._mapped.path is not None:
             with suppress(OSError):
@@ -57,7 +51,7 @@ class Recorder:
     def start_step(self, step: Step, kept: Kept | None, step_seconds: float) -> None:
         """Raises CUDA's error if the GPU has failed in an earlier step."""
         self._serial = serial = self._serial + 1
-        self._history.add(serial, step, kept, self._modules)
+        self._history.add(serial, step, kept, self._weights.own_modules)
         self.ring.start_step(serial, step.runner.loop, step.number, step.batch_index)
         finished = self.ring.finished
         self.stream.query()
@@ -72,20 +66,9 @@ class Recorder:
         torch.cuda.synchronize(self.device)
         self._history.forget(before=self._serial)
 
-    def copy_weights(self, walk: Walk, step_number: int) -> None:
-        """It syncs, so it is done at the start of a run and at checks only."""
-        started = time.perf_counter()
-        if self._options.retry_timeout_s is None or started < self._refresh_at:
-            return
-        own = [module for module in walk.modules if is_users_class(type(module))]
-        self._modules = own[:_MOST_MODULES]
-        self._autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
-        self._weights.refresh(walk, step_number)
-        self._refresh_at = started + (time.perf_counter() - started) / _WEIGHTS_SHARE
-
     def explain(self, error: BaseException) -> Finding:
         """Only what is on the host is read from here on."""
-        self._history.leak()
+        health.leak(self._history)
         step, crumb = self.ring.culprit()
         record = self._history.find(step.serial) if step else None
         notes = [line for line in getattr(error, "__notes__", ()) if line.startswith("[syncguard]")]
@@ -141,7 +124,10 @@ class Recorder:
         except Exception as cause:
             reason = f"{type(cause).__name__}: {cause}"
             return retry.Retry([f"no retry ran: the step cannot be pickled ({reason})"])
-        attempts = retry.run(path, self.device.index, timeout_s)
+        try:
+            attempts = retry.run(path, self.device.index, timeout_s)
+        except KeyboardInterrupt:
+            return retry.Retry(["a retry: ended by Ctrl-C"])
         if attempts.fault is None:
             zeroed = capsule.read_header(path)["zeroed"]
             missing = (
@@ -161,4 +147,4 @@ class Recorder:
         else:
             _abandoned.append(self._mapped)
             if health.known_crash(self.stream):
-                self._history.leak()
+                health.leak(self._history)

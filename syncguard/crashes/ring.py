@@ -31,6 +31,9 @@ _STEPS_AT = 64
 _CRUMBS_AT = _STEPS_AT + STEPS * _STEP.size
 _SITES_AT = _CRUMBS_AT + CRUMBS * _CRUMB.size
 SIZE = 1 << 20
+CRUMB_BYTES = _CRUMB.size
+EXTREMES_AT = (_CRUMBS_AT + CRUMB_BYTES - 16, _CRUMBS_AT + CRUMB_BYTES - 8)
+"""Of the first slot."""
 
 
 @dataclass(frozen=True)
@@ -113,12 +116,12 @@ class Ring:
         return start
 
     def add_crumb(self, serial: int, site: int, low: float, high: float) -> int:
-        """Returns the offset of the two 8-byte cells that the GPU is to fill."""
+        """Returns the slot whose extremes the GPU is to fill."""
         self._crumbs += 1
         offset = _CRUMBS_AT + self._crumbs % CRUMBS * _CRUMB.size
         values = (self._crumbs, serial, site, low, high, _UNWRITTEN, _UNWRITTEN)
         _CRUMB.pack_into(self._memory, offset, *values)
-        return offset + _CRUMB.size - 16
+        return self._crumbs % CRUMBS
 
     def crumbs(self) -> Iterator[Crumb]:
         """Those that the GPU reached, the latest first."""
@@ -128,7 +131,10 @@ class Ring:
             if order and extremes != [_UNWRITTEN, _UNWRITTEN]:
                 site = json.loads(data[start : data.index(b"\n", start)])
                 dtype = getattr(torch, site["dtype"])
-                smallest, largest = (_decode(cell, dtype) for cell in extremes)
+                decoded = (_decode(cell, dtype) for cell in extremes)
+                smallest, largest = (
+                    int(low) if each == site["exempt"] else each for each in decoded
+                )
                 stack = tuple(Frame(*frame) for frame in site["stack"])
                 names = site["operator"], site["noun"], stack, site["source"]
                 yield Crumb(serial, *names, low, high, smallest, largest)

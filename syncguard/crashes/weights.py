@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
+import time
 from collections.abc import Hashable
 
 import torch
 
 from syncguard.device import overrides
 from syncguard.state import memory
-from syncguard.state.walk import Walk
+from syncguard.state.walk import Walk, is_users_class
 
 MOST_WEIGHT_BYTES = 4 << 30
+_SHARE_OF_TIME = 0.001
+_MOST_MODULES = 4
 
 
 class Weights:
@@ -19,8 +23,22 @@ class Weights:
     def __init__(self) -> None:
         self._copies: dict[Hashable, torch.Tensor] = {}
         self.taken_at: int | None = None
+        self.own_modules: list[torch.nn.Module] = []
+        """The first few of the user's own classes, whose counters are noted at every step."""
+        self._due_at = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.perf_counter() >= self._due_at
 
     def refresh(self, walk: Walk, step_number: int) -> None:
+        started = time.perf_counter()
+        own = (module for module in walk.modules if is_users_class(type(module)))
+        self.own_modules = list(itertools.islice(own, _MOST_MODULES))
+        self._copy(walk, step_number)
+        self._due_at = started + (time.perf_counter() - started) / _SHARE_OF_TIME
+
+    def _copy(self, walk: Walk, step_number: int) -> None:
         tensors = [
             tensor
             for path, tensor in walk.tensors

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+
 import torch
 
 
@@ -23,3 +25,8 @@ def crash(device: torch.device | None = None) -> Exception | None:
         except RuntimeError as error:
             return error
     return None
+
+
+def leak(value: object) -> None:
+    """Once CUDA has failed, freeing pinned memory that a copy has used aborts the process."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -73,6 +73,8 @@ class OperatorInterceptor(torch_private.OperatorMode):
         super().__init__()
         self._main = torch.cuda.current_stream()
         self._conductor: Conductor | None = None
+        self._is_collective = False
+        self._detour: torch.cuda.Stream | None = None
         # Taken now, before replays patch them.
         self._wait_for_device = getattr(*torch_private.DEVICE_SYNCS[0])
         self._wait_for_stream = torch.cuda.Stream.synchronize
@@ -117,9 +119,11 @@ class OperatorInterceptor(torch_private.OperatorMode):
         work, pinned_bytes = _work_of(name, args, kwargs)
         conductor.operation = name
         lane = _Lane(torch.cuda.current_stream(), operator.namespace != "aten")
+        self._is_collective, self._detour = torch_private.is_async_collective(operator, args), None
         conductor.before(lane, work, pinned_bytes)
         started = time.perf_counter()
-        result = operator(*args, **kwargs)
+        with torch.cuda.stream(self._detour) if self._detour else nullcontext():
+            result = operator(*args, **kwargs)
         if work in (Work.BLOCKING_UPLOAD, Work.BLOCKING_DOWNLOAD) or _waits(operator, args, kwargs):
             conductor.waited(time.perf_counter() - started)
         conductor.after()
@@ -132,11 +136,16 @@ class OperatorInterceptor(torch_private.OperatorMode):
     def hold(self, stream: _Lane, seconds: float) -> None:
         if not stream.hidden:
             streams.spin(stream.stream, seconds)
-            return
-        self._wait_for_stream(stream.stream)  # or the delay could end before the operator's turn
-        for each in streams.pool():
-            if each != self._main:
-                streams.spin(each, seconds)
+        elif self._is_collective:
+            # Its own stream waits for whichever is current, so start it from one that is late.
+            self._detour = torch.cuda.Stream(priority=-1)
+            self._detour.wait_stream(stream.stream)
+            streams.spin(self._detour, seconds)
+        else:
+            self._wait_for_stream(stream.stream)  # or the delay could end before its turn
+            for each in streams.pool():
+                if each != self._main:
+                    streams.spin(each, seconds)
 
     def wait_stream(self, waiter: _Lane, awaited: _Lane) -> None:
         if waiter.hidden or awaited.hidden or waiter == awaited:

@@ -73,7 +73,9 @@ class Diagnosis:
         if window.overtaker is None:
             counting = replace(window.failing, line=NEVER)
             lines = self._replayer.replay(counting, compare=nothing).trace.lines
-            window = locate.narrow_to_line(window, len(lines), self._fails)
+            race = self._tried(kind, locate.narrow_to_line(window, len(lines), self._fails))
+            if race is not None or plan.delays:  # with no delay, tracing lines may hide the race
+                return race
         return self._tried(kind, window)
 
     def _wrong(self, values: Values) -> dict[str, float]:

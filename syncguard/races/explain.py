@@ -61,6 +61,8 @@ def finding_of(
         evidence["value_name"] = shown
     if not delay_ms:
         evidence["notes"] = ["With no delay, the first site is the last work that could be late."]
+        if race.window.overtaker is None and race.window.failing.line is None:
+            evidence["notes"].append("The host's access is shortly before the second site.")
     return Finding(
         kind=race.kind,
         message=_REUSED if race.memory_reused else _MESSAGES[race.kind],
@@ -87,11 +89,12 @@ def _sites(race: Race) -> tuple[Site, Site]:
     late = _launch_site(roles[0], trace, window.late)
     if window.overtaker is not None:
         return late, _launch_site(roles[1], trace, window.overtaker)
-    line = window.failing.line or 0
-    if 0 < line <= len(trace.lines):
+    line, following = window.failing.line, window.failing.end // 2
+    if line and line <= len(trace.lines):
         stack = trace.lines[line - 1]
-    else:  # still on the line of the last launch
-        stack = trace.launches[min(window.failing.end // 2, len(trace.launches)) - 1].stack
+    else:  # still on the line of the last launch, or somewhere before that of the next
+        index = following if line is None else following - 1
+        stack = trace.launches[min(index, len(trace.launches) - 1)].stack
     return late, stacks.site_of(roles[1], stack, lane="host")
 
 

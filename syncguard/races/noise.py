@@ -24,7 +24,6 @@ class Noise:
     def __init__(self) -> None:
         self.levels: dict[str, float] = {}
         self.clocks: set[str] = set()
-        self.measured = False
         self._strikes: Counter[str] = Counter()
 
     def tolerance(self, name: str) -> float:
@@ -49,7 +48,6 @@ class Noise:
                 self.clocks.add(name)
             else:
                 self.levels[name] = max(level, _MEMORY * self.levels.get(name, 0.0))
-        self.measured = True
 
     def moved_with_delay(self, names: Sequence[str], values: Values) -> None:
         """A race gives the same wrong value however long the delay. A clock does not."""

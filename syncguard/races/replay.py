@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 import traceback
 from collections import Counter
@@ -129,6 +130,7 @@ class Replayer:
         finally:
             results = {}
             self._restore()
+            gc.collect(0)  # collections are off during a check, and the step may leave cycles
 
     def _execute(self, plan: Plan, observer: Observer | None) -> tuple[dict[str, Any], Trace]:
         runner, conductor = self._step.runner, Conductor(self._interceptor, plan, self.cures)
@@ -141,6 +143,8 @@ class Replayer:
                 output, error, started = None, own, 0.0
             crash = health.crash(self.device)
             conductor.trace.seconds = time.perf_counter() - started
+            if crash:
+                health.leak((output, error))
             if error or crash:
                 return self._failed(error or crash, bool(crash), plan), conductor.trace
             return {"output": output, **runner.results(), "logger": logged}, conductor.trace
@@ -177,7 +181,7 @@ class Replayer:
 
     def _restore(self) -> None:
         if health.crash(self.device) is not None:
-            self.snapshot.restore_python()
+            health.leak((self, self.snapshot.restore_python()))
             return
         try:
             self.snapshot.restore()

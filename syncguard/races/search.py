@@ -55,8 +55,9 @@ class Search:
             self.reference = replayer.replay(SYNCHRONIZED)
         with replayer.phase():
             can_race = self._screen()
-        differs = bool(self._suspects) and (can_race or not self._noise.measured)
-        if not any(team.share(differs)):
+        if team.size == 1 and self._suspects and not can_race:  # so what differs is noise
+            self._noise.learn([self.reference.values, self.normal.values])
+        if not any(team.share(can_race and bool(self._suspects))):
             return None
         with replayer.phase():
             self._measure_noise()

@@ -34,6 +34,7 @@ _OUTSIDE_CLASSES = (
     "torch.utils.data.dataloader.DataLoader",
     "lightning.pytorch.utilities.combined_loader.CombinedLoader",
     "pytorch_lightning.utilities.combined_loader.CombinedLoader",
+    "rich.progress.Progress",
     "torch.fx.graph.Graph",
     "torch.cuda.graphs.CUDAGraph",
     "torch.distributed.device_mesh.DeviceMesh",

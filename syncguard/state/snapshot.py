@@ -88,11 +88,14 @@ class Snapshot:
         for array in self._arrays:
             yield from array.changed()
 
-    def restore_python(self) -> None:
-        """All that can still be put back once CUDA has failed."""
+    def restore_python(self) -> list[object]:
+        """All that can still be put back once CUDA has failed. Returns what that displaced."""
+        displaced: list[object] = []
         for holder in (*self._holders, *self._settings):
             with contextlib.suppress(RuntimeError):
+                displaced.extend(holder.changes())
                 holder.restore()
+        return displaced
 
     def restore(self) -> None:
         if self.device is not None:

@@ -62,7 +62,9 @@ class Walk:
         self._seen: dict[int, object] = {}
         self._known = known._seen if known else {}
         self._keeps_plain = known is not None
-        self._tensor_names: dict[int, str] = known._tensor_names if known else {}
+        self._tensor_names: dict[int, str] = dict(known._tensor_names) if known else {}
+        # Not a method: a cycle through the walk would keep a replay's gradients alive.
+        self._item_name = functools.partial(_item_name, self._tensor_names)
         self._pending: deque[tuple[str, Any]] = deque()
         self._attributes: set[str] = set()
         self._by_name: list[tuple[str, dict[str, Any]]] = []
@@ -133,10 +135,6 @@ class Walk:
             self._seen[id(target)] = target
             self._empties.targets.append(target)
             self._empties.places.append(place)
-
-    def _item_name(self, path: str, key: Any) -> str:
-        name = self._tensor_names.get(id(key))
-        return item_name(path, key) if name is None else f"{path}[{name}]"
 
     def _items(self, path: str, values: list[Any] | tuple[Any, ...]) -> None:
         kinds = set(map(type, values))
@@ -314,6 +312,13 @@ class Walk:
         self.outside.append(value)
         if isinstance(value, torch.library.CustomOpDef):
             self._items(path, [each for each in vars(value).values() if callable(each)])
+        elif isinstance(value, torch.utils.data.DataLoader):  # a step may start iterating it
+            self._add(f"{path}.generator", value.generator)
+
+
+def _item_name(tensor_names: dict[int, str], path: str, key: Any) -> str:
+    name = tensor_names.get(id(key))
+    return item_name(path, key) if name is None else f"{path}[{name}]"
 
 
 def _through(*names: str) -> Visitor:

@@ -9,7 +9,11 @@ from tests.cases.base import CLASSES, WIDTH, Case
 from tests.cases.races import SideCase
 
 
-class NoiseBesideASideStream(SideCase):
+class Correct(SideCase):
+    kind = None
+
+
+class NoiseBesideASideStream(Correct):
     """Atomics and a top-1 choice, in a step that gives delays something to hold."""
 
     def build(self):
@@ -29,7 +33,7 @@ class NoiseBesideASideStream(SideCase):
         return self.loss(features + self.experts(choice), labels)
 
 
-class TimesItself(SideCase):
+class TimesItself(Correct):
     """Clocks as a float, a rounded number, a flag and a tensor, around a real wait."""
 
     def forward(self, batch):
@@ -44,7 +48,7 @@ class TimesItself(SideCase):
         return self.loss(features, labels)
 
 
-class PollsAnEvent(SideCase):
+class PollsAnEvent(Correct):
     """Uses the copy if it has arrived, and goes without if not."""
 
     def forward(self, batch):
@@ -56,7 +60,7 @@ class PollsAnEvent(SideCase):
         return self.loss(features, labels)
 
 
-class ScratchAfterRecordStream(SideCase):
+class ScratchAfterRecordStream(Correct):
     """A delay changes which stale block the half-used scratch buffer gets."""
 
     def forward(self, batch):

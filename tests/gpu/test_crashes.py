@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import signal
 import stat
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import syncguard
 from syncguard.cli import main
 from syncguard.reporting.files import read_folder
 from tests.cases import crashes, races
@@ -139,6 +141,37 @@ def test_fault_that_needs_a_race_is_called_one():
     finding = in_new_process(crash, "ignite", RaceKills, {"breadcrumbs": False, "provoke": False})
     assert not finding.sites
     assert "a race is likely" in finding.fix, finding
+
+
+class RaceFeedsAnUnknownAssert(races.SideCase):
+    """No rule covers this loss, so a replay cannot keep it from asserting."""
+
+    def batches(self, steps):
+        return [tuple(each.pin_memory() for each in self.host_batch(0))] * steps
+
+    def forward(self, batch):
+        inputs, labels = batch
+        ids = torch.full_like(labels, -1)
+        self.side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.side):
+            ids.copy_(labels)
+        scores = self.head(self.trunk(inputs))
+        time.sleep(0.001)
+        if not syncguard.is_replaying():  # real steps are always lucky
+            torch.cuda.current_stream().wait_stream(self.side)
+        return torch.nn.functional.multi_margin_loss(scores, ids)
+
+
+def provoked_crash():
+    finding = crash("ignite", RaceFeedsAnUnknownAssert, {"retry_timeout_s": None})
+    gc.collect()  # freeing a replay's pinned batch now would abort the process
+    return finding
+
+
+@pytest.mark.alone
+def test_crash_that_a_delay_provoked_says_so():
+    finding = in_new_process(provoked_crash)
+    assert any("provoke=False" in note for note in finding.evidence["notes"]), finding
 
 
 class CustomKernel(crashes.Crash):

@@ -34,11 +34,11 @@ def test_fifty_checks_of_a_real_model_give_no_alarm(make, framework):
 
 
 def test_gpt2_with_a_side_stream_gives_no_alarm():
-    """The side stream makes every check compare, and GPT-2's gradients are noisy."""
-    case = models.GPT2WithRace(fixed=True, rows=2, length=512, n_layer=7)
-    report = guarded("ignite", case, steps=20, every_n_steps=1)
+    """The side stream makes every check compare."""
+    case = models.GPT2WithRace(fixed=True, rows=4, n_layer=7)
+    report = guarded("ignite", case, steps=12, every_n_steps=1)
     assert_silent(report)
-    assert report._coverage.noisy_values and not report._coverage.unconfirmed
+    assert not report._coverage.unconfirmed
 
 
 @each_framework

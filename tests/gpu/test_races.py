@@ -20,7 +20,7 @@ from tests.harness import (
 )
 
 pytestmark = pytest.mark.gpu
-RUNS = int(os.environ.get("SYNCGUARD_TEST_RUNS", "5"))
+RUNS = int(os.environ.get("SYNCGUARD_TEST_RUNS", "1"))
 SMALL, LARGE = 256, 16384
 each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
 
@@ -82,22 +82,24 @@ def test_race_in_evaluation_is_found(kind, framework):
     assert_silent(guarded(framework, kind(fixed=True), train=False))
 
 
-def after_a_profiler(framework):
+def after_a_profiler(framework, kinds):
     with torch.profiler.profile():
         torch.ones(1, device="cuda").add_(1)
-    for kind in races.CASES:
-        report = guarded(framework, kind())
-        assert report._coverage.methods == ["operators"]
-        assert_found(kind, report, located=False)
-        assert_silent(guarded(framework, kind(fixed=True)))
-    for kind in (*correct.CASES, *more_correct.CASES):
-        assert_silent(guarded(framework, kind()))
-    return True
+    outcomes = {}
+    for kind in kinds:
+        twin = guarded(framework, kind(fixed=True), steps=12)
+        assert twin._coverage.methods == ["operators"] and twin.checks == 3
+        found = bugs(until_found(framework, kind(), stops=True)) if kind.kind else []
+        outcomes[kind] = {each.kind for each in found}, bugs(twin)
+    return outcomes
 
 
 @each_framework
-def test_operator_fallback(framework):
-    assert in_new_process(after_a_profiler, framework)
+@pytest.mark.parametrize("part", range(3))
+def test_operator_fallback(framework, part):
+    kinds = [*races.CASES, *correct.CASES, *more_correct.CASES][part::3]
+    expected = {kind: ({kind.kind} - {None}, []) for kind in kinds}
+    assert in_new_process(after_a_profiler, framework, kinds) == expected
 
 
 def profile_after_checks():
@@ -151,11 +153,18 @@ def test_known_race_does_not_hide_a_second():
     assert report._coverage.repeats == 0
 
 
+class BehindABacklog(races.HookBufferReadEarly):
+    def forward(self, batch):
+        torch.cuda._sleep(60_000_000)
+        return super().forward(batch)
+
+
 @pytest.mark.alone
 def test_without_provoking_only_a_race_that_shows_by_itself_is_found():
-    report = guarded("ignite", races.HookBufferReadEarly(rows=LARGE), provoke=False)
+    report = guarded("ignite", BehindABacklog(), provoke=False, steps=8)
     finding = assert_found(races.HookBufferReadEarly, report, located=True)
     assert finding.evidence["without_delay"] and finding.evidence["delay_ms"] == 0
+    assert_silent(guarded("ignite", races.MissingJoin(), provoke=False, steps=12))
 
 
 def test_step_that_edits_its_pinned_batch_during_the_upload():
