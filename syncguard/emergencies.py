@@ -58,12 +58,17 @@ class Emergencies:
                     remains.remove()
 
     def start_recording(self, runner: Runner) -> None:
-        if self.recorder is None and torch.cuda.is_initialized():
+        if self.recorder is not None or not torch.cuda.is_initialized():
+            return
+        walk = walk_from(runner.roots()) if self._weights.is_due else None
+        devices = (tensor.device for _, tensor in (walk.tensors if walk else ()) if tensor.is_cuda)
+        self._weights.device = next(devices, self._weights.device)
+        with torch.cuda.device(self._weights.device):  # it need not be the current one
             self.recorder = Recorder(self._options, self._weights, self._dirpath, self._rank)
-            if self._watchdog is not None:
-                self._watchdog.stream = self.recorder.stream
-            if self.wants_weights:
-                self._weights.refresh(walk_from(runner.roots()), runner.steps_so_far())
+        if self._watchdog is not None:
+            self._watchdog.stream = self.recorder.stream
+        if walk is not None and self.wants_weights:
+            self._weights.refresh(walk, runner.steps_so_far())
 
     @property
     def wants_weights(self) -> bool:

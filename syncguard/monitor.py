@@ -125,7 +125,7 @@ class Monitor:
             if self.options.on_finding == "raise":
                 self.verdicts.act(step, bugs)
 
-    def _close(self, names: list[str], idle: bool, quiet: bool = False) -> None:
+    def _close(self, names: list[str], idle: bool) -> None:
         for name in names:
             self._active.pop(name, None)
         self._last_loop = None
@@ -137,15 +137,14 @@ class Monitor:
         self._tick()
         report = self.verdicts.report
         news = (report.checks, len(report.findings), dict(report.skipped))
-        quiet |= self.verdicts.silent
-        quiet |= news == self._summarised  # an evaluator ends after every epoch
+        quiet = self.verdicts.silent or news == self._summarised  # evaluators end every epoch
         self.verdicts.reporter.close(emergencies.step.axis if emergencies.step else 0, quiet)
-        self._summarised = self._summarised if quiet else news
+        self._summarised = news
 
     def pause(self, runner: Runner) -> None:
         """Undo every patch after an error that the loop may carry on from."""
         if not is_replaying():
-            self._close([runner.name], idle=False, quiet=True)
+            self._close([runner.name], idle=False)
 
     def expect_step(self, expected: bool = True) -> None:
         """Whether time that passes from now on without a step is a hang."""
@@ -322,7 +321,11 @@ class Monitor:
 
     def _contained(self, action: Callable[..., Any], *args: Any) -> Any:
         """The guard's own failure makes it stand down. The job's failures pass through."""
+        recorder = self._emergencies and self._emergencies.recorder
         try:
+            if recorder and recorder.device.index != torch.cuda.current_device():
+                with torch.cuda.device(recorder.device):
+                    return action(*args)
             return action(*args)
         except UsersError as carrier:
             users = carrier.error

@@ -128,7 +128,7 @@ class Probe:
 
     def _note_stream(self) -> None:
         stream = torch.cuda.current_stream()
-        if not self.on_step_thread() and stream != self.main:
+        if not self.on_step_thread() and stream != self.main and stream.device == self.main.device:
             if stream not in self.loader_streams:
                 self.loader_streams[stream] = stacks.site_of("filled", stacks.capture())
             self.on_loader_stream(stream)
@@ -146,7 +146,7 @@ class Probe:
             self._safely(self.before_upload)
         result = kernel(target, self._shielded(source) if direct else source, *args[2:])
         if direct:
-            self._safely(self.after_upload, source, torch.cuda.current_stream())
+            self._safely(self.after_upload, source, torch.cuda.current_stream(target.device))
         else:
             self._safely(self._note_stream)  # a blocking upload has outlasted the delay
         return result

@@ -22,6 +22,7 @@ class Weights:
 
     def __init__(self) -> None:
         self._copies: dict[Hashable, torch.Tensor] = {}
+        self.device: torch.device | None = None
         self.taken_at: int | None = None
         self.own_modules: list[torch.nn.Module] = []
         """The first few of the user's own classes, whose counters are noted at every step."""
