@@ -134,8 +134,6 @@ class _Attachment:
         handlers = [
             (Events.STARTED, self._begin),
             (Events.EPOCH_STARTED, self._new_epoch),
-            (Events.GET_BATCH_STARTED, self._fetching),
-            (Events.GET_BATCH_COMPLETED | Events.EPOCH_COMPLETED, self._fetched),
             (Events.COMPLETED | Events.TERMINATE | Events.INTERRUPT, self._end),
             *([] if event is None else [(event, self._make_due)]),
         ]
@@ -154,12 +152,6 @@ class _Attachment:
         state, is_first = self._engine.state, self._batch_index < 0
         done = state.iteration % state.epoch_length if is_first and state.epoch_length else 0
         self._batch_index = done - 1
-
-    def _fetching(self) -> None:
-        self.monitor.expect_step()
-
-    def _fetched(self) -> None:
-        self.monitor.expect_step(False)
 
     def _end(self) -> None:
         self._batch_index = -1

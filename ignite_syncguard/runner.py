@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ignite.engine import Engine, EventEnum
+from ignite.engine import Engine, EventEnum, Events
 
 from ignite_syncguard import private
 from syncguard import Finding
@@ -44,6 +44,9 @@ class EngineRunner(Runner):
 
     def loader(self) -> object:
         return private.loader_iterator(self._engine)
+
+    def is_fetching(self, files: list[str]) -> bool:
+        return self._engine.last_event_name == Events.GET_BATCH_STARTED
 
     def stop(self) -> bool:
         self._engine.terminate()

@@ -10,6 +10,7 @@ from typing import Any
 from syncguard.patching import patched
 
 TEARDOWN = "_teardown"
+FETCHING_FILE = "loops/fetchers.py"
 
 
 def package_of(trainer: Any) -> Any:

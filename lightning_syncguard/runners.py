@@ -79,6 +79,9 @@ class TrainerRunner(Runner):
     def loader(self) -> object:
         return private.loader_iterator(self._trainer)
 
+    def is_fetching(self, files: list[str]) -> bool:
+        return any(file.endswith(private.FETCHING_FILE) for file in files)
+
     def hands_over_device_memory(self) -> bool:
         defaults = private.package_of(self._trainer).core.hooks.DataHooks
         owners = filter(None, (self._trainer.lightning_module, self._trainer.datamodule))

@@ -80,7 +80,6 @@ class Seams:
         if runner.has_batches:
             return self._monitor.run(step, batch)
         fetches = _Fetches(batch, self._monitor, step)
-        self._monitor.expect_step()
         output = step.run(fetches)
         fetches.finish()
         return output
@@ -101,7 +100,6 @@ class _Fetches:
 
     def __next__(self) -> tuple[Any, int, int]:
         self.finish()
-        self._monitor.expect_step()
         batch, batch_index, loader_index = next(self._iterator)
         self._step = replace(self._step, batch_index=batch_index)
         self._in_use.append(self._monitor.enter(self._step, batch))

@@ -38,10 +38,13 @@ class Emergencies:
         self._options, self._verdicts, self._weights = options, verdicts, weights
         self._dirpath, self._rank = dirpath, rank
         self.recorder: Recorder | None = None
+        self.runners: dict[str, Runner] = {}
         self.step: Step | None = None
         """The latest."""
         timeout_s = options.hang_timeout_s
-        self._watchdog = None if timeout_s is None else Watchdog(timeout_s, self._hung)
+        self._watchdog = (
+            None if timeout_s is None else Watchdog(timeout_s, self._hung, self._fetching)
+        )
         self._report_earlier_deaths()
 
     def _report_earlier_deaths(self) -> None:
@@ -76,13 +79,16 @@ class Emergencies:
         retries = self.recorder is not None and self._options.retry_timeout_s is not None
         return retries and self._weights.is_due
 
-    def expect_progress(self, expected: bool = True) -> None:
+    def note_progress(self, in_step: bool) -> None:
         if self._watchdog is not None:
-            self._watchdog.since = time.perf_counter() if expected else None
+            self._watchdog.progress = (time.perf_counter(), in_step)
+
+    def _fetching(self, files: list[str]) -> bool:
+        return any(runner.is_fetching(files) for runner in list(self.runners.values()))
 
     def on_replay(self, plan: Plan | None) -> None:
         """Written down first, in case the replay ends the process."""
-        self.expect_progress()
+        self.note_progress(in_step=True)
         if self.recorder is not None:
             self.recorder.ring.provoking = plan is not None and bool(plan.delays)
 
@@ -97,7 +103,7 @@ class Emergencies:
     def explain(self, error: BaseException) -> None:
         """If the GPU has failed, say why, on every output and as a note on the error."""
         global _explained
-        self.expect_progress(False)
+        self.note_progress(in_step=False)
         if _explained or self.recorder is None or not self.gpu_has_failed():
             return
         _explained = True
@@ -115,5 +121,5 @@ class Emergencies:
             crumbs = self.recorder.breadcrumbs
             if crumbs is not None and crumbs.dropped:
                 names = ", ".join(sorted(crumbs.dropped))
-                self._verdicts.note_limit(f"no breadcrumbs for {names}: called too often")
+                self._verdicts.note_limit(f"breadcrumbs for {names}, which cost too much of a step")
             self.recorder.close(idle)

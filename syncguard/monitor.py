@@ -80,6 +80,7 @@ class Monitor:
         if self._emergencies is None:
             place = (self._dirpath, loop.team.rank)
             self._emergencies = Emergencies(self.options, self.verdicts, self.weights, *place)
+            self._emergencies.runners = self._active
         started = time.perf_counter()
         self._emergencies.start_recording(runner)
         loop.schedule.charge(time.perf_counter() - started)
@@ -146,11 +147,6 @@ class Monitor:
         if not is_replaying():
             self._close([runner.name], idle=False)
 
-    def expect_step(self, expected: bool = True) -> None:
-        """Whether time that passes from now on without a step is a hang."""
-        if self._emergencies is not None:
-            self._emergencies.expect_progress(expected)
-
     def keep(self, runner: Runner, batch: Any) -> None:
         """The loader's batch, before the framework moves it to the device."""
         if self.enabled and runner.name in self._active and not is_replaying():
@@ -211,7 +207,7 @@ class Monitor:
         emergencies = self._emergencies
         assert emergencies is not None
         emergencies.step = step
-        emergencies.expect_progress()
+        emergencies.note_progress(in_step=True)
         self._coverage.steps += 1
         loop.arrived(follows_on=self._last_loop is loop)
         self._last_loop = loop
@@ -240,7 +236,7 @@ class Monitor:
         if loop.prober.is_active:
             loop.prober.leave(batch)
             self._publish_probes(loop, step)
-        self._emergencies.expect_progress(False)
+        self._emergencies.note_progress(in_step=False)
 
     def _publish_probes(self, loop: Loop, step: Step) -> None:
         self._coverage.probes = sum(each.prober.completed for each in self.loops.values())

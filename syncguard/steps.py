@@ -63,6 +63,10 @@ class Runner:
         """The iterator that the batches come from, if it is known."""
         return None
 
+    def is_fetching(self, files: list[str]) -> bool:
+        """Asked from another thread, with the files on the loop's stack."""
+        return False
+
     def hands_over_device_memory(self) -> bool:
         """False if the framework itself makes the device tensors of a batch."""
         return True

@@ -11,9 +11,32 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [ROOT, os.environ.get("P
 import pytest
 import torch
 
+SLOW = (
+    "crashes",
+    "examples",
+    "notebook",
+    "packaging",
+    "models",
+    "distributed",
+    "fallback",
+    "Process",
+)
 
+
+def slow_ones_early(items):
+    """Spread over the first part of the run, so that no worker is left with one at the end."""
+    slow = [item for item in items if any(word in item.nodeid for word in SLOW)]
+    quick = [item for item in items if not any(word in item.nodeid for word in SLOW)]
+    places = {item: 0.6 * index / len(slow) for index, item in enumerate(slow)}
+    places |= {item: index / len(quick) for index, item in enumerate(quick)}
+    return sorted(items, key=places.get)
+
+
+@pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
+    if torch.cuda.is_available():
+        items[:] = slow_ones_early(items)
+    else:
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and there is none"))

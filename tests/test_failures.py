@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+from ignite.engine import Engine, Events
 
 import syncguard
 from syncguard.races import replay
@@ -14,6 +15,7 @@ from tests.cases.base import Case
 from tests.cases.loaders import ThreadReusesHostBuffer
 from tests.harness import (
     DEVICES,
+    FRAMEWORKS,
     GUARDS,
     assert_silent,
     bugs,
@@ -189,6 +191,29 @@ def test_stalled_step_gives_one_hang_and_the_run_finishes(framework):
     assert (finding.kind, finding.batch_index, case.calls) == ("hang", 2, 5)
     assert finding.sites[0].function == "stall"
     assert any("in stall" in stack for stack in finding.evidence["threads"].values())
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_stalled_loader_is_a_hang(framework):
+    guard, case = GUARDS[framework](every_n_steps=100, hang_timeout_s=1.5), Eventful("cpu", int)
+
+    def stalling():
+        yield from case.batches(2)
+        while not guard.report.findings:
+            time.sleep(0.05)
+        yield from case.batches(2)
+
+    run(framework, case, guard, loader=stalling())
+    (finding,) = guard.report.findings
+    assert (finding.kind, finding.sites[0].function, case.calls) == ("hang", "stalling", 4)
+
+
+def test_slow_handler_between_steps_is_no_hang():
+    engine = Engine(lambda engine, batch: batch)
+    engine.on(Events.EPOCH_COMPLETED(once=1))(lambda: time.sleep(2.5))
+    guard = GUARDS["ignite"](every_n_steps=100, hang_timeout_s=1).attach(engine)
+    engine.run(range(2), max_epochs=2)
+    assert not guard.report.findings
 
 
 @each_guard

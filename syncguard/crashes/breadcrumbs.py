@@ -18,10 +18,12 @@ _CRUMB_S, _CALL_S = 60e-6, 12e-6  # roughly what a breadcrumb costs, and a call 
 _SHARE = 0.003
 _FEWEST_CRUMBS, _FEWEST_CALLS = 4, 16
 _REVIEW_STEPS = 8
+_TINY_STEP_S, _TINY_STEPS_WITH_CRUMBS = 0.003, 32
 
 
 class Breadcrumbs:
-    def __init__(self, mapped: MappedRing, device: torch.device) -> None:
+    def __init__(self, mapped: MappedRing, device: torch.device, has_retry: bool) -> None:
+        self._has_retry = has_retry
         self._mapped, self._device = mapped, device
         self._sites: dict[Hashable, int | None] = {}
         self._calls: Counter[str] = Counter()
@@ -39,7 +41,10 @@ class Breadcrumbs:
         self._masks_exempt = allowance > _CALL_S
         self._steps += 1
         if self._steps % _REVIEW_STEPS == 0:
-            self._drop_the_busiest(max(_FEWEST_CALLS, allowance / _CALL_S) * _REVIEW_STEPS)
+            # Even one breadcrumb is a large part of a tiny step, and its retry is quick.
+            tiny = step_seconds < _TINY_STEP_S and self._steps >= _TINY_STEPS_WITH_CRUMBS
+            most = 0 if tiny and self._has_retry else max(_FEWEST_CALLS, allowance / _CALL_S)
+            self._drop_the_busiest(most * _REVIEW_STEPS)
 
     def _drop_the_busiest(self, most_calls: float) -> None:
         while self._calls.total() > most_calls:

@@ -23,6 +23,8 @@ from syncguard.device.asserting import RULES, Arguments
 from syncguard.device.overrides import Kernel, Overrides
 from syncguard.findings import Frame
 
+_RUNS_WITHOUT_BLOCKING = 4
+
 
 class _OutOfRange(BaseException):
     def __init__(self, details: dict[str, Any]) -> None:
@@ -47,8 +49,10 @@ def _prepare(contents: capsule.Contents, device: torch.device) -> None:
         vars(owner).update(attributes)
     if contents.generators:
         seed, offset, host_state, python_state = contents.generators
-        torch.set_rng_state(host_state)
-        random.setstate(python_state)
+        if host_state is not None:
+            torch.set_rng_state(host_state)
+        if python_state is not None:
+            random.setstate(python_state)
         if device.type == "cuda":
             torch.cuda.default_generators[0].manual_seed(seed).set_offset(offset)
 
@@ -85,7 +89,9 @@ def attempt(path: Path, device: torch.device, compiled: bool) -> dict[str, Any]:
             torch.compiler.set_stance("force_eager")
         contents = capsule.load(path, device)
         _prepare(contents, device)
-        _run(contents, device, inspects=blocking)
+        # In a first run, loading each kernel waits for the GPU much as launch blocking does.
+        for _ in range(1 if blocking else _RUNS_WITHOUT_BLOCKING):
+            _run(contents, device, inspects=blocking)
     except _OutOfRange as fault:
         return {"outcome": "failed", **fault.details}
     except torch.OutOfMemoryError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 import time
@@ -21,9 +22,16 @@ _QUERY_TIMEOUT_S = 2.0
 
 
 class Watchdog:
-    def __init__(self, timeout_s: float, report: Callable[[Finding], None]) -> None:
-        self.since: float | None = None
-        """The time of the last progress, or None while none is expected. Set by the loop."""
+    def __init__(
+        self,
+        timeout_s: float,
+        report: Callable[[Finding], None],
+        is_fetching: Callable[[list[str]], bool],
+    ) -> None:
+        """Between steps only a fetch can hang. `is_fetching` gets the files on the loop's stack."""
+        self.progress = (time.perf_counter(), False)
+        """The time of the last progress, and whether a step is running. Set by the loop."""
+        self._is_fetching = is_fetching
         self.stream: torch.cuda.Stream | None = None
         self._timeout_s, self._report = timeout_s, report
         self._watched = threading.get_ident()
@@ -37,24 +45,25 @@ class Watchdog:
 
     def _watch(self) -> None:
         reported, interval = None, min(self._timeout_s / 4, 10.0)
-        awake, woken = time.perf_counter(), 0.0
+        now, excused_until = time.perf_counter(), 0.0
         while not self._stop.wait(interval):
-            last, awake, since = awake, time.perf_counter(), self.since
-            if awake - last > interval + self._timeout_s / 2:
-                woken = awake  # the whole process was suspended
-            if since is None or since == reported:
-                continue
-            seconds, frames = awake - max(since, woken), sys._current_frames()
-            if seconds > self._allowed(frames.get(self._watched)):
+            last, now, (since, in_step) = now, time.perf_counter(), self.progress
+            files = self._files_on_the_stack()
+            was_suspended = now - last > interval + self._timeout_s / 2
+            if was_suspended or not (in_step or self._is_fetching(files)):
+                excused_until = now
+            seconds = now - max(since, excused_until)
+            if since != reported and seconds > self._allowed(files):
                 reported = since
-                self._report(self._finding(seconds, frames))
-            del frames
+                self._report(self._finding(seconds, sys._current_frames()))
 
-    def _allowed(self, frame: FrameType | None) -> float:
-        files = (
-            [each.f_code.co_filename for each, _ in traceback.walk_stack(frame)] if frame else []
-        )
-        if any(file.endswith(("bdb.py", "pydevd.py")) for file in files):
+    def _files_on_the_stack(self) -> list[str]:
+        frame = sys._current_frames().get(self._watched)
+        calls = traceback.walk_stack(frame) if frame else ()
+        return [each.f_code.co_filename.replace(os.sep, "/") for each, _ in calls]
+
+    def _allowed(self, files: list[str]) -> float:
+        if any(file.endswith(("/bdb.py", "/pydevd.py")) for file in files):
             return float("inf")  # a debugger
         slow = any(part in file for file in files for part in _SLOW_BY_NATURE)
         return self._timeout_s * (_PATIENCE_FOR_THOSE if slow else 1)

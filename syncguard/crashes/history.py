@@ -22,6 +22,7 @@ _CLONED_BYTES = 1 << 16  # a loader may refill a host buffer, and labels and tok
 _IN_STREAM_BYTES = 2 << 20
 _SIDE_COPY_BYTES_PER_S = 4e9
 _DEEPEST = 8
+_WATCHED_STEPS = 32
 _SIMPLE = frozenset((int, float, bool, str, type(None)))
 
 
@@ -68,9 +69,10 @@ class History:
         self._spare: dict[int, list[torch.Tensor]] = defaultdict(list)
         self._views: dict[Hashable, torch.Tensor] = {}
         self._side: torch.cuda.Stream | None = None
+        self._names: list[tuple[Any, list[str]]] = []
         self._held = self._pinned = 0
         self._large_allowance = 0.0
-        self._in_stream = False
+        self._in_stream = self._draws_in_torch = self._draws_in_python = False
 
     def keep(self, batch: Any, step_seconds: float, in_stream: bool) -> Kept | None:
         """`in_stream`: a second stream would hide from a probe that memory is reused too soon."""
@@ -82,18 +84,29 @@ class History:
         return kept
 
     def add(self, serial: int, step: Step, kept: Kept | None, modules: list[Any]) -> None:
+        watching = serial <= _WATCHED_STEPS
         generators = (
             self._generator.initial_seed(),
             self._generator.get_offset(),
-            torch.default_generator.get_state(),
-            random.getstate(),
+            torch.default_generator.get_state() if watching or self._draws_in_torch else None,
+            random.getstate() if watching or self._draws_in_python else None,
         )
+        if watching or serial % _WATCHED_STEPS == 0:
+            self._names = [(each, names) for each in modules if (names := _plain_attributes(each))]
         attributes = [
-            (module, {k: v for k, v in module.__dict__.items() if type(v) in _SIMPLE})
-            for module in modules
+            (module, {name: module.__dict__.get(name) for name in names})
+            for module, names in self._names
         ]
         self._held += kept.size if kept else 0
         self._records.append(Record(serial, step, kept, generators, attributes))
+
+    def finish_step(self) -> None:
+        """The host's generators are slow to read, so they are kept only for steps that use them."""
+        record = self._records[-1]
+        if record.serial <= _WATCHED_STEPS:
+            in_torch, in_python = record.generators[2:]
+            self._draws_in_torch |= not torch.equal(in_torch, torch.default_generator.get_state())
+            self._draws_in_python |= in_python != random.getstate()
 
     def forget(self, before: int) -> None:
         while self._records and self._records[0].serial < before:
@@ -144,7 +157,7 @@ class History:
         return twin
 
     def _copy_tensor(self, tensor: torch.Tensor, kept: Kept) -> Any:
-        if not memory.is_dense(tensor) or isinstance(tensor, torch.nn.Parameter):
+        if type(tensor) is torch.nn.Parameter or not memory.is_dense(tensor):
             return tensor
         size, tensor = tensor.nbytes, tensor.detach() if tensor.requires_grad else tensor
         if not tensor.is_cuda:
@@ -189,6 +202,12 @@ class History:
                 self._views.clear()
             view = self._views[key] = _typed(stand_in.buffer, stand_in.shape, stand_in.dtype)
         return view
+
+
+def _plain_attributes(module: object) -> list[str]:
+    """Counters and flags. Whether it is training does not change within a loop."""
+    numbers = (name for name, value in vars(module).items() if type(value) in (int, float, bool))
+    return [name for name in numbers if name != "training"]
 
 
 def _typed(buffer: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:

@@ -37,7 +37,10 @@ class Recorder:
         self._mapped = MappedRing()
         self.ring = self._mapped.ring
         self._history, self._weights = History(self.device), weights
-        self.breadcrumbs = Breadcrumbs(self._mapped, self.device) if options.breadcrumbs else None
+        self.breadcrumbs: Breadcrumbs | None = None
+        if options.breadcrumbs:
+            has_retry = options.retry_timeout_s is not None
+            self.breadcrumbs = Breadcrumbs(self._mapped, self.device, has_retry)
         self._serial = 0
         self._autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
         self._announcement: Path | None = None
@@ -61,6 +64,7 @@ class Recorder:
 
     def finish_step(self) -> None:
         self._mapped.finish_step(self._serial)
+        self._history.finish_step()
 
     def settle(self) -> None:
         torch.cuda.synchronize(self.device)

@@ -85,7 +85,10 @@ class Conductor:
 
     def after(self) -> None:
         index = len(self.trace.launches) - 1
-        if index < self._plan.start or 2 * index + 1 >= self._plan.end:
+        if self._plan.idle_s and index == self._plan.start - 1:
+            self._synchronize()
+            self._interceptor.hold(self._last_stream, self._plan.idle_s)
+        elif index < self._plan.start or 2 * index + 1 >= self._plan.end:
             is_kernel = self.trace.launches[index].work is Work.KERNEL
             self._owes_sync = self._defers_syncs and is_kernel and 2 * index + 1 != self._plan.end
             if not self._owes_sync:

@@ -40,6 +40,8 @@ class Plan:
     """The position of the sync that closes the window."""
     line: int | None = None
     """Close it sooner: at this line, counted from the last launch before `end`."""
+    idle_s: float = 0.0
+    """Hold the stream of the launch before `start` for this long, once that launch is done."""
     describe: bool = False
     """Record stacks. This runs the backward pass on the step's own thread."""
 
@@ -93,6 +95,7 @@ class Trace:
     """By stream number: its CUDA handle, or None for streams hidden inside an operator."""
     pinned_blocks: Counter[int] = field(default_factory=Counter)
     """How many copies used a pinned block of each size."""
+    raised: bool = False
     host_seconds: float = 0.0
     seconds: float = 0.0
 

@@ -99,8 +99,14 @@ class Diagnosis:
 
     def _tried(self, kind: str, window: Window) -> Race | None:
         """The failing plan and its control take turns, so that no drift can pass for a cure."""
+        if window.failing.delays:
+            placebo = self._replayer.replay(window.placebo).values
+            self._noise.mark_clocks(list(self._wrong(placebo)), placebo)
+            self._suspects -= self._wrong(placebo).keys() | self._noise.clocks
         least: dict[str, float] | None = None
         for _ in range(TRIALS):
+            if not self._suspects:
+                return None
             failing = self._replayer.replay(window.failing)
             control = self._replayer.replay(window.control).values
             wrong, still_wrong = self._wrong(failing.values), self._wrong(control)

@@ -34,6 +34,13 @@ class Window:
             return replace(self.failing, line=self.failing.line - 1)
         return replace(self.failing, end=self.failing.end - 1, line=None)
 
+    @property
+    def placebo(self) -> Plan:
+        """The late launch is on time, and its stream is held just after it. A clock sees as much
+        delay as in the failing plan, but nothing can race."""
+        idle_s = 1.5 * self.failing.delays[self.late]
+        return replace(self.failing, delays={}, start=self.late + 1, idle_s=idle_s)
+
 
 def first_true(low: int, high: int, holds: Callable[[int], bool]) -> int:
     """`holds` is taken to be false at `low` and true at `high`, and is asked about neither."""

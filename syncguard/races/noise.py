@@ -51,9 +51,14 @@ class Noise:
 
     def moved_with_delay(self, names: Sequence[str], values: Values) -> None:
         """A race gives the same wrong value however long the delay. A clock does not."""
+        self._strikes.update(name for name in names if _is_single(name, values))
+        if all(self._strikes[name] >= _STRIKES for name in names):
+            self.mark_clocks(names, values)
+
+    def mark_clocks(self, names: Sequence[str], values: Values) -> None:
+        """Only if they are all single numbers: a loss that moves with its gradients is no clock."""
         if all(_is_single(name, values) for name in names):
-            self._strikes.update(names)
-            self.clocks.update(name for name in names if self._strikes[name] >= _STRIKES)
+            self.clocks.update(names)
 
 
 def _is_single(name: str, values: Values) -> bool:

@@ -146,6 +146,7 @@ class Replayer:
             if crash:
                 health.leak((output, error))
             if error or crash:
+                conductor.trace.raised = True
                 return self._failed(error or crash, bool(crash), plan), conductor.trace
             return {"output": output, **runner.results(), "logger": logged}, conductor.trace
 

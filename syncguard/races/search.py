@@ -67,7 +67,7 @@ class Search:
         """A step that keeps to one stream and never lets a copy run beside the host has no two
         things that could race. After a first full check, seeing that is enough."""
         cannot_race = bool(trace.launches) and not self._plans(trace, delays.SHORTEST_S)
-        return () if cannot_race and self._knowledge.searches else None
+        return () if cannot_race and self._knowledge.searches and not trace.raised else None
 
     def _plans(self, trace: Trace, seconds: float) -> list[Plan]:
         replayer, turn = self._replayer, self._knowledge.searches

@@ -33,7 +33,7 @@ class Snapshot:
     def __init__(self, walk: Walk, loader_storages: Collection[int] = (), on_host: bool = False):
         """`loader_storages` hold the real batch. The state may refer to them, but the loader may
         be writing there, so they are put back only if a replay has written to them."""
-        self.walk = walk
+        self.walk, self.device_bytes = walk, 0
         self.written_on_host: set[int] = set()
         if walk.obstacles:
             raise CannotReplay(walk.obstacles[0])
@@ -51,12 +51,16 @@ class Snapshot:
         on_host = self._place(spans, sum(values.nbytes for _, values in arrays), on_host)
         with memory.plain_torch():
             self._tensors = [SavedTensor(path, tensor) for path, tensor in tensors]
+            before = torch.cuda.memory_allocated(self.device) if self.device_bytes else 0
             self._values = SavedValues(spans, on_host)
+        if self.device_bytes:  # the allocator rounds up
+            self.device_bytes = max(
+                self.device_bytes, torch.cuda.memory_allocated(self.device) - before
+            )
         self._compared = self._tensors[: len(walk.tensors)]
         self._arrays = [SavedArray(path, values) for path, values in arrays]
 
     def _place(self, spans: dict[int, memory.Span], host_bytes: int, on_host: bool) -> bool:
-        self.device_bytes = 0
         for span in spans.values():
             if span.storage.device.type == "cuda":
                 self.device_bytes += span.stop - span.start

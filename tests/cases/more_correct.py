@@ -44,6 +44,7 @@ class TimesItself(Correct):
         torch.cuda.current_stream().synchronize()
         waited = time.perf_counter() - started
         self.mean, self.seconds, self.rounded = on_host.item(), waited, round(waited, 2)
+        self.slow = waited > 0.008
         self.logged = torch.full((), waited, device=inputs.device)
         return self.loss(features, labels)
 

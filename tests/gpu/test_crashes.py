@@ -13,6 +13,7 @@ import torch
 
 import syncguard
 from syncguard.cli import main
+from syncguard.device import streams
 from syncguard.reporting.files import read_folder
 from tests.cases import crashes, races
 from tests.gpu.test_races import each_case, each_framework
@@ -28,6 +29,10 @@ from tests.harness import (
 
 pytestmark = pytest.mark.gpu
 DEPEND_ON_THE_BATCH = [each for each in crashes.CASES if issubclass(each, crashes.Crash)]
+
+
+def hold(seconds):
+    streams.hold(torch.cuda.current_stream(), seconds)
 
 
 def crash(framework, kind, options=None, steps=24, rows=256):
@@ -86,7 +91,7 @@ class FarBehind(crashes.LabelOutOfRange):
         return [tuple(each.cuda() for each in self.host_batch(step)) for step in range(steps)]
 
     def forward(self, batch):
-        torch.cuda._sleep(20_000_000)
+        hold(0.01)
         return super().forward(batch)
 
 
@@ -102,6 +107,18 @@ def test_crash_is_tied_to_its_batch_when_python_is_far_ahead(framework, steps):
 @each_case([crashes.TokenOutOfRange, crashes.CompiledLookup])
 def test_crash_on_a_checked_step(kind):
     assert_located(kind, in_new_process(crash, "lightning", kind, {"every_n_steps": 4}))
+
+
+class LateInALongRun(crashes.Crash):
+    """By then a step this small has no breadcrumbs."""
+
+    def host_batch(self, step):
+        return super().host_batch(crashes.BAD_STEP if step == 80 else 0)
+
+
+def test_late_crash_in_a_tiny_step_still_has_its_value():
+    finding = in_new_process(crash, "ignite", LateInALongRun, {"every_n_steps": 1000}, 90, 8)
+    assert (finding.batch_index, finding.evidence["bad_value"]) == (80, 16), finding
 
 
 class HoldsSomethingUnpicklable(crashes.LabelOutOfRange):
@@ -133,7 +150,7 @@ def test_breadcrumb_stands_when_the_retry_fails(kind, reason, framework):
 class RaceKills(races.RaceFeedsAnIndex):
     def forward(self, batch):
         with torch.cuda.stream(self.side):
-            torch.cuda._sleep(200_000_000)
+            hold(0.1)
         return super().forward(batch)
 
 
@@ -238,7 +255,7 @@ def test_report_names_the_batch_of_a_killed_process(capsys):
 
 
 def test_replay_command_brings_the_fault_back():
-    in_new_process(crash, "lightning", crashes.TokenOutOfRange)
+    in_new_process(crash, "ignite", crashes.TokenOutOfRange, {"retry_timeout_s": 0.01})
     command = [sys.executable, "-m", "syncguard", "replay", "syncguard_logs"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 1, done
@@ -251,14 +268,14 @@ class Stalls(crashes.Crash):
     def forward(self, batch):
         self.calls += 1
         if self.calls == 3:
-            torch.cuda._sleep(12_000_000_000)
+            hold(5)
             torch.cuda.synchronize()  # culprit
         return super().forward(batch)
 
 
 @each_framework
 def test_stalled_gpu_gives_one_hang_and_the_run_finishes(framework):
-    guarded(framework, Stalls(fixed=True), steps=2)
+    guarded(framework, Stalls(fixed=True), steps=2)  # first use is slow
     report = guarded(framework, case := Stalls(fixed=True), steps=8, hang_timeout_s=3)
     (finding,) = [each for each in report.findings if each.kind == "hang"]
     assert finding.evidence["gpu_busy"] is True and finding.batch_index == 2

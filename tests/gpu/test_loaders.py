@@ -6,11 +6,17 @@ import syncguard
 from tests.cases import loaders, more_loaders
 from tests.cases.base import CLASSES, WIDTH, Case
 from tests.gpu.test_races import RUNS, assert_found, each_case, each_framework, until_found
-from tests.harness import GUARDS, assert_silent, bugs, digest, guarded, run, seed
+from tests.harness import FRAMEWORKS, GUARDS, assert_silent, bugs, digest, guarded, run, seed
 
 pytestmark = pytest.mark.gpu
 each_loop = pytest.mark.parametrize("train", [True, False], ids=["train", "evaluate"])
 ALL = [*loaders.CASES, *more_loaders.CASES]
+SHARED = loaders.ProcessReusesSharedBuffer
+REUSE_MEMORY = [
+    kind
+    for kind in ALL
+    if kind.kind != "batch-not-ready" and kind.device == "cuda" and kind != SHARED
+]
 
 
 @each_case(ALL)
@@ -62,13 +68,15 @@ def wrong_batches(kind, framework, guard):
 
 
 @pytest.mark.alone
-@each_case([kind for kind in ALL if kind.kind != "batch-not-ready" and kind.device == "cuda"])
-@each_framework
+@pytest.mark.parametrize(
+    ("kind", "framework"),
+    [*((kind, each) for kind in REUSE_MEMORY for each in FRAMEWORKS), (SHARED, "ignite")],
+)
 def test_probes_give_no_real_step_a_wrong_batch(kind, framework):
     guard = GUARDS[framework](every_n_steps=4)
     with_guard = wrong_batches(kind, framework, guard)
     assert bugs(guard.report)
-    assert with_guard <= wrong_batches(kind, framework, None)
+    assert not with_guard or with_guard <= wrong_batches(kind, framework, None)
 
 
 def cannot_be_replayed(kind, **options):

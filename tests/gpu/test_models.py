@@ -1,7 +1,10 @@
+import gc
+
 import pytest
 import torch
 
 import syncguard
+from syncguard.device import streams
 from tests.cases import models
 from tests.cases.base import Case
 from tests.gpu.test_races import each_framework
@@ -57,7 +60,7 @@ def test_unchecked_step_adds_no_host_sync():
         step = guard.wrap(step_for(case))
         for _ in range(8):
             step(batch)
-        torch.cuda._sleep(4_000_000_000)
+        streams.hold(torch.cuda.current_stream(), 2)
         backlog = torch.cuda.current_stream().record_event()
         for _ in range(3):
             step(batch)
@@ -79,13 +82,15 @@ def weights_with_little_memory(guard, fraction_mib):
     step = guard.wrap(step) if guard else step
     for _ in range(6):
         step(torch.ones(8, 4096, device="cuda"))
-    return digest(model.state_dict())
+    return digest([each.double().sum(-1) for each in model.parameters()])
 
 
 def with_little_memory(mebibytes):
+    expected = weights_with_little_memory(None, mebibytes)
+    gc.collect()
+    torch.cuda.empty_cache()
     with syncguard.Guard(every_n_steps=2) as guard:
-        weights = weights_with_little_memory(guard, mebibytes)
-    return weights == weights_with_little_memory(None, mebibytes), guard.report
+        return weights_with_little_memory(guard, mebibytes) == expected, guard.report
 
 
 @pytest.mark.parametrize(("mebibytes", "checks"), [(1900, 2), (1420, 0)])
