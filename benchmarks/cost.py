@@ -155,11 +155,11 @@ def _crash(framework, kind):
 
 
 def crash_reports():
-    with ThreadPoolExecutor(6) as pool:
+    with ThreadPoolExecutor(12) as pool:
         jobs = [(_crash, each, kind) for each in FRAMEWORKS for kind in crashes.CASES]
         seconds, retried = zip(*pool.map(lambda job: alone(*job), jobs), strict=True)
     yield (
-        f"{len(jobs)} crashes, six at a time: explained in {min(seconds):.0f} to "
+        f"{len(jobs)} crashes, all at once: explained in {min(seconds):.0f} to "
         f"{max(seconds):.0f} s, {sum(retried)} of them with a retry that brought the fault back"
     )
 

@@ -123,3 +123,4 @@ class Emergencies:
                 names = ", ".join(sorted(crumbs.dropped))
                 self._verdicts.note_limit(f"breadcrumbs for {names}, which cost too much of a step")
             self.recorder.close(idle)
+        self.recorder = self._watchdog = None  # or a cycle would keep the pinned batches

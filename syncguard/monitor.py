@@ -349,7 +349,6 @@ class Monitor:
         if self._emergencies is not None:
             with suppress(Exception):
                 self._emergencies.close(idle=False)
-            self._emergencies.recorder = None
 
 
 def _cannot_start_on_gpu(error: BaseException) -> bool:

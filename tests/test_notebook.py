@@ -77,7 +77,7 @@ def test_crash_is_explained_with_the_cells_text(framework, cell):
     reply, _ = cell(TRAINING[framework])
     (finding,) = bugs(read_folder("syncguard_logs"))
     assert (finding.batch_index, finding.sites[0].source) == (7, LINE)
-    assert "confirmed by a retry" in finding.evidence["found_by"], finding
+    assert finding.evidence["tried"][-1].endswith(("the fault came back", "of 20 s")), finding
     assert finding.message in "".join(reply["traceback"])
 
 

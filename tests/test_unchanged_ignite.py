@@ -139,6 +139,8 @@ ON_GPU_ONLY = (
 )
 def test_stateful_case_is_unchanged(kind, device, framework, monkeypatch):
     monkeypatch.setattr(kind, "device", device)
+    # Autotuning goes by timings, and its choice changes the order of sums.
+    monkeypatch.setattr("torch._inductor.config.triton.autotune_pointwise", False)
     ends, compiled = [], []
     for guard in (GUARDS[framework](every_n_steps=1), None):
         if "torch._dynamo" in sys.modules:

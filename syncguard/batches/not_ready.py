@@ -15,6 +15,7 @@ from syncguard.batches.probe import Fields, Hit, Probe, delay_for
 from syncguard.state.batches import same_bits
 
 _MOST_IDLE_STEPS = 2
+_SHORTEST_S = 0.15  # a delay that runs out on a busy GPU looks like a loader that waited
 
 
 class NotReady(Probe):
@@ -24,7 +25,7 @@ class NotReady(Probe):
         super().__init__()
         self._paths, self.depth = paths, depth
         self.runs_further_ahead = False
-        self._seconds = delay_for(depth + 1, step_seconds)
+        self._seconds = max(delay_for(depth + 1, step_seconds), _SHORTEST_S)
         self._held: set[torch.cuda.Stream] = set()
         self._passed = self._idle = 0
         self._in_use = {_address(tensor): _identity(tensor) for tensor in fields.values()}

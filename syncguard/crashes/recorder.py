@@ -20,6 +20,7 @@ from syncguard.findings import Finding
 from syncguard.options import Options
 from syncguard.steps import Step
 
+_CONFIRMING_S = 20.0  # a breadcrumb already names the line, so the finding should not wait long
 _RESTART = "This process can no longer use the GPU. Restart it (in a notebook, the kernel)."
 
 _abandoned: list[MappedRing] = []
@@ -32,6 +33,7 @@ class Recorder:
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.stream = torch.cuda.current_stream()
         torch.cuda.synchronize()  # makes the context current for the driver
+        health.protect_forks()
         while _abandoned:
             _abandoned.pop().close()
         self._mapped = MappedRing()
@@ -82,7 +84,7 @@ class Recorder:
             try:
                 batch, folder = saved_batch.plain(record.kept.batch), self._folder(step)
                 batch_file = saved_batch.save(folder, batch, step, self._rank)
-                attempts = self._retry(folder, record, notes)
+                attempts = self._retry(folder, record, notes, confirms=crumb is not None)
             except Exception as cause:
                 attempts.tried.append(f"no retry ran: {type(cause).__name__}: {cause}")
         else:
@@ -111,10 +113,11 @@ class Recorder:
         prefix = f"crash-step{step.number}-rank{self._rank}-"
         return Path(tempfile.mkdtemp(prefix=prefix, dir=self._dirpath))
 
-    def _retry(self, folder: Path, record: Record, notes: list[str]) -> retry.Retry:
+    def _retry(self, folder: Path, record: Record, notes: list[str], confirms: bool) -> retry.Retry:
         timeout_s, step = self._options.retry_timeout_s, record.step
         if timeout_s is None or record.kept is None:
             return retry.Retry(["no retry ran: retry_timeout_s is None"])
+        timeout_s = min(timeout_s, _CONFIRMING_S) if confirms else timeout_s
         contents = capsule.Contents(
             step.runner.recipe(step),
             record.kept.batch,

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import gc
+import os
 
 import torch
 
@@ -30,3 +33,13 @@ def crash(device: torch.device | None = None) -> Exception | None:
 def leak(value: object) -> None:
     """Once CUDA has failed, freeing pinned memory that a copy has used aborts the process."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+@functools.cache
+def protect_forks() -> None:
+    """A forked loader worker aborts if it collects an inherited CUDA event or pinned tensor.
+
+    The guard puts collections off and keeps batches alive, so it can leave more of those about.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)

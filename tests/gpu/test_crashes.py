@@ -56,7 +56,7 @@ def assert_located(kind, finding):
 def test_first_crash_names_the_batch_and_the_line(kind, framework):
     finding = in_new_process(crash, framework, kind)
     assert_located(kind, finding)
-    assert "a retry with CUDA_LAUNCH_BLOCKING=1" in finding.evidence["found_by"], finding
+    assert finding.evidence["tried"][-1].startswith("a retry with CUDA_LAUNCH_BLOCKING=1"), finding
     if kind in (crashes.LabelOutOfRange, crashes.TokenOutOfRange):
         assert f"{kind.bad_label} is out of range" in finding.message
         assert f"(valid: 0 to {kind.bad_label - 1})" in finding.message
@@ -231,7 +231,7 @@ def test_gpt2_given_a_token_past_its_vocabulary(framework):
     finding = in_new_process(crash, framework, TokenPastVocabulary)
     assert_located(TokenPastVocabulary, finding)
     assert finding.message == "Index 50257 is out of range for embedding (valid: 0 to 50256)."
-    assert "confirmed" in finding.evidence["found_by"], finding
+    assert "could not run" not in finding.evidence["tried"][-1], finding
 
 
 class KilledAfterTheCrash(crashes.LabelOutOfRange):

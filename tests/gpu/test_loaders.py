@@ -1,8 +1,11 @@
+import gc
+
 import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import syncguard
+from syncguard.patching import no_collections
 from tests.cases import loaders, more_loaders
 from tests.cases.base import CLASSES, WIDTH, Case
 from tests.gpu.test_races import RUNS, assert_found, each_case, each_framework, until_found
@@ -107,6 +110,16 @@ def dataset(*shape, dtype=torch.float32):
 def test_data_loader_with_workers_and_pinning_is_silent(framework):
     loader = DataLoader(dataset(WIDTH), batch_size=64, num_workers=2, pin_memory=True)
     assert_silent(guarded(framework, Case(), loader=loader))
+
+
+def test_forked_worker_survives_garbage_that_holds_cuda_objects():
+    guarded("ignite", Case(), steps=4)
+    with no_collections():
+        garbage = [torch.cuda.current_stream().record_event()]
+        garbage.append(garbage)
+        del garbage
+        loader = DataLoader([1], num_workers=1, worker_init_fn=lambda _: gc.collect())
+        assert len(list(loader)) == 1
 
 
 class Flattening(Case):
