@@ -1,5 +1,6 @@
 """Whatever goes wrong, the state is real, the patches are gone, and the error is the right one."""
 
+import ctypes
 import os
 import signal
 import time
@@ -156,6 +157,34 @@ def test_thread_that_refills_the_batch_is_found(framework, train):
     assert finding.loop == ("train" if train else "validate")
     assert framework == "plain" or finding.sites[0].source.startswith("yield slots")
     assert_silent(guarded(framework, ThreadReusesHostBuffer(fixed=True), train=train, steps=12))
+
+
+class RefilledDuringChecks(Case):
+    """Its loader's memory is written while a check runs, and at no other time."""
+
+    device = "cpu"
+
+    def batches(self, steps):
+        for step in range(steps):
+            batch = self.host_batch(step)
+            self.address = batch[0].data_ptr()
+            yield batch
+
+    def forward(self, batch):
+        if syncguard.is_replaying() and not self.fixed:
+            ctypes.memset(self.address, 0, 64)
+        return super().forward(batch)
+
+
+@each_guard
+def test_real_step_gets_the_batch_as_it_arrived(framework):
+    weights = []
+    for fixed in (False, True):
+        seed()
+        report = guarded(framework, case := RefilledDuringChecks(fixed, rows=4), steps=8)
+        assert len(bugs(report)) == (not fixed)
+        weights.append(digest(case.state_dict()))
+    assert weights[0] == weights[1]
 
 
 @each_guard

@@ -1,8 +1,8 @@
 """An engine that is checked on every step ends as it would have without the guard."""
 
-import sys
 import types
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ from ignite.engine import (
 )
 from ignite.metrics import Accuracy
 from torch import nn
+from torch._inductor import config as inductor_config
 
 from ignite_syncguard import SyncGuard
 from tests.cases import correct, more_correct
@@ -137,15 +138,15 @@ ON_GPU_ONLY = (
 @pytest.mark.parametrize(
     ("kind", "device"), [*on("cpu", *STATEFUL), *on("cuda", *STATEFUL, *ON_GPU_ONLY)]
 )
-def test_stateful_case_is_unchanged(kind, device, framework, monkeypatch):
+def test_stateful_case_is_unchanged(kind, device, framework, monkeypatch, request):
     monkeypatch.setattr(kind, "device", device)
     # Autotuning goes by timings, and its choice changes the order of sums.
-    monkeypatch.setattr("torch._inductor.config.triton.autotune_pointwise", False)
+    request.addfinalizer((patches := ExitStack()).close)
+    patches.enter_context(inductor_config.patch({"triton.autotune_pointwise": False}))
     ends, compiled = [], []
     for guard in (GUARDS[framework](every_n_steps=1), None):
-        if "torch._dynamo" in sys.modules:
-            torch.compiler.reset()
-            torch._dynamo.utils.counters.clear()
+        torch.compiler.reset()
+        torch._dynamo.utils.counters.clear()
         seed()
         case = kind(rows=16)
         run(framework, case, guard, steps=6)

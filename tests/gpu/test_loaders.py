@@ -9,17 +9,11 @@ from syncguard.patching import no_collections
 from tests.cases import loaders, more_loaders
 from tests.cases.base import CLASSES, WIDTH, Case
 from tests.gpu.test_races import RUNS, assert_found, each_case, each_framework, until_found
-from tests.harness import FRAMEWORKS, GUARDS, assert_silent, bugs, digest, guarded, run, seed
+from tests.harness import GUARDS, assert_silent, bugs, digest, guarded, run, seed
 
 pytestmark = pytest.mark.gpu
 each_loop = pytest.mark.parametrize("train", [True, False], ids=["train", "evaluate"])
 ALL = [*loaders.CASES, *more_loaders.CASES]
-SHARED = loaders.ProcessReusesSharedBuffer
-REUSE_MEMORY = [
-    kind
-    for kind in ALL
-    if kind.kind != "batch-not-ready" and kind.device == "cuda" and kind != SHARED
-]
 
 
 @each_case(ALL)
@@ -71,10 +65,8 @@ def wrong_batches(kind, framework, guard):
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize(
-    ("kind", "framework"),
-    [*((kind, each) for kind in REUSE_MEMORY for each in FRAMEWORKS), (SHARED, "ignite")],
-)
+@each_case([kind for kind in ALL if kind.device == "cuda"])
+@each_framework
 def test_probes_give_no_real_step_a_wrong_batch(kind, framework):
     guard = GUARDS[framework](every_n_steps=4)
     with_guard = wrong_batches(kind, framework, guard)
