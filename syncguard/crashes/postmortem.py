@@ -6,9 +6,9 @@ import json
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from syncguard import stacks
 from syncguard.crashes import explain, mapping, ring
@@ -45,13 +45,18 @@ class Remains:
 
 def examine(dirpath: Path) -> Iterator[Remains]:
     for path in sorted(dirpath.glob(_PATTERN)):
-        with suppress(OSError, ValueError, KeyError, TypeError, IndexError, AttributeError):
-            word = json.loads(path.read_text())
-            if word["format"] == FORMAT and (remains := _examine(path, word)) is not None:
-                yield remains
+        try:
+            remains = _examine(path, json.loads(path.read_text()))
+        except (OSError, ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
+            note = f"A run has not ended in order, and what {path.name} points to cannot be read"
+            remains = Remains(None, f"{note} ({error}).", -1, ())
+        if remains is not None:
+            yield remains
 
 
-def _examine(path: Path, word: dict[str, str]) -> Remains | None:
+def _examine(path: Path, word: dict[str, Any]) -> Remains | None:
+    if word["format"] != FORMAT:
+        raise ValueError(f"it has format {word['format']}, and this version reads {FORMAT}")
     rank, name = int(word["rank"]), Path(word["ring"]).name
     ring_path, is_here = Path(mapping.SHARED_FOLDER, name), word["host"] == socket.gethostname()
     if is_here and _is_running(int(word["pid"])):

@@ -92,8 +92,11 @@ def leave_remains(dirpath, largest_index):
     crumbs = ring.Ring(memory, new=True)
     crumbs.start_step(1, "train", 7, 7)
     site = {"operator": "embedding", "noun": "index", "dtype": "int64", "source": "embed(ids)"}
-    start = crumbs.add_site({**site, "stack": [["/project/train.py", 61, "forward"]]})
-    struct.pack_into("<qq", memory, crumbs.add_crumb(1, start, 0, 49), 0, largest_index)
+    start = crumbs.add_site(
+        {**site, "exempt": None, "stack": [["/project/train.py", 61, "forward"]]}
+    )
+    cells = ring.EXTREMES_AT[0] + ring.CRUMB_BYTES * crumbs.add_crumb(1, start, 0, 49)
+    struct.pack_into("<qq", memory, cells, 0, largest_index)
     ring_file = dirpath / f"{mapping.PREFIX}test"
     ring_file.write_bytes(memory)
     word = postmortem.announce(dirpath, 0, str(ring_file))
@@ -124,3 +127,11 @@ def test_no_pickle_in_the_folder_is_loaded(tmp_path):
         (tmp_path / name).write_bytes(pickle.dumps(LeavesAMark()))
     assert run(tmp_path) == 1
     assert not Path("unpickled").exists()
+
+
+def test_unreadable_remains_are_not_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "SHARED_FOLDER", str(tmp_path))
+    leave_remains(tmp_path, 50)
+    (tmp_path / f"{mapping.PREFIX}test").write_bytes(b"cut short")
+    (remains,) = postmortem.examine(tmp_path)
+    assert "cannot be read" in remains.note and not remains.files
