@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterable, Iterator
 from operator import is_
 from typing import Any, Protocol
 
-import torch
-
 MISSING: Any = object()
 Entries = Iterator[tuple[str, Any]]
 Namer = Callable[[str, Any], str]
@@ -203,8 +201,3 @@ class Opaque:
 
 def numbered(path: str, values: Iterable[Any]) -> Entries:
     return ((f"{path}[{index}]", value) for index, value in enumerate(values))
-
-
-def is_tensor(value: object) -> bool:
-    """By the real type, which a proxy cannot fake."""
-    return issubclass(type(value), torch.Tensor)
