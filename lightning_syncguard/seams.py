@@ -63,7 +63,7 @@ class Seams:
                 return run(*leading, OrderedDict([(name, batch), *rest]))
 
             index = private.training_batch_index(self._trainer)
-            return self._run("train", step, batch, index, tuple(value for _, value in rest))
+            return self._run("train", step, batch, index, tuple(arguments.values())[1:])
 
         return training
 

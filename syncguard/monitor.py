@@ -172,16 +172,18 @@ class Monitor:
 
     def enter(self, step: Step, batch: Any) -> Any:
         """A batch has arrived. Returns the batch that the real step is to get."""
-        if self._watches(step):
+        step.watched = self._watches(step)
+        if step.watched:
             loop = self.loops[step.runner.name]
             (batch,) = self._contained(self._before, loop, step, batch) or (batch,)
             loop.starting()
         return batch
 
     def leave(self, step: Step, batch: Any) -> None:
-        if self._watches(step):
-            self.loops[step.runner.name].finished()
-            self._contained(self._after, self.loops[step.runner.name], step, batch)
+        if step.watched and self.enabled and step.runner.name in self._active:
+            loop = self.loops[step.runner.name]
+            loop.finished()
+            self._contained(self._after, loop, step, batch)
 
     def _watches(self, step: Step) -> bool:
         """Not inside another guard's replay, nor while the step is captured in a CUDA graph."""
@@ -319,7 +321,7 @@ class Monitor:
         """The guard's own failure makes it stand down. The job's failures pass through."""
         recorder = self._emergencies and self._emergencies.recorder
         try:
-            if recorder and recorder.device.index != torch.cuda.current_device():
+            if recorder and not recorder.is_on_current_device:
                 with torch.cuda.device(recorder.device):
                     return action(*args)
             return action(*args)

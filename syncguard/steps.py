@@ -99,6 +99,8 @@ class Step:
     """Where the framework's loggers would put it."""
     due: bool | None = None
     """Set where the adapter decides whether to check."""
+    watched: bool = False
+    """Set by the monitor as the step starts."""
 
     @stacks.boundary
     def run(self, batch: Any) -> Any:

@@ -32,6 +32,7 @@ class Recorder:
         self._options, self._dirpath, self._rank = options, dirpath, rank
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.stream = torch.cuda.current_stream()
+        self._is_only_device = torch.cuda.device_count() == 1
         torch.cuda.synchronize()  # makes the context current for the driver
         health.protect_forks()
         while _abandoned:
@@ -43,12 +44,16 @@ class Recorder:
         if options.breadcrumbs:
             has_retry = options.retry_timeout_s is not None
             self.breadcrumbs = Breadcrumbs(self._mapped, self.device, has_retry)
-        self._serial = 0
+        self._serial = self._finished = 0
         self._autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
         self._announcement: Path | None = None
         if dirpath is not None and self._mapped.path is not None:
             with suppress(OSError):
                 self._announcement = postmortem.announce(dirpath, rank, self._mapped.path)
+
+    @property
+    def is_on_current_device(self) -> bool:
+        return self._is_only_device or self.device.index == torch.cuda.current_device()
 
     def keep(self, batch: Any, step_seconds: float, in_stream: bool) -> Kept | None:
         return self._history.keep(batch, step_seconds, in_stream)
@@ -58,9 +63,11 @@ class Recorder:
         self._serial = serial = self._serial + 1
         self._history.add(serial, step, kept, self._weights.own_modules)
         self.ring.start_step(serial, step.runner.loop, step.number, step.batch_index)
-        finished = self.ring.finished
-        self.stream.query()
-        self._history.forget(before=finished)
+        earlier, self._finished = self._finished, self.ring.finished
+        if self._finished == earlier:  # a GPU that has just got through a step is not asked
+            self.stream.query()
+        else:
+            self._history.forget(before=self._finished)
         if self.breadcrumbs is not None:
             self.breadcrumbs.start_step(serial, step_seconds)
 

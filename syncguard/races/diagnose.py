@@ -101,8 +101,9 @@ class Diagnosis:
         """The failing plan and its control take turns, so that no drift can pass for a cure."""
         if window.failing.delays:
             placebo = self._replayer.replay(window.placebo).values
-            self._noise.mark_clocks(list(self._wrong(placebo)), placebo)
-            self._suspects -= self._wrong(placebo).keys() | self._noise.clocks
+            moved = self._wrong(placebo)
+            self._noise.mark_clocks(list(moved), placebo)
+            self._suspects -= moved.keys() | self._noise.clocks
         least: dict[str, float] | None = None
         for _ in range(TRIALS):
             if not self._suspects:
