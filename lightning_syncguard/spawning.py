@@ -22,9 +22,14 @@ def _word(monitor: Monitor, parent: int) -> Path:
 
 def leave_word(monitor: Monitor, trainer: Any, dirpath: Path) -> None:
     parent, launcher = multiprocessing.parent_process(), trainer.strategy.launcher
-    if parent and parent.pid and trainer.is_global_zero and hasattr(launcher, "procs"):
+    if not (parent and parent.pid and hasattr(launcher, "procs")):
+        return
+    if trainer.is_global_zero:
         with suppress(OSError), _word(monitor, parent.pid).open("x") as file:
             file.write(str(dirpath))
+    else:  # these add up over the ranks, and rank 0 carries those of earlier launches
+        coverage = monitor.verdicts.report._coverage
+        coverage.ignored = coverage.repeats = 0
 
 
 def collect(monitor: Monitor) -> None:

@@ -215,5 +215,8 @@ def test_spawned_ranks_hand_their_report_back():
     trainer = pl.Trainer(
         accelerator="cpu", devices=2, strategy="ddp_spawn", max_epochs=1, callbacks=guard, **QUIET
     )
+    earlier = guard.report._coverage
+    earlier.ignored, earlier.repeats = 3, 1
     trainer.fit(Classifier())
     assert guard.report.checks == 2
+    assert (guard.report._coverage.ignored, guard.report._coverage.repeats) == (3, 1)
