@@ -1,6 +1,7 @@
 """SyncGuard beside three other ways to look for the same bugs."""
 
 import contextlib
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,18 +9,26 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import syncguard
-from benchmarks.timing import MODELS, alone, seconds_per_step, training
+from benchmarks.timing import MODELS, NEVER, alone, seconds_per_step, training
 from tests.cases import correct, loaders, races
-from tests.harness import bugs, guarded, run, seed
+from tests.harness import GUARDS, bugs, run, seed
 
 BUGGY = [*races.CASES, *(kind for kind in loaders.CASES if kind.device == "cuda")]
-PROGRAMS = [
-    *((kind, False) for kind in BUGGY),
-    *((kind, True) for kind in BUGGY),
-    *((kind, True) for kind in correct.CASES),
-]
-METHODS = ("SyncGuard", "normal against synchronized", "stream sanitizer", "launch blocking")
-_SHARES = 3
+CORRECT = [*BUGGY, *correct.CASES]
+COLUMNS = {
+    f"Found at 256 rows, of {len(BUGGY)}": [(kind, False, 256) for kind in BUGGY],
+    "At 16384 rows": [(kind, False, 16384) for kind in BUGGY],
+    f"False alarms, of {len(CORRECT)}": [(kind, True, 256) for kind in CORRECT],
+}
+PROGRAMS = [program for programs in COLUMNS.values() for program in programs]
+_SHARES = {
+    "SyncGuard": 3,
+    "normal against synchronized": 2,
+    "stream sanitizer": 8,
+    "launch blocking": 2,
+}
+"""How many processes each method's runs are spread over."""
+METHODS = tuple(_SHARES)
 
 
 class Synchronized(TorchDispatchMode):
@@ -37,47 +46,83 @@ def _using(method):
     if method == "launch blocking":
         os.environ["CUDA_LAUNCH_BLOCKING"] = "1"
     if method == "stream sanitizer":
-        from torch.cuda._sanitizer import CUDASanitizer
+        from torch.cuda._sanitizer import cuda_sanitizer  # what TORCH_CUDA_SANITIZER=1 enables
 
-        return CUDASanitizer()
+        return cuda_sanitizer
     return Synchronized() if method == "normal against synchronized" else contextlib.nullcontext()
 
 
-def _outcome(method, kind, fixed):
+def _outcome(method, kind, fixed, rows):
     """Whether the method raised an alarm, or else the values that the run ended with."""
     seed()
+    context, case, losses = _using(method), kind(fixed=fixed, rows=rows), []
     if method == "SyncGuard":
-        return bool(bugs(guarded("plain", kind(fixed=fixed))))
-    context, case, losses = _using(method), kind(fixed=fixed), []
-    case.register_forward_hook(lambda module, args, loss: losses.append(loss.detach()))
+        guard = GUARDS["plain"](every_n_steps=4, on_finding="raise")
+        with contextlib.suppress(syncguard.SyncGuardError):
+            run("plain", case, guard)
+        return bool(bugs(guard.report))
     if method == "stream sanitizer":
         context.enable()
         try:
-            run("plain", case, None, steps=8)
+            run("plain", case, None)
         except Exception as error:
-            return type(error).__name__ == "CUDASanitizerErrors"
+            if type(error).__name__ != "CUDASanitizerErrors":
+                raise
+            return True
         finally:
             context.disable()
         return False
+    case.register_forward_hook(lambda module, args, loss: losses.append(loss.detach()))
     with context:
-        run("plain", case, None, steps=8)
+        run("plain", case, None)
     kept = [each for each in vars(case).values() if isinstance(each, torch.Tensor)]
     return [each.double().norm().item() for each in (*losses, *kept, *case.parameters())]
 
 
+def _until_spoilt(method, programs):
+    """A crash spoils the process, and so does the sanitizer, whose state outlives a run."""
+    outcomes = {}
+    gc.freeze()
+    for program in programs:
+        gc.collect()  # after a crash, freeing an earlier run's pinned memory would abort
+        try:
+            outcomes[program] = _outcome(method, *program)
+        except Exception as error:
+            return outcomes | {program: f"{type(error).__name__}: {error}".partition("\n")[0]}
+        if method == "stream sanitizer":
+            break
+    return outcomes
+
+
 def _outcomes(method, programs):
-    return [_outcome(method, *program) for program in programs]
+    outcomes = {}
+    while rest := programs[len(outcomes) :]:
+        outcomes |= alone(_until_spoilt, method, rest)
+    return outcomes
 
 
-def _all_outcomes(pool, method):
-    """The sanitizer's state outlives an error, so it gets a process for each program."""
-    shares = len(PROGRAMS) if method == "stream sanitizer" else _SHARES
-    parts = [pool.submit(alone, _outcomes, method, PROGRAMS[i::shares]) for i in range(shares)]
-    return lambda: [parts[i % shares].result()[i // shares] for i in range(len(PROGRAMS))]
+def _all_outcomes():
+    """Other processes on the GPU would bring races out, so their normal runs have it alone."""
+    buggy, sound = ([each for each in PROGRAMS if each[1] is fixed] for fixed in (False, True))
+    outcomes = {"normal": _outcomes("normal", buggy)} | {method: {} for method in METHODS}
+    with ThreadPoolExecutor(1 + sum(_SHARES.values())) as pool:
+        parts = [("normal", pool.submit(_outcomes, "normal", sound))] + [
+            (method, pool.submit(_outcomes, method, PROGRAMS[first::shares]))
+            for method, shares in _SHARES.items()
+            for first in range(shares)
+        ]
+        for method, part in parts:
+            outcomes[method] |= part.result()
+    return outcomes
 
 
-def _differ(one, other):
-    return not torch.allclose(torch.tensor(one), torch.tensor(other), rtol=1e-4)
+def _is_alarm(outcome, normal):
+    """A run that ends in an error has found nothing, unless only the normal one does."""
+    if not isinstance(outcome, list):
+        return outcome is True
+    if not isinstance(normal, list):
+        return True
+    return not torch.allclose(torch.tensor(outcome), torch.tensor(normal), rtol=1e-4)
 
 
 def _step_seconds(methods):
@@ -90,7 +135,7 @@ def _step_seconds(methods):
             seconds[method] = [seconds_per_step(*job, 2, warm_up=1) for job in jobs.values()]
             sanitizer.disable()
             continue
-        with contexts[method], syncguard.Guard(every_n_steps=10**9) as guard:
+        with contexts[method], syncguard.Guard(every_n_steps=NEVER) as guard:
             wrap = guard.wrap if method == "SyncGuard" else lambda step: step
             seconds[method] = [
                 seconds_per_step(wrap(s), b, 12, warm_up=4) for s, b in jobs.values()
@@ -99,20 +144,25 @@ def _step_seconds(methods):
 
 
 def table():
-    with ThreadPoolExecutor(12) as pool:
-        pending = {method: _all_outcomes(pool, method) for method in ("normal", *METHODS)}
-        outcomes = {method: collect() for method, collect in pending.items()}
+    outcomes = _all_outcomes()
     seconds = alone(_step_seconds, ["normal", *METHODS[:3]]) | alone(_step_seconds, METHODS[3:])
-    yield (
-        f"| Method | Found, of {len(BUGGY)} | False alarms, of {len(PROGRAMS) - len(BUGGY)} | "
-        + (" | ".join(f"{name} step" for name in MODELS) + " |")
-    )
-    yield "|---|--:|--:|--:|--:|"
+    headings = ["Method", *COLUMNS, *(f"{name} step" for name in MODELS)]
+    yield f"| {' | '.join(headings)} |"
+    yield "|---" + "|--:" * (len(headings) - 1) + "|"
+    alarms = {
+        method: {p for p in PROGRAMS if _is_alarm(outcomes[method][p], outcomes["normal"][p])}
+        for method in METHODS
+    }
     for method in METHODS:
-        alarms = [
-            each if isinstance(each, bool) else _differ(each, normal)
-            for each, normal in zip(outcomes[method], outcomes["normal"], strict=True)
-        ]
+        counts = (str(len(alarms[method].intersection(each))) for each in COLUMNS.values())
         costs = (f"{a / b:.2f}x" for a, b in zip(seconds[method], seconds["normal"], strict=True))
-        found, false = sum(alarms[: len(BUGGY)]), sum(alarms[len(BUGGY) :])
-        yield f"| {method} | {found} | {false} | {' | '.join(costs)} |"
+        yield f"| {' | '.join((method, *counts, *costs))} |"
+    for method in METHODS:
+        for heading, programs in COLUMNS.items():
+            wrong = [p[0].__name__ for p in programs if (p in alarms[method]) == p[1]]
+            if wrong:
+                yield f"{method}, wrong under '{heading}': {', '.join(wrong)}"
+    for method, each in outcomes.items():
+        for (kind, _, rows), outcome in each.items():
+            if isinstance(outcome, str):
+                yield f"{method}, {kind.__name__} at {rows} rows, ended in {outcome}"

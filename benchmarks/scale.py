@@ -1,6 +1,6 @@
 """Larger models, a full GPU and a long run."""
 
-import gc
+import itertools
 import statistics
 import threading
 from pathlib import Path
@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import syncguard
-from benchmarks.cost import measure_checks
+from benchmarks.checks import free_memory, measure_checks
 from benchmarks.timing import alone, seconds_per_step, training
 from tests.cases import models, races
 from tests.cases.base import CLASSES, WIDTH
@@ -39,9 +39,9 @@ class Stack(models.Model):
 
 def _check_of(layers, width):
     model = Stack(layers, width)
-    _, seconds, extra, _ = measure_checks(model, 3)
-    parameters = list(model.parameters())
-    return sum(map(torch.numel, parameters)), len(parameters), statistics.median(seconds[1:]), extra
+    measured, parameters = measure_checks(model, 4), list(model.parameters())
+    seconds = statistics.median(measured.check_seconds[1:])
+    return sum(map(torch.numel, parameters)), len(parameters), seconds, measured.extra_bytes
 
 
 def _growth(name, small, large):
@@ -49,13 +49,12 @@ def _growth(name, small, large):
     return (
         f"{name}: {small[0] / 1e6:.0f}M parameters in {small[1]} tensors to {large[0] / 1e6:.0f}M "
         f"in {large[1]}; a check's time grows {large[2] / small[2]:.1f} times "
-        f"(to {large[2]:.2f} s), its memory {large[3] / small[3]:.1f} times"
+        f"(to {large[2]:.2f} s), its memory {large[3] / small[3]:.2f} times"
     )
 
 
 def _nearly_full(share):
-    gc.collect()
-    torch.cuda.empty_cache()
+    free_memory()
     step, batches = training(models.GPT2())
     seconds_per_step(step, batches, 3)
     free, total = torch.cuda.mem_get_info()
@@ -101,21 +100,25 @@ def _soak(checks):
     iter(loader)  # the workers are forked before the thread starts
     step, _ = training(races.MissingJoin(fixed=True).cuda())
     stop, marks = threading.Event(), {}
-    threading.Thread(target=_launch_until, args=(stop,), daemon=True).start()
+    beside = threading.Thread(target=_launch_until, args=(stop,), daemon=True)
+    beside.start()
     with syncguard.Guard(every_n_steps=1) as guard:
-        step = guard.wrap(step)
-        while guard.report.checks < checks and not guard.report._coverage.stood_down:
-            for batch in loader:
-                step(tuple(batch))
-                if guard.report.checks in (checks // 10, checks):
-                    marks[guard.report.checks] = _memory_mib()
+        step, epochs = guard.wrap(step), itertools.chain.from_iterable(itertools.repeat(loader))
+        for batch in itertools.islice(epochs, 2 * checks):
+            step(tuple(batch))
+            if guard.report.checks in (checks // 10, checks // 2, checks):
+                marks[guard.report.checks] = _memory_mib()
+            if guard.report.checks == checks:
+                break
+    assert beside.is_alive(), "the launching thread has failed"
     stop.set()
-    (host, gpu), (host_after, gpu_after) = marks.values()
-    return (
-        f"from check {checks // 10} to check {checks}: host memory {host:.0f} to {host_after:.0f} "
-        f"MiB, GPU memory {gpu:.0f} to {gpu_after:.0f} MiB; {len(bugs(guard.report))} alarms"
-    )
+    beside.join()
+    return [
+        *(f"check {n}: host {host:.0f} MiB, GPU {gpu:.0f} MiB" for n, (host, gpu) in marks.items()),
+        f"{guard.report.checks} checks, {sum(guard.report.skipped.values())} skipped, "
+        f"{len(bugs(guard.report))} alarms",
+    ]
 
 
 def soak():
-    yield alone(_soak, 1000)
+    return alone(_soak, 1000)

@@ -12,6 +12,7 @@ from tests.cases import models
 from tests.harness import in_new_process
 
 MODELS = {"ResNet-50": models.ResNet50, "GPT-2": models.GPT2}
+NEVER = 10**9
 
 
 def training(model):
