@@ -1,10 +1,11 @@
 """The retry's process: runs a capsule once and writes down where it failed.
 
-Run as `python -m syncguard.crashes.child CAPSULE RESULT DEVICE eager|compiled`.
+Its arguments are CAPSULE RESULT DEVICE eager|compiled.
 """
 
 from __future__ import annotations
 
+import gc
 import json
 import os
 import random
@@ -17,7 +18,7 @@ from typing import Any
 import torch
 
 from syncguard import stacks
-from syncguard.crashes import capsule
+from syncguard.crashes import capsule, stand_ins
 from syncguard.device import health
 from syncguard.device.asserting import RULES, Arguments
 from syncguard.device.overrides import Kernel, Overrides
@@ -87,7 +88,10 @@ def attempt(path: Path, device: torch.device, compiled: bool) -> dict[str, Any]:
     try:
         if not compiled and capsule.read_header(path)["compiled"]:
             torch.compiler.set_stance("force_eager")
+            stand_ins.compiler = "eager"
         contents = capsule.load(path, device)
+        gc.freeze()
+        gc.enable()
         _prepare(contents, device)
         # In a first run, loading each kernel waits for the GPU much as launch blocking does.
         for _ in range(1 if blocking else _RUNS_WITHOUT_BLOCKING):
@@ -116,7 +120,3 @@ def main() -> None:
     found["source"] = stacks.site_of("", [Frame(*each) for each in found.get("stack", ())]).source
     Path(result).write_text(json.dumps(found))
     os._exit(0)  # tearing down a dead CUDA context can abort or hang
-
-
-if __name__ == "__main__":
-    main()

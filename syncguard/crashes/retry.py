@@ -21,6 +21,8 @@ _JOB_VARIABLES = (
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     *("MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_", "PMI", "CUDA_LAUNCH_BLOCKING"),
 )
+# Imports are most of a retry, and collections are a good part of those.
+_START = "import gc; gc.disable(); from syncguard.crashes.child import main; main()"
 
 
 @dataclass
@@ -76,16 +78,7 @@ def _attempt(path: Path, gpu: int | None, blocking: bool, mode: str, seconds: fl
     with tempfile.TemporaryDirectory(prefix="syncguard-") as scratch:
         result, log = Path(scratch, "result.json"), Path(scratch, "log")
         device = "cpu" if gpu is None else "cuda:0"
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "syncguard.crashes.child",
-            path,
-            result,
-            device,
-            mode,
-        ]
+        command = [sys.executable, "-P", "-c", _START, path, result, device, mode]
         with log.open("wb") as output:
             child = subprocess.Popen(
                 list(map(str, command)),

@@ -18,6 +18,8 @@ from syncguard.state import limits
 
 device = torch.device("cpu")
 """Where the retry runs. Set before a capsule is loaded."""
+compiler = "inductor"
+"""Likewise. Naming inductor imports it, which takes seconds even if nothing is compiled."""
 
 _ABSORBED = (
     "torch.utils.data.dataloader.DataLoader",
@@ -58,7 +60,7 @@ def tensor(
 
 
 def compiled(source: Any) -> Any:
-    return torch.compile(source)
+    return torch.compile(source, backend=compiler)
 
 
 def _device() -> torch.device:
