@@ -143,3 +143,4 @@ class Check:
             torch.cuda.empty_cache()
         elif self._device is not None:
             scrub.scrub(self._device, self.memory.knowledge.pinned_blocks)
+            scrub.release_growth(self._device)

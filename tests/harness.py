@@ -1,5 +1,6 @@
 """Runs a case through a real Trainer, a real Engine or a plain loop."""
 
+import contextlib
 import gc
 import hashlib
 import inspect
@@ -189,6 +190,26 @@ def in_new_process(function, *args):
         process.kill()
     assert failure is None, failure
     return result
+
+
+@contextlib.contextmanager
+def thread_using_the_gpu():
+    """It allocates, launches and waits on a stream of its own, all the time."""
+
+    def launch():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            values, rows = torch.ones(64, 64, device="cuda"), torch.arange(64, device="cuda")
+            while not stop.wait(0.001):
+                (values[rows] @ values).sum().item()
+
+    stop, thread = threading.Event(), threading.Thread(target=launch, daemon=True)
+    thread.start()
+    try:
+        yield
+        assert thread.is_alive()
+    finally:
+        stop.set()
+        thread.join()
 
 
 DEVICES = ("cpu", pytest.param("cuda", marks=pytest.mark.gpu))

@@ -13,6 +13,10 @@ from syncguard.device import streams
 _LARGEST_SMALL_BLOCK = 1 << 20
 _SPARE_PINNED_BLOCKS = 1
 _MOST_PINNED_BYTES = 1 << 30
+_GROWTH_BYTES, _GROWTH_SHARE = 16 << 20, 0.02
+
+_grown: Counter[torch.device] = Counter()
+"""Bytes by which the allocator's cache has grown during scrubs."""
 
 
 def can_scrub() -> bool:
@@ -27,13 +31,25 @@ def scrub(device: torch.device, pinned_blocks: Mapping[int, int]) -> None:
     torch.cuda.synchronize(device)
     if can_scrub():
         torch.empty(1, device=device)  # an allocation releases the blocks that waited on events
-        for (handle, _), sizes in _free_blocks(device).items():
+        before = torch.cuda.memory_reserved(device)
+        for handle, groups in _free_blocks(device).items():
             with torch.cuda.stream(streams.from_handle(handle, device)):
-                _zero(sorted(sizes, reverse=True), device=device)
+                for sizes in groups.values():
+                    _zero(sorted(sizes, reverse=True), device=device)
+        _grown[device] += max(0, torch.cuda.memory_reserved(device) - before)
     for size, count in pinned_blocks.items():
         count = min(count + _SPARE_PINNED_BLOCKS, max(1, _MOST_PINNED_BYTES // size))
         _zero([size] * count, device=torch.device("cpu"))
     torch.cuda.synchronize(device)
+
+
+def release_growth(device: torch.device) -> None:
+    """A thread that allocates while its free blocks are claimed gets new memory from CUDA. The
+    next scrub claims that as well, so without this the cache would grow with every replay."""
+    grown = _grown[device]
+    if grown > _GROWTH_BYTES and grown > _GROWTH_SHARE * torch.cuda.memory_reserved(device):
+        torch.cuda.empty_cache()
+        _grown.clear()
 
 
 def _zero(sizes: list[int], device: torch.device) -> None:
@@ -44,9 +60,10 @@ def _zero(sizes: list[int], device: torch.device) -> None:
         blocks.pop()  # the pinned allocator hands out first what it got back last
 
 
-def _free_blocks(device: torch.device) -> dict[tuple[int, int], list[int]]:
-    """Sizes to claim, in groups that must be held at once for each claim to get another block."""
-    groups: dict[tuple[int, int], list[int]] = defaultdict(list)
+def _free_blocks(device: torch.device) -> dict[int, dict[int, list[int]]]:
+    """Each stream's sizes to claim, in groups that must be held at once for each claim to get
+    another block."""
+    groups: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for segment in torch.cuda.memory_snapshot():
         if segment["device"] != device.index or tuple(segment["segment_pool_id"]) != (0, 0):
             continue
@@ -55,9 +72,9 @@ def _free_blocks(device: torch.device) -> dict[tuple[int, int], list[int]]:
                 continue
             size = block["size"]
             if segment["segment_type"] == "large":
-                groups[segment["stream"], size].append(size)
+                groups[segment["stream"]][size].append(size)
             else:  # a larger request would be served from the other pool
                 whole, rest = divmod(size, _LARGEST_SMALL_BLOCK)
                 pieces = Counter({_LARGEST_SMALL_BLOCK: whole, rest: int(rest > 0)})
-                groups[segment["stream"], 0].extend(pieces.elements())
+                groups[segment["stream"]][0].extend(pieces.elements())
     return groups

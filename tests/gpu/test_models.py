@@ -5,7 +5,7 @@ import torch
 
 import syncguard
 from syncguard.device import streams
-from tests.cases import models
+from tests.cases import models, races
 from tests.cases.base import Case
 from tests.gpu.test_races import each_framework
 from tests.harness import (
@@ -18,6 +18,7 @@ from tests.harness import (
     marked_lines,
     seed,
     step_for,
+    thread_using_the_gpu,
 )
 
 pytestmark = pytest.mark.gpu
@@ -65,6 +66,22 @@ def test_unchecked_step_adds_no_host_sync():
         for _ in range(3):
             step(batch)
         assert not backlog.query()
+
+
+def reserved_beside_a_thread():
+    case, reserved = races.MissingJoin(fixed=True), []
+    with thread_using_the_gpu(), syncguard.Guard(every_n_steps=1) as guard:
+        step = guard.wrap(step_for(case))
+        for batch in case.batches(50):
+            step(batch)
+            reserved.append(torch.cuda.memory_reserved())
+    assert_silent(guard.report)
+    return reserved
+
+
+def test_thread_that_allocates_during_checks_does_not_make_the_cache_grow():
+    reserved = in_new_process(reserved_beside_a_thread)
+    assert max(reserved[10:]) <= max(reserved[:10]) + 48 * 2**20
 
 
 def weights_with_little_memory(guard, fraction_mib):
