@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
@@ -40,6 +41,7 @@ class Conductor:
         self._interceptor = cast(Interceptor, interceptor)
         self._plan, self._cures = plan, cures
         self._numbers: dict[Hashable, int] = {}
+        self._stacks: dict[Hashable, tuple[stacks.Stack, Hashable, Hashable]] = {}
         self._last_stream: Hashable = None
         self._caught_up, self._polling = True, False
         self._copy_call: Hashable = None
@@ -66,22 +68,34 @@ class Conductor:
             self.trace.handles.append(self._interceptor.handle(stream))
         switches = stream != self._last_stream
         fresh = self._caught_up or switches
-        launch = Launch(self._numbers[stream], work, fresh, self.operation, source)
+        launch = Launch(
+            self._numbers[stream], work, fresh, self.operation, source, time.perf_counter()
+        )
         self.trace.launches.append(launch)
         self._last_stream, self._caught_up = stream, False
         self._copy_call = None if work is Work.KERNEL else _current_call()
-        if pinned_bytes:
+        if pinned_bytes and work is Work.DOWNLOAD:
             self.trace.pinned_blocks[pinned_bytes] += 1
         if plan.describe:
-            launch.stack, launch.node = stacks.capture(), torch_private.running_node()
             launch.next_node = torch_private.next_node_number()
         if plan.describe or self._cures:
-            launch.place = _current_place()
+            self._describe(launch)
             self._wait_as_cured(launch, stream)
         if 2 * index == plan.end or (self._owes_sync and (switches or index == plan.start)):
             self._synchronize()
         if index in plan.delays and index >= plan.start and 2 * index < plan.end:
             self._interceptor.hold(stream, plan.delays[index])
+
+    def _describe(self, launch: Launch) -> None:
+        """Most launches come from a stack that an earlier one came from."""
+        if (key := stacks.fingerprint(sys._getframe(1))) not in self._stacks:
+            stack = stacks.capture()
+            self._stacks[key] = stack, *_places_in(stack)
+        stack, users, innermost = self._stacks[key]
+        node = torch_private.running_node()
+        launch.place = users or (node[0] if node else innermost)
+        if self._plan.describe:
+            launch.stack, launch.node = stack, node
 
     def after(self) -> None:
         index = len(self.trace.launches) - 1
@@ -183,14 +197,14 @@ def _current_call() -> Hashable:
     return () if frame is None else (frame.f_code, frame.f_lasti)
 
 
-def _current_place() -> Hashable:
-    """The same whether or not autograd has a thread of its own."""
-    node, first = torch_private.running_node(), None
-    for frame in stacks.frames():
-        if frame.f_code.co_name == torch_private.ENTERS_BACKWARD:
+def _places_in(stack: stacks.Stack) -> tuple[Hashable, Hashable]:
+    """The user's innermost line, and anyone's. What lies outside a backward pass is left out, so
+    that they are the same whether or not autograd has a thread of its own."""
+    first = None
+    for frame in stack:
+        if frame.function == torch_private.ENTERS_BACKWARD:
             break
-        place = (frame.f_code.co_filename, frame.f_lineno)
-        if stacks.is_users(place[0]):
-            return place
-        first = first or place
-    return node[0] if node else first
+        if stacks.is_users(frame.file):
+            return (frame.file, frame.line), first
+        first = first or (frame.file, frame.line)
+    return None, first

@@ -12,6 +12,8 @@ from syncguard import torch_private
 from syncguard.stacks import Stack, is_users
 
 NEVER = sys.maxsize
+QUEUE_DEPTH = 2048
+"""More launches than a held stream accepts before the host has to wait. CUDA's limit is half."""
 
 
 class Work(enum.Enum):
@@ -60,6 +62,8 @@ class Launch:
     operation: str = ""
     source: int = 0
     """The host address that an upload reads."""
+    time: float = 0.0
+    """When the host got here."""
     stack: Stack = ()
     place: Hashable = None
     """Identifies the launch in later steps, where its index may differ."""
@@ -94,7 +98,7 @@ class Trace:
     handles: list[int | None] = field(default_factory=list)
     """By stream number: its CUDA handle, or None for streams hidden inside an operator."""
     pinned_blocks: Counter[int] = field(default_factory=Counter)
-    """How many copies used a pinned block of each size."""
+    """How many downloads went to a pinned block of each size."""
     raised: bool = False
     host_seconds: float = 0.0
     seconds: float = 0.0

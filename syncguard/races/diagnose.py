@@ -21,7 +21,6 @@ from syncguard.races.values import Values
 TRIALS = 3
 _SEPARATION = 4.0
 _MOST_SUSPECTS = 32
-_SHORTEST_DELAY_S = 0.025
 _HOST_KINDS = {
     Work.DOWNLOAD: "early-host-read",
     Work.GRAPH: "early-host-read",
@@ -45,8 +44,9 @@ class Race:
 
 
 class Diagnosis:
-    def __init__(self, replayer: Replayer, noise: Noise, reference: Values) -> None:
-        self._replayer, self._noise, self._reference = replayer, noise, reference
+    def __init__(self, replayer: Replayer, noise: Noise, reference: Outcome) -> None:
+        self._replayer, self._noise = replayer, noise
+        self._reference, self._synchronized = reference.values, reference.trace
         self._suspects: set[str] = set()
 
     def repeats(self, plan: Plan, first: Outcome) -> bool:
@@ -64,7 +64,7 @@ class Diagnosis:
 
     def locate(self, plan: Plan, first: Outcome) -> Race | None:
         if plan.delays:
-            plan = delays.stretched(plan, max(1, _SHORTEST_DELAY_S / max(plan.delays.values())))
+            plan = delays.stretched(plan, max(1, delays.LOCATING_S / max(plan.delays.values())))
         launches = first.trace.launches
         window = locate.find_window(plan, launches, self._fails)
         if window is None or (kind := self._kind(window, first.trace)) is None:
@@ -82,6 +82,7 @@ class Diagnosis:
         return self._noise.wrong(self._reference, values)
 
     def _fails(self, plan: Plan) -> bool:
+        plan = delays.shortened(plan, self._synchronized)
         values = self._replayer.replay(plan, compare=lambda trace: self._suspects).values
         return not self._suspects.isdisjoint(self._wrong(values))
 

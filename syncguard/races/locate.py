@@ -51,8 +51,8 @@ def first_true(low: int, high: int, holds: Callable[[int], bool]) -> int:
 
 
 def find_window(plan: Plan, launches: Sequence[Launch], fails: Fails) -> Window | None:
-    lowest = 2 * min(plan.delays, default=0)
-    end = first_true(lowest, 2 * len(launches), lambda end: fails(replace(plan, end=end)))
+    plan = replace(plan, start=min(plan.delays, default=0))
+    end = first_true(2 * plan.start, 2 * len(launches), lambda end: fails(replace(plan, end=end)))
     plan = replace(plan, end=end, delays={i: s for i, s in plan.delays.items() if 2 * i < end})
     if end > 2 * len(launches):
         return None

@@ -78,7 +78,8 @@ class Search:
 
     def _screen(self) -> bool:
         """Returns whether the step does anything that could race."""
-        plans = self._plans(self.reference.trace, delays.delay_length(self.normal.trace))
+        seconds = delays.delay_length(self.normal.trace, self._knowledge.searches)
+        plans = self._plans(self.reference.trace, seconds)
         self._knowledge.searches += 1
         for plan in plans if self._provoke else ():
             self._suspects.append((plan, self._replayer.replay(plan)))
@@ -115,7 +116,7 @@ class Search:
     def _diagnose(self) -> Finding | None:
         knowledge, repeated = self._knowledge, 0
         for plan, outcome in self._suspects:
-            diagnosis = Diagnosis(self._replayer, self._noise, self.reference.values)
+            diagnosis = Diagnosis(self._replayer, self._noise, self.reference)
             if repeated == _MOST_DIAGNOSES or not diagnosis.repeats(plan, outcome):
                 continue
             repeated += 1
