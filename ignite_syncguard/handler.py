@@ -161,7 +161,7 @@ class _Attachment:
         self._due = True
 
     def _step(self, engine: Engine, batch: Any) -> Any:
-        self._begin()
+        self.monitor.begin(self._runner, self._folder)
         self._batch_index += 1
         number, due = engine.state.iteration, self._due
         self._due = due and False

@@ -56,12 +56,10 @@ def batch_replaced(trainer: Any, batch: Any) -> Iterator[None]:
             yield
 
 
-def logging_step(trainer: Any) -> int:
-    return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
-
-
-def training_batch_index(trainer: Any) -> int:
-    return int(trainer.fit_loop.epoch_loop.batch_idx)
+def position(trainer: Any) -> tuple[int, int, int]:
+    """The global step, the training batch's index and the loggers' step."""
+    loop = trainer.fit_loop.epoch_loop
+    return loop.global_step, loop.batch_idx, loop._batches_that_stepped
 
 
 def loader_iterator(trainer: Any) -> object:

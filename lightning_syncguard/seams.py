@@ -27,6 +27,9 @@ class Seams:
         self.runners = {loop: TrainerRunner(trainer, loop) for loop in STEP_HOOKS}
         self.batch_index = 0
         """Of the batch that an evaluation loop is about to run."""
+        self._stage: object = None
+        self._fed: TrainerRunner | None = None
+        """The runner whose batches are being moved to the device."""
         self._sampled: set[str] = set()
         self._patches = ExitStack()
         strategy = trainer.strategy
@@ -43,16 +46,23 @@ class Seams:
 
     def _moving(self, to_device: Callable[..., Any]) -> Callable[..., Any]:
         def moving(batch: Any, *args: Any, **kwargs: Any) -> Any:
-            loop = _LOOPS.get(getattr(self._trainer.state.stage, "value", ""))
-            if loop is not None and self.runners[loop].has_batches:
-                self._monitor.keep(self.runners[loop], batch)
-                if loop not in self._sampled:
-                    self._sampled.add(loop)
-                    on_device = any(tensor.is_cuda for _, tensor in walk_batch(batch).tensors)
-                    self.runners[loop].loader_gives_device_memory = on_device
+            if self._trainer.state.stage is not self._stage:
+                self._enter_stage(self._trainer.state.stage, batch)
+            if self._fed is not None:
+                self._monitor.keep(self._fed, batch)
             return to_device(batch, *args, **kwargs)
 
         return moving
+
+    def _enter_stage(self, stage: Any, batch: Any) -> None:
+        loop = _LOOPS.get(getattr(stage, "value", ""))
+        self._stage, self._fed = stage, None
+        if loop is not None and self.runners[loop].has_batches:
+            self._fed = self.runners[loop]
+            if loop not in self._sampled:
+                self._sampled.add(loop)
+                on_device = any(tensor.is_cuda for _, tensor in walk_batch(batch).tensors)
+                self._fed.loader_gives_device_memory = on_device
 
     def _training(self, run: Callable[..., Any]) -> Callable[..., Any]:
         def training(*args: Any) -> Any:
@@ -62,21 +72,20 @@ class Seams:
             def step(batch: Any) -> Any:
                 return run(*leading, OrderedDict([(name, batch), *rest]))
 
-            index = private.training_batch_index(self._trainer)
-            return self._run("train", step, batch, index, tuple(arguments.values())[1:])
+            return self._run("train", step, batch, tuple(arguments.values())[1:])
 
         return training
 
     def _evaluating(self, loop: str, run: Callable[..., Any]) -> Callable[..., Any]:
         def evaluating(batch: Any, *rest: Any) -> Any:
-            return self._run(loop, lambda batch: run(batch, *rest), batch, self.batch_index, rest)
+            return self._run(loop, lambda batch: run(batch, *rest), batch, rest)
 
         return evaluating
 
-    def _run(self, loop: str, function: Any, batch: Any, index: int, rest: tuple[Any, ...]) -> Any:
-        runner, trainer = self.runners[loop], self._trainer
+    def _run(self, loop: str, function: Any, batch: Any, rest: tuple[Any, ...]) -> Any:
+        runner, (number, index, axis) = self.runners[loop], private.position(self._trainer)
         runner.step_arguments = rest
-        step = Step(runner, function, trainer.global_step, index, private.logging_step(trainer))
+        step = Step(runner, function, number, index if loop == "train" else self.batch_index, axis)
         if runner.has_batches:
             return self._monitor.run(step, batch)
         fetches = _Fetches(batch, self._monitor, step)
@@ -101,7 +110,7 @@ class _Fetches:
     def __next__(self) -> tuple[Any, int, int]:
         self.finish()
         batch, batch_index, loader_index = next(self._iterator)
-        self._step = replace(self._step, batch_index=batch_index)
+        self._step = replace(self._step, batch_index=batch_index, watched=False)
         self._in_use.append(self._monitor.enter(self._step, batch))
         return self._in_use[0], batch_index, loader_index
 

@@ -41,10 +41,11 @@ class Emergencies:
         self.runners: dict[str, Runner] = {}
         self.step: Step | None = None
         """The latest."""
-        timeout_s = options.hang_timeout_s
-        self._watchdog = (
-            None if timeout_s is None else Watchdog(timeout_s, self._hung, self._fetching)
-        )
+        self.progress = (time.perf_counter(), False)
+        """The time of the last progress, and whether a step is running."""
+        self._watchdog: Watchdog | None = None
+        if (timeout_s := options.hang_timeout_s) is not None:
+            self._watchdog = Watchdog(timeout_s, lambda: self.progress, self._hung, self._fetching)
         self._report_earlier_deaths()
 
     def _report_earlier_deaths(self) -> None:
@@ -79,16 +80,12 @@ class Emergencies:
         retries = self.recorder is not None and self._options.retry_timeout_s is not None
         return retries and self._weights.is_due
 
-    def note_progress(self, in_step: bool) -> None:
-        if self._watchdog is not None:
-            self._watchdog.progress = (time.perf_counter(), in_step)
-
     def _fetching(self, files: list[str]) -> bool:
         return any(runner.is_fetching(files) for runner in list(self.runners.values()))
 
     def on_replay(self, plan: Plan | None) -> None:
         """Written down first, in case the replay ends the process."""
-        self.note_progress(in_step=True)
+        self.progress = (time.perf_counter(), True)
         if self.recorder is not None:
             self.recorder.ring.provoking = plan is not None and bool(plan.delays)
 
@@ -103,7 +100,7 @@ class Emergencies:
     def explain(self, error: BaseException) -> None:
         """If the GPU has failed, say why, on every output and as a note on the error."""
         global _explained
-        self.note_progress(in_step=False)
+        self.progress = (time.perf_counter(), False)
         if _explained or self.recorder is None or not self.gpu_has_failed():
             return
         _explained = True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Callable
 
@@ -30,7 +29,8 @@ class Loop:
         """Found between meetings of the ranks."""
         self.has_met = False
         self._misses, self._overdue = 0, False
-        self._clock: float | None = None
+        self.started_at: float | None = None
+        """Of the latest real step, after any check of it."""
         self._in_step = 0.0
         name = f"{guard}/{runner.name}"
         _made[name] += 1
@@ -38,31 +38,27 @@ class Loop:
 
     def begin(self, runner: Runner) -> None:
         self.prober.runner, self.team = runner, team.current(self._name)
-        self.has_met, self._clock = False, None
+        self.has_met, self.started_at = False, None
 
-    def arrived(self, follows_on: bool) -> None:
+    def arrived(self, now: float, follows_on: bool) -> None:
         """`follows_on`: the time since the last step belongs to this loop, not to another."""
-        if follows_on and self._clock is not None:
-            self.schedule.count(time.perf_counter() - self._clock)
+        if follows_on and self.started_at is not None:
+            self.schedule.count(now - self.started_at)
         else:
             self.schedule.count(self._in_step or None)
 
-    def starting(self) -> None:
-        self._clock = time.perf_counter()
-
-    def finished(self) -> None:
-        self._in_step = time.perf_counter() - (self._clock or 0.0)
+    def finished(self, now: float) -> None:
+        self._in_step = now - (self.started_at or now)
         self.memory.has_run = True
 
     def is_due(self, step: Step) -> bool:
-        if step.runner.rehearsing or self._misses >= _MOST_MISSES:
-            return False
         due = self.schedule.is_due if step.due is None else step.due
-        if self.team.size > 1:  # one rank's probe must not keep the others waiting
-            return due
-        due = due or self._overdue or self.prober.wants_check
-        self._overdue = due and self.prober.is_delaying
-        return due and not self._overdue
+        alone = self.team.size == 1  # one rank's probe must not keep the others waiting
+        due = due or (alone and (self._overdue or self.prober.wants_check))
+        if not due or step.runner.rehearsing or self._misses >= _MOST_MISSES:
+            return False
+        self._overdue = alone and self.prober.is_delaying
+        return not self._overdue
 
     def meet(self, occasion: str = "") -> bool:
         met = self.team.meet(f"{self.schedule.steps}{occasion}")

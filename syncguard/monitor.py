@@ -14,7 +14,7 @@ from syncguard import options as settings
 from syncguard import parallel
 from syncguard.batches import prober
 from syncguard.checking import Check, Result
-from syncguard.crashes.history import Kept
+from syncguard.crashes.keeping import Kept
 from syncguard.crashes.weights import Weights
 from syncguard.device import health
 from syncguard.emergencies import Emergencies
@@ -155,9 +155,8 @@ class Monitor:
     def _keep(self, loop: Loop, batch: Any, due: bool) -> None:
         if self._emergencies is not None and self._emergencies.recorder is not None:
             in_stream = due or loop.prober.is_active
-            self._kept = self._emergencies.recorder.keep(
-                batch, loop.schedule.step_seconds, in_stream
-            )
+            keeper = self._emergencies.recorder.keeper
+            self._kept = keeper.keep(batch, loop, loop.schedule.step_seconds, in_stream)
 
     def run(self, step: Step, batch: Any) -> Any:
         try:
@@ -171,25 +170,20 @@ class Monitor:
             raise
 
     def enter(self, step: Step, batch: Any) -> Any:
-        """A batch has arrived. Returns the batch that the real step is to get."""
-        step.watched = self._watches(step)
-        if step.watched:
-            loop = self.loops[step.runner.name]
-            (batch,) = self._contained(self._before, loop, step, batch) or (batch,)
-            loop.starting()
-        return batch
+        """A batch has arrived. Returns the batch that the real step is to get.
+
+        A step is not watched inside another guard's replay, nor while a CUDA graph captures it.
+        """
+        if not self.enabled or step.runner.name not in self._active or is_replaying():
+            return batch
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return batch
+        step.watched, loop = True, self.loops[step.runner.name]
+        return (self._contained(self._before, loop, step, batch) or (batch,))[0]
 
     def leave(self, step: Step, batch: Any) -> None:
         if step.watched and self.enabled and step.runner.name in self._active:
-            loop = self.loops[step.runner.name]
-            loop.finished()
-            self._contained(self._after, loop, step, batch)
-
-    def _watches(self, step: Step) -> bool:
-        """Not inside another guard's replay, nor while the step is captured in a CUDA graph."""
-        if not self.enabled or step.runner.name not in self._active or is_replaying():
-            return False
-        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+            self._contained(self._after, self.loops[step.runner.name], step, batch)
 
     def check_only(self, step: Step, batch: Any, dirpath: Path | None) -> None:
         """A run of one step, which is checked and never really run."""
@@ -209,12 +203,13 @@ class Monitor:
         emergencies = self._emergencies
         assert emergencies is not None
         emergencies.step = step
-        emergencies.note_progress(in_step=True)
-        self._coverage.steps += 1
-        loop.arrived(follows_on=self._last_loop is loop)
+        now = time.perf_counter()
+        emergencies.progress = (now, True)
+        self.verdicts.report._coverage.steps += 1
+        loop.arrived(now, follows_on=self._last_loop is loop)
         self._last_loop = loop
         prober.end_others(loop.prober)
-        if loop.prober.is_active:
+        if probing := loop.prober.is_active:
             loop.prober.arrive(step, batch)
         due = loop.is_due(step)
         if emergencies.recorder is None:
@@ -226,19 +221,23 @@ class Monitor:
             emergencies.recorder.start_step(step, kept, loop.schedule.step_seconds)
         result = self._check_if_agreed(loop, step, batch) if due else None
         batch = batch if result is None else result.batch
-        if loop.prober.findings or loop.prober.is_active:
+        if probing or due:
             self._publish_probes(loop, step)
             loop.prober.start(step, batch)
+            now = time.perf_counter()
+        loop.started_at = now
         return (batch,)
 
     def _after(self, loop: Loop, step: Step, batch: Any) -> None:
         assert self._emergencies is not None
+        loop.finished(now := time.perf_counter())
         if self._emergencies.recorder is not None:
             self._emergencies.recorder.finish_step()
         if loop.prober.is_active:
             loop.prober.leave(batch)
             self._publish_probes(loop, step)
-        self._emergencies.note_progress(in_step=False)
+            now = time.perf_counter()
+        self._emergencies.progress = (now, False)
 
     def _publish_probes(self, loop: Loop, step: Step) -> None:
         self._coverage.probes = sum(each.prober.completed for each in self.loops.values())
@@ -284,7 +283,7 @@ class Monitor:
         result.walk = None
         if loop.memory.knowledge.cures:
             loop.prober.silence()  # a delay would provoke that race in real steps
-        loop.prober.step_syncs = bool(result.trace.waits)
+        loop.prober.trace = result.trace
         loop.prober.checked(result.survey, result.changed_fields, skipped=bool(result.skipped))
         self.verdicts.account(result, self.loops.values())
         bugs = self.verdicts.exchange(loop, step, result.findings)
@@ -321,7 +320,7 @@ class Monitor:
         """The guard's own failure makes it stand down. The job's failures pass through."""
         recorder = self._emergencies and self._emergencies.recorder
         try:
-            if recorder and not recorder.is_on_current_device:
+            if recorder and recorder.one_of_several and not recorder.is_on_current_device():
                 with torch.cuda.device(recorder.device):
                     return action(*args)
             return action(*args)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections import deque
 
 _EARLY_STEPS = (2, 5, 10)  # the first step compiles, tunes and builds lazy state undisturbed
 _MOST_RETRIES = 16
+_RECENT_STEPS, _SETTLING_STEPS = 9, 32
 _PROBE_SHARE = 0.25
 _STEPS_BETWEEN_PROBES = 100
 
@@ -20,7 +22,7 @@ class Schedule:
         self._next = every_n_steps or _EARLY_STEPS[0]
         self._early = len(_EARLY_STEPS)
         self._retries = 0
-        self._recent: deque[float] = deque(maxlen=9)
+        self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._own_seconds = 0.0
         """What the loop would have taken without the guard."""
         self._spent = self._probing = self._last_check = 0.0
@@ -32,7 +34,8 @@ class Schedule:
         if seconds_since_last is not None:
             self._own_seconds += seconds_since_last
             self._recent.append(seconds_since_last)
-            self.step_seconds = sorted(self._recent)[(len(self._recent) - 1) // 2]
+            if self.steps < _SETTLING_STEPS or not self.steps % _RECENT_STEPS:
+                self.step_seconds = statistics.median_low(self._recent)
 
     @property
     def is_due(self) -> bool:

@@ -77,6 +77,11 @@ def _is_composite(operator: Any) -> bool:
     return _composite[operator]
 
 
+def leaves_of(value: Any) -> list[Any]:
+    """What its tuples, lists and dicts hold."""
+    return tree_leaves(value)
+
+
 def tensors_in(*arguments: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
 

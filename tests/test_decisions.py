@@ -6,7 +6,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from syncguard.device.plans import Launch, Plan, Trace, Work
+from syncguard.batches.probe import WINDOW, steps_ahead
+from syncguard.device.plans import QUEUE_DEPTH, Launch, Plan, Trace, Work
 from syncguard.races import delays, locate
 from syncguard.races.noise import Noise
 from syncguard.races.values import sketch
@@ -67,6 +68,37 @@ def test_long_delays_take_turns_and_their_sum_is_bounded():
         assert sum(plan.delays.values()) < 0.31
         held |= {index for index, seconds in plan.delays.items() if seconds == 0.1}
     assert held == set(range(1, 400, 2))
+
+
+def timed(trace, seconds_each):
+    for index, launch in enumerate(trace.launches):
+        launch.time = index * seconds_each
+    trace.seconds = len(trace.launches) * seconds_each
+    return trace
+
+
+def test_busy_stream_is_held_only_until_its_queue_is_full():
+    trace = timed(trace_of(0, 1, *[0] * 20_000), 1e-4)
+    busy, quiet = delays.delayed_plans(trace, 2.0, turn=0)
+    assert busy.delays[2] == pytest.approx(delays.SHORTEST_S + QUEUE_DEPTH * 1e-4)
+    assert quiet.delays == {1: 2.0}
+
+
+def test_long_step_gets_a_delay_as_long_as_itself_every_fourth_turn():
+    long, short = (timed(trace_of(0, 1, *[0] * count), 1 / count) for count in (20_000, 2000))
+    assert [delays.delay_length(long, turn) > 1 for turn in range(5)] == [1, 0, 0, 0, 1]
+    assert all(delays.delay_length(short, turn) > 1 for turn in range(5))
+
+
+def test_delay_is_cut_to_its_window_but_outlasts_it():
+    trace, plan = timed(trace_of(*[0, 1] * 500), 1e-3), Plan({100: 1.25}, start=100, end=401)
+    assert 0.101 < delays.shortened(plan, trace).delays[100] < 0.2
+    for uncut in (Plan({100: 1.25}, start=100), Plan({100: 1.25}, start=100, end=400, line=3)):
+        assert delays.shortened(uncut, trace) == uncut
+
+
+def test_probe_spans_no_more_steps_than_the_host_can_queue():
+    assert [steps_ahead(launches) for launches in (0, 50, 1000, 10_000)] == [WINDOW, WINDOW, 4, 2]
 
 
 @seeded

@@ -91,7 +91,7 @@ def test_lightning(package):
     class Model(package.demos.boring_classes.BoringModel):
         def training_step(self, batch, batch_idx):
             self.log("one", 1.0)
-            for name in ("logged", "logging_step", "training_batch_index", "loader_iterator"):
+            for name in ("logged", "position", "loader_iterator"):
                 seen[name] = getattr(lightning_private, name)(self.trainer)
             seen["batch"] = self.trainer._results.batch is batch
             return super().training_step(batch, batch_idx)
@@ -101,8 +101,7 @@ def test_lightning(package):
     assert "DataLoaderIter" in type(seen.pop("loader_iterator")).__name__
     assert seen == {
         "logged": {"logged one": 1},
-        "logging_step": 1,
-        "training_batch_index": 1,
+        "position": (1, 1, 1),
         "batch": True,
     }
     assert lightning_private.package_of(trainer) is package

@@ -33,11 +33,13 @@ class _Watched:
 
 
 class Overwritten(Probe):
-    def __init__(self, paths: frozenset[str], step_seconds: float, may_sync: bool) -> None:
+    def __init__(
+        self, paths: frozenset[str], step_seconds: float, reach: int, may_sync: bool
+    ) -> None:
         """`may_sync`: no replay has shown whether the step syncs, which makes reuse correct."""
         super().__init__()
         self._may_sync = may_sync
-        self._paths, self._step_seconds = paths, step_seconds
+        self._paths, self._step_seconds, self._reach = paths, step_seconds, reach
         self._watched: list[_Watched] = []
         self._private = torch.cuda.Stream(priority=-1)  # a pool that loaders seldom draw from
         self._arrivals = 0
@@ -60,7 +62,7 @@ class Overwritten(Probe):
             self.done = True
             return
         self._patience_s += sum(w.control.nbytes for w in self._watched) / _SLOWEST_BYTES_PER_S
-        self.hold(self.main, delay_for(WINDOW, self._step_seconds + self._patience_s))
+        self.hold(self.main, delay_for(self._reach, self._step_seconds + self._patience_s))
         for watched in self._watched:
             watched.late.copy_(watched.in_place)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -14,6 +15,7 @@ from syncguard import stacks, torch_private
 from syncguard.device import streams
 from syncguard.device.asserting import Arguments
 from syncguard.device.overrides import Kernel, Overrides
+from syncguard.device.plans import QUEUE_DEPTH
 from syncguard.findings import Site
 from syncguard.patching import patched
 from syncguard.state import memory
@@ -31,6 +33,11 @@ class Hit:
     delay_s: float
     steps: int = 0
     """How many batches later it happened."""
+
+
+def steps_ahead(launches_per_step: int) -> int:
+    """How far the host can get while a stream is held: it stops when the launch queue is full."""
+    return min(WINDOW, 1 + math.ceil(QUEUE_DEPTH / max(1, launches_per_step)))
 
 
 def delay_for(steps: int, step_seconds: float) -> float:

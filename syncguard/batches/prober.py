@@ -15,10 +15,11 @@ import torch
 from syncguard.batches import explain
 from syncguard.batches.not_ready import NotReady
 from syncguard.batches.overwritten import Overwritten
-from syncguard.batches.probe import WINDOW, Fields, Hit, Probe, delay_for
+from syncguard.batches.probe import Fields, Hit, Probe, delay_for, steps_ahead
 from syncguard.batches.scout import Scout
 from syncguard.batches.staging import Staging
 from syncguard.device import overrides
+from syncguard.device.plans import Trace
 from syncguard.findings import Finding
 from syncguard.schedule import Schedule
 from syncguard.state import memory
@@ -54,7 +55,9 @@ class Prober:
         self._knows_step = self._step_is_plain = self._on_device = False
         self.wants_check = False
         """Something was seen once, and the next step should be checked to see it again."""
-        self.silenced = self.step_syncs = False
+        self.silenced = False
+        self.trace = Trace()
+        """What the step did at the last check."""
         self.completed = 0
         self.findings: list[Finding] = []
 
@@ -143,12 +146,13 @@ class Prober:
 
     def _make(self, name: str, fields: Fields) -> Probe | None:
         seconds, survey = self._schedule.step_seconds, None if self._in_the_dark else self._survey
+        reach = steps_ahead(len(self.trace.launches))
         if name == "scout":
             self._on_device = bool(fields)
             return Scout(watches_step=self._in_the_dark)
         if name == "staging":
             # A step that syncs would only sit out the rest of a longer delay.
-            steps = 2 if self.step_syncs else WINDOW
+            steps = 2 if self.trace.waits else reach
             return Staging(
                 delay_for(steps, seconds), find_writer=bool(self._hits["early-host-write"])
             )
@@ -158,7 +162,7 @@ class Prober:
             paths = frozenset(fields) if survey is None else survey.read_at_once
             return NotReady(paths, self._depth, seconds, fields) if paths else None
         paths = frozenset(fields) if survey is None else survey.read_to_the_end.intersection(fields)
-        return Overwritten(paths, seconds, may_sync=survey is None) if paths else None
+        return Overwritten(paths, seconds, reach, may_sync=survey is None) if paths else None
 
     def _advance(self, event: Callable[[Fields], None], batch: Any) -> None:
         probe = self._probe

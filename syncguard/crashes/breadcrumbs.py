@@ -27,7 +27,8 @@ class Breadcrumbs:
         self._mapped, self._device = mapped, device
         self._sites: dict[Hashable, int | None] = {}
         self._calls: Counter[str] = Counter()
-        self._serial = self._left = self._steps = 0
+        self._serial = self._steps = 0
+        self._left = 0.0
         self.thinned = self._masks_exempt = False
         self.dropped: set[str] = set()
         operators = [name for name, rule in RULES.items() if rule.leaves_crumbs]
@@ -36,7 +37,7 @@ class Breadcrumbs:
     def start_step(self, serial: int, step_seconds: float) -> None:
         """A step's first calls get breadcrumbs: bad data shows where it first meets the model."""
         allowance = _SHARE * step_seconds
-        self._serial, self._left = serial, max(_FEWEST_CRUMBS, int(allowance / _CRUMB_S))
+        self._serial, self._left = serial, max(_FEWEST_CRUMBS, allowance // _CRUMB_S)
         # An ignored label can hide a bad one, but on a tiny step two more kernels are too many.
         self._masks_exempt = allowance > _CALL_S
         self._steps += 1

@@ -25,7 +25,7 @@ import torch
 
 from syncguard import stacks
 from syncguard.crashes import stand_ins
-from syncguard.crashes.history import OnDevice
+from syncguard.crashes.keeping import OnDevice
 from syncguard.crashes.saved_batch import private_file
 from syncguard.crashes.weights import Weights
 

@@ -25,13 +25,15 @@ class Watchdog:
     def __init__(
         self,
         timeout_s: float,
+        progress: Callable[[], tuple[float, bool]],
         report: Callable[[Finding], None],
         is_fetching: Callable[[list[str]], bool],
     ) -> None:
-        """Between steps only a fetch can hang. `is_fetching` gets the files on the loop's stack."""
-        self.progress = (time.perf_counter(), False)
-        """The time of the last progress, and whether a step is running. Set by the loop."""
-        self._is_fetching = is_fetching
+        """`progress` gives the time of the last progress, and whether a step is running.
+
+        Between steps only a fetch can hang. `is_fetching` gets the files on the loop's stack.
+        """
+        self._progress, self._is_fetching = progress, is_fetching
         self.stream: torch.cuda.Stream | None = None
         self._timeout_s, self._report = timeout_s, report
         self._watched = threading.get_ident()
@@ -47,7 +49,7 @@ class Watchdog:
         reported, interval = None, min(self._timeout_s / 4, 10.0)
         now, excused_until = time.perf_counter(), 0.0
         while not self._stop.wait(interval):
-            last, now, (since, in_step) = now, time.perf_counter(), self.progress
+            last, now, (since, in_step) = now, time.perf_counter(), self._progress()
             files = self._files_on_the_stack()
             was_suspended = now - last > interval + self._timeout_s / 2
             if was_suspended or not (in_step or self._is_fetching(files)):

@@ -5,13 +5,13 @@ from __future__ import annotations
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from syncguard.crashes import capsule, explain, postmortem, retry, saved_batch
 from syncguard.crashes.breadcrumbs import Breadcrumbs
-from syncguard.crashes.history import History, Kept, Record
+from syncguard.crashes.history import History, Record
+from syncguard.crashes.keeping import Kept
 from syncguard.crashes.mapping import MappedRing
 from syncguard.crashes.ring import StepRecord
 from syncguard.crashes.weights import Weights
@@ -32,7 +32,7 @@ class Recorder:
         self._options, self._dirpath, self._rank = options, dirpath, rank
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.stream = torch.cuda.current_stream()
-        self._is_only_device = torch.cuda.device_count() == 1
+        self.one_of_several = torch.cuda.device_count() > 1
         torch.cuda.synchronize()  # makes the context current for the driver
         health.protect_forks()
         while _abandoned:
@@ -40,6 +40,7 @@ class Recorder:
         self._mapped = MappedRing()
         self.ring = self._mapped.ring
         self._history, self._weights = History(self.device), weights
+        self.keeper = self._history.keeper
         self.breadcrumbs: Breadcrumbs | None = None
         if options.breadcrumbs:
             has_retry = options.retry_timeout_s is not None
@@ -51,12 +52,8 @@ class Recorder:
             with suppress(OSError):
                 self._announcement = postmortem.announce(dirpath, rank, self._mapped.path)
 
-    @property
     def is_on_current_device(self) -> bool:
-        return self._is_only_device or self.device.index == torch.cuda.current_device()
-
-    def keep(self, batch: Any, step_seconds: float, in_stream: bool) -> Kept | None:
-        return self._history.keep(batch, step_seconds, in_stream)
+        return self.device.index == torch.cuda.current_device()
 
     def start_step(self, step: Step, kept: Kept | None, step_seconds: float) -> None:
         """Raises CUDA's error if the GPU has failed in an earlier step."""

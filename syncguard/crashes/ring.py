@@ -80,7 +80,7 @@ class Ring:
     @property
     def finished(self) -> int:
         """The serial number of the last step that the GPU got through."""
-        return self._number(FINISHED_AT)
+        return _NUMBER.unpack_from(self._memory, FINISHED_AT)[0]
 
     @property
     def started(self) -> int:

@@ -12,7 +12,7 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from syncguard.crashes.history import OnDevice
+from syncguard.crashes.keeping import OnDevice
 from syncguard.crashes.ring import StepRecord
 from syncguard.state.holders import item_name
 

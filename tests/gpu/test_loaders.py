@@ -9,7 +9,7 @@ from syncguard.patching import no_collections
 from tests.cases import loaders, more_loaders
 from tests.cases.base import CLASSES, WIDTH, Case
 from tests.gpu.test_races import RUNS, assert_found, each_case, each_framework, until_found
-from tests.harness import GUARDS, assert_silent, bugs, digest, guarded, run, seed
+from tests.harness import GUARDS, assert_silent, bugs, digest, guarded, run, seed, step_for
 
 pytestmark = pytest.mark.gpu
 each_loop = pytest.mark.parametrize("train", [True, False], ids=["train", "evaluate"])
@@ -102,6 +102,17 @@ def dataset(*shape, dtype=torch.float32):
 def test_data_loader_with_workers_and_pinning_is_silent(framework):
     loader = DataLoader(dataset(WIDTH), batch_size=64, num_workers=2, pin_memory=True)
     assert_silent(guarded(framework, Case(), loader=loader))
+
+
+def test_probe_that_ends_as_a_batch_arrives_is_counted():
+    case = Case()
+    batch = tuple(each.pin_memory() for each in case.host_batch(0))
+    step = step_for(case)
+    with syncguard.Guard() as guard:
+        uploading = guard.wrap(lambda batch: step([x.cuda(non_blocking=True) for x in batch]))
+        for _ in range(24):
+            uploading(batch)
+    assert guard.report._coverage.probes == 1 and not bugs(guard.report)
 
 
 def test_forked_worker_survives_garbage_that_holds_cuda_objects():
