@@ -2,7 +2,6 @@
 
 import itertools
 import statistics
-import threading
 from pathlib import Path
 
 import torch
@@ -13,7 +12,7 @@ from benchmarks.checks import free_memory, measure_checks
 from benchmarks.timing import alone, seconds_per_step, training
 from tests.cases import models, races
 from tests.cases.base import CLASSES, WIDTH
-from tests.harness import bugs
+from tests.harness import bugs, thread_using_the_gpu
 
 
 class Stack(models.Model):
@@ -38,18 +37,20 @@ class Stack(models.Model):
 
 
 def _check_of(layers, width):
+    """The mean of four checks, since every fourth has longer delays. The first is left out."""
     model = Stack(layers, width)
-    measured, parameters = measure_checks(model, 4), list(model.parameters())
-    seconds = statistics.median(measured.check_seconds[1:])
-    return sum(map(torch.numel, parameters)), len(parameters), seconds, measured.extra_bytes
+    measured, parameters = measure_checks(model, 5), list(model.parameters())
+    size = f"{sum(map(torch.numel, parameters)) / 1e6:.0f}M parameters in {len(parameters)} tensors"
+    seconds = statistics.mean(measured.check_seconds[1:])
+    return size, seconds, measured.extra_bytes, measured.step_seconds
 
 
 def _growth(name, small, large):
-    small, large = _check_of(*small), _check_of(*large)
+    (small_size, *small), (large_size, *large) = _check_of(*small), _check_of(*large)
+    seconds, memory, step = (after / before for before, after in zip(small, large, strict=True))
     return (
-        f"{name}: {small[0] / 1e6:.0f}M parameters in {small[1]} tensors to {large[0] / 1e6:.0f}M "
-        f"in {large[1]}; a check's time grows {large[2] / small[2]:.1f} times "
-        f"(to {large[2]:.2f} s), its memory {large[3] / small[3]:.2f} times"
+        f"{name}: {small_size} to {large_size}; a check's time grows {seconds:.1f} times (to "
+        f"{large[0]:.2f} s), its memory {memory:.2f} times, and a step's time {step:.1f} times"
     )
 
 
@@ -87,36 +88,25 @@ def _memory_mib():
     return resident / 2**20, torch.cuda.memory_reserved() / 2**20
 
 
-def _launch_until(stop):
-    with torch.cuda.stream(torch.cuda.Stream()):
-        values, rows = torch.ones(64, 64, device="cuda"), torch.arange(64, device="cuda")
-        while not stop.wait(0.001):
-            (values[rows] @ values).sum().item()
-
-
 def _soak(checks):
     data = TensorDataset(torch.randn(4096, WIDTH), torch.randint(CLASSES, (4096,)))
     loader = DataLoader(data, 64, num_workers=2, pin_memory=True, persistent_workers=True)
     iter(loader)  # the workers are forked before the thread starts
     step, _ = training(races.MissingJoin(fixed=True).cuda())
-    stop, marks = threading.Event(), {}
-    beside = threading.Thread(target=_launch_until, args=(stop,), daemon=True)
-    beside.start()
-    with syncguard.Guard(every_n_steps=1) as guard:
+    readings = []
+    with thread_using_the_gpu(), syncguard.Guard(every_n_steps=1) as guard:
         step, epochs = guard.wrap(step), itertools.chain.from_iterable(itertools.repeat(loader))
         for batch in itertools.islice(epochs, 2 * checks):
             step(tuple(batch))
-            if guard.report.checks in (checks // 10, checks // 2, checks):
-                marks[guard.report.checks] = _memory_mib()
+            readings.append(_memory_mib())
             if guard.report.checks == checks:
                 break
-    assert beside.is_alive(), "the launching thread has failed"
-    stop.set()
-    beside.join()
+    fifths = [readings[start : start + checks // 5] for start in range(0, checks, checks // 5)]
+    host, gpu = (", ".join(f"{max(r[i] for r in part):.0f}" for part in fifths) for i in (0, 1))
     return [
-        *(f"check {n}: host {host:.0f} MiB, GPU {gpu:.0f} MiB" for n, (host, gpu) in marks.items()),
         f"{guard.report.checks} checks, {sum(guard.report.skipped.values())} skipped, "
         f"{len(bugs(guard.report))} alarms",
+        f"the most in each fifth of the run: resident {host} MiB; reserved on the GPU {gpu} MiB",
     ]
 
 

@@ -1,5 +1,6 @@
 """What the guard adds to a run, as ratios to unguarded steps in the same process."""
 
+import contextlib
 import itertools
 import math
 import statistics
@@ -11,23 +12,58 @@ import torch.nn.functional as F
 from ignite.engine import Engine
 
 import syncguard
-from benchmarks.timing import MODELS, NEVER, alone, seconds_per_step, training
+from benchmarks.timing import (
+    MODELS,
+    NEVER,
+    alone,
+    mark,
+    seconds_between,
+    seconds_per_step,
+    training,
+)
+from syncguard.device.overrides import Overrides
 from tests.harness import FRAMEWORKS, GUARDS, QUIET, Module, bugs
 
 _TINY_STEPS, _TINY_PAIRS = 150, 15
-_GUARDED_S, _UNGUARDED_S = 10, 0.6
+_SETTLING_STEPS, _TURNS = 32, 25
+_GUARDED_S, _UNGUARDED_S = 1.5, 0.2
+
+
+@contextlib.contextmanager
+def _without_breadcrumbs(guard):
+    """They are on for the whole process, so unguarded steps would pay for them too."""
+    crumbs = guard._monitor._emergencies.recorder.breadcrumbs
+    operators = list(crumbs._overrides._operators)
+    crumbs.close()
+    yield
+    crumbs._overrides = Overrides(crumbs._handle, operators)
+
+
+def _three_steps(step, batches):
+    step(next(batches))
+    marks = [mark()]
+    for batch in itertools.islice(batches, 3):
+        step(batch)
+        marks.append(mark())
+    return marks
 
 
 def _unchecked(name):
+    """Guarded and unguarded steps take short turns, because a machine's speed drifts."""
     step, batches = training(MODELS[name]())
-    seconds_per_step(step, batches, 5)
-    plain, guarded = [], []
-    for _ in range(4):
-        plain.append(seconds_per_step(step, batches, 15, warm_up=2))
-        with syncguard.Guard(every_n_steps=NEVER) as guard:
-            guarded.append(seconds_per_step(guard.wrap(step), batches, 15, warm_up=2))
-    plain, guarded = statistics.median(plain), statistics.median(guarded)
-    return f"{name}: {1e3 * plain:.1f} ms a step, {guarded / plain - 1:+.2%} with the guard"
+    with syncguard.Guard(every_n_steps=NEVER) as guard:
+        guarded, turns = guard.wrap(step), []
+        seconds_per_step(guarded, batches, _SETTLING_STEPS)
+        for _ in range(_TURNS):
+            with _without_breadcrumbs(guard):
+                without = _three_steps(step, batches)
+            turns.append((without, _three_steps(guarded, batches)))
+    pairs = [[statistics.median(seconds_between(each)) for each in turn] for turn in turns]
+    low, added, high = statistics.quantiles(guarded / plain - 1 for plain, guarded in pairs)
+    return (
+        f"{name}: {1e3 * statistics.median(plain for plain, _ in pairs):.1f} ms a step, "
+        f"{added:+.2%} with the guard (quartiles {low:+.2%} and {high:+.2%})"
+    )
 
 
 class TinyMLP(torch.nn.Module):
@@ -87,34 +123,28 @@ def unchecked():
     return alone(_all_unchecked)
 
 
-def _mark():
-    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
-
-
 def _default_options(name, minutes):
-    """Short unguarded stretches lie between the guarded ones, because a GPU's clock drifts.
-
-    Events mark the stretches, so that timing them adds no sync. Set-up and closing are included.
-    """
+    """Short unguarded stretches lie between the guarded ones. Set-up and closing are included."""
     step, batches = training(MODELS[name]())
-    rough = seconds_per_step(step, batches, 10, warm_up=10)
+    rough = seconds_per_step(step, batches, 20, warm_up=10)
     lengths = math.ceil(_GUARDED_S / rough), math.ceil(_UNGUARDED_S / rough)
-    rounds, marks = math.ceil(60 * minutes / _GUARDED_S), [_mark()]
+    deadline, marks = time.perf_counter() + 60 * minutes, [mark()]
     with syncguard.Guard() as guard:
-        stretches = list(zip((guard.wrap(step), step), lengths, strict=True)) * rounds
-        for function, length in stretches:
-            for batch in itertools.islice(batches, length):
-                function(batch)
-            marks.append(_mark())
-    marks.append(_mark())
-    torch.cuda.synchronize()
-    spans = [a.elapsed_time(b) / 1e3 for a, b in itertools.pairwise(marks)]
-    guarded, plain = sum(spans[::2]), sum(spans[1::2]) * lengths[0] / lengths[1]
+        stretches = list(zip((guard.wrap(step), step), lengths, strict=True))
+        while time.perf_counter() < deadline:
+            for function, length in stretches:
+                for batch in itertools.islice(batches, length):
+                    function(batch)
+                marks.append(mark())
+    spans = seconds_between([*marks, mark()])
+    scaled = [each * lengths[0] / lengths[1] for each in spans[1::2]]
+    guarded, plain = sum(spans[::2]), sum(scaled)
+    error = statistics.stdev(scaled) * math.sqrt(len(scaled)) / plain
     report, coverage = guard.report, guard.report._coverage
     return (
-        f"{name}: {guarded / plain - 1:+.2%} over {rounds * lengths[0]} steps ({guarded:.0f} s); "
-        f"{report.checks} checks took {coverage.check_seconds:.2f} s; {coverage.probes} probes, "
-        f"{len(bugs(report))} alarms"
+        f"{name}: {guarded / plain - 1:+.2%} (standard error {error:.2%}) over {coverage.steps} "
+        f"steps ({guarded:.0f} s); {report.checks} checks took {coverage.check_seconds:.2f} s; "
+        f"{coverage.probes} probes, {len(bugs(report))} alarms"
     )
 
 

@@ -1,6 +1,7 @@
 """Training steps to time, and the clock."""
 
 import contextlib
+import gc
 import io
 import itertools
 import logging
@@ -44,7 +45,18 @@ def seconds_per_step(step, batches, steps, warm_up=0):
     return (time.perf_counter() - started) / steps
 
 
+def mark():
+    """Times read from these add no sync, and include any time for which the GPU sat idle."""
+    return torch.cuda.current_stream().record_event(torch.cuda.Event(enable_timing=True))
+
+
+def seconds_between(marks):
+    torch.cuda.synchronize()
+    return [earlier.elapsed_time(later) / 1e3 for earlier, later in itertools.pairwise(marks)]
+
+
 def _quietly(function, args):
+    gc.collect()  # a forked process pays for its first write to each page: let that be now
     logging.disable(logging.WARNING)
     with contextlib.redirect_stderr(io.StringIO()):
         return function(*args)
