@@ -18,6 +18,7 @@ _BRIEF_S = 0.002
 _FULL_DELAYS_S = 0.16  # a replay's allowance for delays of the full length, if two fit in it
 _MOST_BRIEF = 50
 _FEW_LAUNCHES = 16
+_LONG_STEP = 256  # launches
 _NEAR_LAUNCHES, _FAR_EVERY = 2048, 4
 RUNS_BESIDE_HOST = (Work.UPLOAD, Work.DOWNLOAD, Work.GRAPH)
 
@@ -83,9 +84,12 @@ def stretched(plan: Plan, factor: float) -> Plan:
 
 
 def shortened(plan: Plan, synchronized: Trace) -> Plan:
-    """A delay need not outlast the window, which took no less in the synchronized replay."""
+    """A delay need not outlast the window, which took no less in the synchronized replay.
+
+    A short step has little to gain, and keeps its margin against a GPU that others are using.
+    """
     launches, last = synchronized.launches, plan.end // 2 + 1
-    if plan.line is not None or not plan.start < last < len(launches):
+    if plan.line is not None or len(launches) < _LONG_STEP or not plan.start < last < len(launches):
         return plan
     enough = LOCATING_S + 1.25 * (launches[last].time - launches[plan.start].time)
     return replace(plan, delays={index: min(each, enough) for index, each in plan.delays.items()})
