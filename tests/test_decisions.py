@@ -1,5 +1,7 @@
 """Bisection, noise, delays and the schedule take plain values, and are tested with them."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -41,9 +43,17 @@ def test_bisection_finds_both_ends_in_few_questions(data, streams, by_host):
 
     plan = Plan(delays={streams.index(streams[late]): 0.01})
     window = locate.find_window(plan, trace_of(*streams).launches, fails)
-    assert len(asked) <= 21
+    assert len(asked) <= 25
     assert (window.late, window.overtaker) == (late, None if by_host else overtaker)
     assert fails(window.failing) and not fails(window.control)
+
+
+@seeded
+@given(st.integers(1, 2500), st.integers(0, 13))
+def test_bisection_survives_any_one_wrong_answer(first, misleading):
+    turns = itertools.count()
+    found = locate.first_true(0, 2500, lambda at: (at >= first) != (next(turns) == misleading))
+    assert found == first
 
 
 @pytest.mark.parametrize("culprit", range(5))

@@ -48,6 +48,7 @@ class Diagnosis:
         self._replayer, self._noise = replayer, noise
         self._reference, self._synchronized = reference.values, reference.trace
         self._suspects: set[str] = set()
+        self._asked: set[tuple[int, int]] = set()
 
     def repeats(self, plan: Plan, first: Outcome) -> bool:
         """Whether some value goes wrong again, in the same way, under twice the delay."""
@@ -82,7 +83,10 @@ class Diagnosis:
         return self._noise.wrong(self._reference, values)
 
     def _fails(self, plan: Plan) -> bool:
-        plan = delays.shortened(plan, self._synchronized)
+        """A window that is asked about again gets its delays in full."""
+        if (plan.start, plan.end) not in self._asked:
+            self._asked.add((plan.start, plan.end))
+            plan = delays.shortened(plan, self._synchronized)
         values = self._replayer.replay(plan, compare=lambda trace: self._suspects).values
         return not self._suspects.isdisjoint(self._wrong(values))
 

@@ -43,10 +43,26 @@ class Window:
 
 
 def first_true(low: int, high: int, holds: Callable[[int], bool]) -> int:
-    """`holds` is taken to be false at `low` and true at `high`, and is asked about neither."""
+    """`holds` is taken to be false at `low` and true at `high`, and is asked about neither.
+
+    A replay can mislead: a delay runs out while the host stalls, or noise has an outlier. One
+    wrong answer always ends up beside the result, so the two there get the best of three.
+    """
+    answers: dict[int, bool] = {}
+    found = _bisect(low, high, holds, answers)
+    for beside in (found - 1, found):
+        if beside in answers and all(holds(beside) != answers[beside] for _ in range(2)):
+            answers[beside] = not answers[beside]
+            return _bisect(low, high, holds, answers)
+    return found
+
+
+def _bisect(low: int, high: int, holds: Callable[[int], bool], answers: dict[int, bool]) -> int:
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (low, middle) if holds(middle) else (middle, high)
+        if middle not in answers:
+            answers[middle] = holds(middle)
+        low, high = (low, middle) if answers[middle] else (middle, high)
     return high
 
 

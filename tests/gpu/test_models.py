@@ -42,7 +42,7 @@ def test_gpt2_with_a_side_stream_gives_no_alarm():
     case = models.GPT2WithRace(fixed=True, rows=4, n_layer=7)
     report = guarded("ignite", case, steps=12, every_n_steps=1)
     assert_silent(report)
-    assert not report._coverage.unconfirmed
+    assert report._coverage.noisy_values
 
 
 @each_framework
