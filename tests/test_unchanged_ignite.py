@@ -140,9 +140,11 @@ ON_GPU_ONLY = (
 )
 def test_stateful_case_is_unchanged(kind, device, framework, monkeypatch, request):
     monkeypatch.setattr(kind, "device", device)
-    # Autotuning goes by timings, and its choice changes the order of sums.
+    # Reductions are autotuned by timings, and the choice changes the order of their sums.
     request.addfinalizer((patches := ExitStack()).close)
-    patches.enter_context(inductor_config.patch({"triton.autotune_pointwise": False}))
+    patches.enter_context(
+        inductor_config.patch("test_configs.force_filter_reduction_configs", True)
+    )
     ends, compiled = [], []
     for guard in (GUARDS[framework](every_n_steps=1), None):
         torch.compiler.reset()
