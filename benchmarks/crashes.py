@@ -8,7 +8,7 @@ from benchmarks.timing import alone
 from tests.cases import crashes
 from tests.harness import FRAMEWORKS, GUARDS, bugs, lines_of, marked_lines, run
 
-_AT_ONCE = 4
+_AT_ONCE = 3
 
 
 def _crash(framework, kind):
