@@ -97,7 +97,13 @@ def _until_spoilt(method, programs):
 def _outcomes(method, programs):
     outcomes = {}
     while rest := programs[len(outcomes) :]:
-        outcomes |= alone(_until_spoilt, method, rest)
+        try:
+            outcomes |= alone(_until_spoilt, method, rest)
+        except EOFError:
+            if len(rest) == 1:
+                return outcomes | {rest[0]: "the death of its process"}
+            half = len(rest) // 2
+            outcomes |= _outcomes(method, rest[:half]) | _outcomes(method, rest[half:])
     return outcomes
 
 
