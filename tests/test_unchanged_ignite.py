@@ -140,11 +140,13 @@ ON_GPU_ONLY = (
 )
 def test_stateful_case_is_unchanged(kind, device, framework, monkeypatch, request):
     monkeypatch.setattr(kind, "device", device)
-    # Reductions are autotuned by timings, and the choice changes the order of their sums.
+    # Autotuning goes by timings, and its choices make even unguarded runs differ.
+    untuned = {
+        "test_configs.force_filter_reduction_configs": True,
+        "triton.autotune_pointwise": False,
+    }
     request.addfinalizer((patches := ExitStack()).close)
-    patches.enter_context(
-        inductor_config.patch("test_configs.force_filter_reduction_configs", True)
-    )
+    patches.enter_context(inductor_config.patch(untuned))
     ends, compiled = [], []
     for guard in (GUARDS[framework](every_n_steps=1), None):
         torch.compiler.reset()
