@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -119,6 +120,7 @@ def _all_outcomes():
         ]
         for method, part in parts:
             outcomes[method] |= part.result()
+            print(f"{method}: {len(outcomes[method])} of {len(PROGRAMS)} run", file=sys.stderr)
     return outcomes
 
 

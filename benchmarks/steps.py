@@ -25,7 +25,7 @@ from syncguard.device.overrides import Overrides
 from tests.harness import FRAMEWORKS, GUARDS, QUIET, Module, bugs
 
 _TINY_STEPS, _TINY_PAIRS = 150, 15
-_SETTLING_STEPS, _TURNS = 32, 50
+_SETTLING_STEPS, _TURNS = 32, 25
 _GUARDED_S, _UNGUARDED_S = 1.5, 0.2
 
 
