@@ -48,6 +48,17 @@ def test_bisection_finds_both_ends_in_few_questions(data, streams, by_host):
     assert fails(window.failing) and not fails(window.control)
 
 
+def test_bisection_gives_up_on_a_difference_that_has_gone():
+    asked, launches = [], trace_of(*[0, 1] * 512).launches
+
+    def fails(plan):
+        asked.append(plan)
+        return False
+
+    assert locate.find_window(Plan(delays={1: 0.01}), launches, fails) is None
+    assert len(asked) <= 15
+
+
 @seeded
 @given(st.integers(1, 2500), st.integers(0, 13))
 def test_bisection_survives_any_one_wrong_answer(first, misleading):

@@ -18,7 +18,8 @@ from syncguard.races.noise import Noise
 from syncguard.races.replay import Outcome, Replayer, nothing
 from syncguard.races.values import Values
 
-TRIALS = 3
+_TRIALS, _FAINT_TRIALS = 3, 8
+_FAINT = 0.02  # rounding noise can be rare enough to go unmeasured, and then pass three trials
 _SEPARATION = 4.0
 _MOST_SUSPECTS = 32
 _HOST_KINDS = {
@@ -39,6 +40,7 @@ class Race:
     right: Values
     wrong: Values
     control: Values
+    trials: int
     memory_reused: bool
     """`record_stream` on the late operator's arguments cures it."""
 
@@ -110,7 +112,7 @@ class Diagnosis:
             self._noise.mark_clocks(list(moved), placebo)
             self._suspects -= moved.keys() | self._noise.clocks
         least: dict[str, float] | None = None
-        for _ in range(TRIALS):
+        for trials in range(1, _FAINT_TRIALS + 1):
             if not self._suspects:
                 return None
             failing = self._replayer.replay(window.failing)
@@ -126,13 +128,13 @@ class Diagnosis:
             }
             if self._suspects.isdisjoint(least):
                 return None
+            if trials >= _TRIALS and any(least.get(name, 0.0) > _FAINT for name in self._suspects):
+                break
         if len(failing.trace.launches) <= (window.overtaker or window.late):
             return None
         reused = self._name_operators(window, failing.trace) and kind == "stream-race"
-        reached = list(least or ())
-        return Race(
-            kind, window, failing.trace, reached, self._reference, failing.values, control, reused
-        )
+        values = self._reference, failing.values, control
+        return Race(kind, window, failing.trace, list(least or ()), *values, trials, reused)
 
     def _name_operators(self, window: Window, trace: Trace) -> bool:
         """One more replay, watching operators. Returns whether `record_stream` cures the race."""

@@ -9,7 +9,7 @@ from typing import Any
 from syncguard import stacks
 from syncguard.device.plans import Cure, Trace, Work
 from syncguard.findings import Finding, Site
-from syncguard.races.diagnose import TRIALS, Race
+from syncguard.races.diagnose import Race
 from syncguard.races.values import Values
 from syncguard.stacks import where
 
@@ -46,8 +46,8 @@ def finding_of(
     rows = [
         ("synchronized", 0, 1, race.right),
         ("normal", int(normal_was_wrong), 1, normal),
-        (provoked, TRIALS, TRIALS, race.wrong),
-        (f"the same, with a sync before {where(sites[1])}", 0, TRIALS, race.control),
+        (provoked, race.trials, race.trials, race.wrong),
+        (f"the same, with a sync before {where(sites[1])}", 0, race.trials, race.control),
     ]
     evidence: dict[str, Any] = {
         "replays": [_row(*row, shown) for row in rows],

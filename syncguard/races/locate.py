@@ -70,6 +70,8 @@ def find_window(plan: Plan, launches: Sequence[Launch], fails: Fails) -> Window 
     plan = replace(plan, start=min(plan.delays, default=0))
     end = first_true(2 * plan.start, 2 * len(launches), lambda end: fails(replace(plan, end=end)))
     plan = replace(plan, end=end, delays={i: s for i, s in plan.delays.items() if 2 * i < end})
+    if end == 2 * len(launches) and not (fails(plan) or fails(plan)):
+        return None  # the difference has gone, so it was noise
     earlier = launches[: end // 2]
     overtaking = launches[end // 2].stream if end % 2 else None
     if not plan.delays:

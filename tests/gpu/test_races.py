@@ -140,6 +140,30 @@ def test_finding_says_which_values_the_race_reached():
     ]
 
 
+@pytest.mark.parametrize("fixed", [False, True])
+def test_faint_race_takes_more_trials(fixed):
+    side = torch.cuda.Stream()
+
+    def step(batch):
+        values = batch + 0
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            values.mul_(1.001)
+        if fixed:
+            torch.cuda.current_stream().wait_stream(side)
+        result = values + 0
+        torch.cuda.current_stream().wait_stream(side)
+        return result
+
+    with syncguard.Guard(every_n_steps=2) as guard:
+        guarded_step = guard.wrap(step)
+        for batch in torch.ones(6, 1024, device="cuda"):
+            guarded_step(batch)
+    rows = [row for each in bugs(guard.report) for row in each.evidence["replays"][2:]]
+    assert [(row["wrong"], row["runs"]) for row in rows] == ([] if fixed else [(8, 8), (0, 8)])
+    assert guard.report.checks == 3
+
+
 def test_backward_launch_is_named_by_its_node():
     (finding,) = bugs(guarded("ignite", more_races.RaceInBackward(), steps=8))
     assert finding.sites[0].source == "scaled = gradient * 0.5"
