@@ -18,7 +18,7 @@ _CRUMB_S, _CALL_S = 60e-6, 12e-6  # roughly what a breadcrumb costs, and a call 
 _SHARE = 0.003
 _FEWEST_CRUMBS, _FEWEST_CALLS = 4, 16
 _REVIEW_STEPS = 8
-_TINY_STEP_S, _TINY_STEPS_WITH_CRUMBS = 0.003, 32
+_TINY_STEP_S, _TINY_STEPS_WITH_CRUMBS = 100 * _CRUMB_S, 32
 
 
 class Breadcrumbs:
@@ -42,7 +42,7 @@ class Breadcrumbs:
         self._masks_exempt = allowance > _CALL_S
         self._steps += 1
         if self._steps % _REVIEW_STEPS == 0:
-            # Even one breadcrumb is a large part of a tiny step, and its retry is quick.
+            # Even one breadcrumb is over 1% of a tiny step, and its retry is quick.
             tiny = step_seconds < _TINY_STEP_S and self._steps >= _TINY_STEPS_WITH_CRUMBS
             most = 0 if tiny and self._has_retry else max(_FEWEST_CALLS, allowance / _CALL_S)
             self._drop_the_busiest(most * _REVIEW_STEPS)
