@@ -12,7 +12,7 @@ from benchmarks.timing import MODELS, alone, seconds_per_step, training
 from tests.cases import models
 from tests.harness import bugs, lines_of, marked_lines
 
-CHECKED = {**MODELS, "GPT-2 with a side stream": lambda: models.GPT2WithRace(fixed=True)}
+CHECKED = {**MODELS, "GPT-2 with a side stream": lambda: models.GPT2WithRace(True, keeps=False)}
 
 
 @dataclass
@@ -77,18 +77,19 @@ def _clean_check(name):
     )
 
 
-def _locating():
-    measured = measure_checks(models.GPT2WithRace(), 1)
+def _locating(keeps):
+    measured = measure_checks(models.GPT2WithRace(keeps=keeps), 1)
     marked = marked_lines(models.GPT2WithRace)
     located = any(marked <= lines_of(each) for each in bugs(measured.report))
     return (
-        f"GPT-2 with a race: {'located' if located else 'NOT LOCATED'} in "
+        f"GPT-2 with a race{', keeping an activation' if keeps else ''}: "
+        f"{'located' if located else 'NOT LOCATED'} in "
         f"{measured.check_seconds[0] / measured.step_seconds:.0f} steps' time; {measured.memory}"
     )
 
 
 def _all_checks():
-    return [*map(_clean_check, CHECKED), _locating()]
+    return [*map(_clean_check, CHECKED), _locating(keeps=False), _locating(keeps=True)]
 
 
 def checks():

@@ -1,9 +1,13 @@
 """SyncGuard beside three other ways to look for the same bugs."""
 
 import contextlib
+import faulthandler
 import gc
+import json
 import os
 import sys
+import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -22,14 +26,13 @@ COLUMNS = {
     f"False alarms, of {len(CORRECT)}": [(kind, True, 256) for kind in CORRECT],
 }
 PROGRAMS = [program for programs in COLUMNS.values() for program in programs]
-_SHARES = {
-    "SyncGuard": 3,
-    "normal against synchronized": 2,
-    "stream sanitizer": 8,
-    "launch blocking": 2,
-}
-"""How many processes each method's runs are spread over."""
-METHODS = tuple(_SHARES)
+METHODS = ("SyncGuard", "normal against synchronized", "stream sanitizer", "launch blocking")
+_STAGES = (
+    {"normal": 1, "SyncGuard": 3, "normal against synchronized": 2, "launch blocking": 2},
+    {"stream sanitizer": 14},
+)
+"""How many processes run at once. Each sync waits for its process's turn on the GPU."""
+_LONGEST_RUN_S = 90
 
 
 class Synchronized(TorchDispatchMode):
@@ -80,47 +83,51 @@ def _outcome(method, kind, fixed, rows):
     return [each.double().norm().item() for each in (*losses, *kept, *case.parameters())]
 
 
-def _until_spoilt(method, programs):
+def _until_spoilt(method, programs, path):
     """A crash spoils the process, and so does the sanitizer, whose state outlives a run."""
-    outcomes = {}
     gc.freeze()
-    for program in programs:
-        gc.collect()  # after a crash, freeing an earlier run's pinned memory would abort
-        try:
-            outcomes[program] = _outcome(method, *program)
-        except Exception as error:
-            return outcomes | {program: f"{type(error).__name__}: {error}".partition("\n")[0]}
-        if method == "stream sanitizer":
-            break
-    return outcomes
+    torch.set_num_threads(2)
+    with open(path, "w", buffering=1) as outcomes:
+        for program in programs[: 1 if method == "stream sanitizer" else None]:
+            gc.collect()  # after a crash, freeing an earlier run's pinned memory would abort
+            faulthandler.dump_traceback_later(_LONGEST_RUN_S, exit=True, file=sys.__stderr__)
+            try:
+                print(json.dumps(_outcome(method, *program)), file=outcomes)
+            except Exception as error:
+                reason = f"{type(error).__name__}: {error}".partition("\n")[0]
+                print(json.dumps(reason), file=outcomes)
+                break
 
 
 def _outcomes(method, programs):
-    outcomes = {}
+    """They come back through a file, because a process can die or hang."""
+    outcomes, started = [], time.perf_counter()
     while rest := programs[len(outcomes) :]:
-        try:
-            outcomes |= alone(_until_spoilt, method, rest)
-        except EOFError:
-            if len(rest) == 1:
-                return outcomes | {rest[0]: "the death of its process"}
-            half = len(rest) // 2
-            outcomes |= _outcomes(method, rest[:half]) | _outcomes(method, rest[half:])
-    return outcomes
+        with tempfile.NamedTemporaryFile("r") as file:
+            last = []
+            try:
+                alone(_until_spoilt, method, rest, file.name)
+            except EOFError:
+                last = ["the death of its process, or the time limit"]
+            outcomes += [*map(json.loads, file), *last]
+    seconds = time.perf_counter() - started
+    print(f"{method}: {len(programs)} programs in {seconds:.0f} s", file=sys.stderr)
+    return dict(zip(programs, outcomes, strict=False))
 
 
 def _all_outcomes():
     """Other processes on the GPU would bring races out, so their normal runs have it alone."""
     buggy, sound = ([each for each in PROGRAMS if each[1] is fixed] for fixed in (False, True))
     outcomes = {"normal": _outcomes("normal", buggy)} | {method: {} for method in METHODS}
-    with ThreadPoolExecutor(1 + sum(_SHARES.values())) as pool:
-        parts = [("normal", pool.submit(_outcomes, "normal", sound))] + [
-            (method, pool.submit(_outcomes, method, PROGRAMS[first::shares]))
-            for method, shares in _SHARES.items()
-            for first in range(shares)
-        ]
-        for method, part in parts:
-            outcomes[method] |= part.result()
-            print(f"{method}: {len(outcomes[method])} of {len(PROGRAMS)} run", file=sys.stderr)
+    for stage in _STAGES:
+        with ThreadPoolExecutor(sum(stage.values())) as pool:
+            parts = []
+            for method, shares in stage.items():
+                programs = sound if method == "normal" else PROGRAMS
+                for first in range(shares):
+                    parts.append((method, pool.submit(_outcomes, method, programs[first::shares])))
+            for method, part in parts:
+                outcomes[method] |= part.result()
     return outcomes
 
 
@@ -128,7 +135,7 @@ def _is_alarm(outcome, normal):
     """A run that ends in an error has found nothing, unless only the normal one does."""
     if not isinstance(outcome, list):
         return outcome is True
-    if not isinstance(normal, list):
+    if not isinstance(normal, list) or len(normal) != len(outcome):
         return True
     return not torch.allclose(torch.tensor(outcome), torch.tensor(normal), rtol=1e-4)
 

@@ -6,26 +6,22 @@ import math
 import statistics
 import time
 
-import lightning.pytorch as pl
-import torch
-import torch.nn.functional as F
-from ignite.engine import Engine
-
 import syncguard
+from benchmarks import tiny
 from benchmarks.timing import (
     MODELS,
     NEVER,
     alone,
     mark,
+    median_and_interval,
     seconds_between,
     seconds_per_step,
     training,
 )
 from syncguard.device.overrides import Overrides
-from tests.harness import FRAMEWORKS, GUARDS, QUIET, Module, bugs
+from tests.harness import FRAMEWORKS, bugs
 
-_TINY_STEPS, _TINY_PAIRS = 150, 15
-_SETTLING_STEPS, _TURNS = 32, 25
+_SETTLING_STEPS, _TURNS = 32, 80
 _GUARDED_S, _UNGUARDED_S = 1.5, 0.2
 
 
@@ -40,7 +36,9 @@ def _without_breadcrumbs(guard):
 
 
 def _three_steps(step, batches):
-    step(next(batches))
+    """Two steps go first, untimed, for the host to get as far ahead as it usually is."""
+    for batch in itertools.islice(batches, 2):
+        step(batch)
     marks = [mark()]
     for batch in itertools.islice(batches, 3):
         step(batch)
@@ -58,69 +56,17 @@ def _unchecked(name):
             with _without_breadcrumbs(guard):
                 without = _three_steps(step, batches)
             turns.append((without, _three_steps(guarded, batches)))
-    pairs = [[statistics.median(seconds_between(each)) for each in turn] for turn in turns]
-    low, added, high = statistics.quantiles(guarded / plain - 1 for plain, guarded in pairs)
+    pairs = [[sum(seconds_between(each)) / 3 for each in turn] for turn in turns]
+    added, low, high = median_and_interval(guarded / plain - 1 for plain, guarded in pairs)
     return (
         f"{name}: {1e3 * statistics.median(plain for plain, _ in pairs):.1f} ms a step, "
-        f"{added:+.2%} with the guard (quartiles {low:+.2%} and {high:+.2%})"
+        f"{added:+.2%} with the guard (95% interval {low:+.2%} to {high:+.2%})"
     )
-
-
-class TinyMLP(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        layers = torch.nn.Linear(32, 32), torch.nn.ReLU(), torch.nn.Linear(32, 4)
-        self.net = torch.nn.Sequential(*layers).cuda()
-
-    def batches(self, steps):
-        return [(torch.randn(16, 32).pin_memory(), torch.randint(4, (16,)).pin_memory())] * steps
-
-    def forward(self, batch):
-        return F.cross_entropy(self.net(batch[0]), batch[1])
-
-
-def _tiny_step_seconds(framework, guard):
-    """Of the second half of a run, when breadcrumbs have stood down."""
-    model, arrivals = TinyMLP(), []
-
-    def batches():
-        for batch in model.batches(_TINY_STEPS):
-            arrivals.append(time.perf_counter())
-            yield batch
-
-    if framework == "lightning":
-        callbacks = [guard] if guard else []
-        pl.Trainer(devices=1, max_epochs=1, callbacks=callbacks, **QUIET).fit(
-            Module(model), batches()
-        )
-    else:
-        step, _ = training(model)
-        engine = Engine(lambda engine, batch: step(batch))
-        if guard:
-            guard.attach(engine)
-        engine.run(batches())
-    return statistics.median(b - a for a, b in itertools.pairwise(arrivals[_TINY_STEPS // 2 :]))
-
-
-def _tiny(framework):
-    pairs = [
-        [_tiny_step_seconds(framework, g) for g in (None, GUARDS[framework](every_n_steps=NEVER))]
-        for _ in range(_TINY_PAIRS)
-    ]
-    plain = statistics.median(pair[0] for pair in pairs)
-    low, added, high = statistics.quantiles(1e6 * (guarded - plain) for plain, guarded in pairs)
-    return (
-        f"tiny MLP, {framework}: {1e6 * plain:.0f} us a step, {added:+.0f} us with the guard "
-        f"(quartiles {low:+.0f} and {high:+.0f})"
-    )
-
-
-def _all_unchecked():
-    return [*map(_tiny, FRAMEWORKS), *map(_unchecked, MODELS)]
 
 
 def unchecked():
-    return alone(_all_unchecked)
+    yield from (alone(tiny.added, framework) for framework in FRAMEWORKS)
+    yield from (alone(_unchecked, name) for name in MODELS)
 
 
 def _default_options(name, minutes):

@@ -5,6 +5,8 @@ import gc
 import io
 import itertools
 import logging
+import math
+import statistics
 import time
 
 import torch
@@ -53,6 +55,13 @@ def mark():
 def seconds_between(marks):
     torch.cuda.synchronize()
     return [earlier.elapsed_time(later) / 1e3 for earlier, later in itertools.pairwise(marks)]
+
+
+def median_and_interval(values):
+    """The median, and the two values between which it lies with 95% confidence."""
+    values = sorted(values)
+    outside = max(0, math.floor(len(values) / 2 - 0.98 * math.sqrt(len(values))) - 1)
+    return statistics.median(values), values[outside], values[-1 - outside]
 
 
 def _quietly(function, args):

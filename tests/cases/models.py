@@ -51,11 +51,14 @@ class GPT2(Model):
 
 
 class GPT2WithRace(GPT2):
-    """Half-way through the network, a side stream's result is used without a wait."""
+    """Half-way through the network, a side stream's result is used without a wait.
 
-    def __init__(self, fixed=False, **sizes):
+    `keeps`: that result stays on the module until the next step replaces it.
+    """
+
+    def __init__(self, fixed=False, keeps=True, **sizes):
         super().__init__(**sizes)
-        self.fixed = fixed
+        self.fixed, self.keeps = fixed, keeps
         self.side = torch.cuda.Stream()
         self.net.transformer.h[5].register_forward_pre_hook(self.fork)
         self.net.transformer.h[6].mlp.register_forward_hook(self.join)
@@ -68,4 +71,5 @@ class GPT2WithRace(GPT2):
     def join(self, block, args, output):
         if self.fixed:
             torch.cuda.current_stream().wait_stream(self.side)
-        return output + self.steering  # culprit
+        steering = self.steering if self.keeps else vars(self).pop("steering")
+        return output + steering  # culprit
