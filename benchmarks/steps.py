@@ -1,10 +1,11 @@
 """What the guard adds to a run, as ratios to unguarded steps in the same process."""
 
-import contextlib
 import itertools
 import math
 import statistics
 import time
+
+import torch
 
 import syncguard
 from benchmarks import tiny
@@ -21,45 +22,49 @@ from benchmarks.timing import (
 from syncguard.device.overrides import Overrides
 from tests.harness import FRAMEWORKS, bugs
 
-_SETTLING_STEPS, _TURNS = 32, 80
+_SETTLING_STEPS, _TURNS, _TIMED_STEPS, _PAUSE_S = 32, 40, 4, 0.05
 _GUARDED_S, _UNGUARDED_S = 1.5, 0.2
 
 
-@contextlib.contextmanager
-def _without_breadcrumbs(guard):
-    """They are on for the whole process, so unguarded steps would pay for them too."""
+def _set_breadcrumbs(guard, operators):
+    """They are on for the whole process, so unguarded steps would pay for them too.
+
+    Every turn gets the same pause, because a GPU that has rested runs faster for a while.
+    """
+    torch.cuda.synchronize()
+    until = time.perf_counter() + _PAUSE_S
     crumbs = guard._monitor._emergencies.recorder.breadcrumbs
-    operators = list(crumbs._overrides._operators)
     crumbs.close()
-    yield
     crumbs._overrides = Overrides(crumbs._handle, operators)
+    time.sleep(max(0, until - time.perf_counter()))
 
 
-def _three_steps(step, batches):
+def _turn(step, batches):
     """Two steps go first, untimed, for the host to get as far ahead as it usually is."""
     for batch in itertools.islice(batches, 2):
         step(batch)
-    marks = [mark()]
-    for batch in itertools.islice(batches, 3):
+    start = mark()
+    for batch in itertools.islice(batches, _TIMED_STEPS):
         step(batch)
-        marks.append(mark())
-    return marks
+    return seconds_between([start, mark()])[0] / _TIMED_STEPS
 
 
 def _unchecked(name):
     """Guarded and unguarded steps take short turns, because a machine's speed drifts."""
     step, batches = training(MODELS[name]())
     with syncguard.Guard(every_n_steps=NEVER) as guard:
-        guarded, turns = guard.wrap(step), []
+        guarded, plain, seconds = guard.wrap(step), [], []
         seconds_per_step(guarded, batches, _SETTLING_STEPS)
+        operators = list(guard._monitor._emergencies.recorder.breadcrumbs._overrides._operators)
+        turns = [(step, [], plain), (guarded, operators, seconds)]
         for _ in range(_TURNS):
-            with _without_breadcrumbs(guard):
-                without = _three_steps(step, batches)
-            turns.append((without, _three_steps(guarded, batches)))
-    pairs = [[sum(seconds_between(each)) / 3 for each in turn] for turn in turns]
-    added, low, high = median_and_interval(guarded / plain - 1 for plain, guarded in pairs)
+            for function, overridden, results in turns:
+                _set_breadcrumbs(guard, overridden)
+                results.append(_turn(function, batches))
+            turns.reverse()
+    added, low, high = median_and_interval(a / b - 1 for a, b in zip(seconds, plain, strict=True))
     return (
-        f"{name}: {1e3 * statistics.median(plain for plain, _ in pairs):.1f} ms a step, "
+        f"{name}: {1e3 * statistics.median(plain):.1f} ms a step, "
         f"{added:+.2%} with the guard (95% interval {low:+.2%} to {high:+.2%})"
     )
 
