@@ -21,6 +21,7 @@ from syncguard.races.values import Values
 _TRIALS, _FAINT_TRIALS = 3, 8
 _FAINT = 0.02  # rounding noise can be rare enough to go unmeasured, and then pass three trials
 _SEPARATION = 4.0
+_SLIGHT = 1 / 16  # of the difference that is being located
 _MOST_SUSPECTS = 32
 _HOST_KINDS = {
     Work.DOWNLOAD: "early-host-read",
@@ -51,6 +52,8 @@ class Diagnosis:
         self._reference, self._synchronized = reference.values, reference.trace
         self._suspects: set[str] = set()
         self._asked: set[tuple[int, int]] = set()
+        self._slight: dict[str, float] = {}
+        self._slight_is_noise = False
 
     def repeats(self, plan: Plan, first: Outcome) -> bool:
         """Whether some value goes wrong again, in the same way, under twice the delay."""
@@ -61,6 +64,7 @@ class Diagnosis:
         steady = [name for name in both if _SEPARATION * apart.get(name, 0.0) <= once[name]]
         steady.sort(key=lambda name: self._noise.tolerance(name) / once[name])
         self._suspects = set(steady[:_MOST_SUSPECTS])
+        self._slight = {name: _SLIGHT * once[name] for name in self._suspects}
         if both and not self._suspects and plan.delays:
             self._noise.moved_with_delay(both, again)
         return bool(self._suspects)
@@ -82,15 +86,26 @@ class Diagnosis:
         return self._tried(kind, window)
 
     def _wrong(self, values: Values) -> dict[str, float]:
-        return self._noise.wrong(self._reference, values)
+        wrong = self._noise.wrong(self._reference, values)
+        floors = self._slight if self._slight_is_noise else {}
+        return {name: each for name, each in wrong.items() if each > floors.get(name, 0.0)}
 
     def _fails(self, plan: Plan) -> bool:
         """A window that is asked about again gets its delays in full."""
         if (plan.start, plan.end) not in self._asked:
             self._asked.add((plan.start, plan.end))
             plan = delays.shortened(plan, self._synchronized)
+        if not (wrong := self._wrong_suspects(plan)):
+            return False
+        if any(distance > self._slight[name] for name, distance in wrong.items()):
+            return True
+        # This is a smaller race, which comes back, or noise too rare to have been measured.
+        self._slight_is_noise = not all(self._wrong_suspects(plan) for _ in range(2))
+        return not self._slight_is_noise
+
+    def _wrong_suspects(self, plan: Plan) -> dict[str, float]:
         values = self._replayer.replay(plan, compare=lambda trace: self._suspects).values
-        return not self._suspects.isdisjoint(self._wrong(values))
+        return {name: each for name, each in self._wrong(values).items() if name in self._suspects}
 
     def _kind(self, window: Window, trace: Trace) -> str | None:
         """None where the two could not have raced: one stream keeps its own order, and the host

@@ -164,6 +164,27 @@ def test_faint_race_takes_more_trials(fixed):
     assert guard.report.checks == 3
 
 
+class RareNoise(races.MissingJoin):
+    """Noise that stays away while it is measured. A file counts the calls, replays included."""
+
+    def forward(self, batch):
+        os.write(self.tally, b".")
+        calls = os.fstat(self.tally).st_size
+        return super().forward(batch) * (1.0001 if calls > 10 and calls % 2 else 1.0)
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_noise_too_rare_to_measure_neither_hides_a_race_nor_makes_one(fixed, tmp_path):
+    case = RareNoise(fixed=fixed)
+    with open(tmp_path / "tally", "wb") as file:
+        case.tally = file.fileno()
+        report = guarded("ignite", case, steps=24 if fixed else 5)
+    if fixed:
+        assert_silent(report)
+    else:
+        assert_found(races.MissingJoin, report, located=True)
+
+
 def test_backward_launch_is_named_by_its_node():
     (finding,) = bugs(guarded("ignite", more_races.RaceInBackward(), steps=8))
     assert finding.sites[0].source == "scaled = gradient * 0.5"
