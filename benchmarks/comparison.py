@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import syncguard
 from benchmarks.timing import MODELS, NEVER, alone, seconds_per_step, training
 from tests.cases import correct, loaders, races
-from tests.harness import GUARDS, bugs, run, seed
+from tests.harness import bugs, run, seed, until_found
 
 BUGGY = [*races.CASES, *(kind for kind in loaders.CASES if kind.device == "cuda")]
 CORRECT = [*BUGGY, *correct.CASES]
@@ -61,10 +61,7 @@ def _outcome(method, kind, fixed, rows):
     seed()
     context, case, losses = _using(method), kind(fixed=fixed, rows=rows), []
     if method == "SyncGuard":
-        guard = GUARDS["plain"](every_n_steps=4, on_finding="raise")
-        with contextlib.suppress(syncguard.SyncGuardError):
-            run("plain", case, guard)
-        return bool(bugs(guard.report))
+        return bool(bugs(until_found("plain", case, stops=True)))
     if method == "stream sanitizer":
         context.enable()
         try:

@@ -124,6 +124,15 @@ def guarded(framework, case, *, train=True, steps=24, ends_with_item=False, load
     return report
 
 
+def until_found(framework, case, stops, train=True):
+    """Repeated runs end at their finding, to save time."""
+    guard = GUARDS[framework](every_n_steps=4, on_finding="raise" if stops else "warn")
+    with contextlib.suppress(syncguard.SyncGuardError):
+        run(framework, case, guard, train=train)
+    assert not guard.report._coverage.stood_down
+    return guard.report
+
+
 def bugs(report):
     return [finding for finding in report.findings if finding.kind != "host-sync"]
 

@@ -8,8 +8,18 @@ import syncguard
 from syncguard.patching import no_collections
 from tests.cases import loaders, more_loaders
 from tests.cases.base import CLASSES, WIDTH, Case
-from tests.gpu.test_races import RUNS, assert_found, each_case, each_framework, until_found
-from tests.harness import GUARDS, assert_silent, bugs, digest, guarded, run, seed, step_for
+from tests.gpu.test_races import RUNS, assert_found, each_case, each_framework
+from tests.harness import (
+    GUARDS,
+    assert_silent,
+    bugs,
+    digest,
+    guarded,
+    run,
+    seed,
+    step_for,
+    until_found,
+)
 
 pytestmark = pytest.mark.gpu
 each_loop = pytest.mark.parametrize("train", [True, False], ids=["train", "evaluate"])

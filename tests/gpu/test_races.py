@@ -1,4 +1,3 @@
-import contextlib
 import os
 
 import pytest
@@ -8,15 +7,14 @@ import syncguard
 from tests.cases import correct, more_correct, more_races, races
 from tests.harness import (
     FRAMEWORKS,
-    GUARDS,
     assert_silent,
     bugs,
     guarded,
     in_new_process,
     lines_of,
     marked_lines,
-    run,
     seed,
+    until_found,
 )
 
 pytestmark = pytest.mark.gpu
@@ -37,15 +35,6 @@ def assert_found(kind, report, located):
         assert len(found) == 1, report
         assert marked_lines(kind) <= lines_of(found[0]), report
     return found[0]
-
-
-def until_found(framework, case, stops, train=True):
-    """Repeated runs end at their finding, to save time."""
-    guard = GUARDS[framework](every_n_steps=4, on_finding="raise" if stops else "warn")
-    with contextlib.suppress(syncguard.SyncGuardError):
-        run(framework, case, guard, train=train)
-    assert not guard.report._coverage.stood_down
-    return guard.report
 
 
 @each_case([*races.CASES, *more_races.CASES])
