@@ -61,7 +61,9 @@ def _outcome(method, kind, fixed, rows):
     seed()
     context, case, losses = _using(method), kind(fixed=fixed, rows=rows), []
     if method == "SyncGuard":
-        return bool(bugs(until_found("plain", case, stops=True)))
+        report = until_found("plain", case, stops=True)
+        assert bugs(report) or report.checks, "silent, but no step was checked"
+        return bool(bugs(report))
     if method == "stream sanitizer":
         context.enable()
         try:
