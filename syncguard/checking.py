@@ -125,10 +125,9 @@ class Check:
             result.findings.append(finding)
         result.trace, result.values = search.normal.trace, len(search.normal.values.names)
         lists_syncs = self.memory.syncs.has_news(search.normal.trace)
-        with replayer.phase():
-            result.changed_fields = private.changed_fields()
-            if lists_syncs or self.wants_survey or result.changed_fields:
-                result.survey = take_survey(replayer, private)
+        result.changed_fields = private.changed_fields()
+        if any(self.team.share(lists_syncs or self.wants_survey or bool(result.changed_fields))):
+            result.survey = take_survey(replayer, private, self.memory.knowledge)
         if result.survey is not None and lists_syncs:
             result.findings += self.memory.syncs.list(
                 result.survey, search, replayer, self.memory.knowledge, self.options.provoke

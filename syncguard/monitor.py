@@ -284,7 +284,8 @@ class Monitor:
         if loop.memory.knowledge.cures:
             loop.prober.silence()  # a delay would provoke that race in real steps
         loop.prober.trace = result.trace
-        loop.prober.checked(result.survey, result.changed_fields, skipped=bool(result.skipped))
+        unseen = bool(result.skipped) or loop.memory.knowledge.watchable is False
+        loop.prober.checked(result.survey, result.changed_fields, unseen)
         self.verdicts.account(result, self.loops.values())
         bugs = self.verdicts.exchange(loop, step, result.findings)
         self._tick()

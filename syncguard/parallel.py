@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 import torch
+import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from syncguard import torch_private
@@ -23,11 +24,25 @@ def unsafe(name: str) -> str:
     return f"{name} keeps state that cannot be rolled back"
 
 
+def interrupted(modules: Iterable[torch.nn.Module]) -> list[DistributedDataParallel]:
+    """Those whose backward pass was cut short. They allow no more replays in this check."""
+    wrappers = (each for each in modules if isinstance(each, DistributedDataParallel))
+    return list(filter(torch_private.is_reducing, wrappers))
+
+
+def drain(modules: Iterable[torch.nn.Module], ranks: int) -> None:
+    """Wait for the collectives of a replay that raised on all `ranks`, or they would write after
+    its rollback. A device sync does that for NCCL, but gloo works in threads of its own."""
+    if dist.is_available() and dist.is_initialized() and dist.get_world_size() == ranks:
+        for group in (None, *(each.process_group for each in interrupted(modules))):
+            if dist.get_backend(group) != "nccl":
+                dist.barrier(group)
+
+
 def recover(modules: Iterable[torch.nn.Module]) -> None:
-    """After a replay that was cut short."""
-    for module in modules:
-        if isinstance(module, DistributedDataParallel):
-            torch_private.abandon_reduction(module)
+    """After the last rollback of a check that was cut short."""
+    for module in interrupted(modules):
+        torch_private.abandon_reduction(module)
 
 
 def obstacle(modules: Iterable[torch.nn.Module], trains: bool) -> str:

@@ -11,8 +11,9 @@ import torch
 from syncguard import stacks, torch_private
 from syncguard.device import operators
 from syncguard.device.conductor import Conductor
-from syncguard.device.plans import Plan, Trace, Work
-from syncguard.races.replay import Replayer, nothing
+from syncguard.device.plans import Trace, Work
+from syncguard.races.replay import Replayer
+from syncguard.races.search import Knowledge, watch_operators
 from syncguard.stacks import Stack
 from syncguard.state.batches import Field, PrivateBatch, addresses_of
 
@@ -52,7 +53,7 @@ class _Reads(operators.Naming):
                         self.stacks[path] = stacks.capture()
 
 
-def take_survey(replayer: Replayer, private: PrivateBatch) -> Survey:
+def take_survey(replayer: Replayer, private: PrivateBatch, known: Knowledge) -> Survey | None:
     fields = [(path, ours) for path, _, ours in private.fields]
     watchers: list[_Reads] = []
 
@@ -61,7 +62,9 @@ def take_survey(replayer: Replayer, private: PrivateBatch) -> Survey:
         return watchers[0]
 
     own_stream = torch.cuda.current_stream().cuda_stream if replayer.device else None
-    trace, reads = replayer.replay(Plan(describe=True), watch, nothing).trace, watchers[0].launches
+    if (trace := watch_operators(replayer, known, watch)) is None:
+        return None
+    reads = watchers[0].launches
     unnamed = any(not each.operation and each.work is Work.KERNEL for each in trace.launches)
     opaque = watchers[0].foreign or unnamed or replayer.snapshot.walk.compiled
     # A batch that carries an event or a future may be meant to arrive unfinished.

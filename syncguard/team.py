@@ -41,6 +41,10 @@ class Team:
         """In place of this rank's next `share`: make the others' raise CannotReplay.
         It does nothing on a rank whose own `share` has just raised."""
 
+    def all_raised_at(self, place: str) -> bool:
+        """Whether the replay raised there on every rank, so that none waits in a collective."""
+        return True
+
     def is_first_with(self, news: str) -> bool:
         """True on one rank only. It needs no meeting."""
         return True
@@ -85,6 +89,10 @@ class Ranks(Team):
         if not self._skipped:
             self._wait(self._say({"skip": reason}), _SHARE_TIMEOUT_S)
 
+    def all_raised_at(self, place: str) -> bool:
+        keys = self._post(f"{self._turn}/raised", place)
+        return self._wait(keys, MEETING_TIMEOUT_S) and len(set(self._store.multi_get(keys))) == 1
+
     def is_first_with(self, news: str) -> bool:
         return self._store.add(f"news/{news}", 1) == 1
 
@@ -93,8 +101,12 @@ class Ranks(Team):
 
     def _say(self, message: dict[str, Any]) -> list[str]:
         self._turn += 1
-        keys = [f"{self._meeting}/{self._turn}/{rank}" for rank in range(self.size)]
-        self._store.set(keys[self.rank], json.dumps(message))
+        return self._post(str(self._turn), json.dumps(message))
+
+    def _post(self, topic: str, text: str) -> list[str]:
+        """Returns every rank's key for that topic."""
+        keys = [f"{self._meeting}/{topic}/{rank}" for rank in range(self.size)]
+        self._store.set(keys[self.rank], text)
         self._litter.append(keys[self.rank])
         return keys
 

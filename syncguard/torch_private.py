@@ -200,9 +200,16 @@ def is_async_collective(operator: Any, args: tuple[Any, ...]) -> bool:
     return "async_op" in names and all(args[names.index("async_op") :][:1])
 
 
-def abandon_reduction(ddp: Any) -> None:
+def is_reducing(ddp: Any) -> bool:
     """After a backward pass that did not finish, DDP would refuse the next forward pass."""
     try:
         ddp.reducer._check_reducer_finalized()
     except RuntimeError:
-        ddp.reducer._reset_state()
+        return True
+    return False
+
+
+def abandon_reduction(ddp: Any) -> None:
+    """This makes DDP rebuild its buckets again, which real steps must do and not replays."""
+    ddp.reducer._reset_state()
+    ddp._has_rebuilt_buckets = False

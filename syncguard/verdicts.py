@@ -61,6 +61,8 @@ class Verdicts:
         coverage.noise, coverage.noisy_values = max(levels, default=0.0), len(levels)
         coverage.not_compared = sorted({n for k in known for n in k.noise.clocks})[:_MOST_CLOCKS]
         coverage.unconfirmed = sum(each.unconfirmed for each in known)
+        if any(each.watchable is False for each in known):
+            self.note_limit("host syncs, since the step raises under a dispatch mode")
         if not result.trace.launches:
             no_gpu = "" if torch.cuda.is_available() else "there is no GPU, so "
             coverage.no_cuda_reason = f"{no_gpu}the step ran on the CPU"

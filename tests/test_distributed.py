@@ -1,15 +1,19 @@
 """Three ranks, because two would hide a change in the order of sums."""
 
+import functools
+import itertools
 import time
 
 import ignite.distributed as idist
 import lightning.pytorch as pl
+import pytest
 import torch
 import torch.distributed as dist
 from ignite.engine import Engine, create_supervised_trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import syncguard
 from syncguard import team
@@ -131,24 +135,84 @@ def test_error_in_the_guard_on_one_rank_makes_all_stand_down():
         assert identical and "ZeroDivisionError" in reason
 
 
-def out_of_memory_in_backward():
-    def fail(gradient):
-        if syncguard.is_replaying():
-            raise torch.OutOfMemoryError
+def ddp(**options):
+    return functools.partial(nn.parallel.DistributedDataParallel, bucket_cap_mb=0.002, **options)
 
+
+WRAPPERS = {
+    "ddp": ddp(),
+    "bucket views": ddp(gradient_as_bucket_view=True),
+    "static graph": ddp(static_graph=True),
+    "unused parameters": ddp(find_unused_parameters=True),
+    "fsdp2": fully_shard,
+}
+
+
+def with_an_error_in_one_check(error, wrapper, hook, guard, device="cpu"):
+    def fail(*_):
+        if syncguard.is_replaying() and len(losses) == 3:
+            raise error
+
+    seed()
+    net, losses = network().to(device), []
+    getattr(net[1], hook)(fail)
+    model = WRAPPERS[wrapper](net)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+
+    def step(batch):
+        loss = nn.functional.cross_entropy(model(batch[0].to(device)), batch[1].to(device))
+        loss.backward()
+        if len(losses) % 2:
+            optimizer.step()
+            optimizer.zero_grad()
+        return loss.detach()
+
+    run = guard.wrap(step) if guard else step
+    for batch in batches():
+        losses.append(run(batch))
+    weights = [each.full_tensor() if wrapper == "fsdp2" else each for each in model.parameters()]
+    return digest((losses, weights))
+
+
+def with_errors_on_all_ranks(error):
+    results, hooks = {}, ("register_forward_hook", "register_full_backward_hook")
+    for setup in itertools.product(WRAPPERS, hooks):
+        with syncguard.Guard(every_n_steps=1) as guard:
+            ends = [with_an_error_in_one_check(error, *setup, each) for each in (guard, None)]
+        results[setup] = ends[0] == ends[1], guard.report
+    return results
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"),
+    [
+        (ValueError, "the step raised ValueError in a replay"),
+        (torch.OutOfMemoryError, "there is not enough free GPU memory"),
+    ],
+)
+def test_error_that_all_ranks_meet_in_a_replay_only_skips_the_check(error, reason):
+    for results in on_ranks(3, with_errors_on_all_ranks, error):
+        for setup, (identical, report) in results.items():
+            assert identical and report.skipped[reason] == 1 and report.checks >= 3, setup
+
+
+def with_an_error_in_a_replay_on_rank_zero():
+    team.MEETING_TIMEOUT_S = 3
     model = nn.parallel.DistributedDataParallel(network())
-    model.module[0].weight.register_hook(fail)
-    with syncguard.Guard(every_n_steps=4) as guard:
-        step = guard.wrap(lambda batch: model(batch[0]).sum().backward())
-        for batch in batches():
-            step(batch)
-    return guard.report.skipped
+
+    def step(batch):
+        if syncguard.is_replaying() and dist.get_rank() == 0:
+            raise ValueError("on this rank alone")
+        model(batch[0]).sum().backward()
+
+    run = syncguard.Guard(every_n_steps=4).wrap(step)
+    for batch in batches():
+        run(batch)
 
 
-def test_ddp_carries_on_after_a_replay_ran_out_of_memory_on_all_ranks():
-    assert (
-        on_ranks(2, out_of_memory_in_backward) == [{"there is not enough free GPU memory": 2}] * 2
-    )
+def test_error_on_one_rank_in_a_replay_ends_the_job():
+    with pytest.raises(AssertionError, match="ValueError: on this rank alone"):
+        on_ranks(2, with_an_error_in_a_replay_on_rank_zero)
 
 
 def with_an_iterator_on_rank_two():
@@ -208,6 +272,30 @@ def test_finding_on_one_rank_reaches_rank_zero_and_stops_all():
     assert (finding.rank, finding.evidence["ranks"]) == (1, [1])
     assert {report._coverage.steps for report in reports} == {6}
     assert [each.rank for each in read_folder("syncguard_logs").findings] == [1]
+
+
+class RaisesWhenWatched(SlowReader):
+    """As some of torch's operators do. The refill makes rank 1 alone want to watch them."""
+
+    def forward(self, batch):
+        if is_in_torch_dispatch_mode():
+            raise RuntimeError("not under a dispatch mode")
+        return super().forward(batch)
+
+
+def with_a_step_that_cannot_be_watched():
+    case = RaisesWhenWatched(fixed=dist.get_rank() != 1, rows=4)
+    wrapped = nn.parallel.DistributedDataParallel(case)
+    wrapped.device, wrapped.batches = "cpu", case.batches
+    return guarded("ignite", wrapped, steps=12, every_n_steps=3)
+
+
+def test_step_that_raises_when_its_operators_are_watched_costs_one_check():
+    reports = on_ranks(3, with_a_step_that_cannot_be_watched)
+    assert [(each.kind, each.rank) for each in reports[0].findings] == [("batch-overwritten", 1)]
+    for report in reports:
+        assert (report.checks, sum(report.skipped.values())) == (3, 1)
+        assert any("host syncs" in limit for limit in report._coverage.limits)
 
 
 def test_spawned_ranks_hand_their_report_back():

@@ -51,7 +51,7 @@ class Prober:
         self._reported: set[str] = set()
         self._depth = self._last_index = self._interruptions = 0
         self._in_the_dark = False
-        """The last check was skipped, so nothing is known of races inside the step."""
+        """The last check did not show what the step does with its batch, or whether it races."""
         self._knows_step = self._step_is_plain = self._on_device = False
         self.wants_check = False
         """Something was seen once, and the next step should be checked to see it again."""
@@ -77,10 +77,11 @@ class Prober:
             self._agenda = ["scout"]
         return self._agenda[:1] in (["scout"], ["overwritten"]) and bool(self._fields(batch))
 
-    def checked(self, survey: Survey | None, changed_fields: Sequence[str], skipped: bool) -> None:
+    def checked(self, survey: Survey | None, changed_fields: Sequence[str], unseen: bool) -> None:
+        """`unseen`: the check was skipped, or this step cannot be surveyed."""
         self._survey, self.wants_check = survey or self._survey, False
-        self._in_the_dark = skipped
-        self._knows_step = skipped or survey is not None
+        self._in_the_dark = unseen
+        self._knows_step = unseen or survey is not None
         read = [path for path in changed_fields if survey is None or path in survey.read]
         if read:
             self._count(Hit("batch-overwritten", read[0], (), 0.0, explain.DURING_STEP))

@@ -47,8 +47,11 @@ class Race:
 
 
 class Diagnosis:
-    def __init__(self, replayer: Replayer, noise: Noise, reference: Outcome) -> None:
-        self._replayer, self._noise = replayer, noise
+    def __init__(
+        self, replayer: Replayer, noise: Noise, reference: Outcome, may_watch: bool
+    ) -> None:
+        """`may_watch`: whether a replay may watch operators, to name them."""
+        self._replayer, self._noise, self._may_watch = replayer, noise, may_watch
         self._reference, self._synchronized = reference.values, reference.trace
         self._suspects: set[str] = set()
         self._asked: set[tuple[int, int]] = set()
@@ -147,7 +150,8 @@ class Diagnosis:
                 break
         if len(failing.trace.launches) <= (window.overtaker or window.late):
             return None
-        reused = self._name_operators(window, failing.trace) and kind == "stream-race"
+        cured = self._may_watch and self._name_operators(window, failing.trace)
+        reused = cured and kind == "stream-race"
         values = self._reference, failing.values, control
         return Race(kind, window, failing.trace, list(least or ()), *values, trials, reused)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from syncguard import parallel
 from syncguard.device import health, interception, scrub
 from syncguard.device.asserting import RULES, Arguments
 from syncguard.device.conductor import Conductor, Interceptor
@@ -38,6 +39,10 @@ _PROVOKED_CRASH = (
     "without it when it was not delayed, so it has a race. Pass provoke=False to train without "
     "delayed replays."
 )
+
+
+class StepRaised(CannotReplay):
+    """The step raised where that cannot count as a wrong result."""
 
 
 def nothing(trace: Trace) -> Collection[str]:
@@ -74,6 +79,11 @@ class Replayer:
     @property
     def method(self) -> str:
         return self._interceptor.method if self._interceptor else ""
+
+    @property
+    def survives_errors(self) -> bool:
+        """Whether more replays may follow one that has just raised."""
+        return self.team.size == 1 and not parallel.interrupted(self.snapshot.walk.modules)
 
     def is_batch(self, address: int) -> bool:
         return bool(address) and self._private.only_reads(address, self.snapshot.written_on_host)
@@ -169,15 +179,19 @@ class Replayer:
 
     def _failed(self, error: Any, crashed: bool, plan: Plan) -> dict[str, Any]:
         """An error that a synchronized replay does not raise is a wrong result like any other."""
+        modules = self.snapshot.walk.modules
         if isinstance(error, torch.OutOfMemoryError) and not crashed:
+            if parallel.interrupted(modules) and self.team.all_raised_at("out of memory"):
+                parallel.drain(modules, self.team.size)
             raise error
-        if crashed or self.team.size > 1:  # the other ranks may be waiting in a collective
+        if crashed or not self.team.all_raised_at(_place_of(error)):
             if plan.delays:
                 error.add_note(_PROVOKED_CRASH)
             raise UsersError(error)
-        if plan.end == 0 or self._interceptor is None:
-            raise CannotReplay(f"the step raised {type(error).__name__} in a replay")
+        parallel.drain(modules, self.team.size)
         traceback.clear_frames(error.__traceback__)
+        if plan.end == 0 or self._interceptor is None or not self.survives_errors:
+            raise StepRaised(f"the step raised {type(error).__name__} in a replay")
         return {"exception": type(error).__name__}
 
     def _restore(self) -> None:
@@ -191,6 +205,11 @@ class Replayer:
                 f"SyncGuard could not undo a replay ({type(error).__name__}: {error}). Training "
                 "must not go on from this state: resume from a checkpoint, with SYNCGUARD=off."
             ) from error
+
+
+def _place_of(error: BaseException) -> str:
+    lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return f"{type(error).__name__} {lines}"
 
 
 def _defused(operator: str, args: Arguments, kernel: Kernel) -> Any:

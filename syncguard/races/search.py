@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
+from syncguard.device import operators
 from syncguard.device.plans import NORMAL, SYNCHRONIZED, Cure, Plan, Trace
 from syncguard.findings import Finding
 from syncguard.races import delays, explain
 from syncguard.races.diagnose import Diagnosis
 from syncguard.races.noise import Noise
-from syncguard.races.replay import Outcome, Replayer
+from syncguard.races.replay import Observer, Outcome, Replayer, StepRaised, nothing
 
 _NOISE_REPLAYS = 2
 _MOST_DIAGNOSES = 2
@@ -32,6 +33,25 @@ class Knowledge:
     """The search from which to diagnose again, after diagnoses that came to nothing."""
     diagnosed_ranks: Counter[int] = field(default_factory=Counter)
     seen: set[Hashable] = field(default_factory=set)
+    watchable: bool | None = None
+    """Whether the step runs while its operators are watched. None: not tried yet."""
+
+
+def watch_operators(replayer: Replayer, knowledge: Knowledge, observer: Observer) -> Trace | None:
+    """One replay under a dispatch mode. None if the step raises there, or has done before.
+
+    Some operators take another path under a mode, and `ctc_loss` can raise on it. All ranks call
+    this together, because an error on one alone would leave the others in a collective.
+    """
+    if knowledge.watchable is False:
+        return None
+    try:
+        trace = replayer.replay(Plan(describe=True), observer, nothing).trace
+    except StepRaised:
+        knowledge.watchable = False
+        raise
+    knowledge.watchable = not trace.raised
+    return trace if knowledge.watchable else None
 
 
 class Search:
@@ -55,7 +75,8 @@ class Search:
             self.reference = replayer.replay(SYNCHRONIZED)
         with replayer.phase():
             can_race = self._screen()
-        if team.size == 1 and self._suspects and not can_race:  # so what differs is noise
+        only_noise = team.size == 1 and not can_race and not self.normal.trace.raised
+        if only_noise and self._suspects:
             self._noise.learn([self.reference.values, self.normal.values])
         if not any(team.share(can_race and bool(self._suspects))):
             return None
@@ -105,6 +126,8 @@ class Search:
         self.inconclusive = suspicious
         ready = suspicious and knowledge.searches >= knowledge.diagnose_from
         ranks = [rank for rank, wants in enumerate(team.share(ready)) if wants]
+        if ranks and team.size > 1 and knowledge.watchable is None:  # before one rank tries alone
+            watch_operators(self._replayer, knowledge, operators.Naming)
         finding = None
         for rank in sorted(ranks, key=knowledge.diagnosed_ranks.__getitem__)[:_MOST_RANKS]:
             knowledge.diagnosed_ranks[rank] += 1
@@ -115,8 +138,9 @@ class Search:
 
     def _diagnose(self) -> Finding | None:
         knowledge, repeated = self._knowledge, 0
+        may_watch = knowledge.watchable is not False
         for plan, outcome in self._suspects:
-            diagnosis = Diagnosis(self._replayer, self._noise, self.reference)
+            diagnosis = Diagnosis(self._replayer, self._noise, self.reference, may_watch)
             if repeated == _MOST_DIAGNOSES or not diagnosis.repeats(plan, outcome):
                 continue
             repeated += 1

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from copy import deepcopy
 from dataclasses import replace
 
 from syncguard import stacks
 from syncguard.device.plans import SYNCHRONIZED, Plan, Trace, Wait, Work
 from syncguard.findings import Finding, Site
-from syncguard.races.replay import Replayer, nothing
+from syncguard.races.replay import Replayer, StepRaised, nothing
 from syncguard.races.search import Knowledge, Search
 from syncguard.survey import Survey
 from syncguard.syncs import causes
@@ -82,20 +83,27 @@ def _can_lift(finding: Finding, line: list[tuple[Site, Wait]]) -> bool:
 
 
 def _tested(finding: Finding, replayer: Replayer, known: Knowledge) -> Finding:
+    """A step may need its wait in order to run at all, as it does before `elapsed_time`."""
     site = finding.sites[0]
+    # What varies once the wait is gone says nothing about the real step's noise.
+    apart = replace(known, noise=deepcopy(known.noise), cures=[*known.cures], seen=set())
     replayer.alteration = Lift(site).applied
     try:
         replayer.replay(SYNCHRONIZED, compare=nothing)
-        left = replayer.replay(Plan(describe=True), compare=nothing).trace.waits
-        frames = (stacks.innermost(wait.stack) for wait in left)
-        if any(frame and (frame.file, frame.line) == (site.file, site.line) for frame in frames):
+        lifted = replayer.replay(Plan(describe=True), compare=nothing).trace
+        frames = filter(None, (stacks.innermost(wait.stack) for wait in lifted.waits))
+        if lifted.raised or (site.file, site.line) in {(each.file, each.line) for each in frames}:
             return finding
-        search = Search(replayer, replace(known, cures=[*known.cures], seen=set()), provoke=True)
+        search = Search(replayer, apart, provoke=True)
         race = search.run()
+    except StepRaised:
+        if not replayer.survives_errors:
+            raise
+        return finding
     finally:
         replayer.alteration, replayer.cures = None, known.cures
     if race is None:
-        verdict = NOT_TESTED if search.inconclusive else NO_RACE
+        verdict = NOT_TESTED if search.inconclusive or search.normal.trace.raised else NO_RACE
         return replace(finding, evidence={**finding.evidence, "verdict": verdict})
     return replace(
         finding,
