@@ -157,6 +157,12 @@ def test_saved_batch_is_private_and_loads_with_weights_only():
     assert os.name != "posix" or stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
+def test_saved_batch_of_format_1_still_opens():
+    step, batch = saved_batch.load(Path(__file__).parent / "format1")
+    assert (step.loop, step.number, step.batch_index) == ("train", 41, 7)
+    assert batch["ids"].tolist() == [[3, 50257]] and batch["files"] == ("a.txt", None)
+
+
 def test_ring_blames_the_first_unfinished_step_unless_a_crumb_knows_better():
     memory = bytearray(SIZE)
     ring = Ring(memory, new=True)
