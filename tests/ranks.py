@@ -6,8 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from tests.harness import in_new_process
+
+
+def in_ddp(case):
+    """A case under DDP, which the harness can still run."""
+    wrapped = DistributedDataParallel(case)
+    wrapped.device, wrapped.batches = case.device, case.batches
+    return wrapped
 
 
 def _as_rank(rank, size, port, backend, function, args):

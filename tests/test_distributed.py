@@ -13,15 +13,15 @@ from ignite.engine import Engine, create_supervised_trainer
 from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 import syncguard
 from syncguard import team
 from syncguard.races import replay
 from syncguard.reporting.files import read_folder
+from tests.cases.base import RaisesWhenWatched
 from tests.cases.loaders import ThreadReusesHostBuffer
 from tests.harness import GUARDS, QUIET, bugs, digest, generator_states, guarded, seed
-from tests.ranks import on_ranks
+from tests.ranks import in_ddp, on_ranks
 
 STEPS = 8
 
@@ -274,20 +274,13 @@ def test_finding_on_one_rank_reaches_rank_zero_and_stops_all():
     assert [each.rank for each in read_folder("syncguard_logs").findings] == [1]
 
 
-class RaisesWhenWatched(SlowReader):
-    """As some of torch's operators do. The refill makes rank 1 alone want to watch them."""
-
-    def forward(self, batch):
-        if is_in_torch_dispatch_mode():
-            raise RuntimeError("not under a dispatch mode")
-        return super().forward(batch)
+class UnwatchableReader(RaisesWhenWatched, SlowReader):
+    """The refill makes rank 1 alone want to watch its operators."""
 
 
 def with_a_step_that_cannot_be_watched():
-    case = RaisesWhenWatched(fixed=dist.get_rank() != 1, rows=4)
-    wrapped = nn.parallel.DistributedDataParallel(case)
-    wrapped.device, wrapped.batches = "cpu", case.batches
-    return guarded("ignite", wrapped, steps=12, every_n_steps=3)
+    case = UnwatchableReader(fixed=dist.get_rank() != 1, rows=4)
+    return guarded("ignite", in_ddp(case), steps=12, every_n_steps=3)
 
 
 def test_step_that_raises_when_its_operators_are_watched_costs_one_check():

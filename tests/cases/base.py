@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 WIDTH, CLASSES = 1024, 16
 
@@ -45,6 +46,15 @@ class Case(nn.Module):
     def forward(self, batch):
         inputs, labels = batch
         return self.loss(self.trunk(inputs), labels)
+
+
+class RaisesWhenWatched(Case):
+    """Mix it in for a step that raises under a dispatch mode, as some of torch's operators do."""
+
+    def loss(self, features, labels):
+        if is_in_torch_dispatch_mode():
+            raise RuntimeError("not under a dispatch mode")
+        return super().loss(features, labels)
 
 
 class Loader:

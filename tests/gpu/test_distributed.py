@@ -19,7 +19,7 @@ from tests.harness import (
     marked_lines,
     seed,
 )
-from tests.ranks import on_ranks
+from tests.ranks import in_ddp, on_ranks
 
 pytestmark = pytest.mark.gpu
 
@@ -44,9 +44,7 @@ def race_on_rank_one(framework):
     seed()
     case = races.MissingJoin(fixed=dist.get_rank() != 1).cuda()
     if framework == "ignite":
-        wrapped = torch.nn.parallel.DistributedDataParallel(case)
-        wrapped.device, wrapped.batches = "cuda", case.batches
-        return guarded("ignite", wrapped, steps=16)
+        return guarded("ignite", in_ddp(case), steps=16)
     shared = [torch.device("cuda", 0)] * 2
     strategy = DDPStrategy(parallel_devices=shared, process_group_backend="gloo")
     guard = GUARDS["lightning"](every_n_steps=4)

@@ -4,23 +4,12 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from tests.cases import loaders, races
-from tests.cases.base import CLASSES, Case
-from tests.gpu.test_races import LARGE, each_framework
-from tests.harness import (
-    GUARDS,
-    assert_silent,
-    bugs,
-    digest,
-    guarded,
-    lines_of,
-    marked_lines,
-    run,
-    seed,
-)
-from tests.ranks import on_ranks
+from tests.cases.base import CLASSES, Case, RaisesWhenWatched
+from tests.gpu.test_races import LARGE, assert_found, each_framework
+from tests.harness import GUARDS, assert_silent, digest, guarded, run, seed
+from tests.ranks import in_ddp, on_ranks
 from tests.test_distributed import with_an_error_in_one_check
 
 pytestmark = pytest.mark.gpu
@@ -40,23 +29,13 @@ class CtcWithARace(Ctc, races.MissingJoin):
     pass
 
 
-class RaisesBeforeItsWait(loaders.LoaderReusesDeviceBuffer):
+class RaisesBeforeItsWait(RaisesWhenWatched, loaders.LoaderReusesDeviceBuffer):
     """Correct if the step ends with a wait for the GPU, which a watched replay never reaches."""
-
-    def loss(self, features, labels):
-        if is_in_torch_dispatch_mode():
-            raise RuntimeError("not under a dispatch mode")
-        return super().loss(features, labels)
-
-
-def assert_located(report):
-    (finding,) = bugs(report)
-    assert marked_lines(races.MissingJoin) <= lines_of(finding)
 
 
 @each_framework
 def test_step_that_cannot_be_watched_is_still_checked(framework):
-    assert_located(guarded(framework, CtcWithARace(), steps=8))
+    assert_found(races.MissingJoin, guarded(framework, CtcWithARace(), steps=8), located=True)
     twin = guarded(framework, CtcWithARace(fixed=True))
     assert_silent(twin)
     assert not twin.skipped and any("host syncs" in each for each in twin._coverage.limits)
@@ -70,9 +49,7 @@ def test_survey_that_was_cut_short_gives_no_loader_alarm(framework):
 def under_ddp(racing_rank, guard):
     seed()
     case = CtcWithARace(fixed=dist.get_rank() != racing_rank).cuda()
-    wrapped = torch.nn.parallel.DistributedDataParallel(case)
-    wrapped.device, wrapped.batches = "cuda", case.batches
-    return run("ignite", wrapped, guard, steps=16), digest(case.state_dict())
+    return run("ignite", in_ddp(case), guard, steps=16), digest(case.state_dict())
 
 
 def on_two_ranks():
@@ -86,7 +63,7 @@ def test_ranks_survive_a_step_that_cannot_be_watched():
     for twin, unchanged, _ in results:
         assert_silent(twin)
         assert unchanged
-    assert_located(results[0][2])
+    assert_found(races.MissingJoin, results[0][2], located=True)
 
 
 def with_an_error_in_backward(error):
