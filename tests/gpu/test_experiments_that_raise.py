@@ -46,6 +46,11 @@ def test_survey_that_was_cut_short_gives_no_loader_alarm(framework):
     assert_silent(guarded(framework, RaisesBeforeItsWait(), ends_with_item=True))
 
 
+@each_framework
+def test_loader_bug_is_found_without_a_survey(framework):
+    assert_found(RaisesBeforeItsWait, guarded(framework, RaisesBeforeItsWait()), located=False)
+
+
 def under_ddp(racing_rank, guard):
     seed()
     case = CtcWithARace(fixed=dist.get_rank() != racing_rank).cuda()
