@@ -14,7 +14,7 @@ from ignite_syncguard.runner import EngineRunner, SyncGuardEvents
 from syncguard import stacks
 from syncguard.guard import Guarding
 from syncguard.monitor import Monitor
-from syncguard.patching import patched
+from syncguard.patching import Wrapper, patched
 from syncguard.reporting.loggers import is_supported_logger
 from syncguard.steps import Step
 
@@ -97,6 +97,15 @@ def _beside_logs(loggers: list[object]) -> Path | None:
     return None
 
 
+class _Detached:
+    """Takes the place of an attachment, and of its handlers, in a copy of an engine."""
+
+    def remove(self) -> None:
+        pass
+
+    _begin = _new_epoch = _end = _make_due = remove
+
+
 class _Attachment:
     """Everything that attaching adds to one engine."""
 
@@ -129,8 +138,10 @@ class _Attachment:
             self.monitor.end(self._runner, error)
             on_error(error)
 
-        self._undo.enter_context(patched(engine, private.STEP, self._step))
-        self._undo.enter_context(patched(engine, private.ON_ERROR, failing))
+        self._undo.enter_context(
+            patched(engine, private.STEP, Wrapper.of(self._runner.function, self._step))
+        )
+        self._undo.enter_context(patched(engine, private.ON_ERROR, Wrapper.of(on_error, failing)))
         handlers = [
             (Events.STARTED, self._begin),
             (Events.EPOCH_STARTED, self._new_epoch),
@@ -139,6 +150,10 @@ class _Attachment:
         ]
         for name, handler in handlers:
             self._undo.enter_context(engine.add_event_handler(name, handler))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the engine, such as a spawned worker gets, is not guarded."""
+        return _Detached, ()
 
     def remove(self) -> None:
         self._undo.close()

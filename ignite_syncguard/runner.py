@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 from ignite.engine import Engine, EventEnum, Events
@@ -45,7 +46,7 @@ class EngineRunner(Runner):
     def loader(self) -> object:
         return private.loader_iterator(self._engine)
 
-    def is_fetching(self, files: list[str]) -> bool:
+    def fetch_in(self, stack: list[FrameType]) -> object:
         return self._engine.last_event_name == Events.GET_BATCH_STARTED
 
     def stop(self) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import weakref
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,10 +40,11 @@ class SyncGuard(Guarding, _Callback):
 
     _seams: Seams | None = None
     _dirpath: Path | None = None
+    _module: weakref.ref[Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         spawning.collect(self._monitor)
-        return {**vars(self), "_seams": None}
+        return {**vars(self), "_seams": None, "_module": None}
 
     @property
     def report(self) -> Report:
@@ -54,6 +56,10 @@ class SyncGuard(Guarding, _Callback):
         self._release()
         if self._monitor.enabled:
             stacks.claim(type(pl_module))
+            same_model = self._module is not None and self._module() is pl_module
+            if stage == "fit" or not same_model:
+                self._monitor.start_afresh(same_model or self._module is None)
+            self._module = weakref.ref(pl_module)
             self._dirpath = self._folder(_beside_logs(trainer.log_dir)).absolute()
             self._seams = Seams(trainer, self._monitor)
             spawning.leave_word(self._monitor, trainer, self._dirpath)
@@ -114,11 +120,6 @@ class SyncGuard(Guarding, _Callback):
             self._seams.batch_index = batch_idx
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
-
-    # Lightning spends time on every hook that it can call, even one that does nothing.
-    on_train_batch_start = on_train_batch_end = None  # type: ignore[assignment]
-    on_before_zero_grad = on_before_backward = None  # type: ignore[assignment]
-    on_after_backward = on_before_optimizer_step = None  # type: ignore[assignment]
 
 
 def _beside_logs(log_dir: str | None) -> Path | None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from lightning_syncguard import private
@@ -34,6 +36,7 @@ class TrainerRunner(Runner):
     def __init__(self, trainer: Any, loop: str) -> None:
         super().__init__(loop, loop=loop)
         self._trainer = trainer
+        self._stopping = ExitStack()
         hook = getattr(trainer.lightning_module, STEP_HOOKS[loop])
         self.has_batches = "dataloader_iter" not in inspect.signature(hook).parameters
         self.loader_gives_device_memory = not self.has_batches
@@ -79,8 +82,8 @@ class TrainerRunner(Runner):
     def loader(self) -> object:
         return private.loader_iterator(self._trainer)
 
-    def is_fetching(self, files: list[str]) -> bool:
-        return any(file.endswith(private.FETCHING_FILE) for file in files)
+    def fetch_in(self, stack: list[FrameType]) -> object:
+        return any(Path(each.f_code.co_filename).match(private.FETCHING_FILE) for each in stack)
 
     def hands_over_device_memory(self) -> bool:
         defaults = private.package_of(self._trainer).core.hooks.DataHooks
@@ -95,7 +98,17 @@ class TrainerRunner(Runner):
         if self._trainer.state.fn != "fit":
             return False
         self._trainer.should_stop = True
+        for name in ("min_epochs", "min_steps"):  # Lightning would train on until it had those
+            owner = (
+                self._trainer.fit_loop
+                if name == "min_epochs"
+                else self._trainer.fit_loop.epoch_loop
+            )
+            self._stopping.enter_context(patched(owner, name, None))
         return True
+
+    def undo_stop(self) -> None:
+        self._stopping.close()
 
     def recipe(self, step: Step) -> Callable[[Any], Any]:
         rest = self.step_arguments and (step.batch_index, *self.step_arguments[1:])

@@ -5,6 +5,7 @@ A callback's own hooks come too early: the module's batch-start hook runs after 
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -14,7 +15,7 @@ from typing import Any
 from lightning_syncguard import private
 from lightning_syncguard.runners import STEP_HOOKS, TrainerRunner
 from syncguard.monitor import Monitor
-from syncguard.patching import patched
+from syncguard.patching import Wrapper, patched
 from syncguard.state.batches import walk_batch
 from syncguard.steps import Step
 
@@ -34,15 +35,19 @@ class Seams:
         self._patches = ExitStack()
         strategy = trainer.strategy
         for loop in private.optimization_loops(trainer):
-            self._patches.enter_context(patched(loop, "run", self._training(loop.run)))
+            self._wrap(loop, "run", self._training)
         for name in ("validate", "test", "predict"):
-            wrapped = self._evaluating(name, getattr(strategy, STEP_HOOKS[name]))
-            self._patches.enter_context(patched(strategy, STEP_HOOKS[name], wrapped))
-        moving = self._moving(strategy.batch_to_device)
-        self._patches.enter_context(patched(strategy, "batch_to_device", moving))
+            self._wrap(strategy, STEP_HOOKS[name], functools.partial(self._evaluating, name))
+        self._wrap(strategy, "batch_to_device", self._moving)
+
+    def _wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        self._patches.enter_context(patched(owner, name, Wrapper.of(original, around(original))))
 
     def remove(self) -> None:
         self._patches.close()
+        for runner in self.runners.values():
+            runner.undo_stop()
 
     def _moving(self, to_device: Callable[..., Any]) -> Callable[..., Any]:
         def moving(batch: Any, *args: Any, **kwargs: Any) -> Any:

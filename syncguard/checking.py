@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,24 +12,28 @@ from typing import Any
 
 import torch
 
-from syncguard import parallel
+from syncguard import collectives, parallel, torch_private
+from syncguard.collectives import RankMemory
 from syncguard.device import health, scrub
 from syncguard.device.plans import Plan, Trace
+from syncguard.errors import CannotReplay
 from syncguard.findings import Finding
 from syncguard.options import Options
-from syncguard.races.replay import Replayer
+from syncguard.races.replay import OUT_OF_MEMORY, Replayer, Surroundings
 from syncguard.races.search import Knowledge, Search
 from syncguard.state.batches import PrivateBatch
-from syncguard.state.isolation import DeferredSignals
 from syncguard.state.placement import Placer
-from syncguard.state.snapshot import CannotReplay, Snapshot, walk_from
+from syncguard.state.signals import DeferredSignals
+from syncguard.state.snapshot import Snapshot, walk_from
+from syncguard.state.threads import HeldThreads
 from syncguard.state.walk import Walk
 from syncguard.steps import Step
 from syncguard.survey import Survey, take_survey
 from syncguard.syncs.listing import SyncLister
-from syncguard.team import Team
+from syncguard.team import Ranks, Team
 
-OUT_OF_MEMORY = "there is not enough free GPU memory"
+_LONGEST_WATCH_S = 0.25
+_PROFILING = ("a profiler is running", "Checks go on once it has stopped.")
 
 
 @dataclass
@@ -37,6 +42,7 @@ class LoopMemory:
 
     knowledge: Knowledge = field(default_factory=Knowledge)
     syncs: SyncLister = field(default_factory=SyncLister)
+    ranks: RankMemory = field(default_factory=RankMemory)
     has_run: bool = False
     placer: Placer = field(default_factory=Placer)
     races_per_check: int = 1
@@ -47,7 +53,9 @@ class LoopMemory:
 class Result:
     batch: Any
     """For the real step: the loader's, or the saved copy if someone has since written to that."""
-    skipped: str = ""
+    skipped: CannotReplay | None = None
+    may_wait_for_gpu: bool = True
+    """False where it may be busy with another rank until the next step."""
     findings: list[Finding] = field(default_factory=list)
     changed_fields: list[str] = field(default_factory=list)
     survey: Survey | None = None
@@ -66,57 +74,93 @@ class Check:
     team: Team
     wants_survey: bool
     on_replay: Callable[[Plan], None]
-    watch_batch_s: float
+    on_idle: Callable[[], None]
+    step_seconds: float
+    probes_loader: bool
     _device: torch.device | None = None
 
     def run(self, batch: Any, signals: DeferredSignals) -> Result:
-        result, private, started = Result(batch), None, time.perf_counter()
+        result, private, threads = Result(batch), None, HeldThreads(self.options.exclude)
+        watched_until = 0.0
         try:
+            self._wait_for_earlier_steps(result)
+            watched_until = time.perf_counter() + min(0.02 + self.step_seconds, _LONGEST_WATCH_S)
             private = PrivateBatch(batch)
             if reason := self.step.runner.obstacle():
                 raise CannotReplay(reason)
+            if _is_profiling():
+                raise CannotReplay(*_PROFILING)
+            if threads.are_at_work:  # once they are held, they cannot refill the batch
+                _let_a_writer_show(private, watched_until)
+            threads.hold()
             with self.step.runner.checking(private.batch):
-                self._replay(private, signals, result)
+                around = Surroundings(signals, threads, self.step_seconds, self.on_replay)
+                self._replay(private, around, result)
+            self.team.share(True)  # or a rank that skips after its last replay would be alone
         except CannotReplay as skip:
-            result.skipped = str(skip)
+            result.skipped = CannotReplay(skip.reason, skip.way_out)  # without its traceback
         except torch.OutOfMemoryError:
-            result.skipped, self.memory.placer.gpu_is_full = OUT_OF_MEMORY, True
+            result.skipped = CannotReplay(OUT_OF_MEMORY, "Later snapshots go to the host.")
         finally:
-            self._leave_nothing_behind(result.skipped == OUT_OF_MEMORY)
+            ran_out = result.skipped is not None and result.skipped.reason == OUT_OF_MEMORY
+            self.memory.placer.gpu_is_full |= ran_out
+            try:
+                if result.may_wait_for_gpu:
+                    self._leave_nothing_behind(ran_out)
+            finally:
+                threads.release()
         if result.skipped:
             self.team.skip(result.skipped)
         if private is not None:
-            self._look_at_batch(private, result, started + self.watch_batch_s)
+            if result.skipped and self.probes_loader:
+                _let_a_writer_show(private, watched_until)
+            self._look_at_batch(private, result)
         return result
 
-    def _look_at_batch(self, private: PrivateBatch, result: Result, until: float) -> None:
-        """A skipped check is over too soon to see a writer, so it waits for one."""
-        if result.skipped and private.fields and not private.has_signals:
-            time.sleep(max(0.0, until - time.perf_counter()))
+    def _wait_for_earlier_steps(self, result: Result) -> None:
+        if isinstance(self.team, Ranks) and not self.memory.ranks.has_counted_hosts:
+            self.memory.ranks.has_counted_hosts = True
+            self.team.count_neighbours()
+        result.may_wait_for_gpu = False
+        if collectives.are_in_flight(self.team, self.memory.ranks):
+            raise CannotReplay(collectives.IN_FLIGHT, collectives.IN_FLIGHT_WAY_OUT)
+        if not health.becomes_idle():
+            raise CannotReplay(health.NOT_IDLE, health.NOT_IDLE_WAY_OUT)
+        result.may_wait_for_gpu = True
+        self.on_idle()
+
+    def _look_at_batch(self, private: PrivateBatch, result: Result) -> None:
         with suppress(torch.OutOfMemoryError):
             changed = result.changed_fields or private.changed_fields()
             result.batch = private.batch if changed and not private.has_signals else result.batch
             result.changed_fields = [] if private.has_signals else changed
 
-    def _replay(self, private: PrivateBatch, signals: DeferredSignals, result: Result) -> None:
+    def _walk(self, private: PrivateBatch, threads: HeldThreads) -> Walk:
+        runner, options = self.step.runner, self.options
+        roots = {**runner.roots(), "loggers": runner.loggers(), "batch": private.batch}
+        walk = walk_from(roots, options.watch, options.exclude)
+        if threads.have_any_of(walk.locks):
+            threads.hold_again_without(walk.locks)
+            walk = walk_from(roots, options.watch, options.exclude)
+        return walk
+
+    def _replay(self, private: PrivateBatch, around: Surroundings, result: Result) -> None:
         runner, memory = self.step.runner, self.memory
-        roots = {**runner.roots(), "watch": self.options.watch, "batch": private.batch}
-        result.walk = walk = walk_from(roots)
+        result.walk = walk = self._walk(private, around.threads)
         trains = runner.loop == "train" or (runner.guesses_loop and not memory.has_run)
         if reason := parallel.obstacle(walk.modules, trains):
             raise CannotReplay(reason)
+        collectives.wait_for_earlier(walk.collectives)
         snapshot = Snapshot(walk, private, memory.placer)
-        result.snapshot_bytes = snapshot.device_bytes
-        replayer = Replayer(self.step, private, snapshot, self.team, signals, self.on_replay)
+        replayer = Replayer(self.step, private, snapshot, self.team, memory.ranks, around)
         try:
             replayer.start(any(self.team.share(not memory.has_run)), memory.knowledge.pinned_blocks)
             self._device, result.method = replayer.device, replayer.method
             self._search(replayer, private, result)
-        except (CannotReplay, torch.OutOfMemoryError):
-            parallel.recover(walk.modules)
-            raise
+            result.snapshot_bytes = snapshot.device_bytes
         finally:
             replayer.close()
+            parallel.recover(walk.modules, replayer.cut_short)
 
     def _search(self, replayer: Replayer, private: PrivateBatch, result: Result) -> None:
         for _ in range(self.memory.races_per_check):
@@ -142,5 +186,18 @@ class Check:
             gc.collect()
             torch.cuda.empty_cache()
         elif self._device is not None:
-            scrub.scrub(self._device, self.memory.knowledge.pinned_blocks)
+            with suppress(torch.OutOfMemoryError):
+                scrub.scrub(self._device, self.memory.knowledge.pinned_blocks)
             scrub.release_growth(self._device)
+
+
+def _let_a_writer_show(private: PrivateBatch, until: float) -> None:
+    if private.fields and not private.has_signals:
+        time.sleep(max(0.0, until - time.perf_counter()))
+
+
+def _is_profiling() -> bool:
+    """Its profile would count the replays, and the fence needs the place of a profile function."""
+    monitoring = getattr(sys, "monitoring", None)
+    is_monitored = monitoring is not None and monitoring.get_tool(monitoring.PROFILER_ID)
+    return bool(is_monitored or sys.getprofile() is not None or torch_private.is_profiling())

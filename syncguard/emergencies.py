@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from types import FrameType
 
 import torch
 
@@ -21,6 +22,11 @@ from syncguard.reporting import console, files
 from syncguard.state.snapshot import walk_from
 from syncguard.steps import Runner, Step
 from syncguard.verdicts import Verdicts
+
+_STUCK_CHECK = (
+    "Run with SYNCGUARD=off to see whether the job hangs without the guard. If it does not, put "
+    "the line above behind `if not syncguard.is_replaying():`, and report this as a bug."
+)
 
 _explained = False
 """A process loses its GPU once, however many guards it has."""
@@ -43,6 +49,7 @@ class Emergencies:
         """The latest."""
         self.progress = (time.perf_counter(), False)
         """The time of the last progress, and whether a step is running."""
+        self.is_checking = False
         self._watchdog: Watchdog | None = None
         if (timeout_s := options.hang_timeout_s) is not None:
             self._watchdog = Watchdog(timeout_s, lambda: self.progress, self._hung, self._fetching)
@@ -64,7 +71,9 @@ class Emergencies:
     def start_recording(self, runner: Runner) -> None:
         if self.recorder is not None or not torch.cuda.is_initialized():
             return
-        walk = walk_from(runner.roots()) if self._weights.is_due else None
+        walk = None
+        if self._weights.is_due:
+            walk = walk_from(runner.roots(), (), self._options.exclude, parks_tensors=False)
         devices = (tensor.device for _, tensor in (walk.tensors if walk else ()) if tensor.is_cuda)
         self._weights.device = next(devices, self._weights.device)
         with torch.cuda.device(self._weights.device):  # it need not be the current one
@@ -80,8 +89,9 @@ class Emergencies:
         retries = self.recorder is not None and self._options.retry_timeout_s is not None
         return retries and self._weights.is_due
 
-    def _fetching(self, files: list[str]) -> bool:
-        return any(runner.is_fetching(files) for runner in list(self.runners.values()))
+    def _fetching(self, stack: list[FrameType]) -> object:
+        fetches = (runner.fetch_in(stack) for runner in list(self.runners.values()))
+        return next(filter(None, fetches), None)
 
     def on_replay(self, plan: Plan | None) -> None:
         """Written down first, in case the replay ends the process."""
@@ -91,6 +101,9 @@ class Emergencies:
 
     def _hung(self, finding: Finding) -> None:
         step = self.step
+        if self.is_checking:
+            message = f"This is SyncGuard's own check, not a real step. {finding.message}"
+            finding = replace(finding, message=message, fix=_STUCK_CHECK)
         finding = step.stamp(finding, self._rank) if step else replace(finding, rank=self._rank)
         self._verdicts.reporter.publish([finding], step.axis if step else 0)
 

@@ -37,6 +37,7 @@ class Guarding:
         breadcrumbs: bool = True,
         retry_timeout_s: float | None = 120.0,
         hang_timeout_s: float | None = 480.0,
+        exclude: Sequence[Any] = (),
     ) -> None:
         """Finds CUDA ordering bugs by replaying steps, and explains crashes and hangs.
 
@@ -51,6 +52,7 @@ class Guarding:
             breadcrumbs: Whether to note the extremes of indices and labels, for crash reports.
             retry_timeout_s: The time limit for retrying a crashed step. None: no retry.
             hang_timeout_s: How long a step may make no progress. None: hangs are not watched.
+            exclude: Objects, or their names in messages, that replays may use with no rollback.
         """
         options = Options(
             every_n_steps,
@@ -63,6 +65,7 @@ class Guarding:
             breadcrumbs,
             retry_timeout_s,
             hang_timeout_s,
+            exclude,
         )
         self._monitor = Monitor(options, _callers_line())
 
@@ -138,6 +141,7 @@ class Guard(Guarding):
             call, batch = Call.of(step, args, kwargs)
             self._monitor.begin(runner, folder)
             count += 1
+            runner.caller = sys._getframe(1).f_code
             try:
                 return self._monitor.run(Step(runner, call, count - 1, count - 1, count), batch)
             except BaseException:

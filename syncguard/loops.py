@@ -8,22 +8,25 @@ from collections.abc import Callable
 from syncguard import team
 from syncguard.batches.prober import Prober
 from syncguard.checking import LoopMemory
+from syncguard.errors import CannotReplay
 from syncguard.findings import Finding
 from syncguard.options import Options
 from syncguard.schedule import Schedule
 from syncguard.steps import Runner, Step
 
-APART = "the ranks did not reach the step together"
+APART = CannotReplay(
+    "the ranks did not reach the step together", "A loop is checked only if all ranks run it."
+)
 _MOST_MISSES = 2
 _made: Counter[str] = Counter()
 
 
 class Loop:
     def __init__(self, runner: Runner, options: Options, guard: str, settle: Callable[[], None]):
-        self.schedule = Schedule(options.every_n_steps, options.budget)
+        self._options, self._settle = options, settle
         self.memory = LoopMemory()
-        self.prober = Prober(runner, self.schedule, settle)
-        self.prober.silenced = not options.provoke
+        self._plan(runner)
+        self._restarts = 0
         self.team = team.Team()
         self.unshared: list[Finding] = []
         """Found between meetings of the ranks."""
@@ -36,8 +39,23 @@ class Loop:
         _made[name] += 1
         self._name = f"{name}/{_made[name]}"
 
+    def _plan(self, runner: Runner) -> None:
+        self.schedule = Schedule(self._options.every_n_steps, self._options.budget)
+        self.prober = Prober(runner, self.schedule, self._settle)
+        self.prober.silenced = not self._options.provoke
+
+    def restart(self, same_model: bool) -> None:
+        silenced, probes = same_model and self.prober.silenced, self.prober.completed
+        self._plan(self.prober.runner)
+        self.prober.silenced |= silenced
+        self.prober.completed = probes
+        self.memory = self.memory if same_model else LoopMemory()
+        self._restarts, self._misses = self._restarts + 1, 0
+
     def begin(self, runner: Runner) -> None:
-        self.prober.runner, self.team = runner, team.current(self._name)
+        self.prober.runner = runner
+        if not self.team.is_current:
+            self.team = team.current(self._name)
         self.has_met, self.started_at = False, None
 
     def arrived(self, now: float, follows_on: bool) -> None:
@@ -67,6 +85,6 @@ class Loop:
         return 0 if busy or not self._follows_on else self.schedule.routine_steps(step.due is None)
 
     def meet(self, occasion: str = "") -> bool:
-        met = self.team.meet(f"{self.schedule.steps}{occasion}")
+        met = self.team.meet(f"{self._restarts}/{self.schedule.steps}{occasion}")
         self._misses, self.has_met = 0 if met else self._misses + 1, met
         return met

@@ -18,16 +18,15 @@ from syncguard.crashes.keeping import Kept
 from syncguard.crashes.weights import Weights
 from syncguard.device import health
 from syncguard.emergencies import Emergencies
+from syncguard.errors import CannotReplay, StoodDown
 from syncguard.findings import Finding, SyncGuardError
 from syncguard.loops import APART, Loop
 from syncguard.options import Options
 from syncguard.patching import no_collections
-from syncguard.replaying import is_replaying
+from syncguard.replaying import is_replaying, one_check
 from syncguard.routine import Routine
-from syncguard.state.isolation import DeferredSignals
-from syncguard.state.snapshot import CannotReplay
+from syncguard.state.signals import DeferredSignals
 from syncguard.steps import Runner, Step, UsersError
-from syncguard.team import StoodDown
 from syncguard.verdicts import Verdicts
 
 _RACES_IN_ONE_CHECK = 3
@@ -91,6 +90,12 @@ class Monitor:
                 f"No {runner.loop} step will be replayed: {reason}. Crashes, hangs and the loader "
                 "are still watched."
             )
+            self.verdicts.told.add(reason)
+
+    def start_afresh(self, same_model: bool) -> None:
+        """Another fit gets early checks of its own. Another model has its own noise and races."""
+        for name in self.loops.keys() - self._active.keys():
+            self.loops[name].restart(same_model)
 
     def end(self, runner: Runner | None = None, error: BaseException | None = None) -> None:
         """A loop has ended, or all have. Raises CUDA's error if the last steps crashed."""
@@ -265,7 +270,7 @@ class Monitor:
     def _check_if_agreed(self, loop: Loop, step: Step, batch: Any) -> Result | None:
         loop.prober.make_way()
         if not loop.meet():
-            self.verdicts.skipped(APART)
+            self.verdicts.skipped(APART, loop.team.rank)
             loop.schedule.checked(0.0)
             return None
         by_budget = step.due is None and not loop.prober.wants_check
@@ -275,7 +280,7 @@ class Monitor:
             return None
         # A collection could free a tensor in the middle of a driver call. A snapshot's many small
         # objects would also bring on a full one, which can take longer than the check.
-        with DeferredSignals(UsersError.carrying) as signals, no_collections():
+        with DeferredSignals(UsersError.carrying) as signals, one_check, no_collections():
             result, bugs = self._check(loop, step, batch, signals)
         with UsersError.carrying():
             step.runner.on_check()
@@ -286,29 +291,45 @@ class Monitor:
         self, loop: Loop, step: Step, batch: Any, signals: DeferredSignals
     ) -> tuple[Result, list[Finding]]:
         assert self._emergencies is not None
-        recorder, on_replay = self._emergencies.recorder, self._emergencies.on_replay
-        if recorder is not None:
-            recorder.settle()  # that is the real steps' time, not the check's
-        started = time.perf_counter()
-        wants_survey = loop.prober.plan_round(batch)
-        watch_s = 0.0 if loop.prober.silenced else min(0.02 + loop.schedule.step_seconds, 0.25)
-        check = Check(step, self.options, loop.memory, loop.team, wants_survey, on_replay, watch_s)
-        result = check.run(batch, signals)
+        on_replay, started = self._emergencies.on_replay, time.perf_counter()
+
+        def on_idle() -> None:
+            nonlocal started
+            self._settle()
+            started = time.perf_counter()  # until now, that was the real steps' time
+
+        check = Check(
+            step,
+            self.options,
+            loop.memory,
+            loop.team,
+            loop.prober.plan_round(batch),
+            on_replay,
+            on_idle,
+            loop.schedule.step_seconds,
+            not loop.prober.silenced,
+        )
+        self._emergencies.is_checking = True
+        try:
+            result = check.run(batch, signals)
+        finally:
+            self._emergencies.is_checking = False
         on_replay(None)
         if result.walk is not None and self._emergencies.wants_weights:
             self.weights.refresh(result.walk, step.number)
         result.walk = None
-        if loop.memory.knowledge.cures:
-            loop.prober.silence()  # a delay would provoke that race in real steps
+        if loop.memory.knowledge.cures or not result.may_wait_for_gpu:
+            loop.prober.silence()  # a delay would provoke that race, and a sync would not return
         loop.prober.trace = result.trace
         unseen = bool(result.skipped) or loop.memory.knowledge.watchable is False
         loop.prober.checked(result.survey, result.changed_fields, unseen)
-        self.verdicts.account(result, self.loops.values())
+        self.verdicts.account(result, self.loops.values(), loop.team.rank)
         bugs = self.verdicts.exchange(loop, step, result.findings)
         self._tick()
         self._coverage.check_seconds += time.perf_counter() - started
         self.verdicts.reporter.log_progress(step.axis)
-        loop.schedule.checked(time.perf_counter() - started, result.skipped in parallel.PASSING)
+        is_passing = result.skipped is not None and result.skipped.reason in parallel.PASSING
+        loop.schedule.checked(time.perf_counter() - started, is_passing)
         return result, bugs
 
     def _tick(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,8 @@ def assert_no_races(step: Callable[..., Any], /, *args: Any, **options: Any) -> 
     __tracebackhide__ = True
     guard = Guarding(**{**options, "on_finding": "warn"})
     guard._monitor.verdicts.silent = True
+    if not guard._monitor.enabled:
+        warnings.warn("SYNCGUARD is off, so assert_no_races has checked nothing.", stacklevel=2)
     report = _checked(guard, step, args, guard._folder() if options.get("dirpath") else None)
     if bugs := [finding for finding in report.findings if not finding.is_advice]:
         raise AssertionError("\n\n".join(map(console.render_finding, bugs)))

@@ -29,6 +29,7 @@ class Options:
     breadcrumbs: bool
     retry_timeout_s: float | None
     hang_timeout_s: float | None
+    exclude: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
         every = self.every_n_steps
@@ -49,6 +50,9 @@ class Options:
             self._check_dirpath(self.dirpath)
         if not isinstance(self.watch, list | tuple):
             _refuse("watch", self.watch, "a list or tuple of objects, such as watch=[stats]")
+        if not isinstance(self.exclude, list | tuple):
+            _refuse("exclude", self.exclude, "a list of objects or names, such as ['self.cache']")
+        object.__setattr__(self, "exclude", tuple(self.exclude))
         if isinstance(self.ignore, str | Mapping) or not isinstance(self.ignore, Iterable):
             _refuse("ignore", self.ignore, "a list of rules, such as ignore=['host-sync']")
         object.__setattr__(self, "watch", tuple(self.watch))

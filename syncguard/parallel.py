@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
-import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from syncguard import torch_private
@@ -24,25 +23,20 @@ def unsafe(name: str) -> str:
     return f"{name} keeps state that cannot be rolled back"
 
 
-def interrupted(modules: Iterable[torch.nn.Module]) -> list[DistributedDataParallel]:
-    """Those whose backward pass was cut short. They allow no more replays in this check."""
-    wrappers = (each for each in modules if isinstance(each, DistributedDataParallel))
-    return list(filter(torch_private.is_reducing, wrappers))
+def _wrappers(modules: Iterable[torch.nn.Module]) -> list[DistributedDataParallel]:
+    return [each for each in modules if isinstance(each, DistributedDataParallel)]
 
 
-def drain(modules: Iterable[torch.nn.Module], ranks: int) -> None:
-    """Wait for the collectives of a replay that raised on all `ranks`, or they would write after
-    its rollback. A device sync does that for NCCL, but gloo works in threads of its own."""
-    if dist.is_available() and dist.is_initialized() and dist.get_world_size() == ranks:
-        for group in (None, *(each.process_group for each in interrupted(modules))):
-            if dist.get_backend(group) != "nccl":
-                dist.barrier(group)
+def interrupted(modules: Iterable[torch.nn.Module]) -> list[int]:
+    """The places of those whose backward pass was cut short. They allow no more replays."""
+    return [place for place, ddp in enumerate(_wrappers(modules)) if torch_private.is_reducing(ddp)]
 
 
-def recover(modules: Iterable[torch.nn.Module]) -> None:
-    """After the last rollback of a check that was cut short."""
-    for module in interrupted(modules):
-        torch_private.abandon_reduction(module)
+def recover(modules: Iterable[torch.nn.Module], places: Collection[int]) -> None:
+    """After the last rollback, on every rank: DDP's next forward pass is then a collective."""
+    for place, module in enumerate(_wrappers(modules)):
+        if place in places:
+            torch_private.abandon_reduction(module)
 
 
 def obstacle(modules: Iterable[torch.nn.Module], trains: bool) -> str:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import gc
+import operator
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -23,6 +25,22 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
             setattr(owner, name, before)
         elif name in vars(owner):
             delattr(owner, name)
+
+
+class Wrapper(functools.partial[Any]):
+    """Calls `function` in place of `original`. A copy or a pickle of it is the original, so that
+    what holds it can still be sent to a spawned worker."""
+
+    original: object
+
+    @classmethod
+    def of(cls, original: object, function: Callable[..., Any]) -> Wrapper:
+        wrapper = cls(function)
+        wrapper.original = original
+        return wrapper
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.original,), 0)
 
 
 @contextmanager

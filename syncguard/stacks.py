@@ -28,7 +28,7 @@ _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _LIBRARIES = tuple(
     os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())
 )
-_FRAMEWORKS = frozenset(
+FRAMEWORKS = frozenset(
     ("torch", "lightning", "lightning_fabric", "pytorch_lightning", "ignite", "numpy")
 ) | {"transformers", "timm", "torchvision", "torchmetrics"}
 
@@ -67,7 +67,7 @@ def library_of(file: str) -> str:
             return parts[index + 1].removesuffix(".py")
     if file.startswith(_LIBRARIES):
         return "python"
-    return next((name for name in _FRAMEWORKS if _holds(name, file)), "")
+    return next((name for name in FRAMEWORKS if _holds(name, file)), "")
 
 
 def _holds(package: str, file: str) -> bool:
@@ -78,8 +78,10 @@ def _holds(package: str, file: str) -> bool:
 
 def claim(owner: object) -> None:
     """Count the package that defines the step as the user's, even if pip installed it."""
+    while isinstance(owner, functools.partial):
+        owner = owner.func
     package = str(getattr(owner, "__module__", "")).partition(".")[0]
-    if package not in _FRAMEWORKS and package not in _claimed:
+    if package not in FRAMEWORKS and package not in _claimed:
         _claimed.add(package)
         is_users.cache_clear()
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from types import CodeType, FrameType
 from typing import Any
 
 from syncguard import stacks, torch_private
@@ -26,11 +28,17 @@ class UsersError(BaseException):
             raise cls(error) from None
 
 
+def _gives_a_batch(code: CodeType) -> bool:
+    return code.co_name in ("__next__", "get") or bool(code.co_flags & inspect.CO_GENERATOR)
+
+
 class Runner:
     """One loop: a plain one here. Adapters add what their framework does."""
 
     rehearsing = False
     """Steps are watched for crashes, but not checked."""
+    caller: CodeType | None = None
+    """Of a plain loop: the code that calls the step."""
 
     def __init__(self, name: str, function: object = None, loop: str = "") -> None:
         """Without `loop`, it is "train" once a step has built an autograd graph."""
@@ -63,9 +71,16 @@ class Runner:
         """The iterator that the batches come from, if it is known."""
         return None
 
-    def is_fetching(self, files: list[str]) -> bool:
-        """Asked from another thread, with the files on the loop's stack."""
-        return False
+    def fetch_in(self, stack: list[FrameType]) -> object:
+        """Something that stays the same while the loop waits for one batch, or None if it does not.
+
+        Asked from another thread, with the loop's stack, innermost first.
+        """
+        places = [index for index, frame in enumerate(stack) if frame.f_code is self.caller]
+        inner = stack[: places[0]] if places else []
+        if not inner or not _gives_a_batch(inner[-1].f_code):
+            return None
+        return next((each for each in inner[::-1] if each.f_code.co_name == "__next__"), inner[-1])
 
     def hands_over_device_memory(self) -> bool:
         """False if the framework itself makes the device tensors of a batch."""

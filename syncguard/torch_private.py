@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+import pickle
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -11,15 +13,29 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _F = TypeVar("_F", bound=Callable[..., Any])
+_C: Any = torch._C
 
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 LOADER_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
 ENTERS_BACKWARD = "_engine_run_backward"
 DISPATCH_FILES = ("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py")
 PRINTING_FILE = "torch/_tensor_str.py"
 DEVICE_SYNCS = ((torch._C, "_cuda_synchronize"), (torch._C, "_accelerator_synchronizeDevice"))
 SET_STREAM = (torch._C, "_cuda_setStream")
+COMPILING_MODULES = (
+    "torch._dynamo.convert_frame",
+    "torch._inductor.compile_fx",
+    "torch._inductor.codecache",
+    "torch._inductor.cudagraph_trees",
+    "torch._inductor.runtime",
+    "torch._functorch._aot_autograd.autograd_cache",
+)
+COMPILED_CALL_MODULE = "torch._dynamo.eval_frame"
+BACKGROUND_MODULES = ("torch.utils.data._utils.pin_memory", "torch._inductor")
+STORE_MODULE = "torch._C._distributed_c10d"
+SAVING_TO_PATH = "PyTorchFileWriter"
 COMPILER_PACKAGES = (
     "torch._dynamo",
     "torch._inductor",
@@ -205,7 +221,9 @@ def is_async_collective(operator: Any, args: tuple[Any, ...]) -> bool:
     names = (
         [each.name for each in operator._schema.arguments] if operator.namespace == "c10d" else []
     )
-    return "async_op" in names and all(args[names.index("async_op") :][:1])
+    if "async_op" not in names:
+        return "tag" in names  # a send or a receive
+    return all(args[names.index("async_op") :][:1])
 
 
 def is_reducing(ddp: Any) -> bool:
@@ -221,3 +239,78 @@ def abandon_reduction(ddp: Any) -> None:
     """This makes DDP rebuild its buckets again, which real steps must do and not replays."""
     ddp.reducer._reset_state()
     ddp._has_rebuilt_buckets = False
+
+
+def script_attributes(module: Any) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
+    """The name, the value and a setter of each attribute of a scripted module but its children."""
+    for name, value in _C._jit_debug_module_iterators(module._c)["named_attributes"]:
+        if not isinstance(value, torch._C.ScriptModule | torch.jit.ScriptModule):
+            yield name, value, functools.partial(module._c.setattr, name)
+
+
+SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+
+
+def is_scripted(function: Any) -> bool:
+    """A method of a class that is written in C++ has the same type, but no graph."""
+    try:
+        return function.graph is not None
+    except RuntimeError:
+        return False
+
+
+def interpret(scripted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a scripted function or method without its executor, which counts and profiles calls."""
+    values = [scripted.owner, *args] if isinstance(scripted, torch._C.ScriptMethod) else [*args]
+    for argument in scripted.schema.arguments[len(values) :]:
+        values.append(kwargs.get(argument.name, argument.default_value))
+    return _C._jit_interpret_graph(scripted.inlined_graph, tuple(values))
+
+
+def is_profiling() -> bool:
+    return bool(torch.autograd.profiler._is_profiler_enabled or torch.autograd._profiler_enabled())
+
+
+def process_groups() -> dict[str, Any]:
+    """Those that this rank belongs to, under names that their other members use too."""
+    return {name_of_group(group): group for group in dist.distributed_c10d._world.pg_map}
+
+
+def name_of_group(group: Any) -> str:
+    return f"{group.group_name}@{dist.get_global_rank(group, 0)}"
+
+
+def is_coalescing(group: Any) -> bool:
+    """Whether its operations are being gathered into one launch, as `batch_isend_irecv` does."""
+    return group in dist.distributed_c10d._world.pg_coalesce_state
+
+
+def coalescing(group: Any, device: torch.device) -> Any:
+    return dist._coalescing_manager(group, device, async_ops=True)
+
+
+def uses_nccl() -> bool:
+    backends = dist.distributed_c10d._world.pg_backend_config.values()
+    return any("nccl" in backend for backend in backends)
+
+
+def nccl_history() -> list[str] | None:
+    """The names of this rank's NCCL operations. None once the Flight Recorder has lost some."""
+    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace", None)
+    entries = pickle.loads(dump(True, False, False)).get("entries", []) if dump else []
+    is_whole = not entries or entries[0]["record_id"] == 0
+    return [entry["profiling_name"] for entry in entries] if is_whole else None
+
+
+@functools.cache
+def argument_names(operator: str) -> list[str]:
+    return [each.name for each in torch._C._get_schema(operator, "").arguments]
+
+
+def unboxed(value: Any, kind: str) -> Any:
+    """A process group or a work, as an operator's Python kernel gets it."""
+    return getattr(dist, kind).unbox(value)
+
+
+def backend_of(group: Any, device: torch.device) -> str:
+    return str(group._get_backend(device).name())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ import torch
 from syncguard.checking import Result
 from syncguard.device import scrub, streams
 from syncguard.device.plans import Work
+from syncguard.errors import CannotReplay
 from syncguard.findings import Finding, SyncGuardError
 from syncguard.loops import Loop
 from syncguard.options import Options
@@ -32,6 +33,8 @@ class Verdicts:
         self.reporter = Reporter(self.report, options.ignore)
         self.silent = False
         """Print no finding and no summary."""
+        self.told: set[str] = set()
+        """The reasons for skipping that have been printed."""
         self._options = options
 
     def tell(self, text: str) -> None:
@@ -42,15 +45,19 @@ class Verdicts:
         if limit not in self.report._coverage.limits:
             self.report._coverage.limits.append(limit)
 
-    def skipped(self, reason: str) -> None:
-        skipped = self.report.skipped
+    def skipped(self, refusal: CannotReplay, rank: int) -> None:
+        """The first of each reason is printed."""
+        skipped, reason = self.report.skipped, refusal.reason
         if reason not in skipped and len(skipped) >= _MOST_REASONS:
             reason = "other reasons"
         skipped[reason] = skipped.get(reason, 0) + 1
+        if reason not in self.told and rank == 0 and not self.silent:
+            self.tell(f"A check was skipped: {refusal.reason}. {refusal.way_out}".strip())
+        self.told.add(reason)
 
-    def account(self, result: Result, loops: Iterable[Loop]) -> None:
+    def account(self, result: Result, loops: Collection[Loop], rank: int) -> None:
         if result.skipped:
-            self.skipped(result.skipped)
+            self.skipped(result.skipped, rank)
             return
         report, coverage = self.report, self.report._coverage
         report.checks += 1
@@ -63,6 +70,8 @@ class Verdicts:
         coverage.unconfirmed = sum(each.unconfirmed for each in known)
         if any(each.watchable is False for each in known):
             self.note_limit("host syncs, since the step raises under a dispatch mode")
+        if not all(loop.memory.ranks.waits_for_collectives for loop in loops):
+            self.note_limit("unwaited collectives (a wait for one timed out)")
         if not result.trace.launches:
             no_gpu = "" if torch.cuda.is_available() else "there is no GPU, so "
             coverage.no_cuda_reason = f"{no_gpu}the step ran on the CPU"

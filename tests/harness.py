@@ -1,12 +1,16 @@
 """Runs a case through a real Trainer, a real Engine or a plain loop."""
 
+import builtins
 import contextlib
+import ctypes
 import gc
 import hashlib
 import inspect
 import logging
 import multiprocessing
+import os
 import pickle
+import queue
 import random
 import signal
 import sys
@@ -147,6 +151,11 @@ def runs_ahead_of_the_gpu(case, after):
         return not backlog.query()
 
 
+def signal_from_outside(number):
+    """Unseen by the guard, which gives a replay up before `os.kill`."""
+    ctypes.CDLL(None).kill(os.getpid(), int(number))
+
+
 def bugs(report):
     return [finding for finding in report.findings if finding.kind != "host-sync"]
 
@@ -240,7 +249,18 @@ DEVICES = ("cpu", pytest.param("cuda", marks=pytest.mark.gpu))
 
 def patchable():
     """Everything that the guard replaces for a while, to compare before and after."""
-    owners = (sys, logging.Logger, torch.autograd, torch._C, torch.cuda.Event, torch.cuda.Stream)
+    owners = (
+        sys,
+        builtins,
+        os,
+        torch,
+        queue.Queue,
+        logging.Logger,
+        torch.autograd,
+        torch._C,
+        torch.cuda.Event,
+        torch.cuda.Stream,
+    )
     skipped = ("last_", "__warningregistry__")
     attributes = [
         (name, id(value))
@@ -250,5 +270,5 @@ def patchable():
     ]
     overridden = [key for key, handlers in overrides._handlers.items() if handlers]
     threads = [each.name for each in threading.enumerate() if each.name == "syncguard"]
-    handlers = signal.getsignal(signal.SIGINT), sys.gettrace(), gc.isenabled()
+    handlers = signal.getsignal(signal.SIGINT), sys.gettrace(), sys.getprofile(), gc.isenabled()
     return attributes, overridden, threads, handlers, syncguard.is_replaying()

@@ -1,14 +1,28 @@
 """Starts several ranks on this machine, and gives back what each returned."""
 
+import faulthandler
 import os
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.harness import in_new_process
+
+# NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
+_AS_SEPARATE_HOSTS = {
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_RAS_ENABLE": "0",
+    "NCCL_P2P_DISABLE": "1",
+    "NCCL_SHM_DISABLE": "1",
+    "LOCAL_RANK": "0",
+    "LOCAL_WORLD_SIZE": "1",
+}
+_LONGEST_S = float(os.environ.get("SYNCGUARD_TEST_RANK_TIMEOUT", "280"))
 
 
 def in_ddp(case):
@@ -18,9 +32,19 @@ def in_ddp(case):
     return wrapped
 
 
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def _as_rank(rank, size, port, backend, function, args):
+    faulthandler.dump_traceback_later(_LONGEST_S, exit=True, file=sys.__stderr__)
     os.environ |= {"MASTER_PORT": str(port), "WORLD_SIZE": str(size), "RANK": str(rank)}
     os.environ |= {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}
+    if backend == "nccl":
+        os.environ |= {"NCCL_HOSTID": f"host{rank}", "NODE_RANK": str(rank), **_AS_SEPARATE_HOSTS}
+        torch.cuda.set_device(0)
     store = dist.FileStore(f"store-{port}", size)
     dist.init_process_group(
         backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
@@ -32,9 +56,12 @@ def _as_rank(rank, size, port, backend, function, args):
 
 
 def on_ranks(size, function, *args, backend="gloo"):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     with ThreadPoolExecutor(size) as pool:
         starts = [(_as_rank, rank, size, port, backend, function, args) for rank in range(size)]
-        return [each.result() for each in [pool.submit(in_new_process, *s) for s in starts]]
+        runs = [pool.submit(in_new_process, *start) for start in starts]
+    failures = [
+        f"rank {rank}: {run.exception()!r}" for rank, run in enumerate(runs) if run.exception()
+    ]
+    assert not failures, "\n".join(failures).replace("\\n", "\n")
+    return [run.result() for run in runs]

@@ -150,7 +150,7 @@ WRAPPERS = {
 
 def with_an_error_in_one_check(error, wrapper, hook, guard, device="cpu"):
     def fail(*_):
-        if syncguard.is_replaying() and len(losses) == 3:
+        if error and syncguard.is_replaying() and len(losses) == 3:
             raise error
 
     seed()
@@ -196,23 +196,38 @@ def test_error_that_all_ranks_meet_in_a_replay_only_skips_the_check(error, reaso
             assert identical and report.skipped[reason] == 1 and report.checks >= 3, setup
 
 
-def with_an_error_in_a_replay_on_rank_zero():
-    team.MEETING_TIMEOUT_S = 3
-    model = nn.parallel.DistributedDataParallel(network())
-
-    def step(batch):
-        if syncguard.is_replaying() and dist.get_rank() == 0:
-            raise ValueError("on this rank alone")
-        model(batch[0]).sum().backward()
-
-    run = syncguard.Guard(every_n_steps=4).wrap(step)
-    for batch in batches():
-        run(batch)
+def with_errors_on_rank_one(error):
+    return with_errors_on_all_ranks(error if dist.get_rank() == 1 else None)
 
 
-def test_error_on_one_rank_in_a_replay_ends_the_job():
-    with pytest.raises(AssertionError, match="ValueError: on this rank alone"):
-        on_ranks(2, with_an_error_in_a_replay_on_rank_zero)
+@pytest.mark.parametrize("error", [ValueError, torch.OutOfMemoryError])
+def test_error_on_one_rank_in_a_replay_only_skips_the_check(error):
+    for results in on_ranks(3, with_errors_on_rank_one, error):
+        for setup, (identical, report) in results.items():
+            assert identical and report.checks >= 3 and not report._coverage.stood_down, setup
+            assert sum(n for reason, n in report.skipped.items() if "DDP" not in reason) == 1
+
+
+def out_of_memory_after_the_last_replay():
+    calls, sketch = [], replay.sketch
+
+    def failing(*args):
+        calls.append(1)
+        if len(calls) == 2 and dist.get_rank() == 1:
+            raise torch.OutOfMemoryError
+        return sketch(*args)
+
+    replay.sketch = failing
+    with syncguard.Guard(every_n_steps=2) as guard:
+        step = guard.wrap(dist.all_reduce)
+        for batch in torch.ones(6, 1):
+            step(batch)
+    return guard.report
+
+
+def test_one_rank_out_of_memory_at_the_end_of_a_check_costs_that_check():
+    for report in on_ranks(2, out_of_memory_after_the_last_replay):
+        assert (report.checks, report.skipped) == (2, {"there is not enough free GPU memory": 1})
 
 
 def with_an_iterator_on_rank_two():

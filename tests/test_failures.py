@@ -1,7 +1,6 @@
 """Whatever goes wrong, the state is real, the patches are gone, and the error is the right one."""
 
 import ctypes
-import os
 import signal
 import time
 
@@ -25,6 +24,7 @@ from tests.harness import (
     patchable,
     run,
     seed,
+    signal_from_outside,
 )
 
 each_guard = pytest.mark.parametrize("framework", GUARDS)
@@ -80,7 +80,7 @@ def test_users_error_comes_from_the_real_step(framework, device):
 
 def press_control_c():
     if syncguard.is_replaying():
-        os.kill(os.getpid(), signal.SIGINT)
+        signal_from_outside(signal.SIGINT)
 
 
 def press_control_c_twice():
@@ -104,9 +104,7 @@ def test_control_c_in_a_replay_arrives_after_the_rollback(framework, device, eve
 
 @each_guard
 def test_checkpoint_asked_for_by_a_signal_holds_the_real_state(framework):
-    case = Eventful(
-        "cpu", lambda: syncguard.is_replaying() and os.kill(os.getpid(), signal.SIGUSR1)
-    )
+    case = Eventful("cpu", lambda: syncguard.is_replaying() and signal_from_outside(signal.SIGUSR1))
     before = signal.signal(signal.SIGUSR1, lambda *_: torch.save(case.state_dict(), "signal.pt"))
     try:
         guarded(framework, case, steps=4, every_n_steps=3)

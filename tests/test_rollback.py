@@ -343,7 +343,7 @@ def test_replays_neither_fill_nor_drain_a_queue():
     assert items.empty()
     items.put(2)
     assert "takes from a queue" in next(iter(syncguard.check(lambda: items.get()).skipped))
-    assert "reaches a queue" in next(iter(syncguard.check(items.get).skipped))
+    assert "takes from a queue" in next(iter(syncguard.check(items.get).skipped))
     assert items.get_nowait() == 2
 
 
@@ -363,12 +363,9 @@ def test_replays_write_nothing_to_a_cached_writer(tmp_path, capsys):
     assert capsys.readouterr().out == ""
 
 
-def test_is_replaying_tells_replays_from_real_steps(tmp_path):
-    def step():
-        with open(tmp_path / "calls", "a") as file:
-            file.write("r" if syncguard.is_replaying() else "R")
-
-    with syncguard.Guard(every_n_steps=2) as guard:
-        step = guard.wrap(step)
+def test_is_replaying_tells_replays_from_real_steps():
+    calls = []
+    with syncguard.Guard(every_n_steps=2, exclude=[calls]) as guard:
+        step = guard.wrap(lambda: calls.append("r" if syncguard.is_replaying() else "R"))
         step(), step()
-    assert (tmp_path / "calls").read_text() == "RrrR"
+    assert "".join(calls) == "RrrR"

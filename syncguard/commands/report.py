@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = "Print the findings and the summary stored in a folder, ranks merged."
     parser.epilog = (
         "exit codes: 0 checked and clean, 1 findings, 2 bad usage or unreadable files, "
-        "3 no finding but no CUDA work was checked"
+        "3 no finding, but no CUDA work was checked or checking stopped early"
     )
     parser.add_argument("dirpath", metavar="DIR", type=Path, help="the guard's dirpath")
     parser.add_argument("--json", action="store_true", help="print one JSON object, not text")
@@ -122,7 +122,7 @@ def _exit_code(folder: files.Folder, kinds: set[str] | None) -> int:
     failing = named if kinds else summary.bugs(report)
     if failing:
         return FINDINGS
-    return CLEAN if report.cuda_checked else NOT_CHECKED
+    return CLEAN if report.cuda_checked and not report._coverage.stood_down else NOT_CHECKED
 
 
 def _as_json(folder: files.Folder, code: int) -> str:

@@ -27,13 +27,14 @@ class Watchdog:
         timeout_s: float,
         progress: Callable[[], tuple[float, bool]],
         report: Callable[[Finding], None],
-        is_fetching: Callable[[list[str]], bool],
+        fetch_in: Callable[[list[FrameType]], object],
     ) -> None:
         """`progress` gives the time of the last progress, and whether a step is running.
 
-        Between steps only a fetch can hang. `is_fetching` gets the files on the loop's stack.
+        Between steps only a fetch can hang. `fetch_in` gets the loop's stack, innermost first,
+        and returns something that stands for the fetch in it, if there is one.
         """
-        self._progress, self._is_fetching = progress, is_fetching
+        self._progress, self._fetch_in = progress, fetch_in
         self.stream: torch.cuda.Stream | None = None
         self._timeout_s, self._report = timeout_s, report
         self._watched = threading.get_ident()
@@ -48,21 +49,23 @@ class Watchdog:
     def _watch(self) -> None:
         reported, interval = None, min(self._timeout_s / 4, 10.0)
         now, excused_until = time.perf_counter(), 0.0
+        fetch: object = None
         while not self._stop.wait(interval):
             last, now, (since, in_step) = now, time.perf_counter(), self._progress()
-            files = self._files_on_the_stack()
+            stack = self._stack()
+            files = [each.f_code.co_filename.replace(os.sep, "/") for each in stack]
+            earlier, fetch = fetch, None if in_step else self._fetch_in(stack)
             was_suspended = now - last > interval + self._timeout_s / 2
-            if was_suspended or not (in_step or self._is_fetching(files)):
+            if was_suspended or not (in_step or (fetch and fetch is earlier)):
                 excused_until = now
             seconds = now - max(since, excused_until)
             if since != reported and seconds > self._allowed(files):
                 reported = since
                 self._report(self._finding(seconds, sys._current_frames()))
 
-    def _files_on_the_stack(self) -> list[str]:
+    def _stack(self) -> list[FrameType]:
         frame = sys._current_frames().get(self._watched)
-        calls = traceback.walk_stack(frame) if frame else ()
-        return [each.f_code.co_filename.replace(os.sep, "/") for each, _ in calls]
+        return [each for each, _ in traceback.walk_stack(frame)] if frame else []
 
     def _allowed(self, files: list[str]) -> float:
         if any(file.endswith(("/bdb.py", "/pydevd.py")) for file in files):

@@ -33,9 +33,9 @@ class Recorder:
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.stream = torch.cuda.current_stream()
         self.one_of_several = torch.cuda.device_count() > 1
-        torch.cuda.synchronize()  # makes the context current for the driver
+        self.stream.query()  # makes the context current for the driver
         health.protect_forks()
-        while _abandoned:
+        while _abandoned and health.becomes_idle():
             _abandoned.pop().close()
         self._mapped = MappedRing()
         self.ring = self._mapped.ring

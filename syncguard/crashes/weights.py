@@ -9,8 +9,9 @@ from collections.abc import Hashable
 import torch
 
 from syncguard.device import overrides
-from syncguard.state import memory
-from syncguard.state.walk import Walk, is_users_class
+from syncguard.state import host_memory, memory
+from syncguard.state.limits import is_users_class
+from syncguard.state.walk import Walk
 
 MOST_WEIGHT_BYTES = 4 << 30
 _SHARE_OF_TIME = 0.001
@@ -47,7 +48,7 @@ class Weights:
             if storage is not None and storage.nbytes() and (room := room - tensor.nbytes) >= 0:
                 wanted[_key(tensor)] = tensor
         self._copies = {key: each for key, each in self._copies.items() if key in wanted}
-        if not memory.host_has_room(
+        if not host_memory.has_room(
             sum(wanted[key].nbytes for key in wanted.keys() - self._copies)
         ):
             self._copies = {}

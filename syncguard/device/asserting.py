@@ -6,6 +6,8 @@ cannot kill the process, and breadcrumbs note their extremes, so that a crash ca
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -45,6 +47,8 @@ class Rule:
     repair: Callable[[Arguments], Arguments] | None = None
     """Needed where clamping the limited arguments is not the way to make a call safe."""
     leaves_crumbs: bool = True
+    keywords: tuple[tuple[str, Any], ...] = ()
+    """Keyword-only arguments, with their defaults, that count as if they followed the others."""
 
     def defused(self, args: Arguments) -> Arguments:
         if self.repair is not None:
@@ -125,8 +129,85 @@ def _weights(args: Arguments) -> Iterator[Limit]:
 
 
 def _positive_weights(args: Arguments) -> Arguments:
-    limits = torch.finfo(args[0].dtype)
-    return (args[0].nan_to_num().clamp(limits.tiny, limits.max**0.5), *args[1:])
+    """A valid row stays as it is, zeros included."""
+    weights = args[0].nan_to_num(posinf=1.0).clamp_min(0)
+    return (weights.masked_fill((weights == 0).all(-1, keepdim=True), 1), *args[1:])
+
+
+def _unit_interval(position: int) -> Callable[[Arguments], Iterator[Limit]]:
+    def limits(args: Arguments) -> Iterator[Limit]:
+        yield Limit(args[position], 0, 1, "probability")
+
+    return limits
+
+
+def _rates(args: Arguments) -> Iterator[Limit]:
+    yield Limit(args[0], 0, torch.finfo(args[0].dtype).max, "rate")
+
+
+def _adding_up_to(counts: Tensor, total: int) -> Tensor:
+    ends = counts.clamp(0, total).cumsum(-1).clamp_max(total)
+    ends[..., -1:] = total
+    return ends.diff(prepend=ends.new_zeros(*ends.shape[:-1], 1)).to(counts.dtype)
+
+
+def _repeats(args: Arguments) -> Iterator[Limit]:
+    if args[1] is None:
+        yield Limit(args[0], 0, torch.iinfo(args[0].dtype).max, "repeat")
+    else:
+        yield Limit(args[0], 0, args[1], "repeat")
+        yield Limit(args[0].sum(), args[1], args[1], "sum of repeats")
+
+
+def _valid_repeats(args: Arguments) -> Arguments:
+    return (args[0].clamp_min(0) if args[1] is None else _adding_up_to(*args), args[1])
+
+
+def _bags(args: Arguments) -> Iterator[Limit]:
+    yield from _rows(1, 0)(args)
+    yield Limit(args[2], 0, args[1].numel(), "offset")
+    yield Limit(args[2][:1], 0, 0, "first offset")
+    yield Limit(args[2].diff(), 0, args[1].numel(), "bag size")
+
+
+def _valid_bags(args: Arguments) -> Arguments:
+    indices, offsets = (limit.clamped() for limit in itertools.islice(_bags(args), 2))
+    offsets[:1] = 0
+    return (args[0], indices, offsets.cummax(0).values, *args[3:])
+
+
+def _margin_labels(scores: int) -> Callable[[Arguments], Iterator[Limit]]:
+    def limits(args: Arguments) -> Iterator[Limit]:
+        yield Limit(args[scores + 1], 0, _size(args[scores], -1) - 1, "label")
+
+    return limits
+
+
+def _unpooled(args: Arguments) -> Iterator[Limit]:
+    yield Limit(args[1], 0, math.prod(args[2]) - 1, "index")
+
+
+def _segments(args: Arguments) -> Iterator[Limit]:
+    data, _, lengths, offsets, axis = args
+    if lengths is not None:
+        yield Limit(lengths, 0, data.size(axis), "length")
+        yield Limit(lengths.sum(-1), 0, data.size(axis), "sum of lengths")
+    if offsets is not None:
+        yield Limit(offsets, 0, data.size(axis), "offset")
+
+
+def _valid_segments(args: Arguments) -> Arguments:
+    data, reduce, lengths, offsets, axis = args
+    if lengths is not None:  # with unsafe=True they may add up to less
+        ends = lengths.clamp_min(0).cumsum(-1).clamp_max(data.size(axis))
+        lengths = ends.diff(prepend=ends.new_zeros(*ends.shape[:-1], 1)).to(lengths.dtype)
+    if offsets is not None:
+        offsets = offsets.clamp(0, data.size(axis)).cummax(-1).values
+    return data, reduce, lengths, offsets, axis
+
+
+def _valid_segments_backward(args: Arguments) -> Arguments:
+    return (*args[:2], *_valid_segments(args[2:]))
 
 
 def _selected(args: Arguments) -> Iterator[Limit]:
@@ -157,33 +238,58 @@ def _backward(limits: Callable[[Arguments], Iterator[Limit]]) -> Rule:
 
 
 _SCATTERS = " ".join(
-    f"scatter{suffix}.{overload}"
-    for suffix in ("", "_")
+    f"scatter.{overload} scatter_.{overload} scatter.{overload}_out"
     for overload in ("src", "value", "reduce", "value_reduce")
+)
+_REPEATS = Rule("repeat_interleave", _repeats, _valid_repeats, keywords=(("output_size", None),))
+_SEGMENTS = Rule(
+    "segment_reduce",
+    _segments,
+    _valid_segments,
+    keywords=(("lengths", None), ("offsets", None), ("axis", 0)),
 )
 
 # cross_entropy arrives here as nll_loss, and one_hot as scatter.
 RULES: dict[str, Rule] = {
     **_each("embedding embedding_renorm_", Rule("embedding", _rows(1, 0))),
-    **_each("_embedding_bag _embedding_bag_forward_only", Rule("embedding_bag", _rows(1, 0))),
+    **_each(
+        "_embedding_bag _embedding_bag_forward_only", Rule("embedding_bag", _bags, _valid_bags)
+    ),
     **_each("nll_loss_forward nll_loss2d_forward", Rule("nll_loss", _labels(0))),
-    **_each("index.Tensor", Rule("indexing", _subscripts)),
+    **_each("index.Tensor index.Tensor_out", Rule("indexing", _subscripts)),
     **_each("_index_put_impl_", Rule("index_put", _subscripts)),
-    **_each("index_select", Rule("index_select", _along_dim)),
-    **_each("index_add index_add_", Rule("index_add", _along_dim)),
-    **_each("index_copy index_copy_", Rule("index_copy", _along_dim)),
-    **_each("index_reduce index_reduce_", Rule("index_reduce", _along_dim)),
+    **_each("index_select index_select.out", Rule("index_select", _along_dim)),
+    **_each("index_add index_add_ index_add.out", Rule("index_add", _along_dim)),
+    **_each("index_copy index_copy_ index_copy.out", Rule("index_copy", _along_dim)),
+    **_each("index_reduce index_reduce_ index_reduce.out", Rule("index_reduce", _along_dim)),
     **_each("index_fill_.int_Scalar", Rule("index_fill", _along_dim_from_either_end)),
-    **_each("take", Rule("take", _flat)),
+    **_each("take take.out", Rule("take", _flat)),
     **_each("put_", Rule("put", _flat)),
-    **_each("gather", Rule("gather", _along_dim)),
+    **_each("gather gather.out", Rule("gather", _along_dim)),
     **_each(_SCATTERS, Rule("scatter", _along_dim)),
-    **_each("scatter_add scatter_add_", Rule("scatter_add", _along_dim)),
-    **_each("scatter_reduce.two scatter_reduce_.two", Rule("scatter_reduce", _along_dim)),
+    **_each("scatter_add scatter_add_ scatter_add.out", Rule("scatter_add", _along_dim)),
+    **_each(
+        "scatter_reduce.two scatter_reduce_.two scatter_reduce.two_out",
+        Rule("scatter_reduce", _along_dim),
+    ),
     **_each("binary_cross_entropy", Rule("binary_cross_entropy", _probabilities_and_targets)),
-    **_each("multinomial", Rule("multinomial", _weights, _positive_weights)),
+    **_each("multinomial multinomial.out", Rule("multinomial", _weights, _positive_weights)),
     **_each("masked_scatter_", Rule("masked_scatter", _selected, _padded_source)),
     **_each("_assert_async _assert_async.msg", Rule("assert", _true, _always_true)),
+    "bernoulli_.Tensor": Rule("bernoulli", _unit_interval(1)),
+    "poisson": Rule("poisson", _rates),
+    "repeat_interleave.Tensor": _REPEATS,
+    "segment_reduce": _SEGMENTS,
+    "multi_margin_loss": Rule("multi_margin_loss", _margin_labels(0)),
+    **_each("max_unpool2d max_unpool3d", Rule("max_unpool", _unpooled)),
+    "multi_margin_loss_backward": _backward(_margin_labels(1)),
+    "_segment_reduce_backward": Rule(
+        "backward",
+        lambda args: _segments(args[2:]),
+        _valid_segments_backward,
+        False,
+        _SEGMENTS.keywords,
+    ),
     "embedding_dense_backward": _backward(_rows(1, 2)),
     "_embedding_bag_dense_backward": _backward(_rows(1, 5)),
     "_embedding_bag_per_sample_weights_backward": _backward(_rows(2, 1)),

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import FrameType
 from typing import Any, Protocol, cast
@@ -12,9 +13,10 @@ from typing import Any, Protocol, cast
 import torch
 
 from syncguard import stacks, torch_private
+from syncguard.device import health
 from syncguard.device.plans import Cure, Launch, Plan, Trace, Wait, Work
 from syncguard.patching import patched
-from syncguard.replaying import on_step_thread
+from syncguard.replaying import is_replaying
 
 _BLOCKING = {Work.UPLOAD: Work.BLOCKING_UPLOAD, Work.DOWNLOAD: Work.BLOCKING_DOWNLOAD}
 
@@ -29,12 +31,32 @@ class Interceptor(Protocol):
     def hold(self, stream: Any, seconds: float) -> None: ...
     def wait_stream(self, waiter: Any, awaited: Any) -> None: ...
     def synchronize(self, stream: Any = None) -> None: ...
+    def is_idle(self, stream: Any) -> bool: ...
     def close(self) -> None: ...
 
 
 class Conductor:
-    def __init__(self, interceptor: Interceptor | None, plan: Plan, cures: Sequence[Cure] = ()):
-        """With no interceptor there is no CUDA, and the trace stays empty."""
+    """Once a replay has launched a collective, the GPU depends on other ranks, and so:
+
+    - nothing is waited for until the next launch that is not NCCL's, because NCCL starts its
+      transfers only when its launches have returned;
+    - a send or a receive is never waited for, because its partner may need what comes after it;
+    - every wait has a limit, and after one has run out there are no more.
+    """
+
+    def __init__(
+        self,
+        interceptor: Interceptor | None,
+        plan: Plan,
+        cures: Sequence[Cure] = (),
+        may_wait: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """With no interceptor there is no CUDA, and the trace stays empty.
+        `may_wait` says whether the collective that is being launched may be waited for."""
+        self.timed_out = False
+        self._may_wait = may_wait
+        self._has_collectives = self._in_collective = self._sync_is_put_off = False
+        self._not_waited_for: set[Hashable] = set()
         self.trace = Trace()
         self.operation = ""
         """The operator now running, kept current by whoever watches operators."""
@@ -53,15 +75,20 @@ class Conductor:
     @contextmanager
     def conducting(self) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._plan.describe:
-                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             if self._plan.line is not None:
                 stack.enter_context(self._tracing_lines())
             stack.enter_context(self._watching_events())
             stack.enter_context(self._interceptor.reporting_to(self))
             yield
 
-    def before(self, stream: Hashable, work: Work, pinned_bytes: int = 0, source: int = 0) -> None:
+    def before(
+        self,
+        stream: Hashable,
+        work: Work,
+        pinned_bytes: int = 0,
+        source: int = 0,
+        is_collective: bool = False,
+    ) -> None:
         index, plan = len(self.trace.launches), self._plan
         if stream not in self._numbers:
             self._numbers[stream] = len(self._numbers)
@@ -81,8 +108,16 @@ class Conductor:
         if plan.describe or self._cures:
             self._describe(launch)
             self._wait_as_cured(launch, stream)
-        if 2 * index == plan.end or (self._owes_sync and (switches or index == plan.start)):
+        self._in_collective &= is_collective
+        owes_sync = self._sync_is_put_off or (self._owes_sync and (switches or index == plan.start))
+        if 2 * index == plan.end or owes_sync:
             self._synchronize()
+        self._in_collective = is_collective
+        self._has_collectives |= is_collective
+        if is_collective and not self._may_wait():
+            self._not_waited_for.add(stream)
+        elif not is_collective:
+            self._not_waited_for.discard(stream)
         if index in plan.delays and index >= plan.start and 2 * index < plan.end:
             self._interceptor.hold(stream, plan.delays[index])
 
@@ -106,13 +141,24 @@ class Conductor:
             is_kernel = self.trace.launches[index].work is Work.KERNEL
             self._owes_sync = self._defers_syncs and is_kernel and 2 * index + 1 != self._plan.end
             if not self._owes_sync:
-                self._interceptor.synchronize()
+                self._synchronize()
         elif self._cures and Cure(self.trace.launches[index].place) in self._cures:
-            self._interceptor.synchronize(self._last_stream)
+            self._synchronize(self._last_stream)
 
-    def _synchronize(self) -> None:
-        self._owes_sync = False
-        self._interceptor.synchronize()
+    def _synchronize(self, stream: Hashable = None) -> None:
+        """Wait for one stream, or for all."""
+        self._owes_sync, self._sync_is_put_off = False, self._in_collective
+        if not self._has_collectives:
+            self._interceptor.synchronize(stream)
+        elif not self._in_collective:
+            for each in self._numbers if stream is None else (stream,):
+                if each not in self._not_waited_for:
+                    self.wait_until(functools.partial(self._interceptor.is_idle, each))
+
+    def wait_until(self, is_done: Callable[[], bool]) -> None:
+        deadline = time.perf_counter() + health.PATIENCE_S
+        while not self.timed_out and not is_done():
+            self.timed_out = time.perf_counter() > deadline
 
     def waited(self, seconds: float) -> None:
         """The host has waited. A wait in the very call that copied makes that a blocking copy."""
@@ -163,7 +209,7 @@ class Conductor:
 
         @torch_private.never_compiled
         def recording(event: torch.cuda.Event, *args: Any, **kwargs: Any) -> None:
-            if on_step_thread():
+            if is_replaying():
                 self._caught_up = True
                 if not stacks.called_by_sharding():
                     self.trace.records.append(len(self.trace.launches))
@@ -186,7 +232,8 @@ class Conductor:
             return self._on_trace_event if stacks.runs_users_code(frame) else None
         if 2 * len(self.trace.launches) == self._plan.end:
             if len(self.trace.lines) == self._plan.line:
-                self._interceptor.synchronize()
+                self._in_collective = False
+                self._synchronize()
             resumed = frame.f_back if event == "return" else frame
             self.trace.lines.append(stacks.capture(resumed))
         return self._on_trace_event

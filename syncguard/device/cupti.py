@@ -17,7 +17,7 @@ from syncguard import torch_private
 from syncguard.device import driver
 from syncguard.device.conductor import Conductor
 from syncguard.device.plans import Work
-from syncguard.replaying import on_step_thread
+from syncguard.replaying import is_replaying, own_work
 
 _DRIVER_DOMAIN = 1
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
@@ -37,6 +37,10 @@ def _stream_at(offset: int, work: Work = Work.KERNEL) -> Callable[[int], _Decode
 
 def _configured_kernel(params: int) -> _Decoded:
     return _word(_word(params), 32), Work.KERNEL, 0, 0
+
+
+def _kernel_name(data: int) -> bytes:
+    return ctypes.c_char_p.from_address(data + 32).value or b""
 
 
 def _between(target: int, source: int) -> tuple[Work, int, int]:
@@ -83,6 +87,7 @@ _LAUNCH_PAIRS: dict[tuple[int, int], Callable[[int], _Decoded]] = {
     (226, 433): _stream_at(40),  # cuMemsetD2D32Async
 }
 _LAUNCHES = {number: decode for pair, decode in _LAUNCH_PAIRS.items() for number in pair}
+_KERNELS = frozenset((307, 442, 477, 478, 652, 653))
 _PER_THREAD = frozenset(pair[1] for pair in _LAUNCH_PAIRS)
 # cuCtx-, cuEvent- and cuStreamSynchronize, and the copies that have no stream
 _WAITS = frozenset((17, 800, 121, 126, 440, 276, 278, 305))
@@ -98,9 +103,10 @@ _subscriber: LaunchInterceptor | None = None
 # Lives as long as the process, since CUPTI may still be calling it on another thread.
 @ctypes.CFUNCTYPE(None, c_void_p, c_int, c_uint32, c_void_p)
 @torch_private.never_compiled
+@own_work
 def _callback(_user: int, _domain: int, number: int, data: int) -> None:
     subscriber = _subscriber
-    if subscriber is not None and on_step_thread():
+    if subscriber is not None and is_replaying():
         subscriber.on_call(number, data)
 
 
@@ -178,10 +184,13 @@ class LaunchInterceptor:
                 conductor.joined()
         elif entering:
             if number in _LAUNCHES:
-                stream, work, *pinned = _LAUNCHES[number](_word(data, 16))
+                stream, work, pinned, source = _LAUNCHES[number](_word(data, 16))
                 if stream == 0 and number in _PER_THREAD:
                     stream = _PER_THREAD_STREAM
-                conductor.before(0 if stream == _LEGACY_STREAM else stream, work, *pinned)
+                is_nccl = number in _KERNELS and b"nccl" in _kernel_name(data)
+                conductor.before(
+                    0 if stream == _LEGACY_STREAM else stream, work, pinned, source, is_nccl
+                )
                 self._blocking = work in _BLOCKING
             self._entered = time.perf_counter()
         else:
@@ -208,6 +217,9 @@ class LaunchInterceptor:
         finally:
             if outside:
                 self._inside.discard(thread)
+
+    def is_idle(self, stream: int) -> bool:
+        return driver.is_idle(stream)
 
     def close(self) -> None:
         """Give the place back, so that the user's profiler can have it."""

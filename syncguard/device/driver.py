@@ -13,6 +13,7 @@ _MEMORY_TYPE, _RANGE_SIZE = 2, 12
 _HOST_MEMORY, _DEVICE_MEMORY = 1, 2
 _EVENT_WITHOUT_TIMING = 2
 _PORTABLE_AND_MAPPED = 3
+_NOT_READY = 600
 _LONGEST_SLEEP_S = 0.9  # usleep may refuse a second or more
 
 
@@ -53,6 +54,13 @@ def synchronize() -> None:
 
 def synchronize_stream(stream: int) -> None:
     _call("cuStreamSynchronize", c_void_p(stream))
+
+
+def is_idle(stream: int) -> bool:
+    status = _library().cuStreamQuery(c_void_p(stream))
+    if status not in (0, _NOT_READY):
+        raise DriverError(f"CUDA error {status} from cuStreamQuery")
+    return not status
 
 
 def hold(stream: int, seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""Whether this process can still use the GPU."""
+"""Whether this process can still use the GPU, and whether it may wait for it."""
 
 from __future__ import annotations
 
@@ -6,8 +6,53 @@ import ctypes
 import functools
 import gc
 import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import nullcontext
+from typing import Any
 
 import torch
+import torch.distributed as dist
+
+from syncguard import torch_private
+
+PATIENCE_S = 20.0
+"""The longest that the guard waits for GPU work which depends on another rank."""
+NOT_IDLE = "the GPU is in a collective that cannot finish yet"
+NOT_IDLE_WAY_OUT = "A step is checked if every rank starts that collective in the same step."
+
+
+def on_helper_thread(action: Callable[[], Any], device: torch.device | None) -> Future[Any]:
+    """A daemon, unlike a pool's worker: it may never return."""
+    future: Future[Any] = Future()
+    index = (
+        torch.cuda.current_device() if device is None and torch.cuda.is_initialized() else device
+    )
+
+    def run() -> None:
+        try:
+            with nullcontext() if index is None else torch.cuda.device(index):
+                future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="syncguard", daemon=True).start()
+    return future
+
+
+def becomes_idle(device: torch.device | None = None) -> bool:
+    """Wait for the GPU. NCCL's kernels wait for other ranks, so with those there is a limit."""
+    if not torch.cuda.is_initialized():
+        return True
+    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if not (has_ranks and torch_private.uses_nccl()):
+        torch.cuda.synchronize(device)
+        return True
+    done, _ = wait([on_helper_thread(torch.cuda.synchronize, device)], PATIENCE_S)
+    for future in done:
+        future.result()
+    return bool(done)
 
 
 def known_crash(stream: torch.cuda.Stream | None) -> bool:
@@ -22,11 +67,10 @@ def known_crash(stream: torch.cuda.Stream | None) -> bool:
 
 def crash(device: torch.device | None = None) -> Exception | None:
     """Wait for the GPU. After an assert or an illegal access, every CUDA call raises for good."""
-    if torch.cuda.is_initialized():
-        try:
-            torch.cuda.synchronize(device)
-        except RuntimeError as error:
-            return error
+    try:
+        becomes_idle(device)
+    except RuntimeError as error:
+        return error
     return None
 
 

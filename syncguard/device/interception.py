@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -14,7 +14,7 @@ from syncguard.device.conductor import Conductor, Interceptor
 from syncguard.device.operators import OperatorInterceptor
 from syncguard.device.plans import Plan
 from syncguard.patching import patched
-from syncguard.replaying import on_step_thread, replaying
+from syncguard.replaying import is_replaying, own_work, replaying
 
 _callbacks_work: bool | None = None
 
@@ -49,27 +49,21 @@ def polls_succeeding(conductor: Conductor) -> Iterator[None]:
     """Make `query()` wait and say yes. A step that polls is correct whatever the answer is,
     but its values would depend on the delays."""
 
-    @torch_private.never_compiled
-    def answer(pollable: Any, poll: Any, wait: Any) -> bool:
-        if on_step_thread():
-            with conductor.polling():
-                if not poll(pollable):
-                    wait(pollable)
-        return bool(poll(pollable))
+    def waiting(poll: Callable[[Any], bool]) -> Any:
+        @torch_private.never_compiled
+        @own_work
+        def answer(pollable: Any) -> bool:
+            if is_replaying():
+                with conductor.polling():
+                    conductor.wait_until(lambda: poll(pollable))
+            return bool(poll(pollable))
 
-    def waiting(poll: Any, wait: Any) -> Any:
-        return torch_private.never_compiled(lambda pollable: answer(pollable, poll, wait))
+        return answer
 
-    def wait_for_work(work: Any) -> None:
-        work.wait()
-        torch.cuda.current_stream().synchronize()
-
-    polls: list[tuple[Any, str, Any]] = [
-        (kind, "query", kind.synchronize) for kind in (torch.cuda.Event, torch.cuda.Stream)
-    ]
+    polls: list[tuple[Any, str]] = [(torch.cuda.Event, "query"), (torch.cuda.Stream, "query")]
     if torch.distributed.is_available():
-        polls.append((torch.distributed.Work, "is_completed", wait_for_work))
+        polls.append((torch.distributed.Work, "is_completed"))
     with ExitStack() as stack:
-        for kind, name, wait in polls:
-            stack.enter_context(patched(kind, name, waiting(getattr(kind, name), wait)))
+        for kind, name in polls:
+            stack.enter_context(patched(kind, name, waiting(getattr(kind, name))))
         yield

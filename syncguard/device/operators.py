@@ -14,12 +14,13 @@ from syncguard.device import streams
 from syncguard.device.conductor import Conductor
 from syncguard.device.plans import Work
 from syncguard.patching import patched
-from syncguard.replaying import on_step_thread
+from syncguard.replaying import is_replaying
 
 _NO_LAUNCH = frozenset(
     ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
 ) | {"record_stream", "is_pinned", "_pin_memory", "set_", "resize_", "is_same_size", "is_set_to"}
 _READS_VALUES = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+_COLLECTIVES = ("c10d", "_c10d_functional")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 EXPLICIT_SYNCS = (
     *((owner, name) for owner, name in torch_private.DEVICE_SYNCS if hasattr(owner, name)),
@@ -79,6 +80,7 @@ class OperatorInterceptor(torch_private.OperatorMode):
         self._wait_for_device = getattr(*torch_private.DEVICE_SYNCS[0])
         self._wait_for_stream = torch.cuda.Stream.synchronize
         self._wait_for_event = torch.cuda.Event.wait
+        self._is_idle = torch.cuda.Stream.query
 
     @contextmanager
     def reporting_to(self, conductor: Conductor) -> Iterator[None]:
@@ -95,7 +97,7 @@ class OperatorInterceptor(torch_private.OperatorMode):
         def timed(*args: Any) -> None:
             started = time.perf_counter()
             synchronize(*args)
-            if self._conductor is not None and on_step_thread():
+            if self._conductor is not None and is_replaying():
                 self._conductor.waited(time.perf_counter() - started)
 
         return timed
@@ -103,7 +105,7 @@ class OperatorInterceptor(torch_private.OperatorMode):
     def _joining(self, conductor: Conductor) -> Callable[..., None]:
         @torch_private.never_compiled
         def joining(*args: Any, **kwargs: Any) -> None:
-            if on_step_thread():
+            if is_replaying():
                 conductor.joined()
             self._wait_for_event(*args, **kwargs)
 
@@ -120,7 +122,7 @@ class OperatorInterceptor(torch_private.OperatorMode):
         conductor.operation = name
         lane = _Lane(torch.cuda.current_stream(), operator.namespace != "aten")
         self._is_collective, self._detour = torch_private.is_async_collective(operator, args), None
-        conductor.before(lane, work, pinned_bytes)
+        conductor.before(lane, work, pinned_bytes, 0, operator.namespace in _COLLECTIVES)
         started = time.perf_counter()
         with torch.cuda.stream(self._detour) if self._detour else nullcontext():
             result = operator(*args, **kwargs)
@@ -158,6 +160,9 @@ class OperatorInterceptor(torch_private.OperatorMode):
             self._wait_for_device()
         else:
             self._wait_for_stream(stream.stream)
+
+    def is_idle(self, stream: _Lane) -> bool:
+        return all(map(self._is_idle, (stream.stream, *(streams.pool() if stream.hidden else ()))))
 
     def close(self) -> None:
         self._conductor = None

@@ -67,13 +67,21 @@ def bypassed() -> Iterator[None]:
         _thread.inside = before
 
 
+def _qualified(name: str) -> str:
+    return name if "::" in name else f"aten::{name}"
+
+
 def _register(key: _Key) -> None:
     name, backend = key
-    original, handlers = torch.library.get_kernel(f"aten::{name}", backend), _handlers[key]
+    original, handlers = torch.library.get_kernel(_qualified(name), backend), _handlers[key]
+    keywords = RULES[name].keywords if name in RULES else ()
 
     @torch_private.never_compiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(original.call_boxed, keys, **kwargs)
+        call: Kernel = functools.partial(original.call_boxed, keys, **kwargs)
+        if keywords:
+            call = functools.partial(_with_keywords, call, [name for name, _ in keywords])
+            args = (*args, *(kwargs.get(*each) for each in keywords))
         if name == "copy_" and not isinstance(args[1], torch.Tensor):
             args = (args[0], _as_tensor(args[1]), *args[2:])
         if getattr(_thread, "inside", False) or not (latest := handlers[-1:]):
@@ -84,14 +92,19 @@ def _register(key: _Key) -> None:
         finally:
             _thread.inside = False
 
-    _libraries[key] = torch.library.Library("aten", "IMPL")
+    namespace, _, operator = _qualified(name).partition("::")
+    _libraries[key] = torch.library.Library(namespace, "IMPL")
     with warnings_ignored():  # torch warns about any override
-        _libraries[key].impl(name, kernel, backend, with_keyset=True, allow_override=True)
+        _libraries[key].impl(operator, kernel, backend, with_keyset=True, allow_override=True)
+
+
+def _with_keywords(call: Kernel, names: list[str], *args: Any) -> Any:
+    return call(*args[: -len(names)], **dict(zip(names, args[-len(names) :], strict=True)))
 
 
 def _unregister(key: _Key) -> None:
     # Another thread may be inside this kernel, so keep it alive past its removal.
-    _retired[key] = torch.library.get_kernel(f"aten::{key[0]}", key[1])
+    _retired[key] = torch.library.get_kernel(_qualified(key[0]), key[1])
     torch_private.unregister(_libraries.pop(key))
 
 

@@ -45,7 +45,7 @@ class Plan:
     idle_s: float = 0.0
     """Hold the stream of the launch before `start` for this long, once that launch is done."""
     describe: bool = False
-    """Record stacks. This runs the backward pass on the step's own thread."""
+    """Record stacks."""
 
 
 NORMAL = Plan()

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 from syncguard.device import operators
 from syncguard.device.plans import NORMAL, SYNCHRONIZED, Cure, Plan, Trace
+from syncguard.errors import StepRaised
 from syncguard.findings import Finding
 from syncguard.races import delays, explain
 from syncguard.races.diagnose import Diagnosis
 from syncguard.races.noise import Noise
-from syncguard.races.replay import Observer, Outcome, Replayer, StepRaised, nothing
+from syncguard.races.replay import Observer, Outcome, Replayer, nothing
 
 _NOISE_REPLAYS = 2
 _MOST_DIAGNOSES = 2

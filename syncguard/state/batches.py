@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from syncguard import torch_private
+from syncguard.errors import CannotReplay
 from syncguard.state import generators, memory
-from syncguard.state.snapshot import CannotReplay
+from syncguard.state.arrays import same_elements
 from syncguard.state.walk import Walk
 
 Field = torch.Tensor | np.ndarray
@@ -37,7 +38,7 @@ class PrivateBatch:
     def __init__(self, batch: Any) -> None:
         walk = walk_batch(batch)
         if walk.obstacles:
-            raise CannotReplay(walk.obstacles[0])
+            raise CannotReplay(walk.obstacles[0].reason, "Give the step its values instead.")
         tensors = [tensor for _, tensor in walk.tensors]
         if torch.cuda.is_initialized() and any(map(_may_be_in_flight, tensors)):
             torch.cuda.synchronize(next((t.device for t in tensors if t.is_cuda), None))
@@ -55,11 +56,12 @@ class PrivateBatch:
         """The name of each tensor or array, the loader's, and the copy."""
         self.loader_storages = set(spans)
         self.own_storages = set(memory.spans_of(copies[id(tensor)] for tensor in tensors))
-        self.has_signals = bool(walk.signals or walk.queues)
+        self.has_signals = bool(walk.signals)
         try:
             self.batch = copy.deepcopy(batch, copies)
         except Exception as error:
-            raise CannotReplay(f"the batch cannot be copied ({type(error).__name__})") from error
+            reason = f"the batch cannot be copied ({type(error).__name__})"
+            raise CannotReplay(reason, f"copy.deepcopy must work on it: {error}") from error
 
     def only_reads(self, address: int, written_storages: set[int]) -> bool:
         """Whether a host address lies in a part of the copy that replays have not written to."""
@@ -83,7 +85,7 @@ def addresses_of(field: Field) -> range:
 
 def same_bits(one: Any, other: Any) -> bool:
     if isinstance(one, np.ndarray):
-        return bool(one.dtype == object or one.tobytes() == other.tobytes())
+        return bool(one.dtype == object or same_elements(one, other))
     if not memory.is_dense(one):
         return True
     if one.shape != other.shape:

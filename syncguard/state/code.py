@@ -15,6 +15,8 @@ class Names(NamedTuple):
     attributes: frozenset[str]
     """String constants count too, since they may be given to `getattr`."""
     imports: frozenset[str]
+    stored: frozenset[str]
+    """The attributes that it assigns to."""
 
 
 @functools.lru_cache(maxsize=8192)
@@ -22,6 +24,7 @@ def names_in(code: CodeType) -> Names:
     global_names: set[str] = set()
     attributes: set[str] = set()
     imports: set[str] = set()
+    stored: set[str] = set()
     for instruction in dis.get_instructions(code):
         value = instruction.argval
         if isinstance(value, CodeType):
@@ -29,6 +32,7 @@ def names_in(code: CodeType) -> Names:
             global_names |= inner.globals
             attributes |= inner.attributes
             imports |= inner.imports
+            stored |= inner.stored
         elif instruction.opname in _GLOBAL_OPS:
             global_names.add(value)
         elif instruction.opname == "IMPORT_NAME":
@@ -37,6 +41,8 @@ def names_in(code: CodeType) -> Names:
             instruction.opcode in dis.hasconst and isinstance(value, str) and value.isidentifier()
         ):
             attributes.add(value)
+            if instruction.opname == "STORE_ATTR":
+                stored.add(value)
     if "globals" in global_names:
         global_names |= attributes
-    return Names(frozenset(global_names), frozenset(attributes), frozenset(imports))
+    return Names(*map(frozenset, (global_names, attributes, imports, stored)))

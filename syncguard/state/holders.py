@@ -7,12 +7,15 @@ transformers' ModelOutput forbid or redefine the usual methods.
 from __future__ import annotations
 
 import itertools
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from operator import is_
 from typing import Any, Protocol
 
+from syncguard import python_private
+
 MISSING: Any = object()
+PLAIN = frozenset((int, float, bool, str, bytes, complex, type(None), range))
 Entries = Iterator[tuple[str, Any]]
 Namer = Callable[[str, Any], str]
 
@@ -30,6 +33,13 @@ def attribute_name(path: str, key: Any) -> str:
 
 def item_name(path: str, key: Any) -> str:
     return f"{path}[{key!r}]" if isinstance(key, str | int) else f"{path}[<{type(key).__name__}>]"
+
+
+def are_constant(values: Iterable[Any], kinds: set[type]) -> bool:
+    """Plain values, or tuples of them, as in a dataset's list of files. `kinds` are their types."""
+    if kinds == {tuple}:
+        kinds = set(map(type, itertools.chain.from_iterable(values)))
+    return kinds <= PLAIN
 
 
 def _same(now: Any, saved: list[Any]) -> bool:
@@ -91,14 +101,13 @@ class Empties:
             self.targets[index].clear()
 
 
-class Collection:
-    """A list, deque or set."""
+class Sequence:
+    """A list or a deque."""
 
     __slots__ = ("_base", "_path", "_target", "values")
 
-    def __init__(self, path: str, target: Any) -> None:
-        self._path, self._target = path, target
-        self._base: Any = next(kind for kind in (list, deque, set) if isinstance(target, kind))
+    def __init__(self, path: str, target: Any, base: Any) -> None:
+        self._path, self._target, self._base = path, target, base
         self.values = self._now()
 
     def _now(self) -> list[Any]:
@@ -106,7 +115,7 @@ class Collection:
 
     def changes(self) -> Entries:
         now, saved = self._now(), self.values
-        if self._base is not set and not _same(now, saved):
+        if not _same(now, saved):
             for index, value in enumerate(now):
                 if index >= len(saved):  # counted from the end, to keep its name as the list grows
                     yield f"{self._path}[{index - len(now)}]", value
@@ -116,8 +125,39 @@ class Collection:
     def restore(self) -> None:
         if not _same(self._now(), self.values):
             self._base.clear(self._target)
-            refill = set.update if self._base is set else self._base.extend
-            refill(self._target, self.values)
+            self._base.extend(self._target, self.values)
+
+
+class Set:
+    __slots__ = ("_layout", "_target", "values")
+
+    def __init__(self, target: set[Any]) -> None:
+        self._target = target
+        self.values = list(set.__iter__(target))
+        self._layout = python_private.layout_of(target)
+
+    def changes(self) -> Entries:
+        return iter(())
+
+    def restore(self) -> None:
+        if python_private.layout_of(self._target) != self._layout:
+            python_private.restore_layout(self._target, self.values, self._layout)
+
+
+class Class:
+    """An object's `__class__`, which a parametrization replaces."""
+
+    __slots__ = ("_kind", "_target")
+
+    def __init__(self, target: object) -> None:
+        self._target, self._kind = target, type(target)
+
+    def changes(self) -> Entries:
+        return iter(())
+
+    def restore(self) -> None:
+        if type(self._target) is not self._kind:
+            object.__setattr__(self._target, "__class__", self._kind)
 
 
 class Binding:

@@ -1,57 +1,60 @@
-"""Keeps a replay from being heard outside: what cannot be undone is held back."""
+"""Holds back what a replay would send outside, so that the step can run on without it.
+
+What is not held back here, the fence gives the replay up before.
+"""
 
 from __future__ import annotations
 
+import builtins
+import concurrent.futures
 import functools
+import io
 import logging
-import signal
+import multiprocessing.queues
+import os
+import queue
 import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
 import torch
 
-from syncguard import torch_private
+from syncguard import stacks, torch_private
 from syncguard.patching import patched, warnings_ignored
-from syncguard.replaying import caused_by_replay, replaying
-from syncguard.state.snapshot import CannotReplay, Snapshot
+from syncguard.replaying import is_replaying, own_work
+from syncguard.state import effects, files, limits
+from syncguard.state.fence import Fence
+from syncguard.state.snapshot import Snapshot
 
-_WRITING = ("add_", "log", "_log", "alert", "save", "update", "set_", "write", "refresh", "watch")
-_ALWAYS_MUTED = (
-    ("torch.utils.tensorboard.writer", "SummaryWriter"),
-    ("torch.utils.tensorboard.writer", "FileWriter"),
-    ("tensorboardX.writer", "SummaryWriter"),
-    ("wandb.sdk.wandb_run", "Run"),
-)
-_DEFERRED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
+_KEEP_NO_FILES = ("pathlib", "os", "gzip", "bz2", "lzma", "codecs", "contextlib")
 Logged = dict[str, list[Any]]
+Patch = tuple[Any, str, Any]
 
 
 @contextmanager
-def isolated(snapshot: Snapshot, loggers: Iterable[object]) -> Iterator[Logged]:
+def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
     """Run one replay. Yields what it gives straight to loggers, which is compared and not sent."""
     logged: Logged = {}
+    patches = [
+        *((sys, name, _MutedStream(getattr(sys, name))) for name in ("stdout", "stderr")),
+        _muted(logging.Logger, "handle"),
+        _muted(torch.profiler.profile, "step"),
+        *(_recorded(*method, logged) for method in _logger_methods(snapshot.walk.loggers)),
+        *_files_held_back(fence),
+        *_threads_kept_out(fence, snapshot),
+        *_scripts_interpreted(fence),
+        *(_sparing(name, snapshot.earlier_nodes) for name in ("backward", "grad")),
+    ]
     with ExitStack() as stack:
-        for name in ("stdout", "stderr"):
-            stack.enter_context(patched(sys, name, _MutedStream(getattr(sys, name))))
-        stack.enter_context(patched(logging.Logger, "handle", _muted(logging.Logger.handle)))
-        for owner, name in _logger_methods([*loggers, *snapshot.walk.loggers]):
-            record = logged.setdefault(name, []).append
-            stack.enter_context(patched(owner, name, _muted(getattr(owner, name), record)))
-        for path, queue in snapshot.walk.queues:
-            stack.enter_context(patched(queue, "put", _muted(queue.put)))
-            stack.enter_context(patched(queue, "get", _refused(queue.get, path)))
-        if nodes := snapshot.earlier_nodes:
-            for name in ("backward", "grad"):
-                sparing = _sparing(getattr(torch.autograd, name), nodes)
-                stack.enter_context(patched(torch.autograd, name, sparing))
-        for module in filter(_has_cudnn_dropout, snapshot.walk.modules):
-            stack.enter_context(patched(module, "dropout", 0.0))
+        for patch in patches:
+            stack.enter_context(patched(*patch))
+        for stream in {sys.__stdout__, sys.__stderr__} - {None}:  # libraries keep these
+            stack.enter_context(files.writes_dropped(stream, "the console"))
         stack.enter_context(warnings_ignored())
-        stack.enter_context(replaying())
+        # The fence sees one thread, and hooks run wherever the backward pass does.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         yield logged
 
 
@@ -60,73 +63,189 @@ class _MutedStream:
         self._stream = stream
 
     def write(self, text: str) -> int:
-        return len(text) if caused_by_replay() else int(self._stream.write(text) or 0)
+        return len(text) if is_replaying() else int(self._stream.write(text) or 0)
 
     def writelines(self, lines: Iterable[str]) -> None:
         self.write("".join(lines))
+
+    def flush(self) -> None:
+        if not is_replaying():
+            self._stream.flush()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stream, name)
 
 
-def _muted(function: Callable[..., Any], record: Callable[[Any], None] | None = None) -> Any:
-    @functools.wraps(function)
-    def muted(*args: Any, **kwargs: Any) -> Any:
-        if not caused_by_replay():
-            return function(*args, **kwargs)
-        if record is not None:
-            record((args, kwargs))
-        return None
+def _in_replays(owner: Any, name: str, substitute: Callable[..., Any]) -> Patch:
+    """`substitute` gets the original function first. Other threads call that as ever."""
+    original = getattr(owner, name)
 
-    return muted
+    @functools.wraps(original)
+    def switch(*args: Any, **kwargs: Any) -> Any:
+        if is_replaying():
+            return substitute(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return owner, name, switch
 
 
-def _refused(get: Callable[..., Any], path: str) -> Any:
-    def refused(*args: Any, **kwargs: Any) -> Any:
-        if caused_by_replay():
-            raise CannotReplay(f"the step takes from a queue, which cannot be rewound ({path})")
-        return get(*args, **kwargs)
+def _muted(owner: Any, name: str) -> Patch:
+    return _in_replays(owner, name, lambda *_, **__: None)
 
-    return refused
+
+def _recorded(owner: Any, name: str, logged: Logged) -> Patch:
+    def record(_: object, /, *args: Any, **kwargs: Any) -> None:
+        logged.setdefault(name, []).append((args, kwargs))
+
+    return _in_replays(owner, name, record)
 
 
 def _logger_methods(loggers: list[object]) -> list[tuple[Any, str]]:
     """Classes are patched, not instances, to reach the writers that libraries have cached."""
-    kinds: set[Any] = {type(logger) for logger in loggers}
+    kinds: set[Any] = set()
+    pending = list(filter(None, map(limits.imported_class, limits.LOGGERS)))
+    while pending:
+        kinds.add(kind := pending.pop())
+        pending += type.__subclasses__(kind)
     for logger in loggers:
-        for name in ("_experiment", "experiment", "_mlflow_client"):
-            writer = getattr(logger, "__dict__", {}).get(name)
+        for name in ("_experiment", "experiment"):
+            writer = limits.namespace_of(logger).get(name)
             if hasattr(writer, "__dict__"):
                 kinds.add(type(writer))
-    kinds |= {getattr(sys.modules[m], name) for m, name in _ALWAYS_MUTED if m in sys.modules}
     methods = [(kind, name) for kind in kinds for name in _writing_methods(kind)]
-    if "wandb.sdk.wandb_run" in sys.modules:  # these are bound to the run when it starts
-        wandb = sys.modules["wandb"]
-        methods += [(wandb, name) for name in ("log", "alert", "save") if hasattr(wandb, name)]
+    for module in filter(None, map(sys.modules.get, ("wandb", "mlflow"))):
+        functions = (name for name, each in vars(module).items() if callable(each))
+        methods += [(module, name) for name in functions if _is_logging_function(name)]
     return methods
+
+
+def _is_logging_function(name: str) -> bool:
+    return name in ("log", "alert", "save") or name.startswith(("log_", "set_tag"))
 
 
 @functools.lru_cache(maxsize=256)
 def _writing_methods(kind: type) -> list[str]:
-    members = {name: each for base in kind.__mro__[::-1] for name, each in vars(base).items()}
-    functions = (name for name, each in members.items() if isinstance(each, FunctionType))
-    return [name for name in functions if name.startswith(_WRITING)]
+    """Less those that it inherits from another logger, which are patched there."""
+    own = [base for base in kind.__mro__ if base is kind or not limits.is_logger(base)]
+    names = {name for base in own for name in vars(base) if name.startswith(effects.WRITING)}
+    found = {name: next(vars(b)[name] for b in kind.__mro__ if name in vars(b)) for name in names}
+    return [name for name, member in found.items() if isinstance(member, FunctionType)]
 
 
-def _sparing(differentiate: Callable[..., Any], earlier: set[Any]) -> Any:
+def _files_held_back(fence: Fence) -> list[Patch]:
+    """A file that is opened for writing is the null device, and a new folder is not made."""
+
+    def hold_back(effect: str) -> bool:
+        if fence.is_in_own_work:
+            return False
+        if _may_be_remembered():
+            fence.give_up(effect, None, None)
+        fence.may_wait_in_vain = True
+        return True
+
+    def opening(original: Any, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if "+" in mode or isinstance(file, int):
+            if not fence.is_in_own_work:
+                fence.give_up(effects.USES_A_FILE, None, None)
+        elif "r" not in mode and hold_back(effects.USES_A_FILE):
+            file, mode = os.devnull, mode.replace("x", "w")
+            kwargs.pop("opener", None)
+        opened = original(file, mode, *args, **kwargs)
+        return opened if fence.is_in_own_work else fence.adopt(opened)
+
+    def making(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        if not hold_back("makes a folder"):
+            original(*args, **kwargs)
+
+    def saving(original: Any, /, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if not (isinstance(f, str | os.PathLike) and hold_back(effects.USES_A_FILE)):
+            original(obj, f, *args, **kwargs)
+
+    return [
+        _in_replays(builtins, "open", opening),
+        _in_replays(io, "open", opening),
+        _in_replays(os, "mkdir", making),
+        _in_replays(torch, "save", saving),
+    ]
+
+
+def _may_be_remembered() -> bool:
+    """Whether the caller is one whose state is not rolled back, and might keep a dummy file."""
+    for frame in stacks.frames():
+        module = frame.f_globals.get("__name__")
+        if stacks.runs_users_code(frame):
+            break
+        is_standard = limits.is_standard(module) and not limits.in_packages(module, _KEEP_NO_FILES)
+        if is_standard or limits.in_packages(module, limits.SERVICES):
+            return True
+    return False
+
+
+def _threads_kept_out(fence: Fence, snapshot: Snapshot) -> list[Patch]:
+    """Nothing is put on a queue, and a pool's task runs on the step's own thread."""
+
+    def put(original: Any, items: Any, /, *args: Any, **kwargs: Any) -> None:
+        if fence.is_in_own_work or id(items) in snapshot.walk.excluded:
+            original(items, *args, **kwargs)
+        else:
+            fence.may_wait_in_vain = True
+
+    def submit(original: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if fence.is_in_own_work:
+            return original(pool, task, *args, **kwargs)
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        on_gpu = torch.cuda.is_initialized()
+        with torch.cuda.stream(torch.cuda.default_stream()) if on_gpu else nullcontext():
+            try:
+                _resolve(future.set_result, task(*args, **kwargs))
+            except Exception as error:
+                _resolve(future.set_exception, error)
+        return future
+
+    def shutdown(original: Any, pool: Any, /, *args: Any, **kwargs: Any) -> None:
+        if fence.is_in_own_work:
+            original(pool, *args, **kwargs)
+
+    return [
+        _in_replays(queue.Queue, "put", put),
+        _in_replays(multiprocessing.queues.Queue, "put", put),
+        _in_replays(concurrent.futures.ThreadPoolExecutor, "submit", submit),
+        _in_replays(concurrent.futures.ThreadPoolExecutor, "shutdown", shutdown),
+    ]
+
+
+@own_work
+def _resolve(setter: Callable[[Any], None], outcome: object) -> None:
+    setter(outcome)
+
+
+def _scripts_interpreted(fence: Fence) -> list[Patch]:
+    """TorchScript fuses a function after a number of calls, which changes its rounding."""
+
+    def interpret(original: Any, scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if fence.is_in_own_work or not torch_private.is_scripted(scripted):
+            return original(scripted, *args, **kwargs)
+        return torch_private.interpret(scripted, args, kwargs)
+
+    return [_in_replays(kind, "__call__", interpret) for kind in torch_private.SCRIPT_CALLABLES]
+
+
+def _sparing(name: str, earlier: set[Any]) -> Patch:
     """Keep the graph when a backward pass enters a part of it that the real step will need."""
 
-    def sparing(*args: Any, **kwargs: Any) -> Any:
+    def sparing(differentiate: Any, /, *args: Any, **kwargs: Any) -> Any:
         roots = torch_private.tensors_in(args[:1], kwargs.get("tensors"), kwargs.get("outputs"))
-        if caused_by_replay() and _reaches([root.grad_fn for root in roots], earlier):
-            position = 2 if differentiate.__name__ == "backward" else 3
+        if earlier and _reaches([root.grad_fn for root in roots], earlier):
+            position = 2 if name == "backward" else 3
             if len(args) > position:
                 args = (*args[:position], True, *args[position + 1 :])
             else:
                 kwargs["retain_graph"] = True
         return differentiate(*args, **kwargs)
 
-    return sparing
+    if not earlier:  # torch.compile knows these functions by their identity
+        return torch.autograd, name, getattr(torch.autograd, name)
+    return _in_replays(torch.autograd, name, sparing)
 
 
 def _reaches(pending: list[Any], targets: set[Any]) -> bool:
@@ -138,39 +257,3 @@ def _reaches(pending: list[Any], targets: set[Any]) -> bool:
             seen.add(node)
             pending.extend(parent for parent, _ in node.next_functions)
     return False
-
-
-def _has_cudnn_dropout(module: torch.nn.Module) -> bool:
-    """cuDNN keeps that dropout's state where it cannot be saved, so replays go without."""
-    is_rnn = isinstance(module, torch.nn.RNNBase)
-    return is_rnn and bool(module.dropout) and next(module.parameters()).is_cuda
-
-
-class DeferredSignals:
-    """Holds signals back until the state is real again. A second Ctrl-C is not held back."""
-
-    def __init__(self, around_handlers: Callable[[], AbstractContextManager[object]]) -> None:
-        self._around_handlers = around_handlers
-        self.pending: list[int] = []
-        self._handlers: dict[int, Any] = {}
-
-    def __enter__(self) -> DeferredSignals:
-        if threading.current_thread() is threading.main_thread():
-            for number in (getattr(signal, name) for name in _DEFERRED if hasattr(signal, name)):
-                if callable(signal.getsignal(number)):
-                    self._handlers[number] = signal.signal(number, self._note)
-        return self
-
-    def _note(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and number in self.pending and caused_by_replay():
-            self.pending.remove(number)
-            raise KeyboardInterrupt
-        if number not in self.pending:
-            self.pending.append(number)
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, handler)
-        for number in self.pending:
-            with self._around_handlers():
-                self._handlers[number](number, sys._getframe(1))

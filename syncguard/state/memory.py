@@ -1,4 +1,4 @@
-"""The memory behind tensors, as runs of bytes, and where there is room to keep a copy."""
+"""The memory behind tensors, as runs of bytes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
 
@@ -48,7 +47,7 @@ def plain_torch() -> Iterator[None]:
 
 def is_dense(tensor: torch.Tensor) -> bool:
     """Whether its values are in a storage of its own, unlike a sparse tensor's or a DTensor's."""
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return False
     return not torch_private.wraps_tensors(tensor)
 
@@ -107,18 +106,3 @@ def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
 def device_has_room(device: torch.device, size: int) -> bool:
     """Cached blocks do not count as room: the replay needs those, and room for its gradients."""
     return size * 3 // 2 + _DEVICE_MARGIN_BYTES <= torch.cuda.mem_get_info(device)[0]
-
-
-def host_has_room(size: int) -> bool:
-    return all(size <= free // 2 for free in _free_host_bytes())
-
-
-def _free_host_bytes() -> Iterator[int]:
-    try:
-        fields = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-        yield int(fields["MemAvailable"].split()[0]) * 1024
-        group = Path("/sys/fs/cgroup")
-        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
-        yield int((group / "memory.max").read_text()) - int(usage["anon"]) - int(usage["shmem"])
-    except (OSError, KeyError, ValueError):  # not Linux, or no limit
-        return

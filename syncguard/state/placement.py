@@ -14,13 +14,13 @@ from dataclasses import dataclass, field
 import torch
 
 from syncguard import torch_private
-from syncguard.state import memory
+from syncguard.state import host_memory, memory
 from syncguard.state.memory import Span
 from syncguard.state.walk import Walk
 
 _TRIFLE_BYTES = 1 << 20  # a transfer for each scalar costs more than it saves
 _MOST_MOVED_BYTES = 4 << 30  # more would hold a check up for many seconds
-_RANKS_PER_HOST = 8  # they all ask for room at once
+_HEADROOM = 8  # sparing the GPU is optional, so it gets only a part of the host's room
 
 
 @dataclass
@@ -52,12 +52,12 @@ class Placer:
         host_bytes += sum(span.size for span in spans.values()) - size
         device = next((span.storage.device for span in on_gpu.values()), None)
         if device is None or self.gpu_is_full or not memory.device_has_room(device, size):
-            return Places(set(on_gpu)) if memory.host_has_room(host_bytes + size) else None
+            return Places(set(on_gpu)) if host_memory.has_room(host_bytes + size) else None
         sizes = self._perhaps_doubled(walk, on_gpu)
         moved = worth_moving(sizes)
-        if memory.host_has_room(host_bytes + _RANKS_PER_HOST * sum(sizes[key] for key in moved)):
+        if host_memory.has_room(host_bytes + _HEADROOM * sum(sizes[key] for key in moved)):
             return Places(moved, moved - set(batch), size)
-        return Places(device_bytes=size) if memory.host_has_room(host_bytes) else None
+        return Places(device_bytes=size) if host_memory.has_room(host_bytes) else None
 
     def _perhaps_doubled(self, walk: Walk, spans: dict[int, Span]) -> dict[int, int]:
         """The size of each storage that is new since the last check, and is not trained."""
@@ -65,8 +65,9 @@ class Placer:
         rest = {
             key: span for key, span in spans.items() if trained.isdisjoint(map(id, span.tensors))
         }
-        seen, self._seen = self._seen, weakref.WeakSet(span.storage for span in rest.values())
-        return {key: span.size for key, span in rest.items() if span.storage not in seen}
+        new = {key: span.size for key, span in rest.items() if span.storage not in self._seen}
+        self._seen.update(span.storage for span in rest.values())
+        return new
 
 
 def _trained(walk: Walk) -> Iterator[torch.Tensor]:

@@ -1,109 +1,122 @@
-"""All that a step reaches, saved so that a replay can be undone."""
+"""All that a step reaches, saved so that a replay can be undone.
+
+A snapshot grows while replays run, as they show more of what the step touches. Each addition is a
+layer. A later layer may hold what a replay had already changed through an alias in an earlier one,
+so the earliest is restored last.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from syncguard import torch_private
-from syncguard.state import generators, memory
-from syncguard.state.holders import Holder, Opaque
+from syncguard.errors import CannotReplay
+from syncguard.state import generators, memory, settings
+from syncguard.state.arrays import SavedArray, distinct_arrays
+from syncguard.state.holders import Holder
 from syncguard.state.placement import Placer
-from syncguard.state.tensors import SavedArray, SavedTensor, SavedValues
+from syncguard.state.tensors import SavedTensor, SavedValues
 from syncguard.state.walk import Walk
 
 if TYPE_CHECKING:
     from syncguard.state.batches import PrivateBatch
 
-_SETTINGS: tuple[tuple[Callable[[], Any], Callable[[Any], object]], ...] = (
-    (torch.is_grad_enabled, torch.set_grad_enabled),
-    (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.is_anomaly_enabled, torch.autograd.set_detect_anomaly),
-)
+Named = list[tuple[str, Any]]
 
 
-class CannotReplay(BaseException):
-    """The check must be skipped. Not an Exception, so that the step's own handlers let it by."""
-
-
-def walk_from(roots: Mapping[str, object]) -> Walk:
-    return Walk().visit([*roots.items(), ("global hooks", torch_private.global_hooks())])
+def walk_from(
+    roots: Mapping[str, object],
+    watch: Sequence[object] = (),
+    exclude: Sequence[object] = (),
+    parks_tensors: bool = True,
+) -> Walk:
+    """What is in `watch` is walked to its end, since no gate shows how the step gets there."""
+    walk = Walk(exclude=exclude, parks_tensors=parks_tensors)
+    walk.visit([*roots.items(), ("global hooks", torch_private.global_hooks())])
+    if watch:
+        reached = Walk(exclude=exclude, data_only=True).visit([("watch", watch)])
+        walk.visit([("watch", watch)]).finish(reached.has_seen)
+    return walk
 
 
 class Snapshot:
     def __init__(self, walk: Walk, batch: PrivateBatch, placer: Placer) -> None:
-        """The state may refer to the real batch, but the loader may be writing there, so that
-        is put back only if a replay has written to it."""
-        self.walk = walk
+        self.walk, self._batch, self._placer = walk, batch, placer
         self.written_on_host: set[int] = set()
+        self.device: torch.device | None = None
+        self.earlier_nodes: set[Any] = set()
+        """Autograd nodes made before the step. A replay must not free what they have saved."""
+        self._layers: list[_Layer] = []
+        self._saved_tensors = self._saved_arrays = 0
+        self.extend()
+        self._process = [*generators.global_holders(), *settings.holders(self.device is not None)]
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the walk has found values that are not saved yet."""
+        walk = self.walk
+        return (len(walk.tensors), len(walk.arrays)) != (self._saved_tensors, self._saved_arrays)
+
+    def extend(self) -> None:
+        walk = self.walk
         if walk.obstacles:
-            raise CannotReplay(walk.obstacles[0])
-        tensors = _with_bases(walk.tensors)
-        self.device = _only_gpu([tensor for _, tensor in tensors])
+            raise walk.obstacles[0]
+        tensors, arrays = walk.tensors[self._saved_tensors :], walk.arrays[self._saved_arrays :]
+        self.device = _only_gpu([tensor for _, tensor in tensors], self.device)
         if self.device is not None:
             torch.cuda.synchronize(self.device)
-        self._holders: list[Holder] = [*walk.holders, *generators.global_holders()]
-        self._settings = [_if_changed(get, set) for get, set in _SETTINGS]
-        if self.device is not None:
-            self._settings.append(_if_changed(torch.cuda.current_stream, torch.cuda.set_stream))
-        spans = memory.spans_of(tensor for _, tensor in walk.tensors)
-        self._shared = {key: spans[key] for key in batch.loader_storages if key in spans}
-        arrays = [(path, values) for path, values in walk.arrays if SavedArray.is_state(values)]
-        array_bytes = sum(values.nbytes for _, values in arrays)
-        if (places := placer.place(walk, spans, batch.own_storages, array_bytes)) is None:
-            raise CannotReplay("there is no room for a snapshot, on the GPU or on the host")
-        self.device_bytes = places.device_bytes
-        # By address, because each walk wraps a CuPy array in a storage of its own.
-        self._undecided = {key: spans[key].storage.data_ptr() for key in places.undecided}
-        with memory.plain_torch():
-            self._tensors = [SavedTensor(path, tensor) for path, tensor in tensors]
-            before = torch.cuda.memory_allocated(self.device) if self.device_bytes else 0
-            self._values = SavedValues(spans, places.on_host)
-        if self.device_bytes:  # the allocator rounds up
-            copied = torch.cuda.memory_allocated(self.device) - before
-            originals = sum(spans[key].size for key in places.on_host)
-            self.device_bytes = max(self.device_bytes, copied + originals)
-        self._compared = self._tensors[: len(walk.tensors)]
-        self._arrays = [SavedArray(path, values) for path, values in arrays]
+        try:
+            layer = _Layer(walk, tensors, arrays, self._batch, self._placer)
+        except (MemoryError, RuntimeError) as error:
+            if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
+                raise _no_room([*tensors, *arrays]) from None
+            raise
+        self._layers.append(layer)
+        self._saved_tensors, self._saved_arrays = len(walk.tensors), len(walk.arrays)
+        self.earlier_nodes.update(each.node for each in layer.tensors if each.node is not None)
+
+    @property
+    def device_bytes(self) -> int:
+        return sum(layer.device_bytes for layer in self._layers)
 
     def settle(self) -> None:
         """After a replay and before its rollback: what it did not replace is saved on the GPU."""
-        undecided, self._undecided = self._undecided, {}
-        if not undecided:
+        if not any(layer.undecided for layer in self._layers):
             return
         torch.cuda.synchronize(self.device)  # a race may still be writing to free memory
-        spans = memory.spans_of(tensor for _, tensor in Walk().visit(self.walk.roots).tensors)
+        walk = Walk(exclude=[*self.walk.gates.parked, *self.walk.excluded.values()])
+        walk.visit(self.walk.roots).finish(lambda _: True)
+        spans = memory.spans_of(tensor for _, tensor in walk.tensors)
         reached = {span.storage.data_ptr() for span in spans.values()}
-        with memory.plain_torch(), contextlib.suppress(torch.OutOfMemoryError):
-            self._values.move_to_gpu({key for key, at in undecided.items() if at in reached})
-
-    @property
-    def earlier_nodes(self) -> set[Any]:
-        """Autograd nodes made before the step. A replay must not free what they have saved."""
-        return {saved.node for saved in self._tensors if saved.node is not None}
+        for layer in self._layers:
+            undecided, layer.undecided = layer.undecided, {}
+            with memory.plain_torch(), contextlib.suppress(torch.OutOfMemoryError):
+                layer.values.move_to_gpu({key for key, at in undecided.items() if at in reached})
 
     def observe(self, results: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
         """The step's results, and each tensor, array and plain value that it may have changed."""
         changes = list(results.items())
-        holders: list[SavedTensor | Holder] = [*self._compared, *self._holders]
-        for holder in holders:
+        for layer in self._layers:
+            for saved in layer.compared:
+                changes.extend(saved.changes())
+        for holder in self.walk.holders:
             changes.extend(holder.changes())
         new = Walk(known=self.walk, data_only=True).visit(changes)
         yield from (*new.plain, *new.tensors, *new.arrays)
-        changed = self._values.changed_on_host() - self._shared.keys()
-        for saved in self._compared:
-            if saved.dense and _may_differ(saved, changed, self._shared):
-                yield saved.path, saved.tensor
-        for array in self._arrays:
-            yield from array.changed()
+        for layer in self._layers:
+            yield from layer.changed()
+
+    def _holders(self) -> list[Holder]:
+        return [*reversed(self.walk.holders), *self._process]
 
     def restore_python(self) -> list[object]:
         """All that can still be put back once CUDA has failed. Returns what that displaced."""
         displaced: list[object] = []
-        for holder in (*self._holders, *self._settings):
+        for holder in self._holders():
             with contextlib.suppress(RuntimeError):
                 displaced.extend(holder.changes())
                 holder.restore()
@@ -112,32 +125,88 @@ class Snapshot:
     def restore(self) -> None:
         if self.device is not None:
             torch.cuda.synchronize(self.device)
-        for holder in (*self._holders, *self._settings):
+        for holder in self._holders():
             holder.restore()
-        with memory.plain_torch():
-            untouched = self._untouched_loader_storages()
-            for saved in self._tensors:
-                saved.restore_binding()
-            self.written_on_host |= self._values.restore(leave=untouched)
-            for saved in self._tensors:
-                saved.restore_bookkeeping()
-            for saved in self._tensors:
-                saved.restore_version()
-        for array in self._arrays:
-            array.restore()
+        for layer in reversed(self._layers):
+            self.written_on_host |= layer.restore()
         torch.clear_autocast_cache()
         if self.device is not None:
             torch.cuda.synchronize(self.device)
 
+
+class _Layer:
+    """The values of some tensors and arrays."""
+
+    def __init__(
+        self, walk: Walk, tensors: Named, arrays: Named, batch: PrivateBatch, placer: Placer
+    ) -> None:
+        """The state may refer to the real batch, but the loader may be writing there, so that
+        is put back only if a replay has written to it."""
+        spans = memory.spans_of(tensor for _, tensor in tensors)
+        self._shared = {key: spans[key] for key in batch.loader_storages if key in spans}
+        arrays = distinct_arrays(arrays)
+        array_bytes = sum(values.nbytes for _, values in arrays)
+        if (places := placer.place(walk, spans, batch.own_storages, array_bytes)) is None:
+            raise _no_room([*tensors, *arrays])
+        self.device_bytes = places.device_bytes
+        # By address, because each walk wraps a CuPy array in a storage of its own.
+        self.undecided = {key: spans[key].storage.data_ptr() for key in places.undecided}
+        device = _only_gpu([tensor for _, tensor in tensors], None)
+        with memory.plain_torch():
+            self.tensors = [SavedTensor(path, tensor) for path, tensor in _with_bases(tensors)]
+            before = torch.cuda.memory_allocated(device) if self.device_bytes else 0
+            self.values = SavedValues(spans, places.on_host)
+        if self.device_bytes:  # the allocator rounds up
+            copied = torch.cuda.memory_allocated(device) - before
+            originals = sum(spans[key].size for key in places.on_host)
+            self.device_bytes = max(self.device_bytes, copied + originals)
+        self.compared = self.tensors[: len(tensors)]
+        self._arrays = [SavedArray(path, values) for path, values in arrays]
+
+    def changed(self) -> Iterator[tuple[str, Any]]:
+        changed = self.values.changed_on_host() - self._shared.keys()
+        for saved in self.compared:
+            if saved.dense and _may_differ(saved, changed, self._shared):
+                yield saved.path, saved.tensor
+        for array in self._arrays:
+            yield from array.changed()
+
+    def restore(self) -> set[int]:
+        """Returns the host storages that had changed."""
+        with memory.plain_torch():
+            untouched = self._untouched_loader_storages()
+            for saved in self.tensors:
+                saved.restore_binding()
+            written = self.values.restore(leave=untouched)
+            for saved in self.tensors:
+                saved.restore_bookkeeping()
+            for saved in self.tensors:
+                saved.restore_version()
+        for array in self._arrays:
+            array.restore()
+        return written
+
     def _untouched_loader_storages(self) -> set[int]:
         if not self._shared:
             return set()
-        written = {id(saved.tensor) for saved in self._tensors if saved.was_written()}
+        written = {id(saved.tensor) for saved in self.tensors if saved.was_written()}
         return {
             key
             for key, span in self._shared.items()
             if written.isdisjoint(id(tensor) for tensor in span.tensors)
         }
+
+
+def _no_room(values: Named) -> CannotReplay:
+    def size(entry: tuple[str, Any]) -> int:
+        value = entry[1]
+        return int(value.numel() * value.element_size() if torch.is_tensor(value) else value.nbytes)
+
+    largest = max(values, key=size)[0]
+    return CannotReplay(
+        "there is no room for a snapshot, on the GPU or on the host",
+        f"Its largest part is {largest}. If the step only reads that, pass exclude=[{largest!r}].",
+    )
 
 
 def _may_differ(saved: SavedTensor, changed_on_host: set[int], shared: Collection[int]) -> bool:
@@ -150,7 +219,7 @@ def _may_differ(saved: SavedTensor, changed_on_host: set[int], shared: Collectio
     return rebound or key in changed_on_host
 
 
-def _with_bases(tensors: list[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+def _with_bases(tensors: Named) -> Named:
     """Writing to a view with gradients on changes the history of its base."""
     known = {id(tensor) for _, tensor in tensors}
     bases = {}
@@ -160,12 +229,8 @@ def _with_bases(tensors: list[tuple[str, torch.Tensor]]) -> list[tuple[str, torc
     return [*tensors, *bases.values()]
 
 
-def _only_gpu(tensors: list[torch.Tensor]) -> torch.device | None:
-    devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+def _only_gpu(tensors: list[torch.Tensor], known: torch.device | None) -> torch.device | None:
+    devices = {tensor.device for tensor in tensors if tensor.is_cuda} | ({known} - {None})
     if len(devices) > 1:
-        raise CannotReplay("the step spans several GPUs in one process")
+        raise CannotReplay("the step spans several GPUs in one process", "DDP's steps are checked.")
     return next(iter(devices), None)
-
-
-def _if_changed(get: Callable[[], Any], set: Callable[[Any], object]) -> Holder:
-    return Opaque(get, lambda saved: get() == saved or set(saved))

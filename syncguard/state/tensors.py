@@ -6,17 +6,17 @@ version counters and operator schemas both miss writes, batch norm's among them.
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Collection, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from syncguard import torch_private
 from syncguard.state import memory
 from syncguard.state.holders import Entries
 from syncguard.state.memory import Span
+
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 class SavedTensor:
@@ -32,7 +32,9 @@ class SavedTensor:
         self._holds_grad = tensor.is_leaf or tensor.retains_grad
         self._grad = tensor.grad if self._holds_grad else None
         self._no_hooks = [n for n in torch_private.TENSOR_HOOKS if getattr(tensor, n) is None]
-        self._sparse = None if tensor.layout == torch.strided else tensor.detach().clone()
+        is_packed = tensor.layout not in (torch.strided, torch.jagged) or tensor.is_quantized
+        self._packed = tensor.detach().clone() if is_packed else None
+        """A sparse or a quantized tensor is more than its storage."""
         self._in_graph = None
         owns_history = self.node is not None and torch_private.view_base(tensor) is None
         if owns_history and self.alias is not None:
@@ -51,8 +53,8 @@ class SavedTensor:
         tensor, alias = self.tensor, self.alias
         if alias is not None and not (tensor.dtype == alias.dtype and _is_set_to(tensor, alias)):
             tensor.data = alias
-        elif self._sparse is not None and self.was_written():
-            tensor.copy_(self._sparse)
+        elif self._packed is not None:
+            _refill(tensor, self._packed)
 
     def restore_bookkeeping(self) -> None:
         tensor = self.tensor
@@ -131,28 +133,12 @@ class SavedValues:
         return zip(self._spans, self._sizes, self._views, self._copies, strict=True)
 
 
-class SavedArray:
-    def __init__(self, path: str, values: np.ndarray) -> None:
-        self._path, self._values, self._copy = path, values, values.copy()
-
-    @staticmethod
-    def is_state(values: Any) -> bool:
-        """A mapped file is a file, and may be larger than memory."""
-        writable = values.flags.writeable
-        while isinstance(values, np.ndarray):
-            values = values.base
-        return bool(writable) and not isinstance(values, mmap.mmap)
-
-    def _changed(self) -> bool:
-        return self._values.tobytes() != self._copy.tobytes()
-
-    def changed(self) -> Iterator[tuple[str, np.ndarray]]:
-        if self._changed():
-            yield self._path, self._values
-
-    def restore(self) -> None:
-        if self._changed():
-            np.copyto(self._values, self._copy)
+def _refill(tensor: torch.Tensor, saved: torch.Tensor) -> None:
+    """A write through `values()` leaves no trace in the version, so this is always done."""
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+        if tensor.layout in _COMPRESSED:
+            tensor.resize_as_sparse_(saved)
+        tensor.copy_(saved)
 
 
 def _move_to_copy(span: Span, copy: torch.Tensor) -> None:

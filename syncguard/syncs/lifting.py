@@ -13,7 +13,7 @@ from syncguard.device import operators
 from syncguard.device.conductor import Conductor
 from syncguard.findings import Site
 from syncguard.patching import patched
-from syncguard.replaying import on_step_thread
+from syncguard.replaying import is_replaying
 
 
 class Lift:
@@ -42,7 +42,7 @@ class Lift:
     def _skipping(self, synchronize: Callable[..., None]) -> Callable[..., None]:
         @torch_private.never_compiled
         def skipping(*args: Any) -> None:
-            if self._answers is None or not (on_step_thread() and self._is_here()):
+            if self._answers is None or not (is_replaying() and self._is_here()):
                 synchronize(*args)
 
         return skipping

@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from syncguard import stacks
 from syncguard.device.plans import SYNCHRONIZED, Plan, Trace, Wait, Work
+from syncguard.errors import StepRaised
 from syncguard.findings import Finding, Site
-from syncguard.races.replay import Replayer, StepRaised, nothing
+from syncguard.races.replay import Replayer, nothing
 from syncguard.races.search import Knowledge, Search
 from syncguard.survey import Survey
 from syncguard.syncs import causes

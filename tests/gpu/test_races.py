@@ -1,3 +1,4 @@
+import itertools
 import os
 
 import pytest
@@ -154,20 +155,18 @@ def test_faint_race_takes_more_trials(fixed):
 
 
 class RareNoise(races.MissingJoin):
-    """Noise that stays away while it is measured. A file counts the calls, replays included."""
+    """Noise that stays away while it is measured. The tally counts replays too."""
 
     def forward(self, batch):
-        os.write(self.tally, b".")
-        calls = os.fstat(self.tally).st_size
+        calls = next(self.tally)
         return super().forward(batch) * (1.0001 if calls > 10 and calls % 2 else 1.0)
 
 
 @pytest.mark.parametrize("fixed", [False, True])
-def test_noise_too_rare_to_measure_neither_hides_a_race_nor_makes_one(fixed, tmp_path):
+def test_noise_too_rare_to_measure_neither_hides_a_race_nor_makes_one(fixed):
     case = RareNoise(fixed=fixed)
-    with open(tmp_path / "tally", "wb") as file:
-        case.tally = file.fileno()
-        report = guarded("ignite", case, steps=24 if fixed else 5)
+    case.tally = itertools.count(1)
+    report = guarded("ignite", case, steps=24 if fixed else 5, exclude=[case.tally])
     if fixed:
         assert_silent(report)
     else:

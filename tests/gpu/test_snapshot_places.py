@@ -55,55 +55,51 @@ def updating_through_cupy(held):
     held["kept"] += 1
 
 
-def extra_in_replays(log, use, make_batch):
+def extra_in_replays(use, make_batch):
     """For each of two checks, how many more tensors of SIZE the GPU holds at the end of each replay
-    than at the end of the real step. A rollback leaves a file alone."""
-    held, batch = {}, make_batch()
+    than at the end of the real step."""
+    held, batch, steps = {}, make_batch(), [[]]
 
     def step(batch):
         use(held)
-        with open(log, "a") as file:
-            print(
-                torch.cuda.memory_allocated(),
-                end=" " if syncguard.is_replaying() else "\n",
-                file=file,
-            )
+        steps[-1].append(torch.cuda.memory_allocated())
+        if not syncguard.is_replaying():
+            steps.append([])
 
-    with syncguard.Guard(every_n_steps=2) as guard:
+    with syncguard.Guard(every_n_steps=2, exclude=[steps]) as guard:
         step = guard.wrap(step)
         for _ in range(4):
             step(batch)
     assert guard.report.checks == 2 and not guard.report._coverage.stood_down
-    steps = [list(map(int, line.split())) for line in log.read_text().splitlines()]
     return [[round((each - real) / SIZE) for each in replays] for *replays, real in steps[1::2]]
 
 
 @pytest.mark.parametrize(
     "use", [replacing, replacing_with_history, replacing_the_container, rebinding]
 )
-def test_tensor_that_the_step_replaces_is_held_once(tmp_path, use):
-    first, second = in_new_process(extra_in_replays, tmp_path / "log", use, tuple)
+def test_tensor_that_the_step_replaces_is_held_once(use):
+    first, second = in_new_process(extra_in_replays, use, tuple)
     assert set(first) == set(second) == {1}
 
 
-def test_batch_on_the_gpu_is_held_once(tmp_path):
-    first, second = in_new_process(extra_in_replays, tmp_path / "log", len, large)
+def test_batch_on_the_gpu_is_held_once():
+    first, second = in_new_process(extra_in_replays, len, large)
     assert set(first) == set(second) == {1}
 
 
-def test_tensor_that_stays_is_saved_on_the_gpu_after_one_replay(tmp_path):
-    first, second = in_new_process(extra_in_replays, tmp_path / "log", updating, tuple)
+def test_tensor_that_stays_is_saved_on_the_gpu_after_one_replay():
+    first, second = in_new_process(extra_in_replays, updating, tuple)
     assert first[0] == 0 and set(first[1:]) == set(second) == {1}
 
 
-def test_cupy_array_is_not_taken_for_replaced(tmp_path):
+def test_cupy_array_is_not_taken_for_replaced():
     pytest.importorskip("cupy")
-    first, _ = in_new_process(extra_in_replays, tmp_path / "log", updating_through_cupy, tuple)
+    first, _ = in_new_process(extra_in_replays, updating_through_cupy, tuple)
     assert set(first[1:]) == {1}
 
 
-def test_parameters_gradients_and_optimizer_state_are_saved_on_the_gpu_at_once(tmp_path):
-    first, second = in_new_process(extra_in_replays, tmp_path / "log", training, tuple)
+def test_parameters_gradients_and_optimizer_state_are_saved_on_the_gpu_at_once():
+    first, second = in_new_process(extra_in_replays, training, tuple)
     assert set(first) == set(second) == {3}
 
 

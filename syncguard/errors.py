@@ -1,0 +1,28 @@
+"""The exceptions that steer a check. None of them reaches the user's code."""
+
+from __future__ import annotations
+
+GUARD_IT = "Put it behind `if not syncguard.is_replaying():` to have this step checked."
+
+
+class CannotReplay(BaseException):
+    """The check must be skipped. Not an Exception, so that the step's own handlers let it by.
+
+    `reason` is what `report.skipped` counts. `way_out` is printed with its first occurrence.
+    """
+
+    def __init__(self, reason: str, way_out: str = "") -> None:
+        super().__init__(reason)
+        self.reason, self.way_out = reason, way_out
+
+
+class StepRaised(CannotReplay):
+    """The step raised in a replay, where that cannot count as a wrong result."""
+
+
+class StoodDown(Exception):
+    """The guard has failed on another rank."""
+
+
+def exclude_it(path: str) -> str:
+    return f"If a replay does it no harm, pass exclude=[{path!r}]."

@@ -1,0 +1,120 @@
+"""Open files and mapped arrays that the step reaches. Writes are dropped, and reads are rewound."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from syncguard.errors import GUARD_IT, CannotReplay
+from syncguard.patching import patched
+from syncguard.replaying import is_replaying
+from syncguard.state.holders import Opaque
+
+if TYPE_CHECKING:
+    from syncguard.state.walk import Walk
+
+IN_MEMORY = (io.BytesIO, io.StringIO)
+ON_DISK = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
+
+
+def visit(walk: Walk, path: str, file: Any) -> None:
+    walk.outside.append(file)
+    if walk.data_only or _is_closed(file):
+        return
+    walk.paths[id(file)] = path
+    if isinstance(file, IN_MEMORY):
+        walk.holders.append(Opaque(lambda: (file.getvalue(), file.tell()), _refiller(file)))
+        return
+    if file.writable():
+        walk.shields.append(lambda: writes_dropped(file, path))
+    if not file.readable():
+        return
+    if (position := _position(file)) is not None:
+        walk.rewound_files.add(id(file))
+        walk.holders.append(Opaque(lambda: position, _rewinder(file)))
+    else:
+        walk.refuse(path, file, "a file that cannot be rewound")
+
+
+def _is_closed(file: Any) -> bool:
+    try:
+        return bool(file.closed)
+    except (ValueError, AttributeError):  # detached, or half made
+        return True
+
+
+def _position(file: Any) -> int | None:
+    """A pipe has none, nor has a text file that is being iterated over."""
+    try:
+        return int(file.tell()) if type(file) in ON_DISK and file.seekable() else None
+    except OSError:
+        return None
+
+
+def _rewinder(file: Any) -> Any:
+    return lambda position: _position(file) == position or file.seek(position)
+
+
+def _refiller(file: Any) -> Any:
+    def refill(saved: tuple[Any, int]) -> None:
+        if file.getvalue() != saved[0]:
+            file.seek(0)
+            file.truncate()
+            file.write(saved[0])
+        file.seek(saved[1])
+
+    return refill
+
+
+@contextmanager
+def writes_dropped(file: Any, path: str) -> Iterator[None]:
+    """Set on the file itself, so that C code such as `print` and `pickle.dump` finds these too."""
+    write, writelines, fileno = file.write, file.writelines, file.fileno
+
+    def descriptor() -> int:
+        """NumPy writes straight to it. Of a console, it is asked only for its width."""
+        if is_replaying() and file not in (sys.__stdout__, sys.__stderr__) and _is_numpy_asking():
+            raise CannotReplay(f"the step writes an array to a file ({path})", GUARD_IT)
+        return int(fileno())
+
+    with ExitStack() as stack:
+        if hasattr(file, "__dict__"):
+            for name, replacement in (
+                ("write", lambda data: len(data) if is_replaying() else write(data)),
+                ("writelines", lambda lines: None if is_replaying() else writelines(lines)),
+                ("fileno", descriptor),
+            ):
+                stack.enter_context(patched(file, name, replacement))
+        yield
+
+
+def _is_numpy_asking() -> bool:
+    return "tofile" in sys._getframe(2).f_code.co_names
+
+
+def is_mapped(values: Any) -> bool:
+    while isinstance(values, np.ndarray):
+        values = values.base
+    return isinstance(values.obj if isinstance(values, memoryview) else values, mmap.mmap)
+
+
+def visit_mapped(walk: Walk, values: np.ndarray) -> None:
+    """A mapped array is a file, and may be larger than memory. A replay may read it."""
+    if values.flags.writeable:
+        walk.maps_files = True
+        walk.shields.append(lambda: _read_only(values))
+
+
+@contextmanager
+def _read_only(values: np.ndarray) -> Iterator[None]:
+    values.flags.writeable = False
+    try:
+        yield
+    finally:
+        values.flags.writeable = True

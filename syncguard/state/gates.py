@@ -1,0 +1,165 @@
+"""Leaves what is large or cannot be saved unwalked, until the step is seen to touch it.
+
+A *gate* is an edge of the object graph whose use can be observed in a replay: reading an attribute,
+calling a function that names a global or a closure's variable, or running code that names an
+attribute of a module or a trainer. An object is *parked* if every way to it leads through a gate
+that is still shut. When one opens, the object is walked and saved before the step gets it.
+
+Each value behind a gate starts a region, which also holds what lies between it and the next gates.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+
+from syncguard import torch_private
+from syncguard.patching import patched
+from syncguard.replaying import is_replaying
+from syncguard.state.holders import MISSING
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+class Attribute(NamedTuple):
+    owner: type
+    name: str
+    value_id: int
+
+
+class Call(NamedTuple):
+    code_id: int
+
+
+Gate = Attribute | Call | str
+Way = Gate | int | None
+"""How a value was reached: through a gate, from inside a region, or by an open way."""
+
+
+class Gates:
+    def __init__(self) -> None:
+        self._region_of: dict[int, int] = {}
+        self._ways_into: dict[int, list[Way]] = {}
+        self._parked: dict[int, list[tuple[str, Any]]] = defaultdict(list)
+        self._opened: set[Hashable] = set()
+        self._open_kinds: tuple[type, ...] = ()
+        self.shut: set[Gate] = set()
+        """Those that something is parked behind."""
+
+    def enter(self, value: object, way: Way) -> int | None:
+        """The region of a value that is met for the first time."""
+        if way is None:
+            return None
+        if isinstance(way, int):
+            region = way
+        else:
+            region = id(value)
+            self._ways_into[region] = [way]
+        self._region_of[id(value)] = region
+        return region
+
+    def meet_again(self, value: object, way: Way) -> None:
+        if (region := self._region_of.get(id(value))) is not None and way != region:
+            self._ways_into[region].append(way)
+
+    def park(self, region: int, path: str, value: object) -> None:
+        self._parked[region].append((path, value))
+
+    @property
+    def parked(self) -> list[object]:
+        return [value for entries in self._parked.values() for _, value in entries]
+
+    def open(self, gates: Iterable[Gate]) -> None:
+        self._opened.update(gates)
+
+    def is_open(self, gate: Gate) -> bool:
+        return gate in self._opened
+
+    def open_all(self, *kinds: type) -> None:
+        """For code whose use of such gates cannot be observed."""
+        self._open_kinds += tuple(kind for kind in kinds if kind not in self._open_kinds)
+
+    def release(self, wanted: Callable[[Any], bool] | None = None) -> list[tuple[str, Any]]:
+        """Unpark what can now be reached, and the `wanted` values whatever their gates."""
+        released: list[tuple[str, Any]] = []
+        self.shut = set()
+        for region, entries in list(self._parked.items()):
+            gates = list(self._gates_of(region))
+            if not all(map(self._is_shut, gates)):
+                released += self._parked.pop(region)
+                continue
+            if wanted is not None:
+                released += [entry for entry in entries if wanted(entry[1])]
+                entries[:] = [entry for entry in entries if not wanted(entry[1])]
+            self.shut.update(filter(None, gates))
+        return released
+
+    def _gates_of(self, region: int) -> Iterator[Gate | None]:
+        pending, seen = [region], {region}
+        while pending:
+            for way in self._ways_into[pending.pop()]:
+                if not isinstance(way, int):
+                    yield way
+                elif way not in seen:
+                    seen.add(way)
+                    pending.append(way)
+
+    def _is_shut(self, gate: Gate | None) -> bool:
+        if gate is None or gate in self._opened or isinstance(gate, self._open_kinds):
+            return False
+        return not isinstance(gate, Attribute) or _can_watch(gate.owner, gate.name)
+
+    def watching_attributes(self, on_read: Callable[[Attribute], None]) -> ExitStack:
+        """Until the stack is closed, a replay's read of a shut attribute is told to `on_read`."""
+        stack, attributes = ExitStack(), (g for g in self.shut if isinstance(g, Attribute))
+        for owner, name in {(gate.owner, gate.name) for gate in attributes}:
+            stack.enter_context(patched(owner, name, _Watched(owner, name, self, on_read)))
+        return stack
+
+
+def _on_class(owner: type, name: str) -> Any:
+    found = next((vars(base)[name] for base in owner.__mro__ if name in vars(base)), MISSING)
+    return found.default if isinstance(found, _Watched) else found
+
+
+def _can_watch(owner: type, name: str) -> bool:
+    """Torch reads the tables of modules and optimizers straight from their `__dict__`."""
+    return (
+        owner.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+        and _on_class(owner, "__getattribute__") is object.__getattribute__
+        and not hasattr(type(_on_class(owner, name)), "__get__")
+        and not issubclass(owner, torch.optim.Optimizer)
+        and not (issubclass(owner, torch.nn.Module) and name in torch_private.MODULE_FIELDS)
+    )
+
+
+class _Watched:
+    """Stands on a class in front of an instance attribute, and behaves as that does."""
+
+    def __init__(
+        self, owner: type, name: str, gates: Gates, on_read: Callable[[Attribute], None]
+    ) -> None:
+        self.default = _on_class(owner, name)
+        self._name, self._gates, self._on_read = name, gates, on_read
+
+    @torch_private.never_compiled
+    def __get__(self, instance: object, _: type | None = None) -> Any:
+        value = self.default if instance is None else vars(instance).get(self._name, self.default)
+        if value is MISSING:
+            raise AttributeError(self._name)
+        gate = Attribute(type(instance), self._name, id(value))
+        if gate in self._gates.shut and is_replaying():
+            self._on_read(gate)
+        return value
+
+    @torch_private.never_compiled
+    def __set__(self, instance: object, value: object) -> None:
+        vars(instance)[self._name] = value
+
+    def __delete__(self, instance: object) -> None:
+        if vars(instance).pop(self._name, MISSING) is MISSING:
+            raise AttributeError(self._name)

@@ -1,0 +1,182 @@
+"""Holds the job's other threads still during a check.
+
+A rollback cannot tell their writes from a replay's, nor their draws from the global random
+generators. So a thread that is about to run a line of the job's code waits, in a trace function,
+until the state is real again. To the job that is a thread which was not scheduled for a while.
+
+A thread is never held inside Python's own modules or a logger's, where it may have a lock that the
+step needs. Threads that belong to loggers and other services are not held at all.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures.thread
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from syncguard import python_private, stacks, torch_private
+from syncguard.errors import CannotReplay, exclude_it
+from syncguard.state import effects, limits
+
+OWN_NAME = "syncguard"
+_SERVING = (*limits.SERVICES, *limits.GUARD, *torch_private.BACKGROUND_MODULES)
+_PLUMBING = ("multiprocessing", "concurrent.futures.process")
+_POOL = concurrent.futures.thread.__name__
+_LONGEST_HOLD_S, _SETTLING_S, _LOCK_WAIT_S, _GLANCE_S = 60.0, 2.0, 0.5, 0.001
+_LET_IT_RUN = "If it shares nothing with the step, pass the thread in exclude=."
+
+
+class HeldThreads:
+    def __init__(self, exclude: Sequence[object]) -> None:
+        frames, own = sys._current_frames(), threading.current_thread()
+        others = [each for each in threading.enumerate() if each.ident in frames]
+        self.threads = [
+            each
+            for each in others
+            if each is not own
+            and each.name != OWN_NAME
+            and not any(each is excluded or each.name is excluded for excluded in exclude)
+            and _runs_the_job(frames[each.ident or 0])
+        ]
+        self._free = {each.ident for each in (own, *others) if each not in self.threads}
+        self._released = threading.Event()
+        self._released.set()
+        self._waiting: dict[int, float] = {}
+        self._traced: list[FrameType] = []
+
+    @property
+    def are_at_work(self) -> bool:
+        """False if there are none but idle workers of pools."""
+        if self.threads:
+            time.sleep(_GLANCE_S)
+        frames = sys._current_frames()
+        innermost = (frames.get(each.ident or 0) for each in self.threads)
+        return any(frame and frame.f_globals.get("__name__") != _POOL for frame in innermost)
+
+    def hold(self) -> None:
+        """Returns when each thread is held, or is asleep and will be held as it wakes."""
+        if not self.threads:
+            return
+        if threading.gettrace() is not None:
+            reason = "a debugger or a coverage tool is tracing the job's other threads"
+            raise CannotReplay(reason, _LET_IT_RUN)
+        self._released = threading.Event()
+        python_private.trace_other_threads(self._on_event)
+        frames = sys._current_frames()
+        for thread in self.threads:
+            for frame in _stack(frames.get(thread.ident or 0)):
+                frame.f_trace = self._on_event
+                self._traced.append(frame)
+        deadline = time.monotonic() + _SETTLING_S
+        while True:
+            time.sleep(_GLANCE_S)
+            busy = [t for t in self.threads if t.ident not in self._waiting and _is_running(t)]
+            if not busy:
+                return
+            if time.monotonic() > deadline:
+                raise CannotReplay(f"another thread is busy ({busy[0].name})", _LET_IT_RUN)
+
+    def release(self) -> None:
+        if not self._released.is_set() or self._traced:
+            self.let_go()
+            python_private.trace_other_threads(None)
+            while self._traced:
+                self._traced.pop().f_trace = None
+
+    def let_go(self) -> None:
+        """From any thread."""
+        self._released.set()
+
+    def have_any_of(self, locks: Sequence[tuple[str, Any]]) -> bool:
+        """Whether one of the step's locks is taken, perhaps by a thread that is now held."""
+        for _, lock in locks if self.threads else ():
+            if not lock.acquire(False):
+                return True
+            lock.release()
+        return False
+
+    def hold_again_without(self, locks: Sequence[tuple[str, Any]]) -> None:
+        """While this thread has the locks, no other can be held with one."""
+        self.release()
+        with ExitStack() as stack:
+            for path, lock in locks:
+                if not lock.acquire(timeout=_LOCK_WAIT_S):
+                    reason = f"a lock that the step reaches is taken ({path})"
+                    raise CannotReplay(reason, exclude_it(path))
+                stack.callback(lock.release)
+            self.hold()
+
+    def check_patience(self) -> None:
+        """Between replays."""
+        if self.threads and self._released.is_set():
+            raise CannotReplay("the step needs a lock that another thread has", _LET_IT_RUN)
+        for thread in self.threads:
+            since = self._waiting.get(thread.ident or 0)
+            if since is not None and time.monotonic() - since > _LONGEST_HOLD_S:
+                reason = f"another thread cannot be kept waiting any longer ({thread.name})"
+                raise CannotReplay(reason, _LET_IT_RUN)
+
+    @torch_private.never_compiled
+    def _on_event(self, frame: FrameType, _event: str, _argument: object) -> Any:
+        released, ident = self._released, threading.get_ident()
+        if released.is_set() or ident in self._free:
+            return None
+        if _may_wait_in(frame):
+            self._waiting[ident] = time.monotonic()
+            released.wait()
+            self._waiting.pop(ident, None)
+        return self._on_event
+
+
+def _stack(frame: FrameType | None) -> list[FrameType]:
+    """Innermost first."""
+    return [each for each, _ in traceback.walk_stack(frame)] if frame else []
+
+
+def _module(frame: FrameType) -> object:
+    return frame.f_globals.get("__name__")
+
+
+def _runs_the_job(frame: FrameType) -> bool:
+    """A thread belongs to whoever's code it ran first, unless the user's is on its stack."""
+    stack = _stack(frame)
+    if any(map(stacks.runs_users_code, stack)):
+        return True
+    owner = next((_module(each) for each in stack[::-1] if not _is_standard(each)), None)
+    if owner is None:
+        return not any(limits.in_packages(_module(each), _PLUMBING) for each in stack)
+    return not limits.in_packages(owner, _SERVING)
+
+
+def _is_standard(frame: FrameType) -> bool:
+    return limits.is_standard(_module(frame)) and not stacks.runs_users_code(frame)
+
+
+def _may_wait_in(frame: FrameType) -> bool:
+    module = _module(frame)
+    starts_a_task = frame.f_code.co_name == "run" and module in ("threading", _POOL)
+    if not (starts_a_task or module == "random") and (
+        _is_standard(frame) or limits.in_packages(module, _SERVING)
+    ):
+        return False
+    stack = _stack(frame)
+    if _module(stack[-1]) != "threading" and threading.get_ident() != threading.main_thread().ident:
+        return False  # a thread of C++ code, such as the one that completes a collective
+    if threading.current_thread().name == OWN_NAME:
+        return False
+    return not any(effects.is_trusted(_module(f)) or _module(f) == "logging" for f in stack)
+
+
+def _is_running(thread: threading.Thread) -> bool:
+    """It may be in the middle of a long operator, which has let go of the GIL."""
+    with suppress(OSError):
+        status = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes()
+        return status.rpartition(b") ")[2][:1] in (b"R", b"D")
+    return False

@@ -1,0 +1,448 @@
+"""What the walk does with each type: save it, follow it, stop at it, or refuse to replay."""
+
+from __future__ import annotations
+
+import array
+import contextvars
+import ctypes
+import functools
+import gc
+import io
+import random
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from syncguard import stacks, torch_private
+from syncguard.patching import patched
+from syncguard.state import files, generators, holders, limits
+from syncguard.state.gates import Attribute, Call
+from syncguard.state.holders import Binding, attribute_name
+
+if TYPE_CHECKING:
+    from syncguard.state.walk import Walk
+
+Visitor = Callable[["Walk", str, Any], None]
+
+_MANY_ITEMS, _MANY_BYTES = 256, 1 << 20
+_CELL = vars(types.CellType)["cell_contents"]
+_CACHED = type(functools.cache(len))
+_C_DATA = (ctypes.Array, ctypes.Structure, ctypes.Union, ctypes.c_int.__base__)
+
+
+def _dict(walk: Walk, path: str, target: dict[Any, Any]) -> None:
+    if dict.__len__(target) > _MANY_ITEMS and walk.parks(path, target):
+        return
+    walk.mapping(path, target)
+    if isinstance(target, defaultdict):
+        walk.add(f"{path}.default_factory", target.default_factory)
+    if type(target) not in (dict, OrderedDict):
+        _object(walk, path, target)
+
+
+def _collection(walk: Walk, path: str, target: Any) -> None:
+    base: Any = next(kind for kind in (list, deque, set) if isinstance(target, kind))
+    if base.__len__(target) > _MANY_ITEMS and walk.parks(path, target):
+        return
+    holder = holders.Set(target) if base is set else holders.Sequence(path, target, base)
+    walk.holders.append(holder)
+    walk.items(path, holder.values)
+    if type(target) is not base:
+        _object(walk, path, target)
+
+
+def _frozen(walk: Walk, path: str, target: Any) -> None:
+    base: Any = tuple if isinstance(target, tuple) else frozenset
+    if base.__len__(target) <= _MANY_ITEMS or not walk.parks(path, target):
+        walk.items(path, list(base.__iter__(target)))
+
+
+def _buffer(walk: Walk, path: str, target: Any) -> None:
+    def refill(saved: Any) -> None:
+        target[:] = saved
+
+    if len(target) <= _MANY_BYTES or not walk.parks(path, target):
+        walk.holders.append(holders.Opaque(lambda: target[:], refill))
+
+
+def _c_data(walk: Walk, path: str, target: Any) -> None:
+    def refill(saved: bytes) -> None:
+        ctypes.memmove(ctypes.addressof(target), saved, len(saved))
+
+    if target._b_needsfree_:
+        walk.holders.append(holders.Opaque(lambda: bytes(target), refill))
+    else:
+        walk.refuse(path, target, "memory that may be shared with another process")
+
+
+def _object(walk: Walk, path: str, target: Any) -> None:
+    kind: type = type(target)
+    has_dict, slots, classes = _layout(kind)
+    if issubclass(kind, torch.optim.Optimizer):
+        walk.optimizers.append(target)
+    if has_dict and walk.is_new(namespace := limits.namespace_of(target)):
+        walk.mapping(path, namespace, attribute_name, kind)
+        walk.holders.append(holders.Class(target))
+    for name, descriptor in slots:
+        walk.bind(f"{path}.{name}", Binding.through(f"{path}.{name}", descriptor, target))
+    for each in classes:
+        walk.add(each.__name__, each)
+
+
+def _extension(walk: Walk, path: str, target: Any) -> None:
+    if walk.data_only or walk.in_library:
+        _object(walk, path, target)
+    else:
+        walk.refuse(path, target, f"a {type(target).__name__}, whose state Python cannot see")
+
+
+def _module(walk: Walk, path: str, module: torch.nn.Module) -> None:
+    walk.modules.append(module)
+    for name in torch_private.MODULE_TABLES:
+        table = limits.namespace_of(module).get(name)
+        if isinstance(table, dict) and walk.is_new(table):
+            walk.mapping(path, table, attribute_name)
+    if isinstance(module, torch.jit.ScriptModule):
+        _scripted(walk, path, module)
+        return
+    _object(walk, path, module)
+    if torch.nn.utils.parametrize.is_parametrized(module):  # it has a class of its own
+        walk.holders.append(holders.ClassAttributes(type(module)))
+    if (
+        isinstance(module, torch.nn.RNNBase)
+        and module.dropout
+        and next(module.parameters()).is_cuda
+    ):
+        # cuDNN keeps that dropout's state where it cannot be saved, so replays go without.
+        walk.shields.append(lambda: patched(module, "dropout", 0.0))
+
+
+def _scripted(walk: Walk, path: str, module: torch.jit.ScriptModule) -> None:
+    """Its attributes are held in C++, and Python gets copies of all but the tensors."""
+    for name, value, assign in torch_private.script_attributes(module):
+        walk.holders.append(holders.Opaque(lambda value=value: value, assign))  # type: ignore[misc]
+        for tensor in torch_private.tensors_in(value):
+            walk.add(f"{path}.{name}", tensor)
+    for name, child in module.named_children():
+        walk.add(f"{path}.{name}", child)
+
+
+def _tensor(walk: Walk, path: str, tensor: torch.Tensor) -> None:
+    if torch.nn.parameter.is_lazy(tensor):
+        walk.way = walk.way or (None if walk.data_only else _building_gate(walk, tensor))
+        walk.refuse(path, tensor, "a lazy module", "It is checked once a real step has built it.")
+        return
+    is_parameter = isinstance(tensor, torch.nn.Parameter)
+    if is_parameter and _is_shared_with_processes(tensor):
+        walk.refuse(path, tensor, "a parameter in shared memory, where other processes may write")
+        return
+    is_data = not (is_parameter or tensor.requires_grad) and walk.parks_tensors
+    if (
+        is_data
+        and tensor.numel() * tensor.element_size() > _MANY_BYTES
+        and walk.parks(path, tensor)
+    ):
+        return
+    walk.way = None  # autograd holds its gradient and its hooks too
+    walk.tensor_names.setdefault(id(tensor), path)
+    walk.tensors.append((path, tensor))
+    if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
+        walk.add(f"{path}.grad", tensor.grad)
+    for name in torch_private.TENSOR_HOOKS:
+        if (hooks := getattr(tensor, name)) is not None:
+            walk.add(f"{path}.{name}", hooks)
+    if tensor.is_nested and tensor.layout == torch.strided and not walk.data_only:
+        walk.add(f"{path}.values()", tensor.detach().values())
+    _object(walk, path, tensor)
+
+
+def _building_gate(walk: Walk, tensor: torch.Tensor) -> int | None:
+    materialize = torch.nn.UninitializedParameter.materialize
+    gate = Call(id(materialize.__code__))
+    return None if walk.gates.is_open(gate) else walk.gates.enter(tensor, gate)
+
+
+def _is_shared_with_processes(tensor: torch.Tensor) -> bool:
+    is_plain = tensor.layout == torch.strided and not torch_private.wraps_tensors(tensor)
+    return tensor.is_cpu and is_plain and tensor.is_shared()
+
+
+def _array(walk: Walk, path: str, values: np.ndarray) -> None:
+    is_large = values.nbytes > _MANY_BYTES or (values.dtype == object and values.size > _MANY_ITEMS)
+    if files.is_mapped(values) and not walk.data_only:
+        files.visit_mapped(walk, values)
+    elif not (is_large and walk.parks(path, values)):
+        walk.arrays.append((path, values))
+        if values.dtype == object:
+            walk.items(path, values.ravel().tolist())
+
+
+def _foreign_array(walk: Walk, path: str, values: Any) -> None:
+    walk.outside.append(values)
+    walk.add(path, torch.as_tensor(values))
+
+
+def _generator(walk: Walk, path: str, generator: Any) -> None:
+    if not isinstance(generator, random.SystemRandom):
+        walk.holders.append(generators.holder_of(generator))
+
+
+def _function(walk: Walk, path: str, function: types.FunctionType) -> None:
+    if walk.data_only:
+        return
+    if (source := torch_private.uncompiled(function)) is not None:
+        walk.compiled = True
+        walk.gates.open_all(Call, str)  # compiled code does not call the functions that it inlines
+        walk.add(path, source)
+        return
+    code = function.__code__
+    if limits.in_packages(function.__module__, torch_private.COMPILER_PACKAGES):
+        return
+    walk.functions.add(id(code))
+    gate = Call(id(code))
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        walk.add(name, cell, gate)
+    for part in (function.__defaults__, function.__kwdefaults__):
+        if part:
+            walk.add(f"{function.__name__}(defaults)", part, gate)
+    walk.mapping(function.__name__, function.__dict__, attribute_name)
+    if stacks.is_users(code.co_filename):
+        walk.follow_code(code, function.__globals__)
+
+
+def _class(walk: Walk, path: str, kind: type) -> None:
+    if walk.data_only or not _has_state(kind) or limits.is_outside(type(kind)):
+        return
+    walk.way = None  # every instance leads here
+    holder, is_users = holders.ClassAttributes(kind), limits.is_users_class(kind)
+    walk.holders.append(holder)
+    for name, value in holder.saved.items():
+        if is_users if callable(value) else not name.startswith("__"):
+            walk.add(f"{kind.__name__}.{name}", value, None if callable(value) else name)
+    for base in kind.__bases__:
+        walk.add(base.__name__, base)
+
+
+def _has_state(kind: type) -> bool:
+    module = getattr(kind, "__module__", None)
+    return limits.is_users_class(kind) or limits.is_unknown_library(module)
+
+
+def _python_module(walk: Walk, path: str, module: types.ModuleType) -> None:
+    namespace = limits.namespace_of(module)
+    has_state = limits.is_users_module(module) or limits.is_unknown_library(
+        namespace.get("__name__")
+    )
+    if has_state and not walk.data_only:
+        walk.by_name(path, namespace)
+
+
+def _framework(walk: Walk, path: str, root: Any) -> None:
+    """Its attributes are put back, but only those that the step's code names are looked into."""
+    walk.outside.append(root)
+    walk.holders.append(holders.Mapping(path, limits.namespace_of(root), attribute_name))
+    if not walk.data_only:
+        walk.by_name(path, limits.namespace_of(root))
+        kind: type = type(root)
+        walk.getters.update((code, f"{path}.{name}") for code, name in _properties(kind))
+        walk.items(path, [kind for kind in type(root).__mro__ if limits.is_users_class(kind)])
+
+
+@functools.lru_cache(maxsize=64)
+def _properties(kind: type) -> list[tuple[int, str]]:
+    members = [pair for base in kind.__mro__ for pair in vars(base).items()]
+    getters = ((each.fget, name) for name, each in members if isinstance(each, property))
+    return [
+        (id(get.__code__), name) for get, name in getters if isinstance(get, types.FunctionType)
+    ]
+
+
+def _engine_state(walk: Walk, path: str, state: Any) -> None:
+    """Its loader may be any iterable, such as a list of batches that a thread is refilling."""
+    loader = state.dataloader
+    if type(loader) not in holders.PLAIN and walk.is_new(loader) and not walk.data_only:
+        region = walk.gates.enter(loader, Attribute(type(state), "dataloader", id(loader)))
+        assert region is not None
+        walk.gates.park(region, f"{path}.dataloader", loader)
+    _object(walk, path, state)
+
+
+def _loader(walk: Walk, path: str, loader: Any) -> None:
+    """Its dataset and its sampler are state only for a step that goes to them."""
+    if walk.data_only:
+        outside(walk, path, loader)
+    elif not walk.parks(path, loader):
+        _object(walk, path, loader)
+
+
+def _cached_function(walk: Walk, path: str, function: Any) -> None:
+    walk.add(path, function.__wrapped__)
+    code = getattr(function.__wrapped__, "__code__", None)
+    if code is None or not stacks.is_users(code.co_filename):
+        return
+    held = gc.get_referents(function)
+    if not function.cache_info().currsize:
+        walk.holders.append(holders.Opaque(lambda: None, lambda _: function.cache_clear()))
+    elif function.cache_info().maxsize is None:
+        walk.items(path, [each for each in held if type(each) is dict])
+    else:  # a bounded cache's own table belongs to C code, so a miss must not happen
+        walk.items(path, [each for each in held if type(each) is not dict])
+        if not walk.data_only:
+            miss = _CacheMiss()
+            walk.is_new(miss)
+            walk.way = walk.gates.enter(miss, Call(id(code)))
+            _cache_miss(walk, path, miss)
+
+
+class _CacheMiss:
+    """Stands for the entry that a bounded cache would gain."""
+
+
+def _cache_miss(walk: Walk, path: str, miss: _CacheMiss) -> None:
+    walk.refuse(path, miss, "a bounded lru_cache that lacks the entry")
+
+
+def _iterator(walk: Walk, path: str, iterator: Any) -> None:
+    if getattr(iterator, "gi_frame", True) is not None:
+        walk.refuse(path, iterator, "an iterator, which cannot be rewound")
+
+
+def _stream(walk: Walk, path: str, stream: Any) -> None:
+    walk.outside.append(stream)
+    if isinstance(stream, torch.cuda.Stream):
+        walk.streams.setdefault(int(stream.cuda_stream), path)
+
+
+def _logger(walk: Walk, path: str, logger: object) -> None:
+    """A framework's logger makes its writer on first use, and must not keep a replay's."""
+    walk.outside.append(logger)
+    walk.loggers.append(logger)
+    if limits.descends_from(type(logger), *limits.FRAMEWORK_LOGGERS):
+        walk.holders.append(holders.Mapping(path, limits.namespace_of(logger), attribute_name))
+
+
+def _queue(walk: Walk, path: str, queue: object) -> None:
+    _signal(walk, path, queue)
+    walk.paths[id(queue)] = path
+
+
+def _lock(walk: Walk, path: str, lock: object) -> None:
+    walk.locks.append((path, lock))
+    (_signal if limits.is_signal(type(lock)) else outside)(walk, path, lock)
+
+
+def _collective(walk: Walk, path: str, work: object) -> None:
+    _signal(walk, path, work)
+    walk.collectives.append((path, work))
+
+
+def _signal(walk: Walk, path: str, signal: object) -> None:
+    walk.outside.append(signal)
+    walk.signals.append(signal)
+
+
+def outside(walk: Walk, path: str, value: object) -> None:
+    walk.outside.append(value)
+    if isinstance(value, torch.library.CustomOpDef):
+        walk.items(path, [each for each in vars(value).values() if callable(each)])
+
+
+def _through(*names: str) -> Visitor:
+    def visit(walk: Walk, path: str, value: Any) -> None:
+        for name in names:
+            walk.add(path, getattr(value, name, None))
+
+    return visit
+
+
+def _proxy(walk: Walk, path: str, proxy: Any) -> None:
+    try:
+        walk.add(path, proxy.__repr__.__self__)
+    except (ReferenceError, AttributeError):
+        walk.outside.append(proxy)
+
+
+def _referents(walk: Walk, path: str, value: object) -> None:
+    for each in gc.get_referents(value):
+        walk.add(path, each)
+
+
+_BY_TYPE: tuple[tuple[Any, Visitor], ...] = (
+    (weakref.ProxyTypes, _proxy),
+    (weakref.ref, lambda walk, path, reference: walk.add(path, reference())),
+    (torch.Tensor, _tensor),
+    (torch.nn.Module, _module),
+    (torch.Stream, _stream),
+    (np.ndarray, _array),
+    (generators.KINDS, _generator),
+    (np.random.Generator, _through("bit_generator")),
+    (dict, _dict),
+    ((list, deque, set), _collection),
+    ((tuple, frozenset), _frozen),
+    ((bytearray, array.array), _buffer),
+    (_C_DATA, _c_data),
+    (type, _class),
+    (types.ModuleType, _python_module),
+    (types.FunctionType, _function),
+    (types.MethodType, _through("__self__", "__func__")),
+    ((types.BuiltinMethodType, types.MethodWrapperType), _through("__self__")),
+    ((staticmethod, classmethod), _through("__func__")),
+    (property, _through("fget", "fset")),
+    (functools.partial, _through("func", "args", "keywords")),
+    (types.CellType, lambda walk, path, cell: walk.bind(path, Binding.through(path, _CELL, cell))),
+    (contextvars.ContextVar, lambda walk, path, variable: walk.add(path, variable.get(None))),
+    (memoryview, _referents),
+    (type({}.values()), _referents),
+    (types.MappingProxyType, _referents),
+    (_CACHED, _cached_function),
+    (_CacheMiss, _cache_miss),
+    (io.IOBase, files.visit),
+    (torch.utils.data.DataLoader, _loader),
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def visitor_for(kind: type) -> Visitor:
+    for kinds, visitor in _BY_TYPE:
+        if issubclass(kind, kinds):
+            return visitor
+    by_name: tuple[tuple[bool, Visitor], ...] = (
+        (limits.is_logger(kind), _logger),
+        (limits.is_queue(kind), _queue),
+        (limits.is_lock(kind), _lock),
+        (limits.is_collective(kind), _collective),
+        (limits.is_signal(kind), _signal),
+        (limits.is_framework(kind) or limits.is_framework_part(kind), _framework),
+        (limits.descends_from(kind, "ignite.engine.events.State"), _engine_state),
+        (limits.descends_from(kind, "_csv.writer", "builtins.managedbuffer"), _referents),
+        (limits.is_outside(kind), outside),
+        (limits.descends_from(kind, "cupy.ndarray"), _foreign_array),
+        (_cannot_rewind(kind), _iterator),
+        (limits.hides_state(kind), _extension),
+    )
+    return next((visitor for applies, visitor in by_name if applies), _object)
+
+
+def _cannot_rewind(kind: type) -> bool:
+    """An iterator written in Python keeps its place in attributes, and those are put back."""
+    advance = getattr(kind, "__next__", None)
+    is_native = advance is not None and not isinstance(advance, types.FunctionType)
+    return is_native or limits.descends_from(kind, torch_private.LOADER_ITERATOR)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(kind: type) -> tuple[bool, list[tuple[str, Any]], list[type]]:
+    slots = [
+        (name, member)
+        for base in kind.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+    has_dict = kind.__dictoffset__ != 0 or limits.descends_from(kind, "_thread._local")
+    return has_dict, slots, list(filter(_has_state, kind.__mro__))

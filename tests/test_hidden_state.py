@@ -1,0 +1,96 @@
+"""State that no attribute shows: TorchScript's warm-up, and a running profiler."""
+
+import cProfile
+import pstats
+
+import pytest
+import torch
+from torch.profiler import profile, schedule
+
+import syncguard
+from tests.harness import DEVICES, digest, in_new_process, seed
+
+each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+def gelu(values: torch.Tensor, scale: float = 0.5):
+    return values * scale * (1 + torch.tanh(0.79788456 * values * (1 + 0.044715 * values * values)))
+
+
+class Running(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.calls, self.sizes = torch.nn.Linear(256, 256), 0, [0]
+        self.register_buffer("mean", torch.zeros(()))
+
+    def forward(self, values):
+        self.calls += 1
+        self.sizes.append(self.calls)
+        self.mean = 0.9 * self.mean + 0.1 * values.mean()
+        return gelu(self.linear(values - self.mean), scale=1 / len(self.sizes))
+
+
+def scripted_job(device, guarded):
+    seed()
+    model, activation = torch.jit.script(Running().to(device)), torch.jit.script(gelu)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step(batch):
+        optimizer.zero_grad()
+        activation(model(batch)).square().mean().backward()
+        optimizer.step()
+
+    with syncguard.Guard(every_n_steps=1) as guard:
+        run = guard.wrap(step) if guarded else step
+        for rows in (64, 64, 64, 32, 32, 32):  # a new shape warms up again
+            run(torch.randn(rows, 256, device=device))
+    return digest((model.state_dict(), model.calls, model.sizes)), guard.report.checks
+
+
+@each_device
+def test_scripted_code_warms_up_as_it_would_have(device):
+    expected, _ = in_new_process(scripted_job, device, False)
+    assert in_new_process(scripted_job, device, True) == (expected, 6)
+
+
+def profiled_job(device, guarded):
+    model, events = torch.nn.Linear(256, 256).to(device), []
+
+    def count(profiler):
+        kernels = sum(each.device_type.name == "CUDA" for each in profiler.events())
+        events.append((kernels, sum(each.name == "aten::addmm" for each in profiler.events())))
+
+    profiler = profile(
+        schedule=schedule(wait=2, warmup=1, active=3, repeat=1), on_trace_ready=count
+    )
+
+    def step(batch):
+        model(batch).sum().backward()
+        if device == "cuda":
+            torch.cuda.synchronize()
+        profiler.step()
+
+    with syncguard.Guard(every_n_steps=1, breadcrumbs=False) as guard, profiler:
+        run = guard.wrap(step) if guarded else step
+        for batch in torch.randn(8, 64, 256, device=device):
+            run(batch)
+    return events, guard.report
+
+
+@each_device
+def test_profile_holds_the_real_steps_alone(device):
+    (expected,), _ = in_new_process(profiled_job, device, False)
+    ((kernels, products),), report = in_new_process(profiled_job, device, True)
+    assert products == expected[1] == 3 and (kernels > 0) == (device == "cuda")
+    assert expected[0] <= kernels <= expected[0] + 4  # the guard marks the end of each step
+    assert (report.checks, report.skipped) == (5, {"a profiler is running": 3})
+
+
+def test_python_profiler_counts_the_real_steps_alone():
+    def step():
+        pass
+
+    with syncguard.Guard(every_n_steps=1) as guard, cProfile.Profile() as profiler:
+        guard.wrap(step)()
+    calls = [row[0] for key, row in pstats.Stats(profiler).stats.items() if key[2] == "step"]
+    assert calls == [1] and guard.report.skipped == {"a profiler is running": 1}
