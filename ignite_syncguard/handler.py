@@ -97,13 +97,8 @@ def _beside_logs(loggers: list[object]) -> Path | None:
     return None
 
 
-class _Detached:
-    """Takes the place of an attachment, and of its handlers, in a copy of an engine."""
-
-    def remove(self) -> None:
-        pass
-
-    _begin = _new_epoch = _end = _make_due = remove
+def _nothing() -> None:
+    """Takes the place of the guard's handlers in a copy of an engine."""
 
 
 class _Attachment:
@@ -149,11 +144,11 @@ class _Attachment:
             *([] if event is None else [(event, self._make_due)]),
         ]
         for name, handler in handlers:
-            self._undo.enter_context(engine.add_event_handler(name, handler))
+            self._undo.enter_context(engine.add_event_handler(name, Wrapper.of(_nothing, handler)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the engine, such as a spawned worker gets, is not guarded."""
-        return _Detached, ()
+        return type(None), ()
 
     def remove(self) -> None:
         self._undo.close()

@@ -97,9 +97,11 @@ class RankCollectives(Collectives):
         # Not empty: a FileStore drops an append that equals all that the key holds.
         self._store.set(self._log_keys[team.rank], "\n")
         self._post_status()
-        operators = dummy_collectives.operators()
         backends = ("CPU", "CUDA") if torch.cuda.is_initialized() else ("CPU",)
-        self._overrides = [Overrides(self._issue, operators, backend) for backend in backends]
+        self._overrides = [
+            Overrides(self._issue, dummy_collectives.operators(backend), backend)
+            for backend in backends
+        ]
 
     def close(self) -> None:
         for each in self._overrides:

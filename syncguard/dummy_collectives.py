@@ -33,8 +33,10 @@ class Entry(TypedDict):
     """By name. A tensor is a dict of its shape, its dtype and its device type."""
 
 
-def operators() -> list[str]:
-    return [f"c10d::{name}" for name in _OPERATORS.split()]
+def operators(backend: str) -> list[str]:
+    """Those that have a kernel for "CPU" or for "CUDA"."""
+    names = (f"c10d::{name}" for name in _OPERATORS.split())
+    return [name for name in names if torch_private.has_kernel(name, backend)]
 
 
 def _group_in(args: Arguments) -> Any:

@@ -8,11 +8,14 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import ExitStack
 from ctypes import c_int, c_size_t, c_ssize_t, c_ulong, c_void_p, py_object
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
-Tracer = Callable[[FrameType, str, Any], Any]
+Watcher = Callable[..., None]
+"""Its first argument is the frame, or else its caller is."""
+_SPARE_TOOL_IDS = (4, 3)
 
 
 def _api(name: str, result: Any, *arguments: Any) -> Any:
@@ -24,29 +27,67 @@ _add_reference = _api("Py_IncRef", None, py_object)
 _set_async_error = _api("PyThreadState_SetAsyncExc", c_int, c_ulong, c_void_p)
 
 
-def raise_in_thread(ident: int, kind: type[BaseException] | None) -> None:
-    """The thread raises at its next bytecode. None takes back an error that is still pending."""
-    _set_async_error(ident, kind and id(kind))
+def raise_in_thread(ident: int, kind: type[BaseException]) -> None:
+    """The thread raises at its next bytecode, once however often this is called before that."""
+    _set_async_error(ident, id(kind))
 
 
-@ctypes.CFUNCTYPE(c_int, py_object, py_object, c_int, c_void_p)
-def _call_tracer(tracer: Tracer, frame: FrameType, _event: int, _argument: int) -> int:
-    tracer(frame, "", None)
-    return 0
+def watching_threads(on_event: Watcher, frames: list[FrameType]) -> ExitStack:
+    """Until the stack is closed, any thread calls `on_event` as it starts a Python function, and
+    before each bytecode of `frames`, which are running already. This thread may call it too."""
+    with ExitStack() as stack:
+        if sys.version_info >= (3, 12):
+            _monitor(stack, on_event, {frame.f_code for frame in frames})
+        else:
+            _trace(stack, on_event, frames)
+        return stack.pop_all()
 
 
-def trace_other_threads(tracer: Tracer | None) -> None:
-    """Frames that are already running are traced only if their `f_trace` is set too."""
+def can_watch_threads() -> bool:
+    """Before Python 3.12 it takes the place of a debugger's or a coverage tool's trace function."""
+    return sys.version_info >= (3, 12) or threading.gettrace() is None
+
+
+def _monitor(stack: ExitStack, on_event: Watcher, codes: set[CodeType]) -> None:
+    monitoring = vars(sys)["monitoring"]
+    events = monitoring.events
+    tool = next(each for each in _SPARE_TOOL_IDS if monitoring.get_tool(each) is None)
+    monitoring.use_tool_id(tool, "syncguard")
+    stack.callback(monitoring.free_tool_id, tool)
+    for event in (events.PY_START, events.PY_RESUME, events.INSTRUCTION):
+        monitoring.register_callback(tool, event, on_event)
+        stack.callback(monitoring.register_callback, tool, event, None)
+    monitoring.set_events(tool, events.PY_START | events.PY_RESUME)
+    stack.callback(monitoring.set_events, tool, 0)
+    # Python 3.12 loses a code object's instruction events when a second tool first comes to it,
+    # so the fence's tool comes now.
+    sys.setprofile(lambda *_: None)
+    sys.setprofile(None)
+    for code in codes:
+        monitoring.set_local_events(tool, code, events.INSTRUCTION)
+        stack.callback(monitoring.set_local_events, tool, code, 0)
+
+
+def _trace(stack: ExitStack, on_event: Watcher, frames: list[FrameType]) -> None:
+    for frame in frames:
+        frame.f_trace_opcodes = True
+        stack.callback(setattr, frame, "f_trace_opcodes", False)
     own = sys.gettrace()
-    if sys.version_info >= (3, 12):
-        threading.settrace_all_threads(tracer)
-    else:
-        threading.settrace(tracer)  # type: ignore[arg-type]
-        _trace_running_threads(tracer)
+    stack.callback(sys.settrace, own)
+    stack.callback(_trace_running_threads, None)
+    stack.callback(threading.settrace, None)
+    threading.settrace(on_event)
+    _trace_running_threads(on_event)
     sys.settrace(own)
 
 
-def _trace_running_threads(tracer: Tracer | None) -> None:
+@ctypes.CFUNCTYPE(c_int, py_object, py_object, c_int, c_void_p)
+def _call_tracer(on_event: Watcher, frame: FrameType, _event: int, _argument: int) -> int:
+    on_event(frame)
+    return 0
+
+
+def _trace_running_threads(tracer: Watcher | None) -> None:
     """One chain of C calls: with no bytecode between them, no thread can end half-way through."""
     first = _api("PyInterpreterState_ThreadHead", c_void_p, c_void_p)
     following = _api("PyThreadState_Next", c_void_p, c_void_p)

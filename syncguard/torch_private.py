@@ -314,3 +314,7 @@ def unboxed(value: Any, kind: str) -> Any:
 
 def backend_of(group: Any, device: torch.device) -> str:
     return str(group._get_backend(device).name())
+
+
+def has_kernel(operator: str, backend: str) -> bool:
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator, backend))

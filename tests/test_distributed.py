@@ -18,6 +18,7 @@ import syncguard
 from syncguard import team
 from syncguard.races import replay
 from syncguard.reporting.files import read_folder
+from syncguard.state import host_memory
 from tests.cases.base import RaisesWhenWatched
 from tests.cases.loaders import ThreadReusesHostBuffer
 from tests.harness import GUARDS, QUIET, bugs, digest, generator_states, guarded, seed
@@ -228,6 +229,17 @@ def out_of_memory_after_the_last_replay():
 def test_one_rank_out_of_memory_at_the_end_of_a_check_costs_that_check():
     for report in on_ranks(2, out_of_memory_after_the_last_replay):
         assert (report.checks, report.skipped) == (2, {"there is not enough free GPU memory": 1})
+
+
+def room_after_a_check():
+    host_memory.free_bytes = lambda root: [6000]
+    with syncguard.Guard(every_n_steps=1) as guard:
+        guard.wrap(int)()
+    return host_memory.ranks_on_host, host_memory.has_room(1000), host_memory.has_room(1001)
+
+
+def test_ranks_of_a_host_share_half_of_its_free_memory():
+    assert on_ranks(3, room_after_a_check) == [(3, True, False)] * 3
 
 
 def with_an_iterator_on_rank_two():

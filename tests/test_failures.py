@@ -15,7 +15,6 @@ from tests.cases.base import Case
 from tests.cases.loaders import ThreadReusesHostBuffer
 from tests.harness import (
     DEVICES,
-    FRAMEWORKS,
     GUARDS,
     assert_silent,
     bugs,
@@ -220,7 +219,7 @@ def test_stalled_step_gives_one_hang_and_the_run_finishes(framework):
     assert any("in stall" in stack for stack in finding.evidence["threads"].values())
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@each_guard
 def test_stalled_loader_is_a_hang(framework):
     guard, case = GUARDS[framework](every_n_steps=100, hang_timeout_s=1.5), Eventful("cpu", int)
 
@@ -256,6 +255,7 @@ def test_slow_handler_between_steps_is_no_hang():
         ("on_finding", "ignore"),
         ("provoke", "no"),
         ("watch", torch.nn.Linear(1, 1)),
+        ("exclude", "self.cache"),
         ("ignore", "host-sync"),
         ("ignore", [3]),
         ("dirpath", 3),

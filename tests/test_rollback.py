@@ -1,14 +1,22 @@
 """A check changes nothing that a step can reach."""
 
 import array
+import contextvars
+import ctypes
 import functools
+import hashlib
+import io
 import itertools
 import queue
 import random
+import sqlite3
+import tempfile
 import threading
+import time
 import weakref
 from collections import OrderedDict, UserDict, defaultdict, deque
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +24,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, RandomSampler
 from torch.utils.tensorboard import SummaryWriter
 
 import syncguard
@@ -169,7 +177,156 @@ def cached_draw_behind_a_weak_reference():
     return use, lambda: stats.rows
 
 
+def set_that_is_popped():
+    left = set(range(0, 2000, 7))
+    for each in range(0, 1000, 21):
+        left.discard(each)
+
+    def use(x):
+        left.update(range(3000 + len(left), 3100 + len(left)))
+        return x + left.pop() / 1000
+
+    return use, lambda: list(left)
+
+
+def context_variable_and_text():
+    variable, text, count = (
+        contextvars.ContextVar("count", default=0),
+        io.StringIO(),
+        ctypes.c_int(),
+    )
+
+    def use(x):
+        variable.set(variable.get() + 1)
+        print(variable.get(), file=text)
+        count.value += 1
+        return x
+
+    return use, lambda: (variable.get(), text.getvalue(), count.value)
+
+
+def packed_tensors():
+    nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)])
+    quantized = torch.quantize_per_tensor(torch.ones(1), 0.1, 0, torch.qint8)
+    rows, pairs = torch.eye(5).to_sparse_csr(), torch.eye(5).to_sparse()
+
+    def use(x):
+        nested.mul_(2)
+        scale = quantized.q_scale() * 1.1
+        quantized.copy_(
+            torch.quantize_per_tensor(quantized.dequantize() * 2, scale, 0, torch.qint8)
+        )
+        rows.add_(torch.eye(5).roll(rows.values().numel() // 5, 0).to_sparse_csr())
+        pairs.values().add_(1)
+        return x
+
+    return use, lambda: (nested.unbind(), quantized.dequantize(), rows.to_dense(), pairs)
+
+
+def parametrized_in_the_step():
+    layer, calls = nn.Linear(WIDTH, WIDTH), []
+
+    def use(x):
+        calls.append(1)
+        if len(calls) == 2:
+            nn.utils.parametrizations.spectral_norm(layer)
+        if len(calls) == 3:
+            nn.utils.parametrize.register_parametrization(layer, "bias", nn.Tanh())
+        if len(calls) == 4:
+            nn.utils.parametrize.remove_parametrizations(layer, "weight")
+        return layer(x)
+
+    return use, layer.state_dict
+
+
+def sampler_with_a_generator():
+    rows = range(99)
+    sampler = RandomSampler(rows, generator=torch.Generator().manual_seed(0))
+    loader = DataLoader(rows, sampler=sampler)
+    return lambda x: x + next(iter(loader)) / 99, sampler.generator.get_state
+
+
+def switch_that_stays_flipped():
+    torch.backends.cudnn.benchmark, seen = False, []
+
+    def use(x):
+        seen.append(torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = not seen[-1]
+        return x
+
+    return use, lambda: seen
+
+
+def rows_in_a_file():
+    path = Path(tempfile.mkdtemp(dir="."), "rows")
+
+    def use(x):
+        with path.open("a") as file:
+            print(x.sum().item(), file=file)
+        return x
+
+    return use, path.read_text
+
+
+def thread_that_fills_a_buffer():
+    rows = []
+    thread = threading.Thread(
+        target=lambda: [(time.sleep(0.002), rows.append(n)) for n in range(40)]
+    )
+    thread.start()
+    return lambda x: x + 0 * len(rows), lambda: (thread.join(), rows)
+
+
+# With these, a step cannot be replayed.
+def numbering_of_names():
+    numbers = defaultdict(itertools.count().__next__)
+    return lambda x: x + numbers[len(numbers)], lambda: dict(numbers)
+
+
+def running_hash():
+    running = hashlib.md5()
+    return lambda x: (running.update(b"row"), x)[1], running.hexdigest
+
+
+def bounded_cache_of_draws():
+    draw, calls = functools.lru_cache(2)(lambda _: torch.randn(WIDTH)), []
+    return lambda x: (calls.append(1), x + draw(len(calls) // 2))[1], lambda: draw(1)
+
+
+def rows_in_a_database():
+    database = sqlite3.connect(":memory:")
+    database.execute("create table rows (total)")
+
+    def use(x):
+        database.execute("insert into rows values (?)", [x.sum().item()])
+        return x
+
+    return use, lambda: database.execute("select * from rows").fetchall()
+
+
+def worker_that_answers():
+    questions, answers = queue.Queue(), queue.Queue()
+    thread = threading.Thread(target=lambda: [answers.put(n + questions.get()) for n in range(4)])
+    thread.start()
+    return lambda x: (questions.put(1), x + answers.get())[1], thread.join
+
+
+UNREPLAYABLE = [
+    numbering_of_names,
+    running_hash,
+    bounded_cache_of_draws,
+    rows_in_a_database,
+    worker_that_answers,
+]
 HABITS = [
+    set_that_is_popped,
+    context_variable_and_text,
+    packed_tensors,
+    parametrized_in_the_step,
+    sampler_with_a_generator,
+    switch_that_stays_flipped,
+    rows_in_a_file,
+    thread_that_fills_a_buffer,
     counter_in_closure,
     containers,
     slots_and_class_attributes,
@@ -226,11 +383,11 @@ def train(layers, make_optimizer, habits, accumulate, to_none, guard, device="cp
     )
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     layers=st.lists(st.sampled_from(LAYERS), max_size=3),
     make_optimizer=st.sampled_from(OPTIMIZERS),
-    habits=st.lists(st.sampled_from(HABITS), max_size=4),
+    habits=st.lists(st.sampled_from(HABITS + UNREPLAYABLE), max_size=4),
     accumulate=st.integers(1, 3),
     to_none=st.booleans(),
 )
@@ -238,7 +395,16 @@ def test_generated_job_is_unchanged(layers, make_optimizer, habits, accumulate, 
     job = (layers, make_optimizer, habits, accumulate, to_none)
     with syncguard.Guard(every_n_steps=1) as guard:
         assert train(*job, guard) == train(*job, None)
-    assert guard.report.checks == 4
+    assert guard.report.checks + sum(guard.report.skipped.values()) == 4
+    assert guard.report.checks == 4 or set(habits) & set(UNREPLAYABLE)
+
+
+@pytest.mark.parametrize("habit", UNREPLAYABLE)
+def test_habit_that_cannot_be_rolled_back_is_not_replayed(habit):
+    with syncguard.Guard(every_n_steps=1) as guard:
+        job = ([], torch.optim.Adam, [habit], 1, True)
+        assert train(*job, guard) == train(*job, None)
+    assert guard.report.skipped and not guard.report._coverage.stood_down
 
 
 @pytest.mark.parametrize("habit", HABITS)
@@ -283,8 +449,6 @@ def test_watch_adds_what_the_step_reaches_by_other_ways():
     address = kept.data_ptr()
 
     def step():
-        import ctypes
-
         ctypes.c_float.from_address(address).value += 1
 
     assert syncguard.check(step, watch=[kept]).checks == 1

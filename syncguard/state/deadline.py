@@ -8,8 +8,9 @@ from __future__ import annotations
 import dis
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 
 from syncguard import python_private, stacks
@@ -36,7 +37,7 @@ class Deadline:
         self._allowed_s = _SHORTEST_S + _STEPS * step_seconds if step_seconds else _UNTIMED_S
         self._threads, self._may_be_waiting = threads, may_be_waiting
         self._ident = threading.get_ident()
-        self._left_s: float | None = None
+        self._left_s, self._is_counting = 0.0, False
         self._place = ""
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name=OWN_NAME, daemon=True)
@@ -51,26 +52,31 @@ class Deadline:
         """Around the step. The error is raised in it, at whatever bytecode it has come to."""
         self._left_s, self._place = self._allowed_s + 2 * delays_s, ""
         try:
-            try:
-                yield
-            finally:
-                self._stop()
+            self._is_counting = True
+            yield
         except _Overdue:
+            pass
+        finally:
+            self._is_counting = False
             self._stop()
         if self._place:
             overdue = _Overdue()
             raise CannotReplay(f"{overdue.reason} ({self._place})", overdue.way_out)
 
     def _stop(self) -> None:
-        with self._lock:
-            self._left_s = None
+        """An error that is still pending is drawn out here. Taking it back would leave Python 3.11
+        with a flag on which traced threads spin for ever."""
+        with suppress(_Overdue):
+            with self._lock:
+                pass
             if self._place:
-                python_private.raise_in_thread(self._ident, None)
+                python_private.raise_in_thread(self._ident, _Overdue)
+                time.sleep(0)
 
     def _watch(self) -> None:
         while not self._closed.wait(_TICK_S):
             with self._lock:
-                if self._left_s is not None and self._may_be_waiting():
+                if self._is_counting and self._may_be_waiting():
                     self._left_s -= _TICK_S
                     if self._left_s < 0:
                         self._interrupt(sys._current_frames()[self._ident], -self._left_s)

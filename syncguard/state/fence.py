@@ -107,9 +107,7 @@ class Fence:
 
     def adopt(self, file: Any) -> Any:
         """A file that this replay has opened, and may do with as it likes."""
-        buffer = getattr(file, "buffer", file)
-        for each in (file, buffer, getattr(buffer, "raw", buffer)):
-            self._own_files[id(each)] = each
+        self._own_files[id(files.raw_file(file))] = files.raw_file(file)
         return file
 
     def refuse(self, refusal: CannotReplay) -> NoReturn:
@@ -212,7 +210,7 @@ class Fence:
                 each for each in gc.get_referents(file) if isinstance(each, types.BuiltinMethodType)
             )
             file = next((each.__self__ for each in methods if each.__name__ == "write"), None)
-        if not isinstance(file, files.ON_DISK) or id(file) in self._own_files:
+        if not isinstance(raw := files.raw_file(file), io.FileIO) or id(raw) in self._own_files:
             return
         is_rewound = name in _READS and id(file) in self._walk.rewound_files
         if not (is_rewound or effects.only_looks(name) or id(file) in self._walk.excluded):

@@ -42,6 +42,13 @@ def visit(walk: Walk, path: str, file: Any) -> None:
         walk.refuse(path, file, "a file that cannot be rewound")
 
 
+def raw_file(file: object) -> object:
+    """What lies under its decoder and its buffer."""
+    if isinstance(file, io.TextIOWrapper):
+        file = file.buffer
+    return getattr(file, "raw", file) if isinstance(file, ON_DISK) else file
+
+
 def _is_closed(file: Any) -> bool:
     try:
         return bool(file.closed)

@@ -1,7 +1,7 @@
 """Holds the job's other threads still during a check.
 
 A rollback cannot tell their writes from a replay's, nor their draws from the global random
-generators. So a thread that is about to run a line of the job's code waits, in a trace function,
+generators. So a thread that is about to run the job's code waits, in a tracing callback,
 until the state is real again. To the job that is a thread which was not scheduled for a while.
 
 A thread is never held inside Python's own modules or a logger's, where it may have a lock that the
@@ -49,7 +49,7 @@ class HeldThreads:
         self._released = threading.Event()
         self._released.set()
         self._waiting: dict[int, float] = {}
-        self._traced: list[FrameType] = []
+        self._watching = ExitStack()
 
     @property
     def are_at_work(self) -> bool:
@@ -64,16 +64,14 @@ class HeldThreads:
         """Returns when each thread is held, or is asleep and will be held as it wakes."""
         if not self.threads:
             return
-        if threading.gettrace() is not None:
+        if not python_private.can_watch_threads():
             reason = "a debugger or a coverage tool is tracing the job's other threads"
             raise CannotReplay(reason, _LET_IT_RUN)
         self._released = threading.Event()
-        python_private.trace_other_threads(self._on_event)
         frames = sys._current_frames()
-        for thread in self.threads:
-            for frame in _stack(frames.get(thread.ident or 0)):
-                frame.f_trace = self._on_event
-                self._traced.append(frame)
+        running = [each for t in self.threads for each in _stack(frames.get(t.ident or 0))]
+        places = list(filter(_is_a_place_to_wait, running))
+        self._watching = python_private.watching_threads(self._on_event, places)
         deadline = time.monotonic() + _SETTLING_S
         while True:
             time.sleep(_GLANCE_S)
@@ -84,11 +82,8 @@ class HeldThreads:
                 raise CannotReplay(f"another thread is busy ({busy[0].name})", _LET_IT_RUN)
 
     def release(self) -> None:
-        if not self._released.is_set() or self._traced:
-            self.let_go()
-            python_private.trace_other_threads(None)
-            while self._traced:
-                self._traced.pop().f_trace = None
+        self.let_go()
+        self._watching.close()
 
     def let_go(self) -> None:
         """From any thread."""
@@ -124,15 +119,14 @@ class HeldThreads:
                 raise CannotReplay(reason, _LET_IT_RUN)
 
     @torch_private.never_compiled
-    def _on_event(self, frame: FrameType, _event: str, _argument: object) -> Any:
-        released, ident = self._released, threading.get_ident()
-        if released.is_set() or ident in self._free:
-            return None
-        if _may_wait_in(frame):
+    def _on_event(self, where: object, *_: object) -> None:
+        ident = threading.get_ident()
+        if ident in self._free or self._released.is_set():
+            return
+        if _may_wait_in(where if isinstance(where, FrameType) else sys._getframe(1)):
             self._waiting[ident] = time.monotonic()
-            released.wait()
+            self._released.wait()
             self._waiting.pop(ident, None)
-        return self._on_event
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:
@@ -159,12 +153,15 @@ def _is_standard(frame: FrameType) -> bool:
     return limits.is_standard(_module(frame)) and not stacks.runs_users_code(frame)
 
 
-def _may_wait_in(frame: FrameType) -> bool:
+def _is_a_place_to_wait(frame: FrameType) -> bool:
     module = _module(frame)
-    starts_a_task = frame.f_code.co_name == "run" and module in ("threading", _POOL)
-    if not (starts_a_task or module == "random") and (
-        _is_standard(frame) or limits.in_packages(module, _SERVING)
-    ):
+    if module == "random" or (frame.f_code.co_name == "run" and module in ("threading", _POOL)):
+        return True  # it is about to draw, or to call a task that may be written in C
+    return not (_is_standard(frame) or limits.in_packages(module, _SERVING))
+
+
+def _may_wait_in(frame: FrameType) -> bool:
+    if not _is_a_place_to_wait(frame):
         return False
     stack = _stack(frame)
     if _module(stack[-1]) != "threading" and threading.get_ident() != threading.main_thread().ident:

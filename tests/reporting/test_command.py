@@ -41,6 +41,13 @@ def test_exit_codes(tmp_path, findings, cuda, options, code):
     assert run(tmp_path, *options) == code
 
 
+def test_run_whose_checking_stopped_early_does_not_pass(tmp_path):
+    report = checked_report()
+    report._coverage.stood_down = "ZeroDivisionError: division by zero"
+    store(tmp_path, [], report)
+    assert run(tmp_path) == 3
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
