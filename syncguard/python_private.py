@@ -59,13 +59,15 @@ def _monitor(stack: ExitStack, on_event: Watcher, codes: set[CodeType]) -> None:
         stack.callback(monitoring.register_callback, tool, event, None)
     monitoring.set_events(tool, events.PY_START | events.PY_RESUME)
     stack.callback(monitoring.set_events, tool, 0)
-    # Python 3.12 loses a code object's instruction events when a second tool first comes to it,
-    # so the fence's tool comes now.
+    # Python 3.12 forgets instruction events that were set while there was one tool, as soon as
+    # there are two. So the tool that the fence will use is there already.
     sys.setprofile(lambda *_: None)
-    sys.setprofile(None)
-    for code in codes:
-        monitoring.set_local_events(tool, code, events.INSTRUCTION)
-        stack.callback(monitoring.set_local_events, tool, code, 0)
+    try:
+        for code in codes:
+            monitoring.set_local_events(tool, code, events.INSTRUCTION)
+            stack.callback(monitoring.set_local_events, tool, code, 0)
+    finally:
+        sys.setprofile(None)
 
 
 def _trace(stack: ExitStack, on_event: Watcher, frames: list[FrameType]) -> None:

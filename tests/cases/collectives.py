@@ -133,7 +133,7 @@ def several_groups(device, crossed=False):
         features = model(batch)
         sums = [features.detach().sum(0), batch.sum(0)]
         order = [0, 1][:: -1 if crossed and rank else 1]
-        for work in [dist.all_reduce(sums[i], group=groups[i], async_op=True) for i in order]:
+        for work in [dist.all_reduce(sums[i].mul_(2), group=groups[i], async_op=True) for i in order]:
             work.wait()
         dist.all_reduce(sums[0], group=alone)
         with dist._coalescing_manager():
