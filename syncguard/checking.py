@@ -84,12 +84,12 @@ class Check:
         watched_until = 0.0
         try:
             self._wait_for_earlier_steps(result)
+            if _is_profiling():
+                raise CannotReplay(*_PROFILING)
             watched_until = time.perf_counter() + min(0.02 + self.step_seconds, _LONGEST_WATCH_S)
             private = PrivateBatch(batch)
             if reason := self.step.runner.obstacle():
                 raise CannotReplay(reason)
-            if _is_profiling():
-                raise CannotReplay(*_PROFILING)
             if threads.are_at_work:  # once they are held, they cannot refill the batch
                 _let_a_writer_show(private, watched_until)
             threads.hold()

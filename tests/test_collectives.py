@@ -62,7 +62,7 @@ def with_a_shorter_wait(program, device):
     from syncguard import collectives
     from syncguard.device import health
 
-    collectives._PENDING_S, health.PATIENCE_S = 0.2, 5
+    collectives._PENDING_S, health.PATIENCE_S = 0.2, 3
     return programs.with_and_without(program, device)
 
 
@@ -81,6 +81,12 @@ def test_groups_in_other_orders_cost_one_check():
     results = on_ranks(2, with_a_shorter_wait, program, "cuda", backend="nccl")
     assert_unchanged(results, CHECKS - 1, "cuda")
     assert all("guard's own waits" in next(iter(report.skipped)) for _, report in results)
+
+
+@each_backend
+def test_collective_that_ranks_start_a_step_apart_is_not_waited_for(backend, device):
+    program = programs.collective_a_step_apart
+    assert_unchanged(on_ranks(2, with_a_shorter_wait, program, device, backend=backend), 0, device)
 
 
 def after_a_profiler():

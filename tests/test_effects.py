@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import gzip
+import io
 import json
 import logging
 import os
@@ -22,6 +23,7 @@ import torch
 from lightning.fabric import Fabric
 from lightning.fabric.loggers import CSVLogger
 from lightning.pytorch.demos.boring_classes import BoringModel
+from tqdm import tqdm
 
 import syncguard
 from tests.harness import GUARDS, QUIET
@@ -54,6 +56,8 @@ def saving_arrays(_):
         assert not os.path.exists(f"{index}.pt")
         torch.save(torch.tensor(index), f"{index}.pt")
         np.save(f"{index}.npy", np.arange(index))
+        with open(f"{index}.png", "w+b") as image:
+            image.write(b"pixels")
 
     return step, list
 
@@ -81,6 +85,11 @@ def through_fabric(_):
     return lambda index: fabric.log("index", index, step=index), logger.save
 
 
+def with_progress_bars(stack):
+    bar = stack.enter_context(tqdm(total=STEPS))
+    return lambda _: (list(tqdm(range(3))), bar.update(), bar.set_postfix(n=1)), lambda: bar.n
+
+
 def through_pandas(_):
     import pandas
 
@@ -100,6 +109,14 @@ def array_to_an_open_file(stack):
 def through_a_descriptor(stack):
     stack.callback(os.close, descriptor := os.open("raw", os.O_WRONLY | os.O_CREAT))
     return lambda _: os.write(descriptor, b"."), list
+
+
+def through_a_raw_file(_):
+    def step(index):
+        with io.FileIO(f"row{index}", "x") as file:
+            file.write(b"row")
+
+    return step, list
 
 
 def moving_and_removing(_):
@@ -182,6 +199,11 @@ def over_a_socket(stack):
     return lambda index: ours.sendall(bytes([index])), lambda: theirs.recv(99)
 
 
+def in_a_store(_):
+    store = torch.distributed.HashStore()
+    return lambda _: store.add("rows", 1), lambda: store.get("rows")
+
+
 def in_a_child_process(_):
     command = [sys.executable, "-S", "-c", "open('rows', 'a').write('.')"]
     return lambda _: subprocess.run(command, check=True), list
@@ -217,11 +239,13 @@ HELD_BACK = [
     reading_an_open_file,
     through_fabric,
     through_pandas,
+    with_progress_bars,
 ]
 GIVEN_UP = [
     through_a_csv_writer,
     array_to_an_open_file,
     through_a_descriptor,
+    through_a_raw_file,
     moving_and_removing,
     with_a_temporary_file,
     saving_by_an_imported_name,
@@ -231,6 +255,7 @@ GIVEN_UP = [
     into_hdf5,
     into_a_mapped_file,
     over_a_socket,
+    in_a_store,
     in_a_child_process,
     in_the_environment,
     with_a_new_log_file,

@@ -37,13 +37,13 @@ def scripted_job(device, guarded):
 
     def step(batch):
         optimizer.zero_grad()
-        activation(model(batch)).square().mean().backward()
+        activation(model(batch.to(device))).square().mean().backward()
         optimizer.step()
 
     with syncguard.Guard(every_n_steps=1) as guard:
         run = guard.wrap(step) if guarded else step
         for rows in (64, 64, 64, 32, 32, 32):  # a new shape warms up again
-            run(torch.randn(rows, 256, device=device))
+            run(torch.randn(rows, 256))
     return digest((model.state_dict(), model.calls, model.sizes)), guard.report.checks
 
 
@@ -57,7 +57,7 @@ def profiled_job(device, guarded):
     model, events = torch.nn.Linear(256, 256).to(device), []
 
     def count(profiler):
-        kernels = sum(each.device_type.name == "CUDA" for each in profiler.events())
+        kernels = sum(e.device_type.name == "CUDA" and "gemm" in e.name for e in profiler.events())
         events.append((kernels, sum(each.name == "aten::addmm" for each in profiler.events())))
 
     profiler = profile(
@@ -65,14 +65,14 @@ def profiled_job(device, guarded):
     )
 
     def step(batch):
-        model(batch).sum().backward()
+        model(batch.to(device)).sum().backward()
         if device == "cuda":
             torch.cuda.synchronize()
         profiler.step()
 
     with syncguard.Guard(every_n_steps=1, breadcrumbs=False) as guard, profiler:
         run = guard.wrap(step) if guarded else step
-        for batch in torch.randn(8, 64, 256, device=device):
+        for batch in torch.randn(8, 64, 256):
             run(batch)
     return events, guard.report
 
@@ -82,7 +82,7 @@ def test_profile_holds_the_real_steps_alone(device):
     (expected,), _ = in_new_process(profiled_job, device, False)
     ((kernels, products),), report = in_new_process(profiled_job, device, True)
     assert products == expected[1] == 3 and (kernels > 0) == (device == "cuda")
-    assert expected[0] <= kernels <= expected[0] + 4  # the guard marks the end of each step
+    assert kernels == expected[0]
     assert (report.checks, report.skipped) == (5, {"a profiler is running": 3})
 
 

@@ -11,7 +11,7 @@ from ignite.engine import Engine, Events
 
 from ignite_syncguard import private as ignite_private
 from lightning_syncguard import private as lightning_private
-from syncguard import torch_private
+from syncguard import python_private, torch_private
 from syncguard.device.asserting import RULES
 from syncguard.state import limits
 from tests.harness import QUIET
@@ -30,6 +30,31 @@ def test_torch_files_and_names():
     loader_iterator = type(iter(torch.utils.data.DataLoader([1])))
     assert limits.descends_from(loader_iterator, torch_private.LOADER_ITERATOR)
     assert all(isinstance(hooks, dict) for hooks in torch_private.global_hooks())
+
+
+def test_torch_modules_that_the_fence_knows():
+    compiled_call, store = torch_private.COMPILED_CALL_MODULE, torch_private.STORE_MODULE
+    for name in (
+        *torch_private.COMPILING_MODULES,
+        *torch_private.BACKGROUND_MODULES,
+        compiled_call,
+    ):
+        __import__(name)
+    assert torch.distributed.Store.set.__module__ == store
+    assert torch_private.SAVING_TO_PATH in inspect.getsource(torch.serialization)
+    assert not torch_private.is_profiling()
+
+
+def test_layout_of_a_set():
+    numbers = set(range(0, 700, 7))
+    numbers.pop()
+    members, layout, twin = list(numbers), python_private.layout_of(numbers), []
+    for _ in range(2):
+        numbers.update(range(1000, 1500))
+        python_private.restore_layout(numbers, members, layout)
+        assert list(numbers) == members and 700 - 7 in numbers and 1000 not in numbers
+        twin.append(numbers.pop())
+    assert twin == members[:1] * 2
 
 
 def test_torch_cuda_calls_what_is_patched():

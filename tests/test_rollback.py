@@ -473,6 +473,15 @@ def test_replays_free_what_they_make_at_once():
         assert first() is None and guard.report.checks == 2
 
 
+def test_check_keeps_no_batch_alive():
+    with syncguard.Guard(every_n_steps=1) as guard, no_collections():
+        batch = torch.ones(2)
+        guard.wrap(torch.neg)(batch)
+        reference = weakref.ref(batch)
+        del batch
+        assert reference() is None and guard.report.checks == 1
+
+
 def reaching(thing, use):
     return lambda: use(thing)
 

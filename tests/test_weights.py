@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from syncguard.crashes import weights
-from syncguard.state import memory
+from syncguard.state import host_memory
 from tests.harness import DEVICES
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
@@ -38,7 +38,7 @@ def test_only_new_copies_need_room(device, monkeypatch):
     old, new = (torch.ones(4, device=device) for _ in range(2))
     kept = weights.Weights()
     kept.copy([old], 0)
-    monkeypatch.setattr(memory, "host_has_room", lambda size: not size)
+    monkeypatch.setattr(host_memory, "has_room", lambda size: not size)
     kept.copy([old], 1)
     assert kept.taken_at == 1
     kept.copy([old, new], 2)

@@ -84,6 +84,8 @@ WRITING = (
     *("advance", "reset", "close", "finalize", "finish", "define_metric", "report_", "track"),
 )
 """How the methods of loggers and progress bars that write begin."""
+_WRITING_TYPES = frozenset(("FileIO", "OSFile", "VideoWriter", "open_output_stream"))
+"""These make a file in C, in a call that a profile function does not see."""
 _TRACKING = (*WRITING, "init", "start_run", "end_run", "__setitem__", "__setattr__")
 _TRUSTED = (
     *("importlib", "_frozen_importlib", "linecache", "triton", "numba", "cupy.cuda.compiler"),
@@ -106,6 +108,13 @@ def of_function(code: CodeType, module: object) -> str:
     if limits.in_packages(module, limits.TRACKERS):
         return _LOGS if code.co_name.startswith(_TRACKING) else ""
     if torch_private.SAVING_TO_PATH in code.co_names and "name" in code.co_varnames:
+        return USES_A_FILE
+    names_a_writer = not _WRITING_TYPES.isdisjoint(code.co_names)
+    if (
+        names_a_writer
+        and "is_replaying" not in code.co_names
+        and not limits.in_packages(module, (*limits.GUARD, *_COMPUTING))
+    ):
         return USES_A_FILE
     found = (effect for effect, each in _PACKAGES.items() if limits.in_packages(module, each))
     return next(found, "")
@@ -151,8 +160,7 @@ def of_builtin(owner: type | None, module: object, name: str) -> str:
         return "resizes a NumPy array in place"
     if limits.in_packages(module, _COMPUTING):
         return USES_A_FILE if name in ("save", "from_file") else ""
-    is_library = module != "None" and not limits.is_standard(module)
-    return USES_A_FILE if is_library and _WRITES_OUTSIDE.match(name) else ""
+    return USES_A_FILE if _WRITES_OUTSIDE.match(name) and not limits.is_standard(module) else ""
 
 
 def only_looks(name: str) -> bool:

@@ -175,7 +175,7 @@ class Fence:
         if id(subject) in self._walk.excluded or _is_progress_bars(caller):
             self._trusted = frame
         elif not (isinstance(subject, queue.Queue) and _finds_nothing(subject, frame, effect)):
-            self.give_up(effect, subject, caller)
+            self.give_up(effect, subject, frame)
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
         subject, name = function.__self__, function.__name__
@@ -184,7 +184,7 @@ class Fence:
         key = (type(subject), name) if is_method else function
         if key in self._harmless or id(subject) in self._walk.excluded:
             return
-        if stacks.is_guard(frame.f_code.co_filename):
+        if stacks.is_guard(frame.f_code.co_filename) or _is_progress_bars(frame):
             return
         if isinstance(subject, io.IOBase) or limits.descends_from(type(subject), *_WRITERS):
             self._on_file(frame, subject, name)
@@ -218,7 +218,7 @@ class Fence:
 
     def _on_lock(self, frame: FrameType, lock: Any, name: str) -> None:
         """A `with` block releases its lock on the way out, and so do Python's own modules."""
-        if limits.is_standard(frame.f_globals.get("__name__")) or _is_progress_bars(frame):
+        if limits.is_standard(frame.f_globals.get("__name__")):
             return
         is_taken = isinstance(lock, _LOCKS[0]) and lock.locked()
         if name == "acquire" and not is_taken:

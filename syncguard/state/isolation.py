@@ -28,7 +28,7 @@ from syncguard.state import effects, files, limits
 from syncguard.state.fence import Fence
 from syncguard.state.snapshot import Snapshot
 
-_KEEP_NO_FILES = ("pathlib", "os", "gzip", "bz2", "lzma", "codecs", "contextlib")
+_KEEP_NO_FILES = ("pathlib", "os", "gzip", "bz2", "lzma", "zipfile", "codecs", "contextlib")
 Logged = dict[str, list[Any]]
 Patch = tuple[Any, str, Any]
 
@@ -144,7 +144,7 @@ def _files_held_back(fence: Fence) -> list[Patch]:
         return True
 
     def opening(original: Any, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if "+" in mode or isinstance(file, int):
+        if {"r", "+"} <= set(mode) or isinstance(file, int):
             if not fence.is_in_own_work:
                 fence.give_up(effects.USES_A_FILE, None, None)
         elif "r" not in mode and hold_back(effects.USES_A_FILE):

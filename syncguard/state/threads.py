@@ -35,14 +35,13 @@ _LET_IT_RUN = "If it shares nothing with the step, pass the thread in exclude=."
 
 class HeldThreads:
     def __init__(self, exclude: Sequence[object]) -> None:
-        frames, own = sys._current_frames(), threading.current_thread()
+        frames, own = _frames_of_others(), threading.current_thread()
         others = [each for each in threading.enumerate() if each.ident in frames]
         self.threads = [
             each
             for each in others
-            if each is not own
-            and each.name != OWN_NAME
-            and not any(each is excluded or each.name is excluded for excluded in exclude)
+            if each.name != OWN_NAME
+            and not any(each is excluded for excluded in exclude)
             and _runs_the_job(frames[each.ident or 0])
         ]
         self._free = {each.ident for each in (own, *others) if each not in self.threads}
@@ -56,7 +55,7 @@ class HeldThreads:
         """False if there are none but idle workers of pools."""
         if self.threads:
             time.sleep(_GLANCE_S)
-        frames = sys._current_frames()
+        frames = _frames_of_others()
         innermost = (frames.get(each.ident or 0) for each in self.threads)
         return any(frame and frame.f_globals.get("__name__") != _POOL for frame in innermost)
 
@@ -68,7 +67,7 @@ class HeldThreads:
             reason = "a debugger or a coverage tool is tracing the job's other threads"
             raise CannotReplay(reason, _LET_IT_RUN)
         self._released = threading.Event()
-        frames = sys._current_frames()
+        frames = _frames_of_others()
         running = [each for t in self.threads for each in _stack(frames.get(t.ident or 0))]
         places = list(filter(_is_a_place_to_wait, running))
         self._watching = python_private.watching_threads(self._on_event, places)
@@ -127,6 +126,13 @@ class HeldThreads:
             self._waiting[ident] = time.monotonic()
             self._released.wait()
             self._waiting.pop(ident, None)
+
+
+def _frames_of_others() -> dict[int, FrameType]:
+    """With its own frame in a local variable, a caller would keep its whole stack alive."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
 
 
 def _stack(frame: FrameType | None) -> list[FrameType]:

@@ -133,7 +133,9 @@ def several_groups(device, crossed=False):
         features = model(batch)
         sums = [features.detach().sum(0), batch.sum(0)]
         order = [0, 1][:: -1 if crossed and rank else 1]
-        for work in [dist.all_reduce(sums[i].mul_(2), group=groups[i], async_op=True) for i in order]:
+        for work in [
+            dist.all_reduce(sums[i].mul_(2), group=groups[i], async_op=True) for i in order
+        ]:
             work.wait()
         dist.all_reduce(sums[0], group=alone)
         with dist._coalescing_manager():
@@ -179,6 +181,27 @@ def message_for_the_next_step(device):
             pending.append(dist.isend(features.detach(), 1))
 
     return step, read
+
+
+def collective_a_step_apart(device):
+    """Rank 0 starts it as a step ends, and rank 1 as the next begins."""
+    model, total, steps = layers(device), torch.ones(1, device=device), []
+    update, read = trainer_of(model)
+    group, pending = dist.new_group(), []
+    dist.all_reduce(total, group=group)
+    update(model(torch.ones(8, WIDTH, device=device)).square().mean())  # loads the kernels
+
+    def step(batch):
+        steps.append(1)
+        if dist.get_rank() == 1 and len(steps) > 1:
+            pending.append(dist.all_reduce(total, group=group, async_op=True))
+        while pending:
+            pending.pop().wait()
+        update(model(batch).square().mean())
+        if dist.get_rank() == 0 and len(steps) < STEPS:
+            pending.append(dist.all_reduce(total, group=group, async_op=True))
+
+    return step, lambda: (total, read())
 
 
 def every_collective(device):

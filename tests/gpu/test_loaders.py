@@ -1,4 +1,5 @@
 import gc
+import itertools
 
 import pytest
 import torch
@@ -84,9 +85,14 @@ def test_probes_give_no_real_step_a_wrong_batch(kind, framework):
     assert not with_guard or with_guard <= wrong_batches(kind, framework, None)
 
 
+def count_call(case, _):
+    next(case.numbers)
+
+
 def cannot_be_replayed(kind, **options):
     case = kind(**options)
-    case.numbers = iter([1])
+    case.numbers = itertools.count()
+    case.register_forward_pre_hook(count_call)
     return case
 
 
