@@ -19,7 +19,7 @@ from benchmarks.timing import (
     seconds_per_step,
     training,
 )
-from syncguard.device.overrides import Overrides
+from syncguard.cuda.kernel_overrides import Overrides
 from tests.harness import FRAMEWORKS, bugs
 
 _SETTLING_STEPS, _TURNS, _TIMED_STEPS, _PAUSE_S = 32, 40, 4, 0.05

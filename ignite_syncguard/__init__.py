@@ -7,7 +7,7 @@ if importlib.util.find_spec("ignite") is None:
         "ignite_syncguard needs PyTorch-Ignite: pip install 'syncguard[ignite]'", name="ignite"
     )
 
+from ignite_syncguard.adapter import SyncGuardEvents
 from ignite_syncguard.handler import SyncGuard
-from ignite_syncguard.runner import SyncGuardEvents
 
 __all__ = ["SyncGuard", "SyncGuardEvents"]

@@ -10,13 +10,13 @@ from typing import Any
 from ignite.engine import CallableEventWithFilter, Engine, Events, EventsList
 
 from ignite_syncguard import private
-from ignite_syncguard.runner import EngineRunner, SyncGuardEvents
-from syncguard import stacks
+from ignite_syncguard.adapter import EngineRunner, SyncGuardEvents
+from syncguard.base import stacks
+from syncguard.base.patching import Wrapper, patched
 from syncguard.guard import Guarding
-from syncguard.monitor import Monitor
-from syncguard.patching import Wrapper, patched
 from syncguard.reporting.loggers import is_supported_logger
-from syncguard.steps import Step
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.monitor import Monitor
 
 _ATTACHMENT = "_syncguard"
 

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 
 from ignite.engine import Engine
 
-from syncguard.patching import patched
+from syncguard.base.patching import patched
 
 STEP = "_process_function"
 ON_ERROR = "_handle_exception"

@@ -8,12 +8,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from lightning_syncguard import private, spawning
-from lightning_syncguard.seams import Seams
-from syncguard import Report, SyncGuardError, stacks
-from syncguard.crashes.weights import Weights
+from lightning_syncguard import ddp_spawn, private
+from lightning_syncguard.hooks import Seams
+from syncguard import Report, SyncGuardError
+from syncguard.base import stacks
+from syncguard.base.patching import patched
+from syncguard.detectors.crashes.weight_backup import Weights
 from syncguard.guard import Guarding
-from syncguard.patching import patched
 
 
 def _callback_classes() -> list[type]:
@@ -43,13 +44,13 @@ class SyncGuard(Guarding, _Callback):
     _module: weakref.ref[Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        spawning.collect(self._monitor)
+        ddp_spawn.collect(self._monitor)
         return {**vars(self), "_seams": None, "_module": None}
 
     @property
     def report(self) -> Report:
         """The findings so far, and how much was checked. After ddp_spawn: those of all ranks."""
-        spawning.collect(self._monitor)
+        ddp_spawn.collect(self._monitor)
         return super().report
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -62,7 +63,7 @@ class SyncGuard(Guarding, _Callback):
             self._module = weakref.ref(pl_module)
             self._dirpath = self._folder(_beside_logs(trainer.log_dir)).absolute()
             self._seams = Seams(trainer, self._monitor)
-            spawning.leave_word(self._monitor, trainer, self._dirpath)
+            ddp_spawn.leave_word(self._monitor, trainer, self._dirpath)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._release()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from syncguard.patching import patched
+from syncguard.base.patching import patched
 
 TEARDOWN = "_teardown"
 FETCHING_FILE = "loops/fetchers.py"

@@ -1,9 +1,9 @@
 """Finds CUDA ordering bugs and explains device-side asserts. Only these names are public."""
 
+from syncguard.base.process import is_replaying
 from syncguard.findings import Finding, Frame, Site, SyncGuardError
 from syncguard.guard import Guard
 from syncguard.once import assert_no_races, check
-from syncguard.replaying import is_replaying
 from syncguard.report import Report
 
 __all__ = [

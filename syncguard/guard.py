@@ -13,11 +13,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
-from syncguard import checkpoints, stacks
-from syncguard.monitor import Monitor
+from syncguard.base import stacks
 from syncguard.options import DEFAULT_FOLDER, OnFinding, Options
 from syncguard.report import Report
-from syncguard.steps import Runner, Step
+from syncguard.runtime import checkpoint
+from syncguard.runtime.adapter import Runner, Step
+from syncguard.runtime.monitor import Monitor
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
@@ -76,10 +77,10 @@ class Guarding:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values only, so a checkpoint that holds them loads without this package."""
-        return checkpoints.save(self._monitor)
+        return checkpoint.save(self._monitor)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        checkpoints.load(self._monitor, state_dict)
+        checkpoint.load(self._monitor, state_dict)
 
     def _folder(self, default: Path | None = None) -> Path:
         chosen = self._monitor.options.dirpath

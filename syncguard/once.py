@@ -12,7 +12,7 @@ import torch
 from syncguard.guard import Call, Guarding, runner_for
 from syncguard.report import Report
 from syncguard.reporting import console
-from syncguard.steps import Step
+from syncguard.runtime.adapter import Step
 
 
 def check(step: Callable[..., Any], /, *args: Any, **options: Any) -> Report:

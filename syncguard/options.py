@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal
 
-from syncguard.silencing import parse_rule
+from syncguard.reporting.ignore import parse_rule
 
 OnFinding = Literal["warn", "stop", "raise"]
 DEFAULT_FOLDER = "syncguard_logs"

@@ -27,7 +27,7 @@ from lightning_utilities import apply_to_collection
 import ignite_syncguard
 import lightning_syncguard
 import syncguard
-from syncguard.device import overrides, streams
+from syncguard.cuda import kernel_overrides, streams
 from tests.cases.base import Loader
 
 sys.modules["mpi4py"] = None  # where it is installed, each Trainer would start MPI to look at it
@@ -268,7 +268,7 @@ def patchable():
         for name, value in vars(owner).items()
         if (callable(value) or name in ("stdout", "stderr")) and not name.startswith(skipped)
     ]
-    overridden = [key for key, handlers in overrides._handlers.items() if handlers]
+    overridden = [key for key, handlers in kernel_overrides._handlers.items() if handlers]
     threads = [each.name for each in threading.enumerate() if each.name == "syncguard"]
     handlers = signal.getsignal(signal.SIGINT), sys.gettrace(), sys.getprofile(), gc.isenabled()
     return attributes, overridden, threads, handlers, syncguard.is_replaying()

@@ -86,11 +86,13 @@ def test_capsule_keeps_the_cells_text_and_the_report_shows_as_a_page(cell):
     cell(MODEL)
     _, outputs = cell("""
         import pathlib, syncguard
-        from syncguard.crashes import capsule, retry, weights
+        from syncguard.detectors.crashes.retry import capsule
+        from syncguard.detectors.crashes.retry import launcher
+        from syncguard.detectors.crashes import weight_backup
 
         contents = capsule.Contents(lambda batch: loss_of(model, batch), data[7])
-        path = capsule.write(pathlib.Path(), contents, weights.Weights())
-        print(retry.run(path, None, 120).fault["source"])
+        path = capsule.write(pathlib.Path(), contents, weight_backup.Weights())
+        print(launcher.run(path, None, 120).fault["source"])
         syncguard.check(loss_of, model, data[0])
     """)
     assert any(LINE in output.get("text", "") for output in outputs), outputs

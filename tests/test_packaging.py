@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.adapters.test_lightning import python
 from tests.harness import DEVICES
-from tests.test_lightning import python
 
 ROOT = Path(__file__).parents[1]
 PIP = [

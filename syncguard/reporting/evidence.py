@@ -12,9 +12,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from syncguard.findings import Finding, Site
-from syncguard.reporting.places import where
+from syncguard.reporting.ignore import rule_for
+from syncguard.reporting.paths import where
 from syncguard.reporting.text import Row, listed, number, printable, printable_lines
-from syncguard.silencing import rule_for
 
 _PLAIN_ROWS = {
     "field": "field",

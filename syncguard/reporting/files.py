@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from syncguard.findings import KINDS, Finding
 from syncguard.report import Report
 from syncguard.reporting import merging
-from syncguard.reporting.records import (
+from syncguard.reporting.json_format import (
     StoredSummary,
     from_record,
     run_id_of,

@@ -12,7 +12,7 @@ import jinja2
 
 from syncguard.findings import RACE_KINDS, Finding, Site
 from syncguard.report import Report
-from syncguard.reporting import evidence, lanes, places, summary, sync_table
+from syncguard.reporting import evidence, paths, race_diagram, summary, sync_table
 from syncguard.reporting.text import printable, printable_lines
 
 _CONTEXT_LINES = 2
@@ -58,8 +58,8 @@ def _template() -> jinja2.Template:
     environment.filters.update(line=printable, lines=printable_lines)
     environment.globals.update(
         evidence=evidence,
-        lanes=lanes,
-        places=places,
+        lanes=race_diagram,
+        places=paths,
         sync_table=sync_table,
         excerpt=excerpt,
         race_picture=_race_picture,
@@ -68,11 +68,11 @@ def _template() -> jinja2.Template:
     return environment.from_string(source.read_text(encoding="utf-8"))
 
 
-def _race_picture(finding: Finding) -> lanes.Picture | None:
+def _race_picture(finding: Finding) -> race_diagram.Picture | None:
     if finding.kind in RACE_KINDS and len(finding.sites) == 2:
-        return lanes.picture(*finding.sites)
+        return race_diagram.picture(*finding.sites)
     if sync_table.hides_a_race(finding) and len(finding.sites) == 3:
-        return lanes.picture(*finding.sites[1:])
+        return race_diagram.picture(*finding.sites[1:])
     return None
 
 
@@ -95,7 +95,7 @@ def excerpt(site: Site) -> list[SourceLine]:
 
 def _file_lines(file: str) -> list[str]:
     # The name may come from someone else's findings file, so only Python source is opened.
-    if places.matching_path(file) == places.CELL and file in linecache.cache:
+    if paths.matching_path(file) == paths.CELL and file in linecache.cache:
         return linecache.getlines(file)
     if file.endswith(".py") and os.path.isfile(file):
         linecache.checkcache(file)

@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from syncguard.findings import Finding
 from syncguard.report import Report
 from syncguard.reporting import console, evidence, summary, sync_table
-from syncguard.reporting.places import where
-from syncguard.reporting.records import identity
+from syncguard.reporting.json_format import identity
+from syncguard.reporting.paths import where
 from syncguard.reporting.text import printable, printable_lines
 
 TABLE_COLUMNS = ("kind", "step", "loop", "ranks", "where", "message", "fix", "details")

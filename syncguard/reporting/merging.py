@@ -9,7 +9,7 @@ from typing import Any
 from syncguard.findings import Finding
 from syncguard.report import Report
 from syncguard.reporting import evidence
-from syncguard.reporting.records import identity
+from syncguard.reporting.json_format import identity
 
 _Total = Callable[[list[Any]], Any]
 

@@ -14,10 +14,10 @@ from typing import Any
 from syncguard.findings import KINDS, Finding
 from syncguard.report import Report
 from syncguard.reporting import console, environment, files, merging
+from syncguard.reporting.ignore import Silencer, commented_kinds, unknown_kind
+from syncguard.reporting.json_format import StoredSummary, identity
 from syncguard.reporting.loggers import Sink, sinks_for
-from syncguard.reporting.records import StoredSummary, identity
 from syncguard.reporting.text import printable, writable
-from syncguard.silencing import Silencer, commented_kinds, unknown_kind
 
 __all__ = ["Reporter", "identity"]
 

@@ -8,7 +8,7 @@ from syncguard.findings import Finding
 from syncguard.report import Report
 from syncguard.reporting import sync_table
 from syncguard.reporting.evidence import METHODS
-from syncguard.reporting.places import file_and_line
+from syncguard.reporting.paths import file_and_line
 from syncguard.reporting.text import Row, byte_size, counted, duration, listed, printable
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from syncguard.findings import Finding
 from syncguard.reporting import evidence
-from syncguard.reporting.places import file_and_line, library_caller, origin
+from syncguard.reporting.paths import file_and_line, library_caller, origin
 from syncguard.reporting.text import Row, counted, number, printable
 
 HEADING = ("calls", "wait", "where", "why", "verdict")

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from syncguard.errors import GUARD_IT, CannotReplay
-from syncguard.patching import patched
-from syncguard.replaying import is_replaying
-from syncguard.state.holders import Opaque
+from syncguard.base.errors import GUARD_IT, CannotReplay
+from syncguard.base.patching import patched
+from syncguard.base.process import is_replaying
+from syncguard.state.containers import Opaque
 
 if TYPE_CHECKING:
-    from syncguard.state.walk import Walk
+    from syncguard.state.object_graph import Walk
 
 IN_MEMORY = (io.BytesIO, io.StringIO)
 ON_DISK = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)

@@ -17,10 +17,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from syncguard import torch_private
-from syncguard.patching import patched
-from syncguard.replaying import is_replaying
-from syncguard.state.holders import MISSING
+from syncguard.base import torch_private
+from syncguard.base.patching import patched
+from syncguard.base.process import is_replaying
+from syncguard.state.containers import MISSING
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 

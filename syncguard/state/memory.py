@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from syncguard import torch_private
+from syncguard.base import torch_private
 
 _ALIGNMENT = 512  # the allocator's, which kernels are chosen by
 _DEVICE_MARGIN_BYTES = 512 << 20

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 import torch
 
-from syncguard import torch_private
+from syncguard.base import torch_private
 from syncguard.state import host_memory, memory
 from syncguard.state.memory import Span
-from syncguard.state.walk import Walk
+from syncguard.state.object_graph import Walk
 
 _TRIFLE_BYTES = 1 << 20  # a transfer for each scalar costs more than it saves
 _MOST_MOVED_BYTES = 4 << 30  # more would hold a check up for many seconds

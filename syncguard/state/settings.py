@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from syncguard.state.holders import Holder, Opaque
+from syncguard.state.containers import Holder, Opaque
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 

@@ -13,17 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from syncguard import torch_private
-from syncguard.errors import CannotReplay
-from syncguard.state import generators, memory, settings
+from syncguard.base import torch_private
+from syncguard.base.errors import CannotReplay
+from syncguard.state import memory, rng, settings
 from syncguard.state.arrays import SavedArray, distinct_arrays
-from syncguard.state.holders import Holder
+from syncguard.state.containers import Holder
+from syncguard.state.object_graph import Walk
 from syncguard.state.placement import Placer
 from syncguard.state.tensors import SavedTensor, SavedValues
-from syncguard.state.walk import Walk
 
 if TYPE_CHECKING:
-    from syncguard.state.batches import PrivateBatch
+    from syncguard.state.batch import PrivateBatch
 
 Named = list[tuple[str, Any]]
 
@@ -53,7 +53,7 @@ class Snapshot:
         self._layers: list[_Layer] = []
         self._saved_tensors = self._saved_arrays = 0
         self.extend()
-        self._process = [*generators.global_holders(), *settings.holders(self.device is not None)]
+        self._process = [*rng.global_holders(), *settings.holders(self.device is not None)]
 
     @property
     def is_behind(self) -> bool:

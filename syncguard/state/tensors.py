@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from syncguard import torch_private
+from syncguard.base import torch_private
 from syncguard.state import memory
-from syncguard.state.holders import Entries
+from syncguard.state.containers import Entries
 from syncguard.state.memory import Span
 
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)

@@ -18,14 +18,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from syncguard import stacks, torch_private
-from syncguard.patching import patched
-from syncguard.state import files, generators, holders, limits
+from syncguard.base import stacks, torch_private
+from syncguard.base.patching import patched
+from syncguard.state import containers, files, rng, stop_types
+from syncguard.state.containers import Binding, attribute_name
 from syncguard.state.gates import Attribute, Call
-from syncguard.state.holders import Binding, attribute_name
 
 if TYPE_CHECKING:
-    from syncguard.state.walk import Walk
+    from syncguard.state.object_graph import Walk
 
 Visitor = Callable[["Walk", str, Any], None]
 
@@ -49,7 +49,7 @@ def _collection(walk: Walk, path: str, target: Any) -> None:
     base: Any = next(kind for kind in (list, deque, set) if isinstance(target, kind))
     if base.__len__(target) > _MANY_ITEMS and walk.parks(path, target):
         return
-    holder = holders.Set(target) if base is set else holders.Sequence(path, target, base)
+    holder = containers.Set(target) if base is set else containers.Sequence(path, target, base)
     walk.holders.append(holder)
     walk.items(path, holder.values)
     if type(target) is not base:
@@ -67,7 +67,7 @@ def _buffer(walk: Walk, path: str, target: Any) -> None:
         target[:] = saved
 
     if len(target) <= _MANY_BYTES or not walk.parks(path, target):
-        walk.holders.append(holders.Opaque(lambda: target[:], refill))
+        walk.holders.append(containers.Opaque(lambda: target[:], refill))
 
 
 def _c_data(walk: Walk, path: str, target: Any) -> None:
@@ -75,7 +75,7 @@ def _c_data(walk: Walk, path: str, target: Any) -> None:
         ctypes.memmove(ctypes.addressof(target), saved, len(saved))
 
     if target._b_needsfree_:
-        walk.holders.append(holders.Opaque(lambda: bytes(target), refill))
+        walk.holders.append(containers.Opaque(lambda: bytes(target), refill))
     else:
         walk.refuse(path, target, "memory that may be shared with another process")
 
@@ -85,9 +85,9 @@ def _object(walk: Walk, path: str, target: Any) -> None:
     has_dict, slots, classes = _layout(kind)
     if issubclass(kind, torch.optim.Optimizer):
         walk.optimizers.append(target)
-    if has_dict and walk.is_new(namespace := limits.namespace_of(target)):
+    if has_dict and walk.is_new(namespace := stop_types.namespace_of(target)):
         walk.mapping(path, namespace, attribute_name, kind)
-        walk.holders.append(holders.Class(target))
+        walk.holders.append(containers.Class(target))
     for name, descriptor in slots:
         walk.bind(f"{path}.{name}", Binding.through(f"{path}.{name}", descriptor, target))
     for each in classes:
@@ -104,7 +104,7 @@ def _extension(walk: Walk, path: str, target: Any) -> None:
 def _module(walk: Walk, path: str, module: torch.nn.Module) -> None:
     walk.modules.append(module)
     for name in torch_private.MODULE_TABLES:
-        table = limits.namespace_of(module).get(name)
+        table = stop_types.namespace_of(module).get(name)
         if isinstance(table, dict) and walk.is_new(table):
             walk.mapping(path, table, attribute_name)
     if isinstance(module, torch.jit.ScriptModule):
@@ -112,7 +112,7 @@ def _module(walk: Walk, path: str, module: torch.nn.Module) -> None:
         return
     _object(walk, path, module)
     if torch.nn.utils.parametrize.is_parametrized(module):  # it has a class of its own
-        walk.holders.append(holders.ClassAttributes(type(module)))
+        walk.holders.append(containers.ClassAttributes(type(module)))
     if (
         isinstance(module, torch.nn.RNNBase)
         and module.dropout
@@ -125,7 +125,7 @@ def _module(walk: Walk, path: str, module: torch.nn.Module) -> None:
 def _scripted(walk: Walk, path: str, module: torch.jit.ScriptModule) -> None:
     """Its attributes are held in C++, and Python gets copies of all but the tensors."""
     for name, value, assign in torch_private.script_attributes(module):
-        walk.holders.append(holders.Opaque(lambda value=value: value, assign))  # type: ignore[misc]
+        walk.holders.append(containers.Opaque(lambda value=value: value, assign))  # type: ignore[misc]
         for tensor in torch_private.tensors_in(value):
             walk.add(f"{path}.{name}", tensor)
     for name, child in module.named_children():
@@ -189,7 +189,7 @@ def _foreign_array(walk: Walk, path: str, values: Any) -> None:
 
 def _generator(walk: Walk, path: str, generator: Any) -> None:
     if not isinstance(generator, random.SystemRandom):
-        walk.holders.append(generators.holder_of(generator))
+        walk.holders.append(rng.holder_of(generator))
 
 
 def _function(walk: Walk, path: str, function: types.FunctionType) -> None:
@@ -201,7 +201,7 @@ def _function(walk: Walk, path: str, function: types.FunctionType) -> None:
         walk.add(path, source)
         return
     code = function.__code__
-    if limits.in_packages(function.__module__, torch_private.COMPILER_PACKAGES):
+    if stop_types.in_packages(function.__module__, torch_private.COMPILER_PACKAGES):
         return
     walk.functions.add(id(code))
     gate = Call(id(code))
@@ -216,10 +216,10 @@ def _function(walk: Walk, path: str, function: types.FunctionType) -> None:
 
 
 def _class(walk: Walk, path: str, kind: type) -> None:
-    if walk.data_only or not _has_state(kind) or limits.is_outside(type(kind)):
+    if walk.data_only or not _has_state(kind) or stop_types.is_outside(type(kind)):
         return
     walk.way = None  # every instance leads here
-    holder, is_users = holders.ClassAttributes(kind), limits.is_users_class(kind)
+    holder, is_users = containers.ClassAttributes(kind), stop_types.is_users_class(kind)
     walk.holders.append(holder)
     for name, value in holder.saved.items():
         if is_users if callable(value) else not name.startswith("__"):
@@ -230,12 +230,12 @@ def _class(walk: Walk, path: str, kind: type) -> None:
 
 def _has_state(kind: type) -> bool:
     module = getattr(kind, "__module__", None)
-    return limits.is_users_class(kind) or limits.is_unknown_library(module)
+    return stop_types.is_users_class(kind) or stop_types.is_unknown_library(module)
 
 
 def _python_module(walk: Walk, path: str, module: types.ModuleType) -> None:
-    namespace = limits.namespace_of(module)
-    has_state = limits.is_users_module(module) or limits.is_unknown_library(
+    namespace = stop_types.namespace_of(module)
+    has_state = stop_types.is_users_module(module) or stop_types.is_unknown_library(
         namespace.get("__name__")
     )
     if has_state and not walk.data_only:
@@ -245,12 +245,12 @@ def _python_module(walk: Walk, path: str, module: types.ModuleType) -> None:
 def _framework(walk: Walk, path: str, root: Any) -> None:
     """Its attributes are put back, but only those that the step's code names are looked into."""
     walk.outside.append(root)
-    walk.holders.append(holders.Mapping(path, limits.namespace_of(root), attribute_name))
+    walk.holders.append(containers.Mapping(path, stop_types.namespace_of(root), attribute_name))
     if not walk.data_only:
-        walk.by_name(path, limits.namespace_of(root))
+        walk.by_name(path, stop_types.namespace_of(root))
         kind: type = type(root)
         walk.getters.update((code, f"{path}.{name}") for code, name in _properties(kind))
-        walk.items(path, [kind for kind in type(root).__mro__ if limits.is_users_class(kind)])
+        walk.items(path, [kind for kind in type(root).__mro__ if stop_types.is_users_class(kind)])
 
 
 @functools.lru_cache(maxsize=64)
@@ -265,7 +265,7 @@ def _properties(kind: type) -> list[tuple[int, str]]:
 def _engine_state(walk: Walk, path: str, state: Any) -> None:
     """Its loader may be any iterable, such as a list of batches that a thread is refilling."""
     loader = state.dataloader
-    if type(loader) not in holders.PLAIN and walk.is_new(loader) and not walk.data_only:
+    if type(loader) not in containers.PLAIN and walk.is_new(loader) and not walk.data_only:
         region = walk.gates.enter(loader, Attribute(type(state), "dataloader", id(loader)))
         assert region is not None
         walk.gates.park(region, f"{path}.dataloader", loader)
@@ -287,7 +287,7 @@ def _cached_function(walk: Walk, path: str, function: Any) -> None:
         return
     held = gc.get_referents(function)
     if not function.cache_info().currsize:
-        walk.holders.append(holders.Opaque(lambda: None, lambda _: function.cache_clear()))
+        walk.holders.append(containers.Opaque(lambda: None, lambda _: function.cache_clear()))
     elif function.cache_info().maxsize is None:
         walk.items(path, [each for each in held if type(each) is dict])
     else:  # a bounded cache's own table belongs to C code, so a miss must not happen
@@ -322,8 +322,10 @@ def _logger(walk: Walk, path: str, logger: object) -> None:
     """A framework's logger makes its writer on first use, and must not keep a replay's."""
     walk.outside.append(logger)
     walk.loggers.append(logger)
-    if limits.descends_from(type(logger), *limits.FRAMEWORK_LOGGERS):
-        walk.holders.append(holders.Mapping(path, limits.namespace_of(logger), attribute_name))
+    if stop_types.descends_from(type(logger), *stop_types.FRAMEWORK_LOGGERS):
+        walk.holders.append(
+            containers.Mapping(path, stop_types.namespace_of(logger), attribute_name)
+        )
 
 
 def _queue(walk: Walk, path: str, queue: object) -> None:
@@ -333,7 +335,7 @@ def _queue(walk: Walk, path: str, queue: object) -> None:
 
 def _lock(walk: Walk, path: str, lock: object) -> None:
     walk.locks.append((path, lock))
-    (_signal if limits.is_signal(type(lock)) else outside)(walk, path, lock)
+    (_signal if stop_types.is_signal(type(lock)) else outside)(walk, path, lock)
 
 
 def _collective(walk: Walk, path: str, work: object) -> None:
@@ -379,7 +381,7 @@ _BY_TYPE: tuple[tuple[Any, Visitor], ...] = (
     (torch.nn.Module, _module),
     (torch.Stream, _stream),
     (np.ndarray, _array),
-    (generators.KINDS, _generator),
+    (rng.KINDS, _generator),
     (np.random.Generator, _through("bit_generator")),
     (dict, _dict),
     ((list, deque, set), _collection),
@@ -412,18 +414,18 @@ def visitor_for(kind: type) -> Visitor:
         if issubclass(kind, kinds):
             return visitor
     by_name: tuple[tuple[bool, Visitor], ...] = (
-        (limits.is_logger(kind), _logger),
-        (limits.is_queue(kind), _queue),
-        (limits.is_lock(kind), _lock),
-        (limits.is_collective(kind), _collective),
-        (limits.is_signal(kind), _signal),
-        (limits.is_framework(kind) or limits.is_framework_part(kind), _framework),
-        (limits.descends_from(kind, "ignite.engine.events.State"), _engine_state),
-        (limits.descends_from(kind, "_csv.writer", "builtins.managedbuffer"), _referents),
-        (limits.is_outside(kind), outside),
-        (limits.descends_from(kind, "cupy.ndarray"), _foreign_array),
+        (stop_types.is_logger(kind), _logger),
+        (stop_types.is_queue(kind), _queue),
+        (stop_types.is_lock(kind), _lock),
+        (stop_types.is_collective(kind), _collective),
+        (stop_types.is_signal(kind), _signal),
+        (stop_types.is_framework(kind) or stop_types.is_framework_part(kind), _framework),
+        (stop_types.descends_from(kind, "ignite.engine.events.State"), _engine_state),
+        (stop_types.descends_from(kind, "_csv.writer", "builtins.managedbuffer"), _referents),
+        (stop_types.is_outside(kind), outside),
+        (stop_types.descends_from(kind, "cupy.ndarray"), _foreign_array),
         (_cannot_rewind(kind), _iterator),
-        (limits.hides_state(kind), _extension),
+        (stop_types.hides_state(kind), _extension),
     )
     return next((visitor for applies, visitor in by_name if applies), _object)
 
@@ -432,7 +434,7 @@ def _cannot_rewind(kind: type) -> bool:
     """An iterator written in Python keeps its place in attributes, and those are put back."""
     advance = getattr(kind, "__next__", None)
     is_native = advance is not None and not isinstance(advance, types.FunctionType)
-    return is_native or limits.descends_from(kind, torch_private.LOADER_ITERATOR)
+    return is_native or stop_types.descends_from(kind, torch_private.LOADER_ITERATOR)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -444,5 +446,5 @@ def _layout(kind: type) -> tuple[bool, list[tuple[str, Any]], list[type]]:
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
     ]
-    has_dict = kind.__dictoffset__ != 0 or limits.descends_from(kind, "_thread._local")
+    has_dict = kind.__dictoffset__ != 0 or stop_types.descends_from(kind, "_thread._local")
     return has_dict, slots, list(filter(_has_state, kind.__mro__))

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from syncguard.commands import report as command
-from syncguard.crashes import mapping, postmortem, ring
+from syncguard.cli import report as command
+from syncguard.detectors.crashes import postmortem, ring_buffer, shared_memory
 from syncguard.report import Report
 from syncguard.reporting.files import from_record
 from tests.reporting.samples import HANG, OWN_SYNC, RACE, checked_report, store
@@ -95,16 +95,16 @@ def test_json_is_all_that_stdout_holds(tmp_path, capsys):
 
 def leave_remains(dirpath, largest_index):
     """The files of a process that was killed after looking up `largest_index` among 50 rows."""
-    memory = bytearray(ring.SIZE)
-    crumbs = ring.Ring(memory, new=True)
+    memory = bytearray(ring_buffer.SIZE)
+    crumbs = ring_buffer.Ring(memory, new=True)
     crumbs.start_step(1, "train", 7, 7)
     site = {"operator": "embedding", "noun": "index", "dtype": "int64", "source": "embed(ids)"}
     start = crumbs.add_site(
         {**site, "exempt": None, "stack": [["/project/train.py", 61, "forward"]]}
     )
-    cells = ring.EXTREMES_AT[0] + ring.CRUMB_BYTES * crumbs.add_crumb(1, start, 0, 49)
+    cells = ring_buffer.EXTREMES_AT[0] + ring_buffer.CRUMB_BYTES * crumbs.add_crumb(1, start, 0, 49)
     struct.pack_into("<qq", memory, cells, 0, largest_index)
-    ring_file = dirpath / f"{mapping.PREFIX}test"
+    ring_file = dirpath / f"{shared_memory.PREFIX}test"
     ring_file.write_bytes(memory)
     word = postmortem.announce(dirpath, 0, str(ring_file))
     ended = int(subprocess.check_output([sys.executable, "-c", "import os; print(os.getpid())"]))
@@ -116,7 +116,7 @@ def leave_remains(dirpath, largest_index):
     [(50, 1, "[syncguard] device-assert at step 7"), (49, 0, "warning: Rank 0 was killed")],
 )
 def test_a_killed_process_is_reported(tmp_path, monkeypatch, capsys, largest_index, code, text):
-    monkeypatch.setattr(mapping, "SHARED_FOLDER", str(tmp_path))
+    monkeypatch.setattr(shared_memory, "SHARED_FOLDER", str(tmp_path))
     store(tmp_path)
     leave_remains(tmp_path, largest_index)
     assert run(tmp_path) == code
@@ -137,8 +137,8 @@ def test_no_pickle_in_the_folder_is_loaded(tmp_path):
 
 
 def test_unreadable_remains_are_not_passed_over(tmp_path, monkeypatch):
-    monkeypatch.setattr(mapping, "SHARED_FOLDER", str(tmp_path))
+    monkeypatch.setattr(shared_memory, "SHARED_FOLDER", str(tmp_path))
     leave_remains(tmp_path, 50)
-    (tmp_path / f"{mapping.PREFIX}test").write_bytes(b"cut short")
+    (tmp_path / f"{shared_memory.PREFIX}test").write_bytes(b"cut short")
     (remains,) = postmortem.examine(tmp_path)
     assert "cannot be read" in remains.note and not remains.files

@@ -6,7 +6,7 @@ import pytest
 
 from syncguard.findings import Frame, Site
 from syncguard.report import Report
-from syncguard.reporting import lanes
+from syncguard.reporting import race_diagram
 from syncguard.reporting.html import excerpt, render_page
 from tests.reporting.samples import (
     ALL,
@@ -61,9 +61,9 @@ def test_a_race_is_drawn_as_lanes_with_the_missing_wait(finding):
     ],
 )
 def test_the_overtaker_ends_before_the_late_operation_starts(sites, names):
-    picture = lanes.picture(*sites)
+    picture = race_diagram.picture(*sites)
     assert [lane.name for lane in picture.lanes] == names
-    assert picture.overtaker.x + lanes.BOX_WIDTH < picture.late.x
+    assert picture.overtaker.x + race_diagram.BOX_WIDTH < picture.late.x
     assert picture.wait_y == (picture.late.y + picture.overtaker.y) / 2
 
 

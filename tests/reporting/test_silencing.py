@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from syncguard.findings import Frame, Site
 from syncguard.report import Report
 from syncguard.reporting.console import render_finding, render_summary
+from syncguard.reporting.ignore import parse_rule, project_rules, rule_for
 from syncguard.reporting.reporter import Reporter
-from syncguard.silencing import parse_rule, project_rules, rule_for
 from tests.reporting.samples import (
     ALL,
     HIDING_SYNC,

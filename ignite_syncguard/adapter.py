@@ -1,0 +1,73 @@
+"""How an engine runs a step, and what state it adds to it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from ignite.engine import Engine, EventEnum, Events
+
+from ignite_syncguard import private
+from syncguard import Finding
+from syncguard.base.patching import patched
+from syncguard.runtime.adapter import Runner, Step
+
+
+class SyncGuardEvents(EventEnum):
+    """Fired on the engine that the guard is attached to."""
+
+    FINDING = "syncguard_finding"
+    """A new finding, which is in `engine.state.syncguard_finding` while the handlers run."""
+    CHECK_COMPLETED = "syncguard_check_completed"
+
+
+class EngineRunner(Runner):
+    def __init__(self, engine: Engine, name: str, loggers: Sequence[object]) -> None:
+        super().__init__(name, getattr(engine, private.STEP))
+        self._engine, self._loggers = engine, loggers
+
+    def roots(self) -> Mapping[str, object]:
+        return {"step": self.function, "engine.state": self._engine.state, "engine": self._engine}
+
+    @contextmanager
+    def checking(self, batch: Any) -> Iterator[None]:
+        with private.handlers_muted(self._engine), patched(self._engine.state, "batch", batch):
+            yield
+
+    def steps_so_far(self) -> int:
+        return self._engine.state.iteration
+
+    def loggers(self) -> Sequence[object]:
+        return self._loggers
+
+    def loader(self) -> object:
+        return private.loader_iterator(self._engine)
+
+    def fetch_in(self, stack: list[FrameType]) -> object:
+        return self._engine.last_event_name == Events.GET_BATCH_STARTED
+
+    def stop(self) -> bool:
+        self._engine.terminate()
+        return True
+
+    def on_check(self) -> None:
+        self._fire(SyncGuardEvents.CHECK_COMPLETED)
+
+    def on_finding(self, finding: Finding) -> None:
+        with patched(self._engine.state, "syncguard_finding", finding):
+            self._fire(SyncGuardEvents.FINDING)
+
+    def _fire(self, event: SyncGuardEvents) -> None:
+        with patched(self._engine, "last_event_name", self._engine.last_event_name):
+            self._engine.fire_event(event)
+
+    def recipe(self, step: Step) -> Callable[[Any], Any]:
+        return functools.partial(_run_at, self.function, self._engine, step.number)
+
+
+def _run_at(function: Any, engine: Engine, iteration: int, batch: Any) -> Any:
+    engine.state.iteration, engine.state.batch = iteration, batch
+    return function(engine, batch)

@@ -1,0 +1,117 @@
+"""How each of a trainer's loops runs a step, and what state the trainer adds to it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from lightning_syncguard import private
+from lightning_syncguard.retry_step import Recipe
+from syncguard.base.patching import patched
+from syncguard.distributed import wrappers
+from syncguard.runtime.adapter import Runner, Step
+
+STEP_HOOKS = {
+    "train": "training_step",
+    "validate": "validation_step",
+    "test": "test_step",
+    "predict": "predict_step",
+}
+# The callback hooks that fire inside a step. Lightning passes over one that is not callable.
+_INNER_HOOKS = (
+    "on_before_zero_grad",
+    "on_before_backward",
+    "on_after_backward",
+    "on_before_optimizer_step",
+)
+_TRANSFER_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
+_UNSAFE_STRATEGIES = {"FSDPStrategy": "FSDP1", "DeepSpeedStrategy": "DeepSpeed"}
+
+
+class TrainerRunner(Runner):
+    def __init__(self, trainer: Any, loop: str) -> None:
+        super().__init__(loop, loop=loop)
+        self._trainer = trainer
+        self._stopping = ExitStack()
+        hook = getattr(trainer.lightning_module, STEP_HOOKS[loop])
+        self.has_batches = "dataloader_iter" not in inspect.signature(hook).parameters
+        self.loader_gives_device_memory = not self.has_batches
+        self.step_arguments: tuple[Any, ...] = ()
+        """The latest step's, after the batch."""
+
+    @property
+    def rehearsing(self) -> bool:  # type: ignore[override]
+        return bool(self._trainer.sanity_checking)
+
+    def roots(self) -> Mapping[str, object]:
+        trainer = self._trainer
+        return {"self": trainer.lightning_module, **private.state_of(trainer), "trainer": trainer}
+
+    def obstacle(self) -> str:
+        for kind in type(self._trainer.strategy).__mro__:
+            if kind.__name__ in _UNSAFE_STRATEGIES:
+                return wrappers.unsafe(_UNSAFE_STRATEGIES[kind.__name__])
+        return "" if self.has_batches else "a step that takes dataloader_iter would consume batches"
+
+    @contextmanager
+    def checking(self, batch: Any) -> Iterator[None]:
+        trainer = self._trainer
+        profiler = private.package_of(trainer).profilers.PassThroughProfiler()
+        with ExitStack() as stack:
+            for callback in trainer.callbacks:
+                for hook in _INNER_HOOKS:
+                    stack.enter_context(patched(callback, hook, None))
+            stack.enter_context(patched(trainer, "profiler", profiler))
+            stack.enter_context(patched(trainer, "save_checkpoint", lambda *_, **__: None))
+            stack.enter_context(private.batch_replaced(trainer, batch))
+            yield
+
+    def results(self) -> Mapping[str, object]:
+        return private.logged(self._trainer)
+
+    def steps_so_far(self) -> int:
+        return int(self._trainer.global_step)
+
+    def loggers(self) -> Sequence[object]:
+        return list(self._trainer.loggers)
+
+    def loader(self) -> object:
+        return private.loader_iterator(self._trainer)
+
+    def fetch_in(self, stack: list[FrameType]) -> object:
+        return any(Path(each.f_code.co_filename).match(private.FETCHING_FILE) for each in stack)
+
+    def hands_over_device_memory(self) -> bool:
+        defaults = private.package_of(self._trainer).core.hooks.DataHooks
+        owners = filter(None, (self._trainer.lightning_module, self._trainer.datamodule))
+        return self.loader_gives_device_memory or any(
+            getattr(type(owner), hook, None) is not getattr(defaults, hook)
+            for owner in owners
+            for hook in _TRANSFER_HOOKS
+        )
+
+    def stop(self) -> bool:
+        if self._trainer.state.fn != "fit":
+            return False
+        self._trainer.should_stop = True
+        for name in ("min_epochs", "min_steps"):  # Lightning would train on until it had those
+            owner = (
+                self._trainer.fit_loop
+                if name == "min_epochs"
+                else self._trainer.fit_loop.epoch_loop
+            )
+            self._stopping.enter_context(patched(owner, name, None))
+        return True
+
+    def undo_stop(self) -> None:
+        self._stopping.close()
+
+    def recipe(self, step: Step) -> Callable[[Any], Any]:
+        rest = self.step_arguments and (step.batch_index, *self.step_arguments[1:])
+        return Recipe.of(
+            self._trainer, self.loop, STEP_HOOKS[self.loop], rest, not self.has_batches
+        )

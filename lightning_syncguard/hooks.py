@@ -1,0 +1,129 @@
+"""Puts the guard around a trainer's steps, by wrapping methods of its loops and its strategy.
+
+A callback's own hooks come too early: the module's batch-start hook runs after them.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from lightning_syncguard import private
+from lightning_syncguard.adapter import STEP_HOOKS, TrainerRunner
+from syncguard.base.patching import Wrapper, patched
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.monitor import Monitor
+from syncguard.state.batch import walk_batch
+
+_LOOPS = {"sanity_check": "validate", **{loop: loop for loop in STEP_HOOKS}}
+
+
+class Seams:
+    def __init__(self, trainer: Any, monitor: Monitor) -> None:
+        self._trainer, self._monitor = trainer, monitor
+        self.runners = {loop: TrainerRunner(trainer, loop) for loop in STEP_HOOKS}
+        self.batch_index = 0
+        """Of the batch that an evaluation loop is about to run."""
+        self._stage: object = None
+        self._fed: TrainerRunner | None = None
+        """The runner whose batches are being moved to the device."""
+        self._sampled: set[str] = set()
+        self._patches = ExitStack()
+        strategy = trainer.strategy
+        for loop in private.optimization_loops(trainer):
+            self._wrap(loop, "run", self._training)
+        for name in ("validate", "test", "predict"):
+            self._wrap(strategy, STEP_HOOKS[name], functools.partial(self._evaluating, name))
+        self._wrap(strategy, "batch_to_device", self._moving)
+
+    def _wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        self._patches.enter_context(patched(owner, name, Wrapper.of(original, around(original))))
+
+    def remove(self) -> None:
+        self._patches.close()
+        for runner in self.runners.values():
+            runner.undo_stop()
+
+    def _moving(self, to_device: Callable[..., Any]) -> Callable[..., Any]:
+        def moving(batch: Any, *args: Any, **kwargs: Any) -> Any:
+            if self._trainer.state.stage is not self._stage:
+                self._enter_stage(self._trainer.state.stage, batch)
+            if self._fed is not None:
+                self._monitor.keep(self._fed, batch)
+            return to_device(batch, *args, **kwargs)
+
+        return moving
+
+    def _enter_stage(self, stage: Any, batch: Any) -> None:
+        loop = _LOOPS.get(getattr(stage, "value", ""))
+        self._stage, self._fed = stage, None
+        if loop is not None and self.runners[loop].has_batches:
+            self._fed = self.runners[loop]
+            if loop not in self._sampled:
+                self._sampled.add(loop)
+                on_device = any(tensor.is_cuda for _, tensor in walk_batch(batch).tensors)
+                self._fed.loader_gives_device_memory = on_device
+
+    def _training(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        def training(*args: Any) -> Any:
+            values = tuple(args[-1].values())
+
+            def step(batch: Any) -> Any:
+                if batch is values[0]:
+                    return run(*args)
+                named = zip(args[-1], (batch, *values[1:]), strict=True)
+                return run(*args[:-1], OrderedDict(named))
+
+            try:
+                return self._run("train", step, values[0], values[1:])
+            finally:
+                args = values = ()  # the step is kept, and must not keep the batch
+
+        return training
+
+    def _evaluating(self, loop: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        def evaluating(batch: Any, *rest: Any) -> Any:
+            return self._run(loop, lambda batch: run(batch, *rest), batch, rest)
+
+        return evaluating
+
+    def _run(self, loop: str, function: Any, batch: Any, rest: tuple[Any, ...]) -> Any:
+        runner, (number, index, axis) = self.runners[loop], private.position(self._trainer)
+        runner.step_arguments = rest
+        step = Step(runner, function, number, index if loop == "train" else self.batch_index, axis)
+        if runner.has_batches:
+            return self._monitor.run(step, batch)
+        fetches = _Fetches(batch, self._monitor, step)
+        output = step.run(fetches)
+        fetches.finish()
+        return output
+
+
+class _Fetches:
+    """Stands in for `dataloader_iter`. To the guard, each batch that a step takes starts a step."""
+
+    def __init__(self, iterator: Any, monitor: Monitor, step: Step) -> None:
+        self._iterator, self._monitor, self._step = iterator, monitor, step
+        self._in_use: list[Any] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._iterator, name)
+
+    def __iter__(self) -> _Fetches:
+        return self
+
+    def __next__(self) -> tuple[Any, int, int]:
+        self.finish()
+        batch, batch_index, loader_index = next(self._iterator)
+        self._step = replace(self._step, batch_index=batch_index, watched=False)
+        self._in_use.append(self._monitor.enter(self._step, batch))
+        return self._in_use[0], batch_index, loader_index
+
+    def finish(self) -> None:
+        if self._in_use:
+            self._monitor.leave(self._step, self._in_use.pop())

@@ -1,0 +1,27 @@
+"""The `syncguard` command."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Sequence
+
+from syncguard.cli import demo, replay, report
+
+_COMMANDS = {
+    "demo": (demo, "train a small model with a planted bug, then its fixed twin"),
+    "report": (report, "show the results in a folder, with an exit code for CI"),
+    "replay": (replay, "run a crashed step again (loads a pickle: your own files only)"),
+}
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="syncguard", description="Finds CUDA ordering bugs.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (module, summary) in _COMMANDS.items():
+        module.add_arguments(commands.add_parser(name, help=summary))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    return int(_COMMANDS[args.command][0].run(args))

@@ -1,0 +1,142 @@
+"""`syncguard report`: shows a folder of results, and turns it into an exit code for CI."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import sys
+from pathlib import Path
+
+from syncguard.detectors.crashes import postmortem
+from syncguard.findings import KINDS
+from syncguard.reporting import console, files, html, merging, summary
+from syncguard.reporting.ignore import unknown_kind
+from syncguard.reporting.json_format import coverage_to_record, to_record
+from syncguard.reporting.text import listed, printable, writable
+
+CLEAN, FINDINGS, BAD_USAGE, NOT_CHECKED = 0, 1, 2, 3
+
+JSON_FORMAT = 1
+
+_SEARCH_PATTERNS = ("*", "*/*", "*/*/*")
+_SEARCH_LIMIT = 2000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = "Print the findings and the summary stored in a folder, ranks merged."
+    parser.epilog = (
+        "exit codes: 0 checked and clean, 1 findings, 2 bad usage or unreadable files, "
+        "3 no finding, but no CUDA work was checked or checking stopped early"
+    )
+    parser.add_argument("dirpath", metavar="DIR", type=Path, help="the guard's dirpath")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, not text")
+    parser.add_argument(
+        "--fail-on",
+        metavar="KINDS",
+        action="append",
+        help="the kinds that give exit code 1, with commas between (default: all but host-sync)",
+    )
+    parser.add_argument("--html", metavar="FILE", type=Path, help="also write an HTML report")
+
+
+def run(args: argparse.Namespace) -> int:
+    try:
+        kinds = _parse_kinds(args.fail_on)
+        folder = _load(args.dirpath)
+        if args.html:
+            _write_html(folder, args.html)
+    except (OSError, ValueError) as error:
+        _say(f"error: {error}")
+        return BAD_USAGE
+    for warning in folder.warnings:
+        _say(f"warning: {warning}")
+    code = _exit_code(folder, kinds)
+    if args.json:
+        print(_as_json(folder, code))
+    else:
+        print(writable(console.render_report(folder.report, len(folder.ranks)), sys.stdout))
+    return code
+
+
+def _say(text: str) -> None:
+    print(writable(f"syncguard report: {printable(text)}", sys.stderr), file=sys.stderr)
+
+
+def _parse_kinds(options: list[str] | None) -> set[str] | None:
+    if options is None:
+        return None
+    kinds = ",".join(options).replace(",", " ").split()
+    if not kinds:
+        raise ValueError(f"--fail-on is empty. Name one or more of {', '.join(KINDS)}.")
+    for kind in kinds:
+        if kind not in KINDS:
+            raise ValueError(f"--fail-on: {unknown_kind(kind)}")
+    return set(kinds)
+
+
+def _load(dirpath: Path) -> files.Folder:
+    if not dirpath.exists():
+        raise ValueError(f"{dirpath} does not exist. Give the folder that the guard wrote to.")
+    if not dirpath.is_dir():
+        raise ValueError(f"{dirpath} is a file. Give its folder, {dirpath.parent}.")
+    folder = files.load_folder(dirpath)
+    _add_killed_processes(folder, dirpath)
+    if not (files.result_files(dirpath) or folder.report.findings):
+        raise ValueError(f"{dirpath} holds no SyncGuard results. {_where_to_look(dirpath)}")
+    return folder
+
+
+def _add_killed_processes(folder: files.Folder, dirpath: Path) -> None:
+    for remains in postmortem.examine(dirpath):
+        if remains.finding is None:
+            folder.warnings.append(remains.note)
+        else:
+            folder.report.findings = merging.distinct([*folder.report.findings, remains.finding])
+
+
+def _where_to_look(dirpath: Path) -> str:
+    # Bounded, because the folder given by mistake may be a data set or a home folder.
+    below = itertools.chain.from_iterable(map(dirpath.glob, _SEARCH_PATTERNS))
+    nearby = itertools.islice(below, _SEARCH_LIMIT)
+    found = sorted(p for p in nearby if p.name.startswith("syncguard") and files.result_files(p))
+    if found:
+        return f"There are some in {listed(found, 5)}."
+    return "The guard writes to syncguard/ under the trainer's log folder, or to ./syncguard_logs/."
+
+
+def _write_html(folder: files.Folder, path: Path) -> None:
+    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--html: {path} exists and is not an .html file. Choose another name.")
+    page = html.render_page(folder.report, len(folder.ranks))
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise ValueError(f"--html: cannot write {path}: {error}") from None
+
+
+def _exit_code(folder: files.Folder, kinds: set[str] | None) -> int:
+    report = folder.report
+    named = [finding for finding in report.findings if finding.kind in (kinds or ())]
+    failing = named if kinds else summary.bugs(report)
+    if failing:
+        return FINDINGS
+    return CLEAN if report.cuda_checked and not report._coverage.stood_down else NOT_CHECKED
+
+
+def _as_json(folder: files.Folder, code: int) -> str:
+    report = folder.report
+    document = {
+        "format": JSON_FORMAT,
+        "exit_code": code,
+        "summary": summary.headline(report, len(folder.ranks)),
+        "findings": [to_record(finding) for finding in report.findings],
+        "checks": report.checks,
+        "skipped": report.skipped,
+        "cuda_checked": report.cuda_checked,
+        "ranks": folder.ranks,
+        "coverage": coverage_to_record(report._coverage),
+        "warnings": folder.warnings,
+    }
+    return json.dumps(document, indent=2)

@@ -1,0 +1,204 @@
+"""Interception at operators, for where CUPTI is missing or taken."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+
+from syncguard.base import torch_private
+from syncguard.base.patching import patched
+from syncguard.base.process import is_replaying
+from syncguard.cuda import streams
+from syncguard.replay.injector import Conductor
+from syncguard.replay.plan import Work
+
+_NO_LAUNCH = frozenset(
+    ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
+) | {"record_stream", "is_pinned", "_pin_memory", "set_", "resize_", "is_same_size", "is_set_to"}
+_READS_VALUES = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
+_COLLECTIVES = ("c10d", "_c10d_functional")
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+EXPLICIT_SYNCS = (
+    *((owner, name) for owner, name in torch_private.DEVICE_SYNCS if hasattr(owner, name)),
+    (torch.cuda.Stream, "synchronize"),
+    (torch.cuda.Event, "synchronize"),
+)
+
+
+def name_of(operator: Any) -> str:
+    return str(operator.overloadpacket).removeprefix("aten.")
+
+
+def does_work(operator: Any) -> bool:
+    """False for views, allocations and other operators that touch no values."""
+    if operator.namespace in ("prim", "profiler") or torch.Tag.inplace_view in operator.tags:
+        return False
+    return not operator.is_view and name_of(operator) not in _NO_LAUNCH
+
+
+class Naming(torch_private.OperatorMode):
+    """Tells a conductor which operator its launches belong to."""
+
+    def __init__(self, conductor: Conductor) -> None:
+        super().__init__()
+        self.conductor = conductor
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        launches = self.conductor.trace.launches
+        first, self.conductor.operation = len(launches), name_of(operator)
+        try:
+            result = operator(*args, **kwargs)
+        finally:
+            self.conductor.operation = ""
+        self.ran(operator, (args, kwargs), result, range(first, len(launches)))
+        return result
+
+    def ran(self, operator: Any, arguments: Any, result: Any, launches: range) -> None:
+        """For subclasses."""
+
+
+class _Lane(NamedTuple):
+    stream: torch.cuda.Stream
+    hidden: bool
+    """The operator is not torch's own, and may use other streams, as NCCL's do."""
+
+
+class OperatorInterceptor(torch_private.OperatorMode):
+    method = "operators"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._main = torch.cuda.current_stream()
+        self._conductor: Conductor | None = None
+        self._is_collective = False
+        self._detour: torch.cuda.Stream | None = None
+        # Taken now, before replays patch them.
+        self._wait_for_device = getattr(*torch_private.DEVICE_SYNCS[0])
+        self._wait_for_stream = torch.cuda.Stream.synchronize
+        self._wait_for_event = torch.cuda.Event.wait
+        self._is_idle = torch.cuda.Stream.query
+
+    @contextmanager
+    def reporting_to(self, conductor: Conductor) -> Iterator[None]:
+        self._conductor = conductor
+        with ExitStack() as stack:
+            for owner, name in EXPLICIT_SYNCS:
+                stack.enter_context(patched(owner, name, self._timed(getattr(owner, name))))
+            stack.enter_context(patched(torch.cuda.Event, "wait", self._joining(conductor)))
+            stack.enter_context(self)
+            yield
+
+    def _timed(self, synchronize: Callable[..., None]) -> Callable[..., None]:
+        @torch_private.never_compiled
+        def timed(*args: Any) -> None:
+            started = time.perf_counter()
+            synchronize(*args)
+            if self._conductor is not None and is_replaying():
+                self._conductor.waited(time.perf_counter() - started)
+
+        return timed
+
+    def _joining(self, conductor: Conductor) -> Callable[..., None]:
+        @torch_private.never_compiled
+        def joining(*args: Any, **kwargs: Any) -> None:
+            if is_replaying():
+                conductor.joined()
+            self._wait_for_event(*args, **kwargs)
+
+        return joining
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        conductor, name = self._conductor, name_of(operator)
+        launches = name == "lift_fresh" or does_work(operator)
+        if conductor is None or not launches or not _uses_cuda(args, kwargs):
+            return operator(*args, **kwargs)
+        if torch.cuda.is_current_stream_capturing():
+            return operator(*args, **kwargs)
+        work, pinned_bytes = _work_of(name, args, kwargs)
+        conductor.operation = name
+        lane = _Lane(torch.cuda.current_stream(), operator.namespace != "aten")
+        self._is_collective, self._detour = torch_private.is_async_collective(operator, args), None
+        conductor.before(lane, work, pinned_bytes, 0, operator.namespace in _COLLECTIVES)
+        started = time.perf_counter()
+        with torch.cuda.stream(self._detour) if self._detour else nullcontext():
+            result = operator(*args, **kwargs)
+        if work in (Work.BLOCKING_UPLOAD, Work.BLOCKING_DOWNLOAD) or _waits(operator, args, kwargs):
+            conductor.waited(time.perf_counter() - started)
+        conductor.after()
+        conductor.operation = ""
+        return result
+
+    def handle(self, stream: _Lane) -> int | None:
+        return None if stream.hidden else int(stream.stream.cuda_stream)
+
+    def hold(self, stream: _Lane, seconds: float) -> None:
+        if not stream.hidden:
+            streams.spin(stream.stream, seconds)
+        elif self._is_collective:
+            # Its own stream waits for whichever is current, so start it from one that is late.
+            self._detour = torch.cuda.Stream(priority=-1)
+            self._detour.wait_stream(stream.stream)
+            streams.spin(self._detour, seconds)
+        else:
+            self._wait_for_stream(stream.stream)  # or the delay could end before its turn
+            for each in streams.pool():
+                if each != self._main:
+                    streams.spin(each, seconds)
+
+    def wait_stream(self, waiter: _Lane, awaited: _Lane) -> None:
+        if waiter.hidden or awaited.hidden or waiter == awaited:
+            self.synchronize()
+        else:
+            waiter.stream.wait_stream(awaited.stream)
+
+    def synchronize(self, stream: _Lane | None = None) -> None:
+        if stream is None or stream.hidden:
+            self._wait_for_device()
+        else:
+            self._wait_for_stream(stream.stream)
+
+    def is_idle(self, stream: _Lane) -> bool:
+        return all(map(self._is_idle, (stream.stream, *(streams.pool() if stream.hidden else ()))))
+
+    def close(self) -> None:
+        self._conductor = None
+
+
+def _uses_cuda(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if getattr(kwargs.get("device"), "type", None) == "cuda":
+        return True
+    return any(tensor.is_cuda for tensor in torch_private.tensors_in(args, kwargs))
+
+
+def _work_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Work, int]:
+    if name == "lift_fresh":  # torch.tensor(..., device="cuda") has just uploaded it
+        return Work.BLOCKING_UPLOAD, 0
+    if name == "copy_" and isinstance(args[1], torch.Tensor):
+        source, to_cuda = args[1], args[0].is_cuda
+        host = source if to_cuda else args[0]
+        runs_on = len(args) > 2 and args[2] and host.is_pinned()
+    elif name == "_to_copy":
+        host = source = args[0]
+        to_cuda = (kwargs.get("device") or source.device).type == "cuda"
+        runs_on = kwargs.get("non_blocking") and (not to_cuda or source.is_pinned())
+    else:
+        return Work.KERNEL, 0
+    if source.is_cuda == to_cuda:
+        return Work.KERNEL, 0
+    if not runs_on:
+        return Work.BLOCKING_UPLOAD if to_cuda else Work.BLOCKING_DOWNLOAD, 0
+    size = host.nbytes if host.is_cuda else host.untyped_storage().nbytes()
+    return Work.UPLOAD if to_cuda else Work.DOWNLOAD, size
+
+
+def _waits(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the operator needs a value from the GPU before it can return."""
+    if name_of(operator) in _INDEXING:
+        masks = [i for i in args[1] if i is not None and i.dtype in (torch.bool, torch.uint8)]
+        fills = len(args) > 2 and len(masks) == 1 and args[2].is_cpu and args[2].numel() == 1
+        return any(mask.is_cuda for mask in masks) and not fills
+    return kwargs.get("output_size") is None and any(t in operator.tags for t in _READS_VALUES)

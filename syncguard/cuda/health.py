@@ -1,0 +1,89 @@
+"""Whether this process can still use the GPU, and whether it may wait for it."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import gc
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from syncguard.base import torch_private
+
+PATIENCE_S = 20.0
+"""The longest that the guard waits for GPU work which depends on another rank."""
+NOT_IDLE = "the GPU is in a collective that cannot finish yet"
+NOT_IDLE_WAY_OUT = "A step is checked if every rank starts that collective in the same step."
+
+
+def on_helper_thread(action: Callable[[], Any], device: torch.device | None) -> Future[Any]:
+    """A daemon, unlike a pool's worker: it may never return."""
+    future: Future[Any] = Future()
+    index = (
+        torch.cuda.current_device() if device is None and torch.cuda.is_initialized() else device
+    )
+
+    def run() -> None:
+        try:
+            with nullcontext() if index is None else torch.cuda.device(index):
+                future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="syncguard", daemon=True).start()
+    return future
+
+
+def becomes_idle(device: torch.device | None = None) -> bool:
+    """Wait for the GPU. NCCL's kernels wait for other ranks, so with those there is a limit."""
+    if not torch.cuda.is_initialized():
+        return True
+    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    if not (has_ranks and torch_private.uses_nccl()):
+        torch.cuda.synchronize(device)
+        return True
+    done, _ = wait([on_helper_thread(torch.cuda.synchronize, device)], PATIENCE_S)
+    for future in done:
+        future.result()
+    return bool(done)
+
+
+def known_crash(stream: torch.cuda.Stream | None) -> bool:
+    """Does not wait: the GPU may be in a collective that a failing rank will never join."""
+    try:
+        if stream is not None and not torch.cuda.is_current_stream_capturing():
+            stream.query()
+    except RuntimeError:
+        return True
+    return False
+
+
+def crash(device: torch.device | None = None) -> Exception | None:
+    """Wait for the GPU. After an assert or an illegal access, every CUDA call raises for good."""
+    try:
+        becomes_idle(device)
+    except RuntimeError as error:
+        return error
+    return None
+
+
+def leak(value: object) -> None:
+    """Once CUDA has failed, freeing pinned memory that a copy has used aborts the process."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+
+
+@functools.cache
+def protect_forks() -> None:
+    """A forked loader worker aborts if it collects an inherited CUDA event or pinned tensor.
+
+    The guard puts collections off and keeps batches alive, so it can leave more of those about.
+    """
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=gc.freeze)

@@ -1,0 +1,68 @@
+"""Delaying torch's streams, and reading memory by its address."""
+
+from __future__ import annotations
+
+import os
+
+import torch
+
+from syncguard.base import torch_private
+from syncguard.cuda import driver
+
+_POOL_SIZE = 32
+_WORK_QUEUES = 8
+_CYCLES_PER_SECOND = 2e9  # at or above the clock of current GPUs, so a spin is never too short
+
+
+def launches_block() -> bool:
+    return os.environ.get("CUDA_LAUNCH_BLOCKING", "").strip() == "1"
+
+
+def work_queues() -> int:
+    """How many streams CUDA can keep apart. A held one holds up any other in its queue."""
+    setting = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip()
+    return int(setting) if setting.isdecimal() and int(setting) else _WORK_QUEUES
+
+
+def spin(stream: torch.cuda.Stream, seconds: float) -> None:
+    """Delay a stream with a kernel. Unlike host sleeps, several of these run side by side."""
+    before = torch.cuda.current_stream(stream.device)
+    torch.cuda.set_stream(stream)
+    try:
+        torch_private.spin(int(seconds * _CYCLES_PER_SECOND))
+    finally:
+        torch.cuda.set_stream(before)
+
+
+def hold(stream: torch.cuda.Stream, seconds: float) -> None:
+    """Delay one stream, without occupying the GPU where the driver can be reached."""
+    if driver.available():
+        driver.hold(stream.cuda_stream, seconds)
+    else:
+        spin(stream, seconds)
+
+
+def pool() -> list[torch.cuda.Stream]:
+    """The streams that `torch.cuda.Stream()` hands out. One full turn leaves its rotation as is."""
+    return [torch.cuda.Stream() for _ in range(_POOL_SIZE)]
+
+
+def from_handle(handle: int, device: torch.device) -> torch.cuda.Stream:
+    if handle == 0:
+        return torch.cuda.default_stream(device)
+    return torch.cuda.ExternalStream(handle, device)
+
+
+class _Memory:
+    def __init__(self, address: int, size: int) -> None:
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, False),
+            "version": 2,
+        }
+
+
+def bytes_at(address: int, size: int) -> torch.Tensor:
+    """A view of memory that the GPU can reach. It does not keep that memory alive."""
+    return torch.as_tensor(_Memory(address, size))

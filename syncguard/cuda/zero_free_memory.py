@@ -1,0 +1,95 @@
+"""Zeroes free memory, which would otherwise hand a replay the last replay's right answers."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
+
+import torch
+
+from syncguard.base import torch_private
+from syncguard.cuda import streams
+
+_LARGEST_SMALL_BLOCK = 1 << 20
+_SPARE_PINNED_BLOCKS = 1
+_MOST_PINNED_BYTES = 1 << 30
+_GROWTH_BYTES, _GROWTH_SHARE = 16 << 20, 0.02
+
+_grown: Counter[torch.device] = Counter()
+"""Bytes by which the allocator's cache has grown during scrubs."""
+
+
+def can_scrub() -> bool:
+    return torch.cuda.get_allocator_backend() == "native"
+
+
+def scrub(
+    device: torch.device, pinned_blocks: Mapping[int, int], used: Collection[int | None] = ()
+) -> None:
+    """Blocks are claimed through the allocator, since another thread may take one that looks free.
+
+    Zero is a valid index, which a NaN pattern is not. CUDA graphs' pools are left alone.
+    `used`: the streams that have worked since the last scrub, if that is known.
+    """
+    torch.cuda.synchronize(device)
+    if can_scrub():
+        torch.empty(1, device=device)  # an allocation releases the blocks that waited on events
+        before = torch.cuda.memory_reserved(device)
+        free = _free_blocks(device)
+        for handle in _streams_to_scrub(free, used, device):
+            with torch.cuda.stream(streams.from_handle(handle, device)):
+                for sizes in free[handle].values():
+                    _zero(sorted(sizes, reverse=True), device=device)
+        _grown[device] += max(0, torch.cuda.memory_reserved(device) - before)
+    for size, count in pinned_blocks.items():
+        count = min(count + _SPARE_PINNED_BLOCKS, max(1, _MOST_PINNED_BYTES // size))
+        _zero([size] * count, device=torch.device("cpu"))
+    torch.cuda.synchronize(device)
+
+
+def release_growth(device: torch.device) -> None:
+    """A thread that allocates while its free blocks are claimed gets new memory from CUDA. The
+    next scrub claims that as well, so without this the cache would grow with every replay."""
+    grown = _grown[device]
+    if grown > _GROWTH_BYTES and grown > _GROWTH_SHARE * torch.cuda.memory_reserved(device):
+        torch.cuda.empty_cache()
+        _grown.clear()
+
+
+def _streams_to_scrub(
+    owners: Collection[int], used: Collection[int | None], device: torch.device
+) -> list[int]:
+    """Work on more streams than CUDA has queues can leave two of the step's in the same queue,
+    and then a delay on one holds up both. So the others, which are still clean, are left out."""
+    if not used or None in used or len({*owners, *used}) < streams.work_queues():
+        return list(owners)
+    current = torch.cuda.current_stream(device).cuda_stream
+    return [handle for handle in owners if handle in used or handle == current]
+
+
+def _zero(sizes: list[int], device: torch.device) -> None:
+    pinned = device.type == "cpu"
+    blocks = [torch.empty(n, dtype=torch.uint8, device=device, pin_memory=pinned) for n in sizes]
+    torch_private.zero_all(blocks if pinned else [block.view(torch.int64) for block in blocks])
+    while blocks:
+        blocks.pop()  # the pinned allocator hands out first what it got back last
+
+
+def _free_blocks(device: torch.device) -> dict[int, dict[int, list[int]]]:
+    """Each stream's sizes to claim, in groups that must be held at once for each claim to get
+    another block."""
+    groups: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for segment in torch.cuda.memory_snapshot():
+        if segment["device"] != device.index or tuple(segment["segment_pool_id"]) != (0, 0):
+            continue
+        for block in segment["blocks"]:
+            if block["state"] != "inactive":
+                continue
+            size = block["size"]
+            if segment["segment_type"] == "large":
+                groups[segment["stream"]][size].append(size)
+            else:  # a larger request would be served from the other pool
+                whole, rest = divmod(size, _LARGEST_SMALL_BLOCK)
+                pieces = Counter({_LARGEST_SMALL_BLOCK: whole, rest: int(rest > 0)})
+                groups[segment["stream"]][0].extend(pieces.elements())
+    return groups

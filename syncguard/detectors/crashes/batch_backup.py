@@ -1,0 +1,200 @@
+"""Keeps each batch where it can be read after a crash, for as long as its step may yet fail."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+from collections import UserDict, defaultdict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from syncguard.base import torch_private
+from syncguard.cuda import kernel_overrides
+from syncguard.state import memory
+from syncguard.state.batch import same_bits
+
+MOST_BATCH_BYTES = 1 << 30
+_CLONED_BYTES = 1 << 16  # a loader may refill a host buffer, and labels and tokens are cheap
+_IN_STREAM_BYTES = 2 << 20
+_SIDE_COPY_BYTES_PER_S = 4e9
+_DEEPEST = 8
+_SHORT_STEP_S, _TRIALS = 0.01, 16
+_SIMPLE = frozenset((int, float, bool, str, type(None)))
+
+
+@dataclass(slots=True)
+class OnDevice:
+    """Stands for a GPU tensor of the batch."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    buffer: torch.Tensor | None
+    """None if a copy would have cost too much."""
+
+    def values(self) -> torch.Tensor:
+        if self.buffer is None:
+            return torch.zeros(self.shape, dtype=self.dtype)
+        return _typed(self.buffer, self.shape, self.dtype).clone()
+
+
+@dataclass(slots=True)
+class Kept:
+    batch: Any = None
+    size: int = 0
+    """Bytes of host memory that it keeps alive."""
+    copies: list[OnDevice] = field(default_factory=list)
+    trial: _Trial | None = None
+
+
+@dataclass(slots=True)
+class _Trial:
+    """Shows, once the step is over, whether a batch needed copying."""
+
+    source: Hashable
+    original: Any
+    leaves: list[Any]
+
+    def is_intact(self, copied: Any) -> bool:
+        now, twins = torch_private.leaves_of(self.original), torch_private.leaves_of(copied)
+        return len(self.leaves) == len(now) == len(twins) and all(
+            old is new and (new is twin or (isinstance(new, torch.Tensor) and same_bits(new, twin)))
+            for old, new, twin in zip(self.leaves, now, twins, strict=True)
+        )
+
+
+class Keeper:
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._spare: dict[int, list[torch.Tensor]] = defaultdict(list)
+        self._views: dict[Hashable, torch.Tensor] = {}
+        self._side: torch.cuda.Stream | None = None
+        self._sizes: dict[Hashable, int] = {}
+        self._held = self._pinned = 0
+        self._large_allowance = 0.0
+        self._in_stream = False
+        self._trials_left: dict[Hashable, float] = defaultdict(lambda: _TRIALS)
+        """Copying is much of a short step, so it ends once this many batches did not need it."""
+
+    def keep(
+        self, batch: Any, source: Hashable, step_seconds: float, in_stream: bool
+    ) -> Kept | None:
+        """`in_stream`: a second stream would hide from a probe that memory is reused too soon."""
+        if self._held > MOST_BATCH_BYTES:
+            return None  # the GPU is far behind, and it fails at the oldest batch first
+        trials = self._trials_left[source] if step_seconds < _SHORT_STEP_S else math.inf
+        if trials <= 0:
+            return Kept(batch, self._sizes[source])
+        self._large_allowance, self._in_stream = _SIDE_COPY_BYTES_PER_S * step_seconds, in_stream
+        kept = Kept()
+        kept.batch = self._copy(batch, kept, _DEEPEST)
+        self._sizes[source] = kept.size
+        if kept.copies:
+            self._trials_left[source] = math.inf
+        elif trials < math.inf:
+            kept.trial = _Trial(source, batch, torch_private.leaves_of(batch))
+        return kept
+
+    def hold(self, kept: Kept) -> None:
+        self._held += kept.size
+
+    def release(self, kept: Kept) -> None:
+        """The GPU has got through its step."""
+        self._held -= kept.size
+        for each in kept.copies:
+            if each.buffer is not None:
+                self._spare[len(each.buffer)].append(each.buffer)
+        if (trial := kept.trial) is not None:
+            self._trials_left[trial.source] += -1 if trial.is_intact(kept.batch) else math.inf
+
+    def _copy(self, value: Any, kept: Kept, depth: int) -> Any:
+        """Containers are copied, because steps and frameworks replace their entries."""
+        kind = type(value)
+        if isinstance(value, torch.Tensor):
+            return self._copy_tensor(value, kept)
+        if kind in _SIMPLE or not depth:
+            return value
+        if kind is tuple or kind is list:
+            if value and type(value[0]) in _SIMPLE and len(value) > 64:
+                return value
+            return kind([self._copy(each, kept, depth - 1) for each in value])
+        if isinstance(value, tuple) and hasattr(kind, "_make"):
+            return kind._make(self._copy(each, kept, depth - 1) for each in value)
+        if isinstance(value, dict):
+            twin = {} if kind is dict else copy.copy(value)
+            for key, each in value.items():
+                twin[key] = self._copy(each, kept, depth - 1)
+            return twin
+        if isinstance(value, np.ndarray):
+            kept.size += value.nbytes
+            return value
+        return self._copy_object(value, kept, depth)
+
+    def _copy_object(self, value: Any, kept: Kept, depth: int) -> Any:
+        if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            names = [each.name for each in dataclasses.fields(value) if hasattr(value, each.name)]
+        elif isinstance(value, torch.nn.Module | type) or not hasattr(value, "__dict__"):
+            return value
+        elif isinstance(value, UserDict) or hasattr(type(value), "to"):
+            names = list(vars(value))
+        else:
+            return value
+        twin = copy.copy(value)
+        for name in names:
+            object.__setattr__(twin, name, self._copy(getattr(value, name), kept, depth - 1))
+        return twin
+
+    def _copy_tensor(self, tensor: torch.Tensor, kept: Kept) -> Any:
+        if type(tensor) is torch.nn.Parameter or not memory.is_dense(tensor):
+            return tensor
+        size, tensor = tensor.nbytes, tensor.detach() if tensor.requires_grad else tensor
+        if not tensor.is_cuda:
+            kept.size += size
+            return tensor.clone() if size <= _CLONED_BYTES else tensor
+        stand_in = OnDevice(tensor.shape, tensor.dtype, None)
+        kept.copies.append(stand_in)
+        small = size <= _IN_STREAM_BYTES
+        self._large_allowance -= 0 if small else size
+        if size and (small or self._large_allowance >= 0):
+            stand_in.buffer = self._buffer(size)
+        if stand_in.buffer is not None:
+            with kernel_overrides.bypassed():
+                self._download(tensor, self._view(stand_in), small or self._in_stream)
+        return stand_in
+
+    def _download(self, tensor: torch.Tensor, target: torch.Tensor, in_stream: bool) -> None:
+        if in_stream:
+            target.copy_(tensor, non_blocking=True)
+            return
+        self._side = self._side or torch.cuda.Stream(self._device, priority=-1)
+        self._side.wait_stream(torch.cuda.current_stream(self._device))
+        with torch.cuda.stream(self._side):
+            target.copy_(tensor, non_blocking=True)
+        tensor.record_stream(self._side)
+
+    def _buffer(self, size: int) -> torch.Tensor | None:
+        size = max(512, 1 << (size - 1).bit_length())
+        if self._spare[size]:
+            return self._spare[size].pop()
+        if self._pinned + size > MOST_BATCH_BYTES:
+            return None
+        self._pinned += size
+        with memory.plain_torch():
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def _view(self, stand_in: OnDevice) -> torch.Tensor:
+        assert stand_in.buffer is not None
+        key = (id(stand_in.buffer), stand_in.shape, stand_in.dtype)
+        if (view := self._views.get(key)) is None:
+            if len(self._views) > 1024:
+                self._views.clear()
+            view = self._views[key] = _typed(stand_in.buffer, stand_in.shape, stand_in.dtype)
+        return view
+
+
+def _typed(buffer: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
+    return buffer[: shape.numel() * dtype.itemsize].view(dtype).view(shape)

@@ -1,0 +1,102 @@
+"""Has the GPU note the extremes of what the asserting operators are given, just before they run."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from syncguard.base import stacks, torch_private
+from syncguard.cuda.bounds import RULES, Arguments, Limit
+from syncguard.cuda.kernel_overrides import Kernel, Overrides
+from syncguard.detectors.crashes.shared_memory import MappedRing
+
+_CRUMB_S, _CALL_S = 60e-6, 12e-6  # roughly what a breadcrumb costs, and a call that leaves none
+_SHARE = 0.003
+_FEWEST_CRUMBS, _FEWEST_CALLS = 4, 16
+_REVIEW_STEPS = 8
+_TINY_STEP_S, _TINY_STEPS_WITH_CRUMBS = 100 * _CRUMB_S, 32
+
+
+class Breadcrumbs:
+    def __init__(self, mapped: MappedRing, device: torch.device, has_retry: bool) -> None:
+        self._has_retry = has_retry
+        self._mapped, self._device = mapped, device
+        self._sites: dict[Hashable, int | None] = {}
+        self._calls: Counter[str] = Counter()
+        self._serial = self._reviewed = 0
+        self._each_step = self._left = 0.0
+        self.thinned = self._masks_exempt = False
+        self.dropped: set[str] = set()
+        operators = [name for name, rule in RULES.items() if rule.leaves_crumbs]
+        self._overrides = Overrides(self._handle, operators)
+
+    def review(self, step_seconds: float) -> None:
+        """Fit the number of breadcrumbs to the length of a step."""
+        allowance, serial = _SHARE * step_seconds, self._mapped.ring.started
+        self._each_step = max(_FEWEST_CRUMBS, allowance // _CRUMB_S)
+        # An ignored label can hide a bad one, but on a tiny step two more kernels are too many.
+        self._masks_exempt = allowance > _CALL_S
+        if (steps := serial - self._reviewed) >= _REVIEW_STEPS:
+            # Even one breadcrumb is over 1% of a tiny step, and its retry is quick.
+            tiny = step_seconds < _TINY_STEP_S and serial >= _TINY_STEPS_WITH_CRUMBS
+            most = 0 if tiny and self._has_retry else max(_FEWEST_CALLS, allowance / _CALL_S)
+            self._drop_the_busiest(most * steps)
+            self._reviewed = serial
+
+    def _drop_the_busiest(self, most_calls: float) -> None:
+        while self._calls.total() > most_calls:
+            operator = self._calls.most_common(1)[0][0]
+            del self._calls[operator]
+            self._overrides.drop(operator)
+            self.dropped.add(RULES[operator].name)
+        self._calls.clear()
+
+    def close(self) -> None:
+        self._overrides.close()
+
+    def _handle(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
+        """A step's first calls get breadcrumbs: bad data shows where it first meets the model."""
+        self._calls[operator] += 1
+        if (serial := self._mapped.ring.started) != self._serial:
+            self._serial, self._left = serial, self._each_step
+        if not torch_private.in_backward() and not torch.cuda.is_current_stream_capturing():
+            if self._left > 0:
+                self._left -= 1
+                self._leave_crumbs(operator, args)
+            else:
+                self.thinned = True
+        return kernel(*args)
+
+    def _leave_crumbs(self, operator: str, args: Arguments) -> None:
+        try:
+            for limit in RULES[operator].limits(args):
+                if limit.values.device == self._device and limit.values.numel():
+                    self._leave(operator, limit)
+        except (IndexError, RuntimeError, TypeError):
+            pass  # the operator itself has the better error for bad arguments, or for a dead GPU
+
+    def _leave(self, operator: str, limit: Limit) -> None:
+        values = limit.checked() if self._masks_exempt else limit.values
+        key = (operator, limit.noun, values.dtype, stacks.fingerprint(sys._getframe(3)))
+        if key not in self._sites:
+            self._sites[key] = self._mapped.ring.add_site(_describe(operator, limit))
+        if (site := self._sites[key]) is not None:
+            slot = self._mapped.ring.add_crumb(self._serial, site, limit.low, limit.high)
+            cells = self._mapped.cells(values.dtype)[slot]
+            torch.aminmax(values.detach() if values.requires_grad else values, out=cells)
+
+
+def _describe(operator: str, limit: Limit) -> dict[str, Any]:
+    stack = stacks.capture()
+    return {
+        "operator": RULES[operator].name,
+        "noun": limit.noun,
+        "exempt": limit.exempt,
+        "dtype": str(limit.values.dtype).removeprefix("torch."),
+        "stack": [(frame.file, frame.line, frame.function) for frame in stack],
+        "source": stacks.site_of("", stack).source,
+    }

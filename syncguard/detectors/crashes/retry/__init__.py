@@ -1,0 +1,1 @@
+"""Runs a crashed step again in another process."""

@@ -1,0 +1,160 @@
+"""A failed step, pickled without reading the GPU, for another process to run.
+
+A capsule is one line of JSON that says what can read it, then a pickle. It holds code, so it is
+for its owner's own use, with the same Python and torch.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import linecache
+import marshal
+import pickle
+import platform
+import sys
+import types
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import cloudpickle
+import torch
+
+from syncguard.base import stacks
+from syncguard.detectors.crashes.batch_backup import OnDevice
+from syncguard.detectors.crashes.retry import reducers
+from syncguard.detectors.crashes.saved_batch import private_file
+from syncguard.detectors.crashes.weight_backup import Weights
+
+FORMAT = 1
+FILE = "capsule.pkl"
+_LONGEST_HEADER = 1 << 20
+
+
+class CapsuleError(ValueError):
+    """The capsule is missing, damaged, or was made by other versions."""
+
+
+@dataclass
+class Contents:
+    run: Callable[[Any], Any]
+    batch: Any
+    generators: tuple[Any, ...] = ()
+    attributes: list[tuple[object, dict[str, Any]]] = field(default_factory=list)
+    trains: bool = True
+    autocast: torch.dtype | None = None
+
+
+def _versions() -> dict[str, str]:
+    return {"python": platform.python_version(), "torch": str(torch.__version__)}
+
+
+def write(folder: Path, contents: Contents, weights: Weights) -> Path:
+    body = io.BytesIO()
+    pickler = _Pickler(body, weights)
+    with ExitStack() as stack:
+        for module in _running_modules():
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        pickler.dump(contents)
+    header = {
+        "format": FORMAT,
+        **_versions(),
+        "path": [entry for entry in sys.path if isinstance(entry, str)],
+        "compiled": pickler.compiled,
+        "zeroed": pickler.zeroed,
+    }
+    with private_file(folder / FILE) as file:
+        file.write(json.dumps(header).encode() + b"\n")
+        pickle.dump(_cell_sources(), file)
+        file.write(body.getbuffer())
+    return folder / FILE
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Loads no pickle."""
+    try:
+        with path.open("rb") as file:
+            header = json.loads(file.readline(_LONGEST_HEADER))
+        found = header["format"]
+    except OSError as error:
+        raise CapsuleError(f"cannot read {path}: {error.strerror}") from error
+    except (ValueError, KeyError, TypeError) as error:
+        raise CapsuleError(f"{path} is not a SyncGuard capsule") from error
+    if found != FORMAT:
+        raise CapsuleError(f"{path} has format {found}, and this SyncGuard reads format {FORMAT}")
+    for name, version in _versions().items():
+        if header.get(name) != version:
+            raise CapsuleError(
+                f"{path} was made with {name} {header.get(name)} and this is {version}. "
+                "A capsule runs only under the versions that made it."
+            )
+    return dict(header)
+
+
+def load(path: Path, device: torch.device) -> Contents:
+    header = read_header(path)
+    sys.path[:0] = [entry for entry in header["path"] if entry not in sys.path]
+    reducers.device = device
+    with path.open("rb") as file:
+        file.readline()
+        linecache.cache.update(pickle.load(file))
+        contents: Contents = pickle.load(file)
+    return contents
+
+
+def _running_modules() -> list[types.ModuleType]:
+    """Importing a module that is still running its top level would run the job again."""
+    names, frame = set(), sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+        if frame.f_code.co_name == "<module>" and stacks.is_users(frame.f_code.co_filename):
+            names.add(frame.f_globals.get("__name__"))
+    names = (names | {"__mp_main__"}) - {"__main__"}
+    modules = {sys.modules[name] for name in names if name in sys.modules}
+    return [module for module in modules if module.__name__ != "__main__"]
+
+
+def _cell_sources() -> dict[str, Any]:
+    """A notebook's cells are in the line cache and nowhere else."""
+    entries = list(linecache.cache.items())
+    return {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: IO[bytes], weights: Weights) -> None:
+        super().__init__(file)
+        self._weights = weights
+        self.compiled = False
+        self.zeroed = 0
+        """Parameters and fields of the batch of which there was no copy."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is types.CodeType:  # cloudpickle would drop the file's name
+            return marshal.loads, (marshal.dumps(value),)
+        if type(value) is OnDevice:
+            self.zeroed += value.buffer is None
+            values = None if value.buffer is None else value.values()
+            return reducers.tensor, (values, value.shape, value.dtype, False, False)
+        if issubclass(type(value), torch.Tensor):
+            return self._reduce_tensor(value)
+        if (reduced := reducers.reduce(value)) is not None:
+            self.compiled |= reduced[0] is reducers.compiled
+            return reduced
+        return super().reducer_override(value)
+
+    def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
+        if not tensor.is_cuda:
+            if tensor.is_leaf:
+                return NotImplemented
+            return reducers.same, (tensor.detach(),)
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            raise pickle.PicklingError(f"a {type(tensor).__name__} on the GPU cannot be rebuilt")
+        values = self._weights.values_of(tensor)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
+        self.zeroed += is_parameter and values is None
+        learns = tensor.requires_grad and tensor.is_leaf
+        return reducers.tensor, (values, tensor.shape, tensor.dtype, is_parameter, learns)

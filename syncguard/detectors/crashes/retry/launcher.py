@@ -1,0 +1,123 @@
+"""Runs a capsule in child processes until the fault comes back, or the time is up."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import syncguard
+from syncguard.detectors.crashes.retry import capsule
+
+# With these set, the child would try to join the job that has just failed.
+_JOB_VARIABLES = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    *("MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_", "PMI", "CUDA_LAUNCH_BLOCKING"),
+)
+# Imports are most of a retry, and collections are a good part of those.
+_START = (
+    "import gc; gc.disable(); from syncguard.detectors.crashes.retry.worker import main; main()"
+)
+
+
+@dataclass
+class Retry:
+    tried: list[str] = field(default_factory=list)
+    fault: dict[str, Any] | None = None
+    """What the child wrote, if the fault came back where its line can be trusted."""
+    how: str = ""
+    race_likely: bool = False
+    passed: bool = False
+    """Whether any attempt ran the step to its end."""
+
+
+def run(path: Path, gpu: int | None, timeout_s: float) -> Retry:
+    """Eager code goes first even for a compiled step: it starts sooner, and shows the value."""
+    compiled = capsule.read_header(path)["compiled"]
+    retry, deadline = Retry(), time.monotonic() + timeout_s
+
+    def attempt(name: str, gpu: int | None, blocking: bool, mode: str = "eager") -> str:
+        result = _attempt(path, gpu, blocking, mode, deadline - time.monotonic())
+        retry.tried.append(f"{name}: {_told(result, timeout_s)}")
+        retry.passed |= result["outcome"] == "passed"
+        if result["outcome"] == "failed":
+            retry.race_likely = not blocking
+            if blocking and result["stack"]:
+                retry.fault, retry.how = result, name
+        return str(result["outcome"])
+
+    outcome = "no device"
+    if gpu is not None:
+        outcome = attempt("a retry with CUDA_LAUNCH_BLOCKING=1", gpu, True)
+    if outcome == "no device":
+        attempt("a retry on the CPU", None, True)
+        return retry
+    if outcome == "passed" and compiled:
+        outcome = attempt("a compiled retry with CUDA_LAUNCH_BLOCKING=1", gpu, True, "compiled")
+    if outcome == "passed":
+        attempt("a retry without launch blocking", gpu, False, "compiled" if compiled else "eager")
+    return retry
+
+
+def _told(result: dict[str, Any], timeout_s: float) -> str:
+    return {
+        "failed": "the fault came back",
+        "passed": "the step ran without a fault",
+        "timed out": f"ended at the time limit of {timeout_s:g} s",
+        "no device": f"could not get the GPU or its memory ({result.get('error')})",
+        "broke": f"could not run the step ({result.get('error')})",
+    }[result["outcome"]]
+
+
+def _attempt(path: Path, gpu: int | None, blocking: bool, mode: str, seconds: float) -> Any:
+    with tempfile.TemporaryDirectory(prefix="syncguard-") as scratch:
+        result, log = Path(scratch, "result.json"), Path(scratch, "log")
+        device = "cpu" if gpu is None else "cuda:0"
+        command = [sys.executable, "-P", "-c", _START, path, result, device, mode]
+        with log.open("wb") as output:
+            child = subprocess.Popen(
+                list(map(str, command)),
+                env=_environment(gpu, blocking),
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+        try:
+            child.wait(max(seconds, 0.0))
+        except subprocess.TimeoutExpired:
+            return {"outcome": "timed out"}
+        finally:
+            _end(child)
+        if result.exists():
+            return json.loads(result.read_text())
+        last = log.read_text(errors="replace").strip().rpartition("\n")[2]
+        return {"outcome": "broke", "error": f"exit status {child.returncode}: {last}"}
+
+
+def _end(child: subprocess.Popen[bytes]) -> None:
+    """Whatever the step has started goes with it, such as the compiler's workers."""
+    try:
+        os.killpg(child.pid, signal.SIGKILL)
+    except (AttributeError, OSError):
+        child.kill()
+    child.wait()
+
+
+def _environment(gpu: int | None, blocking: bool) -> dict[str, str]:
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    one = "" if gpu is None else visible.split(",")[gpu] if visible else str(gpu)
+    home = str(Path(syncguard.__file__).parents[1])
+    if not home.endswith("-packages"):  # run from a checkout
+        paths = [*filter(None, [environment.get("PYTHONPATH")]), home]
+        environment["PYTHONPATH"] = os.pathsep.join(paths)
+    environment |= {"CUDA_VISIBLE_DEVICES": one, "SYNCGUARD": "off", "WANDB_MODE": "disabled"}
+    return environment | ({"CUDA_LAUNCH_BLOCKING": "1"} if blocking else {})

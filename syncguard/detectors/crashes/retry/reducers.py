@@ -1,0 +1,163 @@
+"""How things that cannot be pickled, or must not be, are made again in the retry's process."""
+
+from __future__ import annotations
+
+import io
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from syncguard.base import torch_private
+from syncguard.state import stop_types
+
+device = torch.device("cpu")
+"""Where the retry runs. Set before a capsule is loaded."""
+compiler = "inductor"
+"""Likewise. Naming inductor imports it, which takes seconds even if nothing is compiled."""
+
+_ABSORBED = (
+    "torch.utils.data.dataloader.DataLoader",
+    "torch.utils.data.dataset.Dataset",
+    "torch.distributed.distributed_c10d.ProcessGroup",
+    "lightning.pytorch.core.datamodule.LightningDataModule",
+    "pytorch_lightning.core.datamodule.LightningDataModule",
+    "syncguard.guard.Guarding",
+    "threading.Thread",
+)
+
+
+class Absorber:
+    """Takes the place of loggers, loaders and files: any use of it does nothing."""
+
+    def __getattr__(self, name: str) -> Absorber:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Absorber:
+        return self
+
+
+def same(value: Any) -> Any:
+    return value
+
+
+def tensor(
+    values: torch.Tensor | None,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    parameter: bool,
+    learns: bool,
+) -> torch.Tensor:
+    made = torch.zeros(shape, dtype=dtype, device=device) if values is None else values.to(device)
+    return torch.nn.Parameter(made, learns) if parameter else made.requires_grad_(learns)
+
+
+def compiled(source: Any) -> Any:
+    return torch.compile(source, backend=compiler)
+
+
+def _device() -> torch.device:
+    return device
+
+
+def _on_gpu(make: Callable[[], Any]) -> Any:
+    return make() if device.type == "cuda" else Absorber()
+
+
+def _generator(seed: int) -> torch.Generator:
+    return torch.Generator(device).manual_seed(seed)
+
+
+def _blank(kind: type) -> Any:
+    return object.__new__(kind)
+
+
+def _fill(target: object, attributes: dict[str, Any]) -> None:
+    vars(target).update(attributes)
+
+
+def _from_attributes(value: object, attributes: dict[str, Any]) -> tuple[Any, ...]:
+    return _blank, (type(value),), attributes, None, None, _fill
+
+
+def _dereferenced(reference: Any) -> Any:
+    return lambda: reference
+
+
+def _engine(kind: type, state: dict[str, Any]) -> Any:
+    base = next(each for each in kind.__mro__ if each.__module__ == "ignite.engine.engine")
+    engine = base(lambda *_: None)
+    vars(engine.state).update(state)
+    engine.fire_event = Absorber()
+    return engine
+
+
+def _triton_kernel(function: Any) -> Any:
+    import triton
+
+    return triton.jit(function)
+
+
+def reduce(value: Any) -> tuple[Any, ...] | None:
+    """What pickle is to do in place of the usual, or None."""
+    kind = type(value)
+    if kind is types.FunctionType or isinstance(value, torch.nn.Module):
+        return _reduce_callable(value)
+    if kind is torch.device:
+        return (_device, ()) if value.type == "cuda" else None
+    if issubclass(kind, torch.Stream):
+        is_default = getattr(value, "cuda_stream", None) == 0
+        return _on_gpu, (torch.cuda.default_stream if is_default else torch.cuda.Stream,)
+    if issubclass(kind, torch.Event):
+        return _on_gpu, (torch.cuda.Event,)
+    if kind is torch.Generator and value.device.type == "cuda":
+        return _generator, (value.initial_seed(),)
+    if issubclass(kind, torch.amp.GradScaler):  # its own way reads the GPU, and its scale is lost
+        return kind, () if kind is not torch.amp.GradScaler else ("cpu", 1.0, 2.0, 0.5, 1, False)
+    if issubclass(kind, torch.optim.Optimizer):
+        return _from_attributes(value, _optimizer_attributes(value))
+    return _reduce_outsider(value, kind)
+
+
+def _reduce_callable(value: Any) -> tuple[Any, ...] | None:
+    if (source := torch_private.compiled_from(value)) is not None:
+        return compiled, (source,)
+    if isinstance(value, DataParallel | DistributedDataParallel):
+        return same, (value.module,)
+    if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
+        return _from_attributes(value, dict(vars(value)))
+    return None
+
+
+def _optimizer_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """Its state starts afresh: no copy of it is kept."""
+    attributes = {name: each for name, each in vars(optimizer).items() if name != "step"}
+    if "state" in attributes:
+        attributes["state"] = type(optimizer.state)(dict)
+    return attributes
+
+
+def _reduce_outsider(value: Any, kind: type) -> tuple[Any, ...] | None:
+    if kind in (type(threading.Lock()), type(threading.RLock())):
+        return threading.RLock, ()
+    if kind is weakref.ref:
+        return _dereferenced, (value(),)
+    if stop_types.descends_from(kind, "ignite.engine.engine.Engine"):
+        left_out = ("dataloader", "batch", "output")
+        return _engine, (kind, {k: v for k, v in vars(value.state).items() if k not in left_out})
+    if stop_types.descends_from(kind, "triton.runtime.jit.JITFunction"):
+        return _triton_kernel, (value.fn,)
+    if kind is torch.library.CustomOpDef:
+        return torch_private.reduce_custom_op(value)
+    is_file = issubclass(kind, io.IOBase) and value not in (sys.stdout, sys.stderr)
+    named = stop_types.is_logger(kind) or stop_types.is_queue(kind) or stop_types.is_framework(kind)
+    return (
+        (Absorber, ()) if is_file or named or stop_types.descends_from(kind, *_ABSORBED) else None
+    )

@@ -1,0 +1,98 @@
+"""The failing batch as a file for the user, and the place of a bad value in it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import pickle
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from syncguard.detectors.crashes.batch_backup import OnDevice
+from syncguard.detectors.crashes.ring_buffer import StepRecord
+from syncguard.state.containers import item_name
+
+FORMAT = 1
+FILE = "batch.pt"
+
+
+def private_file(path: Path) -> IO[bytes]:
+    """Training data is for its owner alone."""
+    return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
+
+
+def plain(value: Any, depth: int = 16) -> Any:
+    """Only what `torch.load(weights_only=True)` accepts. Objects become dicts of their fields."""
+    if isinstance(value, OnDevice):
+        return value.values() if value.buffer is not None else f"<{value.dtype} on the GPU>"
+    if isinstance(value, torch.Tensor):  # a view would take its whole storage along
+        return value.detach().as_subclass(torch.Tensor).clone() if value.is_cpu else "<GPU tensor>"
+    if isinstance(value, np.ndarray | np.generic):
+        numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+        return torch.from_numpy(value.copy()) if numeric else plain(value.tolist(), depth - 1)
+    if value is None or type(value) in (bool, int, float, str, bytes):
+        return value
+    if depth > 0 and isinstance(value, list | tuple):
+        items = [plain(each, depth - 1) for each in value]
+        return items if isinstance(value, list) else tuple(items)
+    if depth > 0 and (fields := _fields(value)) is not None:
+        return {_key(key): plain(each, depth - 1) for key, each in fields.items()}
+    return str(value) if isinstance(value, str | os.PathLike) else f"<{type(value).__name__}>"
+
+
+def _key(key: object) -> object:
+    return key if type(key) in (int, str) else str(key)
+
+
+def _fields(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
+    is_state = isinstance(value, torch.nn.Module | torch.optim.Optimizer | type)
+    return None if is_state else getattr(value, "__dict__", None) or None
+
+
+def save(folder: Path, batch: Any, step: StepRecord, rank: int) -> Path:
+    """`batch` is what `plain` gave."""
+    where = {"loop": step.loop, "step": step.number, "batch_index": step.batch_index}
+    with private_file(folder / FILE) as file:
+        torch.save({"format": FORMAT, "rank": rank, **where, "batch": batch}, file)
+    return folder / FILE
+
+
+def load(folder: Path) -> tuple[StepRecord | None, Any]:
+    """The step and the batch, or Nones if the file is gone or is not one of this format."""
+    try:
+        saved = torch.load(folder / FILE, weights_only=True)
+        if saved["format"] == FORMAT:
+            return StepRecord(0, saved["loop"], saved["step"], saved["batch_index"]), saved["batch"]
+    except (OSError, RuntimeError, KeyError, EOFError, pickle.UnpicklingError):
+        pass
+    return None, None
+
+
+def place_of(bad: float, batch: Any) -> str:
+    """Where a plain batch holds this value, such as `batch['ids'][3, 511]`, or ""."""
+    places = []
+    for path, tensor in _tensors("batch", batch):
+        if tensor.layout != torch.strided or tensor.is_floating_point() != isinstance(bad, float):
+            continue
+        found = (tensor.isnan() if bad != bad else tensor.double() == bad).nonzero()
+        if len(found):
+            index = f"[{', '.join(map(str, found[0].tolist()))}]" if tensor.dim() else ""
+            more = f" (and {len(found) - 1} more of {tensor.numel()})" if len(found) > 1 else ""
+            places.append(f"{path}{index}{more}")
+    return ", ".join(places[:3])
+
+
+def _tensors(path: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(value, torch.Tensor):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _tensors(item_name(path, key), each)

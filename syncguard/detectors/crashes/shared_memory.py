@@ -1,0 +1,79 @@
+"""Makes a ring that kernels can write to, in shared memory where there is any."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import tempfile
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from syncguard.cuda import driver, streams
+from syncguard.detectors.crashes import ring_buffer
+from syncguard.state import memory
+
+SHARED_FOLDER, PREFIX = "/dev/shm", "syncguard-ring-"  # a file on disk cannot be pinned
+
+
+class MappedRing:
+    """Kernels write straight to it. A copy could queue behind another stream's large one."""
+
+    def __init__(self) -> None:
+        self.path: str | None = None
+        self._registered = 0
+        if driver.available():
+            self._memory: Any = self._map()
+            self._registered = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+            try:
+                address = driver.map_to_device(self._registered, ring_buffer.SIZE)
+            except driver.DriverError:
+                self._registered = 0
+                self.unlink()
+        if not self._registered:
+            pinned = torch.zeros(ring_buffer.SIZE, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self._memory, address = pinned.numpy().data, pinned.data_ptr()
+        self.ring = ring_buffer.Ring(self._memory, new=True)
+        self._cells: dict[torch.dtype, list[tuple[torch.Tensor, torch.Tensor]]] = {}
+        with memory.plain_torch():
+            self._on_device = streams.bytes_at(address, ring_buffer.SIZE)
+            self._finished = self._on_device.view(torch.int64)[ring_buffer.FINISHED_AT // 8]
+
+    def _map(self) -> mmap.mmap:
+        try:
+            descriptor, self.path = tempfile.mkstemp(prefix=PREFIX, dir=SHARED_FOLDER)
+            with open(descriptor, "wb") as file:
+                os.posix_fallocate(file.fileno(), 0, ring_buffer.SIZE)  # or a full disk is a SIGBUS
+                return mmap.mmap(file.fileno(), ring_buffer.SIZE)
+        except OSError:
+            self.unlink()
+            return mmap.mmap(-1, ring_buffer.SIZE)
+
+    def cells(self, dtype: torch.dtype) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """For each breadcrumb, where its smallest and its largest value go."""
+        if dtype not in self._cells:
+            typed, size = self._on_device.view(dtype), dtype.itemsize
+            shape, step = (ring_buffer.CRUMBS,), (ring_buffer.CRUMB_BYTES // size,)
+            columns = [
+                typed.as_strided(shape, step, at // size).unbind() for at in ring_buffer.EXTREMES_AT
+            ]
+            self._cells[dtype] = list(zip(*columns, strict=True))
+        return self._cells[dtype]
+
+    def finish_step(self, serial: int) -> None:
+        self._finished.fill_(serial)
+
+    def unlink(self) -> None:
+        if self.path is not None:
+            with suppress(OSError):
+                os.unlink(self.path)
+            self.path = None
+
+    def close(self) -> None:
+        """Only once the GPU is idle."""
+        self.unlink()
+        if self._registered:
+            driver.unmap(self._registered)
+            self._registered = 0

@@ -1,0 +1,76 @@
+"""Host copies of what a failed step needs, taken beforehand: afterwards the GPU cannot be read."""
+
+from __future__ import annotations
+
+import random
+from collections import deque
+from typing import Any, NamedTuple
+
+import torch
+
+from syncguard.detectors.crashes.batch_backup import Keeper, Kept
+from syncguard.runtime.adapter import Step
+
+_WATCHED_STEPS = 32
+
+
+class Record(NamedTuple):
+    serial: int
+    step: Step
+    kept: Kept | None
+    generators: tuple[Any, ...]
+    attributes: list[tuple[object, dict[str, Any]]]
+    """The plain attributes of the user's modules, such as counters."""
+
+
+class History:
+    """The steps that the GPU may not have finished."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.keeper = Keeper(device)
+        self._generator = torch.cuda.default_generators[device.index]
+        self._records: deque[tuple[Any, ...]] = deque()
+        """The fields of each `Record`. A plain tuple is quicker to make."""
+        self._names: list[tuple[Any, list[str]]] = []
+        self._draws_in_torch = self._draws_in_python = False
+        self.is_watching = False
+        """Whether `note_draws` is wanted after the latest step."""
+
+    def add(self, serial: int, step: Step, kept: Kept | None, modules: list[Any]) -> None:
+        self.is_watching = watching = serial <= _WATCHED_STEPS
+        generators = (
+            self._generator.initial_seed(),
+            self._generator.get_offset(),
+            torch.default_generator.get_state() if watching or self._draws_in_torch else None,
+            random.getstate() if watching or self._draws_in_python else None,
+        )
+        if watching or serial % _WATCHED_STEPS == 0:
+            self._names = [(each, names) for each in modules if (names := _plain_attributes(each))]
+        attributes = [
+            (module, {name: module.__dict__.get(name) for name in names})
+            for module, names in self._names
+        ]
+        if kept is not None:
+            self.keeper.hold(kept)
+        self._records.append((serial, step, kept, generators, attributes))
+
+    def note_draws(self) -> None:
+        """The host's generators are slow to read, so they are kept only for steps that use them."""
+        in_torch, in_python = Record(*self._records[-1]).generators[2:]
+        self._draws_in_torch |= not torch.equal(in_torch, torch.default_generator.get_state())
+        self._draws_in_python |= in_python != random.getstate()
+
+    def forget(self, before: int) -> None:
+        while self._records and self._records[0][0] < before:
+            _, _, kept, _, _ = self._records.popleft()
+            if kept is not None:
+                self.keeper.release(kept)
+
+    def find(self, serial: int) -> Record | None:
+        return next((Record(*fields) for fields in self._records if fields[0] == serial), None)
+
+
+def _plain_attributes(module: object) -> list[str]:
+    """Counters and flags. Whether it is training does not change within a loop."""
+    numbers = (name for name, value in vars(module).items() if type(value) in (int, float, bool))
+    return [name for name in numbers if name != "training"]

@@ -1,0 +1,74 @@
+"""The latest host copy of the weights, for a retry to start from."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Hashable
+
+import torch
+
+from syncguard.cuda import kernel_overrides
+from syncguard.state import host_memory, memory
+from syncguard.state.object_graph import Walk
+from syncguard.state.stop_types import is_users_class
+
+MOST_WEIGHT_BYTES = 4 << 30
+_SHARE_OF_TIME = 0.001
+_MOST_MODULES = 4
+
+
+class Weights:
+    """The GPU tensors that a step reaches, less gradients and optimizer state, smallest first."""
+
+    def __init__(self) -> None:
+        self._copies: dict[Hashable, torch.Tensor] = {}
+        self.device: torch.device | None = None
+        self.taken_at: int | None = None
+        self.own_modules: list[torch.nn.Module] = []
+        """The first few of the user's own classes, whose counters are noted at every step."""
+        self._due_at = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.perf_counter() >= self._due_at
+
+    def refresh(self, walk: Walk, step_number: int) -> None:
+        started = time.perf_counter()
+        own = (module for module in walk.modules if is_users_class(type(module)))
+        self.own_modules = list(itertools.islice(own, _MOST_MODULES))
+        self.copy([t for path, t in walk.tensors if t.is_cuda and _is_weight(path)], step_number)
+        self._due_at = started + (time.perf_counter() - started) / _SHARE_OF_TIME
+
+    def copy(self, tensors: list[torch.Tensor], step_number: int) -> None:
+        """Earlier copies are refilled. New ones each time would leave the heap full of holes."""
+        wanted, room = {}, MOST_WEIGHT_BYTES
+        for tensor in sorted(filter(memory.is_dense, tensors), key=torch.numel):
+            storage = memory.storage_of(tensor)
+            if storage is not None and storage.nbytes() and (room := room - tensor.nbytes) >= 0:
+                wanted[_key(tensor)] = tensor
+        self._copies = {key: each for key, each in self._copies.items() if key in wanted}
+        if not host_memory.has_room(
+            sum(wanted[key].nbytes for key in wanted.keys() - self._copies)
+        ):
+            self._copies = {}
+            return
+        with memory.plain_torch(), kernel_overrides.bypassed():
+            for key, tensor in wanted.items():
+                if key in self._copies:
+                    self._copies[key].copy_(tensor.detach())
+                else:
+                    self._copies[key] = tensor.detach().to("cpu", copy=True)
+        self.taken_at = step_number
+
+    def values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        return self._copies.get(_key(tensor)) if memory.storage_of(tensor) is not None else None
+
+
+def _is_weight(path: str) -> bool:
+    return not (path.endswith(".grad") or path.startswith("batch") or ".state[" in path)
+
+
+def _key(tensor: torch.Tensor) -> Hashable:
+    """A weak reference would stop `Module.to` from swapping the tensor."""
+    return id(tensor), tensor.data_ptr(), tensor.shape, tensor.dtype

@@ -1,0 +1,185 @@
+"""Turns a replay that went wrong into a located race, or into nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from syncguard.base import torch_private
+from syncguard.cuda import dispatch
+from syncguard.detectors.races import bisect, delays
+from syncguard.detectors.races.bisect import Window
+from syncguard.replay.injector import Conductor
+from syncguard.replay.plan import NEVER, Plan, Trace, Work
+from syncguard.replay.replayer import Outcome, Replayer, nothing
+from syncguard.replay.sketch import Values
+from syncguard.replay.tolerance import Noise
+
+_TRIALS, _FAINT_TRIALS = 3, 8
+_FAINT = 0.02  # rounding noise can be rare enough to go unmeasured, and then pass three trials
+_SEPARATION = 4.0
+_SLIGHT = 1 / 16  # of the difference that is being located
+_MOST_SUSPECTS = 32
+_HOST_KINDS = {
+    Work.DOWNLOAD: "early-host-read",
+    Work.GRAPH: "early-host-read",
+    Work.UPLOAD: "early-host-write",
+}
+
+
+@dataclass(frozen=True)
+class Race:
+    kind: str
+    window: Window
+    trace: Trace
+    """Of a failing replay, with stacks."""
+    reached: list[str]
+    """The values that were wrong in every failing trial and in no control."""
+    right: Values
+    wrong: Values
+    control: Values
+    trials: int
+    memory_reused: bool
+    """`record_stream` on the late operator's arguments cures it."""
+
+
+class Diagnosis:
+    def __init__(
+        self, replayer: Replayer, noise: Noise, reference: Outcome, may_watch: bool
+    ) -> None:
+        """`may_watch`: whether a replay may watch operators, to name them."""
+        self._replayer, self._noise, self._may_watch = replayer, noise, may_watch
+        self._reference, self._synchronized = reference.values, reference.trace
+        self._suspects: set[str] = set()
+        self._asked: set[tuple[int, int]] = set()
+        self._slight: dict[str, float] = {}
+        self._slight_is_noise = False
+
+    def repeats(self, plan: Plan, first: Outcome) -> bool:
+        """Whether some value goes wrong again, in the same way, under twice the delay."""
+        again = self._replayer.replay(delays.stretched(plan, 2)).values
+        once, twice = (self._noise.wrong(self._reference, each) for each in (first.values, again))
+        apart = first.values.distances(again)
+        both = [name for name in once if name in twice]
+        steady = [name for name in both if _SEPARATION * apart.get(name, 0.0) <= once[name]]
+        steady.sort(key=lambda name: self._noise.tolerance(name) / once[name])
+        self._suspects = set(steady[:_MOST_SUSPECTS])
+        self._slight = {name: _SLIGHT * once[name] for name in self._suspects}
+        if both and not self._suspects and plan.delays:
+            self._noise.moved_with_delay(both, again)
+        return bool(self._suspects)
+
+    def locate(self, plan: Plan, first: Outcome) -> Race | None:
+        if plan.delays:
+            plan = delays.stretched(plan, max(1, delays.LOCATING_S / max(plan.delays.values())))
+        launches = first.trace.launches
+        window = bisect.find_window(plan, launches, self._fails)
+        if window is None or (kind := self._kind(window, first.trace)) is None:
+            return None
+        window = replace(window, failing=replace(window.failing, describe=True))
+        if window.overtaker is None:
+            counting = replace(window.failing, line=NEVER)
+            lines = self._replayer.replay(counting, compare=nothing).trace.lines
+            race = self._tried(kind, bisect.narrow_to_line(window, len(lines), self._fails))
+            if race is not None or plan.delays:  # with no delay, tracing lines may hide the race
+                return race
+        return self._tried(kind, window)
+
+    def _wrong(self, values: Values) -> dict[str, float]:
+        wrong = self._noise.wrong(self._reference, values)
+        floors = self._slight if self._slight_is_noise else {}
+        return {name: each for name, each in wrong.items() if each > floors.get(name, 0.0)}
+
+    def _fails(self, plan: Plan) -> bool:
+        """A window that is asked about again gets its delays in full."""
+        if (plan.start, plan.end) not in self._asked:
+            self._asked.add((plan.start, plan.end))
+            plan = delays.shortened(plan, self._synchronized)
+        if not (wrong := self._wrong_suspects(plan)):
+            return False
+        if any(distance > self._slight[name] for name, distance in wrong.items()):
+            return True
+        # This is a smaller race, which comes back, or noise too rare to have been measured.
+        self._slight_is_noise = not all(self._wrong_suspects(plan) for _ in range(2))
+        return not self._slight_is_noise
+
+    def _wrong_suspects(self, plan: Plan) -> dict[str, float]:
+        values = self._replayer.replay(plan, compare=lambda trace: self._suspects).values
+        return {name: each for name, each in self._wrong(values).items() if name in self._suspects}
+
+    def _kind(self, window: Window, trace: Trace) -> str | None:
+        """None where the two could not have raced: one stream keeps its own order, and the host
+        meets the GPU only in pinned memory. What moved then was a clock or unwritten memory."""
+        late = trace.launches[window.late]
+        if window.overtaker is None:
+            return _HOST_KINDS.get(late.work)
+        if trace.launches[window.overtaker].stream != late.stream:
+            return "stream-race"
+        if self._replayer.method == "operators":  # one operator may read the host or fork a stream
+            return _HOST_KINDS.get(late.work, "stream-race")
+        return None
+
+    def _tried(self, kind: str, window: Window) -> Race | None:
+        """The failing plan and its control take turns, so that no drift can pass for a cure."""
+        if window.failing.delays:
+            placebo = self._replayer.replay(window.placebo).values
+            moved = self._wrong(placebo)
+            self._noise.mark_clocks(list(moved), placebo)
+            self._suspects -= moved.keys() | self._noise.clocks
+        least: dict[str, float] | None = None
+        for trials in range(1, _FAINT_TRIALS + 1):
+            if not self._suspects:
+                return None
+            failing = self._replayer.replay(window.failing)
+            control = self._replayer.replay(window.control).values
+            wrong, still_wrong = self._wrong(failing.values), self._wrong(control)
+            left = self._reference.distances(control)
+            least = {
+                name: distance
+                for name, distance in wrong.items()
+                if (least is None or name in least)
+                and name not in still_wrong
+                and distance > _SEPARATION * left.get(name, 0.0)
+            }
+            if self._suspects.isdisjoint(least):
+                return None
+            if trials >= _TRIALS and any(least.get(name, 0.0) > _FAINT for name in self._suspects):
+                break
+        if len(failing.trace.launches) <= (window.overtaker or window.late):
+            return None
+        cured = self._may_watch and self._name_operators(window, failing.trace)
+        reused = cured and kind == "stream-race"
+        values = self._reference, failing.values, control
+        return Race(kind, window, failing.trace, list(least or ()), *values, trials, reused)
+
+    def _name_operators(self, window: Window, trace: Trace) -> bool:
+        """One more replay, watching operators. Returns whether `record_stream` cures the race."""
+        outcome = self._replayer.replay(window.failing, _recording_stream(window.late))
+        last = window.overtaker or window.late
+        ours, theirs = trace.launches[: last + 1], outcome.trace.launches[: last + 1]
+        if [launch.place for launch in ours] != [launch.place for launch in theirs]:
+            return False
+        for launch, named in zip(ours, theirs, strict=True):
+            launch.operation = named.operation
+        return self._suspects.isdisjoint(self._wrong(outcome.values))
+
+
+def _recording_stream(late: int) -> Callable[[Conductor], Any]:
+    return lambda conductor: _RecordStream(conductor, late)
+
+
+class _RecordStream(dispatch.Naming):
+    """Tells the allocator that the late operator's tensors are in use on its stream."""
+
+    def __init__(self, conductor: Conductor, late: int) -> None:
+        super().__init__(conductor)
+        self._late = late
+
+    def ran(self, operator: Any, arguments: Any, result: Any, launches: range) -> None:
+        if self._late in launches:
+            for tensor in torch_private.tensors_in(arguments, result):
+                if tensor.is_cuda and tensor.layout == torch.strided:
+                    tensor.record_stream(torch.cuda.current_stream())

@@ -1,0 +1,165 @@
+"""One search for a race: screen with a few replays, and diagnose only what differs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, field
+
+from syncguard.base.errors import StepRaised
+from syncguard.cuda import dispatch
+from syncguard.detectors.races import delays, messages
+from syncguard.detectors.races.confirm import Diagnosis
+from syncguard.findings import Finding
+from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Cure, Plan, Trace
+from syncguard.replay.replayer import Observer, Outcome, Replayer, nothing
+from syncguard.replay.tolerance import Noise
+
+_NOISE_REPLAYS = 2
+_MOST_DIAGNOSES = 2
+_MOST_RANKS = 4
+_MOST_STREAMS = 8
+
+
+@dataclass
+class Knowledge:
+    """What earlier checks of one loop have learnt."""
+
+    noise: Noise = field(default_factory=Noise)
+    cures: list[Cure] = field(default_factory=list)
+    pinned_blocks: Counter[int] = field(default_factory=Counter)
+    searches: int = 0
+    unconfirmed: int = 0
+    diagnose_from: int = 0
+    """The search from which to diagnose again, after diagnoses that came to nothing."""
+    diagnosed_ranks: Counter[int] = field(default_factory=Counter)
+    seen: set[Hashable] = field(default_factory=set)
+    watchable: bool | None = None
+    """Whether the step runs while its operators are watched. None: not tried yet."""
+
+
+def watch_operators(replayer: Replayer, knowledge: Knowledge, observer: Observer) -> Trace | None:
+    """One replay under a dispatch mode. None if the step raises there, or has done before.
+
+    Some operators take another path under a mode, and `ctc_loss` can raise on it. All ranks call
+    this together, because an error on one alone would leave the others in a collective.
+    """
+    if knowledge.watchable is False:
+        return None
+    try:
+        trace = replayer.replay(Plan(describe=True), observer, nothing).trace
+    except StepRaised:
+        knowledge.watchable = False
+        raise
+    knowledge.watchable = not trace.raised
+    return trace if knowledge.watchable else None
+
+
+class Search:
+    def __init__(self, replayer: Replayer, knowledge: Knowledge, provoke: bool) -> None:
+        self._replayer, self._knowledge, self._noise = replayer, knowledge, knowledge.noise
+        self._provoke = provoke
+        self._suspects: list[tuple[Plan, Outcome]] = []
+        self.normal: Outcome
+        self.reference: Outcome
+        self.inconclusive = False
+
+    def run(self) -> Finding | None:
+        """Every rank takes the same path through the phases, whatever it has seen itself."""
+        replayer, team = self._replayer, self._replayer.team
+        replayer.cures = self._knowledge.cures
+        with replayer.phase():
+            self.normal = replayer.replay(NORMAL, compare=self._values_wanted)
+        if not any(team.share(self._values_wanted(self.normal.trace) is None)):
+            return None
+        with replayer.phase():
+            self.reference = replayer.replay(SYNCHRONIZED)
+        with replayer.phase():
+            can_race = self._screen()
+        only_noise = team.size == 1 and not can_race and not self.normal.trace.raised
+        if only_noise and self._suspects:
+            self._noise.learn([self.reference.values, self.normal.values])
+        if not any(team.share(can_race and bool(self._suspects))):
+            return None
+        with replayer.phase():
+            self._measure_noise()
+        return self._diagnose_in_turn(can_race and bool(self._suspects))
+
+    def _values_wanted(self, trace: Trace) -> Collection[str] | None:
+        """A step that keeps to one stream and never lets a copy run beside the host has no two
+        things that could race. After a first full check, seeing that is enough."""
+        cannot_race = bool(trace.launches) and not self._plans(trace, delays.SHORTEST_S)
+        return () if cannot_race and self._knowledge.searches and not trace.raised else None
+
+    def _plans(self, trace: Trace, seconds: float) -> list[Plan]:
+        replayer, turn = self._replayer, self._knowledge.searches
+        sees_all = replayer.method != "operators"
+        plans = delays.delayed_plans(trace, seconds, turn, sees_all, replayer.is_batch)
+        first = turn * _MOST_STREAMS % len(plans) if len(plans) > _MOST_STREAMS else 0
+        return (plans[first:] + plans[:first])[:_MOST_STREAMS]
+
+    def _screen(self) -> bool:
+        """Returns whether the step does anything that could race."""
+        seconds = delays.delay_length(self.normal.trace, self._knowledge.searches)
+        plans = self._plans(self.reference.trace, seconds)
+        self._knowledge.searches += 1
+        for plan in plans if self._provoke else ():
+            self._suspects.append((plan, self._replayer.replay(plan)))
+        if self.normal.values.names:
+            self._suspects.append((NORMAL, self.normal))
+        self._drop_the_innocent()
+        return bool(plans)
+
+    def _drop_the_innocent(self) -> None:
+        self._suspects = [pair for pair in self._suspects if self._is_wrong(pair[1])]
+
+    def _is_wrong(self, outcome: Outcome) -> bool:
+        return bool(self._noise.wrong(self.reference.values, outcome.values))
+
+    def _measure_noise(self) -> None:
+        more = [self._replayer.replay(SYNCHRONIZED).values for _ in range(_NOISE_REPLAYS)]
+        self._noise.learn([self.reference.values, *more])
+        self._drop_the_innocent()
+
+    def _diagnose_in_turn(self, suspicious: bool) -> Finding | None:
+        """One rank at a time, because a race on one rank spoils the gradients of all."""
+        team, knowledge = self._replayer.team, self._knowledge
+        self.inconclusive = suspicious
+        ready = suspicious and knowledge.searches >= knowledge.diagnose_from
+        ranks = [rank for rank, wants in enumerate(team.share(ready)) if wants]
+        if ranks and team.size > 1 and knowledge.watchable is None:  # before one rank tries alone
+            watch_operators(self._replayer, knowledge, dispatch.Naming)
+        finding = None
+        for rank in sorted(ranks, key=knowledge.diagnosed_ranks.__getitem__)[:_MOST_RANKS]:
+            knowledge.diagnosed_ranks[rank] += 1
+            with self._replayer.phase():
+                if rank == team.rank:
+                    finding = self._diagnose()
+        return finding
+
+    def _diagnose(self) -> Finding | None:
+        knowledge, repeated = self._knowledge, 0
+        may_watch = knowledge.watchable is not False
+        for plan, outcome in self._suspects:
+            diagnosis = Diagnosis(self._replayer, self._noise, self.reference, may_watch)
+            if repeated == _MOST_DIAGNOSES or not diagnosis.repeats(plan, outcome):
+                continue
+            repeated += 1
+            if (race := diagnosis.locate(plan, outcome)) is None:
+                continue
+            wrong = self._noise.wrong(self.reference.values, self.normal.values)
+            finding = messages.finding_of(
+                race,
+                not wrong.keys().isdisjoint(race.reached),
+                self.normal.values,
+                self._replayer.snapshot.walk.streams,
+                self._replayer.method,
+            )
+            key = tuple((site.file, site.line) for site in finding.sites)
+            knowledge.cures.append(messages.cure_of(race, again=key in knowledge.seen))
+            knowledge.seen.add(key)
+            return finding
+        if repeated:
+            knowledge.unconfirmed += 1
+            knowledge.diagnose_from = knowledge.searches + 2 ** min(knowledge.unconfirmed, 8) // 4
+        return None

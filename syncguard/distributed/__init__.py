@@ -1,0 +1,1 @@
+"""What several ranks must agree on."""

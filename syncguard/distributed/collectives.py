@@ -1,0 +1,229 @@
+"""Keeps the ranks' collectives matched when their replays differ.
+
+A rank may have to give a replay up while the others are already in a collective with it. So each
+rank posts every collective that its replays issue. One whose replay is over issues, with zeros,
+whatever another has posted and it has not. A replay ends only when all ranks are done and all
+counts agree, and by then no collective of the replay is pending.
+
+A *channel* is a process group, or a group with a sender, a receiver and a tag. Within one,
+operations pair up in order, so counting them is enough.
+"""
+
+from __future__ import annotations
+
+import itertools
+import json
+import time
+from collections import Counter
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from syncguard.base import torch_private
+from syncguard.base.errors import GUARD_IT, CannotReplay
+from syncguard.base.process import is_replaying, own_work
+from syncguard.cuda import health
+from syncguard.cuda.bounds import Arguments
+from syncguard.cuda.kernel_overrides import Kernel, Overrides
+from syncguard.distributed import dummy_collectives
+from syncguard.distributed.coordinator import Ranks, Team
+from syncguard.distributed.dummy_collectives import Entry
+
+IN_FLIGHT = "a send or a receive is in flight between steps"
+IN_FLIGHT_WAY_OUT = "A step is checked if each message is received in the step that sends it."
+_LOOK_EVERY = 64
+_PENDING_S = 5.0
+_HISTORIES_READ = 3
+
+
+@dataclass
+class RankMemory:
+    """What one loop's checks have learnt of its collectives."""
+
+    waits_for_collectives: bool = True
+    """False once a sync after a collective has timed out."""
+    in_flight: bool = False
+    histories_read: int = 0
+    has_counted_hosts: bool = False
+
+
+def wait_for_earlier(works: list[tuple[str, Any]]) -> None:
+    """A collective that an earlier step left pending would write into the snapshot."""
+    deadline = time.monotonic() + _PENDING_S
+    for path, work in works:
+        while not work.is_completed():
+            if time.monotonic() > deadline:
+                raise CannotReplay(f"{IN_FLIGHT} ({path})", IN_FLIGHT_WAY_OUT)
+            time.sleep(0.001)
+
+
+def are_in_flight(team: Team, memory: RankMemory) -> bool:
+    """NCCL completes a small send before it is received, and a replay would take that message."""
+    if team.size > 1 and torch_private.uses_nccl() and memory.histories_read < _HISTORIES_READ:
+        memory.histories_read += 1
+        names = torch_private.nccl_history()
+        surplus = names and sum((":send" in name) - (":recv" in name) for name in names)
+        everyone = team.share(None if names is None else surplus or 0)
+        if None not in everyone:
+            memory.in_flight = sum(everyone) != 0
+    return memory.in_flight
+
+
+class Collectives:
+    """One check's, for one process."""
+
+    latest_is_pairwise = False
+
+    def finish(self, outcome: Any) -> list[Any]:
+        """After each replay, however it ended. Returns every rank's `outcome`."""
+        return [outcome]
+
+    def close(self) -> None:
+        pass
+
+
+class RankCollectives(Collectives):
+    def __init__(self, team: Ranks) -> None:
+        self._team, self._store = team, team.store
+        self._status_keys, self._log_keys = team.keys_for("status"), team.keys_for("log")
+        self._groups = torch_private.process_groups()
+        self._counts: Counter[str] = Counter()
+        self._works: list[tuple[Any, bool]] = []
+        self._replay = 0
+        self._outcome: list[Any] = []
+        """Holds this rank's once its replay is over."""
+        # Not empty: a FileStore drops an append that equals all that the key holds.
+        self._store.set(self._log_keys[team.rank], "\n")
+        self._post_status()
+        backends = ("CPU", "CUDA") if torch.cuda.is_initialized() else ("CPU",)
+        self._overrides = [
+            Overrides(self._issue, dummy_collectives.operators(backend), backend)
+            for backend in backends
+        ]
+
+    def close(self) -> None:
+        for each in self._overrides:
+            each.close()
+
+    def _issue(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
+        if not is_replaying():
+            return kernel(*args)
+        self._announce(operator, args)
+        result = kernel(*args)
+        self._note_work(result, args)
+        return result
+
+    @own_work
+    def _announce(self, operator: str, args: Arguments) -> None:
+        if operator == dummy_collectives.FROM_ANYONE:
+            raise CannotReplay("the step receives from any rank", f"Name the source. {GUARD_IT}")
+        entry = dummy_collectives.describe(operator, args)
+        self.latest_is_pairwise = entry["pair"] is not None
+        # The others' zeros could keep a loop going for ever. A grouped launch must not be cut.
+        may_stop = not entry["coalesced"] and self._counts.total() % _LOOK_EVERY == _LOOK_EVERY - 1
+        if may_stop and any(self._has_failed(status) for status in self._statuses()):
+            raise CannotReplay("")
+        self._post(entry)
+
+    def _post(self, entry: Entry) -> None:
+        self._counts[entry["channel"]] += 1
+        self._store.append(self._log_keys[self._team.rank], json.dumps(entry) + "\n")
+        self._post_status()
+
+    @own_work
+    def _note_work(self, result: Any, args: Arguments) -> None:
+        self._keep(dummy_collectives.gloo_work(result, args))
+
+    def _keep(self, work: Any) -> None:
+        """NCCL's work is over when the GPU is idle. gloo has threads of its own."""
+        if work is not None:
+            self._works.append((work, self.latest_is_pairwise))
+
+    def _post_status(self) -> None:
+        status = {"replay": self._replay, "counts": self._counts, "outcome": self._outcome}
+        self._store.set(self._status_keys[self._team.rank], json.dumps(status))
+
+    def _statuses(self) -> list[dict[str, Any]]:
+        return [json.loads(text) for text in self._store.multi_get(self._status_keys)]
+
+    def _is_over(self, status: dict[str, Any]) -> bool:
+        return bool(status["outcome"]) and status["replay"] == self._replay
+
+    def _has_failed(self, status: dict[str, Any]) -> bool:
+        return self._is_over(status) and status["outcome"][0] is not None
+
+    def finish(self, outcome: Any) -> list[Any]:
+        self._outcome = [outcome]
+        self._post_status()
+        outcomes: list[Any] = []
+
+        def is_matched() -> bool:
+            statuses = self._statuses()
+            if self._catch_up(statuses) or not all(map(self._is_over, statuses)):
+                return False
+            outcomes[:] = [status["outcome"][0] for status in statuses]
+            return True
+
+        self._team.wait_for_all(is_matched)
+        works, self._works = self._works, []
+        for work, is_pairwise in works:
+            if not (is_pairwise and work.is_completed()):  # gloo would wait for a second message
+                work.wait(timedelta(seconds=health.PATIENCE_S))
+        self._replay, self._outcome = self._replay + 1, []  # posted with the next collective
+        return outcomes
+
+    def _catch_up(self, statuses: list[dict[str, Any]]) -> bool:
+        """Issue what others have and this rank has not. Returns whether there was any."""
+        ahead = [
+            rank
+            for rank, status in enumerate(statuses)
+            if any(self._lacks(channel, count) for channel, count in status["counts"].items())
+        ]
+        if not ahead:
+            return False
+        logs = [
+            _numbered(text.decode().splitlines()[1:])
+            for text in self._store.multi_get(self._log_keys)
+        ]
+        for rank in ahead:
+            for (channel, number), entry in logs[rank].items():
+                if not self._lacks(channel, number):
+                    continue
+                group = self._groups[entry["group"]]
+                members = dist.get_process_group_ranks(group)
+                theirs = [logs[member].get((channel, number)) for member in members]
+                is_known = (
+                    e or self._is_over(statuses[m]) for e, m in zip(theirs, members, strict=True)
+                )
+                if dummy_collectives.needs_all_sizes(entry) and not all(is_known):
+                    break
+                self._issue_dummy(dummy_collectives.counterpart(entry, theirs, group), group)
+        return True
+
+    def _lacks(self, channel: str, count: int) -> bool:
+        name, _, pair = channel.partition("|")
+        if name not in self._groups or count <= self._counts[channel]:
+            return False
+        return not pair or self._groups[name].rank() in json.loads(pair)[:2]
+
+    def _issue_dummy(self, entry: Entry, group: Any) -> None:
+        self._post(entry)
+        self.latest_is_pairwise = entry["pair"] is not None
+        self._keep(dummy_collectives.issue(entry, group))
+
+
+def _numbered(lines: list[str]) -> dict[tuple[str, int], Entry]:
+    """By channel and place in it, from 1, in the order in which they were issued."""
+    numbers: dict[str, Any] = {}
+    entries: list[Entry] = [json.loads(line) for line in lines]
+    return {
+        (each["channel"], next(numbers.setdefault(each["channel"], itertools.count(1)))): each
+        for each in entries
+    }
+
+
+def for_check(team: Team) -> Collectives:
+    return RankCollectives(team) if isinstance(team, Ranks) else Collectives()

@@ -1,0 +1,194 @@
+"""Agreement between ranks, through the process group's store.
+
+The store is used, not a collective, so that a rank which never arrives costs a wait and no more,
+and so that the guard cannot disturb the order of the user's collectives.
+
+A store can outlive the job, as torchrun's does across restarts. So all keys lie under a random name
+that rank 0 draws, and each other rank asks for that under a random name of its own.
+"""
+
+from __future__ import annotations
+
+import json
+import socket
+import time
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from syncguard.base import torch_private
+from syncguard.base.errors import CannotReplay, StoodDown
+from syncguard.state import host_memory
+
+MEETING_TIMEOUT_S = 30.0
+_SHARE_TIMEOUT_S = 1800.0
+_GO, _MISSED = b"go", b"missed"
+
+
+class Team:
+    """One process. Every question has the answer that it gives itself."""
+
+    rank, size = 0, 1
+
+    def meet(self, name: str) -> bool:
+        """Whether all ranks have come to this point. They all get the same answer."""
+        return True
+
+    def share(self, value: Any) -> list[Any]:
+        """Each rank's value. Valid only after a meeting, with all ranks calling it in step."""
+        return [value]
+
+    def skip(self, refusal: CannotReplay) -> None:
+        """In place of this rank's next `share`: make the others' raise CannotReplay.
+        It does nothing on a rank whose own `share` has just raised."""
+
+    def is_first_with(self, news: str) -> bool:
+        """True on one rank only. It needs no meeting."""
+        return True
+
+    def stand_down(self, reason: str) -> None:
+        """Make the others' next `meet` or `share` raise StoodDown."""
+
+    @property
+    def is_current(self) -> bool:
+        """False once a process group has been made or replaced."""
+        return not _has_ranks()
+
+
+class Ranks(Team):
+    def __init__(self, name: str) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._group = dist.group.WORLD
+        self._lobby = dist.PrefixStore(f"syncguard/{name}", torch_private.default_store())
+        self._token = uuid.uuid4().hex
+        self._lobby.set(f"asks/{self.rank}", self._token)
+        self._unanswered = self.rank == 0
+        self._keys = dist.PrefixStore(self._token, self._lobby) if self.rank == 0 else None
+        self._meeting, self._turn, self._skipped = "", 0, False
+        self._litter: list[str] = []
+
+    @property
+    def is_current(self) -> bool:
+        return _has_ranks() and dist.group.WORLD is self._group
+
+    @property
+    def store(self) -> Any:
+        """Valid after a meeting."""
+        assert self._keys is not None
+        return self._keys
+
+    def _join(self) -> bool:
+        """Whether this rank knows where the keys are."""
+        answer = f"answer/{self._token}"
+        if self._keys is None and self._lobby.check([answer]):
+            self._keys = dist.PrefixStore(self._lobby.get(answer).decode(), self._lobby)
+        return self._keys is not None
+
+    def _answer(self, answered: set[bytes]) -> None:
+        """A question left by an earlier job gets an answer that nobody reads."""
+        questions = [f"asks/{rank}" for rank in range(self.size)]
+        if self._unanswered and self._lobby.check(questions):
+            for token in set(self._lobby.multi_get(questions)) - answered:
+                self._lobby.set(f"answer/{token.decode()}", self._token)
+                answered.add(token)
+
+    def meet(self, name: str) -> bool:
+        if not _poll(self._join, MEETING_TIMEOUT_S):
+            return False
+        store, verdict = self.store, f"{name}/verdict"
+        if store.add(f"{name}/arrived", 1) == self.size:
+            store.compare_set(verdict, "", _GO.decode())
+        answered: set[bytes] = set()
+
+        def has_verdict() -> bool:
+            self._answer(answered)
+            return bool(store.check([verdict]))
+
+        self.wait(has_verdict, MEETING_TIMEOUT_S)
+        if store.compare_set(verdict, "", _MISSED.decode()) != _GO:
+            return False
+        self._meeting, self._turn, self._skipped, self._unanswered = name, 0, False, False
+        while self._litter:  # every rank is past the last meeting
+            store.delete_key(self._litter.pop())
+        if self.rank == 0:
+            self._litter += [verdict, f"{name}/arrived"]
+        return True
+
+    def share(self, value: Any) -> list[Any]:
+        keys = self._say({"value": value})
+        self.wait_for_all(lambda: self.store.check(keys))
+        messages = [json.loads(text) for text in self.store.multi_get(keys)]
+        for rank, message in enumerate(messages):
+            if "skip" in message:
+                self._skipped = True
+                raise CannotReplay(*on_rank(rank, *message["skip"]))
+        return [message["value"] for message in messages]
+
+    def count_neighbours(self) -> None:
+        hosts = self.share(socket.gethostname())
+        host_memory.ranks_on_host = hosts.count(hosts[self.rank])
+
+    def skip(self, refusal: CannotReplay) -> None:
+        if not self._skipped:
+            keys = self._say({"skip": [refusal.reason, refusal.way_out]})
+            self.wait(lambda: self.store.check(keys), _SHARE_TIMEOUT_S)
+
+    def is_first_with(self, news: str) -> bool:
+        return not self._join() or self.store.add(f"news/{news}", 1) == 1
+
+    def stand_down(self, reason: str) -> None:
+        """Before the first meeting nobody may be listening, and the others then miss this rank."""
+        self._answer(set())
+        if self._join():
+            self.store.set("down", f"on rank {self.rank}: {reason}")
+
+    def _say(self, message: dict[str, Any]) -> list[str]:
+        self._turn += 1
+        keys = self.keys_for(str(self._turn))
+        self.store.set(keys[self.rank], json.dumps(message))
+        return keys
+
+    def keys_for(self, topic: str) -> list[str]:
+        """Every rank's key for a topic of this meeting. Its own is deleted at the next."""
+        keys = [f"{self._meeting}/{topic}/{rank}" for rank in range(self.size)]
+        self._litter.append(keys[self.rank])
+        return keys
+
+    def wait_for_all(self, is_over: Callable[[], bool]) -> None:
+        if not self.wait(is_over, _SHARE_TIMEOUT_S):
+            raise TimeoutError("another rank stopped answering in the middle of a check")
+
+    def wait(self, is_over: Callable[[], bool], timeout_s: float) -> bool:
+        """What the others have said counts before news of a failure: they may be acting on it."""
+
+        def is_over_or_down() -> bool:
+            if is_over():
+                return True
+            if self.store.check(["down"]) and not is_over():
+                raise StoodDown(self.store.get("down").decode())
+            return False
+
+        return _poll(is_over_or_down, timeout_s)
+
+
+def on_rank(rank: int, reason: str, way_out: str) -> tuple[str, str]:
+    return reason, f"That is on rank {rank}. {way_out}".strip()
+
+
+def _poll(is_over: Callable[[], bool], timeout_s: float) -> bool:
+    started = time.monotonic()
+    while not is_over():
+        if (waited := time.monotonic() - started) > timeout_s:
+            return False
+        time.sleep(min(0.02, 1e-4 + waited / 20))
+    return True
+
+
+def _has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def current(name: str) -> Team:
+    return Ranks(name) if _has_ranks() else Team()

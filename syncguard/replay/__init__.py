@@ -1,0 +1,1 @@
+"""Runs a step under a plan, compares it, and undoes it."""

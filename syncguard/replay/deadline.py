@@ -1,0 +1,95 @@
+"""Gives up a replay that waits for something which cannot come until the check is over.
+
+The fence stops the waits that it knows. This ends the rest: a loop that polls a flag or a file.
+"""
+
+from __future__ import annotations
+
+import dis
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+
+from syncguard.base import python_private, stacks
+from syncguard.base.errors import GUARD_IT, CannotReplay
+from syncguard.replay.threads import OWN_NAME, HeldThreads
+
+_TICK_S = 0.1
+_SHORTEST_S, _STEPS, _UNTIMED_S = 3.0, 50, 30.0
+_LOCK_S = 1.0
+
+
+class _Overdue(CannotReplay):
+    def __init__(self) -> None:
+        super().__init__("the step waits for something that a replay does not get", GUARD_IT)
+
+
+class Deadline:
+    """One check's."""
+
+    def __init__(
+        self, step_seconds: float, threads: HeldThreads, may_be_waiting: Callable[[], bool]
+    ) -> None:
+        """Only the time in which `may_be_waiting` holds is counted."""
+        self._allowed_s = _SHORTEST_S + _STEPS * step_seconds if step_seconds else _UNTIMED_S
+        self._threads, self._may_be_waiting = threads, may_be_waiting
+        self._ident = threading.get_ident()
+        self._left_s, self._is_counting = 0.0, False
+        self._place = ""
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._thread = threading.Thread(target=self._watch, name=OWN_NAME, daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    @contextmanager
+    def counting(self, delays_s: float) -> Iterator[None]:
+        """Around the step. The error is raised in it, at whatever bytecode it has come to."""
+        self._left_s, self._place = self._allowed_s + 2 * delays_s, ""
+        try:
+            self._is_counting = True
+            yield
+        except _Overdue:
+            pass
+        finally:
+            self._is_counting = False
+            self._stop()
+        if self._place:
+            overdue = _Overdue()
+            raise CannotReplay(f"{overdue.reason} ({self._place})", overdue.way_out)
+
+    def _stop(self) -> None:
+        """An error that is still pending is drawn out here. Taking it back would leave Python 3.11
+        with a flag on which traced threads spin for ever."""
+        with suppress(_Overdue):
+            with self._lock:
+                pass
+            if self._place:
+                python_private.raise_in_thread(self._ident, _Overdue)
+                time.sleep(0)
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_TICK_S):
+            with self._lock:
+                if self._is_counting and self._may_be_waiting():
+                    self._left_s -= _TICK_S
+                    if self._left_s < 0:
+                        self._interrupt(sys._current_frames()[self._ident], -self._left_s)
+
+    def _interrupt(self, frame: FrameType, overdue_s: float) -> None:
+        place = stacks.innermost(stacks.capture(frame))
+        self._place = self._place or (stacks.where(place) if place else "in its own code")
+        python_private.raise_in_thread(self._ident, _Overdue)
+        if overdue_s > _LOCK_S and _is_taking_a_lock(frame):
+            self._threads.let_go()  # one of them has it, and nothing else can end this wait
+
+
+def _is_taking_a_lock(frame: FrameType) -> bool:
+    code = frame.f_code
+    is_with = "WITH" in dis.opname[code.co_code[frame.f_lasti]]
+    return is_with or not {"acquire", "__enter__"}.isdisjoint(code.co_names)

@@ -1,0 +1,97 @@
+"""One replay that watches operators: where the host waits, and when the batch is read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from syncguard.base import stacks, torch_private
+from syncguard.base.stacks import Stack
+from syncguard.cuda import dispatch
+from syncguard.detectors.races.search import Knowledge, watch_operators
+from syncguard.replay.injector import Conductor
+from syncguard.replay.plan import Trace, Work
+from syncguard.replay.replayer import Replayer
+from syncguard.state.batch import Field, PrivateBatch, addresses_of
+
+_UNDERSTOOD = ("aten", "c10d", "_c10d_functional", "prim", "profiler")
+
+
+@dataclass(frozen=True)
+class Survey:
+    trace: Trace
+    opaque: bool
+    """Compiled or custom kernels ran. Their reads go unseen, and their asserts stay armed."""
+    read_at_once: frozenset[str]
+    """Fields that the step reads on its own stream before it waits for anything."""
+    read_to_the_end: frozenset[str]
+    """Fields still being read after the last moment at which the step could tell a loader."""
+    read: frozenset[str]
+    first_reads: dict[str, Stack]
+
+
+class _Reads(dispatch.Naming):
+    def __init__(self, conductor: Conductor, fields: list[tuple[str, Field]]) -> None:
+        super().__init__(conductor)
+        self._ranges = [(path, addresses_of(field)) for path, field in fields]
+        self.launches: dict[str, list[int]] = {}
+        self.stacks: dict[str, Stack] = {}
+        self.foreign = False
+
+    def ran(self, operator: Any, arguments: Any, result: Any, launches: range) -> None:
+        self.foreign |= operator.namespace not in _UNDERSTOOD
+        if not dispatch.does_work(operator) or dispatch.name_of(operator).endswith("_like"):
+            return
+        for used in map(addresses_of, torch_private.tensors_in(arguments)):
+            for path, field in self._ranges:
+                if used.start < field.stop and field.start < used.stop:
+                    self.launches.setdefault(path, []).extend(launches)
+                    if path not in self.stacks:
+                        self.stacks[path] = stacks.capture()
+
+
+def take_survey(replayer: Replayer, private: PrivateBatch, known: Knowledge) -> Survey | None:
+    fields = [(path, ours) for path, _, ours in private.fields]
+    watchers: list[_Reads] = []
+
+    def watch(conductor: Conductor) -> _Reads:
+        watchers.append(_Reads(conductor, fields))
+        return watchers[0]
+
+    own_stream = torch.cuda.current_stream().cuda_stream if replayer.device else None
+    if (trace := watch_operators(replayer, known, watch)) is None:
+        return None
+    reads = watchers[0].launches
+    unnamed = any(not each.operation and each.work is Work.KERNEL for each in trace.launches)
+    opaque = watchers[0].foreign or unnamed or replayer.snapshot.walk.compiled
+    # A batch that carries an event or a future may be meant to arrive unfinished.
+    read = {
+        path: reads.get(path, [])
+        for path, field in fields
+        if (path in reads or opaque or isinstance(field, np.ndarray)) and not private.has_signals
+    }
+    return Survey(
+        trace,
+        opaque,
+        frozenset(path for path in read if _at_once(read[path], trace, own_stream)),
+        frozenset(path for path in read if _to_the_end(read[path], trace)),
+        frozenset(read),
+        watchers[0].stacks,
+    )
+
+
+def _at_once(reads: list[int], trace: Trace, own_stream: int | None) -> bool:
+    explicit = [wait.position for wait in trace.waits if wait.copy is None and not wait.operation]
+    waits = [*explicit, *trace.joins]
+    if not reads:
+        return not waits and set(trace.handles) <= {own_stream}
+    on_own_stream = trace.handles[trace.launches[reads[0]].stream] == own_stream
+    return on_own_stream and all(reads[0] < position for position in waits)
+
+
+def _to_the_end(reads: list[int], trace: Trace) -> bool:
+    releases = [*(wait.position for wait in trace.waits), *trace.records]
+    return all(reads and reads[-1] >= position for position in releases)

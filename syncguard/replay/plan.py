@@ -1,0 +1,130 @@
+"""What a replay is told to do to the step's launches, and what it saw of them."""
+
+from __future__ import annotations
+
+import enum
+import sys
+from collections import Counter
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+from syncguard.base import torch_private
+from syncguard.base.stacks import Stack, is_users
+
+NEVER = sys.maxsize
+QUEUE_DEPTH = 2048
+"""More launches than a held stream accepts before the host has to wait. CUDA's limit is half."""
+
+
+class Work(enum.Enum):
+    KERNEL = "kernel"
+    GRAPH = "graph"
+    UPLOAD = "upload"
+    """From pinned memory, with the host running on."""
+    DOWNLOAD = "download"
+    """To pinned memory, with the host running on."""
+    BLOCKING_UPLOAD = "blocking upload"
+    BLOCKING_DOWNLOAD = "blocking download"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Launches run freely inside a window, and in the order of the program outside it.
+
+    Launch `i` has two positions: `2 * i` just before it and `2 * i + 1` just after it.
+    """
+
+    delays: Mapping[int, float] = field(default_factory=dict)
+    """Seconds for which to hold a launch's stream just before it, by launch."""
+    start: int = 0
+    """The first launch that the host does not wait for."""
+    end: int = NEVER
+    """The position of the sync that closes the window."""
+    line: int | None = None
+    """Close it sooner: at this line, counted from the last launch before `end`."""
+    idle_s: float = 0.0
+    """Hold the stream of the launch before `start` for this long, once that launch is done."""
+    describe: bool = False
+    """Record stacks."""
+
+
+NORMAL = Plan()
+SYNCHRONIZED = Plan(end=0)
+
+
+@dataclass(slots=True)
+class Launch:
+    stream: int
+    """Streams are numbered by first use, since `torch.cuda.Stream()` rotates through a pool."""
+    work: Work
+    fresh: bool
+    """The host or another stream may have caught up with this stream since its last launch."""
+    operation: str = ""
+    source: int = 0
+    """The host address that an upload reads."""
+    time: float = 0.0
+    """When the host got here."""
+    stack: Stack = ()
+    place: Hashable = None
+    """Identifies the launch in later steps, where its index may differ."""
+    node: tuple[str, int] | None = None
+    """The autograd node that launched it, in the backward pass."""
+    next_node: int = 0
+
+
+@dataclass(slots=True)
+class Wait:
+    """The host waited for the GPU."""
+
+    position: int
+    """How many launches came before it."""
+    seconds: float
+    copy: Work | None = None
+    operation: str = ""
+    stack: Stack = ()
+    node: tuple[str, int] | None = None
+
+
+@dataclass
+class Trace:
+    launches: list[Launch] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)
+    records: list[int] = field(default_factory=list)
+    """For each event that Python code recorded, how many launches came before it."""
+    joins: list[int] = field(default_factory=list)
+    """Likewise for each wait for an event, by a stream or by polling."""
+    lines: list[Stack] = field(default_factory=list)
+    """The user's lines that ran between the last launch and the window's end."""
+    handles: list[int | None] = field(default_factory=list)
+    """By stream number: its CUDA handle, or None for streams hidden inside an operator."""
+    pinned_blocks: Counter[int] = field(default_factory=Counter)
+    """How many downloads went to a pinned block of each size."""
+    raised: bool = False
+    host_seconds: float = 0.0
+    seconds: float = 0.0
+
+    def origin(self, event: Launch | Wait) -> tuple[Stack, str]:
+        """The stack and the operation. For autograd's own work: its forward line, and its node."""
+        if event.node is None or _in_users_hook(event.stack):
+            return event.stack, event.operation
+        name, number = event.node  # a node gets its number just before its forward launches
+        forward = (each for each in self.launches if not each.node and each.next_node > number)
+        return next((launch.stack for launch in forward), ()) + event.stack, name
+
+
+def _in_users_hook(stack: Stack) -> bool:
+    for frame in stack:
+        if frame.function == torch_private.ENTERS_BACKWARD:
+            return False
+        if is_users(frame.file):
+            return True
+    return False
+
+
+@dataclass(frozen=True)
+class Cure:
+    """Stands in for the fix of a known race, so that replays can look past it."""
+
+    place: Hashable
+    awaited: int | None = None
+    """The stream to wait for before launches at `place`. None: sync after each of them."""

@@ -1,0 +1,297 @@
+"""Runs the step under a plan, notes what came of it, and undoes it."""
+
+from __future__ import annotations
+
+import gc
+import time
+import traceback
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from syncguard.base import stacks
+from syncguard.base.errors import GUARD_IT, CannotReplay, StepRaised
+from syncguard.base.process import is_replaying, replaying
+from syncguard.cuda import health, zero_free_memory
+from syncguard.cuda.bounds import RULES, Arguments
+from syncguard.cuda.kernel_overrides import Kernel, Overrides
+from syncguard.distributed import collectives, wrappers
+from syncguard.distributed.collectives import RankMemory
+from syncguard.distributed.coordinator import Team, on_rank
+from syncguard.findings import Frame, SyncGuardError
+from syncguard.replay import interception
+from syncguard.replay.deadline import Deadline
+from syncguard.replay.fence import Fence
+from syncguard.replay.injector import Conductor, Interceptor
+from syncguard.replay.late_state import LateState
+from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Cure, Plan, Trace
+from syncguard.replay.side_effects import isolated
+from syncguard.replay.signals import DeferredSignals
+from syncguard.replay.sketch import Values, sketch
+from syncguard.replay.threads import HeldThreads
+from syncguard.runtime.adapter import Step, UsersError
+from syncguard.state.batch import PrivateBatch
+from syncguard.state.snapshot import Snapshot
+
+Observer = Callable[[Conductor], AbstractContextManager[Any]]
+"""Gives a context that watches or alters one replay from the inside."""
+
+Wanted = Callable[[Trace], Collection[str] | None]
+"""Given what a replay launched, says which of its values to keep. None: all of them."""
+
+OUT_OF_MEMORY = "there is not enough free GPU memory"
+_TIMED_OUT = (
+    "one of the guard's own waits for a collective timed out",
+    "Later checks do not wait for collectives.",
+)
+_PROVOKED_CRASH = (
+    "[syncguard] This error came from a replay in which a stream was delayed. The same step ran "
+    "without it when it was not delayed, so it has a race. Pass provoke=False to train without "
+    "delayed replays."
+)
+
+
+def nothing(trace: Trace) -> Collection[str]:
+    return ()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    values: Values
+    trace: Trace
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a check has put on hold, and whom it tells of each replay."""
+
+    signals: DeferredSignals
+    threads: HeldThreads
+    step_seconds: float
+    on_replay: Callable[[Plan], None]
+
+
+class Replayer:
+    def __init__(
+        self,
+        step: Step,
+        private: PrivateBatch,
+        snapshot: Snapshot,
+        team: Team,
+        ranks: RankMemory,
+        around: Surroundings,
+    ) -> None:
+        self.snapshot, self.team = snapshot, team
+        self.cures: Sequence[Cure] = ()
+        self.alteration: Observer | None = None
+        """Applied to every replay while it is set."""
+        self.cut_short: set[int] = set()
+        """The DDP wrappers, by their place in the walk, whose backward pass ended on some rank."""
+        self._step, self._batch, self._private = step, private.batch, private
+        self._ranks, self._around = ranks, around
+        self._interceptor: Interceptor | None = None
+        self._overrides: Overrides | None = None
+        self._pinned_blocks: Counter[int] = Counter()
+        self._last_streams: list[int | None] = []
+        self.device: torch.device | None = None
+        self._late = LateState(snapshot)
+        self._fence = fence = Fence(self._late)
+        self._collectives = collectives.for_check(team)
+
+        def may_be_waiting() -> bool:
+            is_exposed = fence.may_wait_in_vain or around.threads.threads or around.signals.pending
+            return bool(is_exposed) and not fence.is_in_own_work
+
+        self._deadline = Deadline(around.step_seconds, around.threads, may_be_waiting)
+
+    @property
+    def method(self) -> str:
+        return self._interceptor.method if self._interceptor else ""
+
+    @property
+    def survives_errors(self) -> bool:
+        """Whether more replays may follow one that has just raised."""
+        return self.team.size == 1 and not self.cut_short
+
+    def is_batch(self, address: int) -> bool:
+        return bool(address) and self._private.only_reads(address, self.snapshot.written_on_host)
+
+    def start(self, warm_up: bool, pinned_blocks: Counter[int]) -> None:
+        """Compilation and autotuning are best left to a replay that nothing slows down."""
+        self._pinned_blocks = pinned_blocks
+        if warm_up:
+            self._defuse()
+            self.replay(NORMAL, compare=nothing)
+        if torch.cuda.is_initialized():
+            self.device = self.snapshot.device or torch.device("cuda", torch.cuda.current_device())
+            self._defuse()
+            with torch.cuda.device(self.device):
+                self._interceptor = interception.open_interceptor()
+
+    def _defuse(self) -> None:
+        if self._overrides is None and torch.cuda.is_initialized():
+            self._overrides = Overrides(_defused)
+
+    def close(self) -> None:
+        self._deadline.close()
+        self._collectives.close()
+        if self._overrides is not None:
+            self._overrides.close()
+        if self._interceptor is not None:
+            self._interceptor.close()
+
+    def replay(
+        self, plan: Plan, observer: Observer | None = None, compare: Wanted = lambda trace: None
+    ) -> Outcome:
+        if self._around.signals.is_urgent:
+            raise CannotReplay("a signal arrived during the check")
+        self._around.threads.check_patience()
+        self.team.share(True)
+        return self._run(plan, observer, compare)
+
+    @contextmanager
+    def phase(self) -> Iterator[None]:
+        """Ranks may need different numbers of replays, but each replay needs all the ranks.
+        One that has finished a phase keeps the others company with synchronized replays."""
+        yield
+        while any(self.team.share(False)):
+            self._run(SYNCHRONIZED, None, nothing)
+
+    def _run(self, plan: Plan, observer: Observer | None, compare: Wanted) -> Outcome:
+        self._around.on_replay(plan)
+        try:
+            results, trace = self._execute(plan, observer)
+            self._last_streams = trace.handles
+            for size, count in trace.pinned_blocks.items():
+                self._pinned_blocks[size] = max(count, self._pinned_blocks[size])
+            self.snapshot.settle()
+            only = compare(trace)
+            observed = self.snapshot.observe(results) if only is None or only else ()
+            return Outcome(sketch(observed, only), trace)
+        finally:
+            results = {}
+            self._restore()
+            gc.collect(0)  # collections are off during a check, and the step may leave cycles
+
+    def _execute(self, plan: Plan, observer: Observer | None) -> tuple[dict[str, Any], Trace]:
+        conductor = Conductor(self._interceptor, plan, self.cures, self._may_wait_for_collective)
+        results, error, own_error, started = {}, None, None, 0.0
+        try:
+            used, self._last_streams = self._last_streams, []
+            if self.device is not None:
+                zero_free_memory.scrub(self.device, self._pinned_blocks, used)
+            with isolated(self.snapshot, self._fence) as logged, replaying():
+                output, error, started = self._conduct(conductor, observer, plan)
+            results = {"output": output, "logger": logged}
+        except (CannotReplay, torch.OutOfMemoryError) as refusal:
+            error = refusal
+        except Exception as own:  # the guard's own syncs are often the first to see a crash
+            own_error = own
+        error = self._fence.refusal or error
+        if conductor.timed_out:
+            error = CannotReplay(*_TIMED_OUT)
+        failure = self._agree(own_error or error, plan, results)
+        conductor.trace.seconds = time.perf_counter() - started - self._late.seconds
+        if own_error is not None:
+            raise own_error
+        if failure is None:
+            return {**results, **self._step.runner.results()}, conductor.trace
+        conductor.trace.raised = True
+        counts = isinstance(failure, StepRaised) and plan.end and self._interceptor is not None
+        if counts and self.survives_errors:  # a synchronized replay does not raise it
+            return {"exception": type(error).__name__}, conductor.trace
+        raise failure
+
+    def _may_wait_for_collective(self) -> bool:
+        return self._ranks.waits_for_collectives and not self._collectives.latest_is_pairwise
+
+    def _conduct(
+        self, conductor: Conductor, observer: Observer | None, plan: Plan
+    ) -> tuple[Any, Any, float]:
+        """The step's output or its error, and the time at which it started."""
+        with ExitStack() as stack:
+            if self._interceptor is not None:
+                stack.enter_context(interception.polls_succeeding(conductor))
+                stack.enter_context(conductor.conducting())
+            for context in filter(None, (self.alteration, observer)):
+                stack.enter_context(context(conductor))
+            started = time.perf_counter()
+            try:
+                with self._deadline.counting(sum(plan.delays.values()) + plan.idle_s):
+                    return self._fence.run(self._step.run, self._batch), None, started
+            except (Exception, CannotReplay) as error:
+                return None, error, started
+            finally:
+                waited = sum(wait.seconds for wait in conductor.trace.waits) + self._late.seconds
+                conductor.trace.host_seconds = time.perf_counter() - started - waited
+
+    def _agree(self, error: Any, plan: Plan, results: object) -> CannotReplay | None:
+        """Match the other ranks' collectives, wait for the GPU, and learn who has failed."""
+        self._raise_if_crashed(error, plan, results, waits=self.team.size == 1)
+        own, report = None, None
+        if error is not None:
+            own, modules = _refusal_for(error), self.snapshot.walk.modules
+            traceback.clear_frames(error.__traceback__)
+            raised = isinstance(own, StepRaised)
+            report = [own.reason, own.way_out, raised, wrappers.interrupted(modules)]
+        try:
+            reports = self._collectives.finish(report)
+        finally:
+            if self.team.size > 1:
+                self._raise_if_crashed(error, plan, results, waits=True)
+        failed = [(rank, each) for rank, each in enumerate(reports) if each is not None]
+        self.cut_short.update(place for _, each in failed for place in each[3])
+        if any(each[0] == _TIMED_OUT[0] for _, each in failed):
+            self._ranks.waits_for_collectives = False
+        if not failed or self.team.size == 1:
+            return own
+        # The others' errors may come from the zeros of a rank that gave up.
+        rank, (reason, way_out, raised, _) = min(failed, key=lambda f: (not f[1][0], f[1][2]))
+        return (StepRaised if raised else CannotReplay)(*on_rank(rank, reason, way_out))
+
+    def _raise_if_crashed(self, error: Any, plan: Plan, results: object, waits: bool) -> None:
+        stream = torch.cuda.current_stream(self.device) if self.device is not None else None
+        if not (waits or health.known_crash(stream)) or not (crash := health.crash(self.device)):
+            return
+        health.leak((results, error))
+        error = error if isinstance(error, Exception) else crash
+        if plan.delays:
+            error.add_note(_PROVOKED_CRASH)
+        raise UsersError(error)
+
+    def _restore(self) -> None:
+        if health.crash(self.device) is not None:
+            health.leak((self, self.snapshot.restore_python()))
+            return
+        try:
+            self.snapshot.restore()
+        except Exception as error:
+            raise SyncGuardError(
+                f"SyncGuard could not undo a replay ({type(error).__name__}: {error}). Training "
+                "must not go on from this state: resume from a checkpoint, with SYNCGUARD=off."
+            ) from error
+
+
+def _refusal_for(error: BaseException) -> CannotReplay:
+    if isinstance(error, CannotReplay):
+        return error
+    if isinstance(error, torch.OutOfMemoryError):
+        return CannotReplay(OUT_OF_MEMORY, "Later snapshots go to the host.")
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    lines = [line for _, line in traceback.walk_tb(error.__traceback__)]
+    places = [
+        f" at {stacks.where(Frame(frame.f_code.co_filename, line, ''))}"
+        for frame, line in zip(frames, lines, strict=True)
+        if stacks.runs_users_code(frame)
+    ]
+    said = str(error).strip().partition("\n")[0]
+    way_out = f"It said{''.join(places[-1:])}: {said!r}. If real steps do not raise it: {GUARD_IT}"
+    return StepRaised(f"the step raised {type(error).__name__} in a replay", way_out)
+
+
+def _defused(operator: str, args: Arguments, kernel: Kernel) -> Any:
+    return kernel(*(RULES[operator].defused(args) if is_replaying() else args))

@@ -1,0 +1,262 @@
+"""Holds back what a replay would send outside, so that the step can run on without it.
+
+What is not held back here, the fence gives the replay up before.
+"""
+
+from __future__ import annotations
+
+import builtins
+import concurrent.futures
+import functools
+import io
+import logging
+import multiprocessing.queues
+import os
+import queue
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from syncguard.base import stacks, torch_private
+from syncguard.base.patching import patched, warnings_ignored
+from syncguard.base.process import is_replaying, own_work
+from syncguard.replay import irreversible
+from syncguard.replay.fence import Fence
+from syncguard.state import files, stop_types
+from syncguard.state.snapshot import Snapshot
+
+_KEEP_NO_FILES = ("pathlib", "os", "gzip", "bz2", "lzma", "zipfile", "codecs", "contextlib")
+Logged = dict[str, list[Any]]
+Patch = tuple[Any, str, Any]
+
+
+@contextmanager
+def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
+    """Run one replay. Yields what it gives straight to loggers, which is compared and not sent."""
+    logged: Logged = {}
+    patches = [
+        *((sys, name, _MutedStream(getattr(sys, name))) for name in ("stdout", "stderr")),
+        _muted(logging.Logger, "handle"),
+        _muted(torch.profiler.profile, "step"),
+        *(_recorded(*method, logged) for method in _logger_methods(snapshot.walk.loggers)),
+        *_files_held_back(fence),
+        *_threads_kept_out(fence, snapshot),
+        *_scripts_interpreted(fence),
+        *(_sparing(name, snapshot.earlier_nodes) for name in ("backward", "grad")),
+    ]
+    with ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patched(*patch))
+        for stream in {sys.__stdout__, sys.__stderr__} - {None}:  # libraries keep these
+            stack.enter_context(files.writes_dropped(stream, "the console"))
+        stack.enter_context(warnings_ignored())
+        # The fence sees one thread, and hooks run wherever the backward pass does.
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        yield logged
+
+
+class _MutedStream:
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        return len(text) if is_replaying() else int(self._stream.write(text) or 0)
+
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
+    def flush(self) -> None:
+        if not is_replaying():
+            self._stream.flush()
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _in_replays(owner: Any, name: str, substitute: Callable[..., Any]) -> Patch:
+    """`substitute` gets the original function first. Other threads call that as ever."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def switch(*args: Any, **kwargs: Any) -> Any:
+        if is_replaying():
+            return substitute(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return owner, name, switch
+
+
+def _muted(owner: Any, name: str) -> Patch:
+    return _in_replays(owner, name, lambda *_, **__: None)
+
+
+def _recorded(owner: Any, name: str, logged: Logged) -> Patch:
+    def record(_: object, /, *args: Any, **kwargs: Any) -> None:
+        logged.setdefault(name, []).append((args, kwargs))
+
+    return _in_replays(owner, name, record)
+
+
+def _logger_methods(loggers: list[object]) -> list[tuple[Any, str]]:
+    """Classes are patched, not instances, to reach the writers that libraries have cached."""
+    kinds: set[Any] = set()
+    pending = list(filter(None, map(stop_types.imported_class, stop_types.LOGGERS)))
+    while pending:
+        kinds.add(kind := pending.pop())
+        pending += type.__subclasses__(kind)
+    for logger in loggers:
+        for name in ("_experiment", "experiment"):
+            writer = stop_types.namespace_of(logger).get(name)
+            if hasattr(writer, "__dict__"):
+                kinds.add(type(writer))
+    methods = [(kind, name) for kind in kinds for name in _writing_methods(kind)]
+    for module in filter(None, map(sys.modules.get, ("wandb", "mlflow"))):
+        functions = (name for name, each in vars(module).items() if callable(each))
+        methods += [(module, name) for name in functions if _is_logging_function(name)]
+    return methods
+
+
+def _is_logging_function(name: str) -> bool:
+    return name in ("log", "alert", "save") or name.startswith(("log_", "set_tag"))
+
+
+@functools.lru_cache(maxsize=256)
+def _writing_methods(kind: type) -> list[str]:
+    """Less those that it inherits from another logger, which are patched there."""
+    own = [base for base in kind.__mro__ if base is kind or not stop_types.is_logger(base)]
+    names = {name for base in own for name in vars(base) if name.startswith(irreversible.WRITING)}
+    found = {name: next(vars(b)[name] for b in kind.__mro__ if name in vars(b)) for name in names}
+    return [name for name, member in found.items() if isinstance(member, FunctionType)]
+
+
+def _files_held_back(fence: Fence) -> list[Patch]:
+    """A file that is opened for writing is the null device, and a new folder is not made."""
+
+    def hold_back(effect: str) -> bool:
+        if fence.is_in_own_work:
+            return False
+        if _may_be_remembered():
+            fence.give_up(effect, None, None)
+        fence.may_wait_in_vain = True
+        return True
+
+    def opening(original: Any, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if {"r", "+"} <= set(mode) or isinstance(file, int):
+            if not fence.is_in_own_work:
+                fence.give_up(irreversible.USES_A_FILE, None, None)
+        elif "r" not in mode and hold_back(irreversible.USES_A_FILE):
+            file, mode = os.devnull, mode.replace("x", "w")
+            kwargs.pop("opener", None)
+        opened = original(file, mode, *args, **kwargs)
+        return opened if fence.is_in_own_work else fence.adopt(opened)
+
+    def making(original: Any, /, *args: Any, **kwargs: Any) -> None:
+        if not hold_back("makes a folder"):
+            original(*args, **kwargs)
+
+    def saving(original: Any, /, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+        if not (isinstance(f, str | os.PathLike) and hold_back(irreversible.USES_A_FILE)):
+            original(obj, f, *args, **kwargs)
+
+    return [
+        _in_replays(builtins, "open", opening),
+        _in_replays(io, "open", opening),
+        _in_replays(os, "mkdir", making),
+        _in_replays(torch, "save", saving),
+    ]
+
+
+def _may_be_remembered() -> bool:
+    """Whether the caller is one whose state is not rolled back, and might keep a dummy file."""
+    for frame in stacks.frames():
+        module = frame.f_globals.get("__name__")
+        if stacks.runs_users_code(frame):
+            break
+        is_standard = stop_types.is_standard(module) and not stop_types.in_packages(
+            module, _KEEP_NO_FILES
+        )
+        if is_standard or stop_types.in_packages(module, stop_types.SERVICES):
+            return True
+    return False
+
+
+def _threads_kept_out(fence: Fence, snapshot: Snapshot) -> list[Patch]:
+    """Nothing is put on a queue, and a pool's task runs on the step's own thread."""
+
+    def put(original: Any, items: Any, /, *args: Any, **kwargs: Any) -> None:
+        if fence.is_in_own_work or id(items) in snapshot.walk.excluded:
+            original(items, *args, **kwargs)
+        else:
+            fence.may_wait_in_vain = True
+
+    def submit(original: Any, pool: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if fence.is_in_own_work:
+            return original(pool, task, *args, **kwargs)
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        on_gpu = torch.cuda.is_initialized()
+        with torch.cuda.stream(torch.cuda.default_stream()) if on_gpu else nullcontext():
+            try:
+                _resolve(future.set_result, task(*args, **kwargs))
+            except Exception as error:
+                _resolve(future.set_exception, error)
+        return future
+
+    def shutdown(original: Any, pool: Any, /, *args: Any, **kwargs: Any) -> None:
+        if fence.is_in_own_work:
+            original(pool, *args, **kwargs)
+
+    return [
+        _in_replays(queue.Queue, "put", put),
+        _in_replays(multiprocessing.queues.Queue, "put", put),
+        _in_replays(concurrent.futures.ThreadPoolExecutor, "submit", submit),
+        _in_replays(concurrent.futures.ThreadPoolExecutor, "shutdown", shutdown),
+    ]
+
+
+@own_work
+def _resolve(setter: Callable[[Any], None], outcome: object) -> None:
+    setter(outcome)
+
+
+def _scripts_interpreted(fence: Fence) -> list[Patch]:
+    """TorchScript fuses a function after a number of calls, which changes its rounding."""
+
+    def interpret(original: Any, scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if fence.is_in_own_work or not torch_private.is_scripted(scripted):
+            return original(scripted, *args, **kwargs)
+        return torch_private.interpret(scripted, args, kwargs)
+
+    return [_in_replays(kind, "__call__", interpret) for kind in torch_private.SCRIPT_CALLABLES]
+
+
+def _sparing(name: str, earlier: set[Any]) -> Patch:
+    """Keep the graph when a backward pass enters a part of it that the real step will need."""
+
+    def sparing(differentiate: Any, /, *args: Any, **kwargs: Any) -> Any:
+        roots = torch_private.tensors_in(args[:1], kwargs.get("tensors"), kwargs.get("outputs"))
+        if earlier and _reaches([root.grad_fn for root in roots], earlier):
+            position = 2 if name == "backward" else 3
+            if len(args) > position:
+                args = (*args[:position], True, *args[position + 1 :])
+            else:
+                kwargs["retain_graph"] = True
+        return differentiate(*args, **kwargs)
+
+    if not earlier:  # torch.compile knows these functions by their identity
+        return torch.autograd, name, getattr(torch.autograd, name)
+    return _in_replays(torch.autograd, name, sparing)
+
+
+def _reaches(pending: list[Any], targets: set[Any]) -> bool:
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) in targets:
+            return True
+        if node not in seen:
+            seen.add(node)
+            pending.extend(parent for parent, _ in node.next_functions)
+    return False

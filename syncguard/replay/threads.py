@@ -1,0 +1,186 @@
+"""Holds the job's other threads still during a check.
+
+A rollback cannot tell their writes from a replay's, nor their draws from the global random
+generators. So a thread that is about to run the job's code waits, in a tracing callback,
+until the state is real again. To the job that is a thread which was not scheduled for a while.
+
+A thread is never held inside Python's own modules or a logger's, where it may have a lock that the
+step needs. Threads that belong to loggers and other services are not held at all.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures.thread
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from syncguard.base import python_private, stacks, torch_private
+from syncguard.base.errors import CannotReplay, exclude_it
+from syncguard.replay import irreversible
+from syncguard.state import stop_types
+
+OWN_NAME = "syncguard"
+_SERVING = (*stop_types.SERVICES, *stop_types.GUARD, *torch_private.BACKGROUND_MODULES)
+_PLUMBING = ("multiprocessing", "concurrent.futures.process")
+_POOL = concurrent.futures.thread.__name__
+_LONGEST_HOLD_S, _SETTLING_S, _LOCK_WAIT_S, _GLANCE_S = 60.0, 2.0, 0.5, 0.001
+_LET_IT_RUN = "If it shares nothing with the step, pass the thread in exclude=."
+
+
+class HeldThreads:
+    def __init__(self, exclude: Sequence[object]) -> None:
+        frames, own = _frames_of_others(), threading.current_thread()
+        others = [each for each in threading.enumerate() if each.ident in frames]
+        self.threads = [
+            each
+            for each in others
+            if each.name != OWN_NAME
+            and not any(each is excluded for excluded in exclude)
+            and _runs_the_job(frames[each.ident or 0])
+        ]
+        self._free = {each.ident for each in (own, *others) if each not in self.threads}
+        self._released = threading.Event()
+        self._released.set()
+        self._waiting: dict[int, float] = {}
+        self._watching = ExitStack()
+
+    @property
+    def are_at_work(self) -> bool:
+        """False if there are none but idle workers of pools."""
+        if self.threads:
+            time.sleep(_GLANCE_S)
+        frames = _frames_of_others()
+        innermost = (frames.get(each.ident or 0) for each in self.threads)
+        return any(frame and frame.f_globals.get("__name__") != _POOL for frame in innermost)
+
+    def hold(self) -> None:
+        """Returns when each thread is held, or is asleep and will be held as it wakes."""
+        if not self.threads:
+            return
+        if not python_private.can_watch_threads():
+            reason = "a debugger or a coverage tool is tracing the job's other threads"
+            raise CannotReplay(reason, _LET_IT_RUN)
+        self._released = threading.Event()
+        frames = _frames_of_others()
+        running = [each for t in self.threads for each in _stack(frames.get(t.ident or 0))]
+        places = list(filter(_is_a_place_to_wait, running))
+        self._watching = python_private.watching_threads(self._on_event, places)
+        deadline = time.monotonic() + _SETTLING_S
+        while True:
+            time.sleep(_GLANCE_S)
+            busy = [t for t in self.threads if t.ident not in self._waiting and _is_running(t)]
+            if not busy:
+                return
+            if time.monotonic() > deadline:
+                raise CannotReplay(f"another thread is busy ({busy[0].name})", _LET_IT_RUN)
+
+    def release(self) -> None:
+        self.let_go()
+        self._watching.close()
+
+    def let_go(self) -> None:
+        """From any thread."""
+        self._released.set()
+
+    def have_any_of(self, locks: Sequence[tuple[str, Any]]) -> bool:
+        """Whether one of the step's locks is taken, perhaps by a thread that is now held."""
+        for _, lock in locks if self.threads else ():
+            if not lock.acquire(False):
+                return True
+            lock.release()
+        return False
+
+    def hold_again_without(self, locks: Sequence[tuple[str, Any]]) -> None:
+        """While this thread has the locks, no other can be held with one."""
+        self.release()
+        with ExitStack() as stack:
+            for path, lock in locks:
+                if not lock.acquire(timeout=_LOCK_WAIT_S):
+                    reason = f"a lock that the step reaches is taken ({path})"
+                    raise CannotReplay(reason, exclude_it(path))
+                stack.callback(lock.release)
+            self.hold()
+
+    def check_patience(self) -> None:
+        """Between replays."""
+        if self.threads and self._released.is_set():
+            raise CannotReplay("the step needs a lock that another thread has", _LET_IT_RUN)
+        for thread in self.threads:
+            since = self._waiting.get(thread.ident or 0)
+            if since is not None and time.monotonic() - since > _LONGEST_HOLD_S:
+                reason = f"another thread cannot be kept waiting any longer ({thread.name})"
+                raise CannotReplay(reason, _LET_IT_RUN)
+
+    @torch_private.never_compiled
+    def _on_event(self, where: object, *_: object) -> None:
+        ident = threading.get_ident()
+        if ident in self._free or self._released.is_set():
+            return
+        if _may_wait_in(where if isinstance(where, FrameType) else sys._getframe(1)):
+            self._waiting[ident] = time.monotonic()
+            self._released.wait()
+            self._waiting.pop(ident, None)
+
+
+def _frames_of_others() -> dict[int, FrameType]:
+    """With its own frame in a local variable, a caller would keep its whole stack alive."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
+
+
+def _stack(frame: FrameType | None) -> list[FrameType]:
+    """Innermost first."""
+    return [each for each, _ in traceback.walk_stack(frame)] if frame else []
+
+
+def _module(frame: FrameType) -> object:
+    return frame.f_globals.get("__name__")
+
+
+def _runs_the_job(frame: FrameType) -> bool:
+    """A thread belongs to whoever's code it ran first, unless the user's is on its stack."""
+    stack = _stack(frame)
+    if any(map(stacks.runs_users_code, stack)):
+        return True
+    owner = next((_module(each) for each in stack[::-1] if not _is_standard(each)), None)
+    if owner is None:
+        return not any(stop_types.in_packages(_module(each), _PLUMBING) for each in stack)
+    return not stop_types.in_packages(owner, _SERVING)
+
+
+def _is_standard(frame: FrameType) -> bool:
+    return stop_types.is_standard(_module(frame)) and not stacks.runs_users_code(frame)
+
+
+def _is_a_place_to_wait(frame: FrameType) -> bool:
+    module = _module(frame)
+    if module == "random" or (frame.f_code.co_name == "run" and module in ("threading", _POOL)):
+        return True  # it is about to draw, or to call a task that may be written in C
+    return not (_is_standard(frame) or stop_types.in_packages(module, _SERVING))
+
+
+def _may_wait_in(frame: FrameType) -> bool:
+    if not _is_a_place_to_wait(frame):
+        return False
+    stack = _stack(frame)
+    if _module(stack[-1]) != "threading" and threading.get_ident() != threading.main_thread().ident:
+        return False  # a thread of C++ code, such as the one that completes a collective
+    if threading.current_thread().name == OWN_NAME:
+        return False
+    return not any(irreversible.is_trusted(_module(f)) or _module(f) == "logging" for f in stack)
+
+
+def _is_running(thread: threading.Thread) -> bool:
+    """It may be in the middle of a long operator, which has let go of the GIL."""
+    with suppress(OSError):
+        status = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes()
+        return status.rpartition(b") ")[2][:1] in (b"R", b"D")
+    return False

@@ -1,0 +1,77 @@
+"""How much each value varies with no race at all, and so what counts as wrong."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from syncguard.replay.sketch import NUMBER, Values
+
+_MARGIN = 8.0
+_FLOOR = 1e-6  # a sketch is summed in float32
+_MEMORY = 0.7  # of the old level, kept at a new measurement: noise falls as training settles
+_CLOCK_NOISE = 0.01
+_STRIKES = 2
+_MOST_NAMES = 200_000
+
+
+class Noise:
+    """Kept from check to check, and measured again only after a mismatch."""
+
+    def __init__(self) -> None:
+        self.levels: dict[str, float] = {}
+        self.clocks: set[str] = set()
+        self._strikes: Counter[str] = Counter()
+
+    def tolerance(self, name: str) -> float:
+        return max(_FLOOR, _MARGIN * self.levels.get(name, 0.0))
+
+    def wrong(self, reference: Values, other: Values) -> dict[str, float]:
+        return {
+            name: distance
+            for name, distance in reference.distances(other).items()
+            if name not in self.clocks and distance > self.tolerance(name)
+        }
+
+    def learn(self, synchronized: Sequence[Values]) -> None:
+        fresh: dict[str, float] = {}
+        for one, other in itertools.combinations(synchronized, 2):
+            for name, distance in one.distances(other).items():
+                fresh[name] = max(distance, fresh.get(name, 0.0))
+        if len(self.levels) + len(self.clocks) > _MOST_NAMES:  # names that hold a step's number
+            self.levels, self.clocks = {}, set()
+        for name, level in fresh.items():
+            if _is_clock(name, level, synchronized[0]):
+                self.clocks.add(name)
+            else:
+                self.levels[name] = max(level, _MEMORY * self.levels.get(name, 0.0))
+
+    def moved_with_delay(self, names: Sequence[str], values: Values) -> None:
+        """A race gives the same wrong value however long the delay. A clock does not."""
+        self._strikes.update(name for name in names if _is_single(name, values))
+        if all(self._strikes[name] >= _STRIKES for name in names):
+            self.mark_clocks(names, values)
+
+    def mark_clocks(self, names: Sequence[str], values: Values) -> None:
+        """Only if they are all single numbers: a loss that moves with its gradients is no clock."""
+        if all(_is_single(name, values) for name in names):
+            self.clocks.update(names)
+
+
+def _is_single(name: str, values: Values) -> bool:
+    return values.scalar(name) is not None or isinstance(values.form(name), int)
+
+
+def _is_clock(name: str, level: float, values: Values) -> bool:
+    """Judges a value that differs between synchronized replays."""
+    if not _is_single(name, values):
+        return False
+    value = values.scalar(name)
+    if value is None or level > _CLOCK_NOISE:
+        return True
+    with np.errstate(over="ignore"):
+        came_from_a_tensor = float(np.float32(value)) == value and not value.is_integer()
+    return values.form(name) == NUMBER and not came_from_a_tensor

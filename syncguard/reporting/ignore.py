@@ -1,0 +1,190 @@
+"""Rules that silence known findings: from `ignore=`, pyproject.toml and comments."""
+
+from __future__ import annotations
+
+import difflib
+import linecache
+import re
+import tomllib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from syncguard.findings import KINDS, Finding, Frame, Site
+from syncguard.reporting.paths import (
+    frames_within,
+    library_caller,
+    matching_path,
+    origin,
+    short_path,
+)
+
+_FORMS = '"kind", "kind:file-pattern" or "kind:file-pattern::function"'
+_COMMENT = re.compile(r"#\s*syncguard\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
+_TABLE_KEYS = ("kind", "where", "reason")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A kind, with glob patterns for the end of a file's path and for a function."""
+
+    text: str
+    kind: str
+    file: str = "*"
+    function: str = "*"
+
+    def matches(self, finding: Finding) -> bool:
+        if finding.kind != self.kind:
+            return False
+        if self.file == self.function == "*":
+            return True
+        return any(
+            self._covers(site) or any(map(self._covers, frames_within(site)))
+            for site in _own_sites(finding)
+        )
+
+    def _covers(self, place: Site | Frame) -> bool:
+        if not fnmatchcase(place.function, self.function):
+            return False
+        path = matching_path(place.file)
+        return (
+            fnmatchcase(path, self.file)
+            or fnmatchcase(path, f"*/{self.file}")
+            or fnmatchcase(place.file.replace("\\", "/"), self.file)
+        )
+
+
+def _own_sites(finding: Finding) -> tuple[Site, ...]:
+    # A host sync's later sites belong to the race that it hides.
+    return finding.sites[:1] if finding.is_advice else finding.sites
+
+
+def unknown_kind(kind: str) -> str:
+    """The sentences that refuse `kind`."""
+    close = difflib.get_close_matches(kind.lower(), KINDS, n=1)
+    guess = f" Did you mean {close[0]!r}?" if close else ""
+    return f"{kind!r} is not a kind of finding.{guess} The kinds are {', '.join(KINDS)}."
+
+
+def parse_rule(text: str) -> Rule:
+    """Read one rule, or raise ValueError with the way to correct it."""
+    if not isinstance(text, str):
+        raise ValueError(f"Bad ignore rule {text!r}: a rule is a string, written {_FORMS}.")
+    kind, colon, rest = (part.strip() for part in text.partition(":"))
+    if kind not in KINDS:
+        raise ValueError(f"Bad ignore rule {text!r}: {unknown_kind(kind)}")
+    if not colon:
+        return Rule(text, kind)
+    file, function = (p.strip() for p in rest.rsplit("::", 1)) if "::" in rest else (rest, "*")
+    if not file or not function or file.startswith(":"):
+        raise ValueError(
+            f"Bad ignore rule {text!r}: the file pattern or the function is empty. "
+            f"Write {_FORMS}, with * for any file."
+        )
+    if re.search(r":\d+$", file) or function.isdecimal():
+        raise ValueError(
+            f"Bad ignore rule {text!r}: a rule cannot name a line, because lines move. "
+            f"Name the function after '::', or put `# syncguard: ignore[{kind}]` on that line."
+        )
+    if re.search(r"\.py:[^:]+$", file):
+        raise ValueError(
+            f"Bad ignore rule {text!r}: two colons go before the function. Write {_FORMS}."
+        )
+    file = file.replace("\\", "/").removeprefix("./")
+    return Rule(text, kind, file + "*" if file.endswith("/") else file, function)
+
+
+def rule_for(finding: Finding) -> str:
+    """The narrowest rule that silences this finding and survives edits to the file."""
+    site = next((site for site in _own_sites(finding) if site.line), None)
+    if site is None:
+        return finding.kind
+    place = origin(finding, site)
+    return f"{finding.kind}:{_literal(short_path(place.file))}::{_literal(place.function)}"
+
+
+def _literal(name: str) -> str:
+    """A pattern for `name` that is safe to print and to parse again."""
+    pattern = re.sub(r"[*?\[:]|^ | $|^\d(?=\d*$)", r"[\g<0>]", name)
+    return "".join(char if char.isprintable() else "?" for char in pattern) or "*"
+
+
+def commented_kinds(finding: Finding) -> Iterator[str]:
+    """What the `# syncguard: ignore[...]` comments on a finding's lines name, valid or not."""
+    lines = [site.source for site in _own_sites(finding)]
+    if caller := library_caller(finding):
+        lines.append(linecache.getline(caller.file, caller.line))
+    for line in lines:
+        for names in _COMMENT.findall(line):
+            yield from (name.strip() for name in names.split(","))
+
+
+def project_rules(start: Path | None = None) -> list[Rule]:
+    """The rules of the nearest pyproject.toml at or above `start`, the working folder."""
+    try:
+        start = start or Path.cwd()
+        candidates = (folder / "pyproject.toml" for folder in (start, *start.parents))
+        path = next((path for path in candidates if path.is_file()), None)
+        data = path.read_bytes() if path else b""
+    except OSError:
+        return []
+    utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
+    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
+    # A file that says nothing to us is not ours to find fault with.
+    if "syncguard" not in text:
+        return []
+    try:
+        tools = tomllib.loads(text).get("tool", {})
+        return _section_rules(tools.get("syncguard", {}) if isinstance(tools, dict) else {})
+    except tomllib.TOMLDecodeError as error:
+        raise ValueError(f"{path} is not valid TOML, so its rules are unread: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"In [tool.syncguard] of {path}: {error}") from None
+
+
+def _section_rules(section: object) -> list[Rule]:
+    if not isinstance(section, dict):
+        raise ValueError(f"{section!r} is not a table. Write ignore = [...] under that heading.")
+    if unknown := sorted(set(section) - {"ignore"}):
+        raise ValueError(
+            f"unknown key {unknown[0]!r}. Only 'ignore' is read here; "
+            "pass other options to the guard."
+        )
+    entries = section.get("ignore", [])
+    if not isinstance(entries, list):
+        raise ValueError(
+            f'ignore is {entries!r}, not a list. Write ignore = ["kind:file-pattern"], '
+            "or one [[tool.syncguard.ignore]] table for each rule."
+        )
+    return [_table_rule(e) if isinstance(e, dict) else parse_rule(e) for e in entries]
+
+
+def _table_rule(table: dict[str, object]) -> Rule:
+    strings = all(isinstance(value, str) for value in table.values())
+    if "kind" not in table or not strings or not set(table) <= set(_TABLE_KEYS):
+        raise ValueError(
+            f"Bad ignore table {table!r}: it needs the string 'kind', "
+            "and may have the strings 'where' and 'reason', but nothing else."
+        )
+    return parse_rule(":".join(str(table[key]) for key in ("kind", "where") if key in table))
+
+
+class Silencer:
+    """Decides which findings are ignored, and remembers which rules were needed."""
+
+    def __init__(self, rules: Iterable[Rule]) -> None:
+        self._rules = list(dict.fromkeys(rules))
+        self._used: set[Rule] = set()
+
+    @classmethod
+    def for_project(cls, ignore: Sequence[str]) -> Silencer:
+        return cls([*map(parse_rule, ignore), *project_rules()])
+
+    def silences(self, finding: Finding) -> bool:
+        matched = [rule for rule in self._rules if rule.matches(finding)]
+        self._used.update(matched)
+        return bool(matched) or finding.kind in commented_kinds(finding)
+
+    def unused_rules(self) -> list[str]:
+        return [rule.text for rule in self._rules if rule not in self._used]

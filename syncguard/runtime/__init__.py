@@ -1,0 +1,1 @@
+"""Runs real steps, and calls the detectors around them."""

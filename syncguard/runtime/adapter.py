@@ -1,0 +1,136 @@
+"""What an adapter tells the guard about a step, and about the loop that runs it."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from types import CodeType, FrameType
+from typing import Any
+
+from syncguard.base import stacks, torch_private
+from syncguard.findings import Finding
+
+
+class UsersError(BaseException):
+    """Carries an error of the user's code past the guard's handling of its own failures."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    @classmethod
+    @contextmanager
+    def carrying(cls) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise cls(error) from None
+
+
+def _gives_a_batch(code: CodeType) -> bool:
+    return code.co_name in ("__next__", "get") or bool(code.co_flags & inspect.CO_GENERATOR)
+
+
+class Runner:
+    """One loop: a plain one here. Adapters add what their framework does."""
+
+    rehearsing = False
+    """Steps are watched for crashes, but not checked."""
+    caller: CodeType | None = None
+    """Of a plain loop: the code that calls the step."""
+
+    def __init__(self, name: str, function: object = None, loop: str = "") -> None:
+        """Without `loop`, it is "train" once a step has built an autograd graph."""
+        self.name, self.function = name, function
+        self.loop, self.guesses_loop = loop or "validate", not loop
+
+    def roots(self) -> Mapping[str, object]:
+        """Where to start looking for the step's state, by the names that findings use."""
+        return {"step": self.function}
+
+    def obstacle(self) -> str:
+        """Why steps cannot be replayed, if the framework knows of a reason."""
+        return ""
+
+    def checking(self, batch: Any) -> AbstractContextManager[object]:
+        """Keep the framework's handlers from noticing the replays of this copy of the batch."""
+        return nullcontext()
+
+    def results(self) -> Mapping[str, object]:
+        """What a replay has logged through the framework."""
+        return {}
+
+    def steps_so_far(self) -> int:
+        return 0
+
+    def loggers(self) -> Sequence[object]:
+        return ()
+
+    def loader(self) -> object:
+        """The iterator that the batches come from, if it is known."""
+        return None
+
+    def fetch_in(self, stack: list[FrameType]) -> object:
+        """Something that stays the same while the loop waits for one batch, or None if it does not.
+
+        Asked from another thread, with the loop's stack, innermost first.
+        """
+        places = [index for index, frame in enumerate(stack) if frame.f_code is self.caller]
+        inner = stack[: places[0]] if places else []
+        if not inner or not _gives_a_batch(inner[-1].f_code):
+            return None
+        return next((each for each in inner[::-1] if each.f_code.co_name == "__next__"), inner[-1])
+
+    def hands_over_device_memory(self) -> bool:
+        """False if the framework itself makes the device tensors of a batch."""
+        return True
+
+    def stop(self) -> bool:
+        """Ask the loop to end cleanly. False if it cannot be asked."""
+        return False
+
+    def on_check(self) -> None:
+        pass
+
+    def on_finding(self, finding: Finding) -> None:
+        pass
+
+    def recipe(self, step: Step) -> Callable[[Any], Any]:
+        """A callable that runs the step on the loader's batch in another process."""
+        return step.function
+
+
+@dataclass(slots=True)
+class Step:
+    """It does not hold the batch, so that keeping a step keeps none of the loader's memory."""
+
+    runner: Runner
+    function: Callable[[Any], Any]
+    number: int
+    """The framework's own."""
+    batch_index: int
+    axis: int
+    """Where the framework's loggers would put it."""
+    due: bool | None = None
+    """Set where the adapter decides whether to check."""
+    watched: bool = False
+    """Set by the monitor as the step starts."""
+
+    @stacks.boundary
+    def run(self, batch: Any) -> Any:
+        runner = self.runner
+        if not runner.guesses_loop:
+            return self.function(batch)
+        before = torch_private.next_node_number()
+        try:
+            return self.function(batch)
+        finally:
+            if torch_private.next_node_number() > before:
+                runner.loop, runner.guesses_loop = "train", False
+
+    def stamp(self, finding: Finding, rank: int) -> Finding:
+        loop = self.runner.loop
+        return replace(
+            finding, rank=rank, loop=loop, step=self.number, batch_index=self.batch_index
+        )

@@ -1,0 +1,204 @@
+"""One check: snapshot, replays, rollback."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from syncguard.base import torch_private
+from syncguard.base.errors import CannotReplay
+from syncguard.cuda import health, zero_free_memory
+from syncguard.detectors.host_syncs.detector import SyncLister
+from syncguard.detectors.races.search import Knowledge, Search
+from syncguard.distributed import collectives, wrappers
+from syncguard.distributed.collectives import RankMemory
+from syncguard.distributed.coordinator import Ranks, Team
+from syncguard.findings import Finding
+from syncguard.options import Options
+from syncguard.replay.operator_trace import Survey, take_survey
+from syncguard.replay.plan import Plan, Trace
+from syncguard.replay.replayer import OUT_OF_MEMORY, Replayer, Surroundings
+from syncguard.replay.signals import DeferredSignals
+from syncguard.replay.threads import HeldThreads
+from syncguard.runtime.adapter import Step
+from syncguard.state.batch import PrivateBatch
+from syncguard.state.object_graph import Walk
+from syncguard.state.placement import Placer
+from syncguard.state.snapshot import Snapshot, walk_from
+
+_LONGEST_WATCH_S = 0.25
+_PROFILING = ("a profiler is running", "Checks go on once it has stopped.")
+
+
+@dataclass
+class LoopMemory:
+    """What one loop's checks hand on to the next."""
+
+    knowledge: Knowledge = field(default_factory=Knowledge)
+    syncs: SyncLister = field(default_factory=SyncLister)
+    ranks: RankMemory = field(default_factory=RankMemory)
+    has_run: bool = False
+    placer: Placer = field(default_factory=Placer)
+    races_per_check: int = 1
+    """A loop leaves a second race to its next check."""
+
+
+@dataclass
+class Result:
+    batch: Any
+    """For the real step: the loader's, or the saved copy if someone has since written to that."""
+    skipped: CannotReplay | None = None
+    may_wait_for_gpu: bool = True
+    """False where it may be busy with another rank until the next step."""
+    findings: list[Finding] = field(default_factory=list)
+    changed_fields: list[str] = field(default_factory=list)
+    survey: Survey | None = None
+    trace: Trace = field(default_factory=Trace)
+    method: str = ""
+    values: int = 0
+    snapshot_bytes: int = 0
+    walk: Walk | None = None
+
+
+@dataclass
+class Check:
+    step: Step
+    options: Options
+    memory: LoopMemory
+    team: Team
+    wants_survey: bool
+    on_replay: Callable[[Plan], None]
+    on_idle: Callable[[], None]
+    step_seconds: float
+    probes_loader: bool
+    _device: torch.device | None = None
+
+    def run(self, batch: Any, signals: DeferredSignals) -> Result:
+        result, private, threads = Result(batch), None, HeldThreads(self.options.exclude)
+        watched_until = 0.0
+        try:
+            self._wait_for_earlier_steps(result)
+            if _is_profiling():
+                raise CannotReplay(*_PROFILING)
+            watched_until = time.perf_counter() + min(0.02 + self.step_seconds, _LONGEST_WATCH_S)
+            private = PrivateBatch(batch)
+            if reason := self.step.runner.obstacle():
+                raise CannotReplay(reason)
+            if threads.are_at_work:  # once they are held, they cannot refill the batch
+                _let_a_writer_show(private, watched_until)
+            threads.hold()
+            with self.step.runner.checking(private.batch):
+                around = Surroundings(signals, threads, self.step_seconds, self.on_replay)
+                self._replay(private, around, result)
+            self.team.share(True)  # or a rank that skips after its last replay would be alone
+        except CannotReplay as skip:
+            result.skipped = CannotReplay(skip.reason, skip.way_out)  # without its traceback
+        except torch.OutOfMemoryError:
+            result.skipped = CannotReplay(OUT_OF_MEMORY, "Later snapshots go to the host.")
+        finally:
+            ran_out = result.skipped is not None and result.skipped.reason == OUT_OF_MEMORY
+            self.memory.placer.gpu_is_full |= ran_out
+            try:
+                if result.may_wait_for_gpu:
+                    self._leave_nothing_behind(ran_out)
+            finally:
+                threads.release()
+        if result.skipped:
+            self.team.skip(result.skipped)
+        if private is not None:
+            if result.skipped and self.probes_loader:
+                _let_a_writer_show(private, watched_until)
+            self._look_at_batch(private, result)
+        return result
+
+    def _wait_for_earlier_steps(self, result: Result) -> None:
+        if isinstance(self.team, Ranks) and not self.memory.ranks.has_counted_hosts:
+            self.memory.ranks.has_counted_hosts = True
+            self.team.count_neighbours()
+        result.may_wait_for_gpu = False
+        if collectives.are_in_flight(self.team, self.memory.ranks):
+            raise CannotReplay(collectives.IN_FLIGHT, collectives.IN_FLIGHT_WAY_OUT)
+        if not health.becomes_idle():
+            raise CannotReplay(health.NOT_IDLE, health.NOT_IDLE_WAY_OUT)
+        result.may_wait_for_gpu = True
+        self.on_idle()
+
+    def _look_at_batch(self, private: PrivateBatch, result: Result) -> None:
+        with suppress(torch.OutOfMemoryError):
+            changed = result.changed_fields or private.changed_fields()
+            result.batch = private.batch if changed and not private.has_signals else result.batch
+            result.changed_fields = [] if private.has_signals else changed
+
+    def _walk(self, private: PrivateBatch, threads: HeldThreads) -> Walk:
+        runner, options = self.step.runner, self.options
+        roots = {**runner.roots(), "loggers": runner.loggers(), "batch": private.batch}
+        walk = walk_from(roots, options.watch, options.exclude)
+        if threads.have_any_of(walk.locks):
+            threads.hold_again_without(walk.locks)
+            walk = walk_from(roots, options.watch, options.exclude)
+        return walk
+
+    def _replay(self, private: PrivateBatch, around: Surroundings, result: Result) -> None:
+        runner, memory = self.step.runner, self.memory
+        result.walk = walk = self._walk(private, around.threads)
+        trains = runner.loop == "train" or (runner.guesses_loop and not memory.has_run)
+        if reason := wrappers.obstacle(walk.modules, trains):
+            raise CannotReplay(reason)
+        collectives.wait_for_earlier(walk.collectives)
+        snapshot = Snapshot(walk, private, memory.placer)
+        replayer = Replayer(self.step, private, snapshot, self.team, memory.ranks, around)
+        try:
+            replayer.start(any(self.team.share(not memory.has_run)), memory.knowledge.pinned_blocks)
+            self._device, result.method = replayer.device, replayer.method
+            self._search(replayer, private, result)
+            result.snapshot_bytes = snapshot.device_bytes
+        finally:
+            replayer.close()
+            wrappers.recover(walk.modules, replayer.cut_short)
+
+    def _search(self, replayer: Replayer, private: PrivateBatch, result: Result) -> None:
+        for _ in range(self.memory.races_per_check):
+            search = Search(replayer, self.memory.knowledge, self.options.provoke)
+            if (finding := search.run()) is None:
+                break
+            result.findings.append(finding)
+        result.trace, result.values = search.normal.trace, len(search.normal.values.names)
+        lists_syncs = self.memory.syncs.has_news(search.normal.trace)
+        result.changed_fields = private.changed_fields()
+        if any(self.team.share(lists_syncs or self.wants_survey or bool(result.changed_fields))):
+            result.survey = take_survey(replayer, private, self.memory.knowledge)
+        if result.survey is not None and lists_syncs:
+            result.findings += self.memory.syncs.list(
+                result.survey, search, replayer, self.memory.knowledge, self.options.provoke
+            )
+
+    def _leave_nothing_behind(self, ran_out: bool) -> None:
+        """The snapshot is gone by now, so that its memory is scrubbed with the rest."""
+        if health.crash(self._device) is not None:
+            return
+        if ran_out:
+            gc.collect()
+            torch.cuda.empty_cache()
+        elif self._device is not None:
+            with suppress(torch.OutOfMemoryError):
+                zero_free_memory.scrub(self._device, self.memory.knowledge.pinned_blocks)
+            zero_free_memory.release_growth(self._device)
+
+
+def _let_a_writer_show(private: PrivateBatch, until: float) -> None:
+    if private.fields and not private.has_signals:
+        time.sleep(max(0.0, until - time.perf_counter()))
+
+
+def _is_profiling() -> bool:
+    """Its profile would count the replays, and the fence needs the place of a profile function."""
+    monitoring = getattr(sys, "monitoring", None)
+    is_monitored = monitoring is not None and monitoring.get_tool(monitoring.PROFILER_ID)
+    return bool(is_monitored or sys.getprofile() is not None or torch_private.is_profiling())

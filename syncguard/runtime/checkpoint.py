@@ -1,0 +1,49 @@
+"""The guard's part of a checkpoint: the noise it has measured, and its totals.
+
+Findings are left out on purpose. After a resume, a bug that is still there is reported again,
+and one that has been fixed is not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from syncguard.runtime.monitor import Monitor
+
+FORMAT = 1
+
+
+def save(monitor: Monitor) -> dict[str, Any]:
+    report, earlier = monitor.verdicts.report, monitor.resumed
+    noise = {name: dict(levels) for name, levels in earlier.get("noise", {}).items()}
+    for name, loop in monitor.loops.items():
+        noise[name] = dict(loop.memory.knowledge.noise.levels)
+    return {
+        "format": FORMAT,
+        "checks": earlier.get("checks", 0) + report.checks,
+        "findings": earlier.get("findings", 0) + len(report.findings),
+        "noise": noise,
+    }
+
+
+def load(monitor: Monitor, state: Mapping[str, Any]) -> None:
+    found = state.get("format") if isinstance(state, Mapping) else None
+    if found != FORMAT:
+        raise ValueError(
+            f"SyncGuard: this state has format {found!r}, and this version reads format {FORMAT}. "
+            "Upgrade syncguard, or remove the guard's entry from the checkpoint."
+        )
+    try:
+        noise = {
+            str(loop): {str(name): float(level) for name, level in levels.items()}
+            for loop, levels in state["noise"].items()
+        }
+        checks, findings = int(state["checks"]), int(state["findings"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"SyncGuard: the guard's saved state is damaged ({error!r}).") from error
+    report = monitor.verdicts.report
+    checks, findings = checks - report.checks, findings - len(report.findings)
+    monitor.resumed = {"checks": checks, "findings": findings, "noise": noise}
+    for name, loop in monitor.loops.items():
+        loop.memory.knowledge.noise.levels = dict(noise.get(name, {}))

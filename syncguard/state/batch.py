@@ -1,0 +1,134 @@
+"""A private copy of the batch. Replays never touch the loader's memory."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+from syncguard.base import torch_private
+from syncguard.base.errors import CannotReplay
+from syncguard.state import memory, rng
+from syncguard.state.arrays import same_elements
+from syncguard.state.object_graph import Walk
+
+Field = torch.Tensor | np.ndarray
+
+# A plain step may be given these as arguments. They are its state, not its data.
+_STATE = (
+    torch.nn.Module,
+    torch.nn.Parameter,
+    torch.optim.Optimizer,
+    torch.optim.lr_scheduler.LRScheduler,
+    torch.amp.GradScaler,
+    *rng.KINDS,
+    np.random.Generator,
+)
+
+
+def walk_batch(batch: Any) -> Walk:
+    return Walk(data_only=True, stop_at_types=_STATE).visit([("batch", batch)])
+
+
+class PrivateBatch:
+    """Strides, alignment, pinning and the sharing of memory between fields are kept."""
+
+    def __init__(self, batch: Any) -> None:
+        walk = walk_batch(batch)
+        if walk.obstacles:
+            raise CannotReplay(walk.obstacles[0].reason, "Give the step its values instead.")
+        tensors = [tensor for _, tensor in walk.tensors]
+        if torch.cuda.is_initialized() and any(map(_may_be_in_flight, tensors)):
+            torch.cuda.synchronize(next((t.device for t in tensors if t.is_cuda), None))
+        spans = memory.spans_of(tensors)
+        copies: dict[int, Any] = {id(each): each for each in walk.outside}
+        with memory.plain_torch():
+            for span in spans.values():
+                copies.update(_copy_span(span))
+            copies.update({id(t): t.clone() for t in tensors if id(t) not in copies})
+        copies.update({id(values): values.copy(order="K") for _, values in walk.arrays})
+        named: list[tuple[str, Field]] = [*walk.tensors, *walk.arrays]
+        self.fields: list[tuple[str, Field, Field]] = [
+            (path, field, copies[id(field)]) for path, field in named
+        ]
+        """The name of each tensor or array, the loader's, and the copy."""
+        self.loader_storages = set(spans)
+        self.own_storages = set(memory.spans_of(copies[id(tensor)] for tensor in tensors))
+        self.has_signals = bool(walk.signals)
+        try:
+            self.batch = copy.deepcopy(batch, copies)
+        except Exception as error:
+            reason = f"the batch cannot be copied ({type(error).__name__})"
+            raise CannotReplay(reason, f"copy.deepcopy must work on it: {error}") from error
+
+    def only_reads(self, address: int, written_storages: set[int]) -> bool:
+        """Whether a host address lies in a part of the copy that replays have not written to."""
+        holding = [ours for _, _, ours in self.fields if address in addresses_of(ours)]
+        tensors = [each for each in holding if isinstance(each, torch.Tensor)]
+        return bool(tensors) and written_storages.isdisjoint(memory.spans_of(tensors))
+
+    def changed_fields(self) -> list[str]:
+        """Those that someone has written to since the copy was taken."""
+        return [path for path, theirs, ours in self.fields if not same_bits(theirs, ours)]
+
+
+def addresses_of(field: Field) -> range:
+    if isinstance(field, np.ndarray):
+        return range(field.ctypes.data, field.ctypes.data + field.nbytes)
+    if not memory.is_dense(field) or (storage := memory.storage_of(field)) is None:
+        return range(0)
+    start, stop = memory.extent(field)
+    return range(storage.data_ptr() + start, storage.data_ptr() + stop)
+
+
+def same_bits(one: Any, other: Any) -> bool:
+    if isinstance(one, np.ndarray):
+        return bool(one.dtype == object or same_elements(one, other))
+    if not memory.is_dense(one):
+        return True
+    if one.shape != other.shape:
+        return False
+    if one.is_cpu and one.stride() == other.stride() and memory.fills_extent(one):
+        return memory.same_bytes(one, other)
+    return torch.equal(bits_of(one), bits_of(other))
+
+
+def bits_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory as integers, so that a NaN equals itself."""
+    tensor = tensor.detach().resolve_conj()
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor)
+    integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(integers[tensor.element_size()])
+
+
+def _may_be_in_flight(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda or (tensor.is_cpu and memory.is_dense(tensor) and tensor.is_pinned())
+
+
+def _copy_span(span: memory.Span) -> dict[int, torch.Tensor]:
+    source = span.bytes()
+    pinned = source.is_cpu and torch.cuda.is_initialized() and source.is_pinned()
+    home = torch.empty(len(source), dtype=torch.uint8, device=source.device, pin_memory=pinned)
+    home.copy_(source)
+    return {id(t): _like(t, memory.view_like(t, span, home)) for t in span.tensors}
+
+
+def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    if type(original) is not torch.Tensor:
+        values = values.as_subclass(type(original))
+    if original.requires_grad:
+        values.requires_grad_()
+        if not original.is_leaf:  # it may be edited in place, but its graph must not be entered
+            with torch.enable_grad():
+                values = values.clone()
+    elif torch_private.version(original) is None:
+        with torch.inference_mode():  # compiled code is specialised on this
+            alias = torch.empty(0, dtype=values.dtype, device=values.device)
+            layout = (values.storage_offset(), values.shape, values.stride())
+            alias.set_(values.untyped_storage(), *layout)
+            values = alias.as_subclass(type(original))
+    vars(values).update(vars(original))
+    return values

@@ -1,0 +1,243 @@
+"""Saved contents of mutable Python objects. Each is put back in place, so aliases stay aliases.
+
+Containers are read and written through their base type, because subclasses such as
+transformers' ModelOutput forbid or redefine the usual methods.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from operator import is_
+from typing import Any, Protocol
+
+from syncguard.base import python_private
+
+MISSING: Any = object()
+PLAIN = frozenset((int, float, bool, str, bytes, complex, type(None), range))
+Entries = Iterator[tuple[str, Any]]
+Namer = Callable[[str, Any], str]
+
+
+class Holder(Protocol):
+    def changes(self) -> Entries:
+        """The name and the new value of each entry that is no longer what was saved."""
+
+    def restore(self) -> None: ...
+
+
+def attribute_name(path: str, key: Any) -> str:
+    return f"{path}.{key}" if path else str(key)
+
+
+def item_name(path: str, key: Any) -> str:
+    return f"{path}[{key!r}]" if isinstance(key, str | int) else f"{path}[<{type(key).__name__}>]"
+
+
+def are_constant(values: Iterable[Any], kinds: set[type]) -> bool:
+    """Plain values, or tuples of them, as in a dataset's list of files. `kinds` are their types."""
+    if kinds == {tuple}:
+        kinds = set(map(type, itertools.chain.from_iterable(values)))
+    return kinds <= PLAIN
+
+
+def _same(now: Any, saved: list[Any]) -> bool:
+    return len(now) == len(saved) and all(map(is_, now, saved))
+
+
+class Mapping:
+    __slots__ = ("_base", "_namer", "_path", "_target", "keys", "values")
+
+    def __init__(self, path: str, target: dict[Any, Any], namer: Namer = item_name) -> None:
+        self._path, self._target, self._namer = path, target, namer
+        self._base: Any = OrderedDict if isinstance(target, OrderedDict) else dict
+        self.keys = list(self._base.keys(target))
+        self.values = list(self._base.values(target))
+
+    def _unchanged(self) -> bool:
+        if not self.keys:
+            return not dict.__len__(self._target)
+        keys, values = self._base.keys(self._target), self._base.values(self._target)
+        return _same(values, self.values) and _same(keys, self.keys)
+
+    def changes(self) -> Entries:
+        if not self._unchanged():
+            saved = dict(zip(self.keys, self.values, strict=True))
+            for key, value in list(self._base.items(self._target)):
+                if saved.get(key, MISSING) is not value:
+                    yield self._namer(self._path, key), value
+
+    def restore(self) -> None:
+        if self._unchanged():
+            return
+        base, target = self._base, self._target
+        saved = dict(zip(self.keys, self.values, strict=True))
+        for key in [key for key in base.keys(target) if key not in saved]:
+            base.__delitem__(target, key)
+        if not _same(base.keys(target), self.keys):  # otherwise other threads never see a gap
+            base.clear(target)
+        for key, value in saved.items():
+            base.__setitem__(target, key, value)
+
+
+class Empties:
+    """Containers that were empty. Every module has a dozen, so they are looked at in bulk."""
+
+    def __init__(self) -> None:
+        self.targets: list[Any] = []
+        self.places: list[tuple[Namer, str, Any]] = []
+
+    def _filled(self) -> Iterator[int]:
+        return itertools.compress(itertools.count(), self.targets)
+
+    def changes(self) -> Entries:
+        for index in self._filled():
+            (namer, path, key), target = self.places[index], self.targets[index]
+            yield namer(path, key), target.copy()
+
+    def restore(self) -> None:
+        for index in list(self._filled()):
+            self.targets[index].clear()
+
+
+class Sequence:
+    """A list or a deque."""
+
+    __slots__ = ("_base", "_path", "_target", "values")
+
+    def __init__(self, path: str, target: Any, base: Any) -> None:
+        self._path, self._target, self._base = path, target, base
+        self.values = self._now()
+
+    def _now(self) -> list[Any]:
+        return list(self._base.__iter__(self._target))
+
+    def changes(self) -> Entries:
+        now, saved = self._now(), self.values
+        if not _same(now, saved):
+            for index, value in enumerate(now):
+                if index >= len(saved):  # counted from the end, to keep its name as the list grows
+                    yield f"{self._path}[{index - len(now)}]", value
+                elif value is not saved[index]:
+                    yield f"{self._path}[{index}]", value
+
+    def restore(self) -> None:
+        if not _same(self._now(), self.values):
+            self._base.clear(self._target)
+            self._base.extend(self._target, self.values)
+
+
+class Set:
+    __slots__ = ("_layout", "_target", "values")
+
+    def __init__(self, target: set[Any]) -> None:
+        self._target = target
+        self.values = list(set.__iter__(target))
+        self._layout = python_private.layout_of(target)
+
+    def changes(self) -> Entries:
+        return iter(())
+
+    def restore(self) -> None:
+        if python_private.layout_of(self._target) != self._layout:
+            python_private.restore_layout(self._target, self.values, self._layout)
+
+
+class Class:
+    """An object's `__class__`, which a parametrization replaces."""
+
+    __slots__ = ("_kind", "_target")
+
+    def __init__(self, target: object) -> None:
+        self._target, self._kind = target, type(target)
+
+    def changes(self) -> Entries:
+        return iter(())
+
+    def restore(self) -> None:
+        if type(self._target) is not self._kind:
+            object.__setattr__(self._target, "__class__", self._kind)
+
+
+class Binding:
+    """One name: a global, a class attribute, a slot or a closure's variable."""
+
+    __slots__ = ("_delete", "_get", "_path", "_set", "value")
+
+    def __init__(
+        self,
+        path: str,
+        get: Callable[[], Any],
+        set: Callable[[Any], object],
+        delete: Callable[[], object],
+    ) -> None:
+        self._path, self._get, self._set, self._delete = path, get, set, delete
+        self.value = self._now()
+
+    @classmethod
+    def in_namespace(cls, path: str, namespace: dict[str, Any], name: str) -> Binding:
+        return cls(
+            path,
+            lambda: namespace[name],
+            lambda value: namespace.__setitem__(name, value),
+            lambda: namespace.pop(name),
+        )
+
+    @classmethod
+    def through(cls, path: str, descriptor: Any, owner: object) -> Binding:
+        return cls(
+            path,
+            lambda: descriptor.__get__(owner),
+            lambda value: descriptor.__set__(owner, value),
+            lambda: descriptor.__delete__(owner),
+        )
+
+    def _now(self) -> Any:
+        try:
+            return self._get()
+        except (AttributeError, KeyError, ValueError):
+            return MISSING
+
+    def changes(self) -> Entries:
+        if (now := self._now()) is not self.value and now is not MISSING:
+            yield self._path, now
+
+    def restore(self) -> None:
+        if self._now() is not self.value:
+            self._delete() if self.value is MISSING else self._set(self.value)
+
+
+class ClassAttributes:
+    def __init__(self, target: type) -> None:
+        self._target = target
+        self.saved = dict(vars(target))
+
+    def changes(self) -> Entries:
+        for name, value in list(vars(self._target).items()):
+            if self.saved.get(name, MISSING) is not value:
+                yield f"{self._target.__name__}.{name}", value
+
+    def restore(self) -> None:
+        for name in set(vars(self._target)) - set(self.saved):
+            type.__delattr__(self._target, name)
+        for name, value in self.saved.items():
+            if vars(self._target).get(name, MISSING) is not value:
+                type.__setattr__(self._target, name, value)
+
+
+class Opaque:
+    """State that has its own getter and setter, and nothing to compare: a generator's, say."""
+
+    def __init__(self, get: Callable[[], Any], set: Callable[[Any], object]) -> None:
+        self._set, self._state = set, get()
+
+    def changes(self) -> Entries:
+        return iter(())
+
+    def restore(self) -> None:
+        self._set(self._state)
+
+
+def numbered(path: str, values: Iterable[Any]) -> Entries:
+    return ((f"{path}[{index}]", value) for index, value in enumerate(values))

@@ -1,0 +1,250 @@
+"""Finds all that a step can reach from a few roots, and saves the Python side of it.
+
+Objects are followed through their attributes, and functions through their closures. The user's
+own functions are also followed to the globals that they name. Other libraries' functions are
+followed when a replay calls them, so the walk can go on while one runs. That is safe because
+whatever a replay has changed was walked before it did, and nothing is walked twice.
+`visitors.py` says what is done with each type, and `gates.py` what is left for later.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from types import CodeType
+from typing import Any
+
+import numpy as np
+import torch
+
+from syncguard.base.errors import CannotReplay, exclude_it
+from syncguard.state import containers, visitors
+from syncguard.state.bytecode import names_in
+from syncguard.state.containers import PLAIN, Binding, Holder, attribute_name, item_name
+from syncguard.state.gates import Attribute, Call, Gates, Way
+
+_MOST_OBJECTS = 5_000_000
+
+
+class Walk:
+    def __init__(
+        self,
+        *,
+        known: Walk | None = None,
+        stop_at_types: tuple[type, ...] = (),
+        data_only: bool = False,
+        exclude: Sequence[object] = (),
+        parks_tensors: bool = True,
+    ) -> None:
+        """A walk given a `known` one passes over what that one saw, and keeps plain values.
+        One that is `data_only` does not follow code, and parks nothing.
+        `exclude` holds objects, and paths such as "self.cache"."""
+        self.data_only, self._stop_at_types = data_only, stop_at_types
+        self.parks_tensors = parks_tensors
+        self.keeps_plain = known is not None
+        self.gates = Gates()
+        self.roots: list[tuple[str, Any]] = []
+        self.holders: list[Holder] = []
+        self.tensors: list[tuple[str, torch.Tensor]] = []
+        self.arrays: list[tuple[str, np.ndarray]] = []
+        self.plain: list[tuple[str, Any]] = []
+        self.modules: list[torch.nn.Module] = []
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self.streams: dict[int, str] = {}
+        self.loggers: list[object] = []
+        self.locks: list[tuple[str, Any]] = []
+        self.collectives: list[tuple[str, Any]] = []
+        self.signals: list[object] = []
+        self.outside: list[object] = []
+        self.paths: dict[int, str] = {}
+        """Of the queues and the files, by id."""
+        self.rewound_files: set[int] = set()
+        self.shields: list[Callable[[], AbstractContextManager[object]]] = []
+        """To be entered for each replay. Each keeps it from changing what is not saved."""
+        self.obstacles: list[CannotReplay] = []
+        """Reasons why what was reached cannot be rolled back."""
+        self.getters: dict[int, str] = {}
+        """The properties of trainers and engines, by the id of their code."""
+        self.functions: set[int] = set()
+        """The code, by id, of the functions whose closures have been followed."""
+        self.compiled = self.maps_files = self.in_library = False
+        self.excluded: dict[int, object] = dict(known.excluded) if known else {}
+        self._excluded_paths = {each for each in exclude if isinstance(each, str)}
+        self._seen: dict[int, object] = {}
+        self._known = known._seen if known else {}
+        self.tensor_names: dict[int, str] = dict(known.tensor_names) if known else {}
+        # Not a method: a cycle through the walk would keep a replay's gradients alive.
+        self._item_name = functools.partial(_item_name, self.tensor_names)
+        self._pending: deque[tuple[str, Any, Way]] = deque()
+        self.way: Way = None
+        """How the value that is being visited passes on what it holds."""
+        self._empties = containers.Empties()
+        self._attributes: set[str] = set()
+        self._stored: set[str] = set()
+        self._by_name: list[tuple[str, dict[str, Any]]] = []
+        self._bound: dict[tuple[int, str], Any] = {}
+        self._new_names = False
+        for each in exclude:
+            if not isinstance(each, str):
+                self._exclude(each)
+
+    def visit(self, entries: Iterable[tuple[str, Any]]) -> Walk:
+        for path, root in entries:
+            self.roots.append((path, root))
+            self.add(path, root)
+            self._drain()
+        return self.finish()
+
+    def finish(self, wanted: Callable[[Any], bool] | None = None) -> Walk:
+        """Follow what has been added, and what lies behind the gates that have opened."""
+        while True:
+            self._drain()
+            self._follow_names()
+            if self._pending:
+                continue
+            if not (released := self.gates.release(wanted)):
+                break
+            for path, value in released:
+                self.way = None
+                kind: type = type(value)
+                visitors.visitor_for(kind)(self, path, value)
+        if self._empties.targets:
+            self.holders.append(self._empties)
+            self._empties = containers.Empties()
+        self.way = None
+        return self
+
+    def _drain(self) -> None:
+        pending, seen, known, gates = self._pending, self._seen, self._known, self.gates
+        while pending:
+            path, value, way = pending.popleft()
+            if path in self._excluded_paths:
+                self._exclude(value)
+            elif id(value) in seen:
+                gates.meet_again(value, way)
+            elif id(value) not in known:
+                seen[id(value)] = value
+                self.way = None if self.data_only else gates.enter(value, way)
+                kind: type = type(value)
+                stops = issubclass(kind, self._stop_at_types)
+                (visitors.outside if stops else visitors.visitor_for(kind))(self, path, value)
+            if len(seen) > _MOST_OBJECTS:
+                reason = f"the step reaches over {_MOST_OBJECTS:,} objects"
+                self.obstacles.append(CannotReplay(reason, exclude_it(path.partition("[")[0])))
+                pending.clear()
+        self.way = None
+
+    def _exclude(self, value: object) -> None:
+        is_module = isinstance(value, torch.nn.Module)
+        parts = (*value.modules(), *value.parameters(), *value.buffers()) if is_module else ()  # type: ignore[attr-defined]
+        for each in (value, *parts):
+            self._seen[id(each)] = self.excluded[id(each)] = each
+
+    def parks(self, path: str, value: object) -> bool:
+        """Put off the value that is being visited, if it lies behind a gate."""
+        if isinstance(self.way, int):
+            self.gates.park(self.way, path, value)
+        return self.way is not None
+
+    def refuse(self, path: str, value: object, what: str, way_out: str = "") -> None:
+        """The value cannot be rolled back, so a step that touches it cannot be replayed."""
+        if not self.parks(path, value):
+            reason = f"the step reaches {what} ({path})"
+            self.obstacles.append(CannotReplay(reason, way_out or exclude_it(path)))
+
+    def has_seen(self, value: object) -> bool:
+        return id(value) in self._seen
+
+    def is_new(self, value: object) -> bool:
+        """True once, for something that the caller saves itself."""
+        is_new = id(value) not in self._seen
+        self._seen[id(value)] = value
+        return is_new
+
+    def add(self, path: str, value: Any, gate: Way = None) -> None:
+        if type(value) in PLAIN or issubclass(type(value), np.generic):
+            if self.keeps_plain:
+                self.plain.append((path, value))
+        elif issubclass(type(value), torch.nn.Module):
+            self._pending.appendleft((path, value, None))  # so that it names its parameters
+        elif value is not containers.MISSING:
+            self._pending.append((path, value, gate or self.way))
+
+    def bind(self, path: str, binding: Binding, gate: Way = None) -> None:
+        self.holders.append(binding)
+        self.add(path, binding.value, gate)
+
+    def _bind_name(self, path: str, namespace: dict[str, Any], name: str, gate: Way) -> None:
+        key = (id(namespace), name)
+        if key not in self._bound:
+            binding = Binding.in_namespace(path, namespace, name)
+            self.holders.append(binding)
+            self._bound[key] = binding.value
+        self.add(path, self._bound[key], gate)
+
+    def follow_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """The globals, the modules and the attributes that a function names."""
+        names, gate = names_in(code), Call(id(code))
+        self._new_names |= not (names.attributes <= self._attributes)
+        self._new_names |= not (names.stored <= self._stored)
+        self._attributes |= names.attributes
+        self._stored |= names.stored
+        for name in sorted(names.globals):
+            self._bind_name(name, namespace, name, gate)
+        for name in sorted(names.imports):
+            self.add(name, sys.modules.get(name))
+
+    def by_name(self, path: str, namespace: dict[str, Any]) -> None:
+        """Follow into a module, a trainer or an engine only the names that the step's code uses."""
+        self._by_name.append((path, namespace))
+        self._new_names = True
+
+    def _follow_names(self) -> None:
+        if not self._new_names:
+            return
+        self._new_names = False
+        for path, namespace in self._by_name:
+            names = self._attributes.intersection(list(namespace))
+            if "__name__" in namespace:  # what a module gains is not taken away with the rest
+                names |= self._stored
+            for name in sorted(names):
+                if (id(namespace), name) not in self._bound and not name.startswith("__"):
+                    self._bind_name(attribute_name(path, name), namespace, name, name)
+
+    def mapping(
+        self, path: str, target: dict[Any, Any], namer: Any = None, owner: type | None = None
+    ) -> None:
+        """`owner`: the class of the object whose attributes these are."""
+        namer = namer or self._item_name
+        holder = containers.Mapping(path, target, namer)
+        self.holders.append(holder)
+        for key, value in zip(holder.keys, holder.values, strict=True):
+            if type(key) not in PLAIN:
+                self.add(f"{path}.keys()", key)
+            if type(value) is OrderedDict and not value and not self._excluded_paths:
+                if self.is_new(value):
+                    self._empties.targets.append(value)
+                    self._empties.places.append((namer, path, key))
+            elif self.keeps_plain or type(value) not in PLAIN:
+                gate = (
+                    Attribute(owner, key, id(value))
+                    if owner is not None and type(key) is str
+                    else None
+                )
+                self.add(namer(path, key), value, gate)
+
+    def items(self, path: str, values: Sequence[Any]) -> None:
+        kinds = set(map(type, values))
+        if self.keeps_plain and len(values) > 8 and kinds <= {int, float, bool}:
+            self.arrays.append((path, np.array(values, dtype=np.float64)))
+        elif self.keeps_plain or not containers.are_constant(values, kinds):
+            for name, value in containers.numbered(path, values):
+                self.add(name, value)
+
+
+def _item_name(tensor_names: dict[int, str], path: str, key: Any) -> str:
+    name = tensor_names.get(id(key))
+    return item_name(path, key) if name is None else f"{path}[{name}]"

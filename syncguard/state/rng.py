@@ -1,0 +1,58 @@
+"""Random number generators, the global ones and those that the step owns."""
+
+from __future__ import annotations
+
+import random
+from typing import Any
+
+import numpy as np
+import torch
+
+from syncguard.state.containers import Holder, Opaque
+
+KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
+
+
+def holder_of(generator: Any) -> Holder:
+    if isinstance(generator, torch.Generator):
+        return _torch_holder(generator)
+    if isinstance(generator, random.Random):
+        return Opaque(generator.getstate, generator.setstate)
+    if isinstance(generator, np.random.RandomState):
+        return Opaque(lambda: generator.get_state(legacy=False), generator.set_state)
+    return Opaque(lambda: generator.state, lambda state: setattr(generator, "state", state))
+
+
+def _torch_holder(generator: torch.Generator) -> Holder:
+    if generator.device.type != "cuda":
+        return Opaque(generator.get_state, generator.set_state)
+
+    # Setting a generator's offset makes cuDNN's RNNs draw a new dropout state. Setting it
+    # through another generator that shares its state does not.
+    twin = generator.graphsafe_get_state()
+
+    def restore(state: tuple[int, int]) -> None:
+        generator.graphsafe_set_state(twin)
+        twin.manual_seed(state[0]).set_offset(state[1])
+
+    return Opaque(lambda: (twin.initial_seed(), twin.get_offset()), restore)
+
+
+def global_holders() -> list[Holder]:
+    holders = [
+        holder_of(torch.default_generator),
+        Opaque(random.getstate, random.setstate),
+        Opaque(lambda: np.random.get_state(legacy=False), np.random.set_state),
+    ]
+    if torch.cuda.is_initialized():
+        holders += map(holder_of, torch.cuda.default_generators)
+    elif torch.cuda.is_available():
+        holders.append(Opaque(lambda: None, _rewind_if_started))
+    return holders
+
+
+def _rewind_if_started(_: None) -> None:
+    """The replay may have been the first to use CUDA."""
+    if torch.cuda.is_initialized():
+        for generator in torch.cuda.default_generators:
+            generator.set_offset(0)

@@ -1,0 +1,158 @@
+"""Fails when a private name that the guard relies on moves."""
+
+import inspect
+import os
+
+import lightning.pytorch as pl
+import pytest
+import pytorch_lightning
+import torch
+from ignite.engine import Engine, Events
+
+from ignite_syncguard import private as ignite_private
+from lightning_syncguard import private as lightning_private
+from syncguard.base import python_private, torch_private
+from syncguard.cuda.bounds import RULES
+from syncguard.state import stop_types
+from tests.harness import QUIET
+
+HOME = os.path.dirname(os.path.dirname(torch.__file__))
+
+
+def test_torch_files_and_names():
+    for file in (*torch_private.DISPATCH_FILES, torch_private.PRINTING_FILE):
+        assert os.path.exists(os.path.join(HOME, file))
+    for package in torch_private.COMPILER_PACKAGES:
+        __import__(package)
+    assert hasattr(torch.autograd.graph, torch_private.ENTERS_BACKWARD)
+    assert all(hasattr(torch.ones(1), name) for name in torch_private.TENSOR_HOOKS)
+    assert set(torch_private.MODULE_TABLES) <= set(vars(torch.nn.Module()))
+    loader_iterator = type(iter(torch.utils.data.DataLoader([1])))
+    assert stop_types.descends_from(loader_iterator, torch_private.LOADER_ITERATOR)
+    assert all(isinstance(hooks, dict) for hooks in torch_private.global_hooks())
+
+
+def test_torch_modules_that_the_fence_knows():
+    compiled_call, store = torch_private.COMPILED_CALL_MODULE, torch_private.STORE_MODULE
+    for name in (
+        *torch_private.COMPILING_MODULES,
+        *torch_private.BACKGROUND_MODULES,
+        compiled_call,
+    ):
+        __import__(name)
+    assert torch.distributed.Store.set.__module__ == store
+    assert torch_private.SAVING_TO_PATH in inspect.getsource(torch.serialization)
+    assert not torch_private.is_profiling()
+
+
+def test_layout_of_a_set():
+    numbers = set(range(0, 700, 7))
+    numbers.pop()
+    members, layout, twin = list(numbers), python_private.layout_of(numbers), []
+    for _ in range(2):
+        numbers.update(range(1000, 1500))
+        python_private.restore_layout(numbers, members, layout)
+        assert list(numbers) == members and 700 - 7 in numbers and 1000 not in numbers
+        twin.append(numbers.pop())
+    assert twin == members[:1] * 2
+
+
+def test_torch_cuda_calls_what_is_patched():
+    assert torch_private.DEVICE_SYNCS[0][1] in inspect.getsource(torch.cuda.synchronize)
+    assert torch_private.SET_STREAM[1] in inspect.getsource(torch.cuda._set_stream_by_id)
+    assert "event.record(self)" in inspect.getsource(torch.cuda.Stream.record_event)
+    assert "event.wait(self)" in inspect.getsource(torch.cuda.Stream.wait_event)
+    assert callable(torch.cuda._sleep)
+
+
+def test_torch_autograd():
+    weight, nodes = torch.ones(1, requires_grad=True), []
+    number = torch_private.next_node_number()
+    result = weight * 2
+    result.register_hook(
+        lambda _: nodes.append((torch_private.running_node(), torch_private.in_backward()))
+    )
+    result.backward()
+    assert nodes == [(("MulBackward0", number), True)] and not torch_private.in_backward()
+    torch_private.set_version(weight, 7)
+    assert torch_private.version(weight) == 7
+    assert torch_private.view_base(weight[:1]) is weight
+
+
+def test_wrapper_tensor_names_its_parts():
+    from torch.distributed.tensor import DTensor
+
+    nested = torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged)
+    outer, *inner = torch_private.parts_of(nested)
+    assert outer is nested and any(each.shape == (5,) for each in inner)
+    assert callable(DTensor.__tensor_flatten__)
+
+
+def test_torch_compile():
+    module = torch.nn.ReLU()
+    assert torch_private.compiled_from(torch.compile(module)) is module
+    assert torch_private.compiled_from(torch.compile(test_torch_compile)) is test_torch_compile
+
+
+def test_operator_mode_sees_one_name_with_and_without_inference_mode():
+    class Names(torch_private.OperatorMode):
+        def run(self, operator, args, kwargs):
+            names.append(operator.name())
+            return operator(*args, **kwargs)
+
+    value, names = torch.ones(()), []
+    for inference in (False, True):
+        with torch.inference_mode(inference), Names():
+            bool(value)
+    assert names == ["aten::_local_scalar_dense"] * 2
+
+
+def test_collectives_say_whether_they_are_asynchronous():
+    gather = torch.ops.c10d._allgather_base_.default
+    assert torch_private.is_async_collective(gather, (None, None, None))
+    assert not torch_private.is_async_collective(gather, (None, None, None, False))
+
+
+def test_every_operator_in_the_table_exists():
+    assert all(torch.library.get_kernel(f"aten::{name}", "CPU") for name in RULES)
+
+
+@pytest.mark.parametrize("package", [pl, pytorch_lightning])
+def test_lightning(package):
+    __import__(f"{package.__name__}.demos.boring_classes")
+    seen = {}
+
+    class Model(package.demos.boring_classes.BoringModel):
+        def training_step(self, batch, batch_idx):
+            self.log("one", 1.0)
+            for name in ("logged", "position", "loader_iterator"):
+                seen[name] = getattr(lightning_private, name)(self.trainer)
+            seen["batch"] = self.trainer._results.batch is batch
+            return super().training_step(batch, batch_idx)
+
+    trainer = package.Trainer(accelerator="cpu", max_steps=2, **QUIET)
+    trainer.fit(Model())
+    assert "DataLoaderIter" in type(seen.pop("loader_iterator")).__name__
+    assert seen == {
+        "logged": {"logged one": 1},
+        "position": (1, 1, 1),
+        "batch": True,
+    }
+    assert lightning_private.package_of(trainer) is package
+    automatic, manual = (loop.run for loop in lightning_private.optimization_loops(trainer))
+    assert list(inspect.signature(automatic).parameters) == ["optimizer", "batch_idx", "kwargs"]
+    assert list(inspect.signature(manual).parameters) == ["kwargs"]
+    assert callable(getattr(trainer, lightning_private.TEARDOWN))
+    lightning_private.restore_signal_handlers(trainer)
+
+
+def test_ignite():
+    engine, calls = Engine(print), []
+    assert getattr(engine, ignite_private.STEP) is print
+    with pytest.raises(KeyError):
+        getattr(engine, ignite_private.ON_ERROR)(KeyError())
+    engine.on(Events.STARTED)(lambda: calls.append(1))
+    with ignite_private.handlers_muted(engine):
+        engine.fire_event(Events.STARTED)
+    assert not calls and ignite_private.knows_event(engine, Events.STARTED)
+    assert ignite_private.loader_iterator(engine) is None

@@ -1,0 +1,300 @@
+import contextlib
+import gc
+import os
+import signal
+import stat
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+import syncguard
+from syncguard.cli import main
+from syncguard.cuda import streams
+from syncguard.reporting.files import read_folder
+from tests.cases import crashes, races
+from tests.detectors.test_races import each_case, each_framework
+from tests.harness import (
+    GUARDS,
+    assert_silent,
+    guarded,
+    in_new_process,
+    lines_of,
+    marked_lines,
+    run,
+)
+
+pytestmark = [pytest.mark.gpu, pytest.mark.stalls]
+DEPEND_ON_THE_BATCH = [each for each in crashes.CASES if issubclass(each, crashes.Crash)]
+
+
+def hold(seconds):
+    streams.hold(torch.cuda.current_stream(), seconds)
+
+
+def crash(framework, kind, options=None, steps=24, rows=256):
+    guard = GUARDS[framework](**options or {})
+    with pytest.raises(RuntimeError) as raised:
+        run(framework, kind(rows=rows), guard, steps=steps)
+    (finding,) = [each for each in guard.report.findings if each.kind != "host-sync"]
+    assert finding.kind == "device-assert"
+    assert any(finding.message in note for note in raised.value.__notes__)
+    assert read_folder("syncguard_logs").findings[-1].message == finding.message
+    return finding
+
+
+def assert_located(kind, finding):
+    assert finding.batch_index == crashes.BAD_STEP, finding
+    assert marked_lines(kind) & lines_of(finding), finding
+
+
+@each_case(crashes.CASES)
+@each_framework
+def test_first_crash_names_the_batch_and_the_line(kind, framework):
+    finding = in_new_process(crash, framework, kind)
+    assert_located(kind, finding)
+    assert finding.evidence["tried"][-1].startswith("a retry with CUDA_LAUNCH_BLOCKING=1"), finding
+    if kind in (crashes.LabelOutOfRange, crashes.TokenOutOfRange):
+        assert f"{kind.bad_label} is out of range" in finding.message
+        assert f"(valid: 0 to {kind.bad_label - 1})" in finding.message
+        assert finding.evidence["batch_place"] == "batch[1][5]"
+    path = Path(finding.evidence["batch_file"])
+    saved = torch.load(path, weights_only=True)
+    assert (saved["format"], saved["batch_index"]) == (1, crashes.BAD_STEP)
+    torch.testing.assert_close(
+        tuple(saved["batch"]), kind().host_batch(crashes.BAD_STEP), rtol=0, atol=0, equal_nan=True
+    )
+    assert stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+@each_case(crashes.CASES)
+@each_framework
+def test_fixed_twin_is_silent(kind, framework):
+    assert_silent(guarded(framework, kind(fixed=True)))
+
+
+@each_case(DEPEND_ON_THE_BATCH)
+@each_framework
+def test_retry_alone_locates_the_fault(kind, framework):
+    finding = in_new_process(crash, framework, kind, {"breadcrumbs": False})
+    assert_located(kind, finding)
+    assert finding.evidence["found_by"] == "a retry with CUDA_LAUNCH_BLOCKING=1"
+
+
+class FarBehind(crashes.LabelOutOfRange):
+    """Batches are on the GPU already and nothing syncs, so Python runs many steps ahead."""
+
+    def batches(self, steps):
+        return [tuple(each.cuda() for each in self.host_batch(step)) for step in range(steps)]
+
+    def forward(self, batch):
+        hold(0.01)
+        return super().forward(batch)
+
+
+@pytest.mark.parametrize("framework", GUARDS)
+@pytest.mark.parametrize("steps", [8, 24], ids=["last step", "mid-run"])
+def test_crash_is_tied_to_its_batch_when_python_is_far_ahead(framework, steps):
+    options = {"every_n_steps": 1000, "retry_timeout_s": None}
+    finding = in_new_process(crash, framework, FarBehind, options, steps)
+    assert_located(crashes.LabelOutOfRange, finding)
+    assert finding.evidence["batch_place"] == "batch[1][5]"
+
+
+@each_case([crashes.TokenOutOfRange, crashes.CompiledLookup])
+def test_crash_on_a_checked_step(kind):
+    assert_located(kind, in_new_process(crash, "lightning", kind, {"every_n_steps": 4}))
+
+
+def test_batch_is_kept_until_the_gpu_itself_reports_its_step_done(monkeypatch):
+    with syncguard.Guard(every_n_steps=1000) as guard:
+        step, batch = guard.wrap(torch.neg), torch.ones(4, device="cuda")
+        for _ in range(4):
+            step(batch)
+        recorder = guard._monitor._emergencies.recorder
+        hold(2)
+        step(batch)
+        step(batch)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch.cuda, "synchronize", lambda device: None)
+            recorder.settle()
+        assert recorder._history.find(5).kept is not None
+        recorder.settle()
+        assert recorder._history.find(5) is None
+
+
+class LateInALongRun(crashes.Crash):
+    """By then a step this small has no breadcrumbs."""
+
+    def host_batch(self, step):
+        return super().host_batch(crashes.BAD_STEP if step == 80 else 0)
+
+
+def test_late_crash_in_a_tiny_step_still_has_its_value():
+    finding = in_new_process(crash, "ignite", LateInALongRun, {"every_n_steps": 1000}, 90, 8)
+    assert (finding.batch_index, finding.evidence["bad_value"]) == (80, 16), finding
+
+
+class HoldsSomethingUnpicklable(crashes.LabelOutOfRange):
+    def build(self):
+        self.names = (name for name in "abc")
+
+
+class HangsInTheRetry(crashes.LabelOutOfRange):
+    def forward(self, batch):
+        if os.environ.get("CUDA_LAUNCH_BLOCKING"):
+            time.sleep(600)
+        return super().forward(batch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"),
+    [
+        (HoldsSomethingUnpicklable, "no retry ran: the step cannot be pickled"),
+        (HangsInTheRetry, "ended at the time limit of 15 s"),
+    ],
+)
+@each_framework
+def test_breadcrumb_stands_when_the_retry_fails(kind, reason, framework):
+    finding = in_new_process(crash, framework, kind, {"retry_timeout_s": 15})
+    assert_located(crashes.LabelOutOfRange, finding)
+    assert reason in finding.evidence["tried"][0]
+
+
+class RaceKills(races.RaceFeedsAnIndex):
+    def forward(self, batch):
+        with torch.cuda.stream(self.side):
+            hold(0.1)
+        return super().forward(batch)
+
+
+def test_fault_that_needs_a_race_is_called_one():
+    finding = in_new_process(crash, "ignite", RaceKills, {"breadcrumbs": False, "provoke": False})
+    assert not finding.sites
+    assert "a race is likely" in finding.fix, finding
+
+
+class RaceFeedsAnUnknownAssert(races.SideCase):
+    """No rule covers this loss, so a replay cannot keep it from asserting."""
+
+    def batches(self, steps):
+        return [tuple(each.pin_memory() for each in self.host_batch(0))] * steps
+
+    def forward(self, batch):
+        inputs, labels = batch
+        ids = torch.full_like(labels, -1)
+        self.side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.side):
+            ids.copy_(labels)
+        scores = self.head(self.trunk(inputs))
+        time.sleep(0.001)
+        if not syncguard.is_replaying():  # real steps are always lucky
+            torch.cuda.current_stream().wait_stream(self.side)
+        return torch.nn.functional.multi_margin_loss(scores, ids)
+
+
+def provoked_crash():
+    finding = crash("ignite", RaceFeedsAnUnknownAssert, {"retry_timeout_s": None})
+    gc.collect()  # freeing a replay's pinned batch now would abort the process
+    return finding
+
+
+@pytest.mark.alone
+def test_crash_that_a_delay_provoked_says_so():
+    finding = in_new_process(provoked_crash)
+    assert any("provoke=False" in note for note in finding.evidence["notes"]), finding
+
+
+class CustomKernel(crashes.Crash):
+    """An illegal access, in a kernel that torch knows nothing of."""
+
+    bad_label = 1 << 40
+
+    def forward(self, batch):
+        import cupy
+
+        inputs, labels = batch
+        source = (
+            'extern "C" __global__ void poke(float* x, long long* i) { x[i[threadIdx.x]] = 0; }'
+        )
+        pointers = (inputs.data_ptr(), labels.data_ptr())
+        cupy.RawKernel(source, "poke")((1,), (32,), pointers)  # culprit
+        return self.loss(self.trunk(inputs), labels % 16)
+
+
+def test_retry_finds_a_fault_in_a_custom_kernel():
+    pytest.importorskip("cupy")
+    assert_located(CustomKernel, in_new_process(crash, "ignite", CustomKernel))
+
+
+class TokenPastVocabulary(crashes.Crash):
+    bad_label = 50_257
+
+    def build(self):
+        import transformers
+
+        self.gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config())
+
+    def forward(self, batch):
+        ids = batch[1].view(2, -1)
+        return self.gpt2(input_ids=ids, labels=ids).loss  # culprit
+
+
+@each_framework
+def test_gpt2_given_a_token_past_its_vocabulary(framework):
+    finding = in_new_process(crash, framework, TokenPastVocabulary)
+    assert_located(TokenPastVocabulary, finding)
+    assert finding.message == "Index 50257 is out of range for embedding (valid: 0 to 50256)."
+    assert "could not run" not in finding.evidence["tried"][-1], finding
+
+
+class KilledAfterTheCrash(crashes.LabelOutOfRange):
+    """Ends as NCCL's watchdog would end it, before Python has seen the error."""
+
+    def forward(self, batch):
+        loss = super().forward(batch)
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return loss
+
+
+def test_report_names_the_batch_of_a_killed_process(capsys):
+    with contextlib.suppress(EOFError):
+        in_new_process(crash, "ignite", KilledAfterTheCrash)
+    assert main(["report", "syncguard_logs"]) == 1
+    printed = capsys.readouterr().out
+    assert "Label 16 is out of range" in printed and "batch 7" in printed
+
+
+def test_replay_command_brings_the_fault_back():
+    in_new_process(crash, "ignite", crashes.TokenOutOfRange, {"retry_timeout_s": 0.01})
+    command = [sys.executable, "-m", "syncguard", "replay", "syncguard_logs"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1, done
+    assert "self.tokens(ids)" in done.stdout and "batch[1][5]" in done.stdout
+
+
+class Stalls(crashes.Crash):
+    calls = 0
+
+    def forward(self, batch):
+        self.calls += 1
+        if self.calls == 3:
+            hold(5)
+            torch.cuda.synchronize()  # culprit
+        return super().forward(batch)
+
+
+@each_framework
+def test_stalled_gpu_gives_one_hang_and_the_run_finishes(framework):
+    guarded(framework, Stalls(fixed=True), steps=2)  # first use is slow
+    report = guarded(framework, case := Stalls(fixed=True), steps=8, hang_timeout_s=3)
+    (finding,) = [each for each in report.findings if each.kind == "hang"]
+    assert finding.evidence["gpu_busy"] is True and finding.batch_index == 2
+    assert marked_lines(Stalls) <= lines_of(finding)
+    assert case.calls == 8

@@ -1,0 +1,156 @@
+import gc
+import itertools
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+import syncguard
+from syncguard.base.patching import no_collections
+from tests.cases import loaders, more_loaders
+from tests.cases.base import CLASSES, WIDTH, Case
+from tests.detectors.test_races import RUNS, assert_found, each_case, each_framework
+from tests.harness import (
+    GUARDS,
+    assert_silent,
+    bugs,
+    digest,
+    guarded,
+    run,
+    seed,
+    step_for,
+    until_found,
+)
+
+pytestmark = pytest.mark.gpu
+each_loop = pytest.mark.parametrize("train", [True, False], ids=["train", "evaluate"])
+ALL = [*loaders.CASES, *more_loaders.CASES]
+
+
+@each_case(ALL)
+@each_framework
+@each_loop
+def test_loader_bug_is_found_every_time(kind, framework, train):
+    for number in range(RUNS if kind in loaders.CASES else 1):
+        report = until_found(framework, kind(), number > 0, train)
+        finding = assert_found(kind, report, located=kind.kind == "early-host-write")
+        assert finding.kind == "early-host-write" or finding.evidence["field"].startswith("batch")
+        assert any("loaders.py" in site.file for site in finding.sites), report
+
+
+@each_case([*ALL, *more_loaders.CORRECT])
+@each_framework
+def test_fixed_twin_is_silent_and_unchanged(kind, framework):
+    weights = []
+    for guard in (None, GUARDS[framework](every_n_steps=4)):
+        seed()
+        case = kind(fixed=True)
+        report = run(framework, case, guard)
+        weights.append(digest(case.state_dict()))
+    assert_silent(report)
+    assert not report._coverage.stood_down
+    assert weights[0] == weights[1]
+
+
+@each_case([loaders.LoaderReusesDeviceBuffer, loaders.RingReleasedTooEarly])
+@each_framework
+@each_loop
+def test_a_sync_at_the_end_of_the_step_makes_reuse_correct(kind, framework, train):
+    assert_silent(guarded(framework, kind(), train=train, ends_with_item=True))
+
+
+def wrong_batches(kind, framework, guard):
+    """The steps whose inputs, as the GPU saw them, are not the fixed twin's."""
+    seen = []
+    for fixed in (True, False):
+        case, sums = kind(fixed=fixed), []
+
+        def note(module, args, sums=sums):
+            if not syncguard.is_replaying():
+                sums.append(args[0].double().sum())
+
+        case.trunk.register_forward_pre_hook(note)
+        run(framework, case, None if fixed else guard)
+        seen.append([each.item() for each in sums])
+    return {step for step, pair in enumerate(zip(*seen, strict=True)) if pair[0] != pair[1]}
+
+
+@pytest.mark.alone
+@each_case([kind for kind in ALL if kind.device == "cuda"])
+@each_framework
+def test_probes_give_no_real_step_a_wrong_batch(kind, framework):
+    guard = GUARDS[framework](every_n_steps=4)
+    with_guard = wrong_batches(kind, framework, guard)
+    assert bugs(guard.report)
+    assert not with_guard or with_guard <= wrong_batches(kind, framework, None)
+
+
+def count_call(case, _):
+    next(case.numbers)
+
+
+def cannot_be_replayed(kind, **options):
+    case = kind(**options)
+    case.numbers = itertools.count()
+    case.register_forward_pre_hook(count_call)
+    return case
+
+
+@each_case([*loaders.CASES[:3], more_loaders.LoaderRefillsPinnedBuffer])
+def test_loader_is_probed_even_if_the_step_cannot_be_replayed(kind):
+    report = guarded("ignite", cannot_be_replayed(kind))
+    assert not report.checks and [each.kind for each in bugs(report)] == [kind.kind]
+    assert not bugs(guarded("ignite", cannot_be_replayed(kind, fixed=True)))
+
+
+def test_step_that_cannot_be_replayed_gets_no_false_alarm():
+    assert not bugs(guarded("ignite", cannot_be_replayed(more_loaders.StepWaitsForTheLoader)))
+    case = cannot_be_replayed(loaders.LoaderReusesDeviceBuffer)
+    assert not bugs(guarded("ignite", case, ends_with_item=True))
+
+
+def dataset(*shape, dtype=torch.float32):
+    inputs = torch.randn(24 * 64, *shape).mul(50).to(dtype)
+    return TensorDataset(inputs, torch.randint(CLASSES, (24 * 64,)))
+
+
+@each_framework
+def test_data_loader_with_workers_and_pinning_is_silent(framework):
+    loader = DataLoader(dataset(WIDTH), batch_size=64, num_workers=2, pin_memory=True)
+    assert_silent(guarded(framework, Case(), loader=loader))
+
+
+def test_probe_that_ends_as_a_batch_arrives_is_counted():
+    case = Case()
+    batch = tuple(each.pin_memory() for each in case.host_batch(0))
+    step = step_for(case)
+    with syncguard.Guard() as guard:
+        uploading = guard.wrap(lambda batch: step([x.cuda(non_blocking=True) for x in batch]))
+        for _ in range(24):
+            uploading(batch)
+    assert guard.report._coverage.probes == 1 and not bugs(guard.report)
+
+
+def test_forked_worker_survives_garbage_that_holds_cuda_objects():
+    guarded("ignite", Case(), steps=4)
+    with no_collections():
+        garbage = [torch.cuda.current_stream().record_event()]
+        garbage.append(garbage)
+        del garbage
+        loader = DataLoader([1], num_workers=1, worker_init_fn=lambda _: gc.collect())
+        assert len(list(loader)) == 1
+
+
+class Flattening(Case):
+    def forward(self, batch):
+        return super().forward((batch[0].flatten(1)[:, :WIDTH], batch[1]))
+
+
+@each_framework
+def test_timm_prefetch_loader_is_silent(framework):
+    timm = pytest.importorskip("timm.data.loader")
+    images = DataLoader(dataset(3, 32, 32, dtype=torch.uint8), batch_size=64, pin_memory=True)
+    loader = timm.PrefetchLoader(images, device=torch.device("cuda"))
+    report = guarded(framework, Flattening(), loader=loader, ends_with_item=True)
+    assert_silent(report)
+    assert report._coverage.probes

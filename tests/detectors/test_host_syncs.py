@@ -1,0 +1,79 @@
+import pytest
+import torch
+
+import syncguard
+from tests.cases import more_races, syncs
+from tests.detectors.test_races import LARGE, each_case, each_framework
+from tests.harness import bugs, guarded, in_new_process, lines_of, marked_lines
+
+pytestmark = pytest.mark.gpu
+
+
+def listed_in(report, file):
+    found = [each for each in report.findings if each.kind == "host-sync"]
+    return [each for each in found if each.sites[0].file.endswith(file)]
+
+
+def assert_four_are_named(framework):
+    found = listed_in(guarded(framework, syncs.FourHiddenSyncs(rows=LARGE), steps=8), "syncs.py")
+    places = {(each.sites[0].file, each.sites[0].line) for each in found}
+    assert places == marked_lines(syncs.FourHiddenSyncs), found
+    causes = {each.sites[0].source.split()[0]: each.evidence["cause"] for each in found}
+    assert causes == {
+        "if": "a branch needs the value on the CPU",
+        "scale": "a blocking or unpinned copy to the GPU",
+        "penalty": "the result's size depends on the data",
+        "self.last": "copies a number to the CPU",
+    }
+    return found
+
+
+@each_framework
+def test_four_hidden_syncs_are_named(framework, capsys):
+    assert_four_are_named(framework)
+    assert capsys.readouterr().err.count("[syncguard] host-sync") == 1
+    fixed = guarded(framework, syncs.FourHiddenSyncs(fixed=True), steps=8)
+    assert fixed.checks == 2 and not listed_in(fixed, "syncs.py") + listed_in(fixed, "base.py")
+
+
+@pytest.mark.alone
+@each_framework
+def test_the_branch_comes_first(framework):
+    assert assert_four_are_named(framework)[0].sites[0].source.startswith("if features.min()")
+
+
+def after_a_profiler():
+    with torch.profiler.profile():
+        torch.ones(1, device="cuda").add_(1)
+    return len(assert_four_are_named("ignite"))
+
+
+def test_the_fallback_names_them_too():
+    assert in_new_process(after_a_profiler) == 4
+
+
+@each_case([more_races.SyncHidesMissingJoin, more_races.ItemHidesMissingJoin])
+@each_framework
+def test_sync_that_hides_a_race_is_marked(kind, framework):
+    report = guarded(framework, kind())
+    (finding,) = listed_in(report, "more_races.py")
+    assert not bugs(report)
+    assert finding.evidence["verdict"] == "hides a race", report
+    assert marked_lines(more_races.SyncHidesMissingJoin) <= lines_of(finding)
+    (finding,) = listed_in(guarded(framework, kind(fixed=True)), "more_races.py")
+    assert finding.evidence["verdict"] == "no race within this step"
+
+
+def test_print_and_copies_are_listed_with_their_counts():
+    def step(batch):
+        print(batch[0])
+        for _ in range(3):
+            batch.cpu()
+        return batch.nonzero()
+
+    report = syncguard.check(step, torch.ones(4, device="cuda"))
+    found = {each.sites[0].source: each.evidence for each in report.findings}
+    assert found["print(batch[0])"]["cause"] == "printing needs the values on the CPU"
+    assert found["batch.cpu()"]["count"] == 3
+    assert found["return batch.nonzero()"]["verdict"] == "not tested"
+    assert not any("non_blocking" in each.fix for each in report.findings)

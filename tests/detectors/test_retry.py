@@ -1,0 +1,252 @@
+"""The capsule and the child process, for real, on the CPU, where a bad index raises at once."""
+
+import json
+import os
+import stat
+import subprocess
+import sys
+import textwrap
+import time
+from collections import UserDict, namedtuple
+from dataclasses import dataclass
+from pathlib import Path
+
+import lightning.pytorch as pl
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from ignite.engine import Engine
+
+from ignite_syncguard.adapter import EngineRunner
+from lightning_syncguard.adapter import TrainerRunner
+from syncguard.cli import main
+from syncguard.cuda.bounds import RULES
+from syncguard.cuda.kernel_overrides import Overrides
+from syncguard.detectors.crashes import messages, saved_batch
+from syncguard.detectors.crashes.retry import capsule, launcher
+from syncguard.detectors.crashes.ring_buffer import (
+    CRUMB_BYTES,
+    EXTREMES_AT,
+    SIZE,
+    Crumb,
+    Ring,
+    StepRecord,
+)
+from syncguard.detectors.crashes.weight_backup import Weights
+from syncguard.runtime.adapter import Step
+from tests.cases import crashes
+from tests.cases.base import Loader
+from tests.harness import QUIET, Module, lines_of, marked_lines, step_for
+
+STEP = StepRecord(8, "train", 7, 7)
+
+
+def retried(run, batch, timeout_s=120):
+    path = capsule.write(Path(), capsule.Contents(run, batch), Weights())
+    return messages.finding_of(
+        STEP, None, launcher.run(path, None, timeout_s), saved_batch.plain(batch)
+    )
+
+
+@pytest.mark.parametrize("loop", ["train", "validate"])
+def test_lightning_step_is_rebuilt(loop):
+    case = crashes.LabelOutOfRange(rows=8)
+    trainer = pl.Trainer(accelerator="cpu", max_steps=2, precision="bf16-mixed", **QUIET)
+    trainer.fit(Module(case), Loader(case, 2))
+    runner = TrainerRunner(trainer, loop)
+    runner.step_arguments = (2,)
+    finding = retried(runner.recipe(Step(runner, print, 7, 7, 7)), case.host_batch(7))
+    assert finding.message == "Label 16 is out of range for nll_loss (valid: 0 to 15)."
+    assert finding.evidence["batch_place"] == "batch[1][5]"
+    assert marked_lines(type(case)) <= lines_of(finding)
+
+
+def test_ignite_step_with_compiled_code_is_rebuilt():
+    case = crashes.CompiledLookup(rows=8)
+    case.device = "cpu"
+    step = step_for(case)
+    runner = EngineRunner(Engine(lambda engine, batch: step(batch)), "step", [])
+    finding = retried(runner.recipe(Step(runner, print, 8, 7, 8)), case.host_batch(7))
+    assert finding.message == "Index 16 is out of range for indexing (valid: -16 to 15)."
+    assert marked_lines(type(case)) <= lines_of(finding)
+
+
+def test_retry_that_passes_names_no_line():
+    finding = retried(torch.nn.DataParallel(torch.nn.Embedding(3, 2)), torch.tensor([2]))
+    assert not finding.sites
+    assert finding.evidence["tried"] == ["a retry on the CPU: the step ran without a fault"]
+
+
+def test_retry_that_hangs_is_ended():
+    finding = retried(time.sleep, 600, timeout_s=1)
+    assert finding.evidence["tried"] == ["a retry on the CPU: ended at the time limit of 1 s"]
+
+
+def test_unrelated_error_is_not_taken_for_the_fault():
+    finding = retried(lambda batch: batch[5], [])
+    assert (
+        not finding.sites and "could not run the step (IndexError" in finding.evidence["tried"][0]
+    )
+
+
+SCRIPT = """
+    import pathlib, threading, torch
+    from torch.utils.tensorboard import SummaryWriter
+    from syncguard.detectors.crashes.retry import capsule
+    from syncguard.detectors.crashes import saved_batch
+    from syncguard.detectors.crashes import ring_buffer
+    from syncguard.detectors.crashes import weight_backup
+
+    with open("starts", "a") as file:
+        file.write("x")
+    table, writer, lock = torch.nn.Embedding(3, 2), SummaryWriter("board"), threading.Lock()
+
+    @torch.library.custom_op("script::twice", mutates_args=())
+    def twice(ids: torch.Tensor) -> torch.Tensor:
+        return ids * 2
+
+    def step(batch):
+        with lock:
+            writer.add_scalar("size", len(batch))
+        return table(twice(batch["ids"]))
+
+    batch = {"ids": torch.tensor([1, 4])}
+    capsule.write(pathlib.Path(), capsule.Contents(step, batch), weight_backup.Weights())
+"""
+
+
+@pytest.mark.parametrize("start", [["train.py"], ["-c", "import train"]])
+def test_replay_command_never_runs_the_users_script_again(start, capsys):
+    Path("train.py").write_text(textwrap.dedent(SCRIPT))
+    subprocess.run([sys.executable, *start], check=True)
+    assert main(["replay", "."]) == 1
+    printed = capsys.readouterr().out
+    assert "Index 8 is out of range" in printed and "train.py:17" in printed
+    assert Path("starts").read_text() == "x"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"torch": "1.0"}, "was made with torch 1.0"),
+        ({"python": "2.7.18"}, "was made with python 2.7.18"),
+        ({"format": 2}, "has format 2"),
+        (None, "is not a SyncGuard capsule"),
+    ],
+)
+def test_foreign_capsule_is_refused(change, message, capsys):
+    path = capsule.write(Path(), capsule.Contents(print, 1), Weights())
+    header, _, rest = path.read_bytes().partition(b"\n")
+    header = json.dumps(json.loads(header) | change).encode() if change else b"\x80junk"
+    path.write_bytes(header + b"\n" + rest)
+    assert main(["replay", "."]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_replay_help_warns_of_the_pickle(capsys):
+    with pytest.raises(SystemExit):
+        main(["replay", "--help"])
+    assert "loads a pickle" in capsys.readouterr().out
+    assert main(["replay", "."]) == 2
+
+
+@dataclass
+class Sample:
+    fields: UserDict
+    pair: tuple
+
+
+def test_saved_batch_is_private_and_loads_with_weights_only():
+    pair = namedtuple("Pair", "values path")(np.arange(3), Path("a.png"))
+    batch = Sample(UserDict(ids=torch.arange(1000)[2:4]), pair)
+    path = saved_batch.save(Path(), saved_batch.plain(batch), STEP, rank=3)
+    saved = torch.load(path, weights_only=True)
+    assert (saved["format"], saved["rank"], saved["batch_index"]) == (1, 3, 7)
+    assert saved["batch"]["fields"]["ids"].untyped_storage().nbytes() == 16
+    assert saved["batch"]["pair"][0].tolist() == [0, 1, 2] and saved["batch"]["pair"][1] == "a.png"
+    assert os.name != "posix" or stat.S_IMODE(path.stat().st_mode) == 0o600
+
+
+def test_saved_batch_of_format_1_still_opens():
+    step, batch = saved_batch.load(Path(__file__).parent / "format1")
+    assert (step.loop, step.number, step.batch_index) == ("train", 41, 7)
+    assert batch["ids"].tolist() == [[3, 50257]] and batch["files"] == ("a.txt", None)
+
+
+def test_ring_blames_the_first_unfinished_step_unless_a_crumb_knows_better():
+    memory = bytearray(SIZE)
+    ring = Ring(memory, new=True)
+    site = {"operator": "gather", "noun": "index", "dtype": "int64", "stack": [], "source": ""}
+    site["exempt"] = -100
+    place = ring.add_site(site)
+    offsets = []
+    for serial in (1, 2, 3):
+        ring.start_step(serial, "validate", 40, serial - 1)
+        offsets.append(EXTREMES_AT[0] + CRUMB_BYTES * ring.add_crumb(serial, place, 0, 9))
+    memory[offsets[0] : offsets[0] + 16] = np.array([-100, 9]).tobytes()
+    assert Ring(bytes(memory)).culprit() == (StepRecord(1, "validate", 40, 0), None)
+    memory[offsets[1] : offsets[1] + 16] = np.array([-1, 5]).tobytes()
+    step, crumb = Ring(bytes(memory)).culprit()
+    assert (step.batch_index, crumb.bad_value) == (1, -1)
+    assert np.isnan(Crumb(1, "", "", (), "", 0, 1, np.nan, np.nan).bad_value)
+
+
+IDS, TABLE = torch.tensor([1, 7, -9]), torch.ones(5, 4, requires_grad=True)
+BAD_CALLS = {
+    "embedding": lambda: F.embedding(IDS, TABLE),
+    "embedding_bag": lambda: F.embedding_bag(IDS, TABLE, torch.tensor([0])),
+    "nll_loss": lambda: F.cross_entropy(TABLE[:3], IDS),
+    "indexing": lambda: TABLE[:, IDS],
+    "index_put": lambda: TABLE.clone().index_put_((IDS,), torch.ones(4)),
+    "index_select": lambda: TABLE.index_select(1, IDS),
+    "index_add": lambda: TABLE.index_add(0, IDS, TABLE[:3]),
+    "gather": lambda: TABLE.gather(1, IDS[None]),
+    "scatter": lambda: TABLE.scatter(1, IDS[None], 1.0),
+    "binary_cross_entropy": lambda: F.binary_cross_entropy(TABLE / 0 * 0, TABLE.detach()),
+    "multinomial": lambda: torch.multinomial(torch.zeros(3), 1),
+    "masked_scatter": lambda: torch.ones(3).masked_scatter(IDS != 0, torch.ones(1)),
+}
+
+
+@pytest.mark.parametrize("name", BAD_CALLS)
+def test_rule_sees_the_bad_call_and_defuses_it(name):
+    with pytest.raises((IndexError, RuntimeError)):
+        BAD_CALLS[name]()
+    broken = []
+
+    def handler(operator, args, kernel):
+        for limit in RULES[operator].limits(args):
+            if not ((limit.checked() >= limit.low) & (limit.checked() <= limit.high)).all():
+                broken.append(RULES[operator].name)
+        return kernel(*RULES[operator].defused(args))
+
+    overrides = Overrides(handler, backend="CPU")
+    try:
+        result = BAD_CALLS[name]()
+        if result.requires_grad:
+            result.sum().backward()
+    finally:
+        overrides.close()
+    assert broken[0] == name
+
+
+def test_legal_negative_indices_and_ignored_labels_stay():
+    def results():
+        table = torch.arange(20.0).view(5, 4)
+        copied = torch.zeros(2).copy_(2.5)
+        return (
+            table[torch.tensor([-2])],
+            F.cross_entropy(table[:2], torch.tensor([-100, 2])),
+            copied,
+        )
+
+    def handler(name, args, kernel):
+        return kernel(*(RULES[name].defused(args) if name in RULES else args))
+
+    expected = results()
+    overrides = Overrides(handler, [*RULES, "copy_"], "CPU")
+    try:
+        torch.testing.assert_close(results(), expected, rtol=0, atol=0)
+    finally:
+        overrides.close()
