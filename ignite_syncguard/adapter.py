@@ -13,7 +13,7 @@ from ignite.engine import Engine, EventEnum, Events
 from ignite_syncguard import private
 from syncguard import Finding
 from syncguard.base.patching import patched
-from syncguard.runtime.adapter import Runner, Step
+from syncguard.runtime.adapter import LoopAdapter, Step
 
 
 class SyncGuardEvents(EventEnum):
@@ -24,7 +24,7 @@ class SyncGuardEvents(EventEnum):
     CHECK_COMPLETED = "syncguard_check_completed"
 
 
-class EngineRunner(Runner):
+class EngineAdapter(LoopAdapter):
     def __init__(self, engine: Engine, name: str, loggers: Sequence[object]) -> None:
         super().__init__(name, getattr(engine, private.STEP))
         self._engine, self._loggers = engine, loggers
@@ -33,7 +33,7 @@ class EngineRunner(Runner):
         return {"step": self.function, "engine.state": self._engine.state, "engine": self._engine}
 
     @contextmanager
-    def checking(self, batch: Any) -> Iterator[None]:
+    def replay_context(self, batch: Any) -> Iterator[None]:
         with private.handlers_muted(self._engine), patched(self._engine.state, "batch", batch):
             yield
 
@@ -64,7 +64,7 @@ class EngineRunner(Runner):
         with patched(self._engine, "last_event_name", self._engine.last_event_name):
             self._engine.fire_event(event)
 
-    def recipe(self, step: Step) -> Callable[[Any], Any]:
+    def standalone_step(self, step: Step) -> Callable[[Any], Any]:
         return functools.partial(_run_at, self.function, self._engine, step.number)
 
 

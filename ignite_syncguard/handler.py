@@ -10,10 +10,10 @@ from typing import Any
 from ignite.engine import CallableEventWithFilter, Engine, Events, EventsList
 
 from ignite_syncguard import private
-from ignite_syncguard.adapter import EngineRunner, SyncGuardEvents
+from ignite_syncguard.adapter import EngineAdapter, SyncGuardEvents
 from syncguard.base import stacks
 from syncguard.base.patching import Wrapper, patched
-from syncguard.guard import Guarding
+from syncguard.guard import BaseGuard
 from syncguard.reporting.loggers import is_supported_logger
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.monitor import Monitor
@@ -21,7 +21,7 @@ from syncguard.runtime.monitor import Monitor
 _ATTACHMENT = "_syncguard"
 
 
-class SyncGuard(Guarding):
+class SyncGuard(BaseGuard):
     """`SyncGuard().attach(engine)`, for trainers and evaluators alike."""
 
     _attached = 0
@@ -117,7 +117,7 @@ class _Attachment:
         function = getattr(engine, private.STEP)
         stacks.claim(function)
         name = getattr(function, "__qualname__", type(function).__qualname__)
-        self._runner = EngineRunner(engine, f"{name}/{number}", loggers)
+        self._adapter = EngineAdapter(engine, f"{name}/{number}", loggers)
         self._function = functools.partial(function, engine)
         self._due: bool | None = None if event is None else False
         self._batch_index = -1
@@ -130,11 +130,11 @@ class _Attachment:
         engine, on_error = self._engine, getattr(self._engine, private.ON_ERROR)
 
         def failing(error: BaseException) -> None:
-            self.monitor.end(self._runner, error)
+            self.monitor.end(self._adapter, error)
             on_error(error)
 
         self._undo.enter_context(
-            patched(engine, private.STEP, Wrapper.of(self._runner.function, self._step))
+            patched(engine, private.STEP, Wrapper.of(self._adapter.function, self._step))
         )
         self._undo.enter_context(patched(engine, private.ON_ERROR, Wrapper.of(on_error, failing)))
         handlers = [
@@ -152,10 +152,10 @@ class _Attachment:
 
     def remove(self) -> None:
         self._undo.close()
-        self.monitor.end(self._runner)
+        self.monitor.end(self._adapter)
 
     def _begin(self) -> None:
-        self.monitor.begin(self._runner, self._folder)
+        self.monitor.begin(self._adapter, self._folder)
 
     def _new_epoch(self) -> None:
         """A resumed run may start in the middle of an epoch."""
@@ -165,15 +165,15 @@ class _Attachment:
 
     def _end(self) -> None:
         self._batch_index = -1
-        self.monitor.end(self._runner)
+        self.monitor.end(self._adapter)
 
     def _make_due(self) -> None:
         self._due = True
 
     def _step(self, engine: Engine, batch: Any) -> Any:
-        self.monitor.begin(self._runner, self._folder)
+        self.monitor.begin(self._adapter, self._folder)
         self._batch_index += 1
         number, due = engine.state.iteration, self._due
         self._due = due and False
-        step = Step(self._runner, self._function, number, self._batch_index, number, due)
+        step = Step(self._adapter, self._function, number, self._batch_index, number, due)
         return self.monitor.run(step, batch)

@@ -10,10 +10,10 @@ from types import FrameType
 from typing import Any
 
 from lightning_syncguard import private
-from lightning_syncguard.retry_step import Recipe
+from lightning_syncguard.retry_step import StandaloneStep
 from syncguard.base.patching import patched
 from syncguard.distributed import wrappers
-from syncguard.runtime.adapter import Runner, Step
+from syncguard.runtime.adapter import LoopAdapter, Step
 
 STEP_HOOKS = {
     "train": "training_step",
@@ -32,7 +32,7 @@ _TRANSFER_HOOKS = ("transfer_batch_to_device", "on_after_batch_transfer")
 _UNSAFE_STRATEGIES = {"FSDPStrategy": "FSDP1", "DeepSpeedStrategy": "DeepSpeed"}
 
 
-class TrainerRunner(Runner):
+class TrainerAdapter(LoopAdapter):
     def __init__(self, trainer: Any, loop: str) -> None:
         super().__init__(loop, loop=loop)
         self._trainer = trainer
@@ -44,21 +44,21 @@ class TrainerRunner(Runner):
         """The latest step's, after the batch."""
 
     @property
-    def rehearsing(self) -> bool:  # type: ignore[override]
+    def is_sanity_checking(self) -> bool:  # type: ignore[override]
         return bool(self._trainer.sanity_checking)
 
     def roots(self) -> Mapping[str, object]:
         trainer = self._trainer
         return {"self": trainer.lightning_module, **private.state_of(trainer), "trainer": trainer}
 
-    def obstacle(self) -> str:
+    def skip_reason(self) -> str:
         for kind in type(self._trainer.strategy).__mro__:
             if kind.__name__ in _UNSAFE_STRATEGIES:
                 return wrappers.unsafe(_UNSAFE_STRATEGIES[kind.__name__])
         return "" if self.has_batches else "a step that takes dataloader_iter would consume batches"
 
     @contextmanager
-    def checking(self, batch: Any) -> Iterator[None]:
+    def replay_context(self, batch: Any) -> Iterator[None]:
         trainer = self._trainer
         profiler = private.package_of(trainer).profilers.PassThroughProfiler()
         with ExitStack() as stack:
@@ -110,8 +110,8 @@ class TrainerRunner(Runner):
     def undo_stop(self) -> None:
         self._stopping.close()
 
-    def recipe(self, step: Step) -> Callable[[Any], Any]:
+    def standalone_step(self, step: Step) -> Callable[[Any], Any]:
         rest = self.step_arguments and (step.batch_index, *self.step_arguments[1:])
-        return Recipe.of(
+        return StandaloneStep.of(
             self._trainer, self.loop, STEP_HOOKS[self.loop], rest, not self.has_batches
         )

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_syncguard import ddp_spawn, private
-from lightning_syncguard.hooks import Seams
+from lightning_syncguard.hooks import StepHooks
 from syncguard import Report, SyncGuardError
 from syncguard.base import stacks
 from syncguard.base.patching import patched
-from syncguard.detectors.crashes.weight_backup import Weights
-from syncguard.guard import Guarding
+from syncguard.detectors.crashes.weight_backup import WeightBackup
+from syncguard.guard import BaseGuard
 
 
 def _callback_classes() -> list[type]:
@@ -36,16 +36,16 @@ else:
     _Callback = type("_Callback", tuple(_callback_classes()), {"__module__": __name__})
 
 
-class SyncGuard(Guarding, _Callback):
+class SyncGuard(BaseGuard, _Callback):
     """`Trainer(callbacks=[SyncGuard()])`. It checks the steps of all four loops."""
 
-    _seams: Seams | None = None
+    _hooks: StepHooks | None = None
     _dirpath: Path | None = None
     _module: weakref.ref[Any] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         ddp_spawn.collect(self._monitor)
-        return {**vars(self), "_seams": None, "_module": None}
+        return {**vars(self), "_hooks": None, "_module": None}
 
     @property
     def report(self) -> Report:
@@ -62,8 +62,8 @@ class SyncGuard(Guarding, _Callback):
                 self._monitor.start_afresh(same_model or self._module is None)
             self._module = weakref.ref(pl_module)
             self._dirpath = self._folder(_beside_logs(trainer.log_dir)).absolute()
-            self._seams = Seams(trainer, self._monitor)
-            ddp_spawn.leave_word(self._monitor, trainer, self._dirpath)
+            self._hooks = StepHooks(trainer, self._monitor)
+            ddp_spawn.write_marker(self._monitor, trainer, self._dirpath)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._release()
@@ -74,15 +74,17 @@ class SyncGuard(Guarding, _Callback):
         self._release(exception)
 
     def _release(self, error: BaseException | None = None) -> None:
-        seams, self._seams = self._seams, None
-        if seams is not None:
-            seams.remove()
+        hooks, self._hooks = self._hooks, None
+        if hooks is not None:
+            hooks.remove()
             self._monitor.end(error=error)
-            self._monitor.weights = Weights()  # teardown moves the model, so the copy fits no more
+            self._monitor.weights = (
+                WeightBackup()
+            )  # teardown moves the model, so the copy fits no more
 
     def _begin(self, loop: str) -> None:
-        if self._seams is not None:
-            self._monitor.begin(self._seams.runners[loop], self._dirpath)
+        if self._hooks is not None:
+            self._monitor.begin(self._hooks.adapters[loop], self._dirpath)
 
     def _end(self, trainer: Any) -> None:
         """Before Lightning's teardown can be the first to see a crash in the last steps."""
@@ -117,8 +119,8 @@ class SyncGuard(Guarding, _Callback):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._seams is not None:
-            self._seams.batch_index = batch_idx
+        if self._hooks is not None:
+            self._hooks.batch_index = batch_idx
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 

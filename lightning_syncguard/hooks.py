@@ -13,23 +13,23 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_syncguard import private
-from lightning_syncguard.adapter import STEP_HOOKS, TrainerRunner
+from lightning_syncguard.adapter import STEP_HOOKS, TrainerAdapter
 from syncguard.base.patching import Wrapper, patched
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.monitor import Monitor
-from syncguard.state.batch import walk_batch
+from syncguard.state.batch import graph_of_batch
 
 _LOOPS = {"sanity_check": "validate", **{loop: loop for loop in STEP_HOOKS}}
 
 
-class Seams:
+class StepHooks:
     def __init__(self, trainer: Any, monitor: Monitor) -> None:
         self._trainer, self._monitor = trainer, monitor
-        self.runners = {loop: TrainerRunner(trainer, loop) for loop in STEP_HOOKS}
+        self.adapters = {loop: TrainerAdapter(trainer, loop) for loop in STEP_HOOKS}
         self.batch_index = 0
         """Of the batch that an evaluation loop is about to run."""
         self._stage: object = None
-        self._fed: TrainerRunner | None = None
+        self._fed: TrainerAdapter | None = None
         """The runner whose batches are being moved to the device."""
         self._sampled: set[str] = set()
         self._patches = ExitStack()
@@ -46,8 +46,8 @@ class Seams:
 
     def remove(self) -> None:
         self._patches.close()
-        for runner in self.runners.values():
-            runner.undo_stop()
+        for adapter in self.adapters.values():
+            adapter.undo_stop()
 
     def _moving(self, to_device: Callable[..., Any]) -> Callable[..., Any]:
         def moving(batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -62,11 +62,11 @@ class Seams:
     def _enter_stage(self, stage: Any, batch: Any) -> None:
         loop = _LOOPS.get(getattr(stage, "value", ""))
         self._stage, self._fed = stage, None
-        if loop is not None and self.runners[loop].has_batches:
-            self._fed = self.runners[loop]
+        if loop is not None and self.adapters[loop].has_batches:
+            self._fed = self.adapters[loop]
             if loop not in self._sampled:
                 self._sampled.add(loop)
-                on_device = any(tensor.is_cuda for _, tensor in walk_batch(batch).tensors)
+                on_device = any(tensor.is_cuda for _, tensor in graph_of_batch(batch).tensors)
                 self._fed.loader_gives_device_memory = on_device
 
     def _training(self, run: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,10 +93,12 @@ class Seams:
         return evaluating
 
     def _run(self, loop: str, function: Any, batch: Any, rest: tuple[Any, ...]) -> Any:
-        runner, (number, index, axis) = self.runners[loop], private.position(self._trainer)
-        runner.step_arguments = rest
-        step = Step(runner, function, number, index if loop == "train" else self.batch_index, axis)
-        if runner.has_batches:
+        adapter, (number, index, logger_step) = self.adapters[loop], private.position(self._trainer)
+        adapter.step_arguments = rest
+        step = Step(
+            adapter, function, number, index if loop == "train" else self.batch_index, logger_step
+        )
+        if adapter.has_batches:
             return self._monitor.run(step, batch)
         fetches = _Fetches(batch, self._monitor, step)
         output = step.run(fetches)

@@ -12,7 +12,7 @@ from syncguard.detectors.crashes.retry import reducers
 
 
 @dataclass
-class Recipe:
+class StandaloneStep:
     package: str
     module: Any
     optimizers: list[Any]
@@ -27,7 +27,9 @@ class Recipe:
     """The step takes `dataloader_iter`."""
 
     @classmethod
-    def of(cls, trainer: Any, loop: str, hook: str, rest: tuple[Any, ...], fetches: bool) -> Recipe:
+    def of(
+        cls, trainer: Any, loop: str, hook: str, rest: tuple[Any, ...], fetches: bool
+    ) -> StandaloneStep:
         return cls(
             private.package_of(trainer).__name__,
             trainer.lightning_module,

@@ -17,14 +17,14 @@ from syncguard.base import stacks
 from syncguard.options import DEFAULT_FOLDER, OnFinding, Options
 from syncguard.report import Report
 from syncguard.runtime import checkpoint
-from syncguard.runtime.adapter import Runner, Step
+from syncguard.runtime.adapter import LoopAdapter, Step
 from syncguard.runtime.monitor import Monitor
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
 
-class Guarding:
+class BaseGuard:
     def __init__(
         self,
         *,
@@ -73,7 +73,7 @@ class Guarding:
     @property
     def report(self) -> Report:
         """The findings so far, and how much was checked."""
-        return self._monitor.verdicts.report
+        return self._monitor.publisher.report
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values only, so a checkpoint that holds them loads without this package."""
@@ -113,14 +113,14 @@ class Call:
         return self.function(*values[: self.positional], **keywords)
 
 
-def runner_for(step: Callable[..., Any], number: int = 0) -> Runner:
+def adapter_for(step: Callable[..., Any], number: int = 0) -> LoopAdapter:
     if not callable(step):
         raise TypeError(f"SyncGuard: the step must be callable, but got {type(step).__name__}.")
     stacks.claim(step)
-    return Runner(f"{getattr(step, '__qualname__', type(step).__qualname__)}/{number}", step)
+    return LoopAdapter(f"{getattr(step, '__qualname__', type(step).__qualname__)}/{number}", step)
 
 
-class Guard(Guarding):
+class Guard(BaseGuard):
     """Guards the steps of a plain loop: `step = guard.wrap(step)`.
 
     Use it in a `with` block, or call `close`, to have the last steps checked for a crash and the
@@ -130,7 +130,7 @@ class Guard(Guarding):
     _wrapped = 0
 
     def wrap(self, step: Callable[_P, _R]) -> Callable[_P, _R]:
-        runner, count = runner_for(step, self._wrapped), 0
+        adapter, count = adapter_for(step, self._wrapped), 0
         if not self._wrapped:
             weakref.finalize(self, _end_quietly, self._monitor, os.getpid())
         self._wrapped += 1
@@ -140,13 +140,13 @@ class Guard(Guarding):
         def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             nonlocal count
             call, batch = Call.of(step, args, kwargs)
-            self._monitor.begin(runner, folder)
+            self._monitor.begin(adapter, folder)
             count += 1
-            runner.caller = sys._getframe(1).f_code
+            adapter.caller = sys._getframe(1).f_code
             try:
-                return self._monitor.run(Step(runner, call, count - 1, count - 1, count), batch)
+                return self._monitor.run(Step(adapter, call, count - 1, count - 1, count), batch)
             except BaseException:
-                self._monitor.pause(runner)
+                self._monitor.pause(adapter)
                 raise
 
         return guarded

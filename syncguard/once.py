@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from syncguard.guard import Call, Guarding, runner_for
+from syncguard.guard import BaseGuard, Call, adapter_for
 from syncguard.report import Report
 from syncguard.reporting import console
 from syncguard.runtime.adapter import Step
@@ -17,7 +17,7 @@ from syncguard.runtime.adapter import Step
 
 def check(step: Callable[..., Any], /, *args: Any, **options: Any) -> Report:
     """Check `step(*args)` once and change nothing. Takes the options of `Guard`."""
-    guard = Guarding(**options)
+    guard = BaseGuard(**options)
     return _checked(guard, step, args, guard._folder())
 
 
@@ -27,8 +27,8 @@ def assert_no_races(step: Callable[..., Any], /, *args: Any, **options: Any) -> 
     It also fails if the step could not be checked, unless there is no GPU to check it on.
     """
     __tracebackhide__ = True
-    guard = Guarding(**{**options, "on_finding": "warn"})
-    guard._monitor.verdicts.silent = True
+    guard = BaseGuard(**{**options, "on_finding": "warn"})
+    guard._monitor.publisher.silent = True
     if not guard._monitor.enabled:
         warnings.warn("SYNCGUARD is off, so assert_no_races has checked nothing.", stacklevel=2)
     report = _checked(guard, step, args, guard._folder() if options.get("dirpath") else None)
@@ -40,7 +40,7 @@ def assert_no_races(step: Callable[..., Any], /, *args: Any, **options: Any) -> 
     return report
 
 
-def _checked(guard: Guarding, step: Any, args: tuple[Any, ...], folder: Path | None) -> Report:
-    runner, (call, batch) = runner_for(step), Call.of(step, args, {})
-    guard._monitor.check_only(Step(runner, call, 0, 0, 0, due=True), batch, folder)
+def _checked(guard: BaseGuard, step: Any, args: tuple[Any, ...], folder: Path | None) -> Report:
+    adapter, (call, batch) = adapter_for(step), Call.of(step, args, {})
+    guard._monitor.check_only(Step(adapter, call, 0, 0, 0, due=True), batch, folder)
     return guard.report

@@ -144,7 +144,7 @@ def runs_ahead_of_the_gpu(case, after):
         step = guard.wrap(step_for(case))
         for _ in range(after):
             step(batch)
-        streams.hold(torch.cuda.current_stream(), 2)
+        streams.delay(torch.cuda.current_stream(), 2)
         backlog = torch.cuda.current_stream().record_event()
         for _ in range(3):
             step(batch)

@@ -91,7 +91,7 @@ def test_capsule_keeps_the_cells_text_and_the_report_shows_as_a_page(cell):
         from syncguard.detectors.crashes import weight_backup
 
         contents = capsule.Contents(lambda batch: loss_of(model, batch), data[7])
-        path = capsule.write(pathlib.Path(), contents, weight_backup.Weights())
+        path = capsule.write(pathlib.Path(), contents, weight_backup.WeightBackup())
         print(launcher.run(path, None, 120).fault["source"])
         syncguard.check(loss_of, model, data[0])
     """)

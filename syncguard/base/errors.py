@@ -20,7 +20,7 @@ class StepRaised(CannotReplay):
     """The step raised in a replay, where that cannot count as a wrong result."""
 
 
-class StoodDown(Exception):
+class GuardDisabled(Exception):
     """The guard has failed on another rank."""
 
 

@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
         print(writable("\n  ".join(map(printable, lines)), sys.stdout))
         return NO_FAULT if attempts.passed else COULD_NOT_RUN
     step, batch = saved_batch.load(path.parent)
-    finding = messages.finding_of(step, None, attempts, batch)
+    finding = messages.crash_finding(step, None, attempts, batch)
     print(writable(console.render_finding(finding), sys.stdout))
     return FAULT
 

@@ -88,11 +88,11 @@ def _load(dirpath: Path) -> files.Folder:
 
 
 def _add_killed_processes(folder: files.Folder, dirpath: Path) -> None:
-    for remains in postmortem.examine(dirpath):
-        if remains.finding is None:
-            folder.warnings.append(remains.note)
+    for leftovers in postmortem.examine(dirpath):
+        if leftovers.finding is None:
+            folder.warnings.append(leftovers.note)
         else:
-            folder.report.findings = merging.distinct([*folder.report.findings, remains.finding])
+            folder.report.findings = merging.distinct([*folder.report.findings, leftovers.finding])
 
 
 def _where_to_look(dirpath: Path) -> str:

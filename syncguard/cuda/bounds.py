@@ -40,7 +40,7 @@ class Limit(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rule:
+class BoundsRule:
     name: str
     """What users call the operator."""
     limits: Callable[[Arguments], Iterator[Limit]]
@@ -50,7 +50,7 @@ class Rule:
     keywords: tuple[tuple[str, Any], ...] = ()
     """Keyword-only arguments, with their defaults, that count as if they followed the others."""
 
-    def defused(self, args: Arguments) -> Arguments:
+    def clamp(self, args: Arguments) -> Arguments:
         if self.repair is not None:
             return self.repair(args)
         for limit in self.limits(args):
@@ -228,21 +228,23 @@ def _always_true(args: Arguments) -> Arguments:
     return (torch.ones_like(args[0]), *args[1:])
 
 
-def _each(operators: str, rule: Rule) -> dict[str, Rule]:
+def _each(operators: str, rule: BoundsRule) -> dict[str, BoundsRule]:
     return dict.fromkeys(operators.split(), rule)
 
 
-def _backward(limits: Callable[[Arguments], Iterator[Limit]]) -> Rule:
+def _backward(limits: Callable[[Arguments], Iterator[Limit]]) -> BoundsRule:
     """The forward call has left the breadcrumb, but autograd saved the unclamped values."""
-    return Rule("backward", limits, leaves_crumbs=False)
+    return BoundsRule("backward", limits, leaves_crumbs=False)
 
 
 _SCATTERS = " ".join(
     f"scatter.{overload} scatter_.{overload} scatter.{overload}_out"
     for overload in ("src", "value", "reduce", "value_reduce")
 )
-_REPEATS = Rule("repeat_interleave", _repeats, _valid_repeats, keywords=(("output_size", None),))
-_SEGMENTS = Rule(
+_REPEATS = BoundsRule(
+    "repeat_interleave", _repeats, _valid_repeats, keywords=(("output_size", None),)
+)
+_SEGMENTS = BoundsRule(
     "segment_reduce",
     _segments,
     _valid_segments,
@@ -250,40 +252,41 @@ _SEGMENTS = Rule(
 )
 
 # cross_entropy arrives here as nll_loss, and one_hot as scatter.
-RULES: dict[str, Rule] = {
-    **_each("embedding embedding_renorm_", Rule("embedding", _rows(1, 0))),
+RULES: dict[str, BoundsRule] = {
+    **_each("embedding embedding_renorm_", BoundsRule("embedding", _rows(1, 0))),
     **_each(
-        "_embedding_bag _embedding_bag_forward_only", Rule("embedding_bag", _bags, _valid_bags)
+        "_embedding_bag _embedding_bag_forward_only",
+        BoundsRule("embedding_bag", _bags, _valid_bags),
     ),
-    **_each("nll_loss_forward nll_loss2d_forward", Rule("nll_loss", _labels(0))),
-    **_each("index.Tensor index.Tensor_out", Rule("indexing", _subscripts)),
-    **_each("_index_put_impl_", Rule("index_put", _subscripts)),
-    **_each("index_select index_select.out", Rule("index_select", _along_dim)),
-    **_each("index_add index_add_ index_add.out", Rule("index_add", _along_dim)),
-    **_each("index_copy index_copy_ index_copy.out", Rule("index_copy", _along_dim)),
-    **_each("index_reduce index_reduce_ index_reduce.out", Rule("index_reduce", _along_dim)),
-    **_each("index_fill_.int_Scalar", Rule("index_fill", _along_dim_from_either_end)),
-    **_each("take take.out", Rule("take", _flat)),
-    **_each("put_", Rule("put", _flat)),
-    **_each("gather gather.out", Rule("gather", _along_dim)),
-    **_each(_SCATTERS, Rule("scatter", _along_dim)),
-    **_each("scatter_add scatter_add_ scatter_add.out", Rule("scatter_add", _along_dim)),
+    **_each("nll_loss_forward nll_loss2d_forward", BoundsRule("nll_loss", _labels(0))),
+    **_each("index.Tensor index.Tensor_out", BoundsRule("indexing", _subscripts)),
+    **_each("_index_put_impl_", BoundsRule("index_put", _subscripts)),
+    **_each("index_select index_select.out", BoundsRule("index_select", _along_dim)),
+    **_each("index_add index_add_ index_add.out", BoundsRule("index_add", _along_dim)),
+    **_each("index_copy index_copy_ index_copy.out", BoundsRule("index_copy", _along_dim)),
+    **_each("index_reduce index_reduce_ index_reduce.out", BoundsRule("index_reduce", _along_dim)),
+    **_each("index_fill_.int_Scalar", BoundsRule("index_fill", _along_dim_from_either_end)),
+    **_each("take take.out", BoundsRule("take", _flat)),
+    **_each("put_", BoundsRule("put", _flat)),
+    **_each("gather gather.out", BoundsRule("gather", _along_dim)),
+    **_each(_SCATTERS, BoundsRule("scatter", _along_dim)),
+    **_each("scatter_add scatter_add_ scatter_add.out", BoundsRule("scatter_add", _along_dim)),
     **_each(
         "scatter_reduce.two scatter_reduce_.two scatter_reduce.two_out",
-        Rule("scatter_reduce", _along_dim),
+        BoundsRule("scatter_reduce", _along_dim),
     ),
-    **_each("binary_cross_entropy", Rule("binary_cross_entropy", _probabilities_and_targets)),
-    **_each("multinomial multinomial.out", Rule("multinomial", _weights, _positive_weights)),
-    **_each("masked_scatter_", Rule("masked_scatter", _selected, _padded_source)),
-    **_each("_assert_async _assert_async.msg", Rule("assert", _true, _always_true)),
-    "bernoulli_.Tensor": Rule("bernoulli", _unit_interval(1)),
-    "poisson": Rule("poisson", _rates),
+    **_each("binary_cross_entropy", BoundsRule("binary_cross_entropy", _probabilities_and_targets)),
+    **_each("multinomial multinomial.out", BoundsRule("multinomial", _weights, _positive_weights)),
+    **_each("masked_scatter_", BoundsRule("masked_scatter", _selected, _padded_source)),
+    **_each("_assert_async _assert_async.msg", BoundsRule("assert", _true, _always_true)),
+    "bernoulli_.Tensor": BoundsRule("bernoulli", _unit_interval(1)),
+    "poisson": BoundsRule("poisson", _rates),
     "repeat_interleave.Tensor": _REPEATS,
     "segment_reduce": _SEGMENTS,
-    "multi_margin_loss": Rule("multi_margin_loss", _margin_labels(0)),
-    **_each("max_unpool2d max_unpool3d", Rule("max_unpool", _unpooled)),
+    "multi_margin_loss": BoundsRule("multi_margin_loss", _margin_labels(0)),
+    **_each("max_unpool2d max_unpool3d", BoundsRule("max_unpool", _unpooled)),
     "multi_margin_loss_backward": _backward(_margin_labels(1)),
-    "_segment_reduce_backward": Rule(
+    "_segment_reduce_backward": BoundsRule(
         "backward",
         lambda args: _segments(args[2:]),
         _valid_segments_backward,

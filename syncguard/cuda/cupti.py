@@ -202,8 +202,8 @@ class LaunchInterceptor:
     def handle(self, stream: int) -> int:
         return stream
 
-    def hold(self, stream: int, seconds: float) -> None:
-        driver.hold(stream, seconds)
+    def delay(self, stream: int, seconds: float) -> None:
+        driver.delay(stream, seconds)
 
     def wait_stream(self, waiter: int, awaited: int) -> None:
         driver.wait_stream(waiter, awaited)

@@ -61,7 +61,7 @@ class Naming(torch_private.OperatorMode):
         """For subclasses."""
 
 
-class _Lane(NamedTuple):
+class _Stream(NamedTuple):
     stream: torch.cuda.Stream
     hidden: bool
     """The operator is not torch's own, and may use other streams, as NCCL's do."""
@@ -120,9 +120,9 @@ class OperatorInterceptor(torch_private.OperatorMode):
             return operator(*args, **kwargs)
         work, pinned_bytes = _work_of(name, args, kwargs)
         conductor.operation = name
-        lane = _Lane(torch.cuda.current_stream(), operator.namespace != "aten")
+        stream = _Stream(torch.cuda.current_stream(), operator.namespace != "aten")
         self._is_collective, self._detour = torch_private.is_async_collective(operator, args), None
-        conductor.before(lane, work, pinned_bytes, 0, operator.namespace in _COLLECTIVES)
+        conductor.before(stream, work, pinned_bytes, 0, operator.namespace in _COLLECTIVES)
         started = time.perf_counter()
         with torch.cuda.stream(self._detour) if self._detour else nullcontext():
             result = operator(*args, **kwargs)
@@ -132,10 +132,10 @@ class OperatorInterceptor(torch_private.OperatorMode):
         conductor.operation = ""
         return result
 
-    def handle(self, stream: _Lane) -> int | None:
+    def handle(self, stream: _Stream) -> int | None:
         return None if stream.hidden else int(stream.stream.cuda_stream)
 
-    def hold(self, stream: _Lane, seconds: float) -> None:
+    def delay(self, stream: _Stream, seconds: float) -> None:
         if not stream.hidden:
             streams.spin(stream.stream, seconds)
         elif self._is_collective:
@@ -149,19 +149,19 @@ class OperatorInterceptor(torch_private.OperatorMode):
                 if each != self._main:
                     streams.spin(each, seconds)
 
-    def wait_stream(self, waiter: _Lane, awaited: _Lane) -> None:
+    def wait_stream(self, waiter: _Stream, awaited: _Stream) -> None:
         if waiter.hidden or awaited.hidden or waiter == awaited:
             self.synchronize()
         else:
             waiter.stream.wait_stream(awaited.stream)
 
-    def synchronize(self, stream: _Lane | None = None) -> None:
+    def synchronize(self, stream: _Stream | None = None) -> None:
         if stream is None or stream.hidden:
             self._wait_for_device()
         else:
             self._wait_for_stream(stream.stream)
 
-    def is_idle(self, stream: _Lane) -> bool:
+    def is_idle(self, stream: _Stream) -> bool:
         return all(map(self._is_idle, (stream.stream, *(streams.pool() if stream.hidden else ()))))
 
     def close(self) -> None:

@@ -63,7 +63,7 @@ def is_idle(stream: int) -> bool:
     return not status
 
 
-def hold(stream: int, seconds: float) -> None:
+def delay(stream: int, seconds: float) -> None:
     """Make later work on a stream start late. The sleep needs neither the GPU nor the GIL."""
     while seconds > 0:
         microseconds = int(min(seconds, _LONGEST_SLEEP_S) * 1e6)

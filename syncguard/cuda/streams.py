@@ -34,10 +34,10 @@ def spin(stream: torch.cuda.Stream, seconds: float) -> None:
         torch.cuda.set_stream(before)
 
 
-def hold(stream: torch.cuda.Stream, seconds: float) -> None:
+def delay(stream: torch.cuda.Stream, seconds: float) -> None:
     """Delay one stream, without occupying the GPU where the driver can be reached."""
     if driver.available():
-        driver.hold(stream.cuda_stream, seconds)
+        driver.delay(stream.cuda_stream, seconds)
     else:
         spin(stream, seconds)
 

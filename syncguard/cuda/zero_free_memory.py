@@ -12,18 +12,18 @@ from syncguard.cuda import streams
 
 _LARGEST_SMALL_BLOCK = 1 << 20
 _SPARE_PINNED_BLOCKS = 1
-_MOST_PINNED_BYTES = 1 << 30
+_MAX_PINNED_BYTES = 1 << 30
 _GROWTH_BYTES, _GROWTH_SHARE = 16 << 20, 0.02
 
 _grown: Counter[torch.device] = Counter()
 """Bytes by which the allocator's cache has grown during scrubs."""
 
 
-def can_scrub() -> bool:
+def is_possible() -> bool:
     return torch.cuda.get_allocator_backend() == "native"
 
 
-def scrub(
+def zero(
     device: torch.device, pinned_blocks: Mapping[int, int], used: Collection[int | None] = ()
 ) -> None:
     """Blocks are claimed through the allocator, since another thread may take one that looks free.
@@ -32,17 +32,17 @@ def scrub(
     `used`: the streams that have worked since the last scrub, if that is known.
     """
     torch.cuda.synchronize(device)
-    if can_scrub():
+    if is_possible():
         torch.empty(1, device=device)  # an allocation releases the blocks that waited on events
         before = torch.cuda.memory_reserved(device)
         free = _free_blocks(device)
-        for handle in _streams_to_scrub(free, used, device):
+        for handle in _streams_to_zero(free, used, device):
             with torch.cuda.stream(streams.from_handle(handle, device)):
                 for sizes in free[handle].values():
                     _zero(sorted(sizes, reverse=True), device=device)
         _grown[device] += max(0, torch.cuda.memory_reserved(device) - before)
     for size, count in pinned_blocks.items():
-        count = min(count + _SPARE_PINNED_BLOCKS, max(1, _MOST_PINNED_BYTES // size))
+        count = min(count + _SPARE_PINNED_BLOCKS, max(1, _MAX_PINNED_BYTES // size))
         _zero([size] * count, device=torch.device("cpu"))
     torch.cuda.synchronize(device)
 
@@ -56,7 +56,7 @@ def release_growth(device: torch.device) -> None:
         _grown.clear()
 
 
-def _streams_to_scrub(
+def _streams_to_zero(
     owners: Collection[int], used: Collection[int | None], device: torch.device
 ) -> list[int]:
     """Work on more streams than CUDA has queues can leave two of the step's in the same queue,

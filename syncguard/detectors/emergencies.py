@@ -13,15 +13,15 @@ import torch
 from syncguard.cuda import health
 from syncguard.detectors.crashes import postmortem
 from syncguard.detectors.crashes.recorder import Recorder
-from syncguard.detectors.crashes.weight_backup import Weights
+from syncguard.detectors.crashes.weight_backup import WeightBackup
 from syncguard.detectors.hangs import Watchdog
 from syncguard.findings import Finding
 from syncguard.options import Options
 from syncguard.replay.plan import Plan
 from syncguard.reporting import console, files
-from syncguard.runtime.adapter import Runner, Step
-from syncguard.runtime.publisher import Verdicts
-from syncguard.state.snapshot import walk_from
+from syncguard.runtime.adapter import LoopAdapter, Step
+from syncguard.runtime.publisher import FindingPublisher
+from syncguard.state.snapshot import graph_from
 
 _STUCK_CHECK = (
     "Run with SYNCGUARD=off to see whether the job hangs without the guard. If it does not, put "
@@ -36,15 +36,15 @@ class Emergencies:
     def __init__(
         self,
         options: Options,
-        verdicts: Verdicts,
-        weights: Weights,
+        publisher: FindingPublisher,
+        weights: WeightBackup,
         dirpath: Path | None,
         rank: int,
     ) -> None:
-        self._options, self._verdicts, self._weights = options, verdicts, weights
+        self._options, self._publisher, self._weights = options, publisher, weights
         self._dirpath, self._rank = dirpath, rank
         self.recorder: Recorder | None = None
-        self.runners: dict[str, Runner] = {}
+        self.adapters: dict[str, LoopAdapter] = {}
         self.step: Step | None = None
         """The latest."""
         self.progress = (time.perf_counter(), False)
@@ -59,29 +59,31 @@ class Emergencies:
         """A restart frees the shared memory of the run before it, and keeps what that held."""
         if self._dirpath is None:
             return
-        for remains in postmortem.examine(self._dirpath):
-            if remains.rank == self._rank and remains.files:
-                self._verdicts.tell(f"In an earlier run: {remains.note}")
+        for leftovers in postmortem.examine(self._dirpath):
+            if leftovers.rank == self._rank and leftovers.files:
+                self._publisher.tell(f"In an earlier run: {leftovers.note}")
                 with suppress(OSError):
-                    if remains.finding is not None:
-                        self._verdicts.tell(remains.finding.message)
-                        files.append_finding(self._dirpath, self._rank, remains.finding, {})
-                    remains.remove()
+                    if leftovers.finding is not None:
+                        self._publisher.tell(leftovers.finding.message)
+                        files.append_finding(self._dirpath, self._rank, leftovers.finding, {})
+                    leftovers.remove()
 
-    def start_recording(self, runner: Runner) -> None:
+    def start_recording(self, adapter: LoopAdapter) -> None:
         if self.recorder is not None or not torch.cuda.is_initialized():
             return
-        walk = None
+        graph = None
         if self._weights.is_due:
-            walk = walk_from(runner.roots(), (), self._options.exclude, parks_tensors=False)
-        devices = (tensor.device for _, tensor in (walk.tensors if walk else ()) if tensor.is_cuda)
+            graph = graph_from(adapter.roots(), (), self._options.exclude, parks_tensors=False)
+        devices = (
+            tensor.device for _, tensor in (graph.tensors if graph else ()) if tensor.is_cuda
+        )
         self._weights.device = next(devices, self._weights.device)
         with torch.cuda.device(self._weights.device):  # it need not be the current one
             self.recorder = Recorder(self._options, self._weights, self._dirpath, self._rank)
         if self._watchdog is not None:
             self._watchdog.stream = self.recorder.stream
-        if walk is not None and self.wants_weights:
-            self._weights.refresh(walk, runner.steps_so_far())
+        if graph is not None and self.wants_weights:
+            self._weights.refresh(graph, adapter.steps_so_far())
 
     @property
     def wants_weights(self) -> bool:
@@ -90,7 +92,7 @@ class Emergencies:
         return retries and self._weights.is_due
 
     def _fetching(self, stack: list[FrameType]) -> object:
-        fetches = (runner.fetch_in(stack) for runner in list(self.runners.values()))
+        fetches = (adapter.fetch_in(stack) for adapter in list(self.adapters.values()))
         return next(filter(None, fetches), None)
 
     def on_replay(self, plan: Plan | None) -> None:
@@ -105,7 +107,7 @@ class Emergencies:
             message = f"This is SyncGuard's own check, not a real step. {finding.message}"
             finding = replace(finding, message=message, fix=_STUCK_CHECK)
         finding = step.stamp(finding, self._rank) if step else replace(finding, rank=self._rank)
-        self._verdicts.reporter.publish([finding], step.axis if step else 0)
+        self._publisher.reporter.publish([finding], step.logger_step if step else 0)
 
     def gpu_has_failed(self) -> bool:
         return self.recorder is not None and health.known_crash(self.recorder.stream)
@@ -118,11 +120,11 @@ class Emergencies:
             return
         _explained = True
         finding = replace(self.recorder.explain(error), rank=self._rank)
-        new = self._verdicts.reporter.publish([finding], self.step.axis if self.step else 0)
+        new = self._publisher.reporter.publish([finding], self.step.logger_step if self.step else 0)
         for each in new:
             error.add_note(console.render_finding(each))
             if self.step is not None:
-                self.step.runner.on_finding(each)
+                self.step.adapter.on_finding(each)
 
     def close(self, idle: bool) -> None:
         if self._watchdog is not None:
@@ -131,6 +133,8 @@ class Emergencies:
             crumbs = self.recorder.breadcrumbs
             if crumbs is not None and crumbs.dropped:
                 names = ", ".join(sorted(crumbs.dropped))
-                self._verdicts.note_limit(f"breadcrumbs for {names}, which cost too much of a step")
+                self._publisher.note_limit(
+                    f"breadcrumbs for {names}, which cost too much of a step"
+                )
             self.recorder.close(idle)
         self.recorder = self._watchdog = None  # or a cycle would keep the pinned batches

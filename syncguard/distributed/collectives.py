@@ -29,7 +29,7 @@ from syncguard.cuda import health
 from syncguard.cuda.bounds import Arguments
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
 from syncguard.distributed import dummy_collectives
-from syncguard.distributed.coordinator import Ranks, Team
+from syncguard.distributed.coordinator import Coordinator, StoreCoordinator
 from syncguard.distributed.dummy_collectives import Entry
 
 IN_FLIGHT = "a send or a receive is in flight between steps"
@@ -60,13 +60,17 @@ def wait_for_earlier(works: list[tuple[str, Any]]) -> None:
             time.sleep(0.001)
 
 
-def are_in_flight(team: Team, memory: RankMemory) -> bool:
+def are_in_flight(coordinator: Coordinator, memory: RankMemory) -> bool:
     """NCCL completes a small send before it is received, and a replay would take that message."""
-    if team.size > 1 and torch_private.uses_nccl() and memory.histories_read < _HISTORIES_READ:
+    if (
+        coordinator.size > 1
+        and torch_private.uses_nccl()
+        and memory.histories_read < _HISTORIES_READ
+    ):
         memory.histories_read += 1
         names = torch_private.nccl_history()
         surplus = names and sum((":send" in name) - (":recv" in name) for name in names)
-        everyone = team.share(None if names is None else surplus or 0)
+        everyone = coordinator.share(None if names is None else surplus or 0)
         if None not in everyone:
             memory.in_flight = sum(everyone) != 0
     return memory.in_flight
@@ -86,9 +90,12 @@ class Collectives:
 
 
 class RankCollectives(Collectives):
-    def __init__(self, team: Ranks) -> None:
-        self._team, self._store = team, team.store
-        self._status_keys, self._log_keys = team.keys_for("status"), team.keys_for("log")
+    def __init__(self, coordinator: StoreCoordinator) -> None:
+        self._coordinator, self._store = coordinator, coordinator.store
+        self._status_keys, self._log_keys = (
+            coordinator.keys_for("status"),
+            coordinator.keys_for("log"),
+        )
         self._groups = torch_private.process_groups()
         self._counts: Counter[str] = Counter()
         self._works: list[tuple[Any, bool]] = []
@@ -96,7 +103,7 @@ class RankCollectives(Collectives):
         self._outcome: list[Any] = []
         """Holds this rank's once its replay is over."""
         # Not empty: a FileStore drops an append that equals all that the key holds.
-        self._store.set(self._log_keys[team.rank], "\n")
+        self._store.set(self._log_keys[coordinator.rank], "\n")
         self._post_status()
         backends = ("CPU", "CUDA") if torch.cuda.is_initialized() else ("CPU",)
         self._overrides = [
@@ -130,7 +137,7 @@ class RankCollectives(Collectives):
 
     def _post(self, entry: Entry) -> None:
         self._counts[entry["channel"]] += 1
-        self._store.append(self._log_keys[self._team.rank], json.dumps(entry) + "\n")
+        self._store.append(self._log_keys[self._coordinator.rank], json.dumps(entry) + "\n")
         self._post_status()
 
     @own_work
@@ -144,7 +151,7 @@ class RankCollectives(Collectives):
 
     def _post_status(self) -> None:
         status = {"replay": self._replay, "counts": self._counts, "outcome": self._outcome}
-        self._store.set(self._status_keys[self._team.rank], json.dumps(status))
+        self._store.set(self._status_keys[self._coordinator.rank], json.dumps(status))
 
     def _statuses(self) -> list[dict[str, Any]]:
         return [json.loads(text) for text in self._store.multi_get(self._status_keys)]
@@ -167,7 +174,7 @@ class RankCollectives(Collectives):
             outcomes[:] = [status["outcome"][0] for status in statuses]
             return True
 
-        self._team.wait_for_all(is_matched)
+        self._coordinator.wait_for_all(is_matched)
         works, self._works = self._works, []
         for work, is_pairwise in works:
             if not (is_pairwise and work.is_completed()):  # gloo would wait for a second message
@@ -225,5 +232,7 @@ def _numbered(lines: list[str]) -> dict[tuple[str, int], Entry]:
     }
 
 
-def for_check(team: Team) -> Collectives:
-    return RankCollectives(team) if isinstance(team, Ranks) else Collectives()
+def for_check(coordinator: Coordinator) -> Collectives:
+    return (
+        RankCollectives(coordinator) if isinstance(coordinator, StoreCoordinator) else Collectives()
+    )

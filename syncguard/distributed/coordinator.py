@@ -19,20 +19,20 @@ from typing import Any
 import torch.distributed as dist
 
 from syncguard.base import torch_private
-from syncguard.base.errors import CannotReplay, StoodDown
+from syncguard.base.errors import CannotReplay, GuardDisabled
 from syncguard.state import host_memory
 
-MEETING_TIMEOUT_S = 30.0
+RENDEZVOUS_TIMEOUT_S = 30.0
 _SHARE_TIMEOUT_S = 1800.0
 _GO, _MISSED = b"go", b"missed"
 
 
-class Team:
+class Coordinator:
     """One process. Every question has the answer that it gives itself."""
 
     rank, size = 0, 1
 
-    def meet(self, name: str) -> bool:
+    def rendezvous(self, name: str) -> bool:
         """Whether all ranks have come to this point. They all get the same answer."""
         return True
 
@@ -48,7 +48,7 @@ class Team:
         """True on one rank only. It needs no meeting."""
         return True
 
-    def stand_down(self, reason: str) -> None:
+    def disable(self, reason: str) -> None:
         """Make the others' next `meet` or `share` raise StoodDown."""
 
     @property
@@ -57,7 +57,7 @@ class Team:
         return not _has_ranks()
 
 
-class Ranks(Team):
+class StoreCoordinator(Coordinator):
     def __init__(self, name: str) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._group = dist.group.WORLD
@@ -66,7 +66,7 @@ class Ranks(Team):
         self._lobby.set(f"asks/{self.rank}", self._token)
         self._unanswered = self.rank == 0
         self._keys = dist.PrefixStore(self._token, self._lobby) if self.rank == 0 else None
-        self._meeting, self._turn, self._skipped = "", 0, False
+        self._rendezvous, self._turn, self._skipped = "", 0, False
         self._litter: list[str] = []
 
     @property
@@ -94,8 +94,8 @@ class Ranks(Team):
                 self._lobby.set(f"answer/{token.decode()}", self._token)
                 answered.add(token)
 
-    def meet(self, name: str) -> bool:
-        if not _poll(self._join, MEETING_TIMEOUT_S):
+    def rendezvous(self, name: str) -> bool:
+        if not _poll(self._join, RENDEZVOUS_TIMEOUT_S):
             return False
         store, verdict = self.store, f"{name}/verdict"
         if store.add(f"{name}/arrived", 1) == self.size:
@@ -106,10 +106,10 @@ class Ranks(Team):
             self._answer(answered)
             return bool(store.check([verdict]))
 
-        self.wait(has_verdict, MEETING_TIMEOUT_S)
+        self.wait(has_verdict, RENDEZVOUS_TIMEOUT_S)
         if store.compare_set(verdict, "", _MISSED.decode()) != _GO:
             return False
-        self._meeting, self._turn, self._skipped, self._unanswered = name, 0, False, False
+        self._rendezvous, self._turn, self._skipped, self._unanswered = name, 0, False, False
         while self._litter:  # every rank is past the last meeting
             store.delete_key(self._litter.pop())
         if self.rank == 0:
@@ -138,7 +138,7 @@ class Ranks(Team):
     def is_first_with(self, news: str) -> bool:
         return not self._join() or self.store.add(f"news/{news}", 1) == 1
 
-    def stand_down(self, reason: str) -> None:
+    def disable(self, reason: str) -> None:
         """Before the first meeting nobody may be listening, and the others then miss this rank."""
         self._answer(set())
         if self._join():
@@ -152,7 +152,7 @@ class Ranks(Team):
 
     def keys_for(self, topic: str) -> list[str]:
         """Every rank's key for a topic of this meeting. Its own is deleted at the next."""
-        keys = [f"{self._meeting}/{topic}/{rank}" for rank in range(self.size)]
+        keys = [f"{self._rendezvous}/{topic}/{rank}" for rank in range(self.size)]
         self._litter.append(keys[self.rank])
         return keys
 
@@ -167,7 +167,7 @@ class Ranks(Team):
             if is_over():
                 return True
             if self.store.check(["down"]) and not is_over():
-                raise StoodDown(self.store.get("down").decode())
+                raise GuardDisabled(self.store.get("down").decode())
             return False
 
         return _poll(is_over_or_down, timeout_s)
@@ -190,5 +190,5 @@ def _has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
-def current(name: str) -> Team:
-    return Ranks(name) if _has_ranks() else Team()
+def current(name: str) -> Coordinator:
+    return StoreCoordinator(name) if _has_ranks() else Coordinator()

@@ -39,7 +39,7 @@ def recover(modules: Iterable[torch.nn.Module], places: Collection[int]) -> None
             torch_private.abandon_reduction(module)
 
 
-def obstacle(modules: Iterable[torch.nn.Module], trains: bool) -> str:
+def skip_reason(modules: Iterable[torch.nn.Module], trains: bool) -> str:
     for module in modules:
         for qualified, name in _UNSAFE.items():
             if stop_types.descends_from(type(module), qualified):

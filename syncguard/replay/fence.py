@@ -45,7 +45,7 @@ class Fence:
     """One check's. `run` is one replay."""
 
     def __init__(self, state: LateState) -> None:
-        self._state, self._walk = state, state.walk
+        self._state, self._graph = state, state.graph
         self.refusal: CannotReplay | None = None
         """Why the replay was given up. The step may have swallowed the exception."""
         self.may_wait_in_vain = False
@@ -117,7 +117,7 @@ class Fence:
 
     def give_up(self, effect: str, subject: object, frame: FrameType | None) -> NoReturn:
         place = stacks.innermost(stacks.capture(frame))
-        details = [self._walk.paths.get(id(subject)), stacks.where(place) if place else ""]
+        details = [self._graph.paths.get(id(subject)), stacks.where(place) if place else ""]
         named = ", ".join(filter(None, details))
         self.refuse(CannotReplay(f"the step {effect}" + (f" ({named})" if named else ""), GUARD_IT))
 
@@ -168,12 +168,14 @@ class Fence:
     def _action_for(self, code: CodeType, module: object) -> str:
         if id(code) in OWN_WORK or irreversible.is_trusted(module):
             return _TRUSTED
-        return _GETTER if id(code) in self._walk.getters else irreversible.of_function(code, module)
+        return (
+            _GETTER if id(code) in self._graph.getters else irreversible.of_function(code, module)
+        )
 
     def _on_effect(self, frame: FrameType, effect: str) -> None:
         code, caller = frame.f_code, frame.f_back
         subject = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        if id(subject) in self._walk.excluded or _is_progress_bars(caller):
+        if id(subject) in self._graph.excluded or _is_progress_bars(caller):
             self._trusted = frame
         elif not (isinstance(subject, queue.Queue) and _finds_nothing(subject, frame, effect)):
             self.give_up(effect, subject, frame)
@@ -183,7 +185,7 @@ class Fence:
         is_method = not (subject is None or isinstance(subject, types.ModuleType))
         is_method = is_method and function.__module__ is None
         key = (type(subject), name) if is_method else function
-        if key in self._harmless or id(subject) in self._walk.excluded:
+        if key in self._harmless or id(subject) in self._graph.excluded:
             return
         if stacks.is_guard(frame.f_code.co_filename) or _is_progress_bars(frame):
             return
@@ -194,7 +196,7 @@ class Fence:
         elif function is time.sleep:
             self.may_wait_in_vain = True
         elif any(function is each for each in _VIEWS_OF_ARRAYS):
-            if self._walk.maps_files:  # a tensor would write to it, read-only or not
+            if self._graph.maps_files:  # a tensor would write to it, read-only or not
                 self.give_up(
                     "makes a tensor of an array, and reaches a writable memmap", None, frame
                 )
@@ -213,8 +215,8 @@ class Fence:
             file = next((each.__self__ for each in methods if each.__name__ == "write"), None)
         if not isinstance(raw := files.raw_file(file), io.FileIO) or id(raw) in self._own_files:
             return
-        is_rewound = name in _READS and id(file) in self._walk.rewound_files
-        if not (is_rewound or irreversible.only_looks(name) or id(file) in self._walk.excluded):
+        is_rewound = name in _READS and id(file) in self._graph.rewound_files
+        if not (is_rewound or irreversible.only_looks(name) or id(file) in self._graph.excluded):
             self.give_up(irreversible.USES_A_FILE, file, frame)
 
     def _on_lock(self, frame: FrameType, lock: Any, name: str) -> None:

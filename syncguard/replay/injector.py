@@ -16,7 +16,7 @@ from syncguard.base import stacks, torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying
 from syncguard.cuda import health
-from syncguard.replay.plan import Cure, Launch, Plan, Trace, Wait, Work
+from syncguard.replay.plan import Launch, Plan, Trace, Wait, Work, Workaround
 
 _BLOCKING = {Work.UPLOAD: Work.BLOCKING_UPLOAD, Work.DOWNLOAD: Work.BLOCKING_DOWNLOAD}
 
@@ -28,7 +28,7 @@ class Interceptor(Protocol):
 
     def reporting_to(self, conductor: Conductor) -> AbstractContextManager[None]: ...
     def handle(self, stream: Any) -> int | None: ...
-    def hold(self, stream: Any, seconds: float) -> None: ...
+    def delay(self, stream: Any, seconds: float) -> None: ...
     def wait_stream(self, waiter: Any, awaited: Any) -> None: ...
     def synchronize(self, stream: Any = None) -> None: ...
     def is_idle(self, stream: Any) -> bool: ...
@@ -48,7 +48,7 @@ class Conductor:
         self,
         interceptor: Interceptor | None,
         plan: Plan,
-        cures: Sequence[Cure] = (),
+        workarounds: Sequence[Workaround] = (),
         may_wait: Callable[[], bool] = lambda: True,
     ) -> None:
         """With no interceptor there is no CUDA, and the trace stays empty.
@@ -61,7 +61,7 @@ class Conductor:
         self.operation = ""
         """The operator now running, kept current by whoever watches operators."""
         self._interceptor = cast(Interceptor, interceptor)
-        self._plan, self._cures = plan, cures
+        self._plan, self._workarounds = plan, workarounds
         self._numbers: dict[Hashable, int] = {}
         self._stacks: dict[Hashable, tuple[stacks.Stack, Hashable, Hashable]] = {}
         self._last_stream: Hashable = None
@@ -105,9 +105,9 @@ class Conductor:
             self.trace.pinned_blocks[pinned_bytes] += 1
         if plan.describe:
             launch.next_node = torch_private.next_node_number()
-        if plan.describe or self._cures:
+        if plan.describe or self._workarounds:
             self._describe(launch)
-            self._wait_as_cured(launch, stream)
+            self._apply_workarounds(launch, stream)
         self._in_collective &= is_collective
         owes_sync = self._sync_is_put_off or (self._owes_sync and (switches or index == plan.start))
         if 2 * index == plan.end or owes_sync:
@@ -119,7 +119,7 @@ class Conductor:
         elif not is_collective:
             self._not_waited_for.discard(stream)
         if index in plan.delays and index >= plan.start and 2 * index < plan.end:
-            self._interceptor.hold(stream, plan.delays[index])
+            self._interceptor.delay(stream, plan.delays[index])
 
     def _describe(self, launch: Launch) -> None:
         """Most launches come from a stack that an earlier one came from."""
@@ -136,13 +136,15 @@ class Conductor:
         index = len(self.trace.launches) - 1
         if self._plan.idle_s and index == self._plan.start - 1:
             self._synchronize()
-            self._interceptor.hold(self._last_stream, self._plan.idle_s)
+            self._interceptor.delay(self._last_stream, self._plan.idle_s)
         elif index < self._plan.start or 2 * index + 1 >= self._plan.end:
             is_kernel = self.trace.launches[index].work is Work.KERNEL
             self._owes_sync = self._defers_syncs and is_kernel and 2 * index + 1 != self._plan.end
             if not self._owes_sync:
                 self._synchronize()
-        elif self._cures and Cure(self.trace.launches[index].place) in self._cures:
+        elif (
+            self._workarounds and Workaround(self.trace.launches[index].place) in self._workarounds
+        ):
             self._synchronize(self._last_stream)
 
     def _synchronize(self, stream: Hashable = None) -> None:
@@ -192,15 +194,15 @@ class Conductor:
         finally:
             self._polling = False
 
-    def _wait_as_cured(self, launch: Launch, stream: Hashable) -> None:
+    def _apply_workarounds(self, launch: Launch, stream: Hashable) -> None:
         streams = list(self._numbers)
-        for cure in self._cures:
+        for workaround in self._workarounds:
             if (
-                cure.place == launch.place
-                and cure.awaited is not None
-                and cure.awaited < len(streams)
+                workaround.place == launch.place
+                and workaround.awaited is not None
+                and workaround.awaited < len(streams)
             ):
-                self._interceptor.wait_stream(stream, streams[cure.awaited])
+                self._interceptor.wait_stream(stream, streams[workaround.awaited])
 
     def _watching_events(self) -> AbstractContextManager[None]:
         """Events are watched from Python: the driver records them under the allocator's lock,

@@ -30,7 +30,7 @@ _RUNS_A_GRAPH = torch.cuda.CUDAGraph.replay.__code__
 
 class LateState:
     def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot, self.walk = snapshot, snapshot.walk
+        self._snapshot, self.graph = snapshot, snapshot.graph
         self.seconds = 0.0
         """Spent in the latest replay."""
         self._attributes: ExitStack | None = None
@@ -58,55 +58,55 @@ class LateState:
 
     def resume(self) -> None:
         if self._attributes is None:
-            for shield in self.walk.shields[self._shielded :]:
+            for shield in self.graph.shields[self._shielded :]:
                 self._shields.enter_context(shield())
-            self._shielded = len(self.walk.shields)
-            self._attributes = self.walk.gates.watching_attributes(self._read)
+            self._shielded = len(self.graph.shields)
+            self._attributes = self.graph.gates.watching_attributes(self._read)
 
     def entered(self, frame: FrameType) -> None:
         """The check's first call of this code is about to run."""
-        code, module, walk = frame.f_code, frame.f_globals.get("__name__"), self.walk
-        walk.gates.open([Call(id(code))])
+        code, module, graph = frame.f_code, frame.f_globals.get("__name__"), self.graph
+        graph.gates.open([Call(id(code))])
         is_users = stacks.runs_users_code(frame)
         if code is _RUNS_A_GRAPH:  # it writes to tensors that Python does not touch
             self._extend(lambda value: isinstance(value, torch.Tensor | np.ndarray | list | dict))
         elif is_users or stop_types.is_unknown_library(module):
             self._follow(frame, is_users)
         elif module == torch_private.COMPILED_CALL_MODULE and code.co_name.startswith("compile"):
-            walk.gates.open_all(Call, str)
+            graph.gates.open_all(Call, str)
             self._extend()
-        elif Call(id(code)) in walk.gates.shut:
+        elif Call(id(code)) in graph.gates.shut:
             self._extend()
 
     def _follow(self, frame: FrameType, is_users: bool) -> None:
-        code, walk = frame.f_code, self.walk
+        code, graph = frame.f_code, self.graph
         attributes = names_in(code).attributes
-        walk.gates.open(attributes)
+        graph.gates.open(attributes)
         if is_users and not _NAMES_ALL_ATTRIBUTES.isdisjoint(code.co_names):
-            walk.gates.open_all(Attribute)
-        is_known = id(code) in walk.functions or id(code) in self._nested
+            graph.gates.open_all(Attribute)
+        is_known = id(code) in graph.functions or id(code) in self._nested
         self._nested.update(id(each) for each in code.co_consts if isinstance(each, CodeType))
         if is_users and set(code.co_freevars) - {"__class__"} and not is_known:
             for function in gc.get_referrers(code):  # a hook that only C++ holds, say
                 if isinstance(function, FunctionType):
-                    walk.add(code.co_name, function)
-        walk.follow_code(code, frame.f_globals)
-        walk.in_library = not is_users
+                    graph.add(code.co_name, function)
+        graph.follow_code(code, frame.f_globals)
+        graph.in_library = not is_users
         try:
             self._extend()
         finally:
-            walk.in_library = False
+            graph.in_library = False
 
     def got(self, getter: CodeType, value: Any) -> None:
         """A property of the trainer is about to hand this to the user's code."""
-        self.walk.add(self.walk.getters[id(getter)], value)
+        self.graph.add(self.graph.getters[id(getter)], value)
         self._extend()
 
     @own_work
     def _read(self, gate: Attribute) -> None:
         callers = itertools.islice(stacks.frames(sys._getframe()), _LENGTH_DEPTH)
         if all(frame.f_code.co_name != "__len__" for frame in callers):
-            self.walk.gates.open([gate])
+            self.graph.gates.open([gate])
             self._extend()
 
     def _extend(self, wanted: Callable[[Any], bool] | None = None) -> None:
@@ -114,9 +114,9 @@ class LateState:
         self.suspend()
         try:
             with replaying(False):
-                self.walk.finish(wanted)
-                if self.walk.obstacles:
-                    raise self.walk.obstacles[0]
+                self.graph.finish(wanted)
+                if self.graph.skip_reasons:
+                    raise self.graph.skip_reasons[0]
                 if self._snapshot.is_behind:
                     self._save()
         except CannotReplay as refusal:

@@ -11,17 +11,17 @@ import torch
 from syncguard.base import stacks, torch_private
 from syncguard.base.stacks import Stack
 from syncguard.cuda import dispatch
-from syncguard.detectors.races.search import Knowledge, watch_operators
+from syncguard.detectors.races.search import RaceHistory, watch_operators
 from syncguard.replay.injector import Conductor
 from syncguard.replay.plan import Trace, Work
 from syncguard.replay.replayer import Replayer
-from syncguard.state.batch import Field, PrivateBatch, addresses_of
+from syncguard.state.batch import BatchCopy, Field, addresses_of
 
 _UNDERSTOOD = ("aten", "c10d", "_c10d_functional", "prim", "profiler")
 
 
 @dataclass(frozen=True)
-class Survey:
+class OperatorTrace:
     trace: Trace
     opaque: bool
     """Compiled or custom kernels ran. Their reads go unseen, and their asserts stay armed."""
@@ -53,8 +53,10 @@ class _Reads(dispatch.Naming):
                         self.stacks[path] = stacks.capture()
 
 
-def take_survey(replayer: Replayer, private: PrivateBatch, known: Knowledge) -> Survey | None:
-    fields = [(path, ours) for path, _, ours in private.fields]
+def trace_operators(
+    replayer: Replayer, batch_copy: BatchCopy, known: RaceHistory
+) -> OperatorTrace | None:
+    fields = [(path, ours) for path, _, ours in batch_copy.fields]
     watchers: list[_Reads] = []
 
     def watch(conductor: Conductor) -> _Reads:
@@ -66,14 +68,14 @@ def take_survey(replayer: Replayer, private: PrivateBatch, known: Knowledge) -> 
         return None
     reads = watchers[0].launches
     unnamed = any(not each.operation and each.work is Work.KERNEL for each in trace.launches)
-    opaque = watchers[0].foreign or unnamed or replayer.snapshot.walk.compiled
+    opaque = watchers[0].foreign or unnamed or replayer.snapshot.graph.compiled
     # A batch that carries an event or a future may be meant to arrive unfinished.
     read = {
         path: reads.get(path, [])
         for path, field in fields
-        if (path in reads or opaque or isinstance(field, np.ndarray)) and not private.has_signals
+        if (path in reads or opaque or isinstance(field, np.ndarray)) and not batch_copy.has_signals
     }
-    return Survey(
+    return OperatorTrace(
         trace,
         opaque,
         frozenset(path for path in read if _at_once(read[path], trace, own_stream)),

@@ -122,7 +122,7 @@ def _in_users_hook(stack: Stack) -> bool:
 
 
 @dataclass(frozen=True)
-class Cure:
+class Workaround:
     """Stands in for the fix of a known race, so that replays can look past it."""
 
     place: Hashable

@@ -21,20 +21,20 @@ from syncguard.cuda.bounds import RULES, Arguments
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
 from syncguard.distributed import collectives, wrappers
 from syncguard.distributed.collectives import RankMemory
-from syncguard.distributed.coordinator import Team, on_rank
+from syncguard.distributed.coordinator import Coordinator, on_rank
 from syncguard.findings import Frame, SyncGuardError
 from syncguard.replay import interception
 from syncguard.replay.deadline import Deadline
 from syncguard.replay.fence import Fence
 from syncguard.replay.injector import Conductor, Interceptor
 from syncguard.replay.late_state import LateState
-from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Cure, Plan, Trace
+from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Plan, Trace, Workaround
 from syncguard.replay.side_effects import isolated
 from syncguard.replay.signals import DeferredSignals
 from syncguard.replay.sketch import Values, sketch
 from syncguard.replay.threads import HeldThreads
 from syncguard.runtime.adapter import Step, UsersError
-from syncguard.state.batch import PrivateBatch
+from syncguard.state.batch import BatchCopy
 from syncguard.state.snapshot import Snapshot
 
 Observer = Callable[[Conductor], AbstractContextManager[Any]]
@@ -79,19 +79,19 @@ class Replayer:
     def __init__(
         self,
         step: Step,
-        private: PrivateBatch,
+        batch_copy: BatchCopy,
         snapshot: Snapshot,
-        team: Team,
+        coordinator: Coordinator,
         ranks: RankMemory,
         around: Surroundings,
     ) -> None:
-        self.snapshot, self.team = snapshot, team
-        self.cures: Sequence[Cure] = ()
+        self.snapshot, self.coordinator = snapshot, coordinator
+        self.workarounds: Sequence[Workaround] = ()
         self.alteration: Observer | None = None
         """Applied to every replay while it is set."""
         self.cut_short: set[int] = set()
         """The DDP wrappers, by their place in the walk, whose backward pass ended on some rank."""
-        self._step, self._batch, self._private = step, private.batch, private
+        self._step, self._batch, self._batch_copy = step, batch_copy.batch, batch_copy
         self._ranks, self._around = ranks, around
         self._interceptor: Interceptor | None = None
         self._overrides: Overrides | None = None
@@ -100,7 +100,7 @@ class Replayer:
         self.device: torch.device | None = None
         self._late = LateState(snapshot)
         self._fence = fence = Fence(self._late)
-        self._collectives = collectives.for_check(team)
+        self._collectives = collectives.for_check(coordinator)
 
         def may_be_waiting() -> bool:
             is_exposed = fence.may_wait_in_vain or around.threads.threads or around.signals.pending
@@ -115,26 +115,26 @@ class Replayer:
     @property
     def survives_errors(self) -> bool:
         """Whether more replays may follow one that has just raised."""
-        return self.team.size == 1 and not self.cut_short
+        return self.coordinator.size == 1 and not self.cut_short
 
     def is_batch(self, address: int) -> bool:
-        return bool(address) and self._private.only_reads(address, self.snapshot.written_on_host)
+        return bool(address) and self._batch_copy.only_reads(address, self.snapshot.written_on_host)
 
     def start(self, warm_up: bool, pinned_blocks: Counter[int]) -> None:
         """Compilation and autotuning are best left to a replay that nothing slows down."""
         self._pinned_blocks = pinned_blocks
         if warm_up:
-            self._defuse()
+            self._install_clamps()
             self.replay(NORMAL, compare=nothing)
         if torch.cuda.is_initialized():
             self.device = self.snapshot.device or torch.device("cuda", torch.cuda.current_device())
-            self._defuse()
+            self._install_clamps()
             with torch.cuda.device(self.device):
                 self._interceptor = interception.open_interceptor()
 
-    def _defuse(self) -> None:
+    def _install_clamps(self) -> None:
         if self._overrides is None and torch.cuda.is_initialized():
-            self._overrides = Overrides(_defused)
+            self._overrides = Overrides(_clamped)
 
     def close(self) -> None:
         self._deadline.close()
@@ -150,7 +150,7 @@ class Replayer:
         if self._around.signals.is_urgent:
             raise CannotReplay("a signal arrived during the check")
         self._around.threads.check_patience()
-        self.team.share(True)
+        self.coordinator.share(True)
         return self._run(plan, observer, compare)
 
     @contextmanager
@@ -158,7 +158,7 @@ class Replayer:
         """Ranks may need different numbers of replays, but each replay needs all the ranks.
         One that has finished a phase keeps the others company with synchronized replays."""
         yield
-        while any(self.team.share(False)):
+        while any(self.coordinator.share(False)):
             self._run(SYNCHRONIZED, None, nothing)
 
     def _run(self, plan: Plan, observer: Observer | None, compare: Wanted) -> Outcome:
@@ -178,12 +178,14 @@ class Replayer:
             gc.collect(0)  # collections are off during a check, and the step may leave cycles
 
     def _execute(self, plan: Plan, observer: Observer | None) -> tuple[dict[str, Any], Trace]:
-        conductor = Conductor(self._interceptor, plan, self.cures, self._may_wait_for_collective)
+        conductor = Conductor(
+            self._interceptor, plan, self.workarounds, self._may_wait_for_collective
+        )
         results, error, own_error, started = {}, None, None, 0.0
         try:
             used, self._last_streams = self._last_streams, []
             if self.device is not None:
-                zero_free_memory.scrub(self.device, self._pinned_blocks, used)
+                zero_free_memory.zero(self.device, self._pinned_blocks, used)
             with isolated(self.snapshot, self._fence) as logged, replaying():
                 output, error, started = self._conduct(conductor, observer, plan)
             results = {"output": output, "logger": logged}
@@ -199,7 +201,7 @@ class Replayer:
         if own_error is not None:
             raise own_error
         if failure is None:
-            return {**results, **self._step.runner.results()}, conductor.trace
+            return {**results, **self._step.adapter.results()}, conductor.trace
         conductor.trace.raised = True
         counts = isinstance(failure, StepRaised) and plan.end and self._interceptor is not None
         if counts and self.survives_errors:  # a synchronized replay does not raise it
@@ -231,23 +233,23 @@ class Replayer:
 
     def _agree(self, error: Any, plan: Plan, results: object) -> CannotReplay | None:
         """Match the other ranks' collectives, wait for the GPU, and learn who has failed."""
-        self._raise_if_crashed(error, plan, results, waits=self.team.size == 1)
+        self._raise_if_crashed(error, plan, results, waits=self.coordinator.size == 1)
         own, report = None, None
         if error is not None:
-            own, modules = _refusal_for(error), self.snapshot.walk.modules
+            own, modules = _refusal_for(error), self.snapshot.graph.modules
             traceback.clear_frames(error.__traceback__)
             raised = isinstance(own, StepRaised)
             report = [own.reason, own.way_out, raised, wrappers.interrupted(modules)]
         try:
             reports = self._collectives.finish(report)
         finally:
-            if self.team.size > 1:
+            if self.coordinator.size > 1:
                 self._raise_if_crashed(error, plan, results, waits=True)
         failed = [(rank, each) for rank, each in enumerate(reports) if each is not None]
         self.cut_short.update(place for _, each in failed for place in each[3])
         if any(each[0] == _TIMED_OUT[0] for _, each in failed):
             self._ranks.waits_for_collectives = False
-        if not failed or self.team.size == 1:
+        if not failed or self.coordinator.size == 1:
             return own
         # The others' errors may come from the zeros of a rank that gave up.
         rank, (reason, way_out, raised, _) = min(failed, key=lambda f: (not f[1][0], f[1][2]))
@@ -293,5 +295,5 @@ def _refusal_for(error: BaseException) -> CannotReplay:
     return StepRaised(f"the step raised {type(error).__name__} in a replay", way_out)
 
 
-def _defused(operator: str, args: Arguments, kernel: Kernel) -> Any:
-    return kernel(*(RULES[operator].defused(args) if is_replaying() else args))
+def _clamped(operator: str, args: Arguments, kernel: Kernel) -> Any:
+    return kernel(*(RULES[operator].clamp(args) if is_replaying() else args))

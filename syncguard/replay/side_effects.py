@@ -42,7 +42,7 @@ def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
         *((sys, name, _MutedStream(getattr(sys, name))) for name in ("stdout", "stderr")),
         _muted(logging.Logger, "handle"),
         _muted(torch.profiler.profile, "step"),
-        *(_recorded(*method, logged) for method in _logger_methods(snapshot.walk.loggers)),
+        *(_recorded(*method, logged) for method in _logger_methods(snapshot.graph.loggers)),
         *_files_held_back(fence),
         *_threads_kept_out(fence, snapshot),
         *_scripts_interpreted(fence),
@@ -188,7 +188,7 @@ def _threads_kept_out(fence: Fence, snapshot: Snapshot) -> list[Patch]:
     """Nothing is put on a queue, and a pool's task runs on the step's own thread."""
 
     def put(original: Any, items: Any, /, *args: Any, **kwargs: Any) -> None:
-        if fence.is_in_own_work or id(items) in snapshot.walk.excluded:
+        if fence.is_in_own_work or id(items) in snapshot.graph.excluded:
             original(items, *args, **kwargs)
         else:
             fence.may_wait_in_vain = True

@@ -13,9 +13,9 @@ from syncguard.replay.sketch import NUMBER, Values
 _MARGIN = 8.0
 _FLOOR = 1e-6  # a sketch is summed in float32
 _MEMORY = 0.7  # of the old level, kept at a new measurement: noise falls as training settles
-_CLOCK_NOISE = 0.01
+_TIME_DEPENDENT_NOISE = 0.01
 _STRIKES = 2
-_MOST_NAMES = 200_000
+_MAX_NAMES = 200_000
 
 
 class Noise:
@@ -23,7 +23,7 @@ class Noise:
 
     def __init__(self) -> None:
         self.levels: dict[str, float] = {}
-        self.clocks: set[str] = set()
+        self.time_dependent: set[str] = set()
         self._strikes: Counter[str] = Counter()
 
     def tolerance(self, name: str) -> float:
@@ -33,7 +33,7 @@ class Noise:
         return {
             name: distance
             for name, distance in reference.distances(other).items()
-            if name not in self.clocks and distance > self.tolerance(name)
+            if name not in self.time_dependent and distance > self.tolerance(name)
         }
 
     def learn(self, synchronized: Sequence[Values]) -> None:
@@ -41,11 +41,13 @@ class Noise:
         for one, other in itertools.combinations(synchronized, 2):
             for name, distance in one.distances(other).items():
                 fresh[name] = max(distance, fresh.get(name, 0.0))
-        if len(self.levels) + len(self.clocks) > _MOST_NAMES:  # names that hold a step's number
-            self.levels, self.clocks = {}, set()
+        if (
+            len(self.levels) + len(self.time_dependent) > _MAX_NAMES
+        ):  # names that hold a step's number
+            self.levels, self.time_dependent = {}, set()
         for name, level in fresh.items():
-            if _is_clock(name, level, synchronized[0]):
-                self.clocks.add(name)
+            if _is_time_dependent(name, level, synchronized[0]):
+                self.time_dependent.add(name)
             else:
                 self.levels[name] = max(level, _MEMORY * self.levels.get(name, 0.0))
 
@@ -53,24 +55,24 @@ class Noise:
         """A race gives the same wrong value however long the delay. A clock does not."""
         self._strikes.update(name for name in names if _is_single(name, values))
         if all(self._strikes[name] >= _STRIKES for name in names):
-            self.mark_clocks(names, values)
+            self.mark_time_dependent(names, values)
 
-    def mark_clocks(self, names: Sequence[str], values: Values) -> None:
+    def mark_time_dependent(self, names: Sequence[str], values: Values) -> None:
         """Only if they are all single numbers: a loss that moves with its gradients is no clock."""
         if all(_is_single(name, values) for name in names):
-            self.clocks.update(names)
+            self.time_dependent.update(names)
 
 
 def _is_single(name: str, values: Values) -> bool:
     return values.scalar(name) is not None or isinstance(values.form(name), int)
 
 
-def _is_clock(name: str, level: float, values: Values) -> bool:
+def _is_time_dependent(name: str, level: float, values: Values) -> bool:
     """Judges a value that differs between synchronized replays."""
     if not _is_single(name, values):
         return False
     value = values.scalar(name)
-    if value is None or level > _CLOCK_NOISE:
+    if value is None or level > _TIME_DEPENDENT_NOISE:
         return True
     with np.errstate(over="ignore"):
         came_from_a_tensor = float(np.float32(value)) == value and not value.is_integer()

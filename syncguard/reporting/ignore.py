@@ -26,7 +26,7 @@ _TABLE_KEYS = ("kind", "where", "reason")
 
 
 @dataclass(frozen=True)
-class Rule:
+class IgnoreRule:
     """A kind, with glob patterns for the end of a file's path and for a function."""
 
     text: str
@@ -67,7 +67,7 @@ def unknown_kind(kind: str) -> str:
     return f"{kind!r} is not a kind of finding.{guess} The kinds are {', '.join(KINDS)}."
 
 
-def parse_rule(text: str) -> Rule:
+def parse_rule(text: str) -> IgnoreRule:
     """Read one rule, or raise ValueError with the way to correct it."""
     if not isinstance(text, str):
         raise ValueError(f"Bad ignore rule {text!r}: a rule is a string, written {_FORMS}.")
@@ -75,7 +75,7 @@ def parse_rule(text: str) -> Rule:
     if kind not in KINDS:
         raise ValueError(f"Bad ignore rule {text!r}: {unknown_kind(kind)}")
     if not colon:
-        return Rule(text, kind)
+        return IgnoreRule(text, kind)
     file, function = (p.strip() for p in rest.rsplit("::", 1)) if "::" in rest else (rest, "*")
     if not file or not function or file.startswith(":"):
         raise ValueError(
@@ -92,7 +92,7 @@ def parse_rule(text: str) -> Rule:
             f"Bad ignore rule {text!r}: two colons go before the function. Write {_FORMS}."
         )
     file = file.replace("\\", "/").removeprefix("./")
-    return Rule(text, kind, file + "*" if file.endswith("/") else file, function)
+    return IgnoreRule(text, kind, file + "*" if file.endswith("/") else file, function)
 
 
 def rule_for(finding: Finding) -> str:
@@ -120,7 +120,7 @@ def commented_kinds(finding: Finding) -> Iterator[str]:
             yield from (name.strip() for name in names.split(","))
 
 
-def project_rules(start: Path | None = None) -> list[Rule]:
+def project_rules(start: Path | None = None) -> list[IgnoreRule]:
     """The rules of the nearest pyproject.toml at or above `start`, the working folder."""
     try:
         start = start or Path.cwd()
@@ -143,7 +143,7 @@ def project_rules(start: Path | None = None) -> list[Rule]:
         raise ValueError(f"In [tool.syncguard] of {path}: {error}") from None
 
 
-def _section_rules(section: object) -> list[Rule]:
+def _section_rules(section: object) -> list[IgnoreRule]:
     if not isinstance(section, dict):
         raise ValueError(f"{section!r} is not a table. Write ignore = [...] under that heading.")
     if unknown := sorted(set(section) - {"ignore"}):
@@ -160,7 +160,7 @@ def _section_rules(section: object) -> list[Rule]:
     return [_table_rule(e) if isinstance(e, dict) else parse_rule(e) for e in entries]
 
 
-def _table_rule(table: dict[str, object]) -> Rule:
+def _table_rule(table: dict[str, object]) -> IgnoreRule:
     strings = all(isinstance(value, str) for value in table.values())
     if "kind" not in table or not strings or not set(table) <= set(_TABLE_KEYS):
         raise ValueError(
@@ -173,9 +173,9 @@ def _table_rule(table: dict[str, object]) -> Rule:
 class Silencer:
     """Decides which findings are ignored, and remembers which rules were needed."""
 
-    def __init__(self, rules: Iterable[Rule]) -> None:
+    def __init__(self, rules: Iterable[IgnoreRule]) -> None:
         self._rules = list(dict.fromkeys(rules))
-        self._used: set[Rule] = set()
+        self._used: set[IgnoreRule] = set()
 
     @classmethod
     def for_project(cls, ignore: Sequence[str]) -> Silencer:

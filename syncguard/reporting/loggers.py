@@ -26,11 +26,11 @@ class Sink(Protocol):
 
     name: str
 
-    def log_findings(self, new: Sequence[Finding], report: Report, axis: int) -> None: ...
+    def log_findings(self, new: Sequence[Finding], report: Report, logger_step: int) -> None: ...
 
-    def log_scalars(self, report: Report, axis: int) -> None: ...
+    def log_scalars(self, report: Report, logger_step: int) -> None: ...
 
-    def log_summary(self, report: Report, axis: int) -> None: ...
+    def log_summary(self, report: Report, logger_step: int) -> None: ...
 
 
 def scalars(report: Report) -> dict[str, float]:
@@ -58,26 +58,26 @@ class _Wrapper:
 class TensorBoardSink(_Wrapper):
     name = "TensorBoard"
 
-    def log_findings(self, new: Sequence[Finding], report: Report, axis: int) -> None:
+    def log_findings(self, new: Sequence[Finding], report: Report, logger_step: int) -> None:
         # TensorBoard shows one text for a tag and step, so each text holds all of its kind.
         for kind in dict.fromkeys(finding.kind for finding in new):
             same_kind = [finding for finding in report.findings if finding.kind == kind]
-            self._add_text(kind, console.render_findings(same_kind), axis)
-        self.log_scalars(report, axis)
+            self._add_text(kind, console.render_findings(same_kind), logger_step)
+        self.log_scalars(report, logger_step)
         self._target.flush()
 
-    def log_scalars(self, report: Report, axis: int) -> None:
+    def log_scalars(self, report: Report, logger_step: int) -> None:
         for tag, value in scalars(report).items():
-            self._target.add_scalar(tag, value, axis)
+            self._target.add_scalar(tag, value, logger_step)
 
-    def log_summary(self, report: Report, axis: int) -> None:
-        self.log_scalars(report, axis)
-        self._add_text("summary", console.render_summary(report), axis)
+    def log_summary(self, report: Report, logger_step: int) -> None:
+        self.log_scalars(report, logger_step)
+        self._add_text("summary", console.render_summary(report), logger_step)
         self._target.flush()
 
-    def _add_text(self, name: str, text: str, axis: int) -> None:
+    def _add_text(self, name: str, text: str, logger_step: int) -> None:
         # The text is read as Markdown. An indented block, unlike a fence, cannot be closed early.
-        self._target.add_text(f"syncguard/{name}", textwrap.indent(text, "    "), axis)
+        self._target.add_text(f"syncguard/{name}", textwrap.indent(text, "    "), logger_step)
 
 
 class WandbSink(_Wrapper):
@@ -87,29 +87,29 @@ class WandbSink(_Wrapper):
         super().__init__(logger, attribute)
         self._defined: set[str] = set()
 
-    def log_findings(self, new: Sequence[Finding], report: Report, axis: int) -> None:
+    def log_findings(self, new: Sequence[Finding], report: Report, logger_step: int) -> None:
         import wandb
 
-        self.log_scalars(report, axis)
+        self.log_scalars(report, logger_step)
         for finding in new:
             if not finding.is_advice:
                 self._alert(finding, summary.bugs(report))
         # All findings so far, because a table that is still pending is replaced by the next.
         rows = [_table_row(finding) for finding in report.findings]
         table = wandb.Table(columns=list(TABLE_COLUMNS), data=rows)
-        self._log({"syncguard/findings_table": table}, axis)
+        self._log({"syncguard/findings_table": table}, logger_step)
 
-    def log_scalars(self, report: Report, axis: int) -> None:
+    def log_scalars(self, report: Report, logger_step: int) -> None:
         values = scalars(report)
-        self._log(values, axis)
+        self._log(values, logger_step)
         kinds = sorted({finding.kind for finding in summary.bugs(report)})
         status = summary.status(report)
         self._target.summary.update(
             {**values, "syncguard/status": status, "syncguard/kinds": ",".join(kinds)}
         )
 
-    def log_summary(self, report: Report, axis: int) -> None:
-        self.log_scalars(report, axis)
+    def log_summary(self, report: Report, logger_step: int) -> None:
+        self.log_scalars(report, logger_step)
         self._target.summary.update({"syncguard/summary": console.render_summary(report)})
 
     def _alert(self, finding: Finding, bugs: Sequence[Finding]) -> None:
@@ -121,8 +121,8 @@ class WandbSink(_Wrapper):
             title=title[:_ALERT_TITLE_CHARS], text=text[:_ALERT_TEXT_CHARS], level="WARN"
         )
 
-    def _log(self, values: Mapping[str, object], axis: int) -> None:
-        row = {**values, _WANDB_AXIS: axis}
+    def _log(self, values: Mapping[str, object], logger_step: int) -> None:
+        row = {**values, _WANDB_AXIS: logger_step}
         # Lightning ties every undefined key to its own axis, which W&B then copies into our rows.
         for key in sorted(row.keys() - self._defined):
             step_metric = None if key == _WANDB_AXIS else _WANDB_AXIS

@@ -65,7 +65,9 @@ class Reporter:
             self._note_gpu()
             self._store_summary()
 
-    def publish(self, findings: Sequence[Finding], axis: int, quiet: bool = False) -> list[Finding]:
+    def publish(
+        self, findings: Sequence[Finding], logger_step: int, quiet: bool = False
+    ) -> list[Finding]:
         """Report this rank's findings, and return those that are new and not ignored."""
         with self._lock:
             kept = [finding for finding in findings if not self._ignores(finding)]
@@ -77,31 +79,31 @@ class Reporter:
             if new and not quiet:
                 self._print_findings(new)
         if new:
-            self._log(lambda sink: sink.log_findings(new, self.report, axis))
+            self._log(lambda sink: sink.log_findings(new, self.report, logger_step))
         return new
 
-    def forward(self, findings: Sequence[Finding], axis: int) -> None:
+    def forward(self, findings: Sequence[Finding], logger_step: int) -> None:
         """Take in what other ranks have already stored and printed."""
         with self._lock:
             new = self._add([finding for finding in findings if not self._ignores(finding)])
             self.report._coverage.unused_rules = self._silencer.unused_rules()
         if new:
-            self._log(lambda sink: sink.log_findings(new, self.report, axis))
+            self._log(lambda sink: sink.log_findings(new, self.report, logger_step))
 
-    def log_progress(self, axis: int) -> None:
+    def log_progress(self, logger_step: int) -> None:
         with self._lock:
             self._note_gpu()
             self._store_summary()
-        self._log(lambda sink: sink.log_scalars(self.report, axis))
+        self._log(lambda sink: sink.log_scalars(self.report, logger_step))
 
-    def close(self, axis: int, quiet: bool = False) -> None:
+    def close(self, logger_step: int, quiet: bool = False) -> None:
         """End a run. The loggers are flushed and let go, but stay open for their owner."""
         with self._lock:
             self._store_summary()
             if self._rank == 0 and not quiet:
                 with self._surviving("print its summary"):
                     _write(console.render_summary(self.report, self._dirpath))
-        self._log(lambda sink: sink.log_summary(self.report, axis))
+        self._log(lambda sink: sink.log_summary(self.report, logger_step))
         self._sinks = []
 
     def _ignores(self, finding: Finding) -> bool:

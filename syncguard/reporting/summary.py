@@ -63,7 +63,7 @@ def rows(report: Report) -> list[Row]:
         ("checked" if report.cuda_checked else "replayed", _checked(report)),
         ("loader probes", f"{coverage.probes:,}" if coverage.probes else ""),
         ("sensitivity", _sensitivity(report)),
-        ("not compared", _clocks(report)),
+        ("not compared", _time_dependent(report)),
         ("unconfirmed", _unconfirmed(report)),
         ("skipped", "\n".join(skipped)),
         ("not checked", "\n".join(map(printable, coverage.limits))),
@@ -105,7 +105,7 @@ def _sensitivity(report: Report) -> str:
     )
 
 
-def _clocks(report: Report) -> str:
+def _time_dependent(report: Report) -> str:
     names = report._coverage.not_compared
     return f"{listed(names, 5)} (changing like a clock)" if names else ""
 

@@ -32,10 +32,10 @@ def _gives_a_batch(code: CodeType) -> bool:
     return code.co_name in ("__next__", "get") or bool(code.co_flags & inspect.CO_GENERATOR)
 
 
-class Runner:
+class LoopAdapter:
     """One loop: a plain one here. Adapters add what their framework does."""
 
-    rehearsing = False
+    is_sanity_checking = False
     """Steps are watched for crashes, but not checked."""
     caller: CodeType | None = None
     """Of a plain loop: the code that calls the step."""
@@ -49,11 +49,11 @@ class Runner:
         """Where to start looking for the step's state, by the names that findings use."""
         return {"step": self.function}
 
-    def obstacle(self) -> str:
+    def skip_reason(self) -> str:
         """Why steps cannot be replayed, if the framework knows of a reason."""
         return ""
 
-    def checking(self, batch: Any) -> AbstractContextManager[object]:
+    def replay_context(self, batch: Any) -> AbstractContextManager[object]:
         """Keep the framework's handlers from noticing the replays of this copy of the batch."""
         return nullcontext()
 
@@ -96,7 +96,7 @@ class Runner:
     def on_finding(self, finding: Finding) -> None:
         pass
 
-    def recipe(self, step: Step) -> Callable[[Any], Any]:
+    def standalone_step(self, step: Step) -> Callable[[Any], Any]:
         """A callable that runs the step on the loader's batch in another process."""
         return step.function
 
@@ -105,12 +105,12 @@ class Runner:
 class Step:
     """It does not hold the batch, so that keeping a step keeps none of the loader's memory."""
 
-    runner: Runner
+    adapter: LoopAdapter
     function: Callable[[Any], Any]
     number: int
     """The framework's own."""
     batch_index: int
-    axis: int
+    logger_step: int
     """Where the framework's loggers would put it."""
     due: bool | None = None
     """Set where the adapter decides whether to check."""
@@ -119,18 +119,18 @@ class Step:
 
     @stacks.boundary
     def run(self, batch: Any) -> Any:
-        runner = self.runner
-        if not runner.guesses_loop:
+        adapter = self.adapter
+        if not adapter.guesses_loop:
             return self.function(batch)
         before = torch_private.next_node_number()
         try:
             return self.function(batch)
         finally:
             if torch_private.next_node_number() > before:
-                runner.loop, runner.guesses_loop = "train", False
+                adapter.loop, adapter.guesses_loop = "train", False
 
     def stamp(self, finding: Finding, rank: int) -> Finding:
-        loop = self.runner.loop
+        loop = self.adapter.loop
         return replace(
             finding, rank=rank, loop=loop, step=self.number, batch_index=self.batch_index
         )

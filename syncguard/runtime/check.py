@@ -15,23 +15,23 @@ import torch
 from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay
 from syncguard.cuda import health, zero_free_memory
-from syncguard.detectors.host_syncs.detector import SyncLister
-from syncguard.detectors.races.search import Knowledge, Search
+from syncguard.detectors.host_syncs.detector import HostSyncDetector
+from syncguard.detectors.races.search import RaceHistory, Search
 from syncguard.distributed import collectives, wrappers
 from syncguard.distributed.collectives import RankMemory
-from syncguard.distributed.coordinator import Ranks, Team
+from syncguard.distributed.coordinator import Coordinator, StoreCoordinator
 from syncguard.findings import Finding
 from syncguard.options import Options
-from syncguard.replay.operator_trace import Survey, take_survey
+from syncguard.replay.operator_trace import OperatorTrace, trace_operators
 from syncguard.replay.plan import Plan, Trace
 from syncguard.replay.replayer import OUT_OF_MEMORY, Replayer, Surroundings
 from syncguard.replay.signals import DeferredSignals
 from syncguard.replay.threads import HeldThreads
 from syncguard.runtime.adapter import Step
-from syncguard.state.batch import PrivateBatch
-from syncguard.state.object_graph import Walk
+from syncguard.state.batch import BatchCopy
+from syncguard.state.object_graph import ObjectGraph
 from syncguard.state.placement import Placer
-from syncguard.state.snapshot import Snapshot, walk_from
+from syncguard.state.snapshot import Snapshot, graph_from
 
 _LONGEST_WATCH_S = 0.25
 _PROFILING = ("a profiler is running", "Checks go on once it has stopped.")
@@ -41,8 +41,8 @@ _PROFILING = ("a profiler is running", "Checks go on once it has stopped.")
 class LoopMemory:
     """What one loop's checks hand on to the next."""
 
-    knowledge: Knowledge = field(default_factory=Knowledge)
-    syncs: SyncLister = field(default_factory=SyncLister)
+    history: RaceHistory = field(default_factory=RaceHistory)
+    syncs: HostSyncDetector = field(default_factory=HostSyncDetector)
     ranks: RankMemory = field(default_factory=RankMemory)
     has_run: bool = False
     placer: Placer = field(default_factory=Placer)
@@ -59,12 +59,12 @@ class Result:
     """False where it may be busy with another rank until the next step."""
     findings: list[Finding] = field(default_factory=list)
     changed_fields: list[str] = field(default_factory=list)
-    survey: Survey | None = None
+    operator_trace: OperatorTrace | None = None
     trace: Trace = field(default_factory=Trace)
     method: str = ""
     values: int = 0
     snapshot_bytes: int = 0
-    walk: Walk | None = None
+    graph: ObjectGraph | None = None
 
 
 @dataclass
@@ -72,8 +72,8 @@ class Check:
     step: Step
     options: Options
     memory: LoopMemory
-    team: Team
-    wants_survey: bool
+    coordinator: Coordinator
+    wants_operator_trace: bool
     on_replay: Callable[[Plan], None]
     on_idle: Callable[[], None]
     step_seconds: float
@@ -81,23 +81,25 @@ class Check:
     _device: torch.device | None = None
 
     def run(self, batch: Any, signals: DeferredSignals) -> Result:
-        result, private, threads = Result(batch), None, HeldThreads(self.options.exclude)
+        result, batch_copy, threads = Result(batch), None, HeldThreads(self.options.exclude)
         watched_until = 0.0
         try:
             self._wait_for_earlier_steps(result)
             if _is_profiling():
                 raise CannotReplay(*_PROFILING)
             watched_until = time.perf_counter() + min(0.02 + self.step_seconds, _LONGEST_WATCH_S)
-            private = PrivateBatch(batch)
-            if reason := self.step.runner.obstacle():
+            batch_copy = BatchCopy(batch)
+            if reason := self.step.adapter.skip_reason():
                 raise CannotReplay(reason)
             if threads.are_at_work:  # once they are held, they cannot refill the batch
-                _let_a_writer_show(private, watched_until)
+                _let_a_writer_show(batch_copy, watched_until)
             threads.hold()
-            with self.step.runner.checking(private.batch):
+            with self.step.adapter.replay_context(batch_copy.batch):
                 around = Surroundings(signals, threads, self.step_seconds, self.on_replay)
-                self._replay(private, around, result)
-            self.team.share(True)  # or a rank that skips after its last replay would be alone
+                self._replay(batch_copy, around, result)
+            self.coordinator.share(
+                True
+            )  # or a rank that skips after its last replay would be alone
         except CannotReplay as skip:
             result.skipped = CannotReplay(skip.reason, skip.way_out)  # without its traceback
         except torch.OutOfMemoryError:
@@ -111,72 +113,83 @@ class Check:
             finally:
                 threads.release()
         if result.skipped:
-            self.team.skip(result.skipped)
-        if private is not None:
+            self.coordinator.skip(result.skipped)
+        if batch_copy is not None:
             if result.skipped and self.probes_loader:
-                _let_a_writer_show(private, watched_until)
-            self._look_at_batch(private, result)
+                _let_a_writer_show(batch_copy, watched_until)
+            self._look_at_batch(batch_copy, result)
         return result
 
     def _wait_for_earlier_steps(self, result: Result) -> None:
-        if isinstance(self.team, Ranks) and not self.memory.ranks.has_counted_hosts:
+        if (
+            isinstance(self.coordinator, StoreCoordinator)
+            and not self.memory.ranks.has_counted_hosts
+        ):
             self.memory.ranks.has_counted_hosts = True
-            self.team.count_neighbours()
+            self.coordinator.count_neighbours()
         result.may_wait_for_gpu = False
-        if collectives.are_in_flight(self.team, self.memory.ranks):
+        if collectives.are_in_flight(self.coordinator, self.memory.ranks):
             raise CannotReplay(collectives.IN_FLIGHT, collectives.IN_FLIGHT_WAY_OUT)
         if not health.becomes_idle():
             raise CannotReplay(health.NOT_IDLE, health.NOT_IDLE_WAY_OUT)
         result.may_wait_for_gpu = True
         self.on_idle()
 
-    def _look_at_batch(self, private: PrivateBatch, result: Result) -> None:
+    def _look_at_batch(self, batch_copy: BatchCopy, result: Result) -> None:
         with suppress(torch.OutOfMemoryError):
-            changed = result.changed_fields or private.changed_fields()
-            result.batch = private.batch if changed and not private.has_signals else result.batch
-            result.changed_fields = [] if private.has_signals else changed
+            changed = result.changed_fields or batch_copy.changed_fields()
+            result.batch = (
+                batch_copy.batch if changed and not batch_copy.has_signals else result.batch
+            )
+            result.changed_fields = [] if batch_copy.has_signals else changed
 
-    def _walk(self, private: PrivateBatch, threads: HeldThreads) -> Walk:
-        runner, options = self.step.runner, self.options
-        roots = {**runner.roots(), "loggers": runner.loggers(), "batch": private.batch}
-        walk = walk_from(roots, options.watch, options.exclude)
-        if threads.have_any_of(walk.locks):
-            threads.hold_again_without(walk.locks)
-            walk = walk_from(roots, options.watch, options.exclude)
-        return walk
+    def _graph(self, batch_copy: BatchCopy, threads: HeldThreads) -> ObjectGraph:
+        adapter, options = self.step.adapter, self.options
+        roots = {**adapter.roots(), "loggers": adapter.loggers(), "batch": batch_copy.batch}
+        graph = graph_from(roots, options.watch, options.exclude)
+        if threads.have_any_of(graph.locks):
+            threads.hold_again_without(graph.locks)
+            graph = graph_from(roots, options.watch, options.exclude)
+        return graph
 
-    def _replay(self, private: PrivateBatch, around: Surroundings, result: Result) -> None:
-        runner, memory = self.step.runner, self.memory
-        result.walk = walk = self._walk(private, around.threads)
-        trains = runner.loop == "train" or (runner.guesses_loop and not memory.has_run)
-        if reason := wrappers.obstacle(walk.modules, trains):
+    def _replay(self, batch_copy: BatchCopy, around: Surroundings, result: Result) -> None:
+        adapter, memory = self.step.adapter, self.memory
+        result.graph = graph = self._graph(batch_copy, around.threads)
+        trains = adapter.loop == "train" or (adapter.guesses_loop and not memory.has_run)
+        if reason := wrappers.skip_reason(graph.modules, trains):
             raise CannotReplay(reason)
-        collectives.wait_for_earlier(walk.collectives)
-        snapshot = Snapshot(walk, private, memory.placer)
-        replayer = Replayer(self.step, private, snapshot, self.team, memory.ranks, around)
+        collectives.wait_for_earlier(graph.collectives)
+        snapshot = Snapshot(graph, batch_copy, memory.placer)
+        replayer = Replayer(self.step, batch_copy, snapshot, self.coordinator, memory.ranks, around)
         try:
-            replayer.start(any(self.team.share(not memory.has_run)), memory.knowledge.pinned_blocks)
+            replayer.start(
+                any(self.coordinator.share(not memory.has_run)), memory.history.pinned_blocks
+            )
             self._device, result.method = replayer.device, replayer.method
-            self._search(replayer, private, result)
+            self._search(replayer, batch_copy, result)
             result.snapshot_bytes = snapshot.device_bytes
         finally:
             replayer.close()
-            wrappers.recover(walk.modules, replayer.cut_short)
+            wrappers.recover(graph.modules, replayer.cut_short)
 
-    def _search(self, replayer: Replayer, private: PrivateBatch, result: Result) -> None:
+    def _search(self, replayer: Replayer, batch_copy: BatchCopy, result: Result) -> None:
         for _ in range(self.memory.races_per_check):
-            search = Search(replayer, self.memory.knowledge, self.options.provoke)
+            search = Search(replayer, self.memory.history, self.options.provoke)
             if (finding := search.run()) is None:
                 break
             result.findings.append(finding)
         result.trace, result.values = search.normal.trace, len(search.normal.values.names)
         lists_syncs = self.memory.syncs.has_news(search.normal.trace)
-        result.changed_fields = private.changed_fields()
-        if any(self.team.share(lists_syncs or self.wants_survey or bool(result.changed_fields))):
-            result.survey = take_survey(replayer, private, self.memory.knowledge)
-        if result.survey is not None and lists_syncs:
+        result.changed_fields = batch_copy.changed_fields()
+        if any(
+            self.coordinator.share(
+                lists_syncs or self.wants_operator_trace or bool(result.changed_fields)
+            )
+        ):
+            result.operator_trace = trace_operators(replayer, batch_copy, self.memory.history)
+        if result.operator_trace is not None and lists_syncs:
             result.findings += self.memory.syncs.list(
-                result.survey, search, replayer, self.memory.knowledge, self.options.provoke
+                result.operator_trace, search, replayer, self.memory.history, self.options.provoke
             )
 
     def _leave_nothing_behind(self, ran_out: bool) -> None:
@@ -188,12 +201,12 @@ class Check:
             torch.cuda.empty_cache()
         elif self._device is not None:
             with suppress(torch.OutOfMemoryError):
-                zero_free_memory.scrub(self._device, self.memory.knowledge.pinned_blocks)
+                zero_free_memory.zero(self._device, self.memory.history.pinned_blocks)
             zero_free_memory.release_growth(self._device)
 
 
-def _let_a_writer_show(private: PrivateBatch, until: float) -> None:
-    if private.fields and not private.has_signals:
+def _let_a_writer_show(batch_copy: BatchCopy, until: float) -> None:
+    if batch_copy.fields and not batch_copy.has_signals:
         time.sleep(max(0.0, until - time.perf_counter()))
 
 

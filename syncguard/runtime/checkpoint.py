@@ -15,10 +15,10 @@ FORMAT = 1
 
 
 def save(monitor: Monitor) -> dict[str, Any]:
-    report, earlier = monitor.verdicts.report, monitor.resumed
+    report, earlier = monitor.publisher.report, monitor.resumed
     noise = {name: dict(levels) for name, levels in earlier.get("noise", {}).items()}
     for name, loop in monitor.loops.items():
-        noise[name] = dict(loop.memory.knowledge.noise.levels)
+        noise[name] = dict(loop.memory.history.noise.levels)
     return {
         "format": FORMAT,
         "checks": earlier.get("checks", 0) + report.checks,
@@ -42,8 +42,8 @@ def load(monitor: Monitor, state: Mapping[str, Any]) -> None:
         checks, findings = int(state["checks"]), int(state["findings"])
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         raise ValueError(f"SyncGuard: the guard's saved state is damaged ({error!r}).") from error
-    report = monitor.verdicts.report
+    report = monitor.publisher.report
     checks, findings = checks - report.checks, findings - len(report.findings)
     monitor.resumed = {"checks": checks, "findings": findings, "noise": noise}
     for name, loop in monitor.loops.items():
-        loop.memory.knowledge.noise.levels = dict(noise.get(name, {}))
+        loop.memory.history.noise.levels = dict(noise.get(name, {}))

@@ -7,27 +7,29 @@ from collections.abc import Callable
 
 from syncguard.base.errors import CannotReplay
 from syncguard.detectors.dataloader.prober import Prober
-from syncguard.distributed import coordinator
+from syncguard.distributed.coordinator import Coordinator, current
 from syncguard.findings import Finding
 from syncguard.options import Options
-from syncguard.runtime.adapter import Runner, Step
+from syncguard.runtime.adapter import LoopAdapter, Step
 from syncguard.runtime.check import LoopMemory
 from syncguard.runtime.schedule import Schedule
 
 APART = CannotReplay(
     "the ranks did not reach the step together", "A loop is checked only if all ranks run it."
 )
-_MOST_MISSES = 2
+_MAX_MISSES = 2
 _made: Counter[str] = Counter()
 
 
-class Loop:
-    def __init__(self, runner: Runner, options: Options, guard: str, settle: Callable[[], None]):
+class LoopState:
+    def __init__(
+        self, adapter: LoopAdapter, options: Options, guard: str, settle: Callable[[], None]
+    ):
         self._options, self._settle = options, settle
         self.memory = LoopMemory()
-        self._plan(runner)
+        self._plan(adapter)
         self._restarts = 0
-        self.team = coordinator.Team()
+        self.coordinator = Coordinator()
         self.unshared: list[Finding] = []
         """Found between meetings of the ranks."""
         self.has_met = False
@@ -35,27 +37,27 @@ class Loop:
         self.started_at: float | None = None
         """Of the latest real step, after any check of it."""
         self._in_step = 0.0
-        name = f"{guard}/{runner.name}"
+        name = f"{guard}/{adapter.name}"
         _made[name] += 1
         self._name = f"{name}/{_made[name]}"
 
-    def _plan(self, runner: Runner) -> None:
+    def _plan(self, adapter: LoopAdapter) -> None:
         self.schedule = Schedule(self._options.every_n_steps, self._options.budget)
-        self.prober = Prober(runner, self.schedule, self._settle)
+        self.prober = Prober(adapter, self.schedule, self._settle)
         self.prober.silenced = not self._options.provoke
 
     def restart(self, same_model: bool) -> None:
         silenced, probes = same_model and self.prober.silenced, self.prober.completed
-        self._plan(self.prober.runner)
+        self._plan(self.prober.adapter)
         self.prober.silenced |= silenced
         self.prober.completed = probes
         self.memory = self.memory if same_model else LoopMemory()
         self._restarts, self._misses = self._restarts + 1, 0
 
-    def begin(self, runner: Runner) -> None:
-        self.prober.runner = runner
-        if not self.team.is_current:
-            self.team = coordinator.current(self._name)
+    def begin(self, adapter: LoopAdapter) -> None:
+        self.prober.adapter = adapter
+        if not self.coordinator.is_current:
+            self.coordinator = current(self._name)
         self.has_met, self.started_at = False, None
 
     def arrived(self, now: float, follows_on: bool) -> None:
@@ -72,9 +74,9 @@ class Loop:
 
     def is_due(self, step: Step) -> bool:
         due = self.schedule.is_due if step.due is None else step.due
-        alone = self.team.size == 1  # one rank's probe must not keep the others waiting
+        alone = self.coordinator.size == 1  # one rank's probe must not keep the others waiting
         due = due or (alone and (self._overdue or self.prober.wants_check))
-        if not due or step.runner.rehearsing or self._misses >= _MOST_MISSES:
+        if not due or step.adapter.is_sanity_checking or self._misses >= _MAX_MISSES:
             return False
         self._overdue = alone and self.prober.is_delaying
         return not self._overdue
@@ -84,7 +86,7 @@ class Loop:
         busy = self._overdue or self.prober.wants_check or self.prober.is_active
         return 0 if busy or not self._follows_on else self.schedule.routine_steps(step.due is None)
 
-    def meet(self, occasion: str = "") -> bool:
-        met = self.team.meet(f"{self._restarts}/{self.schedule.steps}{occasion}")
+    def rendezvous(self, occasion: str = "") -> bool:
+        met = self.coordinator.rendezvous(f"{self._restarts}/{self.schedule.steps}{occasion}")
         self._misses, self.has_met = 0 if met else self._misses + 1, met
         return met

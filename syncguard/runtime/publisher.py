@@ -21,13 +21,13 @@ from syncguard.reporting.reporter import Reporter, identity
 from syncguard.reporting.text import printable
 from syncguard.runtime.adapter import Step, UsersError
 from syncguard.runtime.check import Result
-from syncguard.runtime.loop_state import Loop
+from syncguard.runtime.loop_state import LoopState
 
-_MOST_CLOCKS = 50
-_MOST_REASONS = 20
+_MAX_CLOCKS = 50
+_MAX_REASONS = 20
 
 
-class Verdicts:
+class FindingPublisher:
     def __init__(self, options: Options) -> None:
         self.report = Report()
         self.reporter = Reporter(self.report, options.ignore)
@@ -48,14 +48,14 @@ class Verdicts:
     def skipped(self, refusal: CannotReplay, rank: int) -> None:
         """The first of each reason is printed."""
         skipped, reason = self.report.skipped, refusal.reason
-        if reason not in skipped and len(skipped) >= _MOST_REASONS:
+        if reason not in skipped and len(skipped) >= _MAX_REASONS:
             reason = "other reasons"
         skipped[reason] = skipped.get(reason, 0) + 1
         if reason not in self.told and rank == 0 and not self.silent:
             self.tell(f"A check was skipped: {refusal.reason}. {refusal.way_out}".strip())
         self.told.add(reason)
 
-    def account(self, result: Result, loops: Collection[Loop], rank: int) -> None:
+    def account(self, result: Result, loops: Collection[LoopState], rank: int) -> None:
         if result.skipped:
             self.skipped(result.skipped, rank)
             return
@@ -63,10 +63,12 @@ class Verdicts:
         report.checks += 1
         coverage.compared_values = max(coverage.compared_values, result.values)
         coverage.snapshot_bytes = max(coverage.snapshot_bytes, result.snapshot_bytes)
-        known = [loop.memory.knowledge for loop in loops]
+        known = [loop.memory.history for loop in loops]
         levels = [level for each in known for level in each.noise.levels.values()]
         coverage.noise, coverage.noisy_values = max(levels, default=0.0), len(levels)
-        coverage.not_compared = sorted({n for k in known for n in k.noise.clocks})[:_MOST_CLOCKS]
+        coverage.not_compared = sorted({n for k in known for n in k.noise.time_dependent})[
+            :_MAX_CLOCKS
+        ]
         coverage.unconfirmed = sum(each.unconfirmed for each in known)
         if any(each.watchable is False for each in known):
             self.note_limit("host syncs, since the step raises under a dispatch mode")
@@ -95,33 +97,40 @@ class Verdicts:
             )
         if not self._options.provoke:
             self.note_limit("races that need a delay to show, and loaders (provoke=False)")
-        if not zero_free_memory.can_scrub():
+        if not zero_free_memory.is_possible():
             self.note_limit("races hidden by stale memory (this allocator cannot be scrubbed)")
 
-    def publish(self, loop: Loop, step: Step, findings: Sequence[Finding]) -> list[Finding]:
+    def publish(self, loop: LoopState, step: Step, findings: Sequence[Finding]) -> list[Finding]:
         """Only the first rank to see a finding prints it."""
-        team = loop.team
-        first = [each for each in findings if team.is_first_with(repr(identity(each)))]
-        new = self.reporter.publish(first, step.axis, self.silent)
-        new += self.reporter.publish([f for f in findings if f not in first], step.axis, quiet=True)
+        coordinator = loop.coordinator
+        first = [each for each in findings if coordinator.is_first_with(repr(identity(each)))]
+        new = self.reporter.publish(first, step.logger_step, self.silent)
+        new += self.reporter.publish(
+            [f for f in findings if f not in first], step.logger_step, quiet=True
+        )
         for finding in new:
             with UsersError.carrying():
-                step.runner.on_finding(finding)
+                step.adapter.on_finding(finding)
         return new
 
-    def found_alone(self, loop: Loop, step: Step, findings: Sequence[Finding]) -> list[Finding]:
+    def found_alone(
+        self, loop: LoopState, step: Step, findings: Sequence[Finding]
+    ) -> list[Finding]:
         """Returns the bugs to act on now. Several ranks act together, at their next meeting."""
-        rank, several = loop.team.rank, loop.team.size > 1
+        rank, several = loop.coordinator.rank, loop.coordinator.size > 1
         stamped = [step.stamp(each, rank) for each in findings]
         new = self.publish(loop, step, [_seen_by(f, [rank]) if several else f for f in stamped])
         if several:
             loop.unshared += new
         return [] if several else new
 
-    def exchange(self, loop: Loop, step: Step, findings: Sequence[Finding]) -> list[Finding]:
+    def exchange(self, loop: LoopState, step: Step, findings: Sequence[Finding]) -> list[Finding]:
         """At a meeting. Returns the bugs that are new on any rank, the same on all."""
-        team, own = loop.team, [step.stamp(each, loop.team.rank) for each in findings]
-        if team.size == 1:
+        coordinator, own = (
+            loop.coordinator,
+            [step.stamp(each, loop.coordinator.rank) for each in findings],
+        )
+        if coordinator.size == 1:
             return [each for each in self.publish(loop, step, own) if not each.is_advice]
         earlier, loop.unshared = loop.unshared, []
         everyone = _gather(loop, [*earlier, *own])
@@ -129,20 +138,20 @@ class Verdicts:
         for finding in everyone:
             ranks[identity(finding)].append(finding.rank)
         new = self.publish(loop, step, [_seen_by(f, ranks[identity(f)]) for f in own])
-        if team.rank == 0 and everyone:
+        if coordinator.rank == 0 and everyone:
             others = [_seen_by(f, ranks[identity(f)]) for f in everyone if f.rank != 0]
-            self.reporter.forward(others, step.axis)
+            self.reporter.forward(others, step.logger_step)
         return _gather(loop, [f for f in (*earlier, *new) if not f.is_advice]) if everyone else []
 
     def act(self, step: Step, bugs: Sequence[Finding]) -> None:
         policy = self._options.on_finding
-        if bugs and policy != "warn" and not (policy == "stop" and step.runner.stop()):
+        if bugs and policy != "warn" and not (policy == "stop" and step.adapter.stop()):
             distinct = tuple({identity(bug): bug for bug in bugs}.values())
             raise SyncGuardError("\n\n".join(map(console.render_finding, distinct)), distinct)
 
 
-def _gather(loop: Loop, findings: Sequence[Finding]) -> list[Finding]:
-    shared = loop.team.share([files.to_record(each) for each in findings])
+def _gather(loop: LoopState, findings: Sequence[Finding]) -> list[Finding]:
+    shared = loop.coordinator.share([files.to_record(each) for each in findings])
     return [files.from_record(record) for records in shared for record in records]
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from syncguard.base.process import is_replaying
-from syncguard.detectors.crashes.batch_backup import Kept
+from syncguard.detectors.crashes.batch_backup import BatchBackup
 from syncguard.detectors.dataloader import prober
 from syncguard.detectors.emergencies import Emergencies
 from syncguard.report import Coverage
-from syncguard.runtime.adapter import Runner, Step
-from syncguard.runtime.loop_state import Loop
+from syncguard.runtime.adapter import LoopAdapter, Step
+from syncguard.runtime.loop_state import LoopState
 
 
 class Routine:
@@ -22,31 +22,31 @@ class Routine:
 
     def __init__(
         self,
-        runner: Runner,
-        loop: Loop,
+        adapter: LoopAdapter,
+        loop: LoopState,
         steps: int,
         emergencies: Emergencies,
         coverage: Coverage,
         contain: Callable[[Exception], None],
     ) -> None:
         """`contain` gets the guard's own errors."""
-        self.runner, self._loop, self._schedule = runner, loop, loop.schedule
+        self.adapter, self._loop, self._schedule = adapter, loop, loop.schedule
         self._emergencies, self._recorder = emergencies, emergencies.recorder
         self._coverage, self._contain = coverage, contain
         self._steps_left = steps
 
-    def keep(self, batch: Any) -> Kept | None:
+    def keep(self, batch: Any) -> BatchBackup | None:
         try:
             if self._recorder is not None:
                 seconds = self._schedule.step_seconds
-                return self._recorder.keeper.keep(batch, self._loop, seconds, False)
+                return self._recorder.backups.keep(batch, self._loop, seconds, False)
         except Exception as error:
             self._contain(error)
         return None
 
-    def enter(self, step: Step, batch: Any, kept: Kept | None) -> bool:
+    def enter(self, step: Step, batch: Any, backup: BatchBackup | None) -> bool:
         """False if this step must go the long way."""
-        if not self._steps_left or step.runner is not self.runner or step.due or is_replaying():
+        if not self._steps_left or step.adapter is not self.adapter or step.due or is_replaying():
             return False
         recorder = self._recorder
         try:
@@ -66,8 +66,8 @@ class Routine:
             step.watched = True
             if recorder is not None:
                 seconds = self._schedule.step_seconds
-                kept = kept or recorder.keeper.keep(batch, self._loop, seconds, False)
-                recorder.start_step(step, kept)
+                backup = backup or recorder.backups.keep(batch, self._loop, seconds, False)
+                recorder.start_step(step, backup)
         except Exception as error:
             self._contain(error)
         return True

@@ -7,9 +7,9 @@ import statistics
 from collections import deque
 
 _EARLY_STEPS = (2, 5, 10)  # the first step compiles, tunes and builds lazy state undisturbed
-_MOST_RETRIES = 16
+_MAX_RETRIES = 16
 _RECENT_STEPS, _SETTLING_STEPS = 9, 32
-_SHORT_STEP_S, _MOST_ROUTINE_STEPS = 0.01, 31
+_SHORT_STEP_S, _MAX_ROUTINE_STEPS = 0.01, 31
 _PROBE_SHARE = 0.25
 _STEPS_BETWEEN_PROBES = 100
 
@@ -53,8 +53,8 @@ class Schedule:
         """
         if self.steps < _SETTLING_STEPS or self.step_seconds >= _SHORT_STEP_S:
             return 0
-        until_due = self._next - self.steps - 1 if decides else _MOST_ROUTINE_STEPS
-        return max(0, min(until_due, _MOST_ROUTINE_STEPS))
+        until_due = self._next - self.steps - 1 if decides else _MAX_ROUTINE_STEPS
+        return max(0, min(until_due, _MAX_ROUTINE_STEPS))
 
     @property
     def is_due(self) -> bool:
@@ -81,7 +81,7 @@ class Schedule:
         self._retries = self._retries + 1 if retry else 0
         if self._every:
             self._next = (self.steps // self._every + 1) * self._every
-        elif 0 < self._retries <= _MOST_RETRIES:
+        elif 0 < self._retries <= _MAX_RETRIES:
             self._next = self.steps + 1
         else:
             # A check that diagnosed is no guide to what the next will cost.

@@ -12,7 +12,7 @@ from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay
 from syncguard.state import memory, rng
 from syncguard.state.arrays import same_elements
-from syncguard.state.object_graph import Walk
+from syncguard.state.object_graph import ObjectGraph
 
 Field = torch.Tensor | np.ndarray
 
@@ -28,35 +28,35 @@ _STATE = (
 )
 
 
-def walk_batch(batch: Any) -> Walk:
-    return Walk(data_only=True, stop_at_types=_STATE).visit([("batch", batch)])
+def graph_of_batch(batch: Any) -> ObjectGraph:
+    return ObjectGraph(data_only=True, stop_at_types=_STATE).visit([("batch", batch)])
 
 
-class PrivateBatch:
+class BatchCopy:
     """Strides, alignment, pinning and the sharing of memory between fields are kept."""
 
     def __init__(self, batch: Any) -> None:
-        walk = walk_batch(batch)
-        if walk.obstacles:
-            raise CannotReplay(walk.obstacles[0].reason, "Give the step its values instead.")
-        tensors = [tensor for _, tensor in walk.tensors]
+        graph = graph_of_batch(batch)
+        if graph.skip_reasons:
+            raise CannotReplay(graph.skip_reasons[0].reason, "Give the step its values instead.")
+        tensors = [tensor for _, tensor in graph.tensors]
         if torch.cuda.is_initialized() and any(map(_may_be_in_flight, tensors)):
             torch.cuda.synchronize(next((t.device for t in tensors if t.is_cuda), None))
         spans = memory.spans_of(tensors)
-        copies: dict[int, Any] = {id(each): each for each in walk.outside}
+        copies: dict[int, Any] = {id(each): each for each in graph.outside}
         with memory.plain_torch():
             for span in spans.values():
                 copies.update(_copy_span(span))
             copies.update({id(t): t.clone() for t in tensors if id(t) not in copies})
-        copies.update({id(values): values.copy(order="K") for _, values in walk.arrays})
-        named: list[tuple[str, Field]] = [*walk.tensors, *walk.arrays]
+        copies.update({id(values): values.copy(order="K") for _, values in graph.arrays})
+        named: list[tuple[str, Field]] = [*graph.tensors, *graph.arrays]
         self.fields: list[tuple[str, Field, Field]] = [
             (path, field, copies[id(field)]) for path, field in named
         ]
         """The name of each tensor or array, the loader's, and the copy."""
         self.loader_storages = set(spans)
         self.own_storages = set(memory.spans_of(copies[id(tensor)] for tensor in tensors))
-        self.has_signals = bool(walk.signals)
+        self.has_signals = bool(graph.signals)
         try:
             self.batch = copy.deepcopy(batch, copies)
         except Exception as error:

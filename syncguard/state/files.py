@@ -17,29 +17,29 @@ from syncguard.base.process import is_replaying
 from syncguard.state.containers import Opaque
 
 if TYPE_CHECKING:
-    from syncguard.state.object_graph import Walk
+    from syncguard.state.object_graph import ObjectGraph
 
 IN_MEMORY = (io.BytesIO, io.StringIO)
 ON_DISK = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
 
-def visit(walk: Walk, path: str, file: Any) -> None:
-    walk.outside.append(file)
-    if walk.data_only or _is_closed(file):
+def visit(graph: ObjectGraph, path: str, file: Any) -> None:
+    graph.outside.append(file)
+    if graph.data_only or _is_closed(file):
         return
-    walk.paths[id(file)] = path
+    graph.paths[id(file)] = path
     if isinstance(file, IN_MEMORY):
-        walk.holders.append(Opaque(lambda: (file.getvalue(), file.tell()), _refiller(file)))
+        graph.holders.append(Opaque(lambda: (file.getvalue(), file.tell()), _refiller(file)))
         return
     if file.writable():
-        walk.shields.append(lambda: writes_dropped(file, path))
+        graph.shields.append(lambda: writes_dropped(file, path))
     if not file.readable():
         return
     if (position := _position(file)) is not None:
-        walk.rewound_files.add(id(file))
-        walk.holders.append(Opaque(lambda: position, _rewinder(file)))
+        graph.rewound_files.add(id(file))
+        graph.holders.append(Opaque(lambda: position, _rewinder(file)))
     else:
-        walk.refuse(path, file, "a file that cannot be rewound")
+        graph.refuse(path, file, "a file that cannot be rewound")
 
 
 def raw_file(file: object) -> object:
@@ -111,11 +111,11 @@ def is_mapped(values: Any) -> bool:
     return isinstance(values.obj if isinstance(values, memoryview) else values, mmap.mmap)
 
 
-def visit_mapped(walk: Walk, values: np.ndarray) -> None:
+def visit_mapped(graph: ObjectGraph, values: np.ndarray) -> None:
     """A mapped array is a file, and may be larger than memory. A replay may read it."""
     if values.flags.writeable:
-        walk.maps_files = True
-        walk.shields.append(lambda: _read_only(values))
+        graph.maps_files = True
+        graph.shields.append(lambda: _read_only(values))
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-_MOST_RANKS_ASSUMED = 8
+_MAX_RANKS_ASSUMED = 8
 _V2_FILES = ("memory.max", "anon", "shmem")
 _V1_FILES = ("memory.limit_in_bytes", "total_rss", "total_shmem")
 
@@ -28,7 +28,7 @@ def has_room(size: int) -> bool:
 def _sharers() -> int:
     if not (dist.is_available() and dist.is_initialized()):
         return 1
-    return ranks_on_host or min(dist.get_world_size(), _MOST_RANKS_ASSUMED)
+    return ranks_on_host or min(dist.get_world_size(), _MAX_RANKS_ASSUMED)
 
 
 def free_bytes(root: Path) -> Iterator[int]:

@@ -26,14 +26,14 @@ from syncguard.state.bytecode import names_in
 from syncguard.state.containers import PLAIN, Binding, Holder, attribute_name, item_name
 from syncguard.state.gates import Attribute, Call, Gates, Way
 
-_MOST_OBJECTS = 5_000_000
+_MAX_OBJECTS = 5_000_000
 
 
-class Walk:
+class ObjectGraph:
     def __init__(
         self,
         *,
-        known: Walk | None = None,
+        known: ObjectGraph | None = None,
         stop_at_types: tuple[type, ...] = (),
         data_only: bool = False,
         exclude: Sequence[object] = (),
@@ -64,7 +64,7 @@ class Walk:
         self.rewound_files: set[int] = set()
         self.shields: list[Callable[[], AbstractContextManager[object]]] = []
         """To be entered for each replay. Each keeps it from changing what is not saved."""
-        self.obstacles: list[CannotReplay] = []
+        self.skip_reasons: list[CannotReplay] = []
         """Reasons why what was reached cannot be rolled back."""
         self.getters: dict[int, str] = {}
         """The properties of trainers and engines, by the id of their code."""
@@ -91,14 +91,14 @@ class Walk:
             if not isinstance(each, str):
                 self._exclude(each)
 
-    def visit(self, entries: Iterable[tuple[str, Any]]) -> Walk:
+    def visit(self, entries: Iterable[tuple[str, Any]]) -> ObjectGraph:
         for path, root in entries:
             self.roots.append((path, root))
             self.add(path, root)
             self._drain()
         return self.finish()
 
-    def finish(self, wanted: Callable[[Any], bool] | None = None) -> Walk:
+    def finish(self, wanted: Callable[[Any], bool] | None = None) -> ObjectGraph:
         """Follow what has been added, and what lies behind the gates that have opened."""
         while True:
             self._drain()
@@ -131,9 +131,9 @@ class Walk:
                 kind: type = type(value)
                 stops = issubclass(kind, self._stop_at_types)
                 (visitors.outside if stops else visitors.visitor_for(kind))(self, path, value)
-            if len(seen) > _MOST_OBJECTS:
-                reason = f"the step reaches over {_MOST_OBJECTS:,} objects"
-                self.obstacles.append(CannotReplay(reason, exclude_it(path.partition("[")[0])))
+            if len(seen) > _MAX_OBJECTS:
+                reason = f"the step reaches over {_MAX_OBJECTS:,} objects"
+                self.skip_reasons.append(CannotReplay(reason, exclude_it(path.partition("[")[0])))
                 pending.clear()
         self.way = None
 
@@ -153,7 +153,7 @@ class Walk:
         """The value cannot be rolled back, so a step that touches it cannot be replayed."""
         if not self.parks(path, value):
             reason = f"the step reaches {what} ({path})"
-            self.obstacles.append(CannotReplay(reason, way_out or exclude_it(path)))
+            self.skip_reasons.append(CannotReplay(reason, way_out or exclude_it(path)))
 
     def has_seen(self, value: object) -> bool:
         return id(value) in self._seen

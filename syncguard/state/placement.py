@@ -16,10 +16,10 @@ import torch
 from syncguard.base import torch_private
 from syncguard.state import host_memory, memory
 from syncguard.state.memory import Span
-from syncguard.state.object_graph import Walk
+from syncguard.state.object_graph import ObjectGraph
 
-_TRIFLE_BYTES = 1 << 20  # a transfer for each scalar costs more than it saves
-_MOST_MOVED_BYTES = 4 << 30  # more would hold a check up for many seconds
+_MIN_MOVED_BYTES = 1 << 20  # a transfer for each scalar costs more than it saves
+_MAX_MOVED_BYTES = 4 << 30  # more would hold a check up for many seconds
 _HEADROOM = 8  # sparing the GPU is optional, so it gets only a part of the host's room
 
 
@@ -41,7 +41,7 @@ class Placer:
         self._seen: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def place(
-        self, walk: Walk, spans: dict[int, Span], batch: Collection[int], host_bytes: int
+        self, graph: ObjectGraph, spans: dict[int, Span], batch: Collection[int], host_bytes: int
     ) -> Places | None:
         """`batch`: the storages of the replays' batch. `host_bytes` are needed there besides.
 
@@ -53,15 +53,15 @@ class Placer:
         device = next((span.storage.device for span in on_gpu.values()), None)
         if device is None or self.gpu_is_full or not memory.device_has_room(device, size):
             return Places(set(on_gpu)) if host_memory.has_room(host_bytes + size) else None
-        sizes = self._perhaps_doubled(walk, on_gpu)
+        sizes = self._perhaps_doubled(graph, on_gpu)
         moved = worth_moving(sizes)
         if host_memory.has_room(host_bytes + _HEADROOM * sum(sizes[key] for key in moved)):
             return Places(moved, moved - set(batch), size)
         return Places(device_bytes=size) if host_memory.has_room(host_bytes) else None
 
-    def _perhaps_doubled(self, walk: Walk, spans: dict[int, Span]) -> dict[int, int]:
+    def _perhaps_doubled(self, graph: ObjectGraph, spans: dict[int, Span]) -> dict[int, int]:
         """The size of each storage that is new since the last check, and is not trained."""
-        trained = {id(part) for each in _trained(walk) for part in torch_private.parts_of(each)}
+        trained = {id(part) for each in _trained(graph) for part in torch_private.parts_of(each)}
         rest = {
             key: span for key, span in spans.items() if trained.isdisjoint(map(id, span.tensors))
         }
@@ -70,14 +70,14 @@ class Placer:
         return new
 
 
-def _trained(walk: Walk) -> Iterator[torch.Tensor]:
+def _trained(graph: ObjectGraph) -> Iterator[torch.Tensor]:
     """Parameters, gradients and optimizer state: too much to send to and fro at every replay."""
-    for _, tensor in walk.tensors:
+    for _, tensor in graph.tensors:
         if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
             yield tensor
             if tensor.grad is not None:
                 yield tensor.grad
-    for optimizer in walk.optimizers:
+    for optimizer in graph.optimizers:
         yield from torch_private.tensors_in(vars(optimizer).get("state"))
 
 
@@ -85,4 +85,4 @@ def worth_moving(sizes: dict[int, int]) -> set[int]:
     """Counting up from the smallest, those past a trifle and within the cap."""
     keys = sorted(sizes, key=sizes.__getitem__)
     totals = zip(keys, itertools.accumulate(sizes[key] for key in keys), strict=True)
-    return {key for key, total in totals if _TRIFLE_BYTES < total <= _MOST_MOVED_BYTES}
+    return {key for key, total in totals if _MIN_MOVED_BYTES < total <= _MAX_MOVED_BYTES}

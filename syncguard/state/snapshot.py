@@ -18,34 +18,34 @@ from syncguard.base.errors import CannotReplay
 from syncguard.state import memory, rng, settings
 from syncguard.state.arrays import SavedArray, distinct_arrays
 from syncguard.state.containers import Holder
-from syncguard.state.object_graph import Walk
+from syncguard.state.object_graph import ObjectGraph
 from syncguard.state.placement import Placer
 from syncguard.state.tensors import SavedTensor, SavedValues
 
 if TYPE_CHECKING:
-    from syncguard.state.batch import PrivateBatch
+    from syncguard.state.batch import BatchCopy
 
 Named = list[tuple[str, Any]]
 
 
-def walk_from(
+def graph_from(
     roots: Mapping[str, object],
     watch: Sequence[object] = (),
     exclude: Sequence[object] = (),
     parks_tensors: bool = True,
-) -> Walk:
+) -> ObjectGraph:
     """What is in `watch` is walked to its end, since no gate shows how the step gets there."""
-    walk = Walk(exclude=exclude, parks_tensors=parks_tensors)
-    walk.visit([*roots.items(), ("global hooks", torch_private.global_hooks())])
+    graph = ObjectGraph(exclude=exclude, parks_tensors=parks_tensors)
+    graph.visit([*roots.items(), ("global hooks", torch_private.global_hooks())])
     if watch:
-        reached = Walk(exclude=exclude, data_only=True).visit([("watch", watch)])
-        walk.visit([("watch", watch)]).finish(reached.has_seen)
-    return walk
+        reached = ObjectGraph(exclude=exclude, data_only=True).visit([("watch", watch)])
+        graph.visit([("watch", watch)]).finish(reached.has_seen)
+    return graph
 
 
 class Snapshot:
-    def __init__(self, walk: Walk, batch: PrivateBatch, placer: Placer) -> None:
-        self.walk, self._batch, self._placer = walk, batch, placer
+    def __init__(self, graph: ObjectGraph, batch: BatchCopy, placer: Placer) -> None:
+        self.graph, self._batch, self._placer = graph, batch, placer
         self.written_on_host: set[int] = set()
         self.device: torch.device | None = None
         self.earlier_nodes: set[Any] = set()
@@ -58,25 +58,25 @@ class Snapshot:
     @property
     def is_behind(self) -> bool:
         """Whether the walk has found values that are not saved yet."""
-        walk = self.walk
-        return (len(walk.tensors), len(walk.arrays)) != (self._saved_tensors, self._saved_arrays)
+        graph = self.graph
+        return (len(graph.tensors), len(graph.arrays)) != (self._saved_tensors, self._saved_arrays)
 
     def extend(self) -> None:
-        walk = self.walk
-        if walk.obstacles:
-            raise walk.obstacles[0]
-        tensors, arrays = walk.tensors[self._saved_tensors :], walk.arrays[self._saved_arrays :]
+        graph = self.graph
+        if graph.skip_reasons:
+            raise graph.skip_reasons[0]
+        tensors, arrays = graph.tensors[self._saved_tensors :], graph.arrays[self._saved_arrays :]
         self.device = _only_gpu([tensor for _, tensor in tensors], self.device)
         if self.device is not None:
             torch.cuda.synchronize(self.device)
         try:
-            layer = _Layer(walk, tensors, arrays, self._batch, self._placer)
+            layer = _Layer(graph, tensors, arrays, self._batch, self._placer)
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
                 raise _no_room([*tensors, *arrays]) from None
             raise
         self._layers.append(layer)
-        self._saved_tensors, self._saved_arrays = len(walk.tensors), len(walk.arrays)
+        self._saved_tensors, self._saved_arrays = len(graph.tensors), len(graph.arrays)
         self.earlier_nodes.update(each.node for each in layer.tensors if each.node is not None)
 
     @property
@@ -88,9 +88,9 @@ class Snapshot:
         if not any(layer.undecided for layer in self._layers):
             return
         torch.cuda.synchronize(self.device)  # a race may still be writing to free memory
-        walk = Walk(exclude=[*self.walk.gates.parked, *self.walk.excluded.values()])
-        walk.visit(self.walk.roots).finish(lambda _: True)
-        spans = memory.spans_of(tensor for _, tensor in walk.tensors)
+        graph = ObjectGraph(exclude=[*self.graph.gates.parked, *self.graph.excluded.values()])
+        graph.visit(self.graph.roots).finish(lambda _: True)
+        spans = memory.spans_of(tensor for _, tensor in graph.tensors)
         reached = {span.storage.data_ptr() for span in spans.values()}
         for layer in self._layers:
             undecided, layer.undecided = layer.undecided, {}
@@ -103,15 +103,15 @@ class Snapshot:
         for layer in self._layers:
             for saved in layer.compared:
                 changes.extend(saved.changes())
-        for holder in self.walk.holders:
+        for holder in self.graph.holders:
             changes.extend(holder.changes())
-        new = Walk(known=self.walk, data_only=True).visit(changes)
+        new = ObjectGraph(known=self.graph, data_only=True).visit(changes)
         yield from (*new.plain, *new.tensors, *new.arrays)
         for layer in self._layers:
             yield from layer.changed()
 
     def _holders(self) -> list[Holder]:
-        return [*reversed(self.walk.holders), *self._process]
+        return [*reversed(self.graph.holders), *self._process]
 
     def restore_python(self) -> list[object]:
         """All that can still be put back once CUDA has failed. Returns what that displaced."""
@@ -138,7 +138,7 @@ class _Layer:
     """The values of some tensors and arrays."""
 
     def __init__(
-        self, walk: Walk, tensors: Named, arrays: Named, batch: PrivateBatch, placer: Placer
+        self, graph: ObjectGraph, tensors: Named, arrays: Named, batch: BatchCopy, placer: Placer
     ) -> None:
         """The state may refer to the real batch, but the loader may be writing there, so that
         is put back only if a replay has written to it."""
@@ -146,7 +146,7 @@ class _Layer:
         self._shared = {key: spans[key] for key in batch.loader_storages if key in spans}
         arrays = distinct_arrays(arrays)
         array_bytes = sum(values.nbytes for _, values in arrays)
-        if (places := placer.place(walk, spans, batch.own_storages, array_bytes)) is None:
+        if (places := placer.place(graph, spans, batch.own_storages, array_bytes)) is None:
             raise _no_room([*tensors, *arrays])
         self.device_bytes = places.device_bytes
         # By address, because each walk wraps a CuPy array in a storage of its own.

@@ -25,9 +25,9 @@ from syncguard.state.containers import Binding, attribute_name
 from syncguard.state.gates import Attribute, Call
 
 if TYPE_CHECKING:
-    from syncguard.state.object_graph import Walk
+    from syncguard.state.object_graph import ObjectGraph
 
-Visitor = Callable[["Walk", str, Any], None]
+Visitor = Callable[["ObjectGraph", str, Any], None]
 
 _MANY_ITEMS, _MANY_BYTES = 256, 1 << 20
 _CELL = vars(types.CellType)["cell_contents"]
@@ -35,136 +35,136 @@ _CACHED = type(functools.cache(len))
 _C_DATA = (ctypes.Array, ctypes.Structure, ctypes.Union, ctypes.c_int.__base__)
 
 
-def _dict(walk: Walk, path: str, target: dict[Any, Any]) -> None:
-    if dict.__len__(target) > _MANY_ITEMS and walk.parks(path, target):
+def _dict(graph: ObjectGraph, path: str, target: dict[Any, Any]) -> None:
+    if dict.__len__(target) > _MANY_ITEMS and graph.parks(path, target):
         return
-    walk.mapping(path, target)
+    graph.mapping(path, target)
     if isinstance(target, defaultdict):
-        walk.add(f"{path}.default_factory", target.default_factory)
+        graph.add(f"{path}.default_factory", target.default_factory)
     if type(target) not in (dict, OrderedDict):
-        _object(walk, path, target)
+        _object(graph, path, target)
 
 
-def _collection(walk: Walk, path: str, target: Any) -> None:
+def _collection(graph: ObjectGraph, path: str, target: Any) -> None:
     base: Any = next(kind for kind in (list, deque, set) if isinstance(target, kind))
-    if base.__len__(target) > _MANY_ITEMS and walk.parks(path, target):
+    if base.__len__(target) > _MANY_ITEMS and graph.parks(path, target):
         return
     holder = containers.Set(target) if base is set else containers.Sequence(path, target, base)
-    walk.holders.append(holder)
-    walk.items(path, holder.values)
+    graph.holders.append(holder)
+    graph.items(path, holder.values)
     if type(target) is not base:
-        _object(walk, path, target)
+        _object(graph, path, target)
 
 
-def _frozen(walk: Walk, path: str, target: Any) -> None:
+def _frozen(graph: ObjectGraph, path: str, target: Any) -> None:
     base: Any = tuple if isinstance(target, tuple) else frozenset
-    if base.__len__(target) <= _MANY_ITEMS or not walk.parks(path, target):
-        walk.items(path, list(base.__iter__(target)))
+    if base.__len__(target) <= _MANY_ITEMS or not graph.parks(path, target):
+        graph.items(path, list(base.__iter__(target)))
 
 
-def _buffer(walk: Walk, path: str, target: Any) -> None:
+def _buffer(graph: ObjectGraph, path: str, target: Any) -> None:
     def refill(saved: Any) -> None:
         target[:] = saved
 
-    if len(target) <= _MANY_BYTES or not walk.parks(path, target):
-        walk.holders.append(containers.Opaque(lambda: target[:], refill))
+    if len(target) <= _MANY_BYTES or not graph.parks(path, target):
+        graph.holders.append(containers.Opaque(lambda: target[:], refill))
 
 
-def _c_data(walk: Walk, path: str, target: Any) -> None:
+def _c_data(graph: ObjectGraph, path: str, target: Any) -> None:
     def refill(saved: bytes) -> None:
         ctypes.memmove(ctypes.addressof(target), saved, len(saved))
 
     if target._b_needsfree_:
-        walk.holders.append(containers.Opaque(lambda: bytes(target), refill))
+        graph.holders.append(containers.Opaque(lambda: bytes(target), refill))
     else:
-        walk.refuse(path, target, "memory that may be shared with another process")
+        graph.refuse(path, target, "memory that may be shared with another process")
 
 
-def _object(walk: Walk, path: str, target: Any) -> None:
+def _object(graph: ObjectGraph, path: str, target: Any) -> None:
     kind: type = type(target)
     has_dict, slots, classes = _layout(kind)
     if issubclass(kind, torch.optim.Optimizer):
-        walk.optimizers.append(target)
-    if has_dict and walk.is_new(namespace := stop_types.namespace_of(target)):
-        walk.mapping(path, namespace, attribute_name, kind)
-        walk.holders.append(containers.Class(target))
+        graph.optimizers.append(target)
+    if has_dict and graph.is_new(namespace := stop_types.namespace_of(target)):
+        graph.mapping(path, namespace, attribute_name, kind)
+        graph.holders.append(containers.Class(target))
     for name, descriptor in slots:
-        walk.bind(f"{path}.{name}", Binding.through(f"{path}.{name}", descriptor, target))
+        graph.bind(f"{path}.{name}", Binding.through(f"{path}.{name}", descriptor, target))
     for each in classes:
-        walk.add(each.__name__, each)
+        graph.add(each.__name__, each)
 
 
-def _extension(walk: Walk, path: str, target: Any) -> None:
-    if walk.data_only or walk.in_library:
-        _object(walk, path, target)
+def _extension(graph: ObjectGraph, path: str, target: Any) -> None:
+    if graph.data_only or graph.in_library:
+        _object(graph, path, target)
     else:
-        walk.refuse(path, target, f"a {type(target).__name__}, whose state Python cannot see")
+        graph.refuse(path, target, f"a {type(target).__name__}, whose state Python cannot see")
 
 
-def _module(walk: Walk, path: str, module: torch.nn.Module) -> None:
-    walk.modules.append(module)
+def _module(graph: ObjectGraph, path: str, module: torch.nn.Module) -> None:
+    graph.modules.append(module)
     for name in torch_private.MODULE_TABLES:
         table = stop_types.namespace_of(module).get(name)
-        if isinstance(table, dict) and walk.is_new(table):
-            walk.mapping(path, table, attribute_name)
+        if isinstance(table, dict) and graph.is_new(table):
+            graph.mapping(path, table, attribute_name)
     if isinstance(module, torch.jit.ScriptModule):
-        _scripted(walk, path, module)
+        _scripted(graph, path, module)
         return
-    _object(walk, path, module)
+    _object(graph, path, module)
     if torch.nn.utils.parametrize.is_parametrized(module):  # it has a class of its own
-        walk.holders.append(containers.ClassAttributes(type(module)))
+        graph.holders.append(containers.ClassAttributes(type(module)))
     if (
         isinstance(module, torch.nn.RNNBase)
         and module.dropout
         and next(module.parameters()).is_cuda
     ):
         # cuDNN keeps that dropout's state where it cannot be saved, so replays go without.
-        walk.shields.append(lambda: patched(module, "dropout", 0.0))
+        graph.shields.append(lambda: patched(module, "dropout", 0.0))
 
 
-def _scripted(walk: Walk, path: str, module: torch.jit.ScriptModule) -> None:
+def _scripted(graph: ObjectGraph, path: str, module: torch.jit.ScriptModule) -> None:
     """Its attributes are held in C++, and Python gets copies of all but the tensors."""
     for name, value, assign in torch_private.script_attributes(module):
-        walk.holders.append(containers.Opaque(lambda value=value: value, assign))  # type: ignore[misc]
+        graph.holders.append(containers.Opaque(lambda value=value: value, assign))  # type: ignore[misc]
         for tensor in torch_private.tensors_in(value):
-            walk.add(f"{path}.{name}", tensor)
+            graph.add(f"{path}.{name}", tensor)
     for name, child in module.named_children():
-        walk.add(f"{path}.{name}", child)
+        graph.add(f"{path}.{name}", child)
 
 
-def _tensor(walk: Walk, path: str, tensor: torch.Tensor) -> None:
+def _tensor(graph: ObjectGraph, path: str, tensor: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
-        walk.way = walk.way or (None if walk.data_only else _building_gate(walk, tensor))
-        walk.refuse(path, tensor, "a lazy module", "It is checked once a real step has built it.")
+        graph.way = graph.way or (None if graph.data_only else _building_gate(graph, tensor))
+        graph.refuse(path, tensor, "a lazy module", "It is checked once a real step has built it.")
         return
     is_parameter = isinstance(tensor, torch.nn.Parameter)
     if is_parameter and _is_shared_with_processes(tensor):
-        walk.refuse(path, tensor, "a parameter in shared memory, where other processes may write")
+        graph.refuse(path, tensor, "a parameter in shared memory, where other processes may write")
         return
-    is_data = not (is_parameter or tensor.requires_grad) and walk.parks_tensors
+    is_data = not (is_parameter or tensor.requires_grad) and graph.parks_tensors
     if (
         is_data
         and tensor.numel() * tensor.element_size() > _MANY_BYTES
-        and walk.parks(path, tensor)
+        and graph.parks(path, tensor)
     ):
         return
-    walk.way = None  # autograd holds its gradient and its hooks too
-    walk.tensor_names.setdefault(id(tensor), path)
-    walk.tensors.append((path, tensor))
+    graph.way = None  # autograd holds its gradient and its hooks too
+    graph.tensor_names.setdefault(id(tensor), path)
+    graph.tensors.append((path, tensor))
     if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
-        walk.add(f"{path}.grad", tensor.grad)
+        graph.add(f"{path}.grad", tensor.grad)
     for name in torch_private.TENSOR_HOOKS:
         if (hooks := getattr(tensor, name)) is not None:
-            walk.add(f"{path}.{name}", hooks)
-    if tensor.is_nested and tensor.layout == torch.strided and not walk.data_only:
-        walk.add(f"{path}.values()", tensor.detach().values())
-    _object(walk, path, tensor)
+            graph.add(f"{path}.{name}", hooks)
+    if tensor.is_nested and tensor.layout == torch.strided and not graph.data_only:
+        graph.add(f"{path}.values()", tensor.detach().values())
+    _object(graph, path, tensor)
 
 
-def _building_gate(walk: Walk, tensor: torch.Tensor) -> int | None:
+def _building_gate(graph: ObjectGraph, tensor: torch.Tensor) -> int | None:
     materialize = torch.nn.UninitializedParameter.materialize
     gate = Call(id(materialize.__code__))
-    return None if walk.gates.is_open(gate) else walk.gates.enter(tensor, gate)
+    return None if graph.gates.is_open(gate) else graph.gates.enter(tensor, gate)
 
 
 def _is_shared_with_processes(tensor: torch.Tensor) -> bool:
@@ -172,60 +172,60 @@ def _is_shared_with_processes(tensor: torch.Tensor) -> bool:
     return tensor.is_cpu and is_plain and tensor.is_shared()
 
 
-def _array(walk: Walk, path: str, values: np.ndarray) -> None:
+def _array(graph: ObjectGraph, path: str, values: np.ndarray) -> None:
     is_large = values.nbytes > _MANY_BYTES or (values.dtype == object and values.size > _MANY_ITEMS)
-    if files.is_mapped(values) and not walk.data_only:
-        files.visit_mapped(walk, values)
-    elif not (is_large and walk.parks(path, values)):
-        walk.arrays.append((path, values))
+    if files.is_mapped(values) and not graph.data_only:
+        files.visit_mapped(graph, values)
+    elif not (is_large and graph.parks(path, values)):
+        graph.arrays.append((path, values))
         if values.dtype == object:
-            walk.items(path, values.ravel().tolist())
+            graph.items(path, values.ravel().tolist())
 
 
-def _foreign_array(walk: Walk, path: str, values: Any) -> None:
-    walk.outside.append(values)
-    walk.add(path, torch.as_tensor(values))
+def _foreign_array(graph: ObjectGraph, path: str, values: Any) -> None:
+    graph.outside.append(values)
+    graph.add(path, torch.as_tensor(values))
 
 
-def _generator(walk: Walk, path: str, generator: Any) -> None:
+def _generator(graph: ObjectGraph, path: str, generator: Any) -> None:
     if not isinstance(generator, random.SystemRandom):
-        walk.holders.append(rng.holder_of(generator))
+        graph.holders.append(rng.holder_of(generator))
 
 
-def _function(walk: Walk, path: str, function: types.FunctionType) -> None:
-    if walk.data_only:
+def _function(graph: ObjectGraph, path: str, function: types.FunctionType) -> None:
+    if graph.data_only:
         return
     if (source := torch_private.uncompiled(function)) is not None:
-        walk.compiled = True
-        walk.gates.open_all(Call, str)  # compiled code does not call the functions that it inlines
-        walk.add(path, source)
+        graph.compiled = True
+        graph.gates.open_all(Call, str)  # compiled code does not call the functions that it inlines
+        graph.add(path, source)
         return
     code = function.__code__
     if stop_types.in_packages(function.__module__, torch_private.COMPILER_PACKAGES):
         return
-    walk.functions.add(id(code))
+    graph.functions.add(id(code))
     gate = Call(id(code))
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        walk.add(name, cell, gate)
+        graph.add(name, cell, gate)
     for part in (function.__defaults__, function.__kwdefaults__):
         if part:
-            walk.add(f"{function.__name__}(defaults)", part, gate)
-    walk.mapping(function.__name__, function.__dict__, attribute_name)
+            graph.add(f"{function.__name__}(defaults)", part, gate)
+    graph.mapping(function.__name__, function.__dict__, attribute_name)
     if stacks.is_users(code.co_filename):
-        walk.follow_code(code, function.__globals__)
+        graph.follow_code(code, function.__globals__)
 
 
-def _class(walk: Walk, path: str, kind: type) -> None:
-    if walk.data_only or not _has_state(kind) or stop_types.is_outside(type(kind)):
+def _class(graph: ObjectGraph, path: str, kind: type) -> None:
+    if graph.data_only or not _has_state(kind) or stop_types.is_outside(type(kind)):
         return
-    walk.way = None  # every instance leads here
+    graph.way = None  # every instance leads here
     holder, is_users = containers.ClassAttributes(kind), stop_types.is_users_class(kind)
-    walk.holders.append(holder)
+    graph.holders.append(holder)
     for name, value in holder.saved.items():
         if is_users if callable(value) else not name.startswith("__"):
-            walk.add(f"{kind.__name__}.{name}", value, None if callable(value) else name)
+            graph.add(f"{kind.__name__}.{name}", value, None if callable(value) else name)
     for base in kind.__bases__:
-        walk.add(base.__name__, base)
+        graph.add(base.__name__, base)
 
 
 def _has_state(kind: type) -> bool:
@@ -233,24 +233,24 @@ def _has_state(kind: type) -> bool:
     return stop_types.is_users_class(kind) or stop_types.is_unknown_library(module)
 
 
-def _python_module(walk: Walk, path: str, module: types.ModuleType) -> None:
+def _python_module(graph: ObjectGraph, path: str, module: types.ModuleType) -> None:
     namespace = stop_types.namespace_of(module)
     has_state = stop_types.is_users_module(module) or stop_types.is_unknown_library(
         namespace.get("__name__")
     )
-    if has_state and not walk.data_only:
-        walk.by_name(path, namespace)
+    if has_state and not graph.data_only:
+        graph.by_name(path, namespace)
 
 
-def _framework(walk: Walk, path: str, root: Any) -> None:
+def _framework(graph: ObjectGraph, path: str, root: Any) -> None:
     """Its attributes are put back, but only those that the step's code names are looked into."""
-    walk.outside.append(root)
-    walk.holders.append(containers.Mapping(path, stop_types.namespace_of(root), attribute_name))
-    if not walk.data_only:
-        walk.by_name(path, stop_types.namespace_of(root))
+    graph.outside.append(root)
+    graph.holders.append(containers.Mapping(path, stop_types.namespace_of(root), attribute_name))
+    if not graph.data_only:
+        graph.by_name(path, stop_types.namespace_of(root))
         kind: type = type(root)
-        walk.getters.update((code, f"{path}.{name}") for code, name in _properties(kind))
-        walk.items(path, [kind for kind in type(root).__mro__ if stop_types.is_users_class(kind)])
+        graph.getters.update((code, f"{path}.{name}") for code, name in _properties(kind))
+        graph.items(path, [kind for kind in type(root).__mro__ if stop_types.is_users_class(kind)])
 
 
 @functools.lru_cache(maxsize=64)
@@ -262,121 +262,121 @@ def _properties(kind: type) -> list[tuple[int, str]]:
     ]
 
 
-def _engine_state(walk: Walk, path: str, state: Any) -> None:
+def _engine_state(graph: ObjectGraph, path: str, state: Any) -> None:
     """Its loader may be any iterable, such as a list of batches that a thread is refilling."""
     loader = state.dataloader
-    if type(loader) not in containers.PLAIN and walk.is_new(loader) and not walk.data_only:
-        region = walk.gates.enter(loader, Attribute(type(state), "dataloader", id(loader)))
+    if type(loader) not in containers.PLAIN and graph.is_new(loader) and not graph.data_only:
+        region = graph.gates.enter(loader, Attribute(type(state), "dataloader", id(loader)))
         assert region is not None
-        walk.gates.park(region, f"{path}.dataloader", loader)
-    _object(walk, path, state)
+        graph.gates.park(region, f"{path}.dataloader", loader)
+    _object(graph, path, state)
 
 
-def _loader(walk: Walk, path: str, loader: Any) -> None:
+def _loader(graph: ObjectGraph, path: str, loader: Any) -> None:
     """Its dataset and its sampler are state only for a step that goes to them."""
-    if walk.data_only:
-        outside(walk, path, loader)
-    elif not walk.parks(path, loader):
-        _object(walk, path, loader)
+    if graph.data_only:
+        outside(graph, path, loader)
+    elif not graph.parks(path, loader):
+        _object(graph, path, loader)
 
 
-def _cached_function(walk: Walk, path: str, function: Any) -> None:
-    walk.add(path, function.__wrapped__)
+def _cached_function(graph: ObjectGraph, path: str, function: Any) -> None:
+    graph.add(path, function.__wrapped__)
     code = getattr(function.__wrapped__, "__code__", None)
     if code is None or not stacks.is_users(code.co_filename):
         return
     held = gc.get_referents(function)
     if not function.cache_info().currsize:
-        walk.holders.append(containers.Opaque(lambda: None, lambda _: function.cache_clear()))
+        graph.holders.append(containers.Opaque(lambda: None, lambda _: function.cache_clear()))
     elif function.cache_info().maxsize is None:
-        walk.items(path, [each for each in held if type(each) is dict])
+        graph.items(path, [each for each in held if type(each) is dict])
     else:  # a bounded cache's own table belongs to C code, so a miss must not happen
-        walk.items(path, [each for each in held if type(each) is not dict])
-        if not walk.data_only:
+        graph.items(path, [each for each in held if type(each) is not dict])
+        if not graph.data_only:
             miss = _CacheMiss()
-            walk.is_new(miss)
-            walk.way = walk.gates.enter(miss, Call(id(code)))
-            _cache_miss(walk, path, miss)
+            graph.is_new(miss)
+            graph.way = graph.gates.enter(miss, Call(id(code)))
+            _cache_miss(graph, path, miss)
 
 
 class _CacheMiss:
     """Stands for the entry that a bounded cache would gain."""
 
 
-def _cache_miss(walk: Walk, path: str, miss: _CacheMiss) -> None:
-    walk.refuse(path, miss, "a bounded lru_cache that lacks the entry")
+def _cache_miss(graph: ObjectGraph, path: str, miss: _CacheMiss) -> None:
+    graph.refuse(path, miss, "a bounded lru_cache that lacks the entry")
 
 
-def _iterator(walk: Walk, path: str, iterator: Any) -> None:
+def _iterator(graph: ObjectGraph, path: str, iterator: Any) -> None:
     if getattr(iterator, "gi_frame", True) is not None:
-        walk.refuse(path, iterator, "an iterator, which cannot be rewound")
+        graph.refuse(path, iterator, "an iterator, which cannot be rewound")
 
 
-def _stream(walk: Walk, path: str, stream: Any) -> None:
-    walk.outside.append(stream)
+def _stream(graph: ObjectGraph, path: str, stream: Any) -> None:
+    graph.outside.append(stream)
     if isinstance(stream, torch.cuda.Stream):
-        walk.streams.setdefault(int(stream.cuda_stream), path)
+        graph.streams.setdefault(int(stream.cuda_stream), path)
 
 
-def _logger(walk: Walk, path: str, logger: object) -> None:
+def _logger(graph: ObjectGraph, path: str, logger: object) -> None:
     """A framework's logger makes its writer on first use, and must not keep a replay's."""
-    walk.outside.append(logger)
-    walk.loggers.append(logger)
+    graph.outside.append(logger)
+    graph.loggers.append(logger)
     if stop_types.descends_from(type(logger), *stop_types.FRAMEWORK_LOGGERS):
-        walk.holders.append(
+        graph.holders.append(
             containers.Mapping(path, stop_types.namespace_of(logger), attribute_name)
         )
 
 
-def _queue(walk: Walk, path: str, queue: object) -> None:
-    _signal(walk, path, queue)
-    walk.paths[id(queue)] = path
+def _queue(graph: ObjectGraph, path: str, queue: object) -> None:
+    _signal(graph, path, queue)
+    graph.paths[id(queue)] = path
 
 
-def _lock(walk: Walk, path: str, lock: object) -> None:
-    walk.locks.append((path, lock))
-    (_signal if stop_types.is_signal(type(lock)) else outside)(walk, path, lock)
+def _lock(graph: ObjectGraph, path: str, lock: object) -> None:
+    graph.locks.append((path, lock))
+    (_signal if stop_types.is_signal(type(lock)) else outside)(graph, path, lock)
 
 
-def _collective(walk: Walk, path: str, work: object) -> None:
-    _signal(walk, path, work)
-    walk.collectives.append((path, work))
+def _collective(graph: ObjectGraph, path: str, work: object) -> None:
+    _signal(graph, path, work)
+    graph.collectives.append((path, work))
 
 
-def _signal(walk: Walk, path: str, signal: object) -> None:
-    walk.outside.append(signal)
-    walk.signals.append(signal)
+def _signal(graph: ObjectGraph, path: str, signal: object) -> None:
+    graph.outside.append(signal)
+    graph.signals.append(signal)
 
 
-def outside(walk: Walk, path: str, value: object) -> None:
-    walk.outside.append(value)
+def outside(graph: ObjectGraph, path: str, value: object) -> None:
+    graph.outside.append(value)
     if isinstance(value, torch.library.CustomOpDef):
-        walk.items(path, [each for each in vars(value).values() if callable(each)])
+        graph.items(path, [each for each in vars(value).values() if callable(each)])
 
 
 def _through(*names: str) -> Visitor:
-    def visit(walk: Walk, path: str, value: Any) -> None:
+    def visit(graph: ObjectGraph, path: str, value: Any) -> None:
         for name in names:
-            walk.add(path, getattr(value, name, None))
+            graph.add(path, getattr(value, name, None))
 
     return visit
 
 
-def _proxy(walk: Walk, path: str, proxy: Any) -> None:
+def _proxy(graph: ObjectGraph, path: str, proxy: Any) -> None:
     try:
-        walk.add(path, proxy.__repr__.__self__)
+        graph.add(path, proxy.__repr__.__self__)
     except (ReferenceError, AttributeError):
-        walk.outside.append(proxy)
+        graph.outside.append(proxy)
 
 
-def _referents(walk: Walk, path: str, value: object) -> None:
+def _referents(graph: ObjectGraph, path: str, value: object) -> None:
     for each in gc.get_referents(value):
-        walk.add(path, each)
+        graph.add(path, each)
 
 
 _BY_TYPE: tuple[tuple[Any, Visitor], ...] = (
     (weakref.ProxyTypes, _proxy),
-    (weakref.ref, lambda walk, path, reference: walk.add(path, reference())),
+    (weakref.ref, lambda graph, path, reference: graph.add(path, reference())),
     (torch.Tensor, _tensor),
     (torch.nn.Module, _module),
     (torch.Stream, _stream),
@@ -396,8 +396,11 @@ _BY_TYPE: tuple[tuple[Any, Visitor], ...] = (
     ((staticmethod, classmethod), _through("__func__")),
     (property, _through("fget", "fset")),
     (functools.partial, _through("func", "args", "keywords")),
-    (types.CellType, lambda walk, path, cell: walk.bind(path, Binding.through(path, _CELL, cell))),
-    (contextvars.ContextVar, lambda walk, path, variable: walk.add(path, variable.get(None))),
+    (
+        types.CellType,
+        lambda graph, path, cell: graph.bind(path, Binding.through(path, _CELL, cell)),
+    ),
+    (contextvars.ContextVar, lambda graph, path, variable: graph.add(path, variable.get(None))),
     (memoryview, _referents),
     (type({}.values()), _referents),
     (types.MappingProxyType, _referents),

@@ -5,7 +5,7 @@ from collections import UserDict
 import pytest
 import torch
 
-from syncguard.detectors.crashes.batch_backup import Keeper
+from syncguard.detectors.crashes.batch_backup import BatchBackups
 
 SHORT_S, LONG_S = 0.001, 0.05
 
@@ -15,21 +15,21 @@ def fresh():
 
 
 def after_many_steps(make, step, step_seconds=SHORT_S):
-    keeper = Keeper(torch.device("cpu"))
+    backups = BatchBackups(torch.device("cpu"))
     for _ in range(40):
-        kept = keeper.keep(batch := make(), "train", step_seconds, False)
-        keeper.hold(kept)
+        kept = backups.keep(batch := make(), "train", step_seconds, False)
+        backups.hold(kept)
         step(batch)
-        keeper.release(kept)
-    return keeper
+        backups.release(kept)
+    return backups
 
 
 def test_short_step_stops_copying_batches_that_nothing_changes():
-    keeper, batch = after_many_steps(fresh, len), fresh()
-    kept = keeper.keep(batch, "train", SHORT_S, False)
+    backups, batch = after_many_steps(fresh, len), fresh()
+    kept = backups.keep(batch, "train", SHORT_S, False)
     assert kept.batch is batch and kept.size == batch["labels"].nbytes
-    assert keeper.keep(batch, "validate", SHORT_S, False).batch is not batch
-    assert keeper.keep(batch, "train", LONG_S, False).batch is not batch
+    assert backups.keep(batch, "validate", SHORT_S, False).batch is not batch
+    assert backups.keep(batch, "train", LONG_S, False).batch is not batch
 
 
 @pytest.mark.parametrize("container", [dict, UserDict])
@@ -43,7 +43,7 @@ def test_short_step_stops_copying_batches_that_nothing_changes():
     ids=["refilled", "replaced", "removed"],
 )
 def test_batch_that_changes_after_it_arrives_is_always_copied(container, change):
-    keeper, batch = after_many_steps(lambda: container(fresh()), change), container(fresh())
-    kept = keeper.keep(batch, "train", SHORT_S, False)
+    backups, batch = after_many_steps(lambda: container(fresh()), change), container(fresh())
+    kept = backups.keep(batch, "train", SHORT_S, False)
     change(batch)
     assert kept.batch["labels"].tolist() == [0, 1, 2, 3] and kept.batch["names"] == ["a", "b"]

@@ -31,8 +31,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.stalls]
 DEPEND_ON_THE_BATCH = [each for each in crashes.CASES if issubclass(each, crashes.Crash)]
 
 
-def hold(seconds):
-    streams.hold(torch.cuda.current_stream(), seconds)
+def delay(seconds):
+    streams.delay(torch.cuda.current_stream(), seconds)
 
 
 def crash(framework, kind, options=None, steps=24, rows=256):
@@ -91,7 +91,7 @@ class FarBehind(crashes.LabelOutOfRange):
         return [tuple(each.cuda() for each in self.host_batch(step)) for step in range(steps)]
 
     def forward(self, batch):
-        hold(0.01)
+        delay(0.01)
         return super().forward(batch)
 
 
@@ -115,7 +115,7 @@ def test_batch_is_kept_until_the_gpu_itself_reports_its_step_done(monkeypatch):
         for _ in range(4):
             step(batch)
         recorder = guard._monitor._emergencies.recorder
-        hold(2)
+        delay(2)
         step(batch)
         step(batch)
         with monkeypatch.context() as patch:
@@ -167,7 +167,7 @@ def test_breadcrumb_stands_when_the_retry_fails(kind, reason, framework):
 class RaceKills(races.RaceFeedsAnIndex):
     def forward(self, batch):
         with torch.cuda.stream(self.side):
-            hold(0.1)
+            delay(0.1)
         return super().forward(batch)
 
 
@@ -285,7 +285,7 @@ class Stalls(crashes.Crash):
     def forward(self, batch):
         self.calls += 1
         if self.calls == 3:
-            hold(5)
+            delay(5)
             torch.cuda.synchronize()  # culprit
         return super().forward(batch)
 

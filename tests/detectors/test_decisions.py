@@ -177,7 +177,7 @@ def test_clocks_are_left_out_and_a_noisy_loss_is_not():
 
     noise = Noise()
     noise.learn([replay(12.0001, 2.3001), replay(12.0002, 2.3002)])
-    assert noise.clocks == {"seconds"}
+    assert noise.time_dependent == {"seconds"}
     assert list(noise.wrong(replay(12.0, 2.3), replay(50.0, 9.0))) == ["loss"]
 
 

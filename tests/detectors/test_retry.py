@@ -18,8 +18,8 @@ import torch
 import torch.nn.functional as F
 from ignite.engine import Engine
 
-from ignite_syncguard.adapter import EngineRunner
-from lightning_syncguard.adapter import TrainerRunner
+from ignite_syncguard.adapter import EngineAdapter
+from lightning_syncguard.adapter import TrainerAdapter
 from syncguard.cli import main
 from syncguard.cuda.bounds import RULES
 from syncguard.cuda.kernel_overrides import Overrides
@@ -33,7 +33,7 @@ from syncguard.detectors.crashes.ring_buffer import (
     Ring,
     StepRecord,
 )
-from syncguard.detectors.crashes.weight_backup import Weights
+from syncguard.detectors.crashes.weight_backup import WeightBackup
 from syncguard.runtime.adapter import Step
 from tests.cases import crashes
 from tests.cases.base import Loader
@@ -43,8 +43,8 @@ STEP = StepRecord(8, "train", 7, 7)
 
 
 def retried(run, batch, timeout_s=120):
-    path = capsule.write(Path(), capsule.Contents(run, batch), Weights())
-    return messages.finding_of(
+    path = capsule.write(Path(), capsule.Contents(run, batch), WeightBackup())
+    return messages.crash_finding(
         STEP, None, launcher.run(path, None, timeout_s), saved_batch.plain(batch)
     )
 
@@ -54,9 +54,9 @@ def test_lightning_step_is_rebuilt(loop):
     case = crashes.LabelOutOfRange(rows=8)
     trainer = pl.Trainer(accelerator="cpu", max_steps=2, precision="bf16-mixed", **QUIET)
     trainer.fit(Module(case), Loader(case, 2))
-    runner = TrainerRunner(trainer, loop)
+    runner = TrainerAdapter(trainer, loop)
     runner.step_arguments = (2,)
-    finding = retried(runner.recipe(Step(runner, print, 7, 7, 7)), case.host_batch(7))
+    finding = retried(runner.standalone_step(Step(runner, print, 7, 7, 7)), case.host_batch(7))
     assert finding.message == "Label 16 is out of range for nll_loss (valid: 0 to 15)."
     assert finding.evidence["batch_place"] == "batch[1][5]"
     assert marked_lines(type(case)) <= lines_of(finding)
@@ -66,8 +66,8 @@ def test_ignite_step_with_compiled_code_is_rebuilt():
     case = crashes.CompiledLookup(rows=8)
     case.device = "cpu"
     step = step_for(case)
-    runner = EngineRunner(Engine(lambda engine, batch: step(batch)), "step", [])
-    finding = retried(runner.recipe(Step(runner, print, 8, 7, 8)), case.host_batch(7))
+    runner = EngineAdapter(Engine(lambda engine, batch: step(batch)), "step", [])
+    finding = retried(runner.standalone_step(Step(runner, print, 8, 7, 8)), case.host_batch(7))
     assert finding.message == "Index 16 is out of range for indexing (valid: -16 to 15)."
     assert marked_lines(type(case)) <= lines_of(finding)
 
@@ -112,7 +112,7 @@ SCRIPT = """
         return table(twice(batch["ids"]))
 
     batch = {"ids": torch.tensor([1, 4])}
-    capsule.write(pathlib.Path(), capsule.Contents(step, batch), weight_backup.Weights())
+    capsule.write(pathlib.Path(), capsule.Contents(step, batch), weight_backup.WeightBackup())
 """
 
 
@@ -136,7 +136,7 @@ def test_replay_command_never_runs_the_users_script_again(start, capsys):
     ],
 )
 def test_foreign_capsule_is_refused(change, message, capsys):
-    path = capsule.write(Path(), capsule.Contents(print, 1), Weights())
+    path = capsule.write(Path(), capsule.Contents(print, 1), WeightBackup())
     header, _, rest = path.read_bytes().partition(b"\n")
     header = json.dumps(json.loads(header) | change).encode() if change else b"\x80junk"
     path.write_bytes(header + b"\n" + rest)
@@ -219,7 +219,7 @@ def test_rule_sees_the_bad_call_and_defuses_it(name):
         for limit in RULES[operator].limits(args):
             if not ((limit.checked() >= limit.low) & (limit.checked() <= limit.high)).all():
                 broken.append(RULES[operator].name)
-        return kernel(*RULES[operator].defused(args))
+        return kernel(*RULES[operator].clamp(args))
 
     overrides = Overrides(handler, backend="CPU")
     try:
@@ -242,7 +242,7 @@ def test_legal_negative_indices_and_ignored_labels_stay():
         )
 
     def handler(name, args, kernel):
-        return kernel(*(RULES[name].defused(args) if name in RULES else args))
+        return kernel(*(RULES[name].clamp(args) if name in RULES else args))
 
     expected = results()
     overrides = Overrides(handler, [*RULES, "copy_"], "CPU")

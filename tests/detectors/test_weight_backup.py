@@ -13,7 +13,7 @@ pytestmark = pytest.mark.parametrize("device", DEVICES)
 def test_copy_is_refilled_in_place(device):
     base = torch.arange(12.0, device=device)
     tensors = [torch.nn.Parameter(base), base.view(3, 4).T, base[:1].expand(5), base[::2]]
-    kept = weight_backup.Weights()
+    kept = weight_backup.WeightBackup()
     kept.copy(tensors, 0)
     first = [kept.values_of(each) for each in tensors]
     base.add_(1)
@@ -26,9 +26,9 @@ def test_copy_is_refilled_in_place(device):
 
 
 def test_tensor_that_is_gone_or_beyond_the_cap_has_no_copy(device, monkeypatch):
-    monkeypatch.setattr(weight_backup, "MOST_WEIGHT_BYTES", 100)
+    monkeypatch.setattr(weight_backup, "MAX_WEIGHT_BYTES", 100)
     gone, small, large = (torch.ones(size, device=device) for size in (2, 4, 25))
-    kept = weight_backup.Weights()
+    kept = weight_backup.WeightBackup()
     kept.copy([gone, small], 0)
     kept.copy([large, small], 1)
     assert [kept.values_of(each) is None for each in (gone, small, large)] == [True, False, True]
@@ -36,7 +36,7 @@ def test_tensor_that_is_gone_or_beyond_the_cap_has_no_copy(device, monkeypatch):
 
 def test_only_new_copies_need_room(device, monkeypatch):
     old, new = (torch.ones(4, device=device) for _ in range(2))
-    kept = weight_backup.Weights()
+    kept = weight_backup.WeightBackup()
     kept.copy([old], 0)
     monkeypatch.setattr(host_memory, "has_room", lambda size: not size)
     kept.copy([old], 1)

@@ -259,7 +259,7 @@ def test_skip_on_one_rank_is_a_skip_on_all():
 
 
 def with_an_evaluator_on_rank_zero():
-    coordinator.MEETING_TIMEOUT_S = 0.2
+    coordinator.RENDEZVOUS_TIMEOUT_S = 0.2
     guard = GUARDS["ignite"](every_n_steps=1)
     if dist.get_rank() == 0:
         guard.attach(evaluator := Engine(lambda engine, batch: batch))

@@ -46,14 +46,14 @@ def test_race_on_any_of_more_streams_than_queues(fixed):
 def side_streams_in_each_scrub(count):
     """By number. The step uses the first."""
     batch, sides = streams_with_free_memory(count)
-    choose, scrubs = zero_free_memory._streams_to_scrub, []
+    choose, scrubs = zero_free_memory._streams_to_zero, []
 
     def choosing(*args):
         chosen = choose(*args)
         scrubs.append(tuple(i for i, side in enumerate(sides) if side.cuda_stream in chosen))
         return chosen
 
-    zero_free_memory._streams_to_scrub = choosing
+    zero_free_memory._streams_to_zero = choosing
     syncguard.check(summing_on(sides[0], fixed=True), batch)
     return scrubs
 

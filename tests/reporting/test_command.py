@@ -140,5 +140,5 @@ def test_unreadable_remains_are_not_passed_over(tmp_path, monkeypatch):
     monkeypatch.setattr(shared_memory, "SHARED_FOLDER", str(tmp_path))
     leave_remains(tmp_path, 50)
     (tmp_path / f"{shared_memory.PREFIX}test").write_bytes(b"cut short")
-    (remains,) = postmortem.examine(tmp_path)
-    assert "cannot be read" in remains.note and not remains.files
+    (leftovers,) = postmortem.examine(tmp_path)
+    assert "cannot be read" in leftovers.note and not leftovers.files

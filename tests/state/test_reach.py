@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 
 import syncguard
 from syncguard.state import host_memory
-from syncguard.state.snapshot import walk_from
+from syncguard.state.snapshot import graph_from
 from tests.harness import GUARDS, QUIET
 
 
@@ -59,7 +59,7 @@ LARGE = [
 @pytest.mark.parametrize("make", [*UNSAVEABLE, *LARGE])
 def test_attribute_that_the_step_never_reads_is_not_walked(make):
     holder = Holder(make())
-    walk, bare = walk_from({"step": holder}), walk_from({"step": Holder(None)})
+    walk, bare = graph_from({"step": holder}), graph_from({"step": Holder(None)})
     assert len(walk.holders) < len(bare.holders) + 50 and not (walk.tensors or walk.arrays)
     assert syncguard.check(holder).checks == 1
     assert "extra" not in vars(Holder)
@@ -126,13 +126,13 @@ def test_skip_names_the_attribute_and_exclude_is_the_way_out(capsys):
 def test_excluded_module_is_not_saved():
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     roots = {"model": model, "parameters": list(model.parameters())}
-    names = [path for path, _ in walk_from(roots, exclude=[model[0]]).tensors]
+    names = [path for path, _ in graph_from(roots, exclude=[model[0]]).tensors]
     assert names == ["model.1.weight", "model.1.bias"]
 
 
 def test_watch_reaches_through_large_attributes():
     holder = Holder(torch.zeros(1 << 20))
-    assert [path for path, _ in walk_from({}, watch=[holder]).tensors] == ["watch[0].extra"]
+    assert [path for path, _ in graph_from({}, watch=[holder]).tensors] == ["watch[0].extra"]
 
 
 class Curriculum(torch.utils.data.Dataset):

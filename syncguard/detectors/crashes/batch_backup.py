@@ -18,7 +18,7 @@ from syncguard.cuda import kernel_overrides
 from syncguard.state import memory
 from syncguard.state.batch import same_bits
 
-MOST_BATCH_BYTES = 1 << 30
+MAX_BATCH_BYTES = 1 << 30
 _CLONED_BYTES = 1 << 16  # a loader may refill a host buffer, and labels and tokens are cheap
 _IN_STREAM_BYTES = 2 << 20
 _SIDE_COPY_BYTES_PER_S = 4e9
@@ -43,7 +43,7 @@ class OnDevice:
 
 
 @dataclass(slots=True)
-class Kept:
+class BatchBackup:
     batch: Any = None
     size: int = 0
     """Bytes of host memory that it keeps alive."""
@@ -67,7 +67,7 @@ class _Trial:
         )
 
 
-class Keeper:
+class BatchBackups:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._spare: dict[int, list[torch.Tensor]] = defaultdict(list)
@@ -82,59 +82,59 @@ class Keeper:
 
     def keep(
         self, batch: Any, source: Hashable, step_seconds: float, in_stream: bool
-    ) -> Kept | None:
+    ) -> BatchBackup | None:
         """`in_stream`: a second stream would hide from a probe that memory is reused too soon."""
-        if self._held > MOST_BATCH_BYTES:
+        if self._held > MAX_BATCH_BYTES:
             return None  # the GPU is far behind, and it fails at the oldest batch first
         trials = self._trials_left[source] if step_seconds < _SHORT_STEP_S else math.inf
         if trials <= 0:
-            return Kept(batch, self._sizes[source])
+            return BatchBackup(batch, self._sizes[source])
         self._large_allowance, self._in_stream = _SIDE_COPY_BYTES_PER_S * step_seconds, in_stream
-        kept = Kept()
-        kept.batch = self._copy(batch, kept, _DEEPEST)
-        self._sizes[source] = kept.size
-        if kept.copies:
+        backup = BatchBackup()
+        backup.batch = self._copy(batch, backup, _DEEPEST)
+        self._sizes[source] = backup.size
+        if backup.copies:
             self._trials_left[source] = math.inf
         elif trials < math.inf:
-            kept.trial = _Trial(source, batch, torch_private.leaves_of(batch))
-        return kept
+            backup.trial = _Trial(source, batch, torch_private.leaves_of(batch))
+        return backup
 
-    def hold(self, kept: Kept) -> None:
-        self._held += kept.size
+    def hold(self, backup: BatchBackup) -> None:
+        self._held += backup.size
 
-    def release(self, kept: Kept) -> None:
+    def release(self, backup: BatchBackup) -> None:
         """The GPU has got through its step."""
-        self._held -= kept.size
-        for each in kept.copies:
+        self._held -= backup.size
+        for each in backup.copies:
             if each.buffer is not None:
                 self._spare[len(each.buffer)].append(each.buffer)
-        if (trial := kept.trial) is not None:
-            self._trials_left[trial.source] += -1 if trial.is_intact(kept.batch) else math.inf
+        if (trial := backup.trial) is not None:
+            self._trials_left[trial.source] += -1 if trial.is_intact(backup.batch) else math.inf
 
-    def _copy(self, value: Any, kept: Kept, depth: int) -> Any:
+    def _copy(self, value: Any, backup: BatchBackup, depth: int) -> Any:
         """Containers are copied, because steps and frameworks replace their entries."""
         kind = type(value)
         if isinstance(value, torch.Tensor):
-            return self._copy_tensor(value, kept)
+            return self._copy_tensor(value, backup)
         if kind in _SIMPLE or not depth:
             return value
         if kind is tuple or kind is list:
             if value and type(value[0]) in _SIMPLE and len(value) > 64:
                 return value
-            return kind([self._copy(each, kept, depth - 1) for each in value])
+            return kind([self._copy(each, backup, depth - 1) for each in value])
         if isinstance(value, tuple) and hasattr(kind, "_make"):
-            return kind._make(self._copy(each, kept, depth - 1) for each in value)
+            return kind._make(self._copy(each, backup, depth - 1) for each in value)
         if isinstance(value, dict):
             twin = {} if kind is dict else copy.copy(value)
             for key, each in value.items():
-                twin[key] = self._copy(each, kept, depth - 1)
+                twin[key] = self._copy(each, backup, depth - 1)
             return twin
         if isinstance(value, np.ndarray):
-            kept.size += value.nbytes
+            backup.size += value.nbytes
             return value
-        return self._copy_object(value, kept, depth)
+        return self._copy_object(value, backup, depth)
 
-    def _copy_object(self, value: Any, kept: Kept, depth: int) -> Any:
+    def _copy_object(self, value: Any, backup: BatchBackup, depth: int) -> Any:
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             names = [each.name for each in dataclasses.fields(value) if hasattr(value, each.name)]
         elif isinstance(value, torch.nn.Module | type) or not hasattr(value, "__dict__"):
@@ -145,18 +145,18 @@ class Keeper:
             return value
         twin = copy.copy(value)
         for name in names:
-            object.__setattr__(twin, name, self._copy(getattr(value, name), kept, depth - 1))
+            object.__setattr__(twin, name, self._copy(getattr(value, name), backup, depth - 1))
         return twin
 
-    def _copy_tensor(self, tensor: torch.Tensor, kept: Kept) -> Any:
+    def _copy_tensor(self, tensor: torch.Tensor, backup: BatchBackup) -> Any:
         if type(tensor) is torch.nn.Parameter or not memory.is_dense(tensor):
             return tensor
         size, tensor = tensor.nbytes, tensor.detach() if tensor.requires_grad else tensor
         if not tensor.is_cuda:
-            kept.size += size
+            backup.size += size
             return tensor.clone() if size <= _CLONED_BYTES else tensor
         stand_in = OnDevice(tensor.shape, tensor.dtype, None)
-        kept.copies.append(stand_in)
+        backup.copies.append(stand_in)
         small = size <= _IN_STREAM_BYTES
         self._large_allowance -= 0 if small else size
         if size and (small or self._large_allowance >= 0):
@@ -180,7 +180,7 @@ class Keeper:
         size = max(512, 1 << (size - 1).bit_length())
         if self._spare[size]:
             return self._spare[size].pop()
-        if self._pinned + size > MOST_BATCH_BYTES:
+        if self._pinned + size > MAX_BATCH_BYTES:
             return None
         self._pinned += size
         with memory.plain_torch():

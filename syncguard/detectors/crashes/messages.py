@@ -48,7 +48,7 @@ def fault_in_retry(found: dict[str, Any]) -> Fault:
     return Fault(site, found["noun"], found["bad_value"], found["low"], found["high"])
 
 
-def finding_of(
+def crash_finding(
     step: StepRecord | None,
     crumb: Crumb | None,
     retry: Retry,

@@ -30,7 +30,7 @@ def announce(dirpath: Path, rank: int, ring_path: str) -> Path:
 
 
 @dataclass(frozen=True)
-class Remains:
+class Leftovers:
     """Without a bad breadcrumb there is no finding: the job may just have been preempted."""
 
     finding: Finding | None
@@ -43,44 +43,44 @@ class Remains:
             path.unlink(missing_ok=True)
 
 
-def examine(dirpath: Path) -> Iterator[Remains]:
+def examine(dirpath: Path) -> Iterator[Leftovers]:
     for path in sorted(dirpath.glob(_PATTERN)):
         try:
-            remains = _examine(path, json.loads(path.read_text()))
+            leftovers = _examine(path, json.loads(path.read_text()))
         except (OSError, ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
             note = f"A run has not ended in order, and what {path.name} points to cannot be read"
-            remains = Remains(None, f"{note} ({error}).", -1, ())
-        if remains is not None:
-            yield remains
+            leftovers = Leftovers(None, f"{note} ({error}).", -1, ())
+        if leftovers is not None:
+            yield leftovers
 
 
-def _examine(path: Path, word: dict[str, Any]) -> Remains | None:
-    if word["format"] != FORMAT:
-        raise ValueError(f"it has format {word['format']}, and this version reads {FORMAT}")
-    rank, name = int(word["rank"]), Path(word["ring"]).name
+def _examine(path: Path, marker: dict[str, Any]) -> Leftovers | None:
+    if marker["format"] != FORMAT:
+        raise ValueError(f"it has format {marker['format']}, and this version reads {FORMAT}")
+    rank, name = int(marker["rank"]), Path(marker["ring"]).name
     ring_path, is_here = (
         Path(shared_memory.SHARED_FOLDER, name),
-        word["host"] == socket.gethostname(),
+        marker["host"] == socket.gethostname(),
     )
-    if is_here and _is_running(int(word["pid"])):
+    if is_here and _is_running(int(marker["pid"])):
         return None
     if not (is_here and name.startswith(shared_memory.PREFIX) and ring_path.exists()):
-        where = f"Its breadcrumbs can be read on {word['host']} only, until that node restarts."
-        return Remains(None, f"Rank {rank} has not ended in order. {where}", rank, ())
-    remains = ring_buffer.Ring(ring_path.read_bytes())
-    step, crumb = remains.culprit()
+        where = f"Its breadcrumbs can be read on {marker['host']} only, until that node restarts."
+        return Leftovers(None, f"Rank {rank} has not ended in order. {where}", rank, ())
+    leftovers = ring_buffer.Ring(ring_path.read_bytes())
+    step, crumb = leftovers.culprit()
     note = f"Rank {rank} was killed"
     if step is not None:
         note += f" with the GPU in {step.loop} batch {step.batch_index} (step {step.number})"
-    note += f". {_PROVOKED}" if remains.provoking else "."
+    note += f". {_PROVOKED}" if leftovers.provoking else "."
     if crumb is None:
-        return Remains(None, note + _last_crumb(remains), rank, (ring_path, path))
-    finding = messages.finding_of(step, crumb, Retry(), notes=[note])
-    return Remains(replace(finding, rank=rank), note, rank, (ring_path, path))
+        return Leftovers(None, note + _last_crumb(leftovers), rank, (ring_path, path))
+    finding = messages.crash_finding(step, crumb, Retry(), notes=[note])
+    return Leftovers(replace(finding, rank=rank), note, rank, (ring_path, path))
 
 
-def _last_crumb(remains: ring_buffer.Ring) -> str:
-    if (crumb := next(remains.crumbs(), None)) is None or not crumb.stack:
+def _last_crumb(leftovers: ring_buffer.Ring) -> str:
+    if (crumb := next(leftovers.crumbs(), None)) is None or not crumb.stack:
         return ""
     place = stacks.where(stacks.innermost(crumb.stack) or crumb.stack[0])
     held = f"{crumb.smallest:g} to {crumb.largest:g}"

@@ -10,13 +10,13 @@ import torch
 
 from syncguard.cuda import health
 from syncguard.detectors.crashes import messages, postmortem, saved_batch
-from syncguard.detectors.crashes.batch_backup import Kept
+from syncguard.detectors.crashes.batch_backup import BatchBackup
 from syncguard.detectors.crashes.breadcrumbs import Breadcrumbs
 from syncguard.detectors.crashes.retry import capsule, launcher
 from syncguard.detectors.crashes.ring_buffer import StepRecord
 from syncguard.detectors.crashes.shared_memory import MappedRing
 from syncguard.detectors.crashes.step_history import History, Record
-from syncguard.detectors.crashes.weight_backup import Weights
+from syncguard.detectors.crashes.weight_backup import WeightBackup
 from syncguard.findings import Finding
 from syncguard.options import Options
 from syncguard.runtime.adapter import Step
@@ -29,7 +29,9 @@ _abandoned: list[MappedRing] = []
 
 
 class Recorder:
-    def __init__(self, options: Options, weights: Weights, dirpath: Path | None, rank: int) -> None:
+    def __init__(
+        self, options: Options, weights: WeightBackup, dirpath: Path | None, rank: int
+    ) -> None:
         self._options, self._dirpath, self._rank = options, dirpath, rank
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.stream = torch.cuda.current_stream()
@@ -41,7 +43,7 @@ class Recorder:
         self._mapped = MappedRing()
         self.ring = self._mapped.ring
         self._history, self._weights = History(self.device), weights
-        self.keeper = self._history.keeper
+        self.backups = self._history.backups
         self.breadcrumbs: Breadcrumbs | None = None
         if options.breadcrumbs:
             has_retry = options.retry_timeout_s is not None
@@ -56,11 +58,11 @@ class Recorder:
     def is_on_current_device(self) -> bool:
         return self.device.index == torch.cuda.current_device()
 
-    def start_step(self, step: Step, kept: Kept | None) -> None:
+    def start_step(self, step: Step, backup: BatchBackup | None) -> None:
         """Raises CUDA's error if the GPU has failed in an earlier step."""
         self._serial = serial = self._serial + 1
-        self._history.add(serial, step, kept, self._weights.own_modules)
-        self.ring.start_step(serial, step.runner.loop, step.number, step.batch_index)
+        self._history.add(serial, step, backup, self._weights.own_modules)
+        self.ring.start_step(serial, step.adapter.loop, step.number, step.batch_index)
         earlier, self._finished = self._finished, self.ring.finished
         if self._finished == earlier:  # a GPU that has just got through a step is not asked
             self.stream.query()
@@ -89,10 +91,10 @@ class Recorder:
         record = self._history.find(step.serial) if step else None
         notes = [line for line in getattr(error, "__notes__", ()) if line.startswith("[syncguard]")]
         batch, batch_file, attempts = None, None, launcher.Retry()
-        if step is not None and record is not None and record.kept is not None:
-            step = StepRecord(step.serial, record.step.runner.loop, step.number, step.batch_index)
+        if step is not None and record is not None and record.backup is not None:
+            step = StepRecord(step.serial, record.step.adapter.loop, step.number, step.batch_index)
             try:
-                batch, folder = saved_batch.plain(record.kept.batch), self._folder(step)
+                batch, folder = saved_batch.plain(record.backup.batch), self._folder(step)
                 batch_file = saved_batch.save(folder, batch, step, self._rank)
                 attempts = self._retry(folder, record, notes, confirms=crumb is not None)
             except Exception as cause:
@@ -101,7 +103,7 @@ class Recorder:
             attempts.tried.append("no retry ran: there is no copy of that step's batch")
         if crumb is None:
             attempts.tried.insert(0, self._about_breadcrumbs())
-        return messages.finding_of(
+        return messages.crash_finding(
             step,
             crumb,
             attempts,
@@ -127,15 +129,15 @@ class Recorder:
         self, folder: Path, record: Record, notes: list[str], confirms: bool
     ) -> launcher.Retry:
         timeout_s, step = self._options.retry_timeout_s, record.step
-        if timeout_s is None or record.kept is None:
+        if timeout_s is None or record.backup is None:
             return launcher.Retry(["no retry ran: retry_timeout_s is None"])
         timeout_s = min(timeout_s, _CONFIRMING_S) if confirms else timeout_s
         contents = capsule.Contents(
-            step.runner.recipe(step),
-            record.kept.batch,
+            step.adapter.standalone_step(step),
+            record.backup.batch,
             record.generators,
             record.attributes,
-            trains=step.runner.guesses_loop or step.runner.loop == "train",
+            trains=step.adapter.guesses_loop or step.adapter.loop == "train",
             autocast=self._autocast,
         )
         try:

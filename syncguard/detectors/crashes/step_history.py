@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from syncguard.detectors.crashes.batch_backup import Keeper, Kept
+from syncguard.detectors.crashes.batch_backup import BatchBackup, BatchBackups
 from syncguard.runtime.adapter import Step
 
 _WATCHED_STEPS = 32
@@ -17,7 +17,7 @@ _WATCHED_STEPS = 32
 class Record(NamedTuple):
     serial: int
     step: Step
-    kept: Kept | None
+    backup: BatchBackup | None
     generators: tuple[Any, ...]
     attributes: list[tuple[object, dict[str, Any]]]
     """The plain attributes of the user's modules, such as counters."""
@@ -27,7 +27,7 @@ class History:
     """The steps that the GPU may not have finished."""
 
     def __init__(self, device: torch.device) -> None:
-        self.keeper = Keeper(device)
+        self.backups = BatchBackups(device)
         self._generator = torch.cuda.default_generators[device.index]
         self._records: deque[tuple[Any, ...]] = deque()
         """The fields of each `Record`. A plain tuple is quicker to make."""
@@ -36,7 +36,7 @@ class History:
         self.is_watching = False
         """Whether `note_draws` is wanted after the latest step."""
 
-    def add(self, serial: int, step: Step, kept: Kept | None, modules: list[Any]) -> None:
+    def add(self, serial: int, step: Step, backup: BatchBackup | None, modules: list[Any]) -> None:
         self.is_watching = watching = serial <= _WATCHED_STEPS
         generators = (
             self._generator.initial_seed(),
@@ -50,9 +50,9 @@ class History:
             (module, {name: module.__dict__.get(name) for name in names})
             for module, names in self._names
         ]
-        if kept is not None:
-            self.keeper.hold(kept)
-        self._records.append((serial, step, kept, generators, attributes))
+        if backup is not None:
+            self.backups.hold(backup)
+        self._records.append((serial, step, backup, generators, attributes))
 
     def note_draws(self) -> None:
         """The host's generators are slow to read, so they are kept only for steps that use them."""
@@ -62,9 +62,9 @@ class History:
 
     def forget(self, before: int) -> None:
         while self._records and self._records[0][0] < before:
-            _, _, kept, _, _ = self._records.popleft()
-            if kept is not None:
-                self.keeper.release(kept)
+            _, _, backup, _, _ = self._records.popleft()
+            if backup is not None:
+                self.backups.release(backup)
 
     def find(self, serial: int) -> Record | None:
         return next((Record(*fields) for fields in self._records if fields[0] == serial), None)

@@ -10,15 +10,15 @@ import torch
 
 from syncguard.cuda import kernel_overrides
 from syncguard.state import host_memory, memory
-from syncguard.state.object_graph import Walk
+from syncguard.state.object_graph import ObjectGraph
 from syncguard.state.stop_types import is_users_class
 
-MOST_WEIGHT_BYTES = 4 << 30
+MAX_WEIGHT_BYTES = 4 << 30
 _SHARE_OF_TIME = 0.001
-_MOST_MODULES = 4
+_MAX_MODULES = 4
 
 
-class Weights:
+class WeightBackup:
     """The GPU tensors that a step reaches, less gradients and optimizer state, smallest first."""
 
     def __init__(self) -> None:
@@ -33,16 +33,16 @@ class Weights:
     def is_due(self) -> bool:
         return time.perf_counter() >= self._due_at
 
-    def refresh(self, walk: Walk, step_number: int) -> None:
+    def refresh(self, graph: ObjectGraph, step_number: int) -> None:
         started = time.perf_counter()
-        own = (module for module in walk.modules if is_users_class(type(module)))
-        self.own_modules = list(itertools.islice(own, _MOST_MODULES))
-        self.copy([t for path, t in walk.tensors if t.is_cuda and _is_weight(path)], step_number)
+        own = (module for module in graph.modules if is_users_class(type(module)))
+        self.own_modules = list(itertools.islice(own, _MAX_MODULES))
+        self.copy([t for path, t in graph.tensors if t.is_cuda and _is_weight(path)], step_number)
         self._due_at = started + (time.perf_counter() - started) / _SHARE_OF_TIME
 
     def copy(self, tensors: list[torch.Tensor], step_number: int) -> None:
         """Earlier copies are refilled. New ones each time would leave the heap full of holes."""
-        wanted, room = {}, MOST_WEIGHT_BYTES
+        wanted, room = {}, MAX_WEIGHT_BYTES
         for tensor in sorted(filter(memory.is_dense, tensors), key=torch.numel):
             storage = memory.storage_of(tensor)
             if storage is not None and storage.nbytes() and (room := room - tensor.nbytes) >= 0:

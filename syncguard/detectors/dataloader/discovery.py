@@ -21,8 +21,8 @@ _ORDERING = (
 )
 
 
-class Scout(Probe):
-    holds_streams = False
+class Discovery(Probe):
+    delays_streams = False
 
     def __init__(self, watches_step: bool) -> None:
         """`watches_step`: the step cannot be replayed, so what it does is seen in real steps."""

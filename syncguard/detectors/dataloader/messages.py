@@ -8,7 +8,7 @@ from typing import Any
 from syncguard.base import stacks
 from syncguard.detectors.dataloader.probe import Hit
 from syncguard.findings import Finding, Frame, Site
-from syncguard.replay.operator_trace import Survey
+from syncguard.replay.operator_trace import OperatorTrace
 
 REPEATS = 2
 DURING_STEP = -1
@@ -32,7 +32,7 @@ Record an event after the upload, and call event.synchronize() before writing th
 Or drop non_blocking=True, or use a new pinned tensor each time."""
 
 
-def finding_of(hit: Hit, loader: object, survey: Survey | None) -> Finding:
+def loader_finding(hit: Hit, loader: object, operator_trace: OperatorTrace | None) -> Finding:
     delay_ms = round(1e3 * hit.delay_s)
     sites = tuple(site for site in hit.sites if site.line) or _loader_site(loader)
     evidence: dict[str, Any] = {"field": hit.field} if hit.field else {}
@@ -54,7 +54,7 @@ def finding_of(hit: Hit, loader: object, survey: Survey | None) -> Finding:
         fix = _RELEASE
         rows = [(f"read {delay_ms} ms late", REPEATS), ("read waited for before the fetch", 0)]
     evidence["replays"] = [{"name": name, "wrong": n, "runs": REPEATS} for name, n in rows]
-    if survey is not None and (read := survey.first_reads.get(hit.field)):
+    if operator_trace is not None and (read := operator_trace.first_reads.get(hit.field)):
         sites += (stacks.site_of("read", read),)
     return Finding(kind=hit.kind, message=message, fix=fix, sites=sites, evidence=evidence)
 

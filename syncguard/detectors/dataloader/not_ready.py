@@ -14,7 +14,7 @@ from syncguard.base import torch_private
 from syncguard.detectors.dataloader.probe import Fields, Hit, Probe, delay_for
 from syncguard.state.batch import same_bits
 
-_MOST_IDLE_STEPS = 2
+_MAX_IDLE_STEPS = 2
 _SHORTEST_S = 0.15  # a delay that runs out on a busy GPU looks like a loader that waited
 
 
@@ -34,13 +34,13 @@ class NotReady(Probe):
     def on_loader_stream(self, stream: torch.cuda.Stream) -> None:
         if stream.query() or stream not in self._held:
             self._held.add(stream)
-            self.hold(stream, self._seconds)
+            self.delay(stream, self._seconds)
 
     def arrive(self, fields: Fields) -> None:
         fields = {path: tensor for path, tensor in fields.items() if path in self._paths}
         if not self._held:
             self._idle += 1
-            self.done = self._idle >= _MOST_IDLE_STEPS
+            self.done = self._idle >= _MAX_IDLE_STEPS
         elif self._passed < self.depth and all(map(self._was_there, fields.values())):
             self._passed += 1
         else:
@@ -56,7 +56,7 @@ class NotReady(Probe):
     def _compare(self, fields: Fields) -> None:
         early = {path: tensor.clone() for path, tensor in fields.items()}
         self.main.synchronize()
-        independent = self.is_holding
+        independent = self.is_delaying
         for stream in self._held:
             self.main.wait_stream(stream)
         control = {path: tensor.clone() for path, tensor in fields.items()}

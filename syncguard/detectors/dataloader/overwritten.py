@@ -41,19 +41,19 @@ class Overwritten(Probe):
         self._may_sync = may_sync
         self._paths, self._step_seconds, self._reach = paths, step_seconds, reach
         self._watched: list[_Watched] = []
-        self._private = torch.cuda.Stream(priority=-1)  # a pool that loaders seldom draw from
+        self._batch_copy = torch.cuda.Stream(priority=-1)  # a pool that loaders seldom draw from
         self._arrivals = 0
         self._patience_s = _WRITE_LATENCY_S
 
     def open(self) -> None:
         super().open()
         if self._may_sync:
-            self.hold(self.main, delay_for(2, self._step_seconds))
+            self.delay(self.main, delay_for(2, self._step_seconds))
 
     def leave(self, fields: Fields) -> None:
         if self._watched:
             return
-        if self._may_sync and not self.is_holding:  # the step has waited for that first delay
+        if self._may_sync and not self.is_delaying:  # the step has waited for that first delay
             self.done = True
             return
         self._watched = [_watch(path, fields[path]) for path in fields if path in self._paths]
@@ -62,7 +62,7 @@ class Overwritten(Probe):
             self.done = True
             return
         self._patience_s += sum(w.control.nbytes for w in self._watched) / _SLOWEST_BYTES_PER_S
-        self.hold(self.main, delay_for(self._reach, self._step_seconds + self._patience_s))
+        self.delay(self.main, delay_for(self._reach, self._step_seconds + self._patience_s))
         for watched in self._watched:
             watched.late.copy_(watched.in_place)
 
@@ -73,7 +73,7 @@ class Overwritten(Probe):
         addresses = {tensor.data_ptr() for tensor in fields.values()}
         came_round = all(watched.address in addresses for watched in self._watched)
         # The memory may have gone back to CUDA, but not while the delay is still running.
-        if self.is_holding and not (self._changed() or came_round or self._arrivals >= WINDOW):
+        if self.is_delaying and not (self._changed() or came_round or self._arrivals >= WINDOW):
             return
         self.done = True
         self.main.synchronize()
@@ -93,7 +93,7 @@ class Overwritten(Probe):
     def _changed(self) -> bool:
         self._inside.now = True  # this is not one of the loader's streams
         try:
-            with torch.cuda.stream(self._private):
+            with torch.cuda.stream(self._batch_copy):
                 return not all(same_bits(w.in_place, w.control) for w in self._watched)
         finally:
             self._inside.now = False

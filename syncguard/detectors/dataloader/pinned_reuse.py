@@ -19,7 +19,7 @@ from syncguard.findings import Site
 from syncguard.state.batch import bits_of
 
 _SAMPLES = 2048
-_MOST_SOURCES = 16
+_MAX_SOURCES = 16
 
 
 @dataclass
@@ -31,7 +31,7 @@ class _Source:
     site: Site
 
 
-class Staging(Probe):
+class PinnedReuse(Probe):
     def __init__(self, seconds: float, find_writer: bool) -> None:
         super().__init__()
         self._seconds = seconds
@@ -48,14 +48,14 @@ class Staging(Probe):
             sys.settrace(self._on_trace_event)
 
     def after_upload(self, source: torch.Tensor, stream: torch.cuda.Stream) -> None:
-        if len(self._sources) >= _MOST_SOURCES:
+        if len(self._sources) >= _MAX_SOURCES:
             return
         if stream not in self._held:
-            if self.is_holding:
+            if self.is_delaying:
                 return  # its real upload may be waiting for the first delay
             self._held.add(stream)
             stream.synchronize()
-            self.hold(stream, self._seconds)
+            self.delay(stream, self._seconds)
         sample = _sample(source)
         site = stacks.site_of("uploaded", stacks.capture())
         released = stream.record_event()
@@ -70,7 +70,7 @@ class Staging(Probe):
     def arrive(self, fields: Fields) -> None:
         self._arrivals += 1
         self._look()
-        over = not self.is_holding if self._sources else self._arrivals >= 2
+        over = not self.is_delaying if self._sources else self._arrivals >= 2
         self.done |= over or self._arrivals >= WINDOW
 
     def _look(self) -> None:

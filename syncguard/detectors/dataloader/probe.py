@@ -47,7 +47,7 @@ def delay_for(steps: int, step_seconds: float) -> float:
 class Probe:
     """Lives across steps. Subclasses set `done`, and `hit` if they saw something."""
 
-    holds_streams = True
+    delays_streams = True
     """Whether a check, which syncs, would spoil it."""
 
     def __init__(self) -> None:
@@ -85,13 +85,13 @@ class Probe:
         finally:
             self._taps.close()
 
-    def hold(self, stream: torch.cuda.Stream, seconds: float) -> None:
-        streams.hold(stream, seconds)
+    def delay(self, stream: torch.cuda.Stream, seconds: float) -> None:
+        streams.delay(stream, seconds)
         self._delays.append(stream.record_event())
         self.delayed_s = max(self.delayed_s, seconds)
 
     @property
-    def is_holding(self) -> bool:
+    def is_delaying(self) -> bool:
         return not all(event.query() for event in self._delays)
 
     def drain(self) -> None:
@@ -160,7 +160,7 @@ class Probe:
 
     def _shielded(self, source: torch.Tensor) -> torch.Tensor:
         """An upload that waits behind our delay must not see later writes to its source."""
-        if not self.is_holding or torch.cuda.is_current_stream_capturing():
+        if not self.is_delaying or torch.cuda.is_current_stream_capturing():
             return source
         if self._downloading:  # the source may itself be waiting to be filled
             self.drain()

@@ -14,21 +14,21 @@ import torch
 
 from syncguard.cuda import kernel_overrides
 from syncguard.detectors.dataloader import messages
-from syncguard.detectors.dataloader.discovery import Scout
+from syncguard.detectors.dataloader.discovery import Discovery
 from syncguard.detectors.dataloader.not_ready import NotReady
 from syncguard.detectors.dataloader.overwritten import Overwritten
-from syncguard.detectors.dataloader.pinned_reuse import Staging
+from syncguard.detectors.dataloader.pinned_reuse import PinnedReuse
 from syncguard.detectors.dataloader.probe import Fields, Hit, Probe, delay_for, steps_ahead
 from syncguard.findings import Finding
-from syncguard.replay.operator_trace import Survey
+from syncguard.replay.operator_trace import OperatorTrace
 from syncguard.replay.plan import Trace
-from syncguard.runtime.adapter import Runner, Step
+from syncguard.runtime.adapter import LoopAdapter, Step
 from syncguard.runtime.schedule import Schedule
 from syncguard.state import memory
-from syncguard.state.batch import walk_batch
+from syncguard.state.batch import graph_of_batch
 
 _DEEPEST_PREFETCH = 4
-_MOST_INTERRUPTIONS = 4
+_MAX_INTERRUPTIONS = 4
 
 running: Prober | None = None
 """Probes patch the process, so all guards in it share one turn."""
@@ -41,16 +41,18 @@ def end_others(prober: Prober | None = None, wait: bool = True) -> None:
 
 
 class Prober:
-    def __init__(self, runner: Runner, schedule: Schedule, settle: Callable[[], None]) -> None:
+    def __init__(
+        self, adapter: LoopAdapter, schedule: Schedule, settle: Callable[[], None]
+    ) -> None:
         """`settle` waits for the GPU and lets go of the batches that the guard itself holds."""
-        self.runner, self._schedule, self._settle = runner, schedule, settle
+        self.adapter, self._schedule, self._settle = adapter, schedule, settle
         self._probe: Probe | None = None
         self._agenda: list[str] = []
-        self._survey: Survey | None = None
+        self._operator_trace: OperatorTrace | None = None
         self._hits: Counter[str] = Counter()
         self._reported: set[str] = set()
         self._depth = self._last_index = self._interruptions = 0
-        self._in_the_dark = False
+        self._has_no_operator_trace = False
         """The last check did not show what the step does with its batch, or whether it races."""
         self._knows_step = self._step_is_plain = self._on_device = False
         self.wants_check = False
@@ -67,7 +69,7 @@ class Prober:
 
     @property
     def is_delaying(self) -> bool:
-        return self._probe is not None and self._probe.holds_streams
+        return self._probe is not None and self._probe.delays_streams
 
     def plan_round(self, batch: Any) -> bool:
         """Before a check. Returns whether probes need that check to survey the step."""
@@ -77,12 +79,16 @@ class Prober:
             self._agenda = ["scout"]
         return self._agenda[:1] in (["scout"], ["overwritten"]) and bool(self._fields(batch))
 
-    def checked(self, survey: Survey | None, changed_fields: Sequence[str], unseen: bool) -> None:
+    def checked(
+        self, operator_trace: OperatorTrace | None, changed_fields: Sequence[str], unseen: bool
+    ) -> None:
         """`unseen`: the check was skipped, or this step cannot be surveyed."""
-        self._survey, self.wants_check = survey or self._survey, False
-        self._in_the_dark = unseen
-        self._knows_step = unseen or survey is not None
-        read = [path for path in changed_fields if survey is None or path in survey.read]
+        self._operator_trace, self.wants_check = operator_trace or self._operator_trace, False
+        self._has_no_operator_trace = unseen
+        self._knows_step = unseen or operator_trace is not None
+        read = [
+            path for path in changed_fields if operator_trace is None or path in operator_trace.read
+        ]
         if read:
             self._count(Hit("batch-overwritten", read[0], (), 0.0, messages.DURING_STEP))
 
@@ -101,7 +107,11 @@ class Prober:
         while self._probe is None and self._agenda and not self.silenced:
             if self._agenda[0] == "overwritten" and not knows_step:
                 return  # it must know what this very step does after its last read
-            if self._agenda[0] != "scout" and self._in_the_dark and not self._step_is_plain:
+            if (
+                self._agenda[0] != "scout"
+                and self._has_no_operator_trace
+                and not self._step_is_plain
+            ):
                 self._agenda = []
                 return
             self._probe = self._make(self._agenda[0], self._fields(batch))
@@ -125,7 +135,7 @@ class Prober:
     def interrupt(self, wait: bool = True) -> None:
         """Drop the open probe. It is tried again, unless this keeps happening."""
         self._interruptions += self._probe is not None
-        if self._interruptions >= _MOST_INTERRUPTIONS:
+        if self._interruptions >= _MAX_INTERRUPTIONS:
             self._agenda, self._interruptions, self._depth = [], 0, 0
         self._close(wait)
 
@@ -138,32 +148,41 @@ class Prober:
             probe.close(wait)
 
     def _fields(self, batch: Any) -> Fields:
-        if not self.runner.hands_over_device_memory():
+        if not self.adapter.hands_over_device_memory():
             return {}
-        walk = walk_batch(batch)
-        if walk.signals:  # a batch that carries an event may be meant to arrive unfinished
+        graph = graph_of_batch(batch)
+        if graph.signals:  # a batch that carries an event may be meant to arrive unfinished
             return {}
-        return {p: t for p, t in walk.tensors if t.is_cuda and memory.is_dense(t) and t.numel()}
+        return {p: t for p, t in graph.tensors if t.is_cuda and memory.is_dense(t) and t.numel()}
 
     def _make(self, name: str, fields: Fields) -> Probe | None:
-        seconds, survey = self._schedule.step_seconds, None if self._in_the_dark else self._survey
+        seconds, operator_trace = (
+            self._schedule.step_seconds,
+            None if self._has_no_operator_trace else self._operator_trace,
+        )
         reach = steps_ahead(len(self.trace.launches))
         if name == "scout":
             self._on_device = bool(fields)
-            return Scout(watches_step=self._in_the_dark)
+            return Discovery(watches_step=self._has_no_operator_trace)
         if name == "staging":
             # A step that syncs would only sit out the rest of a longer delay.
             steps = 2 if self.trace.waits else reach
-            return Staging(
+            return PinnedReuse(
                 delay_for(steps, seconds), find_writer=bool(self._hits["early-host-write"])
             )
-        if survey is None and not self._in_the_dark:
+        if operator_trace is None and not self._has_no_operator_trace:
             return None
         if name == "not ready":
-            paths = frozenset(fields) if survey is None else survey.read_at_once
+            paths = frozenset(fields) if operator_trace is None else operator_trace.read_at_once
             return NotReady(paths, self._depth, seconds, fields) if paths else None
-        paths = frozenset(fields) if survey is None else survey.read_to_the_end.intersection(fields)
-        return Overwritten(paths, seconds, reach, may_sync=survey is None) if paths else None
+        paths = (
+            frozenset(fields)
+            if operator_trace is None
+            else operator_trace.read_to_the_end.intersection(fields)
+        )
+        return (
+            Overwritten(paths, seconds, reach, may_sync=operator_trace is None) if paths else None
+        )
 
     def _advance(self, event: Callable[[Fields], None], batch: Any) -> None:
         probe = self._probe
@@ -181,7 +200,7 @@ class Prober:
             self._conclude(probe)
 
     def _conclude(self, probe: Probe) -> None:
-        self.completed += probe.holds_streams
+        self.completed += probe.delays_streams
         if probe.hit is not None:
             self._count(probe.hit)
         elif isinstance(probe, NotReady) and self._may_go_deeper(probe):
@@ -189,22 +208,22 @@ class Prober:
         else:
             self._agenda.pop(0)
             self._depth = 0
-            if isinstance(probe, Scout):
+            if isinstance(probe, Discovery):
                 self._follow(probe)
 
     def _may_go_deeper(self, probe: NotReady) -> bool:
         """Not if the step works on a held stream too: real steps would then be provoked."""
-        used = set(self._survey.trace.handles) if self._survey else set()
+        used = set(self._operator_trace.trace.handles) if self._operator_trace else set()
         shared = any(stream.cuda_stream in used for stream in probe.loader_streams)
         return probe.runs_further_ahead and self._depth < _DEEPEST_PREFETCH and not shared
 
-    def _follow(self, scout: Scout) -> None:
-        self._step_is_plain = self._in_the_dark and scout.step_is_plain
+    def _follow(self, discovery: Discovery) -> None:
+        self._step_is_plain = self._has_no_operator_trace and discovery.step_is_plain
         if self._on_device:
-            self._agenda += ["not ready"] if scout.loader_streams else []
+            self._agenda += ["not ready"] if discovery.loader_streams else []
             self._agenda += ["overwritten"]
         self._settle()
-        self._agenda += ["staging"] if scout.keeps_pinned_memory else []
+        self._agenda += ["staging"] if discovery.keeps_pinned_memory else []
 
     def _count(self, hit: Hit) -> None:
         if hit.kind in self._reported:
@@ -214,7 +233,9 @@ class Prober:
             self.wants_check = hit.kind == "batch-overwritten"
             return
         self._reported.add(hit.kind)
-        self.findings.append(messages.finding_of(hit, self.runner.loader(), self._survey))
+        self.findings.append(
+            messages.loader_finding(hit, self.adapter.loader(), self._operator_trace)
+        )
         self.silence()
 
     def silence(self) -> None:

@@ -16,7 +16,7 @@ from syncguard.findings import Site
 from syncguard.replay.injector import Conductor
 
 
-class Lift:
+class SyncRemoval:
     """The first replay under `applied` notes what the line reads. Later ones hand that back."""
 
     def __init__(self, site: Site) -> None:
@@ -25,7 +25,7 @@ class Lift:
 
     @contextmanager
     def applied(self, _: Conductor) -> Iterator[None]:
-        reads = _Reads(self._is_here, self._answers)
+        reads = _ValueReads(self._is_here, self._answers)
         with ExitStack() as stack:
             for owner, name in dispatch.EXPLICIT_SYNCS:
                 stack.enter_context(patched(owner, name, self._skipping(getattr(owner, name))))
@@ -48,7 +48,7 @@ class Lift:
         return skipping
 
 
-class _Reads(torch_private.OperatorMode):
+class _ValueReads(torch_private.OperatorMode):
     def __init__(self, is_here: Callable[[], bool], answers: list[Any] | None) -> None:
         super().__init__()
         self._is_here = is_here

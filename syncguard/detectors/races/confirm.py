@@ -22,7 +22,7 @@ _TRIALS, _FAINT_TRIALS = 3, 8
 _FAINT = 0.02  # rounding noise can be rare enough to go unmeasured, and then pass three trials
 _SEPARATION = 4.0
 _SLIGHT = 1 / 16  # of the difference that is being located
-_MOST_SUSPECTS = 32
+_MAX_SUSPECTS = 32
 _HOST_KINDS = {
     Work.DOWNLOAD: "early-host-read",
     Work.GRAPH: "early-host-read",
@@ -66,7 +66,7 @@ class Diagnosis:
         both = [name for name in once if name in twice]
         steady = [name for name in both if _SEPARATION * apart.get(name, 0.0) <= once[name]]
         steady.sort(key=lambda name: self._noise.tolerance(name) / once[name])
-        self._suspects = set(steady[:_MOST_SUSPECTS])
+        self._suspects = set(steady[:_MAX_SUSPECTS])
         self._slight = {name: _SLIGHT * once[name] for name in self._suspects}
         if both and not self._suspects and plan.delays:
             self._noise.moved_with_delay(both, again)
@@ -127,8 +127,8 @@ class Diagnosis:
         if window.failing.delays:
             placebo = self._replayer.replay(window.placebo).values
             moved = self._wrong(placebo)
-            self._noise.mark_clocks(list(moved), placebo)
-            self._suspects -= moved.keys() | self._noise.clocks
+            self._noise.mark_time_dependent(list(moved), placebo)
+            self._suspects -= moved.keys() | self._noise.time_dependent
         least: dict[str, float] | None = None
         for trials in range(1, _FAINT_TRIALS + 1):
             if not self._suspects:

@@ -16,7 +16,7 @@ LOCATING_S = 0.025
 _LONGEST_S = 2.0
 _BRIEF_S = 0.002
 _FULL_DELAYS_S = 0.16  # a replay's allowance for delays of the full length, if two fit in it
-_MOST_BRIEF = 50
+_MAX_BRIEF = 50
 _FEW_LAUNCHES = 16
 _LONG_STEP = 256  # launches
 _NEAR_LAUNCHES, _FAR_EVERY = 2048, 4
@@ -62,7 +62,7 @@ def delayed_plans(
         rotated = places[first:] + places[:first]
         # Events that C++ code records go unseen, so a stream with little on it is held throughout.
         everywhere = [index for index, _ in own] if len(own) <= _FEW_LAUNCHES and not alone else []
-        brief = dict.fromkeys([*everywhere, *rotated[full : full + _MOST_BRIEF]], _BRIEF_S)
+        brief = dict.fromkeys([*everywhere, *rotated[full : full + _MAX_BRIEF]], _BRIEF_S)
         if places:
             long = {
                 index: min(seconds, _until_queue_is_full(own, index)) for index in rotated[:full]

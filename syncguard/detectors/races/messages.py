@@ -10,10 +10,10 @@ from syncguard.base import stacks
 from syncguard.base.stacks import where
 from syncguard.detectors.races.confirm import Race
 from syncguard.findings import Finding, Site
-from syncguard.replay.plan import Cure, Trace, Work
+from syncguard.replay.plan import Trace, Work, Workaround
 from syncguard.replay.sketch import Values
 
-_MOST_NAMES = 20
+_MAX_NAMES = 20
 _ROLES = {
     "stream-race": ("late", "overtook"),
     "early-host-read": ("copied", "read"),
@@ -27,15 +27,15 @@ _MESSAGES = {
 _REUSED = "Memory is freed and handed out again while another stream may still be using it."
 
 
-def cure_of(race: Race, again: bool) -> Cure:
+def workaround_for(race: Race, again: bool) -> Workaround:
     """A wait where the fix would go, or a sync after the late launch if that was not enough."""
     late = race.trace.launches[race.window.late]
     if race.window.overtaker is None or again:
-        return Cure(late.place)
-    return Cure(race.trace.launches[race.window.overtaker].place, awaited=late.stream)
+        return Workaround(late.place)
+    return Workaround(race.trace.launches[race.window.overtaker].place, awaited=late.stream)
 
 
-def finding_of(
+def race_finding(
     race: Race, normal_was_wrong: bool, normal: Values, streams: Mapping[int, str], method: str
 ) -> Finding:
     """`streams` names the streams that the walk came upon, by handle."""
@@ -51,7 +51,7 @@ def finding_of(
     ]
     evidence: dict[str, Any] = {
         "replays": [_row(*row, shown) for row in rows],
-        "values": race.reached[:_MOST_NAMES],
+        "values": race.reached[:_MAX_NAMES],
         "value_count": len(race.reached),
         "without_delay": normal_was_wrong or not delay_ms,
         "delay_ms": delay_ms,

@@ -11,22 +11,22 @@ from syncguard.cuda import dispatch
 from syncguard.detectors.races import delays, messages
 from syncguard.detectors.races.confirm import Diagnosis
 from syncguard.findings import Finding
-from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Cure, Plan, Trace
+from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Plan, Trace, Workaround
 from syncguard.replay.replayer import Observer, Outcome, Replayer, nothing
 from syncguard.replay.tolerance import Noise
 
 _NOISE_REPLAYS = 2
-_MOST_DIAGNOSES = 2
-_MOST_RANKS = 4
-_MOST_STREAMS = 8
+_MAX_DIAGNOSES = 2
+_MAX_RANKS = 4
+_MAX_STREAMS = 8
 
 
 @dataclass
-class Knowledge:
+class RaceHistory:
     """What earlier checks of one loop have learnt."""
 
     noise: Noise = field(default_factory=Noise)
-    cures: list[Cure] = field(default_factory=list)
+    workarounds: list[Workaround] = field(default_factory=list)
     pinned_blocks: Counter[int] = field(default_factory=Counter)
     searches: int = 0
     unconfirmed: int = 0
@@ -38,26 +38,26 @@ class Knowledge:
     """Whether the step runs while its operators are watched. None: not tried yet."""
 
 
-def watch_operators(replayer: Replayer, knowledge: Knowledge, observer: Observer) -> Trace | None:
+def watch_operators(replayer: Replayer, history: RaceHistory, observer: Observer) -> Trace | None:
     """One replay under a dispatch mode. None if the step raises there, or has done before.
 
     Some operators take another path under a mode, and `ctc_loss` can raise on it. All ranks call
     this together, because an error on one alone would leave the others in a collective.
     """
-    if knowledge.watchable is False:
+    if history.watchable is False:
         return None
     try:
         trace = replayer.replay(Plan(describe=True), observer, nothing).trace
     except StepRaised:
-        knowledge.watchable = False
+        history.watchable = False
         raise
-    knowledge.watchable = not trace.raised
-    return trace if knowledge.watchable else None
+    history.watchable = not trace.raised
+    return trace if history.watchable else None
 
 
 class Search:
-    def __init__(self, replayer: Replayer, knowledge: Knowledge, provoke: bool) -> None:
-        self._replayer, self._knowledge, self._noise = replayer, knowledge, knowledge.noise
+    def __init__(self, replayer: Replayer, history: RaceHistory, provoke: bool) -> None:
+        self._replayer, self._history, self._noise = replayer, history, history.noise
         self._provoke = provoke
         self._suspects: list[tuple[Plan, Outcome]] = []
         self.normal: Outcome
@@ -66,20 +66,20 @@ class Search:
 
     def run(self) -> Finding | None:
         """Every rank takes the same path through the phases, whatever it has seen itself."""
-        replayer, team = self._replayer, self._replayer.team
-        replayer.cures = self._knowledge.cures
+        replayer, coordinator = self._replayer, self._replayer.coordinator
+        replayer.workarounds = self._history.workarounds
         with replayer.phase():
             self.normal = replayer.replay(NORMAL, compare=self._values_wanted)
-        if not any(team.share(self._values_wanted(self.normal.trace) is None)):
+        if not any(coordinator.share(self._values_wanted(self.normal.trace) is None)):
             return None
         with replayer.phase():
             self.reference = replayer.replay(SYNCHRONIZED)
         with replayer.phase():
             can_race = self._screen()
-        only_noise = team.size == 1 and not can_race and not self.normal.trace.raised
+        only_noise = coordinator.size == 1 and not can_race and not self.normal.trace.raised
         if only_noise and self._suspects:
             self._noise.learn([self.reference.values, self.normal.values])
-        if not any(team.share(can_race and bool(self._suspects))):
+        if not any(coordinator.share(can_race and bool(self._suspects))):
             return None
         with replayer.phase():
             self._measure_noise()
@@ -89,20 +89,20 @@ class Search:
         """A step that keeps to one stream and never lets a copy run beside the host has no two
         things that could race. After a first full check, seeing that is enough."""
         cannot_race = bool(trace.launches) and not self._plans(trace, delays.SHORTEST_S)
-        return () if cannot_race and self._knowledge.searches and not trace.raised else None
+        return () if cannot_race and self._history.searches and not trace.raised else None
 
     def _plans(self, trace: Trace, seconds: float) -> list[Plan]:
-        replayer, turn = self._replayer, self._knowledge.searches
+        replayer, turn = self._replayer, self._history.searches
         sees_all = replayer.method != "operators"
         plans = delays.delayed_plans(trace, seconds, turn, sees_all, replayer.is_batch)
-        first = turn * _MOST_STREAMS % len(plans) if len(plans) > _MOST_STREAMS else 0
-        return (plans[first:] + plans[:first])[:_MOST_STREAMS]
+        first = turn * _MAX_STREAMS % len(plans) if len(plans) > _MAX_STREAMS else 0
+        return (plans[first:] + plans[:first])[:_MAX_STREAMS]
 
     def _screen(self) -> bool:
         """Returns whether the step does anything that could race."""
-        seconds = delays.delay_length(self.normal.trace, self._knowledge.searches)
+        seconds = delays.delay_length(self.normal.trace, self._history.searches)
         plans = self._plans(self.reference.trace, seconds)
-        self._knowledge.searches += 1
+        self._history.searches += 1
         for plan in plans if self._provoke else ():
             self._suspects.append((plan, self._replayer.replay(plan)))
         if self.normal.values.names:
@@ -123,43 +123,45 @@ class Search:
 
     def _diagnose_in_turn(self, suspicious: bool) -> Finding | None:
         """One rank at a time, because a race on one rank spoils the gradients of all."""
-        team, knowledge = self._replayer.team, self._knowledge
+        coordinator, history = self._replayer.coordinator, self._history
         self.inconclusive = suspicious
-        ready = suspicious and knowledge.searches >= knowledge.diagnose_from
-        ranks = [rank for rank, wants in enumerate(team.share(ready)) if wants]
-        if ranks and team.size > 1 and knowledge.watchable is None:  # before one rank tries alone
-            watch_operators(self._replayer, knowledge, dispatch.Naming)
+        ready = suspicious and history.searches >= history.diagnose_from
+        ranks = [rank for rank, wants in enumerate(coordinator.share(ready)) if wants]
+        if (
+            ranks and coordinator.size > 1 and history.watchable is None
+        ):  # before one rank tries alone
+            watch_operators(self._replayer, history, dispatch.Naming)
         finding = None
-        for rank in sorted(ranks, key=knowledge.diagnosed_ranks.__getitem__)[:_MOST_RANKS]:
-            knowledge.diagnosed_ranks[rank] += 1
+        for rank in sorted(ranks, key=history.diagnosed_ranks.__getitem__)[:_MAX_RANKS]:
+            history.diagnosed_ranks[rank] += 1
             with self._replayer.phase():
-                if rank == team.rank:
+                if rank == coordinator.rank:
                     finding = self._diagnose()
         return finding
 
     def _diagnose(self) -> Finding | None:
-        knowledge, repeated = self._knowledge, 0
-        may_watch = knowledge.watchable is not False
+        history, repeated = self._history, 0
+        may_watch = history.watchable is not False
         for plan, outcome in self._suspects:
             diagnosis = Diagnosis(self._replayer, self._noise, self.reference, may_watch)
-            if repeated == _MOST_DIAGNOSES or not diagnosis.repeats(plan, outcome):
+            if repeated == _MAX_DIAGNOSES or not diagnosis.repeats(plan, outcome):
                 continue
             repeated += 1
             if (race := diagnosis.locate(plan, outcome)) is None:
                 continue
             wrong = self._noise.wrong(self.reference.values, self.normal.values)
-            finding = messages.finding_of(
+            finding = messages.race_finding(
                 race,
                 not wrong.keys().isdisjoint(race.reached),
                 self.normal.values,
-                self._replayer.snapshot.walk.streams,
+                self._replayer.snapshot.graph.streams,
                 self._replayer.method,
             )
             key = tuple((site.file, site.line) for site in finding.sites)
-            knowledge.cures.append(messages.cure_of(race, again=key in knowledge.seen))
-            knowledge.seen.add(key)
+            history.workarounds.append(messages.workaround_for(race, again=key in history.seen))
+            history.seen.add(key)
             return finding
         if repeated:
-            knowledge.unconfirmed += 1
-            knowledge.diagnose_from = knowledge.searches + 2 ** min(knowledge.unconfirmed, 8) // 4
+            history.unconfirmed += 1
+            history.diagnose_from = history.searches + 2 ** min(history.unconfirmed, 8) // 4
         return None

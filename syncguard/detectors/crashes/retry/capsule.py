@@ -27,7 +27,7 @@ from syncguard.base import stacks
 from syncguard.detectors.crashes.batch_backup import OnDevice
 from syncguard.detectors.crashes.retry import reducers
 from syncguard.detectors.crashes.saved_batch import private_file
-from syncguard.detectors.crashes.weight_backup import Weights
+from syncguard.detectors.crashes.weight_backup import WeightBackup
 
 FORMAT = 1
 FILE = "capsule.pkl"
@@ -52,7 +52,7 @@ def _versions() -> dict[str, str]:
     return {"python": platform.python_version(), "torch": str(torch.__version__)}
 
 
-def write(folder: Path, contents: Contents, weights: Weights) -> Path:
+def write(folder: Path, contents: Contents, weights: WeightBackup) -> Path:
     body = io.BytesIO()
     pickler = _Pickler(body, weights)
     with ExitStack() as stack:
@@ -125,7 +125,7 @@ def _cell_sources() -> dict[str, Any]:
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: IO[bytes], weights: Weights) -> None:
+    def __init__(self, file: IO[bytes], weights: WeightBackup) -> None:
         super().__init__(file)
         self._weights = weights
         self.compiled = False

@@ -27,7 +27,7 @@ _ABSORBED = (
     "torch.distributed.distributed_c10d.ProcessGroup",
     "lightning.pytorch.core.datamodule.LightningDataModule",
     "pytorch_lightning.core.datamodule.LightningDataModule",
-    "syncguard.guard.Guarding",
+    "syncguard.guard.BaseGuard",
     "threading.Thread",
 )
 
