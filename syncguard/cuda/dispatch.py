@@ -40,27 +40,6 @@ def does_work(operator: Any) -> bool:
     return not operator.is_view and name_of(operator) not in _NO_LAUNCH
 
 
-class Naming(torch_private.OperatorMode):
-    """Tells a conductor which operator its launches belong to."""
-
-    def __init__(self, conductor: Conductor) -> None:
-        super().__init__()
-        self.conductor = conductor
-
-    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        launches = self.conductor.trace.launches
-        first, self.conductor.operation = len(launches), name_of(operator)
-        try:
-            result = operator(*args, **kwargs)
-        finally:
-            self.conductor.operation = ""
-        self.ran(operator, (args, kwargs), result, range(first, len(launches)))
-        return result
-
-    def ran(self, operator: Any, arguments: Any, result: Any, launches: range) -> None:
-        """For subclasses."""
-
-
 class _Stream(NamedTuple):
     stream: torch.cuda.Stream
     hidden: bool

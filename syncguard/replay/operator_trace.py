@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from syncguard.base import stacks, torch_private
+from syncguard.base.errors import StepRaised
 from syncguard.base.stacks import Stack
 from syncguard.cuda import dispatch
-from syncguard.detectors.races.search import RaceHistory, watch_operators
 from syncguard.replay.injector import Conductor
-from syncguard.replay.plan import Trace, Work
-from syncguard.replay.replayer import Replayer
+from syncguard.replay.plan import Plan, Trace, Work
+from syncguard.replay.replayer import Observer, Replayer, nothing
 from syncguard.state.batch import BatchCopy, Field, addresses_of
 
 _UNDERSTOOD = ("aten", "c10d", "_c10d_functional", "prim", "profiler")
@@ -33,7 +33,28 @@ class OperatorTrace:
     first_reads: dict[str, Stack]
 
 
-class _Reads(dispatch.Naming):
+class Naming(torch_private.OperatorMode):
+    """Tells a conductor which operator its launches belong to."""
+
+    def __init__(self, conductor: Conductor) -> None:
+        super().__init__()
+        self.conductor = conductor
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        launches = self.conductor.trace.launches
+        first, self.conductor.operation = len(launches), dispatch.name_of(operator)
+        try:
+            result = operator(*args, **kwargs)
+        finally:
+            self.conductor.operation = ""
+        self.ran(operator, (args, kwargs), result, range(first, len(launches)))
+        return result
+
+    def ran(self, operator: Any, arguments: Any, result: Any, launches: range) -> None:
+        """For subclasses."""
+
+
+class _Reads(Naming):
     def __init__(self, conductor: Conductor, fields: list[tuple[str, Field]]) -> None:
         super().__init__(conductor)
         self._ranges = [(path, addresses_of(field)) for path, field in fields]
@@ -53,9 +74,25 @@ class _Reads(dispatch.Naming):
                         self.stacks[path] = stacks.capture()
 
 
-def trace_operators(
-    replayer: Replayer, batch_copy: BatchCopy, known: RaceHistory
-) -> OperatorTrace | None:
+def watch_operators(replayer: Replayer, observer: Observer) -> Trace | None:
+    """One replay under a dispatch mode. None if the step raises there, or has done before.
+
+    Some operators take another path under a mode, and `ctc_loss` can raise on it. All ranks call
+    this together, because an error on one alone would leave the others in a collective.
+    """
+    history = replayer.history
+    if history.watchable is False:
+        return None
+    try:
+        trace = replayer.replay(Plan(describe=True), observer, nothing).trace
+    except StepRaised:
+        history.watchable = False
+        raise
+    history.watchable = not trace.raised
+    return trace if history.watchable else None
+
+
+def trace_operators(replayer: Replayer, batch_copy: BatchCopy) -> OperatorTrace | None:
     fields = [(path, ours) for path, _, ours in batch_copy.fields]
     watchers: list[_Reads] = []
 
@@ -64,7 +101,7 @@ def trace_operators(
         return watchers[0]
 
     own_stream = torch.cuda.current_stream().cuda_stream if replayer.device else None
-    if (trace := watch_operators(replayer, known, watch)) is None:
+    if (trace := watch_operators(replayer, watch)) is None:
         return None
     reads = watchers[0].launches
     unnamed = any(not each.operation and each.work is Work.KERNEL for each in trace.launches)

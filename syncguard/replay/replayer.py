@@ -6,15 +6,15 @@ import gc
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import torch
 
 from syncguard.base import stacks
-from syncguard.base.errors import GUARD_IT, CannotReplay, StepRaised
+from syncguard.base.errors import GUARD_IT, CannotReplay, StepRaised, UsersError
 from syncguard.base.process import is_replaying, replaying
 from syncguard.cuda import health, zero_free_memory
 from syncguard.cuda.bounds import RULES, Arguments
@@ -33,7 +33,6 @@ from syncguard.replay.side_effects import isolated
 from syncguard.replay.signals import DeferredSignals
 from syncguard.replay.sketch import Values, sketch
 from syncguard.replay.threads import HeldThreads
-from syncguard.runtime.adapter import Step, UsersError
 from syncguard.state.batch import BatchCopy
 from syncguard.state.snapshot import Snapshot
 
@@ -59,6 +58,24 @@ def nothing(trace: Trace) -> Collection[str]:
     return ()
 
 
+class ReplayedStep(Protocol):
+    """What a replay needs of a training or evaluation step."""
+
+    def run(self, batch: Any, /) -> Any: ...
+    def logged_values(self) -> Mapping[str, object]: ...
+
+
+@dataclass
+class ReplayHistory:
+    """What the replays of one loop have learnt, kept from one check to the next."""
+
+    pinned_blocks: Counter[int] = field(default_factory=Counter)
+    """By size, the most pinned blocks that one replay has downloaded to."""
+    watchable: bool | None = None
+    """Whether the step runs while its operators are watched. None: not tried yet."""
+    ranks: RankMemory = field(default_factory=RankMemory)
+
+
 @dataclass(frozen=True)
 class Outcome:
     values: Values
@@ -78,24 +95,25 @@ class Surroundings:
 class Replayer:
     def __init__(
         self,
-        step: Step,
+        step: ReplayedStep,
         batch_copy: BatchCopy,
         snapshot: Snapshot,
         coordinator: Coordinator,
-        ranks: RankMemory,
+        history: ReplayHistory,
         around: Surroundings,
     ) -> None:
-        self.snapshot, self.coordinator = snapshot, coordinator
+        self.snapshot, self.coordinator, self.history = snapshot, coordinator, history
+        self.has_failed = False
+        """Whether an error of the guard's own has ended a replay."""
         self.workarounds: Sequence[Workaround] = ()
         self.alteration: Observer | None = None
         """Applied to every replay while it is set."""
         self.cut_short: set[int] = set()
         """The DDP wrappers, by their place in the walk, whose backward pass ended on some rank."""
         self._step, self._batch, self._batch_copy = step, batch_copy.batch, batch_copy
-        self._ranks, self._around = ranks, around
+        self._around = around
         self._interceptor: Interceptor | None = None
         self._overrides: Overrides | None = None
-        self._pinned_blocks: Counter[int] = Counter()
         self._last_streams: list[int | None] = []
         self.device: torch.device | None = None
         self._late = LateState(snapshot)
@@ -120,9 +138,8 @@ class Replayer:
     def is_batch(self, address: int) -> bool:
         return bool(address) and self._batch_copy.only_reads(address, self.snapshot.written_on_host)
 
-    def start(self, warm_up: bool, pinned_blocks: Counter[int]) -> None:
+    def start(self, warm_up: bool) -> None:
         """Compilation and autotuning are best left to a replay that nothing slows down."""
-        self._pinned_blocks = pinned_blocks
         if warm_up:
             self._install_clamps()
             self.replay(NORMAL, compare=nothing)
@@ -162,12 +179,18 @@ class Replayer:
             self._run(SYNCHRONIZED, None, nothing)
 
     def _run(self, plan: Plan, observer: Observer | None, compare: Wanted) -> Outcome:
+        try:
+            return self._run_and_undo(plan, observer, compare)
+        except Exception as error:  # CannotReplay and UsersError are not among them
+            self.has_failed |= not isinstance(error, torch.OutOfMemoryError)
+            raise
+
+    def _run_and_undo(self, plan: Plan, observer: Observer | None, compare: Wanted) -> Outcome:
         self._around.on_replay(plan)
         try:
             results, trace = self._execute(plan, observer)
             self._last_streams = trace.handles
-            for size, count in trace.pinned_blocks.items():
-                self._pinned_blocks[size] = max(count, self._pinned_blocks[size])
+            self.history.pinned_blocks |= trace.pinned_blocks
             self.snapshot.settle()
             only = compare(trace)
             observed = self.snapshot.observe(results) if only is None or only else ()
@@ -185,7 +208,7 @@ class Replayer:
         try:
             used, self._last_streams = self._last_streams, []
             if self.device is not None:
-                zero_free_memory.zero(self.device, self._pinned_blocks, used)
+                zero_free_memory.zero(self.device, self.history.pinned_blocks, used)
             with isolated(self.snapshot, self._fence) as logged, replaying():
                 output, error, started = self._conduct(conductor, observer, plan)
             results = {"output": output, "logger": logged}
@@ -201,7 +224,7 @@ class Replayer:
         if own_error is not None:
             raise own_error
         if failure is None:
-            return {**results, **self._step.adapter.results()}, conductor.trace
+            return {**results, **self._step.logged_values()}, conductor.trace
         conductor.trace.raised = True
         counts = isinstance(failure, StepRaised) and plan.end and self._interceptor is not None
         if counts and self.survives_errors:  # a synchronized replay does not raise it
@@ -209,7 +232,7 @@ class Replayer:
         raise failure
 
     def _may_wait_for_collective(self) -> bool:
-        return self._ranks.waits_for_collectives and not self._collectives.latest_is_pairwise
+        return self.history.ranks.waits_for_collectives and not self._collectives.latest_is_pairwise
 
     def _conduct(
         self, conductor: Conductor, observer: Observer | None, plan: Plan
@@ -248,7 +271,7 @@ class Replayer:
         failed = [(rank, each) for rank, each in enumerate(reports) if each is not None]
         self.cut_short.update(place for _, each in failed for place in each[3])
         if any(each[0] == _TIMED_OUT[0] for _, each in failed):
-            self._ranks.waits_for_collectives = False
+            self.history.ranks.waits_for_collectives = False
         if not failed or self.coordinator.size == 1:
             return own
         # The others' errors may come from the zeros of a rank that gave up.

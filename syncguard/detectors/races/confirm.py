@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from syncguard.base import torch_private
-from syncguard.cuda import dispatch
 from syncguard.detectors.races import bisect, delays
 from syncguard.detectors.races.bisect import Window
 from syncguard.replay.injector import Conductor
+from syncguard.replay.operator_trace import Naming
 from syncguard.replay.plan import NEVER, Plan, Trace, Work
 from syncguard.replay.replayer import Outcome, Replayer, nothing
 from syncguard.replay.sketch import Values
@@ -171,7 +171,7 @@ def _recording_stream(late: int) -> Callable[[Conductor], Any]:
     return lambda conductor: _RecordStream(conductor, late)
 
 
-class _RecordStream(dispatch.Naming):
+class _RecordStream(Naming):
     """Tells the allocator that the late operator's tensors are in use on its stream."""
 
     def __init__(self, conductor: Conductor, late: int) -> None:
