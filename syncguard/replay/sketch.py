@@ -55,7 +55,7 @@ class Values:
         pairs = [(a, b) for a, b in pairs if b >= 0 and self.forms[a] == other.forms[b]]
         ours, theirs = self.sketches[[a for a, _ in pairs]], other.sketches[[b for _, b in pairs]]
         gaps = np.linalg.norm(ours - theirs, axis=1)
-        scales = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, logger_step=1))
+        scales = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1))
         found = {self.names[pairs[i][0]]: float(gaps[i] / scales[i]) for i in np.flatnonzero(gaps)}
         paired = {self.names[a] for a, _ in pairs}
         return found | {name: 1.0 for name in (*self.names, *other.names) if name not in paired}
