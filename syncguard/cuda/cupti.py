@@ -6,7 +6,7 @@ import ctypes
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from pathlib import Path
@@ -15,9 +15,8 @@ import torch
 
 from syncguard.base import torch_private
 from syncguard.base.process import is_replaying, own_work
-from syncguard.cuda import driver
-from syncguard.replay.injector import Conductor
-from syncguard.replay.plan import Work
+from syncguard.cuda import driver, events
+from syncguard.cuda.events import CudaListener, HostSync, StreamLaunch, StreamWait, Work
 
 _DRIVER_DOMAIN = 1
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
@@ -90,12 +89,11 @@ _LAUNCHES = {number: decode for pair, decode in _LAUNCH_PAIRS.items() for number
 _KERNELS = frozenset((307, 442, 477, 478, 652, 653))
 _PER_THREAD = frozenset(pair[1] for pair in _LAUNCH_PAIRS)
 # cuCtx-, cuEvent- and cuStreamSynchronize, and the copies that have no stream
-_WAITS = frozenset((17, 800, 121, 126, 440, 276, 278, 305))
-_JOINS = frozenset((295, 436))  # cuStreamWaitEvent
+_HOST_SYNCS = frozenset((17, 800, 121, 126, 440, 276, 278, 305))
+_STREAM_WAITS = frozenset((295, 436))  # cuStreamWaitEvent
 _CAPTURE_BEGINS = frozenset((495, 496, 539, 540, 720, 721))
 _CAPTURE_ENDS = frozenset((497, 498))
-_ALL = (*_LAUNCHES, *_WAITS, *_JOINS, *_CAPTURE_BEGINS, *_CAPTURE_ENDS)
-_BLOCKING = (Work.BLOCKING_UPLOAD, Work.BLOCKING_DOWNLOAD)
+_ALL = (*_LAUNCHES, *_HOST_SYNCS, *_STREAM_WAITS, *_CAPTURE_BEGINS, *_CAPTURE_ENDS)
 
 _subscriber: LaunchInterceptor | None = None
 
@@ -135,11 +133,16 @@ def subscribe() -> LaunchInterceptor | None:
 
 
 class LaunchInterceptor:
+    """Reports the driver calls of the replaying thread. Streams are their CUDA handles."""
+
     method = "launches"
+    delay = staticmethod(driver.delay)
+    wait_stream = staticmethod(driver.wait_stream)
+    is_idle = staticmethod(driver.is_idle)
 
     def __init__(self, library: ctypes.CDLL, subscription: c_void_p) -> None:
         self._library, self._subscription = library, subscription
-        self._conductor: Conductor | None = None
+        self._listeners: Sequence[CudaListener] = ()
         self._error: BaseException | None = None
         self._inside: set[int] = set()
         self._captures = 0
@@ -147,31 +150,32 @@ class LaunchInterceptor:
         self._blocking = False
 
     @contextmanager
-    def reporting_to(self, conductor: Conductor) -> Iterator[None]:
-        self._conductor, self._error, self._captures = conductor, None, 0
+    def listening(self, *listeners: CudaListener) -> Iterator[None]:
+        self._listeners, self._error, self._captures = listeners, None, 0
         try:
             for number in _ALL:  # an older CUPTI refuses the ids that it does not know
                 self._library.cuptiEnableCallback(1, self._subscription, _DRIVER_DOMAIN, number)
-            yield
+            with events.reporting_records(listeners):
+                yield
         finally:
             self._library.cuptiEnableDomain(0, self._subscription, _DRIVER_DOMAIN)
-            self._conductor, self._quiet_since = None, time.perf_counter()
+            self._listeners, self._quiet_since = (), time.perf_counter()
         if self._error is not None:
             raise self._error
 
     def on_call(self, number: int, data: int) -> None:
         thread = threading.get_ident()
-        if self._conductor is None or self._error is not None or thread in self._inside:
+        if not self._listeners or self._error is not None or thread in self._inside:
             return
         self._inside.add(thread)
         try:
-            self._report(self._conductor, number, data)
+            self._report(self._listeners, number, data)
         except BaseException as error:  # ctypes would print it and carry on
             self._error = error
         finally:
             self._inside.discard(thread)
 
-    def _report(self, conductor: Conductor, number: int, data: int) -> None:
+    def _report(self, listeners: Sequence[CudaListener], number: int, data: int) -> None:
         entering = c_int.from_address(data).value == 0
         if number in _CAPTURE_BEGINS:
             self._captures += entering
@@ -179,34 +183,27 @@ class LaunchInterceptor:
             self._captures -= not entering
         elif self._captures:
             pass  # nothing runs during a graph capture, and a sync would break it
-        elif number in _JOINS:
+        elif number in _STREAM_WAITS:
             if entering:
-                conductor.joined()
+                events.emit(listeners, StreamWait())
         elif entering:
             if number in _LAUNCHES:
                 stream, work, pinned, source = _LAUNCHES[number](_word(data, 16))
                 if stream == 0 and number in _PER_THREAD:
                     stream = _PER_THREAD_STREAM
+                stream = 0 if stream == _LEGACY_STREAM else stream
                 is_nccl = number in _KERNELS and b"nccl" in _kernel_name(data)
-                conductor.before(
-                    0 if stream == _LEGACY_STREAM else stream, work, pinned, source, is_nccl
-                )
-                self._blocking = work in _BLOCKING
+                launch = StreamLaunch(stream, stream, work, pinned, source, is_nccl)
+                for listener in listeners:
+                    listener.before_launch(launch)
+                self._blocking = work in (Work.BLOCKING_UPLOAD, Work.BLOCKING_DOWNLOAD)
             self._entered = time.perf_counter()
         else:
-            if number in _WAITS or self._blocking:
-                conductor.waited(time.perf_counter() - self._entered)
+            if number in _HOST_SYNCS or self._blocking:
+                events.emit(listeners, HostSync(time.perf_counter() - self._entered))
             if number in _LAUNCHES:
-                conductor.after()
-
-    def handle(self, stream: int) -> int:
-        return stream
-
-    def delay(self, stream: int, seconds: float) -> None:
-        driver.delay(stream, seconds)
-
-    def wait_stream(self, waiter: int, awaited: int) -> None:
-        driver.wait_stream(waiter, awaited)
+                for listener in listeners:
+                    listener.after_launch()
 
     def synchronize(self, stream: int | None = None) -> None:
         thread = threading.get_ident()
@@ -217,9 +214,6 @@ class LaunchInterceptor:
         finally:
             if outside:
                 self._inside.discard(thread)
-
-    def is_idle(self, stream: int) -> bool:
-        return driver.is_idle(stream)
 
     def close(self) -> None:
         """Give the place back, so that the user's profiler can have it."""

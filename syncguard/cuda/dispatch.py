@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -12,9 +12,8 @@ import torch
 from syncguard.base import torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying
-from syncguard.cuda import streams
-from syncguard.replay.injector import Conductor
-from syncguard.replay.plan import Work
+from syncguard.cuda import events, streams
+from syncguard.cuda.events import CudaListener, HostSync, StreamLaunch, StreamWait, Work
 
 _NO_LAUNCH = frozenset(
     ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
@@ -47,12 +46,15 @@ class _Stream(NamedTuple):
 
 
 class OperatorInterceptor(torch_private.OperatorMode):
+    """Reports each operator on CUDA tensors as one launch."""
+
     method = "operators"
 
     def __init__(self) -> None:
         super().__init__()
         self._main = torch.cuda.current_stream()
-        self._conductor: Conductor | None = None
+        self._listeners: Sequence[CudaListener] = ()
+        self._operation = ""
         self._is_collective = False
         self._detour: torch.cuda.Stream | None = None
         # Taken now, before replays patch them.
@@ -62,12 +64,13 @@ class OperatorInterceptor(torch_private.OperatorMode):
         self._is_idle = torch.cuda.Stream.query
 
     @contextmanager
-    def reporting_to(self, conductor: Conductor) -> Iterator[None]:
-        self._conductor = conductor
+    def listening(self, *listeners: CudaListener) -> Iterator[None]:
+        self._listeners = listeners
         with ExitStack() as stack:
+            stack.enter_context(events.reporting_records(listeners))
             for owner, name in EXPLICIT_SYNCS:
                 stack.enter_context(patched(owner, name, self._timed(getattr(owner, name))))
-            stack.enter_context(patched(torch.cuda.Event, "wait", self._joining(conductor)))
+            stack.enter_context(patched(torch.cuda.Event, "wait", self._waiting(listeners)))
             stack.enter_context(self)
             yield
 
@@ -76,43 +79,47 @@ class OperatorInterceptor(torch_private.OperatorMode):
         def timed(*args: Any) -> None:
             started = time.perf_counter()
             synchronize(*args)
-            if self._conductor is not None and is_replaying():
-                self._conductor.waited(time.perf_counter() - started)
+            if is_replaying():
+                seconds = time.perf_counter() - started
+                events.emit(self._listeners, HostSync(seconds, self._operation))
 
         return timed
 
-    def _joining(self, conductor: Conductor) -> Callable[..., None]:
+    def _waiting(self, listeners: Sequence[CudaListener]) -> Callable[..., None]:
         @torch_private.never_compiled
-        def joining(*args: Any, **kwargs: Any) -> None:
+        def waiting(*args: Any, **kwargs: Any) -> None:
             if is_replaying():
-                conductor.joined()
+                events.emit(listeners, StreamWait())
             self._wait_for_event(*args, **kwargs)
 
-        return joining
+        return waiting
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        conductor, name = self._conductor, name_of(operator)
+        listeners, name = self._listeners, name_of(operator)
         launches = name == "lift_fresh" or does_work(operator)
-        if conductor is None or not launches or not _uses_cuda(args, kwargs):
+        if not listeners or not launches or not _uses_cuda(args, kwargs):
             return operator(*args, **kwargs)
         if torch.cuda.is_current_stream_capturing():
             return operator(*args, **kwargs)
         work, pinned_bytes = _work_of(name, args, kwargs)
-        conductor.operation = name
         stream = _Stream(torch.cuda.current_stream(), operator.namespace != "aten")
+        handle = None if stream.hidden else int(stream.stream.cuda_stream)
+        is_nccl = operator.namespace in _COLLECTIVES
+        launch = StreamLaunch(stream, handle, work, pinned_bytes, 0, is_nccl, name)
         self._is_collective, self._detour = torch_private.is_async_collective(operator, args), None
-        conductor.before(stream, work, pinned_bytes, 0, operator.namespace in _COLLECTIVES)
-        started = time.perf_counter()
-        with torch.cuda.stream(self._detour) if self._detour else nullcontext():
-            result = operator(*args, **kwargs)
+        for listener in listeners:
+            listener.before_launch(launch)
+        self._operation, started = name, time.perf_counter()
+        try:
+            with torch.cuda.stream(self._detour) if self._detour else nullcontext():
+                result = operator(*args, **kwargs)
+        finally:
+            self._operation = ""
         if work in (Work.BLOCKING_UPLOAD, Work.BLOCKING_DOWNLOAD) or _waits(operator, args, kwargs):
-            conductor.waited(time.perf_counter() - started)
-        conductor.after()
-        conductor.operation = ""
+            events.emit(listeners, HostSync(time.perf_counter() - started, name))
+        for listener in listeners:
+            listener.after_launch()
         return result
-
-    def handle(self, stream: _Stream) -> int | None:
-        return None if stream.hidden else int(stream.stream.cuda_stream)
 
     def delay(self, stream: _Stream, seconds: float) -> None:
         if not stream.hidden:
@@ -144,7 +151,7 @@ class OperatorInterceptor(torch_private.OperatorMode):
         return all(map(self._is_idle, (stream.stream, *(streams.pool() if stream.hidden else ()))))
 
     def close(self) -> None:
-        self._conductor = None
+        self._listeners = ()
 
 
 def _uses_cuda(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

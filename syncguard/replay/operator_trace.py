@@ -12,8 +12,8 @@ from syncguard.base import stacks, torch_private
 from syncguard.base.errors import StepRaised
 from syncguard.base.stacks import Stack
 from syncguard.cuda import dispatch
-from syncguard.replay.injector import Conductor
 from syncguard.replay.plan import Plan, Trace, Work
+from syncguard.replay.recorder import TraceRecorder
 from syncguard.replay.replayer import Observer, Replayer, nothing
 from syncguard.state.batch import BatchCopy, Field, addresses_of
 
@@ -22,6 +22,8 @@ _UNDERSTOOD = ("aten", "c10d", "_c10d_functional", "prim", "profiler")
 
 @dataclass(frozen=True)
 class OperatorTrace:
+    """A trace with its operators named, and when the step reads each field of its batch."""
+
     trace: Trace
     opaque: bool
     """Compiled or custom kernels ran. Their reads go unseen, and their asserts stay armed."""
@@ -34,19 +36,19 @@ class OperatorTrace:
 
 
 class Naming(torch_private.OperatorMode):
-    """Tells a conductor which operator its launches belong to."""
+    """Tells a recorder which operator its launches belong to."""
 
-    def __init__(self, conductor: Conductor) -> None:
+    def __init__(self, recorder: TraceRecorder) -> None:
         super().__init__()
-        self.conductor = conductor
+        self.recorder = recorder
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        launches = self.conductor.trace.launches
-        first, self.conductor.operation = len(launches), dispatch.name_of(operator)
+        launches = self.recorder.trace.launches
+        first, self.recorder.operation = len(launches), dispatch.name_of(operator)
         try:
             result = operator(*args, **kwargs)
         finally:
-            self.conductor.operation = ""
+            self.recorder.operation = ""
         self.ran(operator, (args, kwargs), result, range(first, len(launches)))
         return result
 
@@ -54,9 +56,9 @@ class Naming(torch_private.OperatorMode):
         """For subclasses."""
 
 
-class _Reads(Naming):
-    def __init__(self, conductor: Conductor, fields: list[tuple[str, Field]]) -> None:
-        super().__init__(conductor)
+class _BatchReads(Naming):
+    def __init__(self, recorder: TraceRecorder, fields: list[tuple[str, Field]]) -> None:
+        super().__init__(recorder)
         self._ranges = [(path, addresses_of(field)) for path, field in fields]
         self.launches: dict[str, list[int]] = {}
         self.stacks: dict[str, Stack] = {}
@@ -80,8 +82,7 @@ def watch_operators(replayer: Replayer, observer: Observer) -> Trace | None:
     Some operators take another path under a mode, and `ctc_loss` can raise on it. All ranks call
     this together, because an error on one alone would leave the others in a collective.
     """
-    history = replayer.history
-    if history.watchable is False:
+    if (history := replayer.history).watchable is False:
         return None
     try:
         trace = replayer.replay(Plan(describe=True), observer, nothing).trace
@@ -94,10 +95,10 @@ def watch_operators(replayer: Replayer, observer: Observer) -> Trace | None:
 
 def trace_operators(replayer: Replayer, batch_copy: BatchCopy) -> OperatorTrace | None:
     fields = [(path, ours) for path, _, ours in batch_copy.fields]
-    watchers: list[_Reads] = []
+    watchers: list[_BatchReads] = []
 
-    def watch(conductor: Conductor) -> _Reads:
-        watchers.append(_Reads(conductor, fields))
+    def watch(recorder: TraceRecorder) -> _BatchReads:
+        watchers.append(_BatchReads(recorder, fields))
         return watchers[0]
 
     own_stream = torch.cuda.current_stream().cuda_stream if replayer.device else None

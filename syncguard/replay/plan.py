@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import enum
 import sys
 from collections import Counter
 from collections.abc import Hashable, Mapping
@@ -10,21 +9,11 @@ from dataclasses import dataclass, field
 
 from syncguard.base import torch_private
 from syncguard.base.stacks import Stack, is_users
+from syncguard.cuda.events import Work as Work
 
 NEVER = sys.maxsize
 QUEUE_DEPTH = 2048
-"""More launches than a held stream accepts before the host has to wait. CUDA's limit is half."""
-
-
-class Work(enum.Enum):
-    KERNEL = "kernel"
-    GRAPH = "graph"
-    UPLOAD = "upload"
-    """From pinned memory, with the host running on."""
-    DOWNLOAD = "download"
-    """To pinned memory, with the host running on."""
-    BLOCKING_UPLOAD = "blocking upload"
-    BLOCKING_DOWNLOAD = "blocking download"
+"""More launches than a delayed stream accepts before the host has to wait. CUDA's limit is half."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +24,7 @@ class Plan:
     """
 
     delays: Mapping[int, float] = field(default_factory=dict)
-    """Seconds for which to hold a launch's stream just before it, by launch."""
+    """Seconds for which to delay a launch's stream just before it, by launch."""
     start: int = 0
     """The first launch that the host does not wait for."""
     end: int = NEVER
@@ -43,7 +32,7 @@ class Plan:
     line: int | None = None
     """Close it sooner: at this line, counted from the last launch before `end`."""
     idle_s: float = 0.0
-    """Hold the stream of the launch before `start` for this long, once that launch is done."""
+    """Delay the stream of the launch before `start` for this long, once that launch is done."""
     describe: bool = False
     """Record stacks."""
 
@@ -54,6 +43,8 @@ SYNCHRONIZED = Plan(end=0)
 
 @dataclass(slots=True)
 class Launch:
+    """One kernel, graph or copy in a trace."""
+
     stream: int
     """Streams are numbered by first use, since `torch.cuda.Stream()` rotates through a pool."""
     work: Work
@@ -87,6 +78,8 @@ class Wait:
 
 @dataclass
 class Trace:
+    """What one replay asked of the GPU, in the order of the program."""
+
     launches: list[Launch] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
     records: list[int] = field(default_factory=list)

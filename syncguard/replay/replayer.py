@@ -18,6 +18,7 @@ from syncguard.base.errors import GUARD_IT, CannotReplay, StepRaised, UsersError
 from syncguard.base.process import is_replaying, replaying
 from syncguard.cuda import health, zero_free_memory
 from syncguard.cuda.bounds import RULES, Arguments
+from syncguard.cuda.events import Interceptor
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
 from syncguard.distributed import collectives, wrappers
 from syncguard.distributed.collectives import RankMemory
@@ -26,9 +27,10 @@ from syncguard.findings import Frame, SyncGuardError
 from syncguard.replay import interception
 from syncguard.replay.deadline import Deadline
 from syncguard.replay.fence import Fence
-from syncguard.replay.injector import Conductor, Interceptor
+from syncguard.replay.injector import DelayInjector
 from syncguard.replay.late_state import LateState
 from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Plan, Trace, Workaround
+from syncguard.replay.recorder import TraceRecorder
 from syncguard.replay.side_effects import isolated
 from syncguard.replay.signals import DeferredSignals
 from syncguard.replay.sketch import Values, sketch
@@ -36,7 +38,7 @@ from syncguard.replay.threads import HeldThreads
 from syncguard.state.batch import BatchCopy
 from syncguard.state.snapshot import Snapshot
 
-Observer = Callable[[Conductor], AbstractContextManager[Any]]
+Observer = Callable[[TraceRecorder], AbstractContextManager[Any]]
 """Gives a context that watches or alters one replay from the inside."""
 
 Wanted = Callable[[Trace], Collection[str] | None]
@@ -84,7 +86,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What a check has put on hold, and whom it tells of each replay."""
+    """What a check has paused, and the callback that it gives each replay's plan."""
 
     signals: DeferredSignals
     threads: HeldThreads
@@ -93,6 +95,8 @@ class Surroundings:
 
 
 class Replayer:
+    """Replays one step for the length of a check. Each replay ends with the snapshot restored."""
+
     def __init__(
         self,
         step: ReplayedStep,
@@ -109,7 +113,7 @@ class Replayer:
         self.alteration: Observer | None = None
         """Applied to every replay while it is set."""
         self.cut_short: set[int] = set()
-        """The DDP wrappers, by their place in the walk, whose backward pass ended on some rank."""
+        """The DDP wrappers, by their index in the graph, whose backward pass ended on a rank."""
         self._step, self._batch, self._batch_copy = step, batch_copy.batch, batch_copy
         self._around = around
         self._interceptor: Interceptor | None = None
@@ -173,7 +177,7 @@ class Replayer:
     @contextmanager
     def phase(self) -> Iterator[None]:
         """Ranks may need different numbers of replays, but each replay needs all the ranks.
-        One that has finished a phase keeps the others company with synchronized replays."""
+        One that has finished a phase runs synchronized replays until all have."""
         yield
         while any(self.coordinator.share(False)):
             self._run(SYNCHRONIZED, None, nothing)
@@ -201,49 +205,54 @@ class Replayer:
             gc.collect(0)  # collections are off during a check, and the step may leave cycles
 
     def _execute(self, plan: Plan, observer: Observer | None) -> tuple[dict[str, Any], Trace]:
-        conductor = Conductor(
-            self._interceptor, plan, self.workarounds, self._may_wait_for_collective
-        )
+        recorder, injector = TraceRecorder(plan.describe, bool(self.workarounds)), None
+        if self._interceptor is not None:
+            injector = DelayInjector(
+                self._interceptor, recorder, plan, self.workarounds, self._may_wait_for_collective
+            )
         results, error, own_error, started = {}, None, None, 0.0
         try:
             used, self._last_streams = self._last_streams, []
             if self.device is not None:
                 zero_free_memory.zero(self.device, self.history.pinned_blocks, used)
             with isolated(self.snapshot, self._fence) as logged, replaying():
-                output, error, started = self._conduct(conductor, observer, plan)
+                output, error, started = self._run_step(recorder, injector, observer, plan)
             results = {"output": output, "logger": logged}
         except (CannotReplay, torch.OutOfMemoryError) as refusal:
             error = refusal
         except Exception as own:  # the guard's own syncs are often the first to see a crash
             own_error = own
         error = self._fence.refusal or error
-        if conductor.timed_out:
+        if injector and injector.timed_out:
             error = CannotReplay(*_TIMED_OUT)
         failure = self._agree(own_error or error, plan, results)
-        conductor.trace.seconds = time.perf_counter() - started - self._late.seconds
+        recorder.trace.seconds = time.perf_counter() - started - self._late.seconds
         if own_error is not None:
             raise own_error
         if failure is None:
-            return {**results, **self._step.logged_values()}, conductor.trace
-        conductor.trace.raised = True
+            return {**results, **self._step.logged_values()}, recorder.trace
+        recorder.trace.raised = True
         counts = isinstance(failure, StepRaised) and plan.end and self._interceptor is not None
         if counts and self.survives_errors:  # a synchronized replay does not raise it
-            return {"exception": type(error).__name__}, conductor.trace
+            return {"exception": type(error).__name__}, recorder.trace
         raise failure
 
     def _may_wait_for_collective(self) -> bool:
         return self.history.ranks.waits_for_collectives and not self._collectives.latest_is_pairwise
 
-    def _conduct(
-        self, conductor: Conductor, observer: Observer | None, plan: Plan
+    def _run_step(
+        self,
+        recorder: TraceRecorder,
+        injector: DelayInjector | None,
+        watch: Observer | None,
+        plan: Plan,
     ) -> tuple[Any, Any, float]:
         """The step's output or its error, and the time at which it started."""
         with ExitStack() as stack:
-            if self._interceptor is not None:
-                stack.enter_context(interception.polls_succeeding(conductor))
-                stack.enter_context(conductor.conducting())
-            for context in filter(None, (self.alteration, observer)):
-                stack.enter_context(context(conductor))
+            if injector is not None:
+                stack.enter_context(injector.injecting())
+            for context in filter(None, (self.alteration, watch)):
+                stack.enter_context(context(recorder))
             started = time.perf_counter()
             try:
                 with self._deadline.counting(sum(plan.delays.values()) + plan.idle_s):
@@ -251,8 +260,8 @@ class Replayer:
             except (Exception, CannotReplay) as error:
                 return None, error, started
             finally:
-                waited = sum(wait.seconds for wait in conductor.trace.waits) + self._late.seconds
-                conductor.trace.host_seconds = time.perf_counter() - started - waited
+                waited = sum(wait.seconds for wait in recorder.trace.waits) + self._late.seconds
+                recorder.trace.host_seconds = time.perf_counter() - started - waited
 
     def _agree(self, error: Any, plan: Plan, results: object) -> CannotReplay | None:
         """Match the other ranks' collectives, wait for the GPU, and learn who has failed."""

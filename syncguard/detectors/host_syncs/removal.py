@@ -1,4 +1,4 @@
-"""Takes one line's waits out of a replay without changing the values that the line gets."""
+"""Removes one line's host syncs from a replay without changing the values that the line gets."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying
 from syncguard.cuda import dispatch
 from syncguard.findings import Site
-from syncguard.replay.injector import Conductor
+from syncguard.replay.recorder import TraceRecorder
 
 
 class SyncRemoval:
@@ -24,7 +24,7 @@ class SyncRemoval:
         self._answers: list[Any] | None = None
 
     @contextmanager
-    def applied(self, _: Conductor) -> Iterator[None]:
+    def applied(self, _: TraceRecorder) -> Iterator[None]:
         reads = _ValueReads(self._is_here, self._answers)
         with ExitStack() as stack:
             for owner, name in dispatch.EXPLICIT_SYNCS:

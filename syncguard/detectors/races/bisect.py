@@ -18,9 +18,10 @@ Fails = Callable[[Plan], bool]
 
 @dataclass(frozen=True)
 class Window:
+    """The late launch, and the smallest plan that still fails, which ends at what overtook it."""
+
     late: int
     failing: Plan
-    """The smallest plan that still fails."""
 
     @property
     def overtaker(self) -> int | None:
@@ -36,8 +37,8 @@ class Window:
 
     @property
     def placebo(self) -> Plan:
-        """The late launch is on time, and its stream is held just after it. A clock sees as much
-        delay as in the failing plan, but nothing can race."""
+        """The late launch is on time, and its stream is delayed just after it. A time-dependent
+        value sees as much delay as in the failing plan, but nothing can race."""
         idle_s = 1.5 * self.failing.delays[self.late]
         return replace(self.failing, delays={}, start=self.late + 1, idle_s=idle_s)
 
@@ -79,7 +80,7 @@ def find_window(plan: Plan, launches: Sequence[Launch], fails: Fails) -> Window 
     if min(plan.delays) >= len(earlier):
         return None
     window = _latest_start(plan, earlier, earlier[min(plan.delays)].stream, fails)
-    # A stream that waits for the held one is late too, and may be the one that is overtaken.
+    # A stream that waits for the delayed one is late too, and may be the one that is overtaken.
     others = {launch.stream for launch in earlier[window.late :]}
     for stream in sorted(others - {earlier[window.late].stream, overtaking}):
         later = [i for i in range(window.late, len(earlier)) if earlier[i].stream == stream]

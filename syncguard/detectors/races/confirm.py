@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +11,9 @@ import torch
 from syncguard.base import torch_private
 from syncguard.detectors.races import bisect, delays
 from syncguard.detectors.races.bisect import Window
-from syncguard.replay.injector import Conductor
 from syncguard.replay.operator_trace import Naming
 from syncguard.replay.plan import NEVER, Plan, Trace, Work
+from syncguard.replay.recorder import TraceRecorder
 from syncguard.replay.replayer import Outcome, Replayer, nothing
 from syncguard.replay.sketch import Values
 from syncguard.replay.tolerance import Noise
@@ -32,6 +32,8 @@ _HOST_KINDS = {
 
 @dataclass(frozen=True)
 class Race:
+    """A race that was located and confirmed, with the evidence."""
+
     kind: str
     window: Window
     trace: Trace
@@ -43,10 +45,12 @@ class Race:
     control: Values
     trials: int
     memory_reused: bool
-    """`record_stream` on the late operator's arguments cures it."""
+    """`record_stream` on the late operator's arguments fixes it."""
 
 
 class Diagnosis:
+    """Repeats one wrong replay, bisects its plan, and tests the result against controls."""
+
     def __init__(
         self, replayer: Replayer, noise: Noise, reference: Outcome, may_watch: bool
     ) -> None:
@@ -112,7 +116,7 @@ class Diagnosis:
 
     def _kind(self, window: Window, trace: Trace) -> str | None:
         """None where the two could not have raced: one stream keeps its own order, and the host
-        meets the GPU only in pinned memory. What moved then was a clock or unwritten memory."""
+        meets the GPU only in pinned memory. What differed then was a time or unwritten memory."""
         late = trace.launches[window.late]
         if window.overtaker is None:
             return _HOST_KINDS.get(late.work)
@@ -123,7 +127,7 @@ class Diagnosis:
         return None
 
     def _tried(self, kind: str, window: Window) -> Race | None:
-        """The failing plan and its control take turns, so that no drift can pass for a cure."""
+        """The failing plan and its control take turns, so that no drift can pass for a fix."""
         if window.failing.delays:
             placebo = self._replayer.replay(window.placebo).values
             moved = self._wrong(placebo)
@@ -150,14 +154,14 @@ class Diagnosis:
                 break
         if len(failing.trace.launches) <= (window.overtaker or window.late):
             return None
-        cured = self._may_watch and self._name_operators(window, failing.trace)
-        reused = cured and kind == "stream-race"
+        is_fixed = self._may_watch and self._name_operators(window, failing.trace)
+        reused = is_fixed and kind == "stream-race"
         values = self._reference, failing.values, control
         return Race(kind, window, failing.trace, list(least or ()), *values, trials, reused)
 
     def _name_operators(self, window: Window, trace: Trace) -> bool:
-        """One more replay, watching operators. Returns whether `record_stream` cures the race."""
-        outcome = self._replayer.replay(window.failing, _recording_stream(window.late))
+        """One more replay, watching operators. Returns whether `record_stream` fixes the race."""
+        outcome = self._replayer.replay(window.failing, partial(_RecordStream, late=window.late))
         last = window.overtaker or window.late
         ours, theirs = trace.launches[: last + 1], outcome.trace.launches[: last + 1]
         if [launch.place for launch in ours] != [launch.place for launch in theirs]:
@@ -167,15 +171,11 @@ class Diagnosis:
         return self._suspects.isdisjoint(self._wrong(outcome.values))
 
 
-def _recording_stream(late: int) -> Callable[[Conductor], Any]:
-    return lambda conductor: _RecordStream(conductor, late)
-
-
 class _RecordStream(Naming):
     """Tells the allocator that the late operator's tensors are in use on its stream."""
 
-    def __init__(self, conductor: Conductor, late: int) -> None:
-        super().__init__(conductor)
+    def __init__(self, recorder: TraceRecorder, late: int) -> None:
+        super().__init__(recorder)
         self._late = late
 
     def ran(self, operator: Any, arguments: Any, result: Any, launches: range) -> None:

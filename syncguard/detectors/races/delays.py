@@ -41,7 +41,7 @@ def delayed_plans(
     sees_all: bool = True,
     is_batch: Callable[[int], bool] = lambda address: False,
 ) -> list[Plan]:
-    """A stream is held wherever the others may have caught up with it, and before copies.
+    """A stream is delayed wherever the others may have caught up with it, and before copies.
 
     Where those places are too many, `turn` moves the long delays among them from check to check.
     With one stream only its copies can race, unless operators may hide other streams. Uploads of
@@ -60,7 +60,7 @@ def delayed_plans(
         full = max(2, int(_FULL_DELAYS_S / seconds))
         first = turn * full % len(places) if places else 0
         rotated = places[first:] + places[:first]
-        # Events that C++ code records go unseen, so a stream with little on it is held throughout.
+        # Events that C++ code records go unseen, so a little-used stream is delayed throughout.
         everywhere = [index for index, _ in own] if len(own) <= _FEW_LAUNCHES and not alone else []
         brief = dict.fromkeys([*everywhere, *rotated[full : full + _MAX_BRIEF]], _BRIEF_S)
         if places:
@@ -71,9 +71,9 @@ def delayed_plans(
     return plans
 
 
-def _until_queue_is_full(own: list[tuple[int, Launch]], held: int) -> float:
+def _until_queue_is_full(own: list[tuple[int, Launch]], delayed: int) -> float:
     """From then on the host waits too, so nothing more can overtake."""
-    first = bisect.bisect_left(own, held, key=operator.itemgetter(0))
+    first = bisect.bisect_left(own, delayed, key=operator.itemgetter(0))
     if first + QUEUE_DEPTH >= len(own):
         return math.inf
     return SHORTEST_S + own[first + QUEUE_DEPTH][1].time - own[first][1].time

@@ -1,4 +1,4 @@
-"""Words a located race as a finding, and says how later replays can look past it."""
+"""Turns a located race into a finding, and says how later replays can look past it."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ def workaround_for(race: Race, again: bool) -> Workaround:
 def race_finding(
     race: Race, normal_was_wrong: bool, normal: Values, streams: Mapping[int, str], method: str
 ) -> Finding:
-    """`streams` names the streams that the walk came upon, by handle."""
+    """`streams` names the streams found in the object graph, by handle."""
     sites = _sites(race)
     delay_ms = round(1e3 * race.window.failing.delays.get(race.window.late, 0.0))
     shown = _best_to_show(race)
@@ -101,10 +101,10 @@ def _sites(race: Race) -> tuple[Site, Site]:
 def _launch_site(role: str, trace: Trace, index: int) -> Site:
     launch = trace.launches[index]
     stack, operation = trace.origin(launch)
-    return stacks.site_of(role, stack, operation, _lane(trace, launch.stream))
+    return stacks.site_of(role, stack, operation, _stream_label(trace, launch.stream))
 
 
-def _lane(trace: Trace, stream: int) -> str:
+def _stream_label(trace: Trace, stream: int) -> str:
     handle = trace.handles[stream]
     if handle is None:
         return "stream inside the operator"
@@ -162,4 +162,4 @@ def _stream_name(trace: Trace, stream: int, known: Mapping[int, str]) -> str:
     handle = trace.handles[stream]
     if handle == 0:
         return "torch.cuda.default_stream()"
-    return known.get(handle or 0) or _lane(trace, stream).replace(" ", "_")
+    return known.get(handle or 0) or _stream_label(trace, stream).replace(" ", "_")

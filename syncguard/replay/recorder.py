@@ -1,0 +1,115 @@
+"""Turns the CUDA events of one replay into a trace."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+
+from syncguard.base import stacks, torch_private
+from syncguard.cuda.events import HostSync, StreamLaunch, StreamWait, SyncEvent, Work
+from syncguard.replay.plan import Launch, Trace, Wait
+
+_BLOCKING = {Work.UPLOAD: Work.BLOCKING_UPLOAD, Work.DOWNLOAD: Work.BLOCKING_DOWNLOAD}
+
+
+class TraceRecorder:
+    """A listener that only watches. `describe` records stacks, and `find_places` only lines."""
+
+    def __init__(self, describe: bool = False, find_places: bool = False) -> None:
+        self.trace = Trace()
+        self.streams: dict[Hashable, int] = {}
+        """The number of each stream, in the order of first use."""
+        self.operation = ""
+        """The operator now running, kept current by whoever watches operators."""
+        self._describes, self._finds_places = describe, describe or find_places
+        self._stacks: dict[Hashable, tuple[stacks.Stack, Hashable, Hashable]] = {}
+        self._last_stream: Hashable = None
+        self._caught_up, self._polling = True, False
+        self._copy_call: Hashable = None
+
+    def before_launch(self, event: StreamLaunch) -> None:
+        stream, work, operation = event.stream, event.work, event.operation or self.operation
+        if stream not in self.streams:
+            self.streams[stream] = len(self.streams)
+            self.trace.handles.append(event.handle)
+        fresh = self._caught_up or stream != self._last_stream
+        number = self.streams[stream]
+        launch = Launch(number, work, fresh, operation, event.source, time.perf_counter())
+        self.trace.launches.append(launch)
+        self._last_stream, self._caught_up = stream, False
+        self._copy_call = None if work is Work.KERNEL else _current_call()
+        if event.pinned_bytes and work is Work.DOWNLOAD:
+            self.trace.pinned_blocks[event.pinned_bytes] += 1
+        if self._finds_places:
+            self._describe(launch)
+
+    def _describe(self, launch: Launch) -> None:
+        """Most launches come from a stack that an earlier one came from."""
+        if (key := stacks.fingerprint(sys._getframe(1))) not in self._stacks:
+            stack = stacks.capture()
+            self._stacks[key] = stack, *_places_in(stack)
+        stack, users, innermost = self._stacks[key]
+        node = torch_private.running_node()
+        launch.place = users or (node[0] if node else innermost)
+        if self._describes:
+            launch.stack, launch.node = stack, node
+            launch.next_node = torch_private.next_node_number()
+
+    def after_launch(self) -> None:
+        pass
+
+    def on_sync(self, event: SyncEvent) -> None:
+        if isinstance(event, HostSync):
+            if self._polling:
+                return
+            self._record_wait(event)
+        elif isinstance(event, StreamWait):
+            self.trace.joins.append(len(self.trace.launches))
+        elif not event.by_sharding_library:
+            self.trace.records.append(len(self.trace.launches))
+        self._caught_up = True
+
+    def _record_wait(self, sync: HostSync) -> None:
+        """A wait in the very call that copied makes that a blocking copy."""
+        launches, waits = self.trace.launches, self.trace.waits
+        copy = None
+        if self._copy_call is not None and self._copy_call == _current_call():
+            copy = launches[-1].work = _BLOCKING.get(launches[-1].work, launches[-1].work)
+        if copy and waits and waits[-1].copy and waits[-1].position == len(launches):
+            waits[-1].seconds += sync.seconds
+        else:
+            wait = Wait(len(launches), sync.seconds, copy, sync.operation or self.operation)
+            waits.append(wait)
+            if self._describes:
+                wait.stack, wait.node = stacks.capture(), torch_private.running_node()
+
+    @contextmanager
+    def polling(self) -> Iterator[None]:
+        """A wait that stands in for a poll is the guard's, not one of the step's host syncs."""
+        self.on_sync(StreamWait())
+        self.trace.records.append(len(self.trace.launches))
+        self._polling = True
+        try:
+            yield
+        finally:
+            self._polling = False
+
+
+def _current_call() -> Hashable:
+    frame = next(stacks.frames(), None)
+    return () if frame is None else (frame.f_code, frame.f_lasti)
+
+
+def _places_in(stack: stacks.Stack) -> tuple[Hashable, Hashable]:
+    """The user's innermost line, and anyone's. What lies outside a backward pass is left out, so
+    that they are the same whether or not autograd has a thread of its own."""
+    first = None
+    for frame in stack:
+        if frame.function == torch_private.ENTERS_BACKWARD:
+            break
+        if stacks.is_users(frame.file):
+            return (frame.file, frame.line), first
+        first = first or (frame.file, frame.line)
+    return None, first
