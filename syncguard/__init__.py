@@ -1,5 +1,6 @@
 """Finds CUDA ordering bugs and explains device-side asserts. Only these names are public."""
 
+from syncguard import moved
 from syncguard.base.process import is_replaying
 from syncguard.findings import Finding, Frame, Site, SyncGuardError
 from syncguard.guard import Guard
@@ -17,3 +18,5 @@ __all__ = [
     "check",
     "is_replaying",
 ]
+
+moved.register_guard_modules()

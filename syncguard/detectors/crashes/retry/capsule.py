@@ -6,6 +6,7 @@ for its owner's own use, with the same Python and torch.
 
 from __future__ import annotations
 
+import importlib
 import io
 import json
 import linecache
@@ -32,6 +33,17 @@ from syncguard.detectors.crashes.weight_backup import WeightBackup
 FORMAT = 1
 FILE = "capsule.pkl"
 _LONGEST_HEADER = 1 << 20
+# Names that stored capsules hold, and where those things are.
+_MOVED = {
+    "syncguard.crashes.capsule": "syncguard.detectors.crashes.retry.capsule",
+    "syncguard.crashes.stand_ins": "syncguard.detectors.crashes.retry.reducers",
+    "syncguard.replaying": "syncguard.base.process",
+    "syncguard.steps": "syncguard.runtime.adapter",
+    "syncguard.torch_private": "syncguard.base.torch_private",
+    "lightning_syncguard.recipe": "lightning_syncguard.retry_step",
+    "ignite_syncguard.runner": "ignite_syncguard.adapter",
+}
+_RENAMED = {"Recipe": "StandaloneStep", "Runner": "LoopAdapter"}
 
 
 class CapsuleError(ValueError):
@@ -97,13 +109,35 @@ def read_header(path: Path) -> dict[str, Any]:
 
 def load(path: Path, device: torch.device) -> Contents:
     header = read_header(path)
-    sys.path[:0] = [entry for entry in header["path"] if entry not in sys.path]
+    for entry in reversed(header["path"]):
+        if entry not in sys.path:  # another installation's adapters must not hide this one's
+            has_adapters = Path(entry, "lightning_syncguard").is_dir()
+            sys.path.insert(len(sys.path) if has_adapters else 0, entry)
     reducers.device = device
     with path.open("rb") as file:
         file.readline()
         linecache.cache.update(pickle.load(file))
-        contents: Contents = pickle.load(file)
+        contents: Contents = Unpickler(file).load()
     return contents
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module in _MOVED:
+            return super().find_class(_MOVED[module], _RENAMED.get(name, name))
+        if module.startswith("cloudpickle") and name == "subimport":
+            return _import
+        return super().find_class(module, name)
+
+
+def _import(name: str) -> types.ModuleType:
+    """cloudpickle takes any `.device` beside a use of `syncguard` for a submodule to import."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError:
+        if not name.startswith("syncguard."):
+            raise
+        return sys.modules["syncguard"]
 
 
 def _running_modules() -> list[types.ModuleType]:

@@ -1,0 +1,181 @@
+"""What version 0.1.0 (commit 2ae3da3) stored still opens. It wrote the samples in format1/.
+
+Findings and summaries are in reporting/test_files.py, checkpoint state in
+adapters/test_lightning.py, and the saved batch in detectors/test_retry.py.
+"""
+
+import dataclasses
+import gzip
+import inspect
+import io
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning.pytorch as pl
+import pytest
+import torch
+from ignite.engine import Engine
+from torch.utils.data import DataLoader
+
+import ignite_syncguard
+import lightning_syncguard
+import syncguard
+from syncguard.cli import main
+from syncguard.detectors.crashes.retry import capsule
+from syncguard.detectors.crashes.ring_buffer import Ring, StepRecord
+from syncguard.detectors.crashes.weight_backup import WeightBackup
+
+FORMAT_1 = Path(__file__).parent / "format1"
+
+# A capsule opens only under the Python and torch that wrote it, so its names stand in for a sample.
+# Each function comes with the number of arguments that the pickle calls it with.
+FUNCTIONS = {
+    "syncguard.crashes.stand_ins:Absorber": 0,
+    "syncguard.crashes.stand_ins:_blank": 1,
+    "syncguard.crashes.stand_ins:_dereferenced": 1,
+    "syncguard.crashes.stand_ins:_device": 0,
+    "syncguard.crashes.stand_ins:_engine": 2,
+    "syncguard.crashes.stand_ins:_fill": 2,
+    "syncguard.crashes.stand_ins:_generator": 1,
+    "syncguard.crashes.stand_ins:_on_gpu": 1,
+    "syncguard.crashes.stand_ins:_triton_kernel": 1,
+    "syncguard.crashes.stand_ins:compiled": 1,
+    "syncguard.crashes.stand_ins:same": 1,
+    "syncguard.crashes.stand_ins:tensor": 5,
+    "syncguard.replaying:is_replaying": 0,
+    "syncguard.torch_private:_custom_op": 4,
+    "ignite_syncguard.runner:_run_at": 4,
+}
+DATACLASSES = {
+    "syncguard.crashes.capsule:Contents": "run batch generators attributes trains autocast",
+    "syncguard.guard:Call": "function positional keywords",
+    "lightning_syncguard.recipe:Recipe": (
+        "package module optimizers schedulers precision progress loop hook rest fetches"
+    ),
+}
+CLASSES = [
+    "ignite_syncguard.runner:SyncGuardEvents",
+    "syncguard.steps:Runner",
+    "syncguard.steps:Step",
+]
+
+
+def resolved(name):
+    return capsule.Unpickler(io.BytesIO()).find_class(*name.split(":"))
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_function_in_a_capsule_takes_the_stored_arguments(name):
+    inspect.signature(resolved(name)).bind(*range(FUNCTIONS[name]))
+
+
+@pytest.mark.parametrize("name", DATACLASSES)
+def test_dataclass_in_a_capsule_has_the_stored_fields(name):
+    assert {each.name for each in dataclasses.fields(resolved(name))} == {
+        *DATACLASSES[name].split()
+    }
+
+
+@pytest.mark.parametrize("name", CLASSES)
+def test_class_in_a_capsule_resolves(name):
+    assert isinstance(resolved(name), type)
+
+
+def test_capsule_with_the_stored_names_runs(capsys):
+    """Written by hand in pickle's text protocol, as Contents(Call(_run_at, 4, ()), arguments)."""
+    Path("job.py").write_text(
+        "import torch\n"
+        "def step(engine, batch):\n"
+        "    return torch.nn.Embedding(3, 2)(torch.tensor(batch))\n"
+    )
+    Path("other/lightning_syncguard").mkdir(parents=True)
+    Path("other/ignite_syncguard.py").write_text("raise ImportError('another installation')")
+    body = (
+        b"csyncguard.crashes.capsule\nContents\n("
+        b"ccloudpickle.cloudpickle\nsubimport\n(Vsyncguard.device\ntR0"
+        b"csyncguard.guard\nCall\n(cignite_syncguard.runner\n_run_at\nI4\n(ttR"
+        b"(cjob\nstep\ncsyncguard.crashes.stand_ins\nAbsorber\n(tRI7\n(I1\nI8\nlt"
+        b"tR."
+    )
+    path = capsule.write(Path(), capsule.Contents(print, None), WeightBackup())
+    header = capsule.read_header(path) | {"path": [os.path.abspath("other"), os.getcwd()]}
+    path.write_bytes(json.dumps(header).encode() + b"\n" + pickle.dumps({}) + body)
+    assert main(["replay", "."]) == 1
+    printed = capsys.readouterr().out
+    assert "Index 8 is out of range" in printed and "job.py:3" in printed
+
+
+def test_ring_names_its_bad_value():
+    ring = Ring(gzip.decompress((FORMAT_1 / "ring.gz").read_bytes()))
+    step, crumb = ring.culprit()
+    assert (ring.finished, ring.started, ring.provoking) == (1, 2, True)
+    assert step == StepRecord(2, "validate", 40, 7)
+    assert (crumb.operator, crumb.low, crumb.high, crumb.bad_value) == ("embedding", 0, 9, 12)
+    assert crumb.stack == (syncguard.Frame("train.py", 12, "step"),)
+    assert crumb.source == "table(ids)"
+
+
+class Model(pl.LightningModule):
+    def test_step(self, batch, batch_idx):
+        return batch + 1
+
+
+def two_plain_steps(guard):
+    with guard:
+        step = guard.wrap(lambda batch: batch + 1)
+        for batch in torch.ones(2, 1):
+            step(batch)
+
+
+def two_ignite_steps(guard):
+    engine = Engine(lambda engine, batch: batch + 1)
+    guard.attach(engine)
+    engine.run(list(torch.ones(2, 1)))
+
+
+def two_lightning_steps(guard):
+    trainer = pl.Trainer(accelerator="cpu", logger=False, callbacks=[guard])
+    trainer.test(Model(), DataLoader([1.0, 2.0]))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "run"),
+    [
+        ("plain", syncguard.Guard, two_plain_steps),
+        ("ignite", ignite_syncguard.SyncGuard, two_ignite_steps),
+        ("lightning", lightning_syncguard.SyncGuard, two_lightning_steps),
+    ],
+)
+def test_pickled_guard_keeps_its_options_and_report_and_works(name, kind, run):
+    """Each was resumed from 10 checks and 2 findings, and then had 3 checks and 1 finding."""
+    guard = pickle.loads((FORMAT_1 / "guards.pkl").read_bytes())[name]
+    assert type(guard) is kind
+    assert guard._monitor.options == dataclasses.replace(
+        kind()._monitor.options,
+        every_n_steps=1,
+        budget=0.5,
+        on_finding="stop",
+        ignore=["host-sync:vendor/*"],
+        hang_timeout_s=None,
+    )
+    assert guard.report.checks == 3
+    run(guard)
+    torch.save(guard, "again.pt")
+    for each in (guard, torch.load("again.pt", weights_only=False)):
+        assert each.report.checks == 5 and not each.report._coverage.stood_down
+        assert [finding.message for finding in each.report.findings] == ["A stored race."]
+        state = each.state_dict()
+        assert (state["checks"], state["findings"]) == (15, 3)
+        assert state["noise"]["earlier"] == {"output": 0.25}
+    assert list(Path("syncguard_logs").glob("summary-*.json"))
+
+
+def test_pickled_guard_loads_where_syncguard_is_not_yet_imported():
+    script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['plain'].report.checks)"
+    stored = (FORMAT_1 / "guards.pkl").read_bytes()
+    printed = subprocess.check_output([sys.executable, "-c", script], input=stored)
+    assert printed.split() == [b"3"]
