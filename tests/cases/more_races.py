@@ -28,7 +28,7 @@ class RaceInBackward(SideCase):
 
     def forward(self, batch):
         inputs, labels = batch
-        features = self.trunk(inputs)  # culprit
+        features = self.trunk(inputs)  # overtook  # culprit
         return self.loss(_ScaleOnSideStream.apply(features, self), labels)
 
 
@@ -42,11 +42,11 @@ class RaceIntoCompiledCode(SideCase):
         main = torch.cuda.current_stream()
         self.side.wait_stream(main)
         with torch.cuda.stream(self.side):
-            target = inputs @ self.teacher  # culprit
+            target = inputs @ self.teacher  # late  # culprit
         features = self.trunk(inputs)
         if self.fixed:
             main.wait_stream(self.side)
-        return self.loss(self.mix(features, target), labels)  # culprit
+        return self.loss(self.mix(features, target), labels)  # overtook  # culprit
 
 
 class ReadFromSideStreamTooEarly(SideCase):
@@ -60,10 +60,10 @@ class ReadFromSideStreamTooEarly(SideCase):
         spread = features.detach().std()
         self.side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self.side):
-            on_host = spread.to("cpu", non_blocking=True)  # culprit
+            on_host = spread.to("cpu", non_blocking=True)  # copied  # culprit
         if self.fixed:
             self.side.synchronize()
-        self.spread = float(on_host)  # culprit
+        self.spread = float(on_host)  # read  # culprit
         torch.cuda.current_stream().wait_stream(self.side)
         return self.loss(features, labels)
 
@@ -79,11 +79,11 @@ class TwoRaces(SideCase):
         self.side.wait_stream(main)
         self.other.wait_stream(main)
         with torch.cuda.stream(self.side):
-            first = inputs @ self.teacher  # culprit
+            first = inputs @ self.teacher  # late  # culprit
         with torch.cuda.stream(self.other):
-            second = inputs.tanh()  # culprit
-        features = self.trunk(inputs) + first  # culprit
-        return self.loss(features + second, labels)  # culprit
+            second = inputs.tanh()  # late  # culprit
+        features = self.trunk(inputs) + first  # overtook  # culprit
+        return self.loss(features + second, labels)  # overtook  # culprit
 
 
 class SyncHidesMissingJoin(SideCase):
@@ -99,12 +99,12 @@ class SyncHidesMissingJoin(SideCase):
         main = torch.cuda.current_stream()
         self.side.wait_stream(main)
         with torch.cuda.stream(self.side):
-            target = inputs @ self.teacher  # culprit
+            target = inputs @ self.teacher  # late  # culprit
         features = self.trunk(inputs)
         if self.fixed:
             main.wait_stream(self.side)
         self.pause(target)
-        gap = features - target  # culprit
+        gap = features - target  # overtook  # culprit
         return self.loss(features, labels) + gap.square().mean()
 
 

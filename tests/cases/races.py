@@ -1,4 +1,7 @@
-"""Ordering bugs inside the step. Each has a `fixed=True` twin that is correct."""
+"""Ordering bugs inside the step. Each has a `fixed=True` twin that is correct.
+
+A line that a finding should name is marked with the role of its site.
+"""
 
 import torch
 import torch.distributed as dist
@@ -23,11 +26,11 @@ class MissingJoin(SideCase):
         main = torch.cuda.current_stream()
         self.side.wait_stream(main)
         with torch.cuda.stream(self.side):
-            target = inputs @ self.teacher  # culprit
+            target = inputs @ self.teacher  # late  # culprit
         features = self.trunk(inputs)
         if self.fixed:
             main.wait_stream(self.side)
-        gap = features - target  # culprit
+        gap = features - target  # overtook  # culprit
         return self.loss(features, labels) + gap.square().mean()
 
 
@@ -38,11 +41,11 @@ class MissingFork(SideCase):
         inputs, labels = batch
         main = torch.cuda.current_stream()
         features = self.trunk(inputs)
-        frozen = features.detach() * 2  # culprit
+        frozen = features.detach() * 2  # late  # culprit
         if self.fixed:
             self.side.wait_stream(main)
         with torch.cuda.stream(self.side):
-            target = frozen @ self.teacher  # culprit
+            target = frozen @ self.teacher  # overtook  # culprit
         main.wait_stream(self.side)
         return self.loss(features + target, labels)
 
@@ -57,12 +60,12 @@ class EventRecordedEarly(SideCase):
         with torch.cuda.stream(self.side):
             target = inputs @ self.teacher
             ready = self.side.record_event()
-            target.tanh_()  # culprit
+            target.tanh_()  # late  # culprit
             if self.fixed:
                 ready = self.side.record_event()
         features = self.trunk(inputs)
         main.wait_event(ready)
-        return self.loss(features + target, labels)  # culprit
+        return self.loss(features + target, labels)  # overtook  # culprit
 
 
 class MissingRecordStream(SideCase):
@@ -74,11 +77,11 @@ class MissingRecordStream(SideCase):
         scaled = inputs * 0.5
         self.side.wait_stream(main)
         with torch.cuda.stream(self.side):
-            target = scaled @ self.teacher  # culprit
+            target = scaled @ self.teacher  # late  # culprit
         if self.fixed:
             scaled.record_stream(self.side)
         del scaled
-        features = self.trunk(inputs + 1)  # culprit
+        features = self.trunk(inputs + 1)  # overtook  # culprit
         main.wait_stream(self.side)
         return self.loss(features + target, labels)
 
@@ -94,7 +97,7 @@ class GradientHookOnSideStream(SideCase):
         main = torch.cuda.current_stream()
         self.side.wait_stream(main)
         with torch.cuda.stream(self.side):
-            weight.grad.clamp_(-1e-4, 1e-4)  # culprit
+            weight.grad.clamp_(-1e-4, 1e-4)  # late  # culprit
         if self.fixed:
             main.wait_stream(self.side)
 
@@ -112,11 +115,11 @@ class RaceFeedsAnIndex(SideCase):
         ids = torch.full_like(labels, -100)
         self.side.wait_stream(main)
         with torch.cuda.stream(self.side):
-            ids.copy_(labels * 3)  # culprit
+            ids.copy_(labels * 3)  # late  # culprit
         features = self.trunk(inputs)
         if self.fixed:
             main.wait_stream(self.side)
-        return self.loss(features + self.table(ids), labels)  # culprit
+        return self.loss(features + self.table(ids), labels)  # overtook  # culprit
 
 
 @torch.library.custom_op("cases::solve", mutates_args=())
@@ -140,8 +143,8 @@ class RaceInsideOperator(Case):
     def forward(self, batch):
         inputs, labels = batch
         features = self.trunk(inputs)
-        poses = inputs[:, :1].repeat(1, WIDTH)  # culprit
-        return self.loss(features + solve(poses, self.fixed), labels)  # culprit
+        poses = inputs[:, :1].repeat(1, WIDTH)  # late  # culprit
+        return self.loss(features + solve(poses, self.fixed), labels)  # overtook  # culprit
 
 
 class UnwaitedCollective(Case):
@@ -157,11 +160,11 @@ class UnwaitedCollective(Case):
         inputs, labels = batch
         keys = inputs.tanh()
         gathered = torch.empty_like(keys)
-        work = dist.all_gather_into_tensor(gathered, keys, async_op=True)  # culprit
+        work = dist.all_gather_into_tensor(gathered, keys, async_op=True)  # late  # culprit
         features = self.trunk(inputs)
         if self.fixed:
             work.wait()
-        loss = self.loss(features + gathered, labels)  # culprit
+        loss = self.loss(features + gathered, labels)  # overtook  # culprit
         work.wait()
         return loss
 
@@ -175,8 +178,8 @@ class EarlyHostRead(Case):
         inputs, labels = batch
         features = self.trunk(inputs)
         spread = features.detach().max() - features.detach().min()
-        varied = (spread > 0).to("cpu", non_blocking=not self.fixed)  # culprit
-        if varied:  # culprit
+        varied = (spread > 0).to("cpu", non_blocking=not self.fixed)  # copied  # culprit
+        if varied:  # read  # culprit
             features = features / spread
         return self.loss(features, labels)
 
@@ -194,13 +197,13 @@ class HookBufferReadEarly(Case):
 
     def collect(self, layer, inputs, output):
         pooled = output.detach().mean(0)
-        self.features.append(pooled.to("cpu", non_blocking=True))  # culprit
+        self.features.append(pooled.to("cpu", non_blocking=True))  # copied  # culprit
 
     def forward(self, batch):
         loss = super().forward(batch)
         if self.fixed:
             torch.cuda.current_stream().synchronize()
-        stacked = torch.stack(self.features)  # culprit
+        stacked = torch.stack(self.features)  # read  # culprit
         self.similarity += stacked @ stacked.T
         self.features.clear()
         return loss
@@ -220,8 +223,8 @@ class StagingBufferOverwritten(Case):
         inputs, labels = batch
         features = self.trunk(inputs)
         for shift in self.shifts:
-            self.staging.copy_(shift)  # culprit
-            on_device = self.staging.to("cuda", non_blocking=not self.fixed)  # culprit
+            self.staging.copy_(shift)  # written  # culprit
+            on_device = self.staging.to("cuda", non_blocking=not self.fixed)  # uploaded  # culprit
             features = self.norm(features + on_device)
         return self.loss(features, labels)
 

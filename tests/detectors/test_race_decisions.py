@@ -1,0 +1,187 @@
+"""What search and diagnosis decide, given scripted outcomes. Nothing here runs a step."""
+
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+
+from syncguard import Frame
+from syncguard.detectors.races.search import RaceHistory, Search
+from syncguard.distributed.coordinator import Coordinator
+from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Launch, Trace, Work, Workaround
+from syncguard.replay.replayer import Outcome, ReplayHistory
+from syncguard.replay.sketch import sketch
+
+MAIN, SIDE = 0, 1
+HANDLES = [0, 77]
+TWO_STREAMS = [MAIN, SIDE, SIDE, SIDE, MAIN, MAIN, MAIN]
+RIGHT, WRONG = {"loss": 1.0}, {"loss": 2.0}
+
+
+def stack_at(line):
+    return (Frame("train.py", line, "step"),)
+
+
+class ScriptedReplayer:
+    """Answers each plan with `answer(plan)`. Launch `i` is on line `10 * i`."""
+
+    method = "launches"
+
+    def __init__(self, answer, streams=TWO_STREAMS, copies=None, record_stream_helps=False):
+        self.answer, self.streams, self.copies = answer, streams, copies or {}
+        self.record_stream_helps = record_stream_helps
+        self.coordinator, self.history = Coordinator(), ReplayHistory()
+        self.snapshot = SimpleNamespace(graph=SimpleNamespace(streams={77: "self.side"}))
+        self.plans = []
+
+    def phase(self):
+        return nullcontext()
+
+    def is_batch(self, address):
+        return False
+
+    def replay(self, plan, observer=None, compare=lambda trace: None):
+        self.plans.append(plan)
+        trace = Trace(handles=HANDLES[: max(self.streams) + 1])
+        for index, stream in enumerate(self.streams):
+            fresh = index == 0 or stream != self.streams[index - 1]
+            launch = Launch(stream, self.copies.get(index, Work.KERNEL), fresh)
+            if plan.describe:
+                launch.stack, launch.place = stack_at(10 * index), ("train.py", 10 * index)
+            trace.launches.append(launch)
+        if plan.line is not None:  # four lines of host code follow each launch
+            trace.lines = [stack_at(10 * (plan.end // 2 - 1) + line) for line in (1, 2, 3, 4)]
+        values = RIGHT if observer and self.record_stream_helps else self.answer(plan)
+        only = compare(trace)
+        return Outcome(sketch(values.items() if only is None or only else (), only), trace)
+
+
+def is_late(plan, launch, streams=TWO_STREAMS):
+    earlier = range(plan.start, launch + 1)
+    return any(index in earlier and streams[index] == streams[launch] for index in plan.delays)
+
+
+def race(late, overtaker):
+    return lambda plan: WRONG if is_late(plan, late) and plan.end > 2 * overtaker else RIGHT
+
+
+def search(replayer, history=None, provoke=True):
+    return Search(replayer, history or RaceHistory(), provoke).run()
+
+
+def sites_of(finding):
+    return [(site.role, site.line, site.lane) for site in finding.sites]
+
+
+@pytest.mark.parametrize("late", [1, 2, 3])
+@pytest.mark.parametrize("overtaker", [4, 5, 6])
+def test_race_is_confirmed_with_the_role_and_line_of_each_site(late, overtaker):
+    history = RaceHistory()
+    finding = search(ScriptedReplayer(race(late, overtaker)), history)
+    assert finding.kind == "stream-race"
+    assert sites_of(finding) == [
+        ("late", 10 * late, "side stream 1"),
+        ("overtook", 10 * overtaker, "default stream"),
+    ]
+    assert finding.fix.endswith("torch.cuda.default_stream().wait_stream(self.side)")
+    rows = [(row["wrong"], row["runs"], row["value"]) for row in finding.evidence["replays"]]
+    assert rows == [(0, 1, 1.0), (0, 1, 1.0), (3, 3, 2.0), (0, 3, 1.0)]
+    assert history.workarounds == [Workaround(("train.py", 10 * overtaker), awaited=SIDE)]
+
+
+def test_side_stream_can_be_the_one_that_overtakes():
+    finding = search(ScriptedReplayer(race(0, 2)))
+    assert sites_of(finding) == [("late", 0, "default stream"), ("overtook", 20, "side stream 1")]
+    assert finding.fix.endswith("self.side.wait_stream(torch.cuda.default_stream())")
+
+
+def test_race_that_record_stream_removes_is_put_down_to_reused_memory():
+    finding = search(ScriptedReplayer(race(2, 5), record_stream_helps=True))
+    assert finding.fix.endswith("tensor.record_stream(self.side)")
+
+
+@pytest.mark.parametrize(
+    ("work", "kind", "roles"),
+    [
+        (Work.DOWNLOAD, "early-host-read", ("copied", "read")),
+        (Work.UPLOAD, "early-host-write", ("uploaded", "written")),
+    ],
+)
+def test_host_code_that_overtakes_a_copy_is_named_by_its_line(work, kind, roles):
+    streams = [MAIN] * 5
+
+    def answer(plan):
+        """The third line after launch 2 touches what launch 1 copies."""
+        ran_freely = plan.end > 6 or (plan.end == 6 and (plan.line is None or plan.line >= 3))
+        return WRONG if is_late(plan, 1, streams) and ran_freely else RIGHT
+
+    finding = search(ScriptedReplayer(answer, streams, copies={1: work}))
+    assert finding.kind == kind
+    assert sites_of(finding) == [(roles[0], 10, "default stream"), (roles[1], 23, "host")]
+
+
+def test_correct_step_takes_one_delayed_replay_for_each_stream():
+    replayer = ScriptedReplayer(lambda plan: RIGHT)
+    assert search(replayer) is None
+    assert replayer.plans[:2] == [NORMAL, SYNCHRONIZED]
+    delayed = [{TWO_STREAMS[index] for index in plan.delays} for plan in replayer.plans[2:]]
+    assert delayed == [{MAIN}, {SIDE}]
+
+
+def test_difference_that_does_not_repeat_is_not_bisected():
+    outliers = iter([WRONG])
+    replayer = ScriptedReplayer(lambda plan: next(outliers, RIGHT) if plan.delays else RIGHT)
+    history = RaceHistory()
+    assert search(replayer, history) is None
+    assert {plan.end for plan in replayer.plans} == {NORMAL.end, SYNCHRONIZED.end}
+    assert history.unconfirmed == 0
+
+
+def test_difference_that_fails_its_control_is_counted_and_not_reported():
+    def answer(plan):
+        """Only the trials record stacks. There, the sync before the overtaker does not help."""
+        return WRONG if plan.describe and plan.delays else race(2, 5)(plan)
+
+    replayer, history = ScriptedReplayer(answer), RaceHistory()
+    assert search(replayer, history) is None
+    assert [plan.end for plan in replayer.plans[-2:]] == [11, 10]
+    assert history.unconfirmed == 1 and not history.workarounds
+
+
+def test_value_that_grows_with_the_delay_is_time_dependent():
+    replayer = ScriptedReplayer(lambda plan: RIGHT | {"seconds": 0.01 + sum(plan.delays.values())})
+    history = RaceHistory()
+    assert search(replayer, history) is None
+    assert history.noise.time_dependent == {"seconds"}
+
+
+def test_value_that_moves_with_a_delay_where_nothing_can_race_is_time_dependent():
+    def answer(plan):
+        is_slow = bool(plan.idle_s) or race(2, 5)(plan) is WRONG
+        return RIGHT | {"is_slow": is_slow}
+
+    history = RaceHistory()
+    assert search(ScriptedReplayer(answer), history) is None
+    assert history.noise.time_dependent == {"is_slow"}
+
+
+def test_step_on_one_stream_needs_one_replay_after_its_first_check():
+    replayer, history = ScriptedReplayer(lambda plan: RIGHT, [MAIN] * 5), RaceHistory()
+    assert search(replayer, history) is None
+    assert replayer.plans == [NORMAL, SYNCHRONIZED]
+    assert search(replayer, history) is None
+    assert replayer.plans[2:] == [NORMAL]
+
+
+def test_without_provoking_a_hidden_race_stays_hidden():
+    replayer = ScriptedReplayer(race(2, 5))
+    assert search(replayer, provoke=False) is None
+    assert replayer.plans == [NORMAL, SYNCHRONIZED]
+
+
+def test_without_provoking_a_race_that_shows_by_itself_is_located_with_no_delay():
+    replayer = ScriptedReplayer(lambda plan: WRONG if plan.end > 2 * 5 else RIGHT)
+    finding = search(replayer, provoke=False)
+    assert sites_of(finding) == [("late", 30, "side stream 1"), ("overtook", 50, "default stream")]
+    assert finding.evidence["without_delay"]
+    assert not any(plan.delays or plan.idle_s for plan in replayer.plans)
