@@ -9,8 +9,7 @@ from typing import Any
 FORMAT = 1
 
 RACE_KINDS = ("stream-race", "early-host-read", "early-host-write")
-BATCH_KINDS = ("batch-not-ready", "batch-overwritten")
-KINDS = (*RACE_KINDS, *BATCH_KINDS, "device-assert", "hang", "host-sync")
+KINDS = (*RACE_KINDS, "batch-not-ready", "batch-overwritten", "device-assert", "hang", "host-sync")
 
 
 @dataclass(frozen=True)

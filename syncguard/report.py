@@ -24,7 +24,7 @@ class Coverage:
     noisy_values: int = 0
     compared_values: int = 0
     not_compared: list[str] = field(default_factory=list)
-    """Values left out because they behave like clocks."""
+    """Values left out because they depend on time."""
     unconfirmed: int = 0
     """Differences that repeated but failed their control, and so gave no finding."""
     limits: list[str] = field(default_factory=list)
@@ -38,7 +38,7 @@ class Coverage:
     snapshot_bytes: int = 0
     """The largest snapshot held on the GPU."""
     stood_down: str = ""
-    """The guard's own error, if one made it stop checking."""
+    """The guard's own error, if one disabled its checks."""
 
 
 @dataclass
@@ -60,6 +60,6 @@ class Report:
         return render_report(self)
 
     def _repr_html_(self) -> str:
-        from syncguard.reporting.html import render_fragment
+        from syncguard.reporting.html import render_page
 
-        return render_fragment(self)
+        return render_page(self, whole_page=False)

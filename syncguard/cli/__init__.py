@@ -10,7 +10,7 @@ from syncguard.cli import demo, replay, report
 _COMMANDS = {
     "demo": (demo, "train a small model with a planted bug, then its fixed twin"),
     "report": (report, "show the results in a folder, with an exit code for CI"),
-    "replay": (replay, "run a crashed step again (loads a pickle: your own files only)"),
+    "replay": (replay, "retry a crashed step (loads a pickle: your own files only)"),
 }
 
 

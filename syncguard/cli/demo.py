@@ -11,7 +11,7 @@ import torch
 from syncguard import Guard
 from syncguard.demo import programs
 from syncguard.options import DEFAULT_FOLDER
-from syncguard.report import Report
+from syncguard.reporting import summary
 
 _NO_GPU = (
     "There is no GPU, so the stream race is left out. This is a bug that needs none: a loader "
@@ -34,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     on_gpu = torch.cuda.is_available()
     program = programs.distill if on_gpu else programs.read_ahead
     _say("A teacher runs on a side stream, and nobody waits for it." if on_gpu else _NO_GPU)
-    reports = []
+    counts = []
     for name in ("broken", "fixed"):
         _say(f"\n=== Training the {name} program ===")
         try:
@@ -44,15 +44,11 @@ def run(args: argparse.Namespace) -> int:
             return 2
         with guard:
             program(guard, fixed=name == "fixed")
-        reports.append(guard.report)
-    broken, fixed = map(_bugs, reports)
+        counts.append(len(summary.bugs(guard.report)))
+    broken, fixed = counts
     _say(f"\nBugs found: {broken} in the broken program, {fixed} in the fixed one.")
     _say(f"As a page: syncguard report {args.dirpath / 'broken'} --html report.html")
     return 0 if broken and not fixed else 1
-
-
-def _bugs(report: Report) -> int:
-    return sum(not finding.is_advice for finding in report.findings)
 
 
 def _say(text: str) -> None:

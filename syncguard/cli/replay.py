@@ -18,7 +18,7 @@ NO_FAULT, FAULT, BAD_USAGE, COULD_NOT_RUN = 0, 1, 2, 3
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Run a crashed step again under CUDA_LAUNCH_BLOCKING=1. This loads a pickle, which can run "
+        "Retry a crashed step under CUDA_LAUNCH_BLOCKING=1. This loads a pickle, which can run "
         "any code: use it on your own files only. No other syncguard command loads one."
     )
     parser.epilog = (

@@ -12,7 +12,7 @@ from syncguard.detectors.crashes import postmortem
 from syncguard.findings import KINDS
 from syncguard.reporting import console, files, html, merging, summary
 from syncguard.reporting.ignore import unknown_kind
-from syncguard.reporting.json_format import coverage_to_record, to_record
+from syncguard.reporting.json_format import to_record
 from syncguard.reporting.text import listed, printable, writable
 
 CLEAN, FINDINGS, BAD_USAGE, NOT_CHECKED = 0, 1, 2, 3
@@ -81,18 +81,14 @@ def _load(dirpath: Path) -> files.Folder:
     if not dirpath.is_dir():
         raise ValueError(f"{dirpath} is a file. Give its folder, {dirpath.parent}.")
     folder = files.load_folder(dirpath)
-    _add_killed_processes(folder, dirpath)
-    if not (files.result_files(dirpath) or folder.report.findings):
-        raise ValueError(f"{dirpath} holds no SyncGuard results. {_where_to_look(dirpath)}")
-    return folder
-
-
-def _add_killed_processes(folder: files.Folder, dirpath: Path) -> None:
-    for leftovers in postmortem.examine(dirpath):
+    for leftovers in postmortem.examine(dirpath):  # of processes that were killed
         if leftovers.finding is None:
             folder.warnings.append(leftovers.note)
         else:
             folder.report.findings = merging.distinct([*folder.report.findings, leftovers.finding])
+    if not (files.result_files(dirpath) or folder.report.findings):
+        raise ValueError(f"{dirpath} holds no SyncGuard results. {_where_to_look(dirpath)}")
+    return folder
 
 
 def _where_to_look(dirpath: Path) -> str:
@@ -118,9 +114,7 @@ def _write_html(folder: files.Folder, path: Path) -> None:
 
 def _exit_code(folder: files.Folder, kinds: set[str] | None) -> int:
     report = folder.report
-    named = [finding for finding in report.findings if finding.kind in (kinds or ())]
-    failing = named if kinds else summary.bugs(report)
-    if failing:
+    if any(f.kind in kinds if kinds else not f.is_advice for f in report.findings):
         return FINDINGS
     return CLEAN if report.cuda_checked and not report._coverage.stood_down else NOT_CHECKED
 
@@ -136,7 +130,7 @@ def _as_json(folder: files.Folder, code: int) -> str:
         "skipped": report.skipped,
         "cuda_checked": report.cuda_checked,
         "ranks": folder.ranks,
-        "coverage": coverage_to_record(report._coverage),
+        "coverage": to_record(report._coverage),
         "warnings": folder.warnings,
     }
     return json.dumps(document, indent=2)

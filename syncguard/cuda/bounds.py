@@ -1,6 +1,6 @@
 """The operators that assert on the device, and what each demands of its arguments.
 
-One table serves two purposes: replays bring the arguments into range, so that a provoked race
+One table serves two purposes: replays clamp the arguments, so that a race exposed by a delay
 cannot kill the process, and breadcrumbs note their extremes, so that a crash can be explained.
 """
 
@@ -41,6 +41,8 @@ class Limit(NamedTuple):
 
 @dataclass(frozen=True)
 class BoundsRule:
+    """The valid ranges of one operator's arguments, and how to bring a call within them."""
+
     name: str
     """What users call the operator."""
     limits: Callable[[Arguments], Iterator[Limit]]
@@ -134,11 +136,8 @@ def _positive_weights(args: Arguments) -> Arguments:
     return (weights.masked_fill((weights == 0).all(-1, keepdim=True), 1), *args[1:])
 
 
-def _unit_interval(position: int) -> Callable[[Arguments], Iterator[Limit]]:
-    def limits(args: Arguments) -> Iterator[Limit]:
-        yield Limit(args[position], 0, 1, "probability")
-
-    return limits
+def _probabilities(args: Arguments) -> Iterator[Limit]:
+    yield Limit(args[1], 0, 1, "probability")
 
 
 def _rates(args: Arguments) -> Iterator[Limit]:
@@ -279,7 +278,7 @@ RULES: dict[str, BoundsRule] = {
     **_each("multinomial multinomial.out", BoundsRule("multinomial", _weights, _positive_weights)),
     **_each("masked_scatter_", BoundsRule("masked_scatter", _selected, _padded_source)),
     **_each("_assert_async _assert_async.msg", BoundsRule("assert", _true, _always_true)),
-    "bernoulli_.Tensor": BoundsRule("bernoulli", _unit_interval(1)),
+    "bernoulli_.Tensor": BoundsRule("bernoulli", _probabilities),
     "poisson": BoundsRule("poisson", _rates),
     "repeat_interleave.Tensor": _REPEATS,
     "segment_reduce": _SEGMENTS,

@@ -19,7 +19,7 @@ def launches_block() -> bool:
 
 
 def work_queues() -> int:
-    """How many streams CUDA can keep apart. A held one holds up any other in its queue."""
+    """How many streams CUDA can keep apart. A delayed one stalls any other in its queue."""
     setting = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip()
     return int(setting) if setting.isdecimal() and int(setting) else _WORK_QUEUES
 

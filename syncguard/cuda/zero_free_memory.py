@@ -16,7 +16,7 @@ _MAX_PINNED_BYTES = 1 << 30
 _GROWTH_BYTES, _GROWTH_SHARE = 16 << 20, 0.02
 
 _grown: Counter[torch.device] = Counter()
-"""Bytes by which the allocator's cache has grown during scrubs."""
+"""Bytes by which the allocator's cache has grown while it was being zeroed."""
 
 
 def is_possible() -> bool:
@@ -29,7 +29,7 @@ def zero(
     """Blocks are claimed through the allocator, since another thread may take one that looks free.
 
     Zero is a valid index, which a NaN pattern is not. CUDA graphs' pools are left alone.
-    `used`: the streams that have worked since the last scrub, if that is known.
+    `used`: the streams that have worked since the last call, if that is known.
     """
     torch.cuda.synchronize(device)
     if is_possible():
@@ -49,7 +49,7 @@ def zero(
 
 def release_growth(device: torch.device) -> None:
     """A thread that allocates while its free blocks are claimed gets new memory from CUDA. The
-    next scrub claims that as well, so without this the cache would grow with every replay."""
+    next `zero` claims that as well, so without this the cache would grow with every replay."""
     grown = _grown[device]
     if grown > _GROWTH_BYTES and grown > _GROWTH_SHARE * torch.cuda.memory_reserved(device):
         torch.cuda.empty_cache()
@@ -60,7 +60,7 @@ def _streams_to_zero(
     owners: Collection[int], used: Collection[int | None], device: torch.device
 ) -> list[int]:
     """Work on more streams than CUDA has queues can leave two of the step's in the same queue,
-    and then a delay on one holds up both. So the others, which are still clean, are left out."""
+    and then a delay on one stalls both. So the others, which are still clean, are left out."""
     if not used or None in used or len({*owners, *used}) < streams.work_queues():
         return list(owners)
     current = torch.cuda.current_stream(device).cuda_stream

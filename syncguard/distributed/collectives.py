@@ -1,6 +1,6 @@
 """Keeps the ranks' collectives matched when their replays differ.
 
-A rank may have to give a replay up while the others are already in a collective with it. So each
+A rank may have to abandon a replay while the others are already in a collective with it. So each
 rank posts every collective that its replays issue. One whose replay is over issues, with zeros,
 whatever another has posted and it has not. A replay ends only when all ranks are done and all
 counts agree, and by then no collective of the replay is pending.
@@ -62,11 +62,8 @@ def wait_for_earlier(works: list[tuple[str, Any]]) -> None:
 
 def are_in_flight(coordinator: Coordinator, memory: RankMemory) -> bool:
     """NCCL completes a small send before it is received, and a replay would take that message."""
-    if (
-        coordinator.size > 1
-        and torch_private.uses_nccl()
-        and memory.histories_read < _HISTORIES_READ
-    ):
+    has_nccl_peers = coordinator.size > 1 and torch_private.uses_nccl()
+    if has_nccl_peers and memory.histories_read < _HISTORIES_READ:
         memory.histories_read += 1
         names = torch_private.nccl_history()
         surplus = names and sum((":send" in name) - (":recv" in name) for name in names)
@@ -77,7 +74,7 @@ def are_in_flight(coordinator: Coordinator, memory: RankMemory) -> bool:
 
 
 class Collectives:
-    """One check's, for one process."""
+    """Matches the collectives of one check's replays. This base class serves a single process."""
 
     latest_is_pairwise = False
 
@@ -90,12 +87,12 @@ class Collectives:
 
 
 class RankCollectives(Collectives):
+    """Posts this rank's collectives to the store, and issues those that it lacks on zeros."""
+
     def __init__(self, coordinator: StoreCoordinator) -> None:
         self._coordinator, self._store = coordinator, coordinator.store
-        self._status_keys, self._log_keys = (
-            coordinator.keys_for("status"),
-            coordinator.keys_for("log"),
-        )
+        self._status_keys = coordinator.keys_for("status")
+        self._log_keys = coordinator.keys_for("log")
         self._groups = torch_private.process_groups()
         self._counts: Counter[str] = Counter()
         self._works: list[tuple[Any, bool]] = []

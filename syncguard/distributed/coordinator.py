@@ -28,7 +28,7 @@ _GO, _MISSED = b"go", b"missed"
 
 
 class Coordinator:
-    """One process. Every question has the answer that it gives itself."""
+    """How ranks agree on a check. This base class serves a single process."""
 
     rank, size = 0, 1
 
@@ -37,7 +37,7 @@ class Coordinator:
         return True
 
     def share(self, value: Any) -> list[Any]:
-        """Each rank's value. Valid only after a meeting, with all ranks calling it in step."""
+        """Each rank's value. Valid only after a rendezvous, and all ranks must call it."""
         return [value]
 
     def skip(self, refusal: CannotReplay) -> None:
@@ -45,11 +45,11 @@ class Coordinator:
         It does nothing on a rank whose own `share` has just raised."""
 
     def is_first_with(self, news: str) -> bool:
-        """True on one rank only. It needs no meeting."""
+        """True on one rank only. It needs no rendezvous."""
         return True
 
     def disable(self, reason: str) -> None:
-        """Make the others' next `meet` or `share` raise StoodDown."""
+        """Make the others' next `rendezvous` or `share` raise GuardDisabled."""
 
     @property
     def is_current(self) -> bool:
@@ -58,6 +58,8 @@ class Coordinator:
 
 
 class StoreCoordinator(Coordinator):
+    """Coordinates several ranks through the default process group's store."""
+
     def __init__(self, name: str) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._group = dist.group.WORLD
@@ -67,7 +69,7 @@ class StoreCoordinator(Coordinator):
         self._unanswered = self.rank == 0
         self._keys = dist.PrefixStore(self._token, self._lobby) if self.rank == 0 else None
         self._rendezvous, self._turn, self._skipped = "", 0, False
-        self._litter: list[str] = []
+        self._stale_keys: list[str] = []
 
     @property
     def is_current(self) -> bool:
@@ -75,7 +77,7 @@ class StoreCoordinator(Coordinator):
 
     @property
     def store(self) -> Any:
-        """Valid after a meeting."""
+        """Valid after a rendezvous."""
         assert self._keys is not None
         return self._keys
 
@@ -109,11 +111,12 @@ class StoreCoordinator(Coordinator):
         self.wait(has_verdict, RENDEZVOUS_TIMEOUT_S)
         if store.compare_set(verdict, "", _MISSED.decode()) != _GO:
             return False
-        self._rendezvous, self._turn, self._skipped, self._unanswered = name, 0, False, False
-        while self._litter:  # every rank is past the last meeting
-            store.delete_key(self._litter.pop())
+        self._rendezvous, self._turn = name, 0
+        self._skipped = self._unanswered = False
+        while self._stale_keys:  # every rank is past the last rendezvous
+            store.delete_key(self._stale_keys.pop())
         if self.rank == 0:
-            self._litter += [verdict, f"{name}/arrived"]
+            self._stale_keys += [verdict, f"{name}/arrived"]
         return True
 
     def share(self, value: Any) -> list[Any]:
@@ -139,7 +142,7 @@ class StoreCoordinator(Coordinator):
         return not self._join() or self.store.add(f"news/{news}", 1) == 1
 
     def disable(self, reason: str) -> None:
-        """Before the first meeting nobody may be listening, and the others then miss this rank."""
+        """Before the first rendezvous the others may not see this, and time out instead."""
         self._answer(set())
         if self._join():
             self.store.set("down", f"on rank {self.rank}: {reason}")
@@ -151,9 +154,9 @@ class StoreCoordinator(Coordinator):
         return keys
 
     def keys_for(self, topic: str) -> list[str]:
-        """Every rank's key for a topic of this meeting. Its own is deleted at the next."""
+        """Every rank's key for a topic of this rendezvous. Its own is deleted at the next."""
         keys = [f"{self._rendezvous}/{topic}/{rank}" for rank in range(self.size)]
-        self._litter.append(keys[self.rank])
+        self._stale_keys.append(keys[self.rank])
         return keys
 
     def wait_for_all(self, is_over: Callable[[], bool]) -> None:
@@ -161,7 +164,7 @@ class StoreCoordinator(Coordinator):
             raise TimeoutError("another rank stopped answering in the middle of a check")
 
     def wait(self, is_over: Callable[[], bool], timeout_s: float) -> bool:
-        """What the others have said counts before news of a failure: they may be acting on it."""
+        """The others' messages count before news of a failure: they may be acting on them."""
 
         def is_over_or_down() -> bool:
             if is_over():

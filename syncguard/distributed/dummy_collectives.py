@@ -40,9 +40,8 @@ def operators(backend: str) -> list[str]:
 
 
 def _group_in(args: Arguments) -> Any:
-    return torch_private.unboxed(
-        next(a for a in args if isinstance(a, torch.ScriptObject)), "ProcessGroup"
-    )
+    boxed = next(each for each in args if isinstance(each, torch.ScriptObject))
+    return torch_private.unboxed(boxed, "ProcessGroup")
 
 
 def describe(operator: str, args: Arguments) -> Entry:
@@ -56,13 +55,12 @@ def describe(operator: str, args: Arguments) -> Entry:
     # NCCL has no tags.
     ends = pair and (pair[:2] if _backend(group, args) == "nccl" else pair)
     channel = name if pair is None else f"{name}|{json.dumps(ends)}"
-    coalesced = torch_private.is_coalescing(group)
     return Entry(
         operator=operator,
         group=name,
         channel=channel,
         pair=pair,
-        coalesced=coalesced,
+        coalesced=torch_private.is_coalescing(group),
         arguments=arguments,
     )
 
@@ -124,7 +122,7 @@ def counterpart(entry: Entry, theirs: list[Entry | None], group: Any) -> Entry:
 
 
 def _match_splits(arguments: dict[str, Any], theirs: list[Entry | None], own: int) -> None:
-    """Ranks that both stand in for a replay exchange nothing."""
+    """Two ranks that both issue a dummy exchange nothing."""
     if not any(
         each and (each["arguments"]["input_split_sizes"] or each["arguments"]["output_split_sizes"])
         for each in theirs

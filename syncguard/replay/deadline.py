@@ -1,4 +1,4 @@
-"""Gives up a replay that waits for something which cannot come until the check is over.
+"""Abandons a replay that waits for something which cannot come until the check is over.
 
 The fence stops the waits that it knows. This ends the rest: a loop that polls a flag or a file.
 """
@@ -28,7 +28,7 @@ class _Overdue(CannotReplay):
 
 
 class Deadline:
-    """One check's."""
+    """A thread that interrupts any replay of one check that waits for too long."""
 
     def __init__(
         self, step_seconds: float, threads: HeldThreads, may_be_waiting: Callable[[], bool]

@@ -29,6 +29,8 @@ _RUNS_A_GRAPH = torch.cuda.CUDAGraph.replay.__code__
 
 
 class LateState:
+    """Saves state that a replay reaches only as it runs."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot, self.graph = snapshot, snapshot.graph
         self.seconds = 0.0
@@ -51,7 +53,7 @@ class LateState:
             del self._refuse  # a cycle would keep the snapshot alive
 
     def suspend(self) -> None:
-        """Neither the walk nor torch.compile must see the classes with the guard's descriptors."""
+        """Neither the graph nor torch.compile may see the classes with the guard's descriptors."""
         if self._attributes is not None:
             self._attributes.close()
             self._attributes = None

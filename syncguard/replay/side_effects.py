@@ -1,6 +1,6 @@
-"""Holds back what a replay would send outside, so that the step can run on without it.
+"""Suppresses the side effects of a replay, such as prints, log calls and file writes.
 
-What is not held back here, the fence gives the replay up before.
+`fence.py` abandons the replay before any effect that cannot be suppressed here.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
         _muted(logging.Logger, "handle"),
         _muted(torch.profiler.profile, "step"),
         *(_recorded(*method, logged) for method in _logger_methods(snapshot.graph.loggers)),
-        *_files_held_back(fence),
+        *_file_writes_suppressed(fence),
         *_threads_kept_out(fence, snapshot),
         *_scripts_interpreted(fence),
         *(_sparing(name, snapshot.earlier_nodes) for name in ("backward", "grad")),
@@ -104,7 +104,7 @@ def _recorded(owner: Any, name: str, logged: Logged) -> Patch:
 def _logger_methods(loggers: list[object]) -> list[tuple[Any, str]]:
     """Classes are patched, not instances, to reach the writers that libraries have cached."""
     kinds: set[Any] = set()
-    pending = list(filter(None, map(stop_types.imported_class, stop_types.LOGGERS)))
+    pending = list(filter(None, map(stop_types.imported_class, stop_types.logger_types())))
     while pending:
         kinds.add(kind := pending.pop())
         pending += type.__subclasses__(kind)
@@ -133,10 +133,10 @@ def _writing_methods(kind: type) -> list[str]:
     return [name for name, member in found.items() if isinstance(member, FunctionType)]
 
 
-def _files_held_back(fence: Fence) -> list[Patch]:
+def _file_writes_suppressed(fence: Fence) -> list[Patch]:
     """A file that is opened for writing is the null device, and a new folder is not made."""
 
-    def hold_back(effect: str) -> bool:
+    def suppress(effect: str) -> bool:
         if fence.is_in_own_work:
             return False
         if _may_be_remembered():
@@ -148,18 +148,18 @@ def _files_held_back(fence: Fence) -> list[Patch]:
         if {"r", "+"} <= set(mode) or isinstance(file, int):
             if not fence.is_in_own_work:
                 fence.give_up(irreversible.USES_A_FILE, None, None)
-        elif "r" not in mode and hold_back(irreversible.USES_A_FILE):
+        elif "r" not in mode and suppress(irreversible.USES_A_FILE):
             file, mode = os.devnull, mode.replace("x", "w")
             kwargs.pop("opener", None)
         opened = original(file, mode, *args, **kwargs)
         return opened if fence.is_in_own_work else fence.adopt(opened)
 
     def making(original: Any, /, *args: Any, **kwargs: Any) -> None:
-        if not hold_back("makes a folder"):
+        if not suppress("makes a folder"):
             original(*args, **kwargs)
 
     def saving(original: Any, /, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if not (isinstance(f, str | os.PathLike) and hold_back(irreversible.USES_A_FILE)):
+        if not (isinstance(f, str | os.PathLike) and suppress(irreversible.USES_A_FILE)):
             original(obj, f, *args, **kwargs)
 
     return [

@@ -1,4 +1,4 @@
-"""Holds signals back during a check, so that their handlers see and change the real state."""
+"""Defers signals during a check, so that their handlers see and change the real state."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _URGENT = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 class DeferredSignals:
-    """Every signal that has a Python handler. A second Ctrl-C is not held back."""
+    """Defers each signal that has a Python handler, except a second Ctrl-C."""
 
     def __init__(self, around_handlers: Callable[[], AbstractContextManager[object]]) -> None:
         self._around_handlers = around_handlers

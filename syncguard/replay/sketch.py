@@ -30,6 +30,8 @@ _NAN, _INFINITY, _LARGEST = 12345.5, 23456.5, 1e150
 
 @dataclass(frozen=True)
 class Values:
+    """The sketches of all that one replay produced, by name."""
+
     names: list[str]
     forms: list[Hashable]
     """A tensor's shape, NUMBER for a Python number, or a checksum for text."""

@@ -19,7 +19,7 @@ _MAX_NAMES = 200_000
 
 
 class Noise:
-    """Kept from check to check, and measured again only after a mismatch."""
+    """Each value's variation between synchronized replays, measured again after a mismatch."""
 
     def __init__(self) -> None:
         self.levels: dict[str, float] = {}
@@ -41,9 +41,7 @@ class Noise:
         for one, other in itertools.combinations(synchronized, 2):
             for name, distance in one.distances(other).items():
                 fresh[name] = max(distance, fresh.get(name, 0.0))
-        if (
-            len(self.levels) + len(self.time_dependent) > _MAX_NAMES
-        ):  # names that hold a step's number
+        if len(self.levels) + len(self.time_dependent) > _MAX_NAMES:  # names may hold a step number
             self.levels, self.time_dependent = {}, set()
         for name, level in fresh.items():
             if _is_time_dependent(name, level, synchronized[0]):
@@ -52,13 +50,13 @@ class Noise:
                 self.levels[name] = max(level, _MEMORY * self.levels.get(name, 0.0))
 
     def moved_with_delay(self, names: Sequence[str], values: Values) -> None:
-        """A race gives the same wrong value however long the delay. A clock does not."""
+        """A race gives the same wrong value however long the delay. A timer does not."""
         self._strikes.update(name for name in names if _is_single(name, values))
         if all(self._strikes[name] >= _STRIKES for name in names):
             self.mark_time_dependent(names, values)
 
     def mark_time_dependent(self, names: Sequence[str], values: Values) -> None:
-        """Only if they are all single numbers: a loss that moves with its gradients is no clock."""
+        """Only if all are single numbers: a loss that moves with its gradients is not a timer."""
         if all(_is_single(name, values) for name in names):
             self.time_dependent.update(names)
 

@@ -54,11 +54,11 @@ def render_syncs(syncs: Sequence[Finding]) -> str:
 
 def _sync_rows(syncs: Sequence[Finding]) -> str:
     groups = sync_table.groups(syncs)
-    table = [sync_table.HEADING, *(row for group in groups for row in group.rows)]
+    table = [sync_table.HEADING, *(row for rows in groups.values() for row in rows)]
     aligned = iter(columns(table, right=(0, 1)))
     lines = [next(aligned)]
-    for group in groups:
-        lines += [f"  {group.title}", *(next(aligned) for _ in group.rows)]
+    for title, rows in groups.items():
+        lines += [f"  {title}", *(next(aligned) for _ in rows)]
     return "\n".join(lines)
 
 

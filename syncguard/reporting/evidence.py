@@ -7,7 +7,6 @@ there or to have the usual type.
 from __future__ import annotations
 
 import json
-import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -24,7 +23,7 @@ _PLAIN_ROWS = {
     "found_by": "found by",
     "error": "CUDA said",
 }
-_WORDED_KEYS = frozenset(
+_FORMATTED_KEYS = frozenset(
     {"notes", "ranks", "replays", "value_name", "values", "value_count", "without_delay"}
     | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
     | {"count", "wait_ms", "cause", "library", "library_function", "verdict"}
@@ -42,9 +41,7 @@ def items(finding: Finding, key: str) -> list[Any]:
 
 def amount(finding: Finding, key: str) -> float | None:
     value = finding.evidence.get(key)
-    if isinstance(value, int | float) and abs(value) < 1e18 and math.isfinite(value):
-        return value
-    return None
+    return value if isinstance(value, int | float) and abs(value) < 1e18 else None  # NaN too
 
 
 def words(finding: Finding, key: str) -> str:
@@ -89,23 +86,18 @@ def fact_rows(finding: Finding) -> list[Row]:
         rows.append(("GPU", "still has work queued" if busy else "idle"))
     if batch_file := words(finding, "batch_file"):
         rows.append(("batch", f"{printable(batch_file)} (holds training data; not uploaded)"))
-    rows.append(("delay", _delay(finding)))
+    if delay_ms := amount(finding, "delay_ms"):
+        method = METHODS.get(words(finding, "method"))
+        inserted = f", inserted at {method}" if method else ""
+        rows.append(("delay", f"{number(round(delay_ms, 1))} ms{inserted}"))
     rows += _other_rows(finding)
     return [(printable(label), printable_lines(text)) for label, text in rows if text]
-
-
-def _delay(finding: Finding) -> str:
-    delay_ms = amount(finding, "delay_ms")
-    if not delay_ms:
-        return ""
-    method = METHODS.get(words(finding, "method"))
-    return f"{number(round(delay_ms, 1))} ms" + (f", inserted at {method}" if method else "")
 
 
 def _other_rows(finding: Finding) -> list[Row]:
     rows = []
     for key, value in finding.evidence.items():
-        if key not in _PLAIN_ROWS and key not in _WORDED_KEYS and value is not None:
+        if key not in _PLAIN_ROWS and key not in _FORMATTED_KEYS and value is not None:
             text = printable(value)
             cut = text[:_OTHER_VALUE_CHARS] + ("..." if len(text) > _OTHER_VALUE_CHARS else "")
             rows.append((str(key).replace("_", " ")[:24], cut))

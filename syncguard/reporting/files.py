@@ -12,27 +12,9 @@ from typing import Any, BinaryIO
 
 from syncguard.findings import KINDS, Finding
 from syncguard.report import Report
-from syncguard.reporting import merging
-from syncguard.reporting.json_format import (
-    StoredSummary,
-    from_record,
-    run_id_of,
-    summary_from_record,
-    summary_to_record,
-    to_record,
-)
+from syncguard.reporting import json_format, merging
+from syncguard.reporting.json_format import StoredSummary, from_record, to_record
 from syncguard.reporting.text import byte_size, listed
-
-__all__ = [
-    "Folder",
-    "append_finding",
-    "from_record",
-    "load_folder",
-    "read_folder",
-    "result_files",
-    "to_record",
-    "write_summary",
-]
 
 MAX_FILE_BYTES = 32 * 2**20
 
@@ -63,13 +45,13 @@ def _continuing(file: BinaryIO, line: str) -> bytes:
 
 
 def write_summary(dirpath: Path, summary: StoredSummary, run: Mapping[str, Any]) -> None:
-    """Replace the stored summary in one step, so that a reader never meets half of it."""
+    """Replace the stored summary in one step, so that a reader never sees half of it."""
     run_name = re.sub(r"[^\w.-]", "_", summary.run_id)
     path = dirpath / f"summary-rank{summary.rank}-{run_name}.json"
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     dirpath.mkdir(parents=True, exist_ok=True)
     try:
-        partial.write_text(json.dumps(summary_to_record(summary, run), indent=2) + "\n")
+        partial.write_text(json.dumps(json_format.summary_to_record(summary, run), indent=2) + "\n")
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -82,7 +64,7 @@ class Folder:
     report: Report
     ranks: list[int]
     warnings: list[str]
-    """The damage that reading passed over."""
+    """The damage that reading skipped."""
 
 
 def result_files(dirpath: Path) -> list[Path]:
@@ -102,14 +84,14 @@ def load_folder(dirpath: Path, run_ids: Collection[str] | None = None) -> Folder
     findings = [f for path in _matching(dirpath, _FINDINGS) for f in reader.findings(path)]
     summaries = [s for path in _matching(dirpath, _SUMMARIES) for s in reader.summaries(path)]
     by_rank = {
-        rank: merging.add_runs([s.report for s in summaries if s.rank == rank])
+        rank: merging.merge([s.report for s in summaries if s.rank == rank], sum)
         for rank in sorted({summary.rank for summary in summaries})
     }
-    report = merging.join_ranks(list(by_rank.values()))
+    report = merging.merge(list(by_rank.values()), max)
     report.findings = merging.distinct([*findings, *reader.lost_findings(findings)])
-    blind = [rank for rank, part in by_rank.items() if not part.cuda_checked]
-    if blind and report.cuda_checked:
-        report._coverage.limits.append(f"CUDA work on rank {listed(blind, 8)}")
+    unchecked = [rank for rank, part in by_rank.items() if not part.cuda_checked]
+    if unchecked and report.cuda_checked:
+        report._coverage.limits.append(f"CUDA work on rank {listed(unchecked, 8)}")
     return Folder(report, list(by_rank), reader.warnings)
 
 
@@ -139,7 +121,7 @@ class _Reader:
         try:
             record = json.loads(line)
             finding = from_record(record)
-            if self._wanted(run_id_of(record)):
+            if self._wanted(json_format.run_id_of(record)):
                 yield finding
         except json.JSONDecodeError:
             if not line.startswith("{"):
@@ -156,7 +138,7 @@ class _Reader:
     def summaries(self, path: Path) -> Iterator[StoredSummary]:
         text = _text(path)
         try:
-            summary = summary_from_record(json.loads(text.strip(_PADDING)))
+            summary = json_format.summary_from_record(json.loads(text.strip(_PADDING)))
         except json.JSONDecodeError:
             self.warnings.append(f"{path} is cut off or damaged, so its checks are not counted.")
             return
@@ -168,7 +150,7 @@ class _Reader:
             yield summary
 
     def lost_findings(self, findings: list[Finding]) -> Iterator[Finding]:
-        """Stand-ins for bugs whose records are gone, so that damage never reads as clean."""
+        """Placeholders for bugs whose records are gone, so that damage never reads as clean."""
         present = {finding.kind for finding in findings}
         for kind, rank in self._traces.items():
             if kind in KINDS and kind != "host-sync" and kind not in present:

@@ -6,7 +6,6 @@ import functools
 import linecache
 import os
 from dataclasses import dataclass
-from importlib import resources
 
 import jinja2
 
@@ -25,17 +24,9 @@ class SourceLine:
     marked: bool
 
 
-def render_page(report: Report, ranks: int = 1) -> str:
-    return _render(report, ranks, whole_page=True)
-
-
-def render_fragment(report: Report) -> str:
-    """The same report, with styles that reach nothing outside its own element."""
-    return _render(report, 1, whole_page=False)
-
-
-def _render(report: Report, ranks: int, whole_page: bool) -> str:
-    text = _template().render(
+def render_page(report: Report, ranks: int = 1, whole_page: bool = True) -> str:
+    """Without `whole_page`, one element whose styles reach nothing outside it."""
+    page = _template().render(
         whole_page=whole_page,
         state={"findings": "found", "clean": "clean"}.get(summary.status(report), "unchecked"),
         headline=summary.headline(report, ranks),
@@ -43,12 +34,13 @@ def _render(report: Report, ranks: int, whole_page: bool) -> str:
         bugs=summary.bugs(report),
         syncs=sync_table.one_per_site(summary.host_syncs(report)),
     )
-    return text.lstrip()
+    return page.lstrip()
 
 
 @functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("syncguard.reporting", ""),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
@@ -58,14 +50,13 @@ def _template() -> jinja2.Template:
     environment.filters.update(line=printable, lines=printable_lines)
     environment.globals.update(
         evidence=evidence,
-        lanes=race_diagram,
-        places=paths,
+        diagram=race_diagram,
+        paths=paths,
         sync_table=sync_table,
         excerpt=excerpt,
         race_picture=_race_picture,
     )
-    source = resources.files("syncguard.reporting").joinpath("report.html")
-    return environment.from_string(source.read_text(encoding="utf-8"))
+    return environment.get_template("report.html")
 
 
 def _race_picture(finding: Finding) -> race_diagram.Picture | None:

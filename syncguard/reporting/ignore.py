@@ -12,13 +12,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from syncguard.findings import KINDS, Finding, Frame, Site
-from syncguard.reporting.paths import (
-    frames_within,
-    library_caller,
-    matching_path,
-    origin,
-    short_path,
-)
+from syncguard.reporting import paths
 
 _FORMS = '"kind", "kind:file-pattern" or "kind:file-pattern::function"'
 _COMMENT = re.compile(r"#\s*syncguard\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
@@ -39,16 +33,13 @@ class IgnoreRule:
             return False
         if self.file == self.function == "*":
             return True
-        return any(
-            self._covers(site) or any(map(self._covers, frames_within(site)))
-            for site in _own_sites(finding)
-        )
+        sites = _own_sites(finding)
+        frames = (frame for site in sites for frame in paths.frames_within(site))
+        return any(map(self._covers, sites)) or any(map(self._covers, frames))
 
     def _covers(self, place: Site | Frame) -> bool:
-        if not fnmatchcase(place.function, self.function):
-            return False
-        path = matching_path(place.file)
-        return (
+        path = paths.matching_path(place.file)
+        return fnmatchcase(place.function, self.function) and (
             fnmatchcase(path, self.file)
             or fnmatchcase(path, f"*/{self.file}")
             or fnmatchcase(place.file.replace("\\", "/"), self.file)
@@ -100,8 +91,8 @@ def rule_for(finding: Finding) -> str:
     site = next((site for site in _own_sites(finding) if site.line), None)
     if site is None:
         return finding.kind
-    place = origin(finding, site)
-    return f"{finding.kind}:{_literal(short_path(place.file))}::{_literal(place.function)}"
+    place = paths.origin(finding, site)
+    return f"{finding.kind}:{_literal(paths.short_path(place.file))}::{_literal(place.function)}"
 
 
 def _literal(name: str) -> str:
@@ -113,7 +104,7 @@ def _literal(name: str) -> str:
 def commented_kinds(finding: Finding) -> Iterator[str]:
     """What the `# syncguard: ignore[...]` comments on a finding's lines name, valid or not."""
     lines = [site.source for site in _own_sites(finding)]
-    if caller := library_caller(finding):
+    if caller := paths.library_caller(finding):
         lines.append(linecache.getline(caller.file, caller.line))
     for line in lines:
         for names in _COMMENT.findall(line):
@@ -131,7 +122,7 @@ def project_rules(start: Path | None = None) -> list[IgnoreRule]:
         return []
     utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
     text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
-    # A file that says nothing to us is not ours to find fault with.
+    # A file that never mentions syncguard is not parsed, so it cannot cause an error.
     if "syncguard" not in text:
         return []
     try:

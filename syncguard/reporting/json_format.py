@@ -7,12 +7,14 @@ import math
 import numbers
 import os
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from syncguard.findings import FORMAT, Finding, Frame, Site
 from syncguard.report import Coverage, Report
 
 SUMMARY_FORMAT = 1
+
+_Record = TypeVar("_Record", Finding, Site, Frame, Coverage)
 
 _MAX_CHARS = 50_000
 _MAX_DEPTH = 12
@@ -32,10 +34,9 @@ def identity(finding: Finding) -> Hashable:
     return finding.kind, tuple((site.file, site.line) for site in finding.sites)
 
 
-def to_record(finding: Finding) -> dict[str, Any]:
-    """A dictionary that strict JSON can hold, keyed by the finding's field names."""
-    record: dict[str, Any] = _plain(finding)
-    return record
+def to_record(value: Finding | Coverage) -> dict[str, Any]:
+    """A dictionary that strict JSON can hold, keyed by the field names."""
+    return dict(_plain(value))
 
 
 def _plain(value: object, depth: int = 0) -> Any:
@@ -62,39 +63,26 @@ def _plain(value: object, depth: int = 0) -> Any:
 def from_record(record: Mapping[str, Any]) -> Finding:
     """The inverse of `to_record`. Unknown keys are passed over; bad ones raise ValueError."""
     _check_format(record, FORMAT)
-    return Finding(
-        kind=_get(record, "kind", str),
-        rank=_get(record, "rank", int, 0),
-        loop=_get(record, "loop", str, "train"),
-        step=_get(record, "step", int, 0),
-        batch_index=_get(record, "batch_index", int, 0),
-        message=_get(record, "message", str),
-        fix=_get(record, "fix", str, ""),
-        sites=tuple(map(_site, _get(record, "sites", list, []))),
-        evidence=_plain(_get(record, "evidence", dict, {}), depth=1),
-    )
+    blank = Finding(kind=_get(record, "kind", str), message=_get(record, "message", str), fix="")
+    sites = tuple(map(_site, _get(record, "sites", list, [])))
+    evidence = _plain(_get(record, "evidence", dict, {}), depth=1)
+    return _filled(blank, record, format=FORMAT, sites=sites, evidence=evidence)
 
 
-def _site(record: object) -> Site:
-    frame = _frame(record)
-    return Site(
-        role=_get(record, "role", str, ""),
-        file=frame.file,
-        line=frame.line,
-        function=frame.function,
-        stack=tuple(map(_frame, _get(record, "stack", list, []))),
-        source=_get(record, "source", str, ""),
-        operation=_get(record, "operation", str, ""),
-        lane=_get(record, "lane", str, ""),
-    )
+def _site(record: Mapping[str, Any]) -> Site:
+    stack = tuple(_filled(Frame("", 0, ""), frame) for frame in _get(record, "stack", list, []))
+    return _filled(Site("", "", 0, ""), record, stack=stack)
 
 
-def _frame(record: object) -> Frame:
-    return Frame(
-        _get(record, "file", str, ""),
-        _get(record, "line", int, 0),
-        _get(record, "function", str, ""),
-    )
+def _filled(blank: _Record, record: Mapping[str, Any], **fields: Any) -> _Record:
+    """`blank` gives the type and the default of each field that is not passed in."""
+    for name, default in vars(blank).items():
+        if isinstance(default, float) and record.get(name) in ("inf", "nan"):
+            fields[name] = float(record[name])
+        elif name not in fields:
+            value = _get(record, name, type(default), default)
+            fields[name] = list(map(str, value)) if isinstance(value, list) else value
+    return dataclasses.replace(blank, **fields)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,14 +105,9 @@ def summary_to_record(summary: StoredSummary, run: Mapping[str, Any]) -> dict[st
         "skipped": dict(report.skipped),
         "cuda_checked": report.cuda_checked,
         "kinds": list(summary.kinds),
-        "coverage": coverage_to_record(report._coverage),
+        "coverage": to_record(report._coverage),
         "run": {**run, "id": summary.run_id},
     }
-
-
-def coverage_to_record(coverage: Coverage) -> dict[str, Any]:
-    record: dict[str, Any] = _plain(coverage)
-    return record
 
 
 def summary_from_record(record: object) -> StoredSummary:
@@ -134,27 +117,14 @@ def summary_from_record(record: object) -> StoredSummary:
         checks=_get(record, "checks", int),
         skipped={reason: _get(skipped, reason, int) for reason in skipped},
         cuda_checked=_get(record, "cuda_checked", bool),
-        _coverage=_coverage(_get(record, "coverage", dict, {})),
+        _coverage=_filled(Coverage(), _get(record, "coverage", dict, {})),
     )
     kinds = tuple(map(str, _get(record, "kinds", list, [])))
     return StoredSummary(run_id_of(record), _get(record, "rank", int, 0), report, kinds)
 
 
-def _coverage(record: dict[str, Any]) -> Coverage:
-    coverage = Coverage()
-    for name, default in vars(Coverage()).items():
-        if isinstance(default, float) and record.get(name) in ("inf", "nan"):
-            setattr(coverage, name, float(record[name]))
-        elif isinstance(default, list):
-            setattr(coverage, name, [str(item) for item in _get(record, name, list, [])])
-        elif type(default) in _TYPE_NAMES:
-            setattr(coverage, name, _get(record, name, type(default), default))
-    return coverage
-
-
 def run_id_of(record: object) -> str:
-    run_id: str = _get(_get(record, "run", dict, {}), "id", str, "")
-    return run_id
+    return str(_get(_get(record, "run", dict, {}), "id", str, ""))
 
 
 def _check_format(record: object, newest: int) -> None:

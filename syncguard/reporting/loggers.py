@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 from syncguard.findings import Finding
 from syncguard.report import Report
@@ -16,21 +16,9 @@ from syncguard.reporting.text import printable, printable_lines
 TABLE_COLUMNS = ("kind", "step", "loop", "ranks", "where", "message", "fix", "details")
 
 _LIGHTNING = ("lightning", "pytorch_lightning", "lightning_fabric")
-_WANDB_AXIS = "syncguard/step"
+_WANDB_STEP = "syncguard/step"
 _ALERT_TITLE_CHARS = 63
 _ALERT_TEXT_CHARS = 4000
-
-
-class Sink(Protocol):
-    """One logger of the user's."""
-
-    name: str
-
-    def log_findings(self, new: Sequence[Finding], report: Report, logger_step: int) -> None: ...
-
-    def log_scalars(self, report: Report, logger_step: int) -> None: ...
-
-    def log_summary(self, report: Report, logger_step: int) -> None: ...
 
 
 def scalars(report: Report) -> dict[str, float]:
@@ -44,7 +32,11 @@ def scalars(report: Report) -> dict[str, float]:
     }
 
 
-class _Wrapper:
+class Sink:
+    """Writes to one logger of the user's. `attribute` names its writer or its run."""
+
+    name: str
+
     def __init__(self, logger: object, attribute: str | None) -> None:
         self._logger = logger
         self._attribute = attribute
@@ -54,8 +46,14 @@ class _Wrapper:
         # Looked up on each use: Lightning makes its writer, or starts its run, on first access.
         return getattr(self._logger, self._attribute) if self._attribute else self._logger
 
+    def log_findings(self, new: Sequence[Finding], report: Report, logger_step: int) -> None: ...
 
-class TensorBoardSink(_Wrapper):
+    def log_scalars(self, report: Report, logger_step: int) -> None: ...
+
+    def log_summary(self, report: Report, logger_step: int) -> None: ...
+
+
+class TensorBoardSink(Sink):
     name = "TensorBoard"
 
     def log_findings(self, new: Sequence[Finding], report: Report, logger_step: int) -> None:
@@ -80,7 +78,7 @@ class TensorBoardSink(_Wrapper):
         self._target.add_text(f"syncguard/{name}", textwrap.indent(text, "    "), logger_step)
 
 
-class WandbSink(_Wrapper):
+class WandbSink(Sink):
     name = "W&B"
 
     def __init__(self, logger: object, attribute: str | None) -> None:
@@ -122,10 +120,10 @@ class WandbSink(_Wrapper):
         )
 
     def _log(self, values: Mapping[str, object], logger_step: int) -> None:
-        row = {**values, _WANDB_AXIS: logger_step}
-        # Lightning ties every undefined key to its own axis, which W&B then copies into our rows.
+        row = {**values, _WANDB_STEP: logger_step}
+        # Lightning ties every undefined key to its own step, which W&B then copies into our rows.
         for key in sorted(row.keys() - self._defined):
-            step_metric = None if key == _WANDB_AXIS else _WANDB_AXIS
+            step_metric = None if key == _WANDB_STEP else _WANDB_STEP
             self._target.define_metric(key, step_metric=step_metric)
             self._defined.add(key)
         # A commit would shift the user's steps, and a step of ours would drop their points.

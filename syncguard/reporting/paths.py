@@ -27,13 +27,11 @@ def short_path(file: str) -> str:
         return path
     parts = path.split("/")
     start = len(parts) - 1
-    while start > 0 and parts[start - 1] not in ("", ".", "..") and _is_package(parts[:start]):
+    while start > 0 and parts[start - 1] not in ("", ".", ".."):
+        if not os.path.isfile("/".join([*parts[:start], "__init__.py"])):
+            break
         start -= 1
     return "/".join(parts[start:])
-
-
-def _is_package(parts: list[str]) -> bool:
-    return os.path.isfile("/".join([*parts, "__init__.py"]))
 
 
 def file_and_line(place: Site | Frame) -> str:

@@ -1,4 +1,4 @@
-"""The geometry of a race's picture: one lane for the host and one for each stream.
+"""The geometry of a race's picture: one row (a lane) for the host and one for each stream.
 
 The picture shows order, not measured time. The late operation was queued first and ends
 last; the wait that is missing would run from its end to the start of the other one.

@@ -19,8 +19,6 @@ from syncguard.reporting.json_format import StoredSummary, identity
 from syncguard.reporting.loggers import Sink, sinks_for
 from syncguard.reporting.text import printable, writable
 
-__all__ = ["Reporter", "identity"]
-
 _LOGGER_WAIT_SECONDS = 5.0
 
 
@@ -74,7 +72,6 @@ class Reporter:
             new = self._add(kept)
             self.report._coverage.ignored += len(findings) - len(kept)
             self.report._coverage.repeats += len(kept) - len(new)
-            self.report._coverage.unused_rules = self._silencer.unused_rules()
             self._store_findings(kept)
             if new and not quiet:
                 self._print_findings(new)
@@ -86,7 +83,6 @@ class Reporter:
         """Take in what other ranks have already stored and printed."""
         with self._lock:
             new = self._add([finding for finding in findings if not self._ignores(finding)])
-            self.report._coverage.unused_rules = self._silencer.unused_rules()
         if new:
             self._log(lambda sink: sink.log_findings(new, self.report, logger_step))
 
@@ -97,7 +93,7 @@ class Reporter:
         self._log(lambda sink: sink.log_scalars(self.report, logger_step))
 
     def close(self, logger_step: int, quiet: bool = False) -> None:
-        """End a run. The loggers are flushed and let go, but stay open for their owner."""
+        """End a run. The loggers are flushed and dropped, but stay open for their owner."""
         with self._lock:
             self._store_summary()
             if self._rank == 0 and not quiet:
@@ -116,16 +112,11 @@ class Reporter:
         return False
 
     def _add(self, findings: Sequence[Finding]) -> list[Finding]:
-        known = self.report.findings
-        positions = {identity(finding): index for index, finding in enumerate(known)}
-        first_new = len(known)
-        for finding in findings:
-            index = positions.setdefault(identity(finding), len(known))
-            if index == len(known):
-                known.append(finding)
-            else:
-                known[index] = merging.with_ranks_of(known[index], finding)
-        return known[first_new:]
+        """Returns those that the report did not have."""
+        known = set(map(identity, self.report.findings))
+        self.report.findings[:] = merging.distinct([*self.report.findings, *findings])
+        self.report._coverage.unused_rules = self._silencer.unused_rules()
+        return [finding for finding in self.report.findings if identity(finding) not in known]
 
     def _stored_in(self, dirpath: Path) -> dict[Hashable, str]:
         return self._stored.setdefault((dirpath, self.run_id, self._rank), {})

@@ -56,6 +56,8 @@ def rows(report: Report) -> list[Row]:
     coverage = report._coverage
     found = bugs(report)
     syncs = host_syncs(report)
+    timed = listed(coverage.not_compared, 5)
+    unconfirmed = f"{counted(coverage.unconfirmed, 'difference')} repeated, but failed the control"
     skipped = (f"{counted(n, 'check')}: {printable(why)}" for why, n in report.skipped.items())
     all_rows = [
         ("warning", blind_spot(report) if found and not report.cuda_checked else ""),
@@ -63,11 +65,11 @@ def rows(report: Report) -> list[Row]:
         ("checked" if report.cuda_checked else "replayed", _checked(report)),
         ("loader probes", f"{coverage.probes:,}" if coverage.probes else ""),
         ("sensitivity", _sensitivity(report)),
-        ("not compared", _time_dependent(report)),
-        ("unconfirmed", _unconfirmed(report)),
+        ("not compared", f"{timed} (time-dependent)" if timed else ""),
+        ("unconfirmed", unconfirmed if coverage.unconfirmed else ""),
         ("skipped", "\n".join(skipped)),
         ("not checked", "\n".join(map(printable, coverage.limits))),
-        ("stood down", coverage.stood_down),
+        ("disabled", coverage.stood_down),
         ("host syncs", sync_table.totals(syncs) if syncs else ""),
         ("repeats", f"{coverage.repeats:,}, not shown again" if coverage.repeats else ""),
         ("ignored", counted(coverage.ignored, "finding") if coverage.ignored else ""),
@@ -103,16 +105,6 @@ def _sensitivity(report: Report) -> str:
         f"{compared}; {coverage.noisy_values:,} vary between synchronized replays "
         f"by up to {coverage.noise:.1e} (relative), which can hide a smaller error"
     )
-
-
-def _time_dependent(report: Report) -> str:
-    names = report._coverage.not_compared
-    return f"{listed(names, 5)} (changing like a clock)" if names else ""
-
-
-def _unconfirmed(report: Report) -> str:
-    count = report._coverage.unconfirmed
-    return f"{counted(count, 'difference')} repeated, but failed the control" if count else ""
 
 
 def _cost(report: Report) -> str:

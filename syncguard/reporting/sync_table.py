@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from syncguard.findings import Finding
 from syncguard.reporting import evidence
@@ -17,14 +16,6 @@ CAUTION = (
 )
 HIDES_A_RACE = "hides a race"
 _SOURCE_CHARS = 44
-
-
-@dataclass(frozen=True)
-class Group:
-    """The syncs of the user's code, or of one library reached from one line."""
-
-    title: str
-    rows: list[tuple[str, ...]]
 
 
 def calls_per_step(syncs: Sequence[Finding]) -> float:
@@ -62,11 +53,12 @@ def headline(syncs: Sequence[Finding]) -> str:
     return f"the CPU waits for the GPU{often}{wait} at {counted(len(syncs), 'site')}"
 
 
-def groups(syncs: Sequence[Finding]) -> list[Group]:
+def groups(syncs: Sequence[Finding]) -> dict[str, list[tuple[str, ...]]]:
+    """Rows by title: those of the user's code, then of each library reached from one line."""
     by_title: dict[str, list[tuple[str, ...]]] = {"your code": []}
     for sync in one_per_site(syncs):
         by_title.setdefault(_owner(sync), []).append(_row(sync))
-    return [Group(title, rows) for title, rows in by_title.items() if rows]
+    return {title: rows for title, rows in by_title.items() if rows}
 
 
 def place(sync: Finding) -> str:

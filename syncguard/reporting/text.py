@@ -75,14 +75,8 @@ def columns(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[
     """One line for each row, with the columns numbered in `right` aligned to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = []
-    for row in cells:
-        padded = (
-            cell.rjust(width) if index in right else cell.ljust(width)
-            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
-        )
-        lines.append(("  " + "  ".join(padded)).rstrip())
-    return lines
+    specs = [f"{'>' if index in right else '<'}{width}" for index, width in enumerate(widths)]
+    return [("  " + "  ".join(map(format, row, specs))).rstrip() for row in cells]
 
 
 def paragraphs(*blocks: str) -> str:

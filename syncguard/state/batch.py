@@ -33,7 +33,7 @@ def graph_of_batch(batch: Any) -> ObjectGraph:
 
 
 class BatchCopy:
-    """Strides, alignment, pinning and the sharing of memory between fields are kept."""
+    """The batch that replays get. It keeps strides, alignment, pinning and shared memory."""
 
     def __init__(self, batch: Any) -> None:
         graph = graph_of_batch(batch)

@@ -21,18 +21,13 @@ class Names(NamedTuple):
 
 @functools.lru_cache(maxsize=8192)
 def names_in(code: CodeType) -> Names:
-    global_names: set[str] = set()
-    attributes: set[str] = set()
-    imports: set[str] = set()
-    stored: set[str] = set()
+    found: list[set[str]] = [set() for _ in Names._fields]
+    global_names, attributes, imports, stored = found
     for instruction in dis.get_instructions(code):
         value = instruction.argval
         if isinstance(value, CodeType):
-            inner = names_in(value)
-            global_names |= inner.globals
-            attributes |= inner.attributes
-            imports |= inner.imports
-            stored |= inner.stored
+            for names, inner in zip(found, names_in(value), strict=True):
+                names |= inner
         elif instruction.opname in _GLOBAL_OPS:
             global_names.add(value)
         elif instruction.opname == "IMPORT_NAME":
@@ -45,4 +40,4 @@ def names_in(code: CodeType) -> Names:
                 stored.add(value)
     if "globals" in global_names:
         global_names |= attributes
-    return Names(*map(frozenset, (global_names, attributes, imports, stored)))
+    return Names(*map(frozenset, found))

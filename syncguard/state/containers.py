@@ -10,7 +10,7 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from operator import is_
-from typing import Any, Protocol
+from typing import Any
 
 from syncguard.base import python_private
 
@@ -20,9 +20,14 @@ Entries = Iterator[tuple[str, Any]]
 Namer = Callable[[str, Any], str]
 
 
-class Holder(Protocol):
+class Holder:
+    """Saves one piece of Python state when it is made, and can put it back."""
+
+    __slots__ = ()
+
     def changes(self) -> Entries:
-        """The name and the new value of each entry that is no longer what was saved."""
+        """The name and the new value of each compared entry that is no longer what was saved."""
+        return iter(())
 
     def restore(self) -> None: ...
 
@@ -46,7 +51,7 @@ def _same(now: Any, saved: list[Any]) -> bool:
     return len(now) == len(saved) and all(map(is_, now, saved))
 
 
-class Mapping:
+class Mapping(Holder):
     __slots__ = ("_base", "_namer", "_path", "_target", "keys", "values")
 
     def __init__(self, path: str, target: dict[Any, Any], namer: Namer = item_name) -> None:
@@ -81,7 +86,7 @@ class Mapping:
             base.__setitem__(target, key, value)
 
 
-class Empties:
+class Empties(Holder):
     """Containers that were empty. Every module has a dozen, so they are looked at in bulk."""
 
     def __init__(self) -> None:
@@ -101,7 +106,7 @@ class Empties:
             self.targets[index].clear()
 
 
-class Sequence:
+class Sequence(Holder):
     """A list or a deque."""
 
     __slots__ = ("_base", "_path", "_target", "values")
@@ -128,7 +133,7 @@ class Sequence:
             self._base.extend(self._target, self.values)
 
 
-class Set:
+class Set(Holder):
     __slots__ = ("_layout", "_target", "values")
 
     def __init__(self, target: set[Any]) -> None:
@@ -136,15 +141,12 @@ class Set:
         self.values = list(set.__iter__(target))
         self._layout = python_private.layout_of(target)
 
-    def changes(self) -> Entries:
-        return iter(())
-
     def restore(self) -> None:
         if python_private.layout_of(self._target) != self._layout:
             python_private.restore_layout(self._target, self.values, self._layout)
 
 
-class Class:
+class Class(Holder):
     """An object's `__class__`, which a parametrization replaces."""
 
     __slots__ = ("_kind", "_target")
@@ -152,15 +154,12 @@ class Class:
     def __init__(self, target: object) -> None:
         self._target, self._kind = target, type(target)
 
-    def changes(self) -> Entries:
-        return iter(())
-
     def restore(self) -> None:
         if type(self._target) is not self._kind:
             object.__setattr__(self._target, "__class__", self._kind)
 
 
-class Binding:
+class Binding(Holder):
     """One name: a global, a class attribute, a slot or a closure's variable."""
 
     __slots__ = ("_delete", "_get", "_path", "_set", "value")
@@ -208,7 +207,7 @@ class Binding:
             self._delete() if self.value is MISSING else self._set(self.value)
 
 
-class ClassAttributes:
+class ClassAttributes(Holder):
     def __init__(self, target: type) -> None:
         self._target = target
         self.saved = dict(vars(target))
@@ -226,18 +225,11 @@ class ClassAttributes:
                 type.__setattr__(self._target, name, value)
 
 
-class Opaque:
+class Opaque(Holder):
     """State that has its own getter and setter, and nothing to compare: a generator's, say."""
 
     def __init__(self, get: Callable[[], Any], set: Callable[[Any], object]) -> None:
         self._set, self._state = set, get()
 
-    def changes(self) -> Entries:
-        return iter(())
-
     def restore(self) -> None:
         self._set(self._state)
-
-
-def numbered(path: str, values: Iterable[Any]) -> Entries:
-    return ((f"{path}[{index}]", value) for index, value in enumerate(values))

@@ -7,6 +7,7 @@ import mmap
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def visit(graph: ObjectGraph, path: str, file: Any) -> None:
         return
     graph.paths[id(file)] = path
     if isinstance(file, IN_MEMORY):
-        graph.holders.append(Opaque(lambda: (file.getvalue(), file.tell()), _refiller(file)))
+        graph.holders.append(Opaque(lambda: (file.getvalue(), file.tell()), partial(_refill, file)))
         return
     if file.writable():
         graph.shields.append(lambda: writes_dropped(file, path))
@@ -37,7 +38,8 @@ def visit(graph: ObjectGraph, path: str, file: Any) -> None:
         return
     if (position := _position(file)) is not None:
         graph.rewound_files.add(id(file))
-        graph.holders.append(Opaque(lambda: position, _rewinder(file)))
+        holder = Opaque(lambda: position, lambda at: _position(file) == at or file.seek(at))
+        graph.holders.append(holder)
     else:
         graph.refuse(path, file, "a file that cannot be rewound")
 
@@ -64,19 +66,12 @@ def _position(file: Any) -> int | None:
         return None
 
 
-def _rewinder(file: Any) -> Any:
-    return lambda position: _position(file) == position or file.seek(position)
-
-
-def _refiller(file: Any) -> Any:
-    def refill(saved: tuple[Any, int]) -> None:
-        if file.getvalue() != saved[0]:
-            file.seek(0)
-            file.truncate()
-            file.write(saved[0])
-        file.seek(saved[1])
-
-    return refill
+def _refill(file: Any, saved: tuple[Any, int]) -> None:
+    if file.getvalue() != saved[0]:
+        file.seek(0)
+        file.truncate()
+        file.write(saved[0])
+    file.seek(saved[1])
 
 
 @contextmanager

@@ -1,9 +1,9 @@
-"""Leaves what is large or cannot be saved unwalked, until the step is seen to touch it.
+"""Defers saving what is large or cannot be saved, until the step is seen to touch it.
 
 A *gate* is an edge of the object graph whose use can be observed in a replay: reading an attribute,
 calling a function that names a global or a closure's variable, or running code that names an
 attribute of a module or a trainer. An object is *parked* if every way to it leads through a gate
-that is still shut. When one opens, the object is walked and saved before the step gets it.
+that is still shut. When one opens, the object is visited and saved before the step gets it.
 
 Each value behind a gate starts a region, which also holds what lies between it and the next gates.
 """
@@ -41,6 +41,8 @@ Way = Gate | int | None
 
 
 class Gates:
+    """Tracks which objects are parked, and the gates that would release them."""
+
     def __init__(self) -> None:
         self._region_of: dict[int, int] = {}
         self._ways_into: dict[int, list[Way]] = {}
@@ -51,7 +53,7 @@ class Gates:
         """Those that something is parked behind."""
 
     def enter(self, value: object, way: Way) -> int | None:
-        """The region of a value that is met for the first time."""
+        """The region of a value that is reached for the first time."""
         if way is None:
             return None
         if isinstance(way, int):
@@ -62,7 +64,7 @@ class Gates:
         self._region_of[id(value)] = region
         return region
 
-    def meet_again(self, value: object, way: Way) -> None:
+    def add_way(self, value: object, way: Way) -> None:
         if (region := self._region_of.get(id(value))) is not None and way != region:
             self._ways_into[region].append(way)
 
@@ -115,7 +117,8 @@ class Gates:
 
     def watching_attributes(self, on_read: Callable[[Attribute], None]) -> ExitStack:
         """Until the stack is closed, a replay's read of a shut attribute is told to `on_read`."""
-        stack, attributes = ExitStack(), (g for g in self.shut if isinstance(g, Attribute))
+        stack = ExitStack()
+        attributes = (g for g in self.shut if isinstance(g, Attribute))
         for owner, name in {(gate.owner, gate.name) for gate in attributes}:
             stack.enter_context(patched(owner, name, _Watched(owner, name, self, on_read)))
         return stack
@@ -138,7 +141,7 @@ def _can_watch(owner: type, name: str) -> bool:
 
 
 class _Watched:
-    """Stands on a class in front of an instance attribute, and behaves as that does."""
+    """A descriptor that reports reads of an instance attribute, and otherwise acts like it."""
 
     def __init__(
         self, owner: type, name: str, gates: Gates, on_read: Callable[[Attribute], None]

@@ -14,7 +14,7 @@ _V2_FILES = ("memory.max", "anon", "shmem")
 _V1_FILES = ("memory.limit_in_bytes", "total_rss", "total_shmem")
 
 ranks_on_host: int | None = None
-"""Known once the ranks have met."""
+"""Known after the first rendezvous."""
 
 
 def has_room(size: int) -> bool:

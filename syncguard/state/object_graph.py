@@ -2,8 +2,8 @@
 
 Objects are followed through their attributes, and functions through their closures. The user's
 own functions are also followed to the globals that they name. Other libraries' functions are
-followed when a replay calls them, so the walk can go on while one runs. That is safe because
-whatever a replay has changed was walked before it did, and nothing is walked twice.
+followed when a replay calls them, so the graph can grow while one runs. That is safe because
+whatever a replay has changed was visited before it did, and nothing is visited twice.
 `visitors.py` says what is done with each type, and `gates.py` what is left for later.
 """
 
@@ -30,6 +30,8 @@ _MAX_OBJECTS = 5_000_000
 
 
 class ObjectGraph:
+    """The objects reached from some roots, sorted by what a snapshot must do with them."""
+
     def __init__(
         self,
         *,
@@ -39,7 +41,7 @@ class ObjectGraph:
         exclude: Sequence[object] = (),
         parks_tensors: bool = True,
     ) -> None:
-        """A walk given a `known` one passes over what that one saw, and keeps plain values.
+        """A graph given a `known` one skips what that one saw, and keeps plain values.
         One that is `data_only` does not follow code, and parks nothing.
         `exclude` holds objects, and paths such as "self.cache"."""
         self.data_only, self._stop_at_types = data_only, stop_at_types
@@ -76,7 +78,7 @@ class ObjectGraph:
         self._seen: dict[int, object] = {}
         self._known = known._seen if known else {}
         self.tensor_names: dict[int, str] = dict(known.tensor_names) if known else {}
-        # Not a method: a cycle through the walk would keep a replay's gradients alive.
+        # Not a method: a cycle through the graph would keep a replay's gradients alive.
         self._item_name = functools.partial(_item_name, self.tensor_names)
         self._pending: deque[tuple[str, Any, Way]] = deque()
         self.way: Way = None
@@ -124,7 +126,7 @@ class ObjectGraph:
             if path in self._excluded_paths:
                 self._exclude(value)
             elif id(value) in seen:
-                gates.meet_again(value, way)
+                gates.add_way(value, way)
             elif id(value) not in known:
                 seen[id(value)] = value
                 self.way = None if self.data_only else gates.enter(value, way)
@@ -144,7 +146,7 @@ class ObjectGraph:
             self._seen[id(each)] = self.excluded[id(each)] = each
 
     def parks(self, path: str, value: object) -> bool:
-        """Put off the value that is being visited, if it lies behind a gate."""
+        """Defer the value that is being visited, if it lies behind a gate."""
         if isinstance(self.way, int):
             self.gates.park(self.way, path, value)
         return self.way is not None
@@ -229,11 +231,9 @@ class ObjectGraph:
                     self._empties.targets.append(value)
                     self._empties.places.append((namer, path, key))
             elif self.keeps_plain or type(value) not in PLAIN:
-                gate = (
-                    Attribute(owner, key, id(value))
-                    if owner is not None and type(key) is str
-                    else None
-                )
+                gate = None
+                if owner is not None and type(key) is str:
+                    gate = Attribute(owner, key, id(value))
                 self.add(namer(path, key), value, gate)
 
     def items(self, path: str, values: Sequence[Any]) -> None:
@@ -241,8 +241,8 @@ class ObjectGraph:
         if self.keeps_plain and len(values) > 8 and kinds <= {int, float, bool}:
             self.arrays.append((path, np.array(values, dtype=np.float64)))
         elif self.keeps_plain or not containers.are_constant(values, kinds):
-            for name, value in containers.numbered(path, values):
-                self.add(name, value)
+            for index, value in enumerate(values):
+                self.add(f"{path}[{index}]", value)
 
 
 def _item_name(tensor_names: dict[int, str], path: str, key: Any) -> str:

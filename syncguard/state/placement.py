@@ -19,7 +19,7 @@ from syncguard.state.memory import Span
 from syncguard.state.object_graph import ObjectGraph
 
 _MIN_MOVED_BYTES = 1 << 20  # a transfer for each scalar costs more than it saves
-_MAX_MOVED_BYTES = 4 << 30  # more would hold a check up for many seconds
+_MAX_MOVED_BYTES = 4 << 30  # more would stall a check for many seconds
 _HEADROOM = 8  # sparing the GPU is optional, so it gets only a part of the host's room
 
 
@@ -30,11 +30,11 @@ class Places:
     undecided: set[int] = field(default_factory=set)
     """Those of them that belong on the GPU unless a replay replaces them."""
     device_bytes: int = 0
-    """Of the copies on the GPU, and of the originals that may stand in their place."""
+    """Of the copies on the GPU, and of the originals that may take their place."""
 
 
 class Placer:
-    """One loop's. A storage that was there at the last check too is not one that steps replace."""
+    """Places one loop's snapshots. A storage seen at two checks is not one that steps replace."""
 
     def __init__(self) -> None:
         self.gpu_is_full = False
@@ -82,7 +82,7 @@ def _trained(graph: ObjectGraph) -> Iterator[torch.Tensor]:
 
 
 def worth_moving(sizes: dict[int, int]) -> set[int]:
-    """Counting up from the smallest, those past a trifle and within the cap."""
+    """Counting up from the smallest, those whose running total is between the two limits."""
     keys = sorted(sizes, key=sizes.__getitem__)
     totals = zip(keys, itertools.accumulate(sizes[key] for key in keys), strict=True)
     return {key for key, total in totals if _MIN_MOVED_BYTES < total <= _MAX_MOVED_BYTES}

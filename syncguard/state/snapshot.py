@@ -34,7 +34,7 @@ def graph_from(
     exclude: Sequence[object] = (),
     parks_tensors: bool = True,
 ) -> ObjectGraph:
-    """What is in `watch` is walked to its end, since no gate shows how the step gets there."""
+    """What is in `watch` is saved in full, since no gate shows how the step gets there."""
     graph = ObjectGraph(exclude=exclude, parks_tensors=parks_tensors)
     graph.visit([*roots.items(), ("global hooks", torch_private.global_hooks())])
     if watch:
@@ -44,6 +44,8 @@ def graph_from(
 
 
 class Snapshot:
+    """Saves what is in an ObjectGraph, lists what a replay changed, and rolls that back."""
+
     def __init__(self, graph: ObjectGraph, batch: BatchCopy, placer: Placer) -> None:
         self.graph, self._batch, self._placer = graph, batch, placer
         self.written_on_host: set[int] = set()
@@ -57,7 +59,7 @@ class Snapshot:
 
     @property
     def is_behind(self) -> bool:
-        """Whether the walk has found values that are not saved yet."""
+        """Whether the graph has found values that are not saved yet."""
         graph = self.graph
         return (len(graph.tensors), len(graph.arrays)) != (self._saved_tensors, self._saved_arrays)
 
@@ -149,7 +151,7 @@ class _Layer:
         if (places := placer.place(graph, spans, batch.own_storages, array_bytes)) is None:
             raise _no_room([*tensors, *arrays])
         self.device_bytes = places.device_bytes
-        # By address, because each walk wraps a CuPy array in a storage of its own.
+        # By address, because each graph wraps a CuPy array in a storage of its own.
         self.undecided = {key: spans[key].storage.data_ptr() for key in places.undecided}
         device = _only_gpu([tensor for _, tensor in tensors], None)
         with memory.plain_torch():

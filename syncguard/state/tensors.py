@@ -84,6 +84,8 @@ class SavedTensor:
 
 
 class SavedValues:
+    """Copies of the bytes of some storages, on their own device or on the host."""
+
     def __init__(self, spans: dict[int, Span], on_host: Collection[int]) -> None:
         self._keys = list(spans)
         self._spans = list(spans.values())

@@ -1,4 +1,4 @@
-"""What the walk does with each type: save it, follow it, stop at it, or refuse to replay."""
+"""What ObjectGraph does with each type: save it, follow it, stop at it, or refuse to replay."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ import torch
 
 from syncguard.base import stacks, torch_private
 from syncguard.base.patching import patched
-from syncguard.state import containers, files, rng, stop_types
+from syncguard.state import containers, files, frameworks, rng, stop_types
 from syncguard.state.containers import Binding, attribute_name
 from syncguard.state.gates import Attribute, Call
 
@@ -63,10 +63,8 @@ def _frozen(graph: ObjectGraph, path: str, target: Any) -> None:
 
 
 def _buffer(graph: ObjectGraph, path: str, target: Any) -> None:
-    def refill(saved: Any) -> None:
-        target[:] = saved
-
     if len(target) <= _MANY_BYTES or not graph.parks(path, target):
+        refill = functools.partial(target.__setitem__, slice(None))
         graph.holders.append(containers.Opaque(lambda: target[:], refill))
 
 
@@ -113,11 +111,8 @@ def _module(graph: ObjectGraph, path: str, module: torch.nn.Module) -> None:
     _object(graph, path, module)
     if torch.nn.utils.parametrize.is_parametrized(module):  # it has a class of its own
         graph.holders.append(containers.ClassAttributes(type(module)))
-    if (
-        isinstance(module, torch.nn.RNNBase)
-        and module.dropout
-        and next(module.parameters()).is_cuda
-    ):
+    has_rnn_dropout = isinstance(module, torch.nn.RNNBase) and module.dropout
+    if has_rnn_dropout and next(module.parameters()).is_cuda:
         # cuDNN keeps that dropout's state where it cannot be saved, so replays go without.
         graph.shields.append(lambda: patched(module, "dropout", 0.0))
 
@@ -142,11 +137,8 @@ def _tensor(graph: ObjectGraph, path: str, tensor: torch.Tensor) -> None:
         graph.refuse(path, tensor, "a parameter in shared memory, where other processes may write")
         return
     is_data = not (is_parameter or tensor.requires_grad) and graph.parks_tensors
-    if (
-        is_data
-        and tensor.numel() * tensor.element_size() > _MANY_BYTES
-        and graph.parks(path, tensor)
-    ):
+    is_large_data = is_data and tensor.numel() * tensor.element_size() > _MANY_BYTES
+    if is_large_data and graph.parks(path, tensor):
         return
     graph.way = None  # autograd holds its gradient and its hooks too
     graph.tensor_names.setdefault(id(tensor), path)
@@ -219,7 +211,8 @@ def _class(graph: ObjectGraph, path: str, kind: type) -> None:
     if graph.data_only or not _has_state(kind) or stop_types.is_outside(type(kind)):
         return
     graph.way = None  # every instance leads here
-    holder, is_users = containers.ClassAttributes(kind), stop_types.is_users_class(kind)
+    holder = containers.ClassAttributes(kind)
+    is_users = stop_types.is_users_class(kind)
     graph.holders.append(holder)
     for name, value in holder.saved.items():
         if is_users if callable(value) else not name.startswith("__"):
@@ -235,9 +228,8 @@ def _has_state(kind: type) -> bool:
 
 def _python_module(graph: ObjectGraph, path: str, module: types.ModuleType) -> None:
     namespace = stop_types.namespace_of(module)
-    has_state = stop_types.is_users_module(module) or stop_types.is_unknown_library(
-        namespace.get("__name__")
-    )
+    name = namespace.get("__name__")
+    has_state = stop_types.is_users_module(module) or stop_types.is_unknown_library(name)
     if has_state and not graph.data_only:
         graph.by_name(path, namespace)
 
@@ -257,9 +249,7 @@ def _framework(graph: ObjectGraph, path: str, root: Any) -> None:
 def _properties(kind: type) -> list[tuple[int, str]]:
     members = [pair for base in kind.__mro__ for pair in vars(base).items()]
     getters = ((each.fget, name) for name, each in members if isinstance(each, property))
-    return [
-        (id(get.__code__), name) for get, name in getters if isinstance(get, types.FunctionType)
-    ]
+    return [(id(f.__code__), name) for f, name in getters if isinstance(f, types.FunctionType)]
 
 
 def _engine_state(graph: ObjectGraph, path: str, state: Any) -> None:
@@ -322,10 +312,9 @@ def _logger(graph: ObjectGraph, path: str, logger: object) -> None:
     """A framework's logger makes its writer on first use, and must not keep a replay's."""
     graph.outside.append(logger)
     graph.loggers.append(logger)
-    if stop_types.descends_from(type(logger), *stop_types.FRAMEWORK_LOGGERS):
-        graph.holders.append(
-            containers.Mapping(path, stop_types.namespace_of(logger), attribute_name)
-        )
+    if stop_types.descends_from(type(logger), *frameworks.named("logger_types")):
+        namespace = stop_types.namespace_of(logger)
+        graph.holders.append(containers.Mapping(path, namespace, attribute_name))
 
 
 def _queue(graph: ObjectGraph, path: str, queue: object) -> None:
@@ -431,6 +420,9 @@ def visitor_for(kind: type) -> Visitor:
         (stop_types.hides_state(kind), _extension),
     )
     return next((visitor for applies, visitor in by_name if applies), _object)
+
+
+frameworks.on_change.append(visitor_for.cache_clear)
 
 
 def _cannot_rewind(kind: type) -> bool:

@@ -127,7 +127,7 @@ def test_the_summary_of_a_clean_run():
         "  checked       4 of 100 steps, watching CUDA launches",
         "  sensitivity   40 values compared; 2 vary between synchronized replays by up to 3.0e-03 "
         "(relative), which can hide a smaller error",
-        "  not compared  timer (changing like a clock)",
+        "  not compared  timer (time-dependent)",
         "  skipped       2 checks: not enough free GPU memory",
         "  not checked   launches inside CUDA graphs",
         "  cost          1.5 s of 5.0 min (0.5%)",
@@ -153,4 +153,4 @@ def test_a_run_without_checks_gives_the_reasons():
 def test_a_guard_that_stood_down_says_so_in_the_first_line():
     first, *rest = render_summary(checked_report(stood_down="KeyError: 'x'")).splitlines()
     assert "CHECKING STOPPED EARLY" in first
-    assert "  stood down  KeyError: 'x'" in rest
+    assert "  disabled  KeyError: 'x'" in rest

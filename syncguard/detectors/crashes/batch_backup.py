@@ -29,7 +29,7 @@ _SIMPLE = frozenset((int, float, bool, str, type(None)))
 
 @dataclass(slots=True)
 class OnDevice:
-    """Stands for a GPU tensor of the batch."""
+    """The host copy of a GPU tensor of the batch."""
 
     shape: torch.Size
     dtype: torch.dtype
@@ -68,6 +68,8 @@ class _Trial:
 
 
 class BatchBackups:
+    """Copies batches to the host within a memory cap, and reuses its pinned buffers."""
+
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._spare: dict[int, list[torch.Tensor]] = defaultdict(list)
@@ -89,7 +91,8 @@ class BatchBackups:
         trials = self._trials_left[source] if step_seconds < _SHORT_STEP_S else math.inf
         if trials <= 0:
             return BatchBackup(batch, self._sizes[source])
-        self._large_allowance, self._in_stream = _SIDE_COPY_BYTES_PER_S * step_seconds, in_stream
+        self._large_allowance = _SIDE_COPY_BYTES_PER_S * step_seconds
+        self._in_stream = in_stream
         backup = BatchBackup()
         backup.batch = self._copy(batch, backup, _DEEPEST)
         self._sizes[source] = backup.size
@@ -151,20 +154,21 @@ class BatchBackups:
     def _copy_tensor(self, tensor: torch.Tensor, backup: BatchBackup) -> Any:
         if type(tensor) is torch.nn.Parameter or not memory.is_dense(tensor):
             return tensor
-        size, tensor = tensor.nbytes, tensor.detach() if tensor.requires_grad else tensor
+        size = tensor.nbytes
+        tensor = tensor.detach() if tensor.requires_grad else tensor
         if not tensor.is_cuda:
             backup.size += size
             return tensor.clone() if size <= _CLONED_BYTES else tensor
-        stand_in = OnDevice(tensor.shape, tensor.dtype, None)
-        backup.copies.append(stand_in)
+        saved = OnDevice(tensor.shape, tensor.dtype, None)
+        backup.copies.append(saved)
         small = size <= _IN_STREAM_BYTES
         self._large_allowance -= 0 if small else size
         if size and (small or self._large_allowance >= 0):
-            stand_in.buffer = self._buffer(size)
-        if stand_in.buffer is not None:
+            saved.buffer = self._buffer(size)
+        if saved.buffer is not None:
             with kernel_overrides.bypassed():
-                self._download(tensor, self._view(stand_in), small or self._in_stream)
-        return stand_in
+                self._download(tensor, self._view(saved), small or self._in_stream)
+        return saved
 
     def _download(self, tensor: torch.Tensor, target: torch.Tensor, in_stream: bool) -> None:
         if in_stream:
@@ -186,13 +190,13 @@ class BatchBackups:
         with memory.plain_torch():
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
-    def _view(self, stand_in: OnDevice) -> torch.Tensor:
-        assert stand_in.buffer is not None
-        key = (id(stand_in.buffer), stand_in.shape, stand_in.dtype)
+    def _view(self, saved: OnDevice) -> torch.Tensor:
+        assert saved.buffer is not None
+        key = (id(saved.buffer), saved.shape, saved.dtype)
         if (view := self._views.get(key)) is None:
             if len(self._views) > 1024:
                 self._views.clear()
-            view = self._views[key] = _typed(stand_in.buffer, stand_in.shape, stand_in.dtype)
+            view = self._views[key] = _typed(saved.buffer, saved.shape, saved.dtype)
         return view
 
 

@@ -22,6 +22,8 @@ _TINY_STEP_S, _TINY_STEPS_WITH_CRUMBS = 100 * _CRUMB_S, 32
 
 
 class Breadcrumbs:
+    """Records the range of index arguments in real steps, within a budget for each step."""
+
     def __init__(self, mapped: MappedRing, device: torch.device, has_retry: bool) -> None:
         self._has_retry = has_retry
         self._mapped, self._device = mapped, device
@@ -36,7 +38,8 @@ class Breadcrumbs:
 
     def review(self, step_seconds: float) -> None:
         """Fit the number of breadcrumbs to the length of a step."""
-        allowance, serial = _SHARE * step_seconds, self._mapped.ring.started
+        allowance = _SHARE * step_seconds
+        serial = self._mapped.ring.started
         self._each_step = max(_FEWEST_CRUMBS, allowance // _CRUMB_S)
         # An ignored label can hide a bad one, but on a tiny step two more kernels are too many.
         self._masks_exempt = allowance > _CALL_S
@@ -59,7 +62,7 @@ class Breadcrumbs:
         self._overrides.close()
 
     def _handle(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
-        """A step's first calls get breadcrumbs: bad data shows where it first meets the model."""
+        """A step's first calls get breadcrumbs: bad data shows where it first enters the model."""
         self._calls[operator] += 1
         if (serial := self._mapped.ring.started) != self._serial:
             self._serial, self._left = serial, self._each_step

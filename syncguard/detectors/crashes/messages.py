@@ -1,4 +1,4 @@
-"""Words a crash as a finding. It names a line only where a breadcrumb or a retry gives one."""
+"""Turns a crash into a finding. It names a line only where a breadcrumb or a retry gives one."""
 
 from __future__ import annotations
 
@@ -64,21 +64,18 @@ def crash_finding(
     if fault is None:
         which = f"batch {step.batch_index}" if step else "a step"
         message = f"The GPU failed in {which}, and nothing that was tried could name the line."
-        fix = _RACE if retry.race_likely else ""
+        fix = ""
     else:
         agrees = retried is not None and stacks.where(retried.site) == stacks.where(fault.site)
         confirmed = f"; confirmed by {retry.how}" if agrees else ""
         evidence["found_by"] = f"its breadcrumb{confirmed}" if crumb else retry.how
         message = _state(fault, batch, evidence)
-        fix = (
-            _RACE
-            if retry.race_likely
-            else _HINTS.get(fault.site.operation.removesuffix("_bag"), "")
-        )
+        general = "Keep the values within the valid range." if fault.noun else ""
+        fix = _HINTS.get(fault.site.operation.removesuffix("_bag"), general)
     finding = Finding(
         kind="device-assert",
         message=message,
-        fix=fix or ("Keep the values within the valid range." if fault and fault.noun else ""),
+        fix=_RACE if retry.race_likely else fix,
         sites=(fault.site,) if fault else (),
         evidence=evidence,
     )

@@ -1,4 +1,4 @@
-"""What is left of a process that was killed before Python saw the error."""
+"""Reads the leftover files of a process that was killed before Python saw the error."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _PROVOKED = "It ended in a replay with a delayed stream: look for a race, or pas
 
 
 def announce(dirpath: Path, rank: int, ring_path: str) -> Path:
-    """Leave word of where this process's ring is. A run that ends in order removes it."""
+    """Write a marker file that names this process's ring. A clean exit removes it."""
     dirpath.mkdir(parents=True, exist_ok=True)
     path = dirpath / _PATTERN.replace("*", f"{rank}-{Path(ring_path).name[-8:]}")
     process = {"host": socket.gethostname(), "pid": os.getpid(), "rank": rank}
@@ -31,7 +31,7 @@ def announce(dirpath: Path, rank: int, ring_path: str) -> Path:
 
 @dataclass(frozen=True)
 class Leftovers:
-    """Without a bad breadcrumb there is no finding: the job may just have been preempted."""
+    """What a killed rank left. It gives a finding only if a breadcrumb holds a bad value."""
 
     finding: Finding | None
     note: str
@@ -58,29 +58,27 @@ def _examine(path: Path, marker: dict[str, Any]) -> Leftovers | None:
     if marker["format"] != FORMAT:
         raise ValueError(f"it has format {marker['format']}, and this version reads {FORMAT}")
     rank, name = int(marker["rank"]), Path(marker["ring"]).name
-    ring_path, is_here = (
-        Path(shared_memory.SHARED_FOLDER, name),
-        marker["host"] == socket.gethostname(),
-    )
+    ring_path = Path(shared_memory.SHARED_FOLDER, name)
+    is_here = marker["host"] == socket.gethostname()
     if is_here and _is_running(int(marker["pid"])):
         return None
     if not (is_here and name.startswith(shared_memory.PREFIX) and ring_path.exists()):
         where = f"Its breadcrumbs can be read on {marker['host']} only, until that node restarts."
         return Leftovers(None, f"Rank {rank} has not ended in order. {where}", rank, ())
-    leftovers = ring_buffer.Ring(ring_path.read_bytes())
-    step, crumb = leftovers.culprit()
+    ring = ring_buffer.Ring(ring_path.read_bytes())
+    step, crumb = ring.culprit()
     note = f"Rank {rank} was killed"
     if step is not None:
         note += f" with the GPU in {step.loop} batch {step.batch_index} (step {step.number})"
-    note += f". {_PROVOKED}" if leftovers.provoking else "."
+    note += f". {_PROVOKED}" if ring.provoking else "."
     if crumb is None:
-        return Leftovers(None, note + _last_crumb(leftovers), rank, (ring_path, path))
+        return Leftovers(None, note + _last_crumb(ring), rank, (ring_path, path))
     finding = messages.crash_finding(step, crumb, Retry(), notes=[note])
     return Leftovers(replace(finding, rank=rank), note, rank, (ring_path, path))
 
 
-def _last_crumb(leftovers: ring_buffer.Ring) -> str:
-    if (crumb := next(leftovers.crumbs(), None)) is None or not crumb.stack:
+def _last_crumb(ring: ring_buffer.Ring) -> str:
+    if (crumb := next(ring.crumbs(), None)) is None or not crumb.stack:
         return ""
     place = stacks.where(stacks.innermost(crumb.stack) or crumb.stack[0])
     held = f"{crumb.smallest:g} to {crumb.largest:g}"

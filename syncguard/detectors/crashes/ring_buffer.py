@@ -66,6 +66,8 @@ class Crumb:
 
 
 class Ring:
+    """Reads and writes that layout in a buffer."""
+
     def __init__(self, memory: Any, new: bool = False) -> None:
         self._memory = memory
         self._crumbs, self._sites_end = 0, _SITES_AT
@@ -102,9 +104,8 @@ class Ring:
     def step(self, serial: int) -> StepRecord | None:
         offset = _STEPS_AT + serial % STEPS * _STEP.size
         stored, loop, number, batch_index = _STEP.unpack_from(self._memory, offset)
-        return (
-            StepRecord(serial, LOOPS[loop], number, batch_index) if 0 < serial == stored else None
-        )
+        is_kept = 0 < serial == stored
+        return StepRecord(serial, LOOPS[loop], number, batch_index) if is_kept else None
 
     def add_site(self, site: dict[str, Any]) -> int | None:
         """Returns what `add_crumb` knows it by, or None if the table is full."""

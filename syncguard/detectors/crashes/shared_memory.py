@@ -19,7 +19,7 @@ SHARED_FOLDER, PREFIX = "/dev/shm", "syncguard-ring-"  # a file on disk cannot b
 
 
 class MappedRing:
-    """Kernels write straight to it. A copy could queue behind another stream's large one."""
+    """A ring that kernels write to directly, since a copy could queue behind a large one."""
 
     def __init__(self) -> None:
         self.path: str | None = None

@@ -48,9 +48,8 @@ class WeightBackup:
             if storage is not None and storage.nbytes() and (room := room - tensor.nbytes) >= 0:
                 wanted[_key(tensor)] = tensor
         self._copies = {key: each for key, each in self._copies.items() if key in wanted}
-        if not host_memory.has_room(
-            sum(wanted[key].nbytes for key in wanted.keys() - self._copies)
-        ):
+        new_bytes = sum(wanted[key].nbytes for key in wanted.keys() - self._copies)
+        if not host_memory.has_room(new_bytes):
             self._copies = {}
             return
         with memory.plain_torch(), kernel_overrides.bypassed():

@@ -22,6 +22,8 @@ _ORDERING = (
 
 
 class Discovery(Probe):
+    """Notes whether the loader keeps its pinned memory, and whether the step uses streams."""
+
     delays_streams = False
 
     def __init__(self, watches_step: bool) -> None:

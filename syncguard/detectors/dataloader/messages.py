@@ -1,4 +1,4 @@
-"""Words what a probe saw as a finding."""
+"""Turns what a probe saw into a finding."""
 
 from __future__ import annotations
 
@@ -38,11 +38,11 @@ def loader_finding(hit: Hit, loader: object, operator_trace: OperatorTrace | Non
     evidence: dict[str, Any] = {"field": hit.field} if hit.field else {}
     if hit.kind == "early-host-write":
         message = "The CPU overwrites pinned memory whose upload, a step earlier, may be queued."
-        fix, rows = _EVENT, [(f"stream held for {delay_ms} ms after the upload", REPEATS)]
+        fix, rows = _EVENT, [(f"stream delayed by {delay_ms} ms after the upload", REPEATS)]
     elif hit.kind == "batch-not-ready":
         message = f"The loader hands over {hit.field} while its stream may still be writing it."
         fix = _WAIT
-        rows = [(f"loader's stream held for {delay_ms} ms", REPEATS), ("the same, waited for", 0)]
+        rows = [(f"loader's stream delayed by {delay_ms} ms", REPEATS), ("the same, waited for", 0)]
     elif hit.steps == DURING_STEP:
         message = f"Something else writes to {hit.field} while the step is using it."
         fix, rows = _SECOND_BUFFER, [("the loader's memory, after a check", REPEATS)]

@@ -1,9 +1,9 @@
 """Is a batch handed over before the loader's stream has finished it?
 
-The loader's streams are held. A shadow copy is taken as the batch arrives, and the real step runs
-only after a sync. A loader that works `depth` batches ahead hands over that many finished batches
-first. Their steps run with no sync, so a depth is tried only after all smaller ones proved that
-the batch arriving then does not depend on the held work.
+The loader's streams are delayed. A shadow copy is taken as the batch arrives, and the real step
+runs only after a sync. A loader that works `depth` batches ahead hands over that many finished
+batches first. Their steps run with no sync, so a depth is tried only after all smaller ones proved
+that the batch arriving then does not depend on the delayed work.
 """
 
 from __future__ import annotations
@@ -26,19 +26,19 @@ class NotReady(Probe):
         self._paths, self.depth = paths, depth
         self.runs_further_ahead = False
         self._seconds = max(delay_for(depth + 1, step_seconds), _SHORTEST_S)
-        self._held: set[torch.cuda.Stream] = set()
+        self._delayed: set[torch.cuda.Stream] = set()
         self._passed = self._idle = 0
         self._in_use = {_address(tensor): _identity(tensor) for tensor in fields.values()}
         self._allocated = _allocated_blocks() if depth else set()
 
     def on_loader_stream(self, stream: torch.cuda.Stream) -> None:
-        if stream.query() or stream not in self._held:
-            self._held.add(stream)
+        if stream.query() or stream not in self._delayed:
+            self._delayed.add(stream)
             self.delay(stream, self._seconds)
 
     def arrive(self, fields: Fields) -> None:
         fields = {path: tensor for path, tensor in fields.items() if path in self._paths}
-        if not self._held:
+        if not self._delayed:
             self._idle += 1
             self.done = self._idle >= _MAX_IDLE_STEPS
         elif self._passed < self.depth and all(map(self._was_there, fields.values())):
@@ -57,7 +57,7 @@ class NotReady(Probe):
         early = {path: tensor.clone() for path, tensor in fields.items()}
         self.main.synchronize()
         independent = self.is_delaying
-        for stream in self._held:
+        for stream in self._delayed:
             self.main.wait_stream(stream)
         control = {path: tensor.clone() for path, tensor in fields.items()}
         torch.cuda.synchronize()

@@ -41,7 +41,7 @@ class Overwritten(Probe):
         self._may_sync = may_sync
         self._paths, self._step_seconds, self._reach = paths, step_seconds, reach
         self._watched: list[_Watched] = []
-        self._batch_copy = torch.cuda.Stream(priority=-1)  # a pool that loaders seldom draw from
+        self._own_stream = torch.cuda.Stream(priority=-1)  # a pool that loaders seldom draw from
         self._arrivals = 0
         self._patience_s = _WRITE_LATENCY_S
 
@@ -93,7 +93,7 @@ class Overwritten(Probe):
     def _changed(self) -> bool:
         self._inside.now = True  # this is not one of the loader's streams
         try:
-            with torch.cuda.stream(self._batch_copy):
+            with torch.cuda.stream(self._own_stream):
                 return not all(same_bits(w.in_place, w.control) for w in self._watched)
         finally:
             self._inside.now = False

@@ -1,6 +1,6 @@
 """Does the host write to pinned memory while its upload could still be queued?
 
-The real upload is allowed to finish, and then its stream is held. Code that waits for the upload
+The real upload is allowed to finish, and then its stream is delayed. Code that waits for the upload
 waits for the delay too, so a change to the source while the delay runs would have spoilt it.
 """
 
@@ -36,7 +36,7 @@ class PinnedReuse(Probe):
         super().__init__()
         self._seconds = seconds
         self._sources: list[_Source] = []
-        self._held: set[torch.cuda.Stream] = set()
+        self._delayed: set[torch.cuda.Stream] = set()
         self._arrivals = 0
         self._find_writer = find_writer
         self._last_line: stacks.Stack = ()
@@ -50,10 +50,10 @@ class PinnedReuse(Probe):
     def after_upload(self, source: torch.Tensor, stream: torch.cuda.Stream) -> None:
         if len(self._sources) >= _MAX_SOURCES:
             return
-        if stream not in self._held:
+        if stream not in self._delayed:
             if self.is_delaying:
                 return  # its real upload may be waiting for the first delay
-            self._held.add(stream)
+            self._delayed.add(stream)
             stream.synchronize()
             self.delay(stream, self._seconds)
         sample = _sample(source)

@@ -1,4 +1,4 @@
-"""What all probes share: a view of uploads and streams, and the duty to harm no real step."""
+"""What all probes share: a view of uploads and streams, and care not to corrupt a real step."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Hit:
 
 
 def steps_ahead(launches_per_step: int) -> int:
-    """How far the host can get while a stream is held: it stops when the launch queue is full."""
+    """How far the host gets while a stream is delayed: it stops when the launch queue is full."""
     return min(WINDOW, 1 + math.ceil(QUEUE_DEPTH / max(1, launches_per_step)))
 
 
@@ -45,7 +45,7 @@ def delay_for(steps: int, step_seconds: float) -> float:
 
 
 class Probe:
-    """Lives across steps. Subclasses set `done`, and `hit` if they saw something."""
+    """One test of the loader, over several real steps. It sets `done`, and `hit` on a bug."""
 
     delays_streams = True
     """Whether a check, which syncs, would spoil it."""

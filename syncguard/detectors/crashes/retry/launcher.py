@@ -29,6 +29,8 @@ _START = (
 
 @dataclass
 class Retry:
+    """What the attempts to run a crashed step again have shown."""
+
     tried: list[str] = field(default_factory=list)
     fault: dict[str, Any] | None = None
     """What the child wrote, if the fault came back where its line can be trusted."""
@@ -41,11 +43,12 @@ class Retry:
 def run(path: Path, gpu: int | None, timeout_s: float) -> Retry:
     """Eager code goes first even for a compiled step: it starts sooner, and shows the value."""
     compiled = capsule.read_header(path)["compiled"]
-    retry, deadline = Retry(), time.monotonic() + timeout_s
+    retry = Retry()
+    deadline = time.monotonic() + timeout_s
 
     def attempt(name: str, gpu: int | None, blocking: bool, mode: str = "eager") -> str:
         result = _attempt(path, gpu, blocking, mode, deadline - time.monotonic())
-        retry.tried.append(f"{name}: {_told(result, timeout_s)}")
+        retry.tried.append(f"{name}: {_describe(result, timeout_s)}")
         retry.passed |= result["outcome"] == "passed"
         if result["outcome"] == "failed":
             retry.race_likely = not blocking
@@ -66,7 +69,7 @@ def run(path: Path, gpu: int | None, timeout_s: float) -> Retry:
     return retry
 
 
-def _told(result: dict[str, Any], timeout_s: float) -> str:
+def _describe(result: dict[str, Any], timeout_s: float) -> str:
     return {
         "failed": "the fault came back",
         "passed": "the step ran without a fault",

@@ -28,8 +28,7 @@ _RUNS_WITHOUT_BLOCKING = 4
 
 
 class _OutOfRange(BaseException):
-    def __init__(self, details: dict[str, Any]) -> None:
-        self.details = details
+    """Stops the step at a bad argument. It carries a dict that describes the fault."""
 
 
 def _inspect(operator: str, args: Arguments, kernel: Kernel) -> Any:
@@ -97,7 +96,7 @@ def attempt(path: Path, device: torch.device, compiled: bool) -> dict[str, Any]:
         for _ in range(1 if blocking else _RUNS_WITHOUT_BLOCKING):
             _run(contents, device, inspects=blocking)
     except _OutOfRange as fault:
-        return {"outcome": "failed", **fault.details}
+        return {"outcome": "failed", **fault.args[0]}
     except torch.OutOfMemoryError as error:
         return {"outcome": "no device", "error": _describe(error)}
     except Exception as error:
