@@ -20,7 +20,7 @@ from benchmarks.timing import (
     training,
 )
 from syncguard.cuda.kernel_overrides import Overrides
-from tests.harness import FRAMEWORKS, bugs
+from tests.harness import FRAMEWORKS, bugs, crash_recorder
 
 _SETTLING_STEPS, _TURNS, _TIMED_STEPS, _PAUSE_S = 32, 40, 4, 0.05
 _GUARDED_S, _UNGUARDED_S = 1.5, 0.2
@@ -33,7 +33,7 @@ def _set_breadcrumbs(guard, operators):
     """
     torch.cuda.synchronize()
     until = time.perf_counter() + _PAUSE_S
-    crumbs = guard._monitor._emergencies.recorder.breadcrumbs
+    crumbs = crash_recorder(guard).breadcrumbs
     crumbs.close()
     crumbs._overrides = Overrides(crumbs._handle, operators)
     time.sleep(max(0, until - time.perf_counter()))
@@ -55,7 +55,7 @@ def _unchecked(name):
     with syncguard.Guard(every_n_steps=NEVER) as guard:
         guarded, plain, seconds = guard.wrap(step), [], []
         seconds_per_step(guarded, batches, _SETTLING_STEPS)
-        operators = list(guard._monitor._emergencies.recorder.breadcrumbs._overrides._operators)
+        operators = list(crash_recorder(guard).breadcrumbs._overrides._operators)
         turns = [(step, [], plain), (guarded, operators, seconds)]
         for _ in range(_TURNS):
             for function, overridden, results in turns:

@@ -36,7 +36,7 @@ class TinyMLP(torch.nn.Module):
 
 
 def _step_seconds(framework, guard, mine, theirs):
-    """One figure for each turn, after breadcrumbs have stood down."""
+    """One figure for each turn, after breadcrumbs have stopped."""
     model, seconds = TinyMLP(), []
 
     def batches():

@@ -14,6 +14,7 @@ from ignite_syncguard import private
 from syncguard import Finding
 from syncguard.base.patching import patched
 from syncguard.runtime.adapter import LoopAdapter, Step
+from syncguard.state.frameworks import IGNITE
 
 
 class SyncGuardEvents(EventEnum):
@@ -25,6 +26,10 @@ class SyncGuardEvents(EventEnum):
 
 
 class EngineAdapter(LoopAdapter):
+    """An engine's loop."""
+
+    profile = IGNITE
+
     def __init__(self, engine: Engine, name: str, loggers: Sequence[object]) -> None:
         super().__init__(name, getattr(engine, private.STEP))
         self._engine, self._loggers = engine, loggers

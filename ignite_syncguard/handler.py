@@ -130,7 +130,7 @@ class _Attachment:
         engine, on_error = self._engine, getattr(self._engine, private.ON_ERROR)
 
         def failing(error: BaseException) -> None:
-            self.monitor.end(self._adapter, error)
+            self.monitor.end_loop(self._adapter, error)
             on_error(error)
 
         self._undo.enter_context(
@@ -152,10 +152,10 @@ class _Attachment:
 
     def remove(self) -> None:
         self._undo.close()
-        self.monitor.end(self._adapter)
+        self.monitor.end_loop(self._adapter)
 
     def _begin(self) -> None:
-        self.monitor.begin(self._adapter, self._folder)
+        self.monitor.start_loop(self._adapter, self._folder)
 
     def _new_epoch(self) -> None:
         """A resumed run may start in the middle of an epoch."""
@@ -165,15 +165,15 @@ class _Attachment:
 
     def _end(self) -> None:
         self._batch_index = -1
-        self.monitor.end(self._adapter)
+        self.monitor.end_loop(self._adapter)
 
     def _make_due(self) -> None:
         self._due = True
 
     def _step(self, engine: Engine, batch: Any) -> Any:
-        self.monitor.begin(self._adapter, self._folder)
+        self.monitor.start_loop(self._adapter, self._folder)
         self._batch_index += 1
         number, due = engine.state.iteration, self._due
         self._due = due and False
         step = Step(self._adapter, self._function, number, self._batch_index, number, due)
-        return self.monitor.run(step, batch)
+        return self.monitor.run_step(step, batch)

@@ -14,6 +14,7 @@ from lightning_syncguard.retry_step import StandaloneStep
 from syncguard.base.patching import patched
 from syncguard.distributed import wrappers
 from syncguard.runtime.adapter import LoopAdapter, Step
+from syncguard.state.frameworks import LIGHTNING
 
 STEP_HOOKS = {
     "train": "training_step",
@@ -33,6 +34,10 @@ _UNSAFE_STRATEGIES = {"FSDPStrategy": "FSDP1", "DeepSpeedStrategy": "DeepSpeed"}
 
 
 class TrainerAdapter(LoopAdapter):
+    """One of a trainer's four loops."""
+
+    profile = LIGHTNING
+
     def __init__(self, trainer: Any, loop: str) -> None:
         super().__init__(loop, loop=loop)
         self._trainer = trainer
@@ -70,7 +75,7 @@ class TrainerAdapter(LoopAdapter):
             stack.enter_context(private.batch_replaced(trainer, batch))
             yield
 
-    def results(self) -> Mapping[str, object]:
+    def logged_values(self) -> Mapping[str, object]:
         return private.logged(self._trainer)
 
     def steps_so_far(self) -> int:

@@ -13,7 +13,6 @@ from lightning_syncguard.hooks import StepHooks
 from syncguard import Report, SyncGuardError
 from syncguard.base import stacks
 from syncguard.base.patching import patched
-from syncguard.detectors.crashes.weight_backup import WeightBackup
 from syncguard.guard import BaseGuard
 
 
@@ -77,19 +76,17 @@ class SyncGuard(BaseGuard, _Callback):
         hooks, self._hooks = self._hooks, None
         if hooks is not None:
             hooks.remove()
-            self._monitor.end(error=error)
-            self._monitor.weights = (
-                WeightBackup()
-            )  # teardown moves the model, so the copy fits no more
+            self._monitor.end_loop(error=error)
+            self._monitor.forget_model()
 
     def _begin(self, loop: str) -> None:
         if self._hooks is not None:
-            self._monitor.begin(self._hooks.adapters[loop], self._dirpath)
+            self._monitor.start_loop(self._hooks.adapters[loop], self._dirpath)
 
     def _end(self, trainer: Any) -> None:
         """Before Lightning's teardown can be the first to see a crash in the last steps."""
         try:
-            self._monitor.end()
+            self._monitor.end_loop()
         except RuntimeError as error:
             if not isinstance(error, SyncGuardError):
                 _skip_teardown(trainer)

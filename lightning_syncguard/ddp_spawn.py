@@ -1,6 +1,6 @@
 """Under ddp_spawn and in notebooks, the callback that the user holds never sees a step.
 
-Rank 0 leaves word of where the files are, and the parent reads its report from them.
+Rank 0 notes in a marker file where the files are, and the parent reads its report from them.
 """
 
 from __future__ import annotations

@@ -23,6 +23,8 @@ _LOOPS = {"sanity_check": "validate", **{loop: loop for loop in STEP_HOOKS}}
 
 
 class StepHooks:
+    """The wrappers on one trainer, from `setup` to `teardown`."""
+
     def __init__(self, trainer: Any, monitor: Monitor) -> None:
         self._trainer, self._monitor = trainer, monitor
         self.adapters = {loop: TrainerAdapter(trainer, loop) for loop in STEP_HOOKS}
@@ -54,7 +56,7 @@ class StepHooks:
             if self._trainer.state.stage is not self._stage:
                 self._enter_stage(self._trainer.state.stage, batch)
             if self._fed is not None:
-                self._monitor.keep(self._fed, batch)
+                self._monitor.batch_fetched(self._fed, batch)
             return to_device(batch, *args, **kwargs)
 
         return moving
@@ -99,7 +101,7 @@ class StepHooks:
             adapter, function, number, index if loop == "train" else self.batch_index, logger_step
         )
         if adapter.has_batches:
-            return self._monitor.run(step, batch)
+            return self._monitor.run_step(step, batch)
         fetches = _Fetches(batch, self._monitor, step)
         output = step.run(fetches)
         fetches.finish()

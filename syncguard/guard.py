@@ -14,6 +14,7 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from syncguard.base import stacks
+from syncguard.detectors import built_in
 from syncguard.options import DEFAULT_FOLDER, OnFinding, Options
 from syncguard.report import Report
 from syncguard.runtime import checkpoint
@@ -68,7 +69,7 @@ class BaseGuard:
             hang_timeout_s,
             exclude,
         )
-        self._monitor = Monitor(options, _callers_line())
+        self._monitor = Monitor(options, _callers_line(), built_in)
 
     @property
     def report(self) -> Report:
@@ -140,11 +141,13 @@ class Guard(BaseGuard):
         def guarded(*args: _P.args, **kwargs: _P.kwargs) -> _R:
             nonlocal count
             call, batch = Call.of(step, args, kwargs)
-            self._monitor.begin(adapter, folder)
+            self._monitor.start_loop(adapter, folder)
             count += 1
             adapter.caller = sys._getframe(1).f_code
             try:
-                return self._monitor.run(Step(adapter, call, count - 1, count - 1, count), batch)
+                return self._monitor.run_step(
+                    Step(adapter, call, count - 1, count - 1, count), batch
+                )
             except BaseException:
                 self._monitor.pause(adapter)
                 raise
@@ -153,7 +156,7 @@ class Guard(BaseGuard):
 
     def close(self) -> None:
         """End the run. Raises CUDA's error, explained, if one of the last steps crashed."""
-        self._monitor.end()
+        self._monitor.end_loop()
 
     def __enter__(self) -> Guard:
         return self
@@ -161,10 +164,10 @@ class Guard(BaseGuard):
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._monitor.end(error=error)
+        self._monitor.end_loop(error=error)
 
 
 def _end_quietly(monitor: Monitor, pid: int) -> None:
     if os.getpid() == pid:
         with suppress(Exception):  # a crash has been printed, and there is no caller to raise to
-            monitor.end()
+            monitor.end_loop()

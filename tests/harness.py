@@ -28,6 +28,7 @@ import ignite_syncguard
 import lightning_syncguard
 import syncguard
 from syncguard.cuda import kernel_overrides, streams
+from syncguard.detectors.crashes.detector import CrashDetector
 from tests.cases.base import Loader
 
 sys.modules["mpi4py"] = None  # where it is installed, each Trainer would start MPI to look at it
@@ -154,6 +155,10 @@ def runs_ahead_of_the_gpu(case, after):
 def signal_from_outside(number):
     """Unseen by the guard, which gives a replay up before `os.kill`."""
     ctypes.CDLL(None).kill(os.getpid(), int(number))
+
+
+def crash_recorder(guard):
+    return guard._monitor._boundary.enabled(CrashDetector)[0].recorder
 
 
 def bugs(report):

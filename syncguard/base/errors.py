@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 GUARD_IT = "Put it behind `if not syncguard.is_replaying():` to have this step checked."
 
 
@@ -22,6 +25,21 @@ class StepRaised(CannotReplay):
 
 class GuardDisabled(Exception):
     """The guard has failed on another rank."""
+
+
+class UsersError(BaseException):
+    """Carries an error of the user's code past the guard's handling of its own failures."""
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+
+    @classmethod
+    @contextmanager
+    def carrying(cls) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise cls(error) from None
 
 
 def exclude_it(path: str) -> str:

@@ -1,19 +1,36 @@
-"""Whether this thread is replaying a step. A replay never leaves the thread that started it."""
+"""The state that all guards in a process share, such as which thread is replaying a step."""
 
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
-_step_thread: int | None = None
+
+@dataclass
+class ProcessState:
+    step_thread: int | None = None
+    """A replay never leaves the thread that started it."""
+    one_check: Any = field(default_factory=threading.Lock)
+    """Held for a whole check, which patches the process and rewinds its random generators."""
+    open_probe: Any = None
+    """Loader probes patch the process too, so all guards share one turn."""
+    crash_is_explained: bool = False
+    """A process loses its GPU once, however many guards it has."""
+    abandoned_rings: list[Any] = field(default_factory=list)
+    """Of runs that ended in an error, when the GPU may still have been writing to them."""
+    users_packages: set[str] = field(default_factory=set)
+    loops_made: Counter[str] = field(default_factory=Counter)
+
+
+process = ProcessState()
 OWN_WORK: set[int] = set()
 """The code objects, by id, of the functions marked with `own_work`."""
-one_check = threading.Lock()
-"""Held for a whole check, which patches the process and rewinds its random generators."""
 
 
 def is_replaying() -> bool:
@@ -21,18 +38,18 @@ def is_replaying() -> bool:
 
     Use it to skip what cannot be undone, such as sending a message or writing to a database.
     """
-    return _step_thread is not None and _step_thread == threading.get_ident()
+    return process.step_thread == threading.get_ident()
 
 
 @contextmanager
 def replaying(active: bool = True) -> Iterator[None]:
     """`active=False` is for the guard's own work in the middle of a replay."""
-    global _step_thread
-    before, _step_thread = _step_thread, threading.get_ident() if active else None
+    before = process.step_thread
+    process.step_thread = threading.get_ident() if active else None
     try:
         yield
     finally:
-        _step_thread = before
+        process.step_thread = before
 
 
 def own_work(function: _F) -> _F:

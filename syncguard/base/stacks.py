@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from syncguard.base import torch_private
+from syncguard.base.process import process
 from syncguard.findings import Frame, Site
 
 Stack = tuple[Frame, ...]
@@ -28,13 +29,11 @@ _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _LIBRARIES = tuple(
     os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())
 )
-FRAMEWORKS = frozenset(
-    ("torch", "lightning", "lightning_fabric", "pytorch_lightning", "ignite", "numpy")
-) | {"transformers", "timm", "torchvision", "torchmetrics"}
+FRAMEWORKS = {"torch", "numpy", "transformers", "timm", "torchvision", "torchmetrics"}
+"""Never the user's code. Each framework's profile adds its own packages."""
 
 _SHARDING = ("/torch/distributed/", "/deepspeed/")
 
-_claimed: set[str] = set()
 _boundaries: set[int] = set()
 
 
@@ -56,7 +55,7 @@ def is_users(file: str) -> bool:
     if is_guard(file) or file.startswith(("<frozen", "<eval_with_key")) or "torchinductor" in file:
         return False
     package = library_of(file)
-    return not package or package in _claimed or file.startswith(_DEMO)
+    return not package or package in process.users_packages or file.startswith(_DEMO)
 
 
 def library_of(file: str) -> str:
@@ -81,8 +80,8 @@ def claim(owner: object) -> None:
     while isinstance(owner, functools.partial):
         owner = owner.func
     package = str(getattr(owner, "__module__", "")).partition(".")[0]
-    if package not in FRAMEWORKS and package not in _claimed:
-        _claimed.add(package)
+    if package not in FRAMEWORKS and package not in process.users_packages:
+        process.users_packages.add(package)
         is_users.cache_clear()
 
 

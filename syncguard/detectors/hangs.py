@@ -8,60 +8,89 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
+from dataclasses import replace
 from types import FrameType
 
 import torch
 
 from syncguard.base import stacks
+from syncguard.cuda import health
 from syncguard.findings import Finding
+from syncguard.runtime.detector import Run, StepObserver
+from syncguard.runtime.loop_state import LoopState
 
 _SLOW_BY_NATURE = ("torch/_dynamo/convert_frame", "torch/_inductor/compile", "torch/serialization")
 _PATIENCE_FOR_THOSE = 10
 _QUERY_TIMEOUT_S = 2.0
+_ON_THE_GPU = "Look for a kernel that never ends, or a collective that another rank never joined."
+_ON_THE_HOST = "Look in the stacks for a lock, a queue or a loader that is being waited for."
+_IN_A_CHECK = (
+    "Run with SYNCGUARD=off to see whether the job hangs without the guard. If it does not, put "
+    "the line above behind `if not syncguard.is_replaying():`, and report this as a bug."
+)
 
 
-class Watchdog:
-    def __init__(
-        self,
-        timeout_s: float,
-        progress: Callable[[], tuple[float, bool]],
-        report: Callable[[Finding], None],
-        fetch_in: Callable[[list[FrameType]], object],
-    ) -> None:
-        """`progress` gives the time of the last progress, and whether a step is running.
+class HangDetector(StepObserver):
+    """Notes each sign of progress, for a thread that looks at it now and then."""
 
-        Between steps only a fetch can hang. `fetch_in` gets the loop's stack, innermost first,
-        and returns something that stands for the fetch in it, if there is one.
-        """
-        self._progress, self._fetch_in = progress, fetch_in
-        self.stream: torch.cuda.Stream | None = None
-        self._timeout_s, self._report = timeout_s, report
-        self._watched = threading.get_ident()
-        self._stop = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="syncguard", daemon=True)
-        self._thread.start()
+    name = "hang reports"
 
-    def close(self) -> None:
-        self._stop.set()
-        self._thread.join(2 * _QUERY_TIMEOUT_S)
+    def __init__(self) -> None:
+        self._thread: threading.Thread | None = None
+        self._progress = (0.0, False)
+        """The time of the last progress, and whether a step is running."""
+        self._is_checking = False
 
-    def _watch(self) -> None:
+    def start_loop(self, run: Run, loop: LoopState) -> None:
+        if self._thread is None and run.options.hang_timeout_s is not None:
+            self._timeout_s, self._watched = run.options.hang_timeout_s, threading.get_ident()
+            self._progress = (time.perf_counter(), False)
+            self._stop = threading.Event()
+            self._thread = threading.Thread(None, self._watch, "syncguard", [run], daemon=True)
+            self._thread.start()
+
+    def before_step(self, *_: object) -> None:
+        self._progress = (time.perf_counter(), True)
+
+    before_replay = before_step  # type: ignore[assignment]
+
+    def before_check(self, *_: object) -> None:
+        self._is_checking = True
+
+    def after_check(self, *_: object) -> None:
+        self._is_checking = False
+        self._progress = (time.perf_counter(), True)
+
+    def after_step(self, *_: object) -> None:
+        self._progress = (time.perf_counter(), False)
+
+    on_error = after_step  # type: ignore[assignment]
+
+    def close(self, gpu_idle: bool) -> None:
+        thread, self._thread, self._is_checking = self._thread, None, False
+        if thread is not None:
+            self._stop.set()
+            thread.join(2 * _QUERY_TIMEOUT_S)
+
+    def _watch(self, run: Run) -> None:
         reported, interval = None, min(self._timeout_s / 4, 10.0)
         now, excused_until = time.perf_counter(), 0.0
         fetch: object = None
         while not self._stop.wait(interval):
-            last, now, (since, in_step) = now, time.perf_counter(), self._progress()
+            last, now, (since, in_step) = now, time.perf_counter(), self._progress
             stack = self._stack()
             files = [each.f_code.co_filename.replace(os.sep, "/") for each in stack]
-            earlier, fetch = fetch, None if in_step else self._fetch_in(stack)
+            fetches = (loop.adapter.fetch_in(stack) for loop in list(run.loops.values()))
+            earlier, fetch = fetch, None if in_step else next(filter(None, fetches), None)
             was_suspended = now - last > interval + self._timeout_s / 2
             if was_suspended or not (in_step or (fetch and fetch is earlier)):
                 excused_until = now
             seconds = now - max(since, excused_until)
             if since != reported and seconds > self._allowed(files):
                 reported = since
-                self._report(self._finding(seconds, sys._current_frames()))
+                finding = self._finding(seconds, sys._current_frames(), _is_busy(run.stream))
+                finding = run.step.stamp(finding, run.rank) if run.step else finding
+                run.publisher.reporter.publish([replace(finding, rank=run.rank)], run.logger_step)
 
     def _stack(self) -> list[FrameType]:
         frame = sys._current_frames().get(self._watched)
@@ -73,7 +102,7 @@ class Watchdog:
         slow = any(part in file for file in files for part in _SLOW_BY_NATURE)
         return self._timeout_s * (_PATIENCE_FOR_THOSE if slow else 1)
 
-    def _finding(self, seconds: float, frames: dict[int, FrameType]) -> Finding:
+    def _finding(self, seconds: float, frames: dict[int, FrameType], busy: bool | None) -> Finding:
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         threads = {
             f"{names.get(ident, 'thread')} ({ident})": "".join(traceback.format_stack(frame))
@@ -81,30 +110,22 @@ class Watchdog:
             if ident != threading.get_ident()
         }
         stack = stacks.capture(frames[self._watched]) if self._watched in frames else ()
-        busy = self._gpu_is_busy()
+        message = f"The step has made no progress for {seconds:.3g} s. The job keeps running."
+        fix = f"{_ON_THE_GPU if busy else _ON_THE_HOST} If it is only slow, raise hang_timeout_s."
+        if self._is_checking:
+            message, fix = f"This is SyncGuard's own check, not a real step. {message}", _IN_A_CHECK
         return Finding(
             kind="hang",
-            message=f"The step has made no progress for {seconds:.3g} s. The job keeps running.",
-            fix=(
-                "Look for a kernel that never ends, or a collective that another rank never joined."
-                if busy
-                else "Look in the stacks for a lock, a queue or a loader that is being waited for."
-            )
-            + " If it is only slow, raise hang_timeout_s.",
+            message=message,
+            fix=fix,
             sites=(stacks.site_of("stuck", stack, lane="host"),) if stack else (),
             evidence={"seconds": round(seconds, 1), "gpu_busy": busy, "threads": threads},
         )
 
-    def _gpu_is_busy(self) -> bool | None:
-        """Asked from yet another thread, since the stuck one may hold the driver's lock."""
-        answers: list[bool] = []
 
-        def ask(stream: torch.cuda.Stream) -> None:
-            with contextlib.suppress(RuntimeError):
-                answers.append(not stream.query())
-
-        if self.stream is not None:
-            asker = threading.Thread(target=ask, args=(self.stream,), daemon=True)
-            asker.start()
-            asker.join(_QUERY_TIMEOUT_S)
-        return answers[0] if answers else None
+def _is_busy(stream: torch.cuda.Stream | None) -> bool | None:
+    """Asked from yet another thread, since the stuck one may hold the driver's lock."""
+    with contextlib.suppress(RuntimeError, TimeoutError):
+        if stream is not None:
+            return not health.on_helper_thread(stream.query, stream.device).result(_QUERY_TIMEOUT_S)
+    return None

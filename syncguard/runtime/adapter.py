@@ -3,29 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from types import CodeType, FrameType
 from typing import Any
 
 from syncguard.base import stacks, torch_private
 from syncguard.findings import Finding
-
-
-class UsersError(BaseException):
-    """Carries an error of the user's code past the guard's handling of its own failures."""
-
-    def __init__(self, error: BaseException) -> None:
-        self.error = error
-
-    @classmethod
-    @contextmanager
-    def carrying(cls) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise cls(error) from None
+from syncguard.state.frameworks import FrameworkProfile
 
 
 def _gives_a_batch(code: CodeType) -> bool:
@@ -35,6 +21,7 @@ def _gives_a_batch(code: CodeType) -> bool:
 class LoopAdapter:
     """One loop: a plain one here. Adapters add what their framework does."""
 
+    profile = FrameworkProfile()
     is_sanity_checking = False
     """Steps are watched for crashes, but not checked."""
     caller: CodeType | None = None
@@ -57,7 +44,7 @@ class LoopAdapter:
         """Keep the framework's handlers from noticing the replays of this copy of the batch."""
         return nullcontext()
 
-    def results(self) -> Mapping[str, object]:
+    def logged_values(self) -> Mapping[str, object]:
         """What a replay has logged through the framework."""
         return {}
 
@@ -103,7 +90,7 @@ class LoopAdapter:
 
 @dataclass(slots=True)
 class Step:
-    """It does not hold the batch, so that keeping a step keeps none of the loader's memory."""
+    """One call of the user's step. It does not hold the batch, which is the loader's memory."""
 
     adapter: LoopAdapter
     function: Callable[[Any], Any]
@@ -128,6 +115,9 @@ class Step:
         finally:
             if torch_private.next_node_number() > before:
                 adapter.loop, adapter.guesses_loop = "train", False
+
+    def logged_values(self) -> Mapping[str, object]:
+        return self.adapter.logged_values()
 
     def stamp(self, finding: Finding, rank: int) -> Finding:
         loop = self.adapter.loop

@@ -1,63 +1,54 @@
-"""One check: snapshot, replays, rollback."""
+"""One check: snapshot, the analyses' replays, rollback."""
 
 from __future__ import annotations
 
 import gc
 import sys
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay
 from syncguard.cuda import health, zero_free_memory
-from syncguard.detectors.host_syncs.detector import HostSyncDetector
-from syncguard.detectors.races.search import RaceHistory, Search
 from syncguard.distributed import collectives, wrappers
-from syncguard.distributed.collectives import RankMemory
-from syncguard.distributed.coordinator import Coordinator, StoreCoordinator
-from syncguard.findings import Finding
+from syncguard.distributed.coordinator import StoreCoordinator
+from syncguard.findings import Finding, SyncGuardError
 from syncguard.options import Options
 from syncguard.replay.operator_trace import OperatorTrace, trace_operators
-from syncguard.replay.plan import Plan, Trace
-from syncguard.replay.replayer import OUT_OF_MEMORY, Replayer, Surroundings
+from syncguard.replay.plan import NORMAL, Trace
+from syncguard.replay.replayer import OUT_OF_MEMORY, Outcome, Replayer, Surroundings, nothing
 from syncguard.replay.signals import DeferredSignals
 from syncguard.replay.threads import HeldThreads
 from syncguard.runtime.adapter import Step
+from syncguard.runtime.detector import AnalysisResult, ReplayAnalysis
+from syncguard.runtime.loop_state import LoopState
 from syncguard.state.batch import BatchCopy
 from syncguard.state.object_graph import ObjectGraph
-from syncguard.state.placement import Placer
 from syncguard.state.snapshot import Snapshot, graph_from
 
-_LONGEST_WATCH_S = 0.25
+if TYPE_CHECKING:
+    from syncguard.runtime.error_boundary import ErrorBoundary
+
+_MAX_WATCH_S = 0.25
 _PROFILING = ("a profiler is running", "Checks go on once it has stopped.")
 
 
 @dataclass
-class LoopMemory:
-    """What one loop's checks hand on to the next."""
+class CheckResult:
+    """What a check saw, for the observers and the report."""
 
-    history: RaceHistory = field(default_factory=RaceHistory)
-    syncs: HostSyncDetector = field(default_factory=HostSyncDetector)
-    ranks: RankMemory = field(default_factory=RankMemory)
-    has_run: bool = False
-    placer: Placer = field(default_factory=Placer)
-    races_per_check: int = 1
-    """A loop leaves a second race to its next check."""
-
-
-@dataclass
-class Result:
     batch: Any
     """For the real step: the loader's, or the saved copy if someone has since written to that."""
+    started_at: float
     skipped: CannotReplay | None = None
-    may_wait_for_gpu: bool = True
+    may_wait_for_gpu: bool = False
     """False where it may be busy with another rank until the next step."""
-    findings: list[Finding] = field(default_factory=list)
+    analyses: list[AnalysisResult] = field(default_factory=list)
     changed_fields: list[str] = field(default_factory=list)
     operator_trace: OperatorTrace | None = None
     trace: Trace = field(default_factory=Trace)
@@ -66,84 +57,123 @@ class Result:
     snapshot_bytes: int = 0
     graph: ObjectGraph | None = None
 
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for each in self.analyses for finding in each.findings]
+
+    @property
+    def may_pass_soon(self) -> bool:
+        return self.skipped is not None and self.skipped.reason in wrappers.PASSING
+
+
+@dataclass
+class CheckContext:
+    """What an analysis works with."""
+
+    loop: LoopState
+    options: Options
+    replayer: Replayer
+    batch_copy: BatchCopy
+    results: list[AnalysisResult]
+    """What is added here is kept even if the rest of the check is skipped."""
+    latest_normal: Outcome | None = None
+    """An analysis that runs a normal replay of its own leaves it here for the others."""
+    traced: list[OperatorTrace | None] = field(default_factory=list)
+
+    def normal(self) -> Outcome:
+        self.latest_normal = self.latest_normal or self.replayer.replay(NORMAL, compare=nothing)
+        return self.latest_normal
+
+    def operator_trace(self, wanted: bool) -> OperatorTrace | None:
+        """All ranks call this together. It costs one replay, once any of them wants it."""
+        if not self.traced and any(self.loop.coordinator.share(wanted)):
+            self.traced.append(trace_operators(self.replayer, self.batch_copy))
+        return self.traced[0] if self.traced else None
+
 
 @dataclass
 class Check:
+    """Prepares a step for replays, has each analysis run them, and puts everything back."""
+
     step: Step
+    loop: LoopState
     options: Options
-    memory: LoopMemory
-    coordinator: Coordinator
-    wants_operator_trace: bool
-    on_replay: Callable[[Plan], None]
-    on_idle: Callable[[], None]
-    step_seconds: float
-    probes_loader: bool
+    boundary: ErrorBoundary
     _device: torch.device | None = None
 
-    def run(self, batch: Any, signals: DeferredSignals) -> Result:
-        result, batch_copy, threads = Result(batch), None, HeldThreads(self.options.exclude)
-        watched_until = 0.0
+    def run(self, batch: Any, signals: DeferredSignals) -> CheckResult:
+        result = CheckResult(batch, time.perf_counter())
+        self.boundary.notify("before_check", self.loop, self.step, batch)
+        try:
+            self._run(result, signals)
+        except Exception:
+            result.may_wait_for_gpu, result.graph = False, None
+            self.boundary.notify("after_check", self.loop, self.step, result)
+            raise
+        self.boundary.notify("after_check", self.loop, self.step, result)
+        result.graph = None
+        return result
+
+    def _run(self, result: CheckResult, signals: DeferredSignals) -> None:
+        adapter, step_seconds = self.step.adapter, self.loop.schedule.step_seconds
+        threads = HeldThreads(self.options.exclude)
+        batch_copy = None
         try:
             self._wait_for_earlier_steps(result)
             if _is_profiling():
                 raise CannotReplay(*_PROFILING)
-            watched_until = time.perf_counter() + min(0.02 + self.step_seconds, _LONGEST_WATCH_S)
-            batch_copy = BatchCopy(batch)
-            if reason := self.step.adapter.skip_reason():
+            batch_copy = BatchCopy(result.batch)
+            if reason := adapter.skip_reason():
                 raise CannotReplay(reason)
             if threads.are_at_work:  # once they are held, they cannot refill the batch
-                _let_a_writer_show(batch_copy, watched_until)
+                self._let_a_writer_show(batch_copy, result)
             threads.hold()
-            with self.step.adapter.replay_context(batch_copy.batch):
-                around = Surroundings(signals, threads, self.step_seconds, self.on_replay)
+            with adapter.replay_context(batch_copy.batch):
+                on_replay = partial(self.boundary.notify, "before_replay")
+                around = Surroundings(signals, threads, step_seconds, on_replay)
                 self._replay(batch_copy, around, result)
-            self.coordinator.share(
-                True
-            )  # or a rank that skips after its last replay would be alone
+            self.loop.coordinator.share(True)  # or a rank that skips at the very end is alone
         except CannotReplay as skip:
             result.skipped = CannotReplay(skip.reason, skip.way_out)  # without its traceback
         except torch.OutOfMemoryError:
             result.skipped = CannotReplay(OUT_OF_MEMORY, "Later snapshots go to the host.")
         finally:
-            ran_out = result.skipped is not None and result.skipped.reason == OUT_OF_MEMORY
-            self.memory.placer.gpu_is_full |= ran_out
             try:
-                if result.may_wait_for_gpu:
-                    self._leave_nothing_behind(ran_out)
+                self._leave_nothing_behind(result)
             finally:
                 threads.release()
         if result.skipped:
-            self.coordinator.skip(result.skipped)
+            self.loop.coordinator.skip(result.skipped)
         if batch_copy is not None:
-            if result.skipped and self.probes_loader:
-                _let_a_writer_show(batch_copy, watched_until)
             self._look_at_batch(batch_copy, result)
-        return result
 
-    def _wait_for_earlier_steps(self, result: Result) -> None:
-        if (
-            isinstance(self.coordinator, StoreCoordinator)
-            and not self.memory.ranks.has_counted_hosts
-        ):
-            self.memory.ranks.has_counted_hosts = True
-            self.coordinator.count_neighbours()
-        result.may_wait_for_gpu = False
-        if collectives.are_in_flight(self.coordinator, self.memory.ranks):
+    def _wait_for_earlier_steps(self, result: CheckResult) -> None:
+        coordinator, ranks = self.loop.coordinator, self.loop.replays.ranks
+        if isinstance(coordinator, StoreCoordinator) and not ranks.has_counted_hosts:
+            ranks.has_counted_hosts = True
+            coordinator.count_neighbours()
+        if collectives.are_in_flight(coordinator, ranks):
             raise CannotReplay(collectives.IN_FLIGHT, collectives.IN_FLIGHT_WAY_OUT)
         if not health.becomes_idle():
             raise CannotReplay(health.NOT_IDLE, health.NOT_IDLE_WAY_OUT)
         result.may_wait_for_gpu = True
-        self.on_idle()
+        self.boundary.notify("wait_for_gpu")
+        result.started_at = time.perf_counter()  # until now, that was the real steps' time
 
-    def _look_at_batch(self, batch_copy: BatchCopy, result: Result) -> None:
+    def _let_a_writer_show(self, batch_copy: BatchCopy, result: CheckResult) -> None:
+        until = result.started_at + min(0.02 + self.loop.schedule.step_seconds, _MAX_WATCH_S)
+        if batch_copy.fields and not batch_copy.has_signals:
+            time.sleep(max(0.0, until - time.perf_counter()))
+
+    def _look_at_batch(self, batch_copy: BatchCopy, result: CheckResult) -> None:
+        if result.skipped and self.options.provoke and self.loop.has_real_steps:
+            self._let_a_writer_show(batch_copy, result)
         with suppress(torch.OutOfMemoryError):
             changed = result.changed_fields or batch_copy.changed_fields()
-            result.batch = (
-                batch_copy.batch if changed and not batch_copy.has_signals else result.batch
-            )
             result.changed_fields = [] if batch_copy.has_signals else changed
+            result.batch = batch_copy.batch if result.changed_fields else result.batch
 
-    def _graph(self, batch_copy: BatchCopy, threads: HeldThreads) -> ObjectGraph:
+    def _find_state(self, batch_copy: BatchCopy, threads: HeldThreads) -> ObjectGraph:
         adapter, options = self.step.adapter, self.options
         roots = {**adapter.roots(), "loggers": adapter.loggers(), "batch": batch_copy.batch}
         graph = graph_from(roots, options.watch, options.exclude)
@@ -152,62 +182,54 @@ class Check:
             graph = graph_from(roots, options.watch, options.exclude)
         return graph
 
-    def _replay(self, batch_copy: BatchCopy, around: Surroundings, result: Result) -> None:
-        adapter, memory = self.step.adapter, self.memory
-        result.graph = graph = self._graph(batch_copy, around.threads)
-        trains = adapter.loop == "train" or (adapter.guesses_loop and not memory.has_run)
+    def _replay(self, batch_copy: BatchCopy, around: Surroundings, result: CheckResult) -> None:
+        adapter, loop = self.step.adapter, self.loop
+        result.graph = graph = self._find_state(batch_copy, around.threads)
+        trains = adapter.loop == "train" or (adapter.guesses_loop and not loop.has_run)
         if reason := wrappers.skip_reason(graph.modules, trains):
             raise CannotReplay(reason)
         collectives.wait_for_earlier(graph.collectives)
-        snapshot = Snapshot(graph, batch_copy, memory.placer)
-        replayer = Replayer(self.step, batch_copy, snapshot, self.coordinator, memory.ranks, around)
+        snapshot = Snapshot(graph, batch_copy, loop.placer)
+        replayer = Replayer(self.step, batch_copy, snapshot, loop.coordinator, loop.replays, around)
         try:
-            replayer.start(
-                any(self.coordinator.share(not memory.has_run)), memory.history.pinned_blocks
-            )
+            replayer.start(warm_up=any(loop.coordinator.share(not loop.has_run)))
             self._device, result.method = replayer.device, replayer.method
-            self._search(replayer, batch_copy, result)
+            self._analyze(
+                CheckContext(loop, self.options, replayer, batch_copy, result.analyses), result
+            )
             result.snapshot_bytes = snapshot.device_bytes
         finally:
             replayer.close()
             wrappers.recover(graph.modules, replayer.cut_short)
 
-    def _search(self, replayer: Replayer, batch_copy: BatchCopy, result: Result) -> None:
-        for _ in range(self.memory.races_per_check):
-            search = Search(replayer, self.memory.history, self.options.provoke)
-            if (finding := search.run()) is None:
-                break
-            result.findings.append(finding)
-        result.trace, result.values = search.normal.trace, len(search.normal.values.names)
-        lists_syncs = self.memory.syncs.has_news(search.normal.trace)
-        result.changed_fields = batch_copy.changed_fields()
-        if any(
-            self.coordinator.share(
-                lists_syncs or self.wants_operator_trace or bool(result.changed_fields)
-            )
-        ):
-            result.operator_trace = trace_operators(replayer, batch_copy, self.memory.history)
-        if result.operator_trace is not None and lists_syncs:
-            result.findings += self.memory.syncs.list(
-                result.operator_trace, search, replayer, self.memory.history, self.options.provoke
-            )
+    def _analyze(self, check: CheckContext, result: CheckResult) -> None:
+        for analysis in self.boundary.enabled(ReplayAnalysis):
+            try:
+                result.analyses.append(analysis.run(check))
+            except (torch.OutOfMemoryError, SyncGuardError):
+                raise
+            except Exception as error:
+                if check.replayer.has_failed or self.loop.coordinator.size > 1:
+                    raise  # no other analysis could go on, or the ranks would be out of step
+                self.boundary.disable(analysis.name, error)
+        result.trace, result.values = check.normal().trace, len(check.normal().values.names)
+        result.changed_fields = check.batch_copy.changed_fields()
+        is_wanted = self.loop.wants_operator_trace or bool(result.changed_fields)
+        result.operator_trace = check.operator_trace(is_wanted)
 
-    def _leave_nothing_behind(self, ran_out: bool) -> None:
-        """The snapshot is gone by now, so that its memory is scrubbed with the rest."""
-        if health.crash(self._device) is not None:
+    def _leave_nothing_behind(self, result: CheckResult) -> None:
+        """The snapshot is gone by now, so that its memory is zeroed with the rest."""
+        ran_out = result.skipped is not None and result.skipped.reason == OUT_OF_MEMORY
+        self.loop.placer.gpu_is_full |= ran_out
+        if not result.may_wait_for_gpu or health.crash(self._device) is not None:
             return
         if ran_out:
             gc.collect()
             torch.cuda.empty_cache()
         elif self._device is not None:
             with suppress(torch.OutOfMemoryError):
-                zero_free_memory.zero(self._device, self.memory.history.pinned_blocks)
+                zero_free_memory.zero(self._device, self.loop.replays.pinned_blocks)
             zero_free_memory.release_growth(self._device)
-
-
-def _let_a_writer_show(batch_copy: BatchCopy, until: float) -> None:
-    if batch_copy.fields and not batch_copy.has_signals:
-        time.sleep(max(0.0, until - time.perf_counter()))
 
 
 def _is_profiling() -> bool:

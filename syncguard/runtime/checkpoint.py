@@ -18,7 +18,7 @@ def save(monitor: Monitor) -> dict[str, Any]:
     report, earlier = monitor.publisher.report, monitor.resumed
     noise = {name: dict(levels) for name, levels in earlier.get("noise", {}).items()}
     for name, loop in monitor.loops.items():
-        noise[name] = dict(loop.memory.history.noise.levels)
+        noise[name] = dict(loop.noise.levels)
     return {
         "format": FORMAT,
         "checks": earlier.get("checks", 0) + report.checks,
@@ -46,4 +46,4 @@ def load(monitor: Monitor, state: Mapping[str, Any]) -> None:
     checks, findings = checks - report.checks, findings - len(report.findings)
     monitor.resumed = {"checks": checks, "findings": findings, "noise": noise}
     for name, loop in monitor.loops.items():
-        loop.memory.history.noise.levels = dict(noise.get(name, {}))
+        loop.noise.levels = dict(noise.get(name, {}))

@@ -2,91 +2,117 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import enum
 from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
 
-from syncguard.base.errors import CannotReplay
-from syncguard.detectors.dataloader.prober import Prober
-from syncguard.distributed.coordinator import Coordinator, current
+from syncguard.base.process import process
+from syncguard.distributed import coordinator
 from syncguard.findings import Finding
 from syncguard.options import Options
+from syncguard.replay.replayer import ReplayHistory
+from syncguard.replay.tolerance import Noise
 from syncguard.runtime.adapter import LoopAdapter, Step
-from syncguard.runtime.check import LoopMemory
 from syncguard.runtime.schedule import Schedule
+from syncguard.state import frameworks
+from syncguard.state.placement import Placer
 
-APART = CannotReplay(
-    "the ranks did not reach the step together", "A loop is checked only if all ranks run it."
-)
+_T = TypeVar("_T")
 _MAX_MISSES = 2
-_made: Counter[str] = Counter()
+
+
+class CheckRequest(enum.Enum):
+    """What an observer asks of this step. With several ranks the schedule alone decides."""
+
+    NONE = enum.auto()
+    NOW = enum.auto()
+    POSTPONE = enum.auto()
 
 
 class LoopState:
-    def __init__(
-        self, adapter: LoopAdapter, options: Options, guard: str, settle: Callable[[], None]
-    ):
-        self._options, self._settle = options, settle
-        self.memory = LoopMemory()
-        self._plan(adapter)
-        self._restarts = 0
-        self.coordinator = Coordinator()
+    """Outlives a run, so that an evaluator keeps its schedule from epoch to epoch."""
+
+    def __init__(self, adapter: LoopAdapter, options: Options, guard: str) -> None:
+        self.adapter = adapter
+        self.schedule = Schedule(options.every_n_steps, options.budget)
+        self.coordinator = coordinator.Coordinator()
+        self.check_request = CheckRequest.NONE
+        self.is_checked = self.has_real_steps = True
+        self.keeps_to_its_stream = self.wants_operator_trace = False
+        """What an observer asks of the other observers, and of the next check."""
         self.unshared: list[Finding] = []
-        """Found between meetings of the ranks."""
-        self.has_met = False
-        self._misses, self._overdue, self._follows_on = 0, False, False
+        """Found since the ranks last met."""
+        self.has_met = self._is_overdue = False
         self.started_at: float | None = None
         """Of the latest real step, after any check of it."""
         self._in_step = 0.0
+        self._misses = self._restarts = 0
         name = f"{guard}/{adapter.name}"
-        _made[name] += 1
-        self._name = f"{name}/{_made[name]}"
+        process.loops_made[name] += 1
+        self._name = f"{name}/{process.loops_made[name]}"
+        self._forget_model()
 
-    def _plan(self, adapter: LoopAdapter) -> None:
-        self.schedule = Schedule(self._options.every_n_steps, self._options.budget)
-        self.prober = Prober(adapter, self.schedule, self._settle)
-        self.prober.silenced = not self._options.provoke
+    def _forget_model(self) -> None:
+        self.noise = Noise()
+        self.replays = ReplayHistory()
+        self.placer = Placer()
+        self.has_run = self.has_race = False
+        self._memory: dict[object, Any] = {}
+
+    def memory(self, make: Callable[[LoopState], _T]) -> _T:
+        """What a detector keeps for this loop. `make` is its key, and makes it on first use."""
+        if make not in self._memory:
+            self._memory[make] = make(self)
+        return self._memory[make]
 
     def restart(self, same_model: bool) -> None:
-        silenced, probes = same_model and self.prober.silenced, self.prober.completed
-        self._plan(self.prober.adapter)
-        self.prober.silenced |= silenced
-        self.prober.completed = probes
-        self.memory = self.memory if same_model else LoopMemory()
-        self._restarts, self._misses = self._restarts + 1, 0
+        self.schedule.restart()
+        self._restarts += 1
+        self._misses = 0
+        if not same_model:
+            self._forget_model()
 
-    def begin(self, adapter: LoopAdapter) -> None:
-        self.prober.adapter = adapter
+    def start(self, adapter: LoopAdapter) -> None:
+        frameworks.register(adapter.profile)
+        self.adapter = adapter
         if not self.coordinator.is_current:
-            self.coordinator = current(self._name)
-        self.has_met, self.started_at = False, None
+            self.coordinator = coordinator.current(self._name)
+        self.has_met = False
+        self.started_at = None
 
     def arrived(self, now: float, follows_on: bool) -> None:
         """`follows_on`: the time since the last step belongs to this loop, not to another."""
-        self._follows_on = follows_on
+        self.check_request = CheckRequest.NONE
         if follows_on and self.started_at is not None:
-            self.schedule.count((now - self.started_at) / self.schedule.untimed_steps)
+            self.schedule.count(now - self.started_at)
         else:
             self.schedule.count(self._in_step or None)
 
     def finished(self, now: float) -> None:
-        self._in_step = (now - (self.started_at or now)) / self.schedule.untimed_steps
-        self.memory.has_run = True
+        self._in_step = now - (self.started_at or now)
+        self.has_run = True
+
+    def is_scheduled(self, step: Step) -> bool:
+        return self.schedule.is_due if step.due is None else step.due
 
     def is_due(self, step: Step) -> bool:
-        due = self.schedule.is_due if step.due is None else step.due
-        alone = self.coordinator.size == 1  # one rank's probe must not keep the others waiting
-        due = due or (alone and (self._overdue or self.prober.wants_check))
-        if not due or step.adapter.is_sanity_checking or self._misses >= _MAX_MISSES:
+        alone = self.coordinator.size == 1
+        is_wanted = alone and (self._is_overdue or self.check_request is CheckRequest.NOW)
+        if not (is_wanted or self.is_scheduled(step)) or step.adapter.is_sanity_checking:
             return False
-        self._overdue = alone and self.prober.is_delaying
-        return not self._overdue
-
-    def routine_steps(self, step: Step) -> int:
-        """How many steps after this one need nothing but recording."""
-        busy = self._overdue or self.prober.wants_check or self.prober.is_active
-        return 0 if busy or not self._follows_on else self.schedule.routine_steps(step.due is None)
+        self._is_overdue = alone and self.check_request is CheckRequest.POSTPONE
+        return self.is_checked and self._misses < _MAX_MISSES and not self._is_overdue
 
     def rendezvous(self, occasion: str = "") -> bool:
-        met = self.coordinator.rendezvous(f"{self._restarts}/{self.schedule.steps}{occasion}")
-        self._misses, self.has_met = 0 if met else self._misses + 1, met
-        return met
+        name = f"{self._restarts}/{self.schedule.steps}{occasion}"
+        self.has_met = self.coordinator.rendezvous(name)
+        self._misses = 0 if self.has_met else self._misses + 1
+        return self.has_met
+
+    def disable_checks(self, reason: str) -> None:
+        """On every rank."""
+        if self.is_checked:
+            self.is_checked = False
+            with suppress(Exception):
+                self.coordinator.disable(reason)

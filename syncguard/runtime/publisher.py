@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import time
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
@@ -10,24 +11,26 @@ from dataclasses import replace
 
 import torch
 
-from syncguard.base.errors import CannotReplay
-from syncguard.cuda import streams, zero_free_memory
+from syncguard.base.errors import CannotReplay, UsersError
+from syncguard.cuda import streams
 from syncguard.findings import Finding, SyncGuardError
 from syncguard.options import Options
-from syncguard.replay.plan import Work
 from syncguard.report import Report
 from syncguard.reporting import console, files
 from syncguard.reporting.reporter import Reporter, identity
 from syncguard.reporting.text import printable
-from syncguard.runtime.adapter import Step, UsersError
-from syncguard.runtime.check import Result
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.check import CheckResult
+from syncguard.runtime.detector import Run
 from syncguard.runtime.loop_state import LoopState
 
-_MAX_CLOCKS = 50
+_MAX_NAMES = 50
 _MAX_REASONS = 20
 
 
 class FindingPublisher:
+    """One guard's way to the console, the files, the loggers and the other ranks."""
+
     def __init__(self, options: Options) -> None:
         self.report = Report()
         self.reporter = Reporter(self.report, options.ignore)
@@ -36,6 +39,36 @@ class FindingPublisher:
         self.told: set[str] = set()
         """The reasons for skipping that have been printed."""
         self._options = options
+        self._clock = 0.0
+        self._summarised: object = None
+
+    def start_loop(self, run: Run, loop: LoopState) -> None:
+        if len(run.loops) == 1:
+            self._clock = time.perf_counter()
+        loggers = [each for active in run.loops.values() for each in active.adapter.loggers()]
+        self.reporter.open(run.dirpath, loggers, loop.coordinator.rank)
+        if (reason := loop.adapter.skip_reason()) and run.rank == 0:
+            self.told.add(reason)
+            self.tell(
+                f"No {loop.adapter.loop} step will be replayed: {reason}. Crashes, hangs and the "
+                "loader are still watched."
+            )
+
+    def log_progress(self, step: Step, check_seconds: float) -> None:
+        self._count_wall_time()
+        self.report._coverage.check_seconds += check_seconds
+        self.reporter.log_progress(step.logger_step)
+
+    def close(self, run: Run) -> None:
+        """An evaluator ends every epoch, so a summary is printed only if it has news."""
+        self._count_wall_time()
+        news = (self.report.checks, len(self.report.findings), dict(self.report.skipped))
+        self.reporter.close(run.logger_step, self.silent or news == self._summarised)
+        self._summarised = news
+
+    def _count_wall_time(self) -> None:
+        earlier, self._clock = self._clock, time.perf_counter()
+        self.report._coverage.wall_seconds += self._clock - earlier
 
     def tell(self, text: str) -> None:
         with suppress(Exception):
@@ -55,7 +88,7 @@ class FindingPublisher:
             self.tell(f"A check was skipped: {refusal.reason}. {refusal.way_out}".strip())
         self.told.add(reason)
 
-    def account(self, result: Result, loops: Collection[LoopState], rank: int) -> None:
+    def account(self, result: CheckResult, loops: Collection[LoopState], rank: int) -> None:
         if result.skipped:
             self.skipped(result.skipped, rank)
             return
@@ -63,16 +96,17 @@ class FindingPublisher:
         report.checks += 1
         coverage.compared_values = max(coverage.compared_values, result.values)
         coverage.snapshot_bytes = max(coverage.snapshot_bytes, result.snapshot_bytes)
-        known = [loop.memory.history for loop in loops]
-        levels = [level for each in known for level in each.noise.levels.values()]
+        levels = [level for loop in loops for level in loop.noise.levels.values()]
         coverage.noise, coverage.noisy_values = max(levels, default=0.0), len(levels)
-        coverage.not_compared = sorted({n for k in known for n in k.noise.time_dependent})[
-            :_MAX_CLOCKS
-        ]
-        coverage.unconfirmed = sum(each.unconfirmed for each in known)
-        if any(each.watchable is False for each in known):
+        time_dependent = {name for loop in loops for name in loop.noise.time_dependent}
+        coverage.not_compared = sorted(time_dependent)[:_MAX_NAMES]
+        for analysis in result.analyses:
+            coverage.unconfirmed += analysis.unconfirmed
+            for limit in analysis.not_checked:
+                self.note_limit(limit)
+        if any(loop.replays.watchable is False for loop in loops):
             self.note_limit("host syncs, since the step raises under a dispatch mode")
-        if not all(loop.memory.ranks.waits_for_collectives for loop in loops):
+        if not all(loop.replays.ranks.waits_for_collectives for loop in loops):
             self.note_limit("unwaited collectives (a wait for one timed out)")
         if not result.trace.launches:
             no_gpu = "" if torch.cuda.is_available() else "there is no GPU, so "
@@ -81,24 +115,7 @@ class FindingPublisher:
             coverage.no_cuda_reason = "CUDA_LAUNCH_BLOCKING=1 is set, which hides races"
         else:
             report.cuda_checked = True
-            self._note_blind_spots(result)
-
-    def _note_blind_spots(self, result: Result) -> None:
-        if result.method not in self.report._coverage.methods:
-            self.report._coverage.methods.append(result.method)
-        if result.method == "operators":
-            self.note_limit("launches inside compiled code and custom kernels (CUPTI was not free)")
-        if any(launch.work is Work.GRAPH for launch in result.trace.launches):
-            self.note_limit("launches inside CUDA graphs")
-        if len(result.trace.handles) > (queues := streams.work_queues()):
-            self.note_limit(
-                "races between streams that share a work queue (the step has more streams than "
-                f"CUDA_DEVICE_MAX_CONNECTIONS, which is {queues})"
-            )
-        if not self._options.provoke:
-            self.note_limit("races that need a delay to show, and loaders (provoke=False)")
-        if not zero_free_memory.is_possible():
-            self.note_limit("races hidden by stale memory (this allocator cannot be scrubbed)")
+            coverage.methods = list(dict.fromkeys([*coverage.methods, result.method]))
 
     def publish(self, loop: LoopState, step: Step, findings: Sequence[Finding]) -> list[Finding]:
         """Only the first rank to see a finding prints it."""
@@ -116,7 +133,7 @@ class FindingPublisher:
     def found_alone(
         self, loop: LoopState, step: Step, findings: Sequence[Finding]
     ) -> list[Finding]:
-        """Returns the bugs to act on now. Several ranks act together, at their next meeting."""
+        """Returns the bugs to act on now. Several ranks act together, when they next meet."""
         rank, several = loop.coordinator.rank, loop.coordinator.size > 1
         stamped = [step.stamp(each, rank) for each in findings]
         new = self.publish(loop, step, [_seen_by(f, [rank]) if several else f for f in stamped])
@@ -125,11 +142,9 @@ class FindingPublisher:
         return [] if several else new
 
     def exchange(self, loop: LoopState, step: Step, findings: Sequence[Finding]) -> list[Finding]:
-        """At a meeting. Returns the bugs that are new on any rank, the same on all."""
-        coordinator, own = (
-            loop.coordinator,
-            [step.stamp(each, loop.coordinator.rank) for each in findings],
-        )
+        """At a rendezvous. Returns the bugs that are new on any rank, the same on all."""
+        coordinator = loop.coordinator
+        own = [step.stamp(each, coordinator.rank) for each in findings]
         if coordinator.size == 1:
             return [each for each in self.publish(loop, step, own) if not each.is_advice]
         earlier, loop.unshared = loop.unshared, []

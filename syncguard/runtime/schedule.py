@@ -9,7 +9,6 @@ from collections import deque
 _EARLY_STEPS = (2, 5, 10)  # the first step compiles, tunes and builds lazy state undisturbed
 _MAX_RETRIES = 16
 _RECENT_STEPS, _SETTLING_STEPS = 9, 32
-_SHORT_STEP_S, _MAX_ROUTINE_STEPS = 0.01, 31
 _PROBE_SHARE = 0.25
 _STEPS_BETWEEN_PROBES = 100
 
@@ -19,9 +18,11 @@ class Schedule:
 
     def __init__(self, every_n_steps: int | None, budget: float) -> None:
         self._every, self._budget = every_n_steps, budget
+        self.restart()
+
+    def restart(self) -> None:
         self.steps, self.step_seconds = 0, 0.0
-        self._counted = 0
-        self._next = every_n_steps or _EARLY_STEPS[0]
+        self._next = self._every or _EARLY_STEPS[0]
         self._early = len(_EARLY_STEPS)
         self._retries = 0
         self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
@@ -30,31 +31,14 @@ class Schedule:
         self._spent = self._probing = self._last_check = 0.0
         self._probed_at: int | None = None
 
-    @property
-    def untimed_steps(self) -> int:
-        """The step last given to `count`, and the routine ones that were added to `steps` since."""
-        return 1 + self.steps - self._counted
-
-    def count(self, seconds_each: float | None) -> None:
-        """A step has arrived. The time is of each untimed step, without the guard's own work."""
-        untimed = self.untimed_steps
-        self.steps = self._counted = self.steps + 1
-        if seconds_each is not None:
-            self._own_seconds += seconds_each * untimed
-            # Under half, so that one pause for a checkpoint does not move the median.
-            self._recent.extend([seconds_each] * min(untimed, _RECENT_STEPS // 2))
-            if untimed > 1 or self.steps < _SETTLING_STEPS or not self.steps % _RECENT_STEPS:
+    def count(self, seconds: float | None) -> None:
+        """A step has arrived. The time is of the one before, without the guard's own work."""
+        self.steps += 1
+        if seconds is not None:
+            self._own_seconds += seconds
+            self._recent.append(seconds)
+            if self.steps < _SETTLING_STEPS or not self.steps % _RECENT_STEPS:
                 self.step_seconds = statistics.median_low(self._recent)
-
-    def routine_steps(self, decides: bool) -> int:
-        """How many of the next steps need only be added to `steps`.
-
-        `decides`: whether this schedule says when to check, and not the adapter.
-        """
-        if self.steps < _SETTLING_STEPS or self.step_seconds >= _SHORT_STEP_S:
-            return 0
-        until_due = self._next - self.steps - 1 if decides else _MAX_ROUTINE_STEPS
-        return max(0, min(until_due, _MAX_ROUTINE_STEPS))
 
     @property
     def is_due(self) -> bool:

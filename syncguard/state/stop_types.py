@@ -12,6 +12,7 @@ import types
 from typing import Any
 
 from syncguard.base import stacks, torch_private
+from syncguard.state import frameworks
 
 GUARD = ("syncguard", "lightning_syncguard", "ignite_syncguard")
 TRACKERS = (
@@ -26,7 +27,6 @@ SERVICES = (
 )
 """They talk to the world outside, and keep no state of the step's."""
 _NUMERICAL = (
-    *stacks.FRAMEWORKS,
     *("triton", "cupy", "cupyx", "cupy_backends", "cuda", "numba", "sympy", "scipy", "pandas"),
     *("PIL", "functorch", "lightning_utilities", "typing_extensions", "packaging"),
 )
@@ -40,15 +40,7 @@ _STATEFUL_BUILTINS = (
     *("zlib", "_bz2", "_lzma", "mmap"),
 )
 
-FRAMEWORK_LOGGERS = (
-    "lightning.fabric.loggers.logger.Logger",
-    "lightning_fabric.loggers.logger.Logger",
-    "lightning.fabric.loggers.csv_logs._ExperimentWriter",
-    "lightning_fabric.loggers.csv_logs._ExperimentWriter",
-    "ignite.handlers.base_logger.BaseLogger",
-)
-LOGGERS = (
-    *FRAMEWORK_LOGGERS,
+_LOGGERS = (
     "torch.utils.tensorboard.writer.SummaryWriter",
     "torch.utils.tensorboard.writer.FileWriter",
     "tensorboardX.writer.SummaryWriter",
@@ -76,8 +68,6 @@ _SIGNALS = (
     "torch.Event",
 )
 _OUTSIDE_CLASSES = (
-    "lightning.pytorch.profilers.profiler.Profiler",
-    "pytorch_lightning.profilers.profiler.Profiler",
     "torch.fx.graph.Graph",
     "torch.cuda.graphs.CUDAGraph",
     "torch.distributed.device_mesh.DeviceMesh",
@@ -90,18 +80,6 @@ _OUTSIDE_PACKAGES = (
     *("logging", "pathlib", "enum", "typing", "inspect", "re", "sqlite3", "http", "triton", "h5py"),
     *("torch.profiler", "torch.autograd.profiler", "torch.distributed.distributed_c10d"),
     *torch_private.COMPILER_PACKAGES,
-)
-_FRAMEWORK_ROOTS = (
-    "lightning.pytorch.trainer.trainer.Trainer",
-    "pytorch_lightning.trainer.trainer.Trainer",
-    "lightning.fabric.fabric.Fabric",
-    "lightning_fabric.fabric.Fabric",
-    "ignite.engine.engine.Engine",
-)
-_FRAMEWORK_PARTS = tuple(
-    f"{package}.{part}"
-    for package in ("lightning.pytorch", "pytorch_lightning")
-    for part in ("loops.loop._Loop", "strategies.strategy.Strategy")
 )
 _WORD = struct.calcsize("P")
 
@@ -156,7 +134,9 @@ def is_unknown_library(module: object) -> bool:
     if not isinstance(module, str) or is_standard(module):
         return False
     package = module.partition(".")[0]
-    is_known = in_packages(package, (*_NUMERICAL, *SERVICES, *GUARD))
+    is_known = package in stacks.FRAMEWORKS or in_packages(
+        package, (*_NUMERICAL, *SERVICES, *GUARD)
+    )
     return not is_known and "__file__" in namespace_of(sys.modules.get(module))
 
 
@@ -170,8 +150,12 @@ def namespace_of(target: object) -> dict[str, Any]:
     return namespace if isinstance(namespace, dict) else {}
 
 
+def logger_types() -> list[str]:
+    return [*frameworks.named("logger_types"), *_LOGGERS]
+
+
 def is_logger(kind: type) -> bool:
-    return descends_from(kind, *LOGGERS)
+    return descends_from(kind, *logger_types())
 
 
 def is_queue(kind: type) -> bool:
@@ -193,16 +177,17 @@ def is_signal(kind: type) -> bool:
 
 
 def is_framework(kind: type) -> bool:
-    return descends_from(kind, *_FRAMEWORK_ROOTS)
+    return descends_from(kind, *frameworks.named("root_types"))
 
 
 def is_framework_part(kind: type) -> bool:
-    return descends_from(kind, *_FRAMEWORK_PARTS)
+    return descends_from(kind, *frameworks.named("part_types"))
 
 
 def is_outside(kind: type) -> bool:
     """Never saved and never looked into. The fence keeps a replay from changing these."""
-    return descends_from(kind, *_OUTSIDE_CLASSES) or in_packages(kind.__module__, _OUTSIDE_PACKAGES)
+    opaque = (*_OUTSIDE_CLASSES, *frameworks.named("opaque_types"))
+    return descends_from(kind, *opaque) or in_packages(kind.__module__, _OUTSIDE_PACKAGES)
 
 
 def hides_state(kind: type) -> bool:

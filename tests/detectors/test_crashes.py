@@ -14,12 +14,14 @@ import torch
 import syncguard
 from syncguard.cli import main
 from syncguard.cuda import streams
+from syncguard.cuda.bounds import RULES
 from syncguard.reporting.files import read_folder
 from tests.cases import crashes, races
 from tests.detectors.test_races import each_case, each_framework
 from tests.harness import (
     GUARDS,
     assert_silent,
+    crash_recorder,
     guarded,
     in_new_process,
     lines_of,
@@ -114,7 +116,7 @@ def test_batch_is_kept_until_the_gpu_itself_reports_its_step_done(monkeypatch):
         step, batch = guard.wrap(torch.neg), torch.ones(4, device="cuda")
         for _ in range(4):
             step(batch)
-        recorder = guard._monitor._emergencies.recorder
+        recorder = crash_recorder(guard)
         delay(2)
         step(batch)
         step(batch)
@@ -197,6 +199,7 @@ class RaceFeedsAnUnknownAssert(races.SideCase):
 
 
 def provoked_crash():
+    del RULES["multi_margin_loss"], RULES["multi_margin_loss_backward"]  # as if it were unknown
     finding = crash("ignite", RaceFeedsAnUnknownAssert, {"retry_timeout_s": None})
     gc.collect()  # freeing a replay's pinned batch now would abort the process
     return finding

@@ -205,35 +205,12 @@ def test_checks_are_dense_at_first_and_then_fill_the_budget(budget):
     assert 0.9 * budget < len(checked) * 0.4 / (50_000 * 0.05) <= budget
 
 
-def schedule_after(steps, step_s, every_n_steps=1000):
-    schedule = Schedule(every_n_steps, 0.01)
-    checked_steps(schedule, steps, step_s, 0.0)
-    return schedule
-
-
-def test_routine_steps_are_short_and_end_before_a_check():
-    assert schedule_after(40, 0.001).routine_steps(decides=True) == 31
-    assert schedule_after(10, 0.001).routine_steps(decides=True) == 0
-    assert schedule_after(40, 0.05).routine_steps(decides=True) == 0
-    assert schedule_after(40, 0.001, every_n_steps=45).routine_steps(decides=True) == 4
-    assert schedule_after(40, 0.001, every_n_steps=45).routine_steps(decides=False) == 31
-
-
-def test_routine_steps_earn_their_share_of_the_budget():
-    schedule, checks = Schedule(None, 0.01), 0
-    while schedule.steps < 500_000:
-        checks += len(checked_steps(schedule, 1, 0.001, 0.1))
-        schedule.steps += schedule.routine_steps(decides=True)
-    assert 45 <= checks <= 50
-
-
-def test_one_slow_stretch_is_a_pause_and_two_are_the_new_pace():
-    schedule, paces = schedule_after(40, 0.001), []
-    for _ in range(2):
-        schedule.steps += 31
-        schedule.count(0.2)
+def test_one_slow_step_is_a_pause_and_many_are_the_new_pace():
+    schedule, paces = Schedule(1000, 0.01), []
+    for steps, seconds in ((44, 0.001), (1, 60), (9, 0.2)):
+        checked_steps(schedule, steps, seconds, 0.0)
         paces.append(schedule.step_seconds)
-    assert paces == [0.001, 0.2]
+    assert paces == [0.001, 0.001, 0.2]
 
 
 @pytest.mark.parametrize(

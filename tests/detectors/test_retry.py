@@ -94,8 +94,6 @@ SCRIPT = """
     import pathlib, threading, torch
     from torch.utils.tensorboard import SummaryWriter
     from syncguard.detectors.crashes.retry import capsule
-    from syncguard.detectors.crashes import saved_batch
-    from syncguard.detectors.crashes import ring_buffer
     from syncguard.detectors.crashes import weight_backup
 
     with open("starts", "a") as file:
@@ -122,7 +120,7 @@ def test_replay_command_never_runs_the_users_script_again(start, capsys):
     subprocess.run([sys.executable, *start], check=True)
     assert main(["replay", "."]) == 1
     printed = capsys.readouterr().out
-    assert "Index 8 is out of range" in printed and "train.py:17" in printed
+    assert "Index 8 is out of range" in printed and "train.py:18" in printed
     assert Path("starts").read_text() == "x"
 
 

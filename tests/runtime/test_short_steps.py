@@ -1,6 +1,5 @@
-"""Most short steps take a short way through the guard, on which nothing may be lost."""
+"""Long runs of short steps, in which the guard thins out what it records."""
 
-import math
 import time
 import weakref
 
@@ -11,8 +10,6 @@ from ignite.engine import Events
 
 import syncguard
 from syncguard.detectors.crashes.recorder import Recorder
-from syncguard.runtime import schedule
-from syncguard.runtime.routine import Routine
 from tests.adapters.test_ignite import checked_iterations, idle_engine
 from tests.cases import crashes
 from tests.cases.base import Case, Loader
@@ -35,25 +32,6 @@ from tests.harness import (
 each_guard = pytest.mark.parametrize("framework", GUARDS)
 
 
-def note_routine_steps(patch):
-    """Every step counts as short, however busy the machine is. Returns their batch indices."""
-    enter, indices = Routine.enter, []
-
-    def entering(routine, step, *rest):
-        entered = enter(routine, step, *rest)
-        indices.extend([step.batch_index] * entered)
-        return entered
-
-    patch.setattr(schedule, "_SHORT_STEP_S", math.inf)
-    patch.setattr(Routine, "enter", entering)
-    return indices
-
-
-@pytest.fixture
-def routine(monkeypatch):
-    return note_routine_steps(monkeypatch)
-
-
 class Small(Case):
     def __init__(self, device="cpu"):
         seed()
@@ -63,40 +41,36 @@ class Small(Case):
 
 @each_guard
 @pytest.mark.parametrize("device", DEVICES)
-def test_checks_come_on_time_and_the_run_is_unchanged(framework, device, routine):
+def test_checks_come_on_time_and_the_run_is_unchanged(framework, device):
     run(framework, plain := Small(device), None, steps=160)
     report = guarded(framework, case := Small(device), steps=160, every_n_steps=50)
     assert (report.checks, report._coverage.steps) == (3, 160)
-    assert len(routine) > 80 and {49, 99, 149}.isdisjoint(routine)
     assert digest(list(case.parameters())) == digest(list(plain.parameters()))
 
 
-def test_event_interrupts_a_routine(routine):
+def test_event_comes_on_time():
     GUARDS["ignite"]().attach(engine := idle_engine(), Events.ITERATION_STARTED(every=45))
     assert checked_iterations(engine, range(100)) == [45, 90]
-    assert {43, 45} <= set(routine)
 
 
-def test_validation_interrupts_a_routine(routine):
+def test_validation_comes_on_time():
     case, guard = Small(), GUARDS["lightning"](every_n_steps=50)
     options = {"max_epochs": 1, "val_check_interval": 40, "callbacks": [guard], **QUIET}
     trainer = pl.Trainer(accelerator="cpu", **options)
     trainer.fit(Module(case), Loader(case, 120), Loader(case, 20))
     assert (guard.report.checks, guard.report._coverage.steps) == (2 + 1, 120 + 60)
-    assert {39, 45} <= set(routine)
 
 
-def test_another_guards_replays_are_not_counted(routine):
+def test_another_guards_replays_are_not_counted():
     inner, outer = syncguard.Guard(every_n_steps=1000), syncguard.Guard(every_n_steps=40)
     with inner, outer:
         step = outer.wrap(inner.wrap(torch.neg))
         for _ in range(50):
             step(torch.ones(1))
     assert (outer.report.checks, inner.report._coverage.steps) == (1, 50)
-    assert routine.count(39) == 1
 
 
-def test_hang_in_a_routine_step_names_it(routine):
+def test_hang_in_a_late_step_names_it():
     def step(number):
         deadline = time.monotonic() + 60
         while number == 40 and not guard.report.findings and time.monotonic() < deadline:
@@ -107,11 +81,10 @@ def test_hang_in_a_routine_step_names_it(routine):
         for number in range(45):
             guarded_step(number)
     assert [(each.kind, each.batch_index) for each in guard.report.findings] == [("hang", 40)]
-    assert 40 in routine
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_batch_that_lightning_moved_is_not_kept(device, routine):
+def test_batch_that_lightning_moved_is_not_kept(device):
     moved, alive = [], []
 
     class Moving(Module):
@@ -128,13 +101,12 @@ def test_batch_that_lightning_moved_is_not_kept(device, routine):
         return max(alive)
 
     assert most_alive([GUARDS["lightning"](every_n_steps=1000)]) == most_alive([])
-    assert routine
 
 
 @pytest.mark.gpu
 @each_guard
 @pytest.mark.parametrize("method", ["start_step", "finish_step"])
-def test_guards_own_failure_in_a_routine_step(framework, method, routine, monkeypatch, capsys):
+def test_guards_own_failure_in_a_late_step(framework, method, monkeypatch, capsys):
     original = getattr(Recorder, method)
     monkeypatch.setattr(
         Recorder, method, lambda self, *args: original(self, *args) if self._serial < 40 else 1 / 0
@@ -142,14 +114,13 @@ def test_guards_own_failure_in_a_routine_step(framework, method, routine, monkey
     run(framework, plain := Small("cuda"), None, steps=50)
     report = run(framework, case := Small("cuda"), GUARDS[framework](every_n_steps=99), steps=50)
     assert capsys.readouterr().err.count("SyncGuard has failed") == 1
-    assert "ZeroDivisionError" in report._coverage.stood_down and 39 in routine
+    assert "ZeroDivisionError" in report._coverage.stood_down
     assert digest(list(case.parameters())) == digest(list(plain.parameters()))
 
 
 @pytest.mark.gpu
-def test_routine_step_adds_no_host_sync(routine):
+def test_late_step_adds_no_host_sync():
     assert runs_ahead_of_the_gpu(Small("cuda"), after=40)
-    assert routine[-3:] == [40, 41, 42]
 
 
 class LateLabel(crashes.LabelOutOfRange):
@@ -157,18 +128,17 @@ class LateLabel(crashes.LabelOutOfRange):
         return super().host_batch(crashes.BAD_STEP if step == 50 else 0)
 
 
-def crash_in_a_routine_step(framework, options):
-    routine = note_routine_steps(pytest.MonkeyPatch())
-    return crash(framework, LateLabel, {"every_n_steps": 1000, **options}, 60, 8), routine
+def crash_in_a_late_step(framework, options):
+    return crash(framework, LateLabel, {"every_n_steps": 1000, **options}, 60, 8)
 
 
 @pytest.mark.gpu
 @pytest.mark.stalls
 @each_guard
 @pytest.mark.parametrize("options", [{"breadcrumbs": False}, {"retry_timeout_s": None}], ids=str)
-def test_crash_in_a_routine_step_names_the_batch_and_the_line(framework, options):
-    finding, routine = in_new_process(crash_in_a_routine_step, framework, options)
-    assert finding.batch_index == 50 and 50 in routine, finding
+def test_crash_in_a_late_step_names_the_batch_and_the_line(framework, options):
+    finding = in_new_process(crash_in_a_late_step, framework, options)
+    assert finding.batch_index == 50, finding
     assert marked_lines(crashes.LabelOutOfRange) <= lines_of(finding), finding
     saved = torch.load(finding.evidence["batch_file"], weights_only=True)
     assert saved["batch"][1][5] == LateLabel.bad_label

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from syncguard.base.process import process
 from syncguard.cuda import health
 from syncguard.detectors.crashes import messages, postmortem, saved_batch
 from syncguard.detectors.crashes.batch_backup import BatchBackup
@@ -24,22 +25,20 @@ from syncguard.runtime.adapter import Step
 _CONFIRMING_S = 20.0  # a breadcrumb already names the line, so the finding should not wait long
 _RESTART = "This process can no longer use the GPU. Restart it (in a notebook, the kernel)."
 
-_abandoned: list[MappedRing] = []
-"""Rings of runs that ended in an error, when the GPU may still have been writing to them."""
-
 
 class Recorder:
+    """One run's record of the steps that the GPU may not have finished."""
+
     def __init__(
         self, options: Options, weights: WeightBackup, dirpath: Path | None, rank: int
     ) -> None:
         self._options, self._dirpath, self._rank = options, dirpath, rank
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.stream = torch.cuda.current_stream()
-        self.one_of_several = torch.cuda.device_count() > 1
         self.stream.query()  # makes the context current for the driver
         health.protect_forks()
-        while _abandoned and health.becomes_idle():
-            _abandoned.pop().close()
+        while process.abandoned_rings and health.becomes_idle():
+            process.abandoned_rings.pop().close()
         self._mapped = MappedRing()
         self.ring = self._mapped.ring
         self._history, self._weights = History(self.device), weights
@@ -55,10 +54,7 @@ class Recorder:
             with suppress(OSError):
                 self._announcement = postmortem.announce(dirpath, rank, self._mapped.path)
 
-    def is_on_current_device(self) -> bool:
-        return self.device.index == torch.cuda.current_device()
-
-    def start_step(self, step: Step, backup: BatchBackup | None) -> None:
+    def start_step(self, step: Step, backup: BatchBackup | None, step_seconds: float) -> None:
         """Raises CUDA's error if the GPU has failed in an earlier step."""
         self._serial = serial = self._serial + 1
         self._history.add(serial, step, backup, self._weights.own_modules)
@@ -68,9 +64,6 @@ class Recorder:
             self.stream.query()
         else:
             self._history.forget(before=self._finished)
-
-    def review(self, step_seconds: float) -> None:
-        """Now and then, as a step starts."""
         if self.breadcrumbs is not None:
             self.breadcrumbs.review(step_seconds)
 
@@ -166,6 +159,6 @@ class Recorder:
         if idle:
             self._mapped.close()
         else:
-            _abandoned.append(self._mapped)
+            process.abandoned_rings.append(self._mapped)
             if health.known_crash(self.stream):
                 health.leak(self._history)

@@ -10,58 +10,68 @@ from syncguard.base import stacks
 from syncguard.base.errors import StepRaised
 from syncguard.detectors.host_syncs import causes
 from syncguard.detectors.host_syncs.removal import SyncRemoval
+from syncguard.detectors.races.detector import race_history
 from syncguard.detectors.races.search import RaceHistory, Search
 from syncguard.findings import Finding, Site
-from syncguard.replay.operator_trace import OperatorTrace
-from syncguard.replay.plan import SYNCHRONIZED, Plan, Trace, Wait, Work
+from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Plan, Wait, Work
 from syncguard.replay.replayer import Replayer, nothing
+from syncguard.runtime.check import CheckContext
+from syncguard.runtime.detector import AnalysisResult, ReplayAnalysis
+from syncguard.runtime.loop_state import LoopState
 
 HIDES_A_RACE, NO_RACE, NOT_TESTED = "hides a race", "no race within this step", "not tested"
 _MAX_TESTED = 8
-_MAX_OPERATOR_TRACES = 16
+_MAX_TRACES = 16
 _REMOVABLE = ("", "_local_scalar_dense", "equal", "_to_copy")
 
 
-class HostSyncDetector:
-    def __init__(self) -> None:
-        self._counts = {0}
-        self._listed: set[tuple[str, int]] = set()
+class _Listed:
+    """One loop's."""
 
-    def has_news(self, trace: Trace) -> bool:
-        """A survey costs a replay, so one is taken only for a number of waits not seen before."""
-        return len(trace.waits) not in self._counts and len(self._counts) <= _MAX_OPERATOR_TRACES
+    def __init__(self, loop: LoopState) -> None:
+        self.counts = {0}
+        self.lines: set[tuple[str, int]] = set()
 
-    def list(
-        self,
-        operator_trace: OperatorTrace,
-        search: Search,
-        replayer: Replayer,
-        known: RaceHistory,
-        provoke: bool,
-    ) -> list[Finding]:
-        normal = search.normal.trace
-        self._counts.add(len(normal.waits))
+
+class HostSyncDetector(ReplayAnalysis):
+    name = "host sync checks"
+
+    def run(self, check: CheckContext) -> AnalysisResult:
+        """Tracing costs a replay, so it is done only for a number of waits not seen before."""
+        listed, normal = check.loop.memory(_Listed), check.normal().trace
+        is_new = len(normal.waits) not in listed.counts and len(listed.counts) <= _MAX_TRACES
+        traced = check.operator_trace(is_new)
+        if traced is None:
+            return AnalysisResult()
+        replayer = check.replayer
+        listed.counts.add(len(normal.waits))
+        with replayer.phase():
+            if is_new:  # in a check's first replay the fence slows the host, which then waits less
+                normal = replayer.replay(NORMAL, compare=nothing).trace
+        if not is_new:
+            return AnalysisResult()
         # With every operator watched the host is slower, and so it waits less.
-        timed = (
-            normal if len(normal.waits) == len(operator_trace.trace.waits) else operator_trace.trace
-        )
+        timed = normal if len(normal.waits) == len(traced.trace.waits) else traced.trace
         by_line: dict[tuple[str, int], list[tuple[Site, Wait]]] = defaultdict(list)
-        for wait, timing in zip(operator_trace.trace.waits, timed.waits, strict=True):
-            stack, operation = operator_trace.trace.origin(wait)
+        for wait, timing in zip(traced.trace.waits, timed.waits, strict=True):
+            stack, operation = traced.trace.origin(wait)
             site = stacks.site_of("waits", stack, operation, "host")
-            if stack and (site.file, site.line) not in self._listed:
+            if stack and (site.file, site.line) not in listed.lines:
                 by_line[site.file, site.line].append((site, replace(wait, seconds=timing.seconds)))
-        self._listed.update(by_line)
+        listed.lines.update(by_line)
         lines = sorted(by_line.values(), key=lambda line: -sum(w.seconds for _, w in line))
-        # A lifted sync provokes a correct program, which must not cost it a crash or a hang.
-        may_test = provoke and not operator_trace.opaque and replayer.coordinator.size == 1
+        # A removed sync provokes a correct program, which must not cost it a crash or a hang.
+        may_test = check.options.provoke and not traced.opaque and replayer.coordinator.size == 1
         findings, tested = [], 0
         for line in lines:
             finding = _finding(line)
             if may_test and tested < _MAX_TESTED and _can_remove(finding, line):
-                finding, tested = _tested(finding, replayer, known), tested + 1
+                finding, tested = (
+                    _tested(finding, replayer, check.loop.memory(race_history)),
+                    tested + 1,
+                )
             findings.append(finding)
-        return findings
+        return AnalysisResult(tuple(findings))
 
 
 def _finding(line: list[tuple[Site, Wait]]) -> Finding:

@@ -6,13 +6,12 @@ from collections import Counter
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field
 
-from syncguard.base.errors import StepRaised
-from syncguard.cuda import dispatch
 from syncguard.detectors.races import delays, messages
 from syncguard.detectors.races.confirm import Diagnosis
 from syncguard.findings import Finding
+from syncguard.replay.operator_trace import Naming, watch_operators
 from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Plan, Trace, Workaround
-from syncguard.replay.replayer import Observer, Outcome, Replayer, nothing
+from syncguard.replay.replayer import Outcome, Replayer
 from syncguard.replay.tolerance import Noise
 
 _NOISE_REPLAYS = 2
@@ -27,35 +26,17 @@ class RaceHistory:
 
     noise: Noise = field(default_factory=Noise)
     workarounds: list[Workaround] = field(default_factory=list)
-    pinned_blocks: Counter[int] = field(default_factory=Counter)
     searches: int = 0
     unconfirmed: int = 0
     diagnose_from: int = 0
     """The search from which to diagnose again, after diagnoses that came to nothing."""
     diagnosed_ranks: Counter[int] = field(default_factory=Counter)
     seen: set[Hashable] = field(default_factory=set)
-    watchable: bool | None = None
-    """Whether the step runs while its operators are watched. None: not tried yet."""
-
-
-def watch_operators(replayer: Replayer, history: RaceHistory, observer: Observer) -> Trace | None:
-    """One replay under a dispatch mode. None if the step raises there, or has done before.
-
-    Some operators take another path under a mode, and `ctc_loss` can raise on it. All ranks call
-    this together, because an error on one alone would leave the others in a collective.
-    """
-    if history.watchable is False:
-        return None
-    try:
-        trace = replayer.replay(Plan(describe=True), observer, nothing).trace
-    except StepRaised:
-        history.watchable = False
-        raise
-    history.watchable = not trace.raised
-    return trace if history.watchable else None
 
 
 class Search:
+    """Compares a normal and some delayed replays with a synchronized one."""
+
     def __init__(self, replayer: Replayer, history: RaceHistory, provoke: bool) -> None:
         self._replayer, self._history, self._noise = replayer, history, history.noise
         self._provoke = provoke
@@ -127,10 +108,8 @@ class Search:
         self.inconclusive = suspicious
         ready = suspicious and history.searches >= history.diagnose_from
         ranks = [rank for rank, wants in enumerate(coordinator.share(ready)) if wants]
-        if (
-            ranks and coordinator.size > 1 and history.watchable is None
-        ):  # before one rank tries alone
-            watch_operators(self._replayer, history, dispatch.Naming)
+        if ranks and coordinator.size > 1 and self._replayer.history.watchable is None:
+            watch_operators(self._replayer, Naming)  # before one rank tries alone
         finding = None
         for rank in sorted(ranks, key=history.diagnosed_ranks.__getitem__)[:_MAX_RANKS]:
             history.diagnosed_ranks[rank] += 1
@@ -141,7 +120,7 @@ class Search:
 
     def _diagnose(self) -> Finding | None:
         history, repeated = self._history, 0
-        may_watch = history.watchable is not False
+        may_watch = self._replayer.history.watchable is not False
         for plan, outcome in self._suspects:
             diagnosis = Diagnosis(self._replayer, self._noise, self.reference, may_watch)
             if repeated == _MAX_DIAGNOSES or not diagnosis.repeats(plan, outcome):

@@ -13,7 +13,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import syncguard
 from syncguard.detectors.crashes.retry import capsule
 
 # With these set, the child would try to join the job that has just failed.
@@ -118,7 +117,7 @@ def _environment(gpu: int | None, blocking: bool) -> dict[str, str]:
     environment = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     one = "" if gpu is None else visible.split(",")[gpu] if visible else str(gpu)
-    home = str(Path(syncguard.__file__).parents[1])
+    home = str(Path(__file__).parents[4])
     if not home.endswith("-packages"):  # run from a checkout
         paths = [*filter(None, [environment.get("PYTHONPATH")]), home]
         environment["PYTHONPATH"] = os.pathsep.join(paths)

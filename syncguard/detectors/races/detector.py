@@ -1,0 +1,56 @@
+"""Finds races inside a step."""
+
+from __future__ import annotations
+
+from syncguard.cuda import streams, zero_free_memory
+from syncguard.detectors.races.search import RaceHistory, Search
+from syncguard.replay.plan import Work
+from syncguard.runtime.check import CheckContext
+from syncguard.runtime.detector import AnalysisResult, ReplayAnalysis
+from syncguard.runtime.loop_state import LoopState
+
+_RACES_IN_A_SINGLE_CHECK = 3
+
+
+def race_history(loop: LoopState) -> RaceHistory:
+    return RaceHistory(loop.noise)
+
+
+class RaceDetector(ReplayAnalysis):
+    """A loop leaves a second race to its next check."""
+
+    name = "race checks"
+
+    def run(self, check: CheckContext) -> AnalysisResult:
+        loop = check.loop
+        history = loop.memory(race_history)
+        unconfirmed = history.unconfirmed
+        is_single = not loop.has_real_steps and loop.coordinator.size == 1
+        for _ in range(_RACES_IN_A_SINGLE_CHECK if is_single else 1):
+            search = Search(check.replayer, history, check.options.provoke)
+            finding = search.run()
+            check.latest_normal = search.normal
+            if finding is None:
+                break
+            check.results.append(AnalysisResult((finding,)))
+            loop.has_race = True
+        return AnalysisResult((), _blind(check), history.unconfirmed - unconfirmed)
+
+
+def _blind(check: CheckContext) -> tuple[str, ...]:
+    trace, queues = check.normal().trace, streams.work_queues()
+    if not trace.launches or streams.launches_block():
+        return ()
+    spots = {
+        "launches inside compiled code and custom kernels (CUPTI was not free)": (
+            check.replayer.method == "operators"
+        ),
+        "launches inside CUDA graphs": any(each.work is Work.GRAPH for each in trace.launches),
+        "races between streams that share a work queue (the step has more streams than "
+        f"CUDA_DEVICE_MAX_CONNECTIONS, which is {queues})": len(trace.handles) > queues,
+        "races that need a delay to show, and loaders (provoke=False)": not check.options.provoke,
+        "races hidden by stale memory (this allocator's free memory cannot be zeroed)": (
+            not zero_free_memory.is_possible()
+        ),
+    }
+    return tuple(spot for spot, applies in spots.items() if applies)

@@ -1,0 +1,63 @@
+"""What the core has to know about a framework. Classes are named, not imported.
+
+A plain `Guard` can reach a Fabric or an Engine with no adapter loaded, so the built-in frameworks
+are known from the start.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from syncguard.base import stacks
+
+
+@dataclass(frozen=True)
+class FrameworkProfile:
+    packages: tuple[str, ...] = ()
+    """Their frames are not the user's, and their globals are not rolled back."""
+    root_types: tuple[str, ...] = ()
+    """Such as a trainer. Only the attributes that the step's code names are looked into."""
+    part_types: tuple[str, ...] = ()
+    """The same, for what a root is made of."""
+    logger_types: tuple[str, ...] = ()
+    opaque_types: tuple[str, ...] = ()
+    """Never saved and never looked into."""
+
+
+def _under(packages: tuple[str, ...], *names: str) -> tuple[str, ...]:
+    return tuple(f"{package}.{name}" for package in packages for name in names)
+
+
+_TRAINERS = ("lightning.pytorch", "pytorch_lightning")
+_FABRICS = ("lightning.fabric", "lightning_fabric")
+LIGHTNING = FrameworkProfile(
+    ("lightning", "lightning_fabric", "pytorch_lightning"),
+    (*_under(_TRAINERS, "trainer.trainer.Trainer"), *_under(_FABRICS, "fabric.Fabric")),
+    _under(_TRAINERS, "loops.loop._Loop", "strategies.strategy.Strategy"),
+    _under(_FABRICS, "loggers.logger.Logger", "loggers.csv_logs._ExperimentWriter"),
+    _under(_TRAINERS, "profilers.profiler.Profiler"),
+)
+IGNITE = FrameworkProfile(
+    ("ignite",),
+    ("ignite.engine.engine.Engine",),
+    logger_types=("ignite.handlers.base_logger.BaseLogger",),
+)
+_known: list[FrameworkProfile] = []
+on_change: list[Callable[[], None]] = [stacks.is_users.cache_clear]
+
+
+def register(profile: FrameworkProfile) -> None:
+    if profile not in _known:
+        _known.append(profile)
+        stacks.FRAMEWORKS.update(profile.packages)
+        for forget in on_change:
+            forget()
+
+
+def named(field: str) -> list[str]:
+    return [name for profile in _known for name in getattr(profile, field)]
+
+
+register(LIGHTNING)
+register(IGNITE)
