@@ -13,7 +13,9 @@ import pickle
 import queue
 import random
 import signal
+import subprocess
 import sys
+import textwrap
 import threading
 import traceback
 
@@ -159,6 +161,13 @@ def signal_from_outside(number):
 
 def crash_recorder(guard):
     return guard._monitor._boundary.enabled(CrashDetector)[0].recorder
+
+
+def python(code, **environment):
+    command = [sys.executable, "-c", textwrap.dedent(code)]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    assert done.returncode == 0, done.stderr
+    return done
 
 
 def bugs(report):

@@ -13,7 +13,7 @@ import syncguard
 from benchmarks.__main__ import SECTIONS
 from lightning_syncguard import SyncGuard
 from syncguard.cli import make_parser
-from tests.adapters.test_lightning import python
+from tests.harness import python
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

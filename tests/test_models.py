@@ -6,7 +6,7 @@ import torch
 import syncguard
 from tests.cases import models, races
 from tests.cases.base import Case
-from tests.detectors.test_races import each_framework
+from tests.expectations import each_framework
 from tests.harness import (
     assert_silent,
     bugs,

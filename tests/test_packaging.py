@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.adapters.test_lightning import python
-from tests.harness import DEVICES
+from tests.harness import DEVICES, python
 
 ROOT = Path(__file__).parents[1]
 PIP = [

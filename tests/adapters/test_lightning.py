@@ -1,7 +1,5 @@
 """Lightning's habits: checkpoints, the CLI, entry points and folders."""
 
-import os
-import subprocess
 import sys
 import textwrap
 from pathlib import Path
@@ -17,17 +15,10 @@ from lightning_syncguard import SyncGuard
 from syncguard.reporting.files import read_folder
 from tests.cases.base import Case, Loader
 from tests.cases.loaders import ThreadReusesHostBuffer
-from tests.harness import QUIET, Module, bugs
+from tests.harness import QUIET, Module, bugs, python
 
 ON_CPU = {**QUIET, "accelerator": "cpu", "max_epochs": 1}
 STATE_1 = {"format": 1, "checks": 7, "findings": 1, "noise": {"train": {"output['loss']": 0.002}}}
-
-
-def python(code, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 def test_default_options_check_early_and_after_a_resume():

@@ -17,7 +17,7 @@ from syncguard.cuda import streams
 from syncguard.cuda.bounds import RULES
 from syncguard.reporting.files import read_folder
 from tests.cases import crashes, races
-from tests.detectors.test_races import each_case, each_framework
+from tests.expectations import each_case, each_framework
 from tests.harness import (
     GUARDS,
     assert_silent,

@@ -9,7 +9,7 @@ import syncguard
 from syncguard.base.patching import no_collections
 from tests.cases import loaders, more_loaders
 from tests.cases.base import CLASSES, WIDTH, Case
-from tests.detectors.test_races import RUNS, assert_found, each_case, each_framework
+from tests.expectations import RUNS, assert_found, each_case, each_framework
 from tests.harness import (
     GUARDS,
     assert_silent,

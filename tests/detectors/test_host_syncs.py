@@ -3,7 +3,7 @@ import torch
 
 import syncguard
 from tests.cases import more_races, syncs
-from tests.detectors.test_races import LARGE, each_case, each_framework
+from tests.expectations import LARGE, each_case, each_framework
 from tests.harness import bugs, guarded, in_new_process, lines_of, marked_lines
 
 pytestmark = pytest.mark.gpu

@@ -14,8 +14,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from tests.cases import races
 from tests.cases.base import Loader
 from tests.cases.collectives import local
-from tests.detectors.test_races import each_framework
 from tests.distributed.test_gloo import Classifier, batches, network
+from tests.expectations import each_framework
 from tests.harness import (
     GUARDS,
     QUIET,

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from tests.cases import loaders, races
 from tests.cases.base import CLASSES, Case, RaisesWhenWatched
-from tests.detectors.test_races import LARGE, assert_found, each_framework
 from tests.distributed.test_gloo import with_an_error_in_one_check
+from tests.expectations import LARGE, assert_found, each_framework
 from tests.harness import GUARDS, assert_silent, digest, guarded, run, seed
 from tests.ranks import in_ddp, on_ranks
 

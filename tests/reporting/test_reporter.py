@@ -173,7 +173,7 @@ def test_a_reporter_can_be_sent_to_a_spawned_process(tmp_path, clone):
 
 def test_reporting_imports_no_framework_and_no_logger():
     code = (
-        "import sys, syncguard.reporting.reporter, syncguard.commands.report;"
+        "import sys, syncguard.reporting.reporter, syncguard.cli.report;"
         "print(*{name.partition('.')[0] for name in sys.modules})"
     )
     root = Path(syncguard.__file__).parent.parent

@@ -5,7 +5,7 @@ import torch
 
 import syncguard
 from tests.cases.base import WIDTH, Case
-from tests.detectors.test_races import each_framework
+from tests.expectations import each_framework
 from tests.harness import assert_silent, digest, guarded, in_new_process, run, seed
 
 pytestmark = pytest.mark.gpu

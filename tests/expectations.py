@@ -1,0 +1,50 @@
+"""How the planted cases are run, and what their findings must say."""
+
+import linecache
+import os
+import re
+
+import pytest
+
+from tests.cases import more_races, races
+from tests.harness import FRAMEWORKS, bugs, lines_of, marked_lines
+
+RUNS = int(os.environ.get("SYNCGUARD_TEST_RUNS", "1"))
+SMALL, LARGE = 256, 16384
+# The marked line calls a custom or compiled operator, and the site is that operator's own line.
+OVERTAKEN_IN_AN_OPERATOR = (races.RaceInsideOperator, more_races.RaceIntoCompiledCode)
+each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
+
+
+def each_case(cases):
+    return pytest.mark.parametrize("kind", cases, ids=lambda kind: kind.__name__)
+
+
+def marked_roles(kind):
+    """By file and line, for the lines that end like `# late  # culprit`."""
+    return {
+        place: match[1]
+        for place in marked_lines(kind)
+        if (match := re.search(r"# (\w+)  # culprit$", linecache.getline(*place)))
+    }
+
+
+def assert_roles(kind, findings):
+    """Each marked line belongs to a site with its role, and to no site with another."""
+    sites = [site for finding in findings for site in finding.sites]
+    for place, role in marked_roles(kind).items():
+        own = [site for site in sites if (site.file, site.line) == place]
+        below = [site for site in sites if place in {(each.file, each.line) for each in site.stack}]
+        assert {site.role for site in own + below} == {role}, (place, sites)
+        assert own or (role == "overtook" and kind in OVERTAKEN_IN_AN_OPERATOR), (place, sites)
+
+
+def assert_found(kind, report, located):
+    found = [finding for finding in report.findings if finding.kind == kind.kind]
+    assert found, report
+    assert len(bugs(report)) == len(found), report
+    if located:
+        assert len(found) == 1, report
+        assert marked_lines(kind) <= lines_of(found[0]), report
+        assert_roles(kind, found)
+    return found[0]
