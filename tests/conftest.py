@@ -19,6 +19,7 @@ SLOW = (
     "notebook",
     "packaging",
     "models",
+    "libraries",
     "distributed",
     "fallback",
     "Process",
