@@ -78,10 +78,8 @@ class HangDetector(StepObserver):
         fetch: object = None
         while not self._stop.wait(interval):
             last, now, (since, in_step) = now, time.perf_counter(), self._progress
-            stack = self._stack()
-            files = [each.f_code.co_filename.replace(os.sep, "/") for each in stack]
-            fetches = (loop.adapter.fetch_in(stack) for loop in list(run.loops.values()))
-            earlier, fetch = fetch, None if in_step else next(filter(None, fetches), None)
+            earlier = fetch
+            files, fetch = self._look(run, in_step)
             was_suspended = now - last > interval + self._timeout_s / 2
             if was_suspended or not (in_step or (fetch and fetch is earlier)):
                 excused_until = now
@@ -92,9 +90,14 @@ class HangDetector(StepObserver):
                 finding = run.step.stamp(finding, run.rank) if run.step else finding
                 run.publisher.reporter.publish([replace(finding, rank=run.rank)], run.logger_step)
 
-    def _stack(self) -> list[FrameType]:
+    def _look(self, run: Run, in_step: bool) -> tuple[list[str], object]:
+        """The files on the loop's stack, and its fetch. A frame that was kept would keep its
+        tensors, and with them a check's whole snapshot."""
         frame = sys._current_frames().get(self._watched)
-        return [each for each, _ in traceback.walk_stack(frame)] if frame else []
+        stack = [each for each, _ in traceback.walk_stack(frame)] if frame else []
+        fetches = (loop.adapter.fetch_in(stack) for loop in list(run.loops.values()))
+        files = [each.f_code.co_filename.replace(os.sep, "/") for each in stack]
+        return files, None if in_step else next(filter(None, fetches), None)
 
     def _allowed(self, files: list[str]) -> float:
         if any(file.endswith(("/bdb.py", "/pydevd.py")) for file in files):

@@ -3,6 +3,7 @@
 import ctypes
 import signal
 import time
+import weakref
 
 import pytest
 import torch
@@ -232,6 +233,16 @@ def test_stalled_loader_is_a_hang(framework):
     run(framework, case, guard, loader=stalling())
     (finding,) = guard.report.findings
     assert (finding.kind, finding.sites[0].function, case.calls) == ("hang", "stalling", 4)
+
+
+def test_watchdog_keeps_no_tensor_of_a_step_that_it_looked_at():
+    def step():
+        activations = torch.ones(1)
+        time.sleep(0.75)
+        return weakref.ref(activations)
+
+    with syncguard.Guard(every_n_steps=100, hang_timeout_s=2) as guard:
+        assert guard.wrap(step)()() is None
 
 
 def test_slow_handler_between_steps_is_no_hang():
