@@ -13,12 +13,22 @@ import torchmetrics
 from ignite.engine import Engine, Events
 from ignite.handlers import ProgressBar, TensorboardLogger, WandBLogger
 from lightning.pytorch import loggers
+from lightning.pytorch.demos.boring_classes import BoringModel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch._inductor import config as inductor_config
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.harness import DEVICES, GUARDS, bugs, digest, generator_states, in_new_process, seed
+from tests.harness import (
+    DEVICES,
+    GUARDS,
+    QUIET,
+    bugs,
+    digest,
+    generator_states,
+    in_new_process,
+    seed,
+)
 
 STEPS, EVERY = 8, 2
 
@@ -230,3 +240,26 @@ def test_job_is_replayed_at_every_check_and_unchanged(kind, framework, device):
     assert guarded == plain and all(len(points) == STEPS for points in plain[1]) and plain[1]
     assert (report.checks, report.skipped) == (STEPS // EVERY, {}), report
     assert not bugs(report) and report.cuda_checked == (device == "cuda")
+
+
+def watched_by_wandb():
+    guard, steps = GUARDS["lightning"](every_n_steps=1), []
+    for callbacks in ([guard], []):
+        logger, model = loggers.WandbLogger(), BoringModel()
+        logger.watch(model, log="all", log_freq=2, log_graph=False)
+        options = {**QUIET, "logger": logger, "max_steps": 5, "limit_val_batches": 0}
+        pl.Trainer(accelerator="cpu", callbacks=callbacks, **options).fit(model)
+        logger.experiment.log({})
+        counts = [
+            cell.cell_contents
+            for hook in model._forward_hooks.values()
+            for cell in hook.__closure__
+        ]
+        steps.append((logger.experiment.step, [each for each in counts if type(each) is list]))
+        logger.experiment.finish()
+    return steps, guard.report
+
+
+def test_model_that_wandb_watches_is_checked():
+    (guarded, plain), report = in_new_process(watched_by_wandb)
+    assert guarded == plain and plain[1] and report.checks == 5, report

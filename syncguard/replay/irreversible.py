@@ -86,7 +86,9 @@ WRITING = (
 """How the methods of loggers and progress bars that write begin."""
 _WRITING_TYPES = frozenset(("FileIO", "OSFile", "VideoWriter", "open_output_stream"))
 """These make a file in C, in a call that a profile function does not see."""
-_TRACKING = (*WRITING, "init", "start_run", "end_run", "__setitem__", "__setattr__")
+_TRACKING = (*WRITING, "init", "start_run", "end_run", "append", "upload", "__set")
+_WATCHING = ("log_track_update", "log_tensor_stats")
+"""The hooks of `wandb.watch` count in a closure, and send through a method that is held back."""
 _TRUSTED = (
     *("importlib", "_frozen_importlib", "linecache", "triton", "numba", "cupy.cuda.compiler"),
     *("torch.utils.cpp_extension", *torch_private.COMPILING_MODULES),
@@ -106,7 +108,7 @@ def of_function(code: CodeType, module: object) -> str:
     if code.co_name in names:
         return effect
     if stop_types.in_packages(module, stop_types.TRACKERS):
-        return _LOGS if code.co_name.startswith(_TRACKING) else ""
+        return _LOGS if code.co_name.startswith(_TRACKING) and code.co_name not in _WATCHING else ""
     if torch_private.SAVING_TO_PATH in code.co_names and "name" in code.co_varnames:
         return USES_A_FILE
     names_a_writer = not _WRITING_TYPES.isdisjoint(code.co_names)
