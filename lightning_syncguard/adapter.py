@@ -103,13 +103,9 @@ class TrainerAdapter(LoopAdapter):
         if self._trainer.state.fn != "fit":
             return False
         self._trainer.should_stop = True
-        for name in ("min_epochs", "min_steps"):  # Lightning would train on until it had those
-            owner = (
-                self._trainer.fit_loop
-                if name == "min_epochs"
-                else self._trainer.fit_loop.epoch_loop
-            )
-            self._stopping.enter_context(patched(owner, name, None))
+        fit_loop = self._trainer.fit_loop  # it would train on until it had its minimums
+        self._stopping.enter_context(patched(fit_loop, "min_epochs", None))
+        self._stopping.enter_context(patched(fit_loop.epoch_loop, "min_steps", None))
         return True
 
     def undo_stop(self) -> None:

@@ -1,4 +1,4 @@
-"""Every use of Lightning's private API. `tests/test_private_api.py` fails when one moves."""
+"""Every use of Lightning's private API. `tests/base/test_private_api.py` fails when one moves."""
 
 from __future__ import annotations
 

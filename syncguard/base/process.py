@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch.distributed as dist
+
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
@@ -31,6 +33,13 @@ class ProcessState:
 process = ProcessState()
 OWN_WORK: set[int] = set()
 """The code objects, by id, of the functions marked with `own_work`."""
+
+OWN_THREAD = "syncguard"
+"""The name of the guard's own threads. A check never holds a thread of this name."""
+
+
+def has_ranks() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def is_replaying() -> bool:

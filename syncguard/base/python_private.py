@@ -1,4 +1,4 @@
-"""Every use of CPython's internals. `tests/test_private_api.py` fails when one moves."""
+"""Every use of CPython's internals. `tests/base/test_private_api.py` fails when one moves."""
 
 from __future__ import annotations
 

@@ -8,6 +8,7 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, TypeVar
@@ -101,6 +102,11 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
         if not (is_guard(frame.f_code.co_filename) or _is_generated(frame)):
             yield frame
         frame = frame.f_back
+
+
+def all_frames(frame: FrameType | None) -> list[FrameType]:
+    """A thread's whole stack, innermost first. Empty for None."""
+    return [each for each, _ in traceback.walk_stack(frame)] if frame else []
 
 
 def capture(frame: FrameType | None = None) -> Stack:

@@ -13,9 +13,9 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from syncguard.base import torch_private
+from syncguard.base.process import OWN_THREAD, has_ranks
 
 PATIENCE_S = 20.0
 """The longest that the guard waits for GPU work which depends on another rank."""
@@ -37,7 +37,7 @@ def on_helper_thread(action: Callable[[], Any], device: torch.device | None) -> 
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="syncguard", daemon=True).start()
+    threading.Thread(target=run, name=OWN_THREAD, daemon=True).start()
     return future
 
 
@@ -45,8 +45,7 @@ def becomes_idle(device: torch.device | None = None) -> bool:
     """Wait for the GPU. NCCL's kernels wait for other ranks, so with those there is a limit."""
     if not torch.cuda.is_initialized():
         return True
-    has_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-    if not (has_ranks and torch_private.uses_nccl()):
+    if not (has_ranks() and torch_private.uses_nccl()):
         torch.cuda.synchronize(device)
         return True
     done, _ = wait([on_helper_thread(torch.cuda.synchronize, device)], PATIENCE_S)

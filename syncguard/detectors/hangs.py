@@ -14,6 +14,7 @@ from types import FrameType
 import torch
 
 from syncguard.base import stacks
+from syncguard.base.process import OWN_THREAD
 from syncguard.cuda import health
 from syncguard.findings import Finding
 from syncguard.runtime.detector import Run, StepObserver
@@ -46,7 +47,7 @@ class HangDetector(StepObserver):
             self._timeout_s, self._watched = run.options.hang_timeout_s, threading.get_ident()
             self._progress = (time.perf_counter(), False)
             self._stop = threading.Event()
-            self._thread = threading.Thread(None, self._watch, "syncguard", [run], daemon=True)
+            self._thread = threading.Thread(None, self._watch, OWN_THREAD, [run], daemon=True)
             self._thread.start()
 
     def before_step(self, *_: object) -> None:
@@ -93,8 +94,7 @@ class HangDetector(StepObserver):
     def _look(self, run: Run, in_step: bool) -> tuple[list[str], object]:
         """The files on the loop's stack, and its fetch. A frame that was kept would keep its
         tensors, and with them a check's whole snapshot."""
-        frame = sys._current_frames().get(self._watched)
-        stack = [each for each, _ in traceback.walk_stack(frame)] if frame else []
+        stack = stacks.all_frames(sys._current_frames().get(self._watched))
         fetches = (loop.adapter.fetch_in(stack) for loop in list(run.loops.values()))
         files = [each.f_code.co_filename.replace(os.sep, "/") for each in stack]
         return files, None if in_step else next(filter(None, fetches), None)

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay, GuardDisabled
+from syncguard.base.process import has_ranks
 from syncguard.state import host_memory
 
 RENDEZVOUS_TIMEOUT_S = 30.0
@@ -54,7 +55,7 @@ class Coordinator:
     @property
     def is_current(self) -> bool:
         """False once a process group has been made or replaced."""
-        return not _has_ranks()
+        return not has_ranks()
 
 
 class StoreCoordinator(Coordinator):
@@ -73,7 +74,7 @@ class StoreCoordinator(Coordinator):
 
     @property
     def is_current(self) -> bool:
-        return _has_ranks() and dist.group.WORLD is self._group
+        return has_ranks() and dist.group.WORLD is self._group
 
     @property
     def store(self) -> Any:
@@ -189,9 +190,5 @@ def _poll(is_over: Callable[[], bool], timeout_s: float) -> bool:
     return True
 
 
-def _has_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
-
-
 def current(name: str) -> Coordinator:
-    return StoreCoordinator(name) if _has_ranks() else Coordinator()
+    return StoreCoordinator(name) if has_ranks() else Coordinator()

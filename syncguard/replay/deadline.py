@@ -15,7 +15,8 @@ from types import FrameType
 
 from syncguard.base import python_private, stacks
 from syncguard.base.errors import GUARD_IT, CannotReplay
-from syncguard.replay.threads import OWN_NAME, HeldThreads
+from syncguard.base.process import OWN_THREAD
+from syncguard.replay.threads import HeldThreads
 
 _TICK_S = 0.1
 _SHORTEST_S, _STEPS, _UNTIMED_S = 3.0, 50, 30.0
@@ -40,7 +41,7 @@ class Deadline:
         self._left_s, self._is_counting = 0.0, False
         self._place = ""
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._watch, name=OWN_NAME, daemon=True)
+        self._thread = threading.Thread(target=self._watch, name=OWN_THREAD, daemon=True)
         self._thread.start()
 
     def close(self) -> None:

@@ -15,7 +15,6 @@ import queue
 import sys
 import threading
 import time
-import traceback
 import types
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -80,7 +79,7 @@ class Fence:
     def _come_back_after_error(self, frame: FrameType) -> None:
         """Python drops a profile function that raises, and the step's `finally` blocks are yet to
         run. A trace function sees the error first, and puts it back."""
-        frames = [each for each, _ in traceback.walk_stack(frame)][:_FRAMES_OF_AN_ERROR]
+        frames = stacks.all_frames(frame)[:_FRAMES_OF_AN_ERROR]
         tracer, local_tracers = sys.gettrace(), [each.f_trace for each in frames]
 
         @torch_private.never_compiled

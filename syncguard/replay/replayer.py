@@ -45,6 +45,7 @@ Wanted = Callable[[Trace], Collection[str] | None]
 """Given what a replay launched, says which of its values to keep. None: all of them."""
 
 OUT_OF_MEMORY = "there is not enough free GPU memory"
+OUT_OF_MEMORY_WAY_OUT = "Later snapshots go to the host."
 _TIMED_OUT = (
     "one of the guard's own waits for a collective timed out",
     "Later checks do not wait for collectives.",
@@ -314,12 +315,10 @@ def _refusal_for(error: BaseException) -> CannotReplay:
     if isinstance(error, CannotReplay):
         return error
     if isinstance(error, torch.OutOfMemoryError):
-        return CannotReplay(OUT_OF_MEMORY, "Later snapshots go to the host.")
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    lines = [line for _, line in traceback.walk_tb(error.__traceback__)]
+        return CannotReplay(OUT_OF_MEMORY, OUT_OF_MEMORY_WAY_OUT)
     places = [
         f" at {stacks.where(Frame(frame.f_code.co_filename, line, ''))}"
-        for frame, line in zip(frames, lines, strict=True)
+        for frame, line in traceback.walk_tb(error.__traceback__)
         if stacks.runs_users_code(frame)
     ]
     said = str(error).strip().partition("\n")[0]

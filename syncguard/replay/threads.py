@@ -14,7 +14,6 @@ import concurrent.futures.thread
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -23,10 +22,10 @@ from typing import Any
 
 from syncguard.base import python_private, stacks, torch_private
 from syncguard.base.errors import CannotReplay, exclude_it
+from syncguard.base.process import OWN_THREAD
 from syncguard.replay import irreversible
 from syncguard.state import stop_types
 
-OWN_NAME = "syncguard"
 _SERVING = (*stop_types.SERVICES, *stop_types.GUARD, *torch_private.BACKGROUND_MODULES)
 _PLUMBING = ("multiprocessing", "concurrent.futures.process")
 _POOL = concurrent.futures.thread.__name__
@@ -41,7 +40,7 @@ class HeldThreads:
         self.threads = [
             each
             for each in others
-            if each.name != OWN_NAME
+            if each.name != OWN_THREAD
             and not any(each is excluded for excluded in exclude)
             and _runs_the_job(frames[each.ident or 0])
         ]
@@ -58,7 +57,7 @@ class HeldThreads:
             time.sleep(_GLANCE_S)
         frames = _frames_of_others()
         innermost = (frames.get(each.ident or 0) for each in self.threads)
-        return any(frame and frame.f_globals.get("__name__") != _POOL for frame in innermost)
+        return any(frame and _module(frame) != _POOL for frame in innermost)
 
     def hold(self) -> None:
         """Returns when each thread is held, or is asleep and will be held as it wakes."""
@@ -69,7 +68,9 @@ class HeldThreads:
             raise CannotReplay(reason, _LET_IT_RUN)
         self._released = threading.Event()
         frames = _frames_of_others()
-        running = [each for t in self.threads for each in _stack(frames.get(t.ident or 0))]
+        running = [
+            each for t in self.threads for each in stacks.all_frames(frames.get(t.ident or 0))
+        ]
         places = list(filter(_is_a_place_to_wait, running))
         self._watching = python_private.watching_threads(self._on_event, places)
         deadline = time.monotonic() + _SETTLING_S
@@ -136,18 +137,13 @@ def _frames_of_others() -> dict[int, FrameType]:
     return frames
 
 
-def _stack(frame: FrameType | None) -> list[FrameType]:
-    """Innermost first."""
-    return [each for each, _ in traceback.walk_stack(frame)] if frame else []
-
-
 def _module(frame: FrameType) -> object:
     return frame.f_globals.get("__name__")
 
 
 def _runs_the_job(frame: FrameType) -> bool:
     """A thread belongs to whoever's code it ran first, unless the user's is on its stack."""
-    stack = _stack(frame)
+    stack = stacks.all_frames(frame)
     if any(map(stacks.runs_users_code, stack)):
         return True
     owner = next((_module(each) for each in stack[::-1] if not _is_standard(each)), None)
@@ -170,10 +166,10 @@ def _is_a_place_to_wait(frame: FrameType) -> bool:
 def _may_wait_in(frame: FrameType) -> bool:
     if not _is_a_place_to_wait(frame):
         return False
-    stack = _stack(frame)
+    stack = stacks.all_frames(frame)
     if _module(stack[-1]) != "threading" and threading.get_ident() != threading.main_thread().ident:
         return False  # a thread of C++ code, such as the one that completes a collective
-    if threading.current_thread().name == OWN_NAME:
+    if threading.current_thread().name == OWN_THREAD:
         return False
     return not any(irreversible.is_trusted(_module(f)) or _module(f) == "logging" for f in stack)
 

@@ -21,7 +21,14 @@ from syncguard.findings import Finding, SyncGuardError
 from syncguard.options import Options
 from syncguard.replay.operator_trace import OperatorTrace, trace_operators
 from syncguard.replay.plan import NORMAL, Trace
-from syncguard.replay.replayer import OUT_OF_MEMORY, Outcome, Replayer, Surroundings, nothing
+from syncguard.replay.replayer import (
+    OUT_OF_MEMORY,
+    OUT_OF_MEMORY_WAY_OUT,
+    Outcome,
+    Replayer,
+    Surroundings,
+    nothing,
+)
 from syncguard.replay.signals import DeferredSignals
 from syncguard.replay.threads import HeldThreads
 from syncguard.runtime.adapter import Step
@@ -136,7 +143,7 @@ class Check:
         except CannotReplay as skip:
             result.skipped = CannotReplay(skip.reason, skip.way_out)  # without its traceback
         except torch.OutOfMemoryError:
-            result.skipped = CannotReplay(OUT_OF_MEMORY, "Later snapshots go to the host.")
+            result.skipped = CannotReplay(OUT_OF_MEMORY, OUT_OF_MEMORY_WAY_OUT)
         finally:
             try:
                 self._leave_nothing_behind(result)

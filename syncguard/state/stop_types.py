@@ -203,12 +203,17 @@ def hides_state(kind: type) -> bool:
     return not is_function and not in_packages(base.__module__, _STATELESS_EXTENSIONS)
 
 
-def _adds_c_fields(kind: type) -> bool:
-    slots = sum(
-        isinstance(member, types.MemberDescriptorType)
+def slots_of(kind: type) -> list[tuple[str, Any]]:
+    """The name and the descriptor of each entry of its own and its bases' `__slots__`."""
+    return [
+        (name, member)
         for base in kind.__mro__
         if "__slots__" in vars(base)
-        for member in vars(base).values()
-    )
-    words = slots + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
+        for name, member in vars(base).items()
+        if isinstance(member, types.MemberDescriptorType)
+    ]
+
+
+def _adds_c_fields(kind: type) -> bool:
+    words = len(slots_of(kind)) + (kind.__dictoffset__ > 0) + (kind.__weakrefoffset__ > 0)
     return kind.__basicsize__ > object.__basicsize__ + words * _WORD

@@ -434,12 +434,5 @@ def _cannot_rewind(kind: type) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _layout(kind: type) -> tuple[bool, list[tuple[str, Any]], list[type]]:
-    slots = [
-        (name, member)
-        for base in kind.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if isinstance(member, types.MemberDescriptorType)
-    ]
     has_dict = kind.__dictoffset__ != 0 or stop_types.descends_from(kind, "_thread._local")
-    return has_dict, slots, list(filter(_has_state, kind.__mro__))
+    return has_dict, stop_types.slots_of(kind), list(filter(_has_state, kind.__mro__))
