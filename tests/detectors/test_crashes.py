@@ -123,7 +123,7 @@ def test_batch_is_kept_until_the_gpu_itself_reports_its_step_done(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(torch.cuda, "synchronize", lambda device: None)
             recorder.settle()
-        assert recorder._history.find(5).kept is not None
+        assert recorder._history.find(5).backup is not None
         recorder.settle()
         assert recorder._history.find(5) is None
 
