@@ -16,6 +16,8 @@ from syncguard.state.object_graph import ObjectGraph
 
 Field = torch.Tensor | np.ndarray
 
+_SAMPLES = 4096
+
 # A plain step may be given these as arguments. They are its state, not its data.
 _STATE = (
     torch.nn.Module,
@@ -104,6 +106,13 @@ def bits_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(integers[tensor.element_size()])
 
 
+def sample_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy of evenly spread values. A refill changes much of a buffer, so a part will show it."""
+    tensor = tensor.detach()
+    steps = (max(1, round(size / _SAMPLES ** (1 / tensor.dim()))) for size in tensor.shape)
+    return tensor[tuple(slice(None, None, step) for step in steps)].clone()
+
+
 def _may_be_in_flight(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda or (tensor.is_cpu and memory.is_dense(tensor) and tensor.is_pinned())
 
@@ -121,7 +130,9 @@ def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         values = values.as_subclass(type(original))
     if original.requires_grad:
         values.requires_grad_()
-        if not original.is_leaf:  # it may be edited in place, but its graph must not be entered
+        if not memory.is_leaf(
+            original
+        ):  # it may be edited in place, but its graph must not be entered
             with torch.enable_grad():
                 values = values.clone()
     elif torch_private.version(original) is None:

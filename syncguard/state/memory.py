@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -50,6 +51,21 @@ def is_dense(tensor: torch.Tensor) -> bool:
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return False
     return not torch_private.wraps_tensors(tensor)
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # see is_leaf
+        return None
+
+
+def is_leaf(tensor: torch.Tensor) -> bool:
+    """Autograd will not say, for a view whose base was changed in place, as FSDP1's weights are."""
+    try:
+        return tensor.is_leaf
+    except RuntimeError:
+        return False
 
 
 def extent(tensor: torch.Tensor) -> tuple[int, int]:

@@ -73,7 +73,9 @@ class Placer:
 def _trained(graph: ObjectGraph) -> Iterator[torch.Tensor]:
     """Parameters, gradients and optimizer state: too much to send to and fro at every replay."""
     for _, tensor in graph.tensors:
-        if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
+        if memory.is_leaf(tensor) and (
+            tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
+        ):
             yield tensor
             if tensor.grad is not None:
                 yield tensor.grad

@@ -7,7 +7,6 @@ version counters and operator schemas both miss writes, batch norm's among them.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 
@@ -27,9 +26,9 @@ class SavedTensor:
         self.dense = memory.is_dense(tensor)
         self.alias = tensor.data if self.dense and memory.storage_of(tensor) is not None else None
         self.version = torch_private.version(tensor)
-        self.node = _node_of(tensor)
+        self.node = memory.node_of(tensor)
         self._requires_grad = tensor.requires_grad
-        self._holds_grad = tensor.is_leaf or tensor.retains_grad
+        self._holds_grad = memory.is_leaf(tensor) or tensor.retains_grad
         self._grad = tensor.grad if self._holds_grad else None
         self._no_hooks = [n for n in torch_private.TENSOR_HOOKS if getattr(tensor, n) is None]
         is_packed = tensor.layout not in (torch.strided, torch.jagged) or tensor.is_quantized
@@ -43,7 +42,7 @@ class SavedTensor:
             self._in_graph.data = self.alias  # only its place in the graph is wanted
 
     def changes(self) -> Entries:
-        if self._holds_grad and self.tensor.is_leaf and self.tensor.grad is not self._grad:
+        if self._holds_grad and memory.is_leaf(self.tensor) and self.tensor.grad is not self._grad:
             yield f"{self.path}.grad", self.tensor.grad
 
     def was_written(self) -> bool:
@@ -58,9 +57,9 @@ class SavedTensor:
 
     def restore_bookkeeping(self) -> None:
         tensor = self.tensor
-        if self.was_written() and _node_of(tensor) is not self.node:
+        if self.was_written() and memory.node_of(tensor) is not self.node:
             self._restore_history()
-        if tensor.is_leaf and tensor.requires_grad != self._requires_grad:
+        if memory.is_leaf(tensor) and tensor.requires_grad != self._requires_grad:
             tensor.requires_grad_(self._requires_grad)
         if self._holds_grad and tensor.grad is not self._grad:
             tensor.grad = self._grad
@@ -155,10 +154,3 @@ def _is_set_to(tensor: torch.Tensor, alias: torch.Tensor) -> bool:
         return tensor.device == alias.device and tensor.is_set_to(alias)
     except RuntimeError:  # see _move_to_copy
         return True
-
-
-def _node_of(tensor: torch.Tensor) -> Any:
-    try:
-        return tensor.grad_fn
-    except RuntimeError:  # a view whose base was changed in a way that autograd forbids
-        return None

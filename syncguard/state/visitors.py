@@ -20,7 +20,7 @@ import torch
 
 from syncguard.base import stacks, torch_private
 from syncguard.base.patching import patched
-from syncguard.state import containers, files, frameworks, rng, stop_types
+from syncguard.state import containers, files, frameworks, memory, rng, stop_types
 from syncguard.state.containers import Binding, attribute_name
 from syncguard.state.gates import Attribute, Call
 
@@ -143,7 +143,7 @@ def _tensor(graph: ObjectGraph, path: str, tensor: torch.Tensor) -> None:
     graph.way = None  # autograd holds its gradient and its hooks too
     graph.tensor_names.setdefault(id(tensor), path)
     graph.tensors.append((path, tensor))
-    if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
+    if (memory.is_leaf(tensor) or tensor.retains_grad) and tensor.grad is not None:
         graph.add(f"{path}.grad", tensor.grad)
     for name in torch_private.TENSOR_HOOKS:
         if (hooks := getattr(tensor, name)) is not None:

@@ -98,6 +98,21 @@ def aliased_strided_views():
     return use, lambda: (base, column.stride(), transposed.data_ptr() == base.data_ptr())
 
 
+def views_of_a_flat_parameter():
+    """Autograd refuses to describe such views once their base has changed, as under FSDP1."""
+    flat = nn.Parameter(torch.ones(2 * WIDTH))
+    held = {}
+
+    def use(x):
+        held["views"] = flat.split(WIDTH)
+        x = x + held["views"][0]
+        with torch.no_grad():
+            flat.add_(0.5)
+        return x
+
+    return use, lambda: flat
+
+
 def rebound_and_resized():
     grown, swapped = torch.zeros(1), torch.zeros(2)
 
@@ -331,6 +346,7 @@ HABITS = [
     containers,
     slots_and_class_attributes,
     aliased_strided_views,
+    views_of_a_flat_parameter,
     rebound_and_resized,
     every_generator,
     buffers_of_bytes,

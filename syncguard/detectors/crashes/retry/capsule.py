@@ -29,6 +29,7 @@ from syncguard.detectors.crashes.batch_backup import OnDevice
 from syncguard.detectors.crashes.retry import reducers
 from syncguard.detectors.crashes.saved_batch import private_file
 from syncguard.detectors.crashes.weight_backup import WeightBackup
+from syncguard.state import memory
 
 FORMAT = 1
 FILE = "capsule.pkl"
@@ -182,7 +183,7 @@ class _Pickler(cloudpickle.Pickler):
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
         if not tensor.is_cuda:
-            if tensor.is_leaf:
+            if memory.is_leaf(tensor):
                 return NotImplemented
             return reducers.same, (tensor.detach(),)
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
@@ -190,5 +191,5 @@ class _Pickler(cloudpickle.Pickler):
         values = self._weights.values_of(tensor)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         self.zeroed += is_parameter and values is None
-        learns = tensor.requires_grad and tensor.is_leaf
+        learns = tensor.requires_grad and memory.is_leaf(tensor)
         return reducers.tensor, (values, tensor.shape, tensor.dtype, is_parameter, learns)
