@@ -87,6 +87,9 @@ class TrainerAdapter(LoopAdapter):
     def loader(self) -> object:
         return private.loader_iterator(self._trainer)
 
+    def next_batch(self) -> object:
+        return private.prefetched_batch(self._trainer)
+
     def fetch_in(self, stack: list[FrameType]) -> object:
         return any(Path(each.f_code.co_filename).match(private.FETCHING_FILE) for each in stack)
 

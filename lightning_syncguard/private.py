@@ -69,6 +69,12 @@ def loader_iterator(trainer: Any) -> object:
     return iterators[0] if len(iterators) == 1 else None
 
 
+def prefetched_batch(trainer: Any) -> object:
+    """Lightning fetches one ahead from a loader that has no length."""
+    batches = getattr(getattr(trainer._active_loop, "_data_fetcher", None), "batches", ())
+    return batches[0][0] if batches else None
+
+
 def restore_signal_handlers(trainer: Any) -> None:
     trainer._signal_connector.teardown()
 

@@ -47,7 +47,7 @@ class BaseGuard:
             every_n_steps: Check every n-th batch. None: a few early checks, then by the budget.
             budget: The share of wall time that checks may take.
             on_finding: Whether a bug gives a warning, stops the run, or raises SyncGuardError.
-            provoke: False runs no delayed replay and no loader probe.
+            provoke: False runs no delayed replay.
             watch: More objects to roll back and compare. What the step reaches is found anyway.
             ignore: Rules for findings to leave out, such as "host-sync:transformers/*".
             dirpath: Where the files go. By default, beside the trainer's logs.

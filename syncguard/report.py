@@ -13,8 +13,14 @@ class Coverage:
 
     steps: int = 0
     """Real steps seen, checked or not."""
+    iterations: dict[str, int] = field(default_factory=dict)
+    """The same by loop, and below how many of them were recorded, and how many replayed."""
+    watched: dict[str, int] = field(default_factory=dict)
+    replayed: dict[str, int] = field(default_factory=dict)
+    suspects: int = 0
+    """Pairs of lines that a recording shows to be unordered, but not to be a race."""
     probes: int = 0
-    """Loader probes that ran to their end."""
+    """Loader probes, which only summaries of version 0.1.0 have."""
     methods: list[str] = field(default_factory=list)
     """How CUDA work was intercepted: "launches" (CUPTI), "operators" (the fallback) or both."""
     no_cuda_reason: str = ""
@@ -40,6 +46,10 @@ class Coverage:
     stood_down: str = ""
     """The guard's own error, if one disabled its checks."""
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A guard that an earlier release pickled has fewer fields."""
+        vars(self).update(vars(Coverage()), **state)
+
 
 @dataclass
 class Report:
@@ -51,7 +61,7 @@ class Report:
     skipped: dict[str, int] = field(default_factory=dict)
     """Why checks did not run, each reason with its count."""
     cuda_checked: bool = False
-    """Whether any check saw CUDA work that could have raced."""
+    """Whether any check or recording saw CUDA work that could have raced."""
     _coverage: Coverage = field(default_factory=Coverage, repr=False)
 
     def __str__(self) -> str:

@@ -29,7 +29,7 @@ from lightning_utilities import apply_to_collection
 import ignite_syncguard
 import lightning_syncguard
 import syncguard
-from syncguard.cuda import kernel_overrides, streams
+from syncguard.cuda import driver, kernel_overrides
 from syncguard.detectors.crashes.detector import CrashDetector
 from tests.cases.base import Loader
 
@@ -147,7 +147,7 @@ def runs_ahead_of_the_gpu(case, after):
         step = guard.wrap(step_for(case))
         for _ in range(after):
             step(batch)
-        streams.delay(torch.cuda.current_stream(), 2)
+        driver.delay(torch.cuda.current_stream().cuda_stream, 2)
         backlog = torch.cuda.current_stream().record_event()
         for _ in range(3):
             step(batch)

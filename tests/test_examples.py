@@ -13,6 +13,7 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 KINDS = {
     "ring_of_buffers": "batch-overwritten",
     "frozen_network": "stream-race",
+    "average_in_a_callback": "stream-race",
     "branch_on_a_copy": "early-host-read",
     "shared_buffer": "batch-overwritten",
     "bad_index": "device-assert",

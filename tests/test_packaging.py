@@ -50,8 +50,10 @@ def test_missing_extra_gives_the_install_command(extra, missing):
 
 def copy_of_the_project(folder):
     for name in ("syncguard", "lightning_syncguard", "ignite_syncguard"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md"):
+        shutil.copytree(
+            ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.so")
+        )
+    for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -86,8 +88,10 @@ def test_installed_demo_finds_its_bug(built, device, tmp_path):
 
     demo = syncguard("demo")
     assert demo.returncode == 0, demo
-    assert "1 in the broken program, 0 in the fixed one" in demo.stdout
-    assert ("stream race is left out" in demo.stdout) == (device == "cpu")
+    assert f"{1 if device == 'cpu' else 2} in the broken program, 0 in the fixed" in demo.stdout
+    assert ("stream races are left out" in demo.stdout) == (device == "cpu")
+    assert ("in on_train_batch_end" in demo.stderr) == (device == "cuda")
+    assert list(site.glob("syncguard/cuda/_recorder.*.so"))
     assert syncguard("report", "syncguard_logs/demo/broken", "--html", "page.html").returncode == 1
     assert str(site) in Path("syncguard_logs/demo/broken/findings-rank0.jsonl").read_text()
     assert "programs.py" in Path("page.html").read_text()
@@ -95,3 +99,20 @@ def test_installed_demo_finds_its_bug(built, device, tmp_path):
         3 if device == "cpu" else 0
     )
     assert syncguard("report", "syncguard_logs/demo").returncode == 2
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_install_with_no_compiler_still_replays(device, tmp_path):
+    site, source = tmp_path / "site-packages", copy_of_the_project(tmp_path / "src")
+    subprocess.run([*PIP, "--target", site, source], env=os.environ | {"CC": "none"}, check=True)
+    assert not list(site.rglob("*.so"))
+    code = """
+        import sys
+        sys.meta_path[:] = [each for each in sys.meta_path if "editable" not in repr(each)]
+        from syncguard.cli import main
+        main(["demo"])
+    """
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
+    demo = python(code, PYTHONPATH=str(site), **hidden)
+    assert "1 in the broken program, 0 in the fixed one" in demo.stdout
+    assert ("the recorder was not built" in demo.stderr) == (device == "cuda")

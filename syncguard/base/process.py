@@ -20,8 +20,6 @@ class ProcessState:
     """A replay never leaves the thread that started it."""
     one_check: Any = field(default_factory=threading.Lock)
     """Held for a whole check, which patches the process and rewinds its random generators."""
-    open_probe: Any = None
-    """Loader probes patch the process too, so all guards share one turn."""
     crash_is_explained: bool = False
     """A process loses its GPU once, however many guards it has."""
     abandoned_rings: list[Any] = field(default_factory=list)

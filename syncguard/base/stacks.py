@@ -33,15 +33,19 @@ _LIBRARIES = tuple(
 FRAMEWORKS = {"torch", "numpy", "transformers", "timm", "torchvision", "torchmetrics"}
 """Never the user's code. Each framework's profile adds its own packages."""
 
-_SHARDING = ("/torch/distributed/", "/deepspeed/")
-
 _boundaries: set[int] = set()
+_boundary_names: set[tuple[str, str]] = set()
 
 
 def boundary(function: _F) -> _F:
     """Mark a function that calls the user's step. Stacks end there."""
     _boundaries.add(id(function.__code__))
+    _boundary_names.add((function.__code__.co_filename, function.__name__))
     return function
+
+
+def is_boundary(frame: Frame) -> bool:
+    return (frame.file, frame.function) in _boundary_names
 
 
 @functools.lru_cache(maxsize=4096)
@@ -123,16 +127,6 @@ def fingerprint(frame: FrameType | None) -> tuple[int, ...]:
         marks.append(code + frame.f_lasti)
         frame = frame.f_back
     return tuple(marks)
-
-
-def called_by_sharding() -> bool:
-    """Whether a call on a stream or an event comes from a library that shards the model.
-
-    Such a library keeps its events to itself, so they tell a loader nothing.
-    """
-    files = (frame.f_code.co_filename.replace(os.sep, "/") for frame in frames())
-    caller = next((file for file in files if "/torch/cuda/" not in file), "")
-    return any(part in caller for part in _SHARDING)
 
 
 def innermost(stack: Sequence[Frame]) -> Frame | None:

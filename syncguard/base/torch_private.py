@@ -20,10 +20,14 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 LOADER_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
 ENTERS_BACKWARD = "_engine_run_backward"
+BACKWARD_CALLS = (ENTERS_BACKWARD, "_make_grads")
 DISPATCH_FILES = ("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py")
 PRINTING_FILE = "torch/_tensor_str.py"
 DEVICE_SYNCS = ((torch._C, "_cuda_synchronize"), (torch._C, "_accelerator_synchronizeDevice"))
-SET_STREAM = (torch._C, "_cuda_setStream")
+PROFILER_STARTS = (torch.autograd.profiler, "_prepare_profiler")
+PROFILER_ENDS = (torch.autograd.profiler, "_disable_profiler")
+MEMORY_HISTORY_SWITCHES = ("_record_memory_history_impl", "_record_memory_history_legacy")
+"""In `torch.cuda.memory`. Every way to turn the history on or off calls one of them."""
 COMPILING_MODULES = (
     "torch._dynamo.convert_frame",
     "torch._inductor.compile_fx",
@@ -318,3 +322,34 @@ def backend_of(group: Any, device: torch.device) -> str:
 
 def has_kernel(operator: str, backend: str) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(operator, backend))
+
+
+_record_memory_history = getattr(torch.cuda.memory, MEMORY_HISTORY_SWITCHES[0])
+
+
+def keep_memory_history(entries: int) -> None:
+    """Start the allocator's history afresh, with no stacks. 0 turns it off."""
+    _record_memory_history("all" if entries else None, None, "python", entries or 1, None, True)
+
+
+def has_memory_history() -> bool:
+    return bool(_C._cuda_isHistoryEnabled())
+
+
+def memory_snapshot() -> dict[str, Any]:
+    return dict(torch.cuda.memory._snapshot())
+
+
+def call_composite(operator: str, *args: Any, **kwargs: Any) -> Any:
+    """Run an operator through its `out=` form. Unlike a boxed kernel, this takes plain numbers."""
+    name, _, overload = operator.partition(".")
+    found = getattr(getattr(torch.ops.aten, name), overload or "default")
+    return found._op_dk(_C.DispatchKey.CompositeExplicitAutogradNonFunctional, *args, **kwargs)
+
+
+def tensor_places(operator: str) -> list[int]:
+    """Which of an operator's positional arguments must be tensors."""
+    arguments = _C._get_schema(*operator.partition(".")[::2]).arguments
+    return [
+        i for i, each in enumerate(arguments) if str(each.type) == "Tensor" and not each.kwarg_only
+    ]

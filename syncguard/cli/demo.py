@@ -1,4 +1,4 @@
-"""`syncguard demo`: a planted bug, then its fixed twin."""
+"""`syncguard demo`: a program with planted bugs, then its fixed twin."""
 
 from __future__ import annotations
 
@@ -13,14 +13,18 @@ from syncguard.demo import programs
 from syncguard.options import DEFAULT_FOLDER
 from syncguard.reporting import summary
 
+_ON_GPU = (
+    "There are two races. In the step, nobody waits for a teacher that runs on a side stream. "
+    "After it, a callback averages the weights without waiting for the optimizer."
+)
 _NO_GPU = (
-    "There is no GPU, so the stream race is left out. This is a bug that needs none: a loader "
+    "There is no GPU, so the stream races are left out. This is a bug that needs none: a loader "
     "thread that refills the batch while the step is using it."
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Train a small built-in model with a planted bug, then its fixed twin."
+    parser.description = "Train a small built-in model with planted bugs, then its fixed twin."
     parser.add_argument(
         "--dirpath",
         metavar="DIR",
@@ -33,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     on_gpu = torch.cuda.is_available()
     program = programs.distill if on_gpu else programs.read_ahead
-    _say("A teacher runs on a side stream, and nobody waits for it." if on_gpu else _NO_GPU)
+    _say(_ON_GPU if on_gpu else _NO_GPU)
     counts = []
     for name in ("broken", "fixed"):
         _say(f"\n=== Training the {name} program ===")

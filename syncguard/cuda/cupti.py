@@ -6,10 +6,11 @@ import ctypes
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from pathlib import Path
+from typing import Protocol
 
 import torch
 
@@ -108,6 +109,9 @@ def _callback(_user: int, _domain: int, number: int, data: int) -> None:
         subscriber.on_call(number, data)
 
 
+CALLBACK = ctypes.cast(_callback, c_void_p).value or 0
+
+
 @functools.cache
 def _library() -> ctypes.CDLL | None:
     """The copy that torch has loaded: a second copy would not know of torch's profiler."""
@@ -122,14 +126,41 @@ def _library() -> ctypes.CDLL | None:
         return None
 
 
-def subscribe() -> LaunchInterceptor | None:
-    """Take the process's one place for a subscriber. None if it is taken or there is no CUPTI."""
-    global _subscriber
-    library, handle = _library(), c_void_p()
-    if library is None or library.cuptiSubscribe(byref(handle), _callback, None):
-        return None
-    _subscriber = LaunchInterceptor(library, handle)
-    return _subscriber
+class Subscription:
+    """The process's one place for a CUPTI subscriber."""
+
+    def __init__(self, library: ctypes.CDLL, handle: c_void_p) -> None:
+        self._library, self._handle = library, handle
+        self._quiet_since = 0.0
+
+    @classmethod
+    def take(cls, callback: int) -> Subscription | None:
+        """None if the place is taken, or there is no CUPTI."""
+        library, handle = _library(), c_void_p()
+        if library is None or library.cuptiSubscribe(byref(handle), c_void_p(callback), None):
+            return None
+        return cls(library, handle)
+
+    def enable(self, ids: Iterable[int]) -> None:
+        for number in ids:  # an older CUPTI refuses the ids that it does not know
+            self._library.cuptiEnableCallback(1, self._handle, _DRIVER_DOMAIN, number)
+
+    def disable(self) -> None:
+        self._library.cuptiEnableDomain(0, self._handle, _DRIVER_DOMAIN)
+        self._quiet_since = time.perf_counter()
+
+    def close(self) -> None:
+        """Give the place back, so that the user's profiler can have it."""
+        time.sleep(max(0.0, self._quiet_since + _SETTLE_S - time.perf_counter()))
+        self._library.cuptiUnsubscribe(self._handle)
+
+
+class CallSource(Protocol):
+    """Has `CALLBACK` called: a subscription of its own, or the recorder's."""
+
+    def enable(self, ids: Iterable[int]) -> None: ...
+    def disable(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class LaunchInterceptor:
@@ -140,26 +171,26 @@ class LaunchInterceptor:
     wait_stream = staticmethod(driver.wait_stream)
     is_idle = staticmethod(driver.is_idle)
 
-    def __init__(self, library: ctypes.CDLL, subscription: c_void_p) -> None:
-        self._library, self._subscription = library, subscription
+    def __init__(self, source: CallSource) -> None:
+        global _subscriber
+        _subscriber, self._source = self, source
         self._listeners: Sequence[CudaListener] = ()
         self._error: BaseException | None = None
         self._inside: set[int] = set()
         self._captures = 0
-        self._entered = self._quiet_since = 0.0
+        self._entered = 0.0
         self._blocking = False
 
     @contextmanager
     def listening(self, *listeners: CudaListener) -> Iterator[None]:
         self._listeners, self._error, self._captures = listeners, None, 0
         try:
-            for number in _ALL:  # an older CUPTI refuses the ids that it does not know
-                self._library.cuptiEnableCallback(1, self._subscription, _DRIVER_DOMAIN, number)
+            self._source.enable(_ALL)
             with events.reporting_records(listeners):
                 yield
         finally:
-            self._library.cuptiEnableDomain(0, self._subscription, _DRIVER_DOMAIN)
-            self._listeners, self._quiet_since = (), time.perf_counter()
+            self._source.disable()
+            self._listeners = ()
         if self._error is not None:
             raise self._error
 
@@ -216,8 +247,6 @@ class LaunchInterceptor:
                 self._inside.discard(thread)
 
     def close(self) -> None:
-        """Give the place back, so that the user's profiler can have it."""
         global _subscriber
         _subscriber = None
-        time.sleep(max(0.0, self._quiet_since + _SETTLE_S - time.perf_counter()))
-        self._library.cuptiUnsubscribe(self._subscription)
+        self._source.close()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import math
 import sys
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
 
@@ -15,6 +16,8 @@ _EVENT_WITHOUT_TIMING = 2
 _PORTABLE_AND_MAPPED = 3
 _NOT_READY = 600
 _LONGEST_SLEEP_S = 0.9  # usleep may refuse a second or more
+_LINK_S, _MOST_LINKS = 0.002, 16
+_IDLE_KERNEL = b".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry idle() { ret; }\n"
 
 
 class DriverError(RuntimeError):
@@ -63,12 +66,36 @@ def is_idle(stream: int) -> bool:
     return not status
 
 
+_idle_kernels: dict[int, c_void_p] = {}
+
+
+def _context() -> int:
+    context = c_void_p()
+    _call("cuCtxGetCurrent", byref(context))
+    return context.value or 0
+
+
+def load_idle_kernel() -> None:
+    """For `delay`, which may be called where loading a module would wait for the GPU."""
+    if (context := _context()) and context not in _idle_kernels:
+        module, function = c_void_p(), c_void_p()
+        _call("cuModuleLoadData", byref(module), _IDLE_KERNEL)
+        _call("cuModuleGetFunction", byref(function), module, b"idle")
+        _idle_kernels[context] = function
+
+
 def delay(stream: int, seconds: float) -> None:
-    """Make later work on a stream start late. The sleep needs neither the GPU nor the GIL."""
-    while seconds > 0:
-        microseconds = int(min(seconds, _LONGEST_SLEEP_S) * 1e6)
-        _call("cuLaunchHostFunc", c_void_p(stream), _usleep(), c_void_p(microseconds))
-        seconds -= _LONGEST_SLEEP_S
+    """Make later work on a stream start late. Sleeping needs neither the GPU nor the GIL.
+
+    On a shared GPU, one sleep could end before this process has had a turn, and so before the other
+    streams have got anywhere. So it is a chain of short sleeps, and each link needs a turn.
+    """
+    kernel, links = _idle_kernels.get(_context()), min(math.ceil(seconds / _LINK_S), _MOST_LINKS)
+    links = max(links if kernel else 1, math.ceil(seconds / _LONGEST_SLEEP_S))
+    for _ in range(links):
+        _call("cuLaunchHostFunc", c_void_p(stream), _usleep(), c_void_p(int(1e6 * seconds / links)))
+        if kernel:
+            _call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, c_void_p(stream), None, None)
 
 
 def wait_stream(waiter: int, awaited: int) -> None:
@@ -79,6 +106,11 @@ def wait_stream(waiter: int, awaited: int) -> None:
         _call("cuStreamWaitEvent", c_void_p(waiter), event, c_uint(0))
     finally:
         _call("cuEventDestroy_v2", event)
+
+
+def write_value(stream: int, address: int, value: int) -> None:
+    """Once the stream's earlier work is done."""
+    _call("cuStreamWriteValue64_v2", c_void_p(stream), c_uint64(address), c_uint64(value), 0)
 
 
 def _attribute(pointer: int, attribute: int) -> int:

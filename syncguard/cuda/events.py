@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from syncguard.base import stacks, torch_private
+from syncguard.base import torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying
 
@@ -41,8 +41,6 @@ class StreamLaunch(NamedTuple):
 
 class EventRecord(NamedTuple):
     """Python code records a CUDA event."""
-
-    by_sharding_library: bool = False
 
 
 class StreamWait(NamedTuple):
@@ -93,7 +91,7 @@ def reporting_records(listeners: Sequence[CudaListener]) -> AbstractContextManag
     @torch_private.never_compiled
     def recording(event: torch.cuda.Event, *args: Any, **kwargs: Any) -> None:
         if is_replaying():
-            emit(listeners, EventRecord(stacks.called_by_sharding()))
+            emit(listeners, EventRecord())
         record(event, *args, **kwargs)
 
     return patched(torch.cuda.Event, "record", recording)

@@ -16,6 +16,7 @@ import torch
 
 from syncguard.base import torch_private
 from syncguard.base.process import OWN_THREAD, has_ranks
+from syncguard.cuda.native import own_work
 
 PATIENCE_S = 20.0
 """The longest that the guard waits for GPU work which depends on another rank."""
@@ -31,6 +32,7 @@ def on_helper_thread(action: Callable[[], Any], device: torch.device | None) -> 
     )
 
     def run() -> None:
+        own_work(True)
         try:
             with nullcontext() if index is None else torch.cuda.device(index):
                 future.set_result(action())

@@ -21,6 +21,9 @@ Kernel = Callable[..., Any]
 Handler = Callable[[str, Arguments, Kernel], Any]
 """Given an operator's name, its positional arguments, and a kernel to call with them."""
 
+_ARITHMETIC = ("add", "sub", "mul", "div")
+"""A plain number among their operands decides the result's type less than a tensor would."""
+
 _Key = tuple[str, str]
 _handlers: dict[_Key, list[Handler]] = {}
 _libraries: dict[_Key, torch.library.Library] = {}
@@ -75,15 +78,20 @@ def _register(key: _Key) -> None:
     name, backend = key
     original, handlers = torch.library.get_kernel(_qualified(name), backend), _handlers[key]
     keywords = RULES[name].keywords if name in RULES else ()
+    is_arithmetic = name.partition(".")[0].rstrip("_") in _ARITHMETIC
+    tensor_places = () if is_arithmetic else torch_private.tensor_places(_qualified(name))
 
     @torch_private.never_compiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         call: Kernel = functools.partial(original.call_boxed, keys, **kwargs)
+        if is_arithmetic and not all(isinstance(each, torch.Tensor) for each in args):
+            call = functools.partial(torch_private.call_composite, name, **kwargs)
         if keywords:
             call = functools.partial(_with_keywords, call, [name for name, _ in keywords])
             args = (*args, *(kwargs.get(*each) for each in keywords))
-        if name == "copy_" and not isinstance(args[1], torch.Tensor):
-            args = (args[0], _as_tensor(args[1]), *args[2:])
+        for place in tensor_places:
+            if not isinstance(args[place], torch.Tensor):
+                args = (*args[:place], _as_tensor(args[place]), *args[place + 1 :])
         if getattr(_thread, "inside", False) or not (latest := handlers[-1:]):
             return call(*args)
         _thread.inside = True  # these operators are built from one another

@@ -7,7 +7,6 @@ import os
 import torch
 
 from syncguard.base import torch_private
-from syncguard.cuda import driver
 
 _POOL_SIZE = 32
 _WORK_QUEUES = 8
@@ -32,14 +31,6 @@ def spin(stream: torch.cuda.Stream, seconds: float) -> None:
         torch_private.spin(int(seconds * _CYCLES_PER_SECOND))
     finally:
         torch.cuda.set_stream(before)
-
-
-def delay(stream: torch.cuda.Stream, seconds: float) -> None:
-    """Delay one stream, without occupying the GPU where the driver can be reached."""
-    if driver.available():
-        driver.delay(stream.cuda_stream, seconds)
-    else:
-        spin(stream, seconds)
 
 
 def pool() -> list[torch.cuda.Stream]:

@@ -1,4 +1,4 @@
-"""Two small training loops, each with one planted bug."""
+"""Two small training loops with planted bugs: one for a GPU, and one that needs none."""
 
 from __future__ import annotations
 
@@ -16,6 +16,24 @@ STEPS, ROWS, WIDTH = 16, 256, 512
 
 def _network() -> nn.Module:
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH))
+
+
+class WeightAverage:
+    """A callback that keeps a moving average of the weights, on a stream of its own."""
+
+    def __init__(self, model: nn.Module, fixed: bool) -> None:
+        self.weights, self.fixed = [each.detach() for each in model.parameters()], fixed
+        self.averages = [each.clone() for each in self.weights]
+        self.stream = torch.cuda.Stream()
+        self.stream.wait_stream(torch.cuda.current_stream())
+
+    def on_train_batch_end(self) -> None:
+        if self.fixed:
+            self.stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self.stream):
+            for average, weight in zip(self.averages, self.weights, strict=True):
+                average.lerp_(weight, 0.1)
+        torch.cuda.current_stream().wait_stream(self.stream)
 
 
 def distill(guard: Guard, fixed: bool) -> None:
@@ -37,9 +55,10 @@ def distill(guard: Guard, fixed: bool) -> None:
         optimizer.step()
         return loss.detach()
 
-    step = guard.wrap(training_step)
+    step, callback = guard.wrap(training_step), WeightAverage(student, fixed)
     for _ in range(STEPS):
         step(torch.randn(ROWS, WIDTH, device="cuda"))
+        callback.on_train_batch_end()
 
 
 def _batches(buffers: int) -> Iterator[torch.Tensor]:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+
 import torch
 
 from syncguard.base.process import replaying
 from syncguard.cuda import cupti, driver
 from syncguard.cuda.dispatch import OperatorInterceptor
 from syncguard.cuda.events import Interceptor
+from syncguard.cuda.recorder import recorder
 from syncguard.replay.injector import DelayInjector
 from syncguard.replay.plan import Plan
 from syncguard.replay.recorder import TraceRecorder
@@ -17,9 +20,11 @@ _callbacks_work: bool | None = None
 
 def open_interceptor() -> Interceptor:
     global _callbacks_work
-    interceptor = None if _callbacks_work is False else cupti.subscribe()
-    if interceptor is None:
+    if _callbacks_work is False or (source := recorder.calls_for_replays()) is None:
         return OperatorInterceptor()
+    interceptor = cupti.LaunchInterceptor(source)
+    with suppress(driver.DriverError):  # without it, a delay is one sleep
+        driver.load_idle_kernel()
     if _callbacks_work is None:
         _callbacks_work = _passes_self_test(interceptor)
     if _callbacks_work:
@@ -31,10 +36,10 @@ def open_interceptor() -> Interceptor:
 def _passes_self_test(interceptor: Interceptor) -> bool:
     """NVIDIA does not promise that CUDA calls work inside a callback, so try the ones we need."""
     scratch = torch.zeros(1, device="cuda").fill_(1)
-    recorder, plan = TraceRecorder(), Plan(delays={0: 1e-3}, end=1)
+    seen, plan = TraceRecorder(), Plan(delays={0: 5e-3}, end=1)
     try:
-        with replaying(), DelayInjector(interceptor, recorder, plan).injecting():
+        with replaying(), DelayInjector(interceptor, seen, plan).injecting():
             scratch.fill_(2)
     except driver.DriverError:
         return False
-    return len(recorder.trace.launches) == 1 and torch.cuda.current_stream().query()
+    return len(seen.trace.launches) == 1 and torch.cuda.current_stream().query()

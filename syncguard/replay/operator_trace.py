@@ -1,4 +1,4 @@
-"""One replay that watches operators: where the host waits, and when the batch is read."""
+"""One replay that watches operators: where the host waits, and what of the batch is read."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from syncguard.base import stacks, torch_private
 from syncguard.base.errors import StepRaised
@@ -22,15 +21,11 @@ _UNDERSTOOD = ("aten", "c10d", "_c10d_functional", "prim", "profiler")
 
 @dataclass(frozen=True)
 class OperatorTrace:
-    """A trace with its operators named, and when the step reads each field of its batch."""
+    """A trace with its operators named, and where the step first reads each field of its batch."""
 
     trace: Trace
     opaque: bool
     """Compiled or custom kernels ran. Their reads go unseen, and their asserts stay armed."""
-    read_at_once: frozenset[str]
-    """Fields that the step reads on its own stream before it waits for anything."""
-    read_to_the_end: frozenset[str]
-    """Fields still being read after the last moment at which the step could tell a loader."""
     read: frozenset[str]
     first_reads: dict[str, Stack]
 
@@ -60,7 +55,6 @@ class _BatchReads(Naming):
     def __init__(self, recorder: TraceRecorder, fields: list[tuple[str, Field]]) -> None:
         super().__init__(recorder)
         self._ranges = [(path, addresses_of(field)) for path, field in fields]
-        self.launches: dict[str, list[int]] = {}
         self.stacks: dict[str, Stack] = {}
         self.foreign = False
 
@@ -70,10 +64,8 @@ class _BatchReads(Naming):
             return
         for used in map(addresses_of, torch_private.tensors_in(arguments)):
             for path, field in self._ranges:
-                if used.start < field.stop and field.start < used.stop:
-                    self.launches.setdefault(path, []).extend(launches)
-                    if path not in self.stacks:
-                        self.stacks[path] = stacks.capture()
+                if used.start < field.stop and field.start < used.stop and path not in self.stacks:
+                    self.stacks[path] = stacks.capture()
 
 
 def watch_operators(replayer: Replayer, observer: Observer) -> Trace | None:
@@ -101,37 +93,15 @@ def trace_operators(replayer: Replayer, batch_copy: BatchCopy) -> OperatorTrace 
         watchers.append(_BatchReads(recorder, fields))
         return watchers[0]
 
-    own_stream = torch.cuda.current_stream().cuda_stream if replayer.device else None
     if (trace := watch_operators(replayer, watch)) is None:
         return None
-    reads = watchers[0].launches
+    reads = watchers[0].stacks
     unnamed = any(not each.operation and each.work is Work.KERNEL for each in trace.launches)
     opaque = watchers[0].foreign or unnamed or replayer.snapshot.graph.compiled
     # A batch that carries an event or a future may be meant to arrive unfinished.
-    read = {
-        path: reads.get(path, [])
+    read = frozenset(
+        path
         for path, field in fields
         if (path in reads or opaque or isinstance(field, np.ndarray)) and not batch_copy.has_signals
-    }
-    return OperatorTrace(
-        trace,
-        opaque,
-        frozenset(path for path in read if _at_once(read[path], trace, own_stream)),
-        frozenset(path for path in read if _to_the_end(read[path], trace)),
-        frozenset(read),
-        watchers[0].stacks,
     )
-
-
-def _at_once(reads: list[int], trace: Trace, own_stream: int | None) -> bool:
-    explicit = [wait.position for wait in trace.waits if wait.copy is None and not wait.operation]
-    waits = [*explicit, *trace.joins]
-    if not reads:
-        return not waits and set(trace.handles) <= {own_stream}
-    on_own_stream = trace.handles[trace.launches[reads[0]].stream] == own_stream
-    return on_own_stream and all(reads[0] < position for position in waits)
-
-
-def _to_the_end(reads: list[int], trace: Trace) -> bool:
-    releases = [*(wait.position for wait in trace.waits), *trace.records]
-    return all(reads and reads[-1] >= position for position in releases)
+    return OperatorTrace(trace, opaque, read, reads)

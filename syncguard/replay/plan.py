@@ -84,8 +84,6 @@ class Trace:
     waits: list[Wait] = field(default_factory=list)
     records: list[int] = field(default_factory=list)
     """For each event that Python code recorded, how many launches came before it."""
-    joins: list[int] = field(default_factory=list)
-    """Likewise for each wait for an event, by a stream or by polling."""
     lines: list[Stack] = field(default_factory=list)
     """The user's lines that ran between the last launch and the window's end."""
     handles: list[int | None] = field(default_factory=list)

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
 from syncguard.base import stacks, torch_private
-from syncguard.cuda.events import HostSync, StreamLaunch, StreamWait, SyncEvent, Work
+from syncguard.cuda.events import EventRecord, HostSync, StreamLaunch, StreamWait, SyncEvent, Work
 from syncguard.replay.plan import Launch, Trace, Wait
 
 _BLOCKING = {Work.UPLOAD: Work.BLOCKING_UPLOAD, Work.DOWNLOAD: Work.BLOCKING_DOWNLOAD}
@@ -65,9 +65,7 @@ class TraceRecorder:
             if self._polling:
                 return
             self._record_wait(event)
-        elif isinstance(event, StreamWait):
-            self.trace.joins.append(len(self.trace.launches))
-        elif not event.by_sharding_library:
+        elif isinstance(event, EventRecord):
             self.trace.records.append(len(self.trace.launches))
         self._caught_up = True
 
@@ -89,7 +87,6 @@ class TraceRecorder:
     def polling(self) -> Iterator[None]:
         """A wait that stands in for a poll is the guard's, not one of the step's host syncs."""
         self.on_sync(StreamWait())
-        self.trace.records.append(len(self.trace.launches))
         self._polling = True
         try:
             yield

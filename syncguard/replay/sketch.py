@@ -1,12 +1,14 @@
 """What a replay produced, reduced to eight numbers a value so that it is cheap to keep.
 
 Each element is given a fixed random sign and added to one of eight sums. The sketch is linear, so
-the distance between two sketches estimates the distance between the tensors themselves.
+the distance between two sketches estimates the distance between the tensors themselves. Huge
+elements drown the others in those sums, so a checksum of the bits, as float32, is kept as well.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
@@ -21,6 +23,8 @@ from syncguard.state import memory
 
 WIDTH = 8
 NUMBER = "number"
+ROUNDING = 1e-6
+"""Up to this distance, two values may differ only in the order of a sum."""
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _COMMON = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
 _ROW = 8192
@@ -36,6 +40,7 @@ class Values:
     forms: list[Hashable]
     """A tensor's shape, NUMBER for a Python number, or a checksum for text."""
     sketches: np.ndarray
+    """For each value, its sums and then its checksum."""
 
     @functools.cached_property
     def _rows(self) -> dict[str, int]:
@@ -56,9 +61,18 @@ class Values:
         pairs = [(row, other._rows.get(name, -1)) for name, row in self._rows.items()]
         pairs = [(a, b) for a, b in pairs if b >= 0 and self.forms[a] == other.forms[b]]
         ours, theirs = self.sketches[[a for a, _ in pairs]], other.sketches[[b for _, b in pairs]]
+        checksums = (ours[:, WIDTH] - theirs[:, WIDTH] + 2**31) % 2**32 - 2**31
+        ours, theirs = ours[:, :WIDTH], theirs[:, :WIDTH]
         gaps = np.linalg.norm(ours - theirs, axis=1)
         scales = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1))
-        found = {self.names[pairs[i][0]]: float(gaps[i] / scales[i]) for i in np.flatnonzero(gaps)}
+        found = {}
+        for i in np.flatnonzero(gaps + abs(checksums)):
+            name, form = self.names[pairs[i][0]], self.forms[pairs[i][0]]
+            distance = gaps[i] / scales[i] if gaps[i] else 0.0
+            if distance <= ROUNDING and isinstance(form, tuple):
+                distance = abs(checksums[i]) / 2**31 / math.sqrt(max(1, math.prod(form)))
+            if distance:
+                found[name] = float(distance)
         paired = {self.names[a] for a, _ in pairs}
         return found | {name: 1.0 for name in (*self.names, *other.names) if name not in paired}
 
@@ -82,7 +96,7 @@ def sketch(observed: Iterable[tuple[str, Any]], only: Collection[str] | None = N
             elif (flat := _flat(value)) is not None:
                 groups[flat.device, flat.dtype][len(names)] = flat
                 names[name] = tuple(value.shape)
-        sketches = np.zeros((len(names), WIDTH))
+        sketches = np.zeros((len(names), WIDTH + 1))
         sketches[list(numbers), 0] = list(numbers.values())
         for group in groups.values():
             sketches[list(group)] = _sketch_all(list(group.values()))
@@ -141,11 +155,12 @@ def _sketch_all(flats: list[torch.Tensor]) -> np.ndarray:
     scratch = torch.empty(min(capacity, counts.sum()) * _ROW, dtype=torch.float32, device=device)
     signs = torch.from_numpy(_signs()[:_ROW]).to(device)
     sums = [_row_sums(pieces, scratch, signs) for pieces in _packed(flats, capacity)]
-    rows = torch.cat(sums).cpu().numpy().astype(np.float64)
-    rows = np.nan_to_num(rows, nan=_NAN, posinf=_INFINITY, neginf=-_INFINITY)
+    rows, checksums = (torch.cat(each).cpu().numpy() for each in zip(*sums, strict=True))
+    rows = np.nan_to_num(rows.astype(np.float64), nan=_NAN, posinf=_INFINITY, neginf=-_INFINITY)
     starts = counts.cumsum() - counts
     within = np.arange(len(rows)) - starts.repeat(counts)
-    return np.add.reduceat(rows * _signs()[within % len(_signs()), None], starts)
+    signs_of_rows = _signs()[within % len(_signs()), None]
+    return np.add.reduceat(np.column_stack([rows, checksums]) * signs_of_rows, starts)
 
 
 def _rows_of(flat: torch.Tensor) -> int:
@@ -170,7 +185,8 @@ def _row_sums(pieces: list[torch.Tensor], scratch: torch.Tensor, signs: torch.Te
     used = scratch[: sum(sizes)].zero_()
     torch_private.copy_all(used.split(sizes)[::2], pieces)
     rows = used.nan_to_num_(_NAN, _INFINITY, -_INFINITY).view(-1, _ROW).mul_(signs)
-    return rows.view(len(rows), -1, WIDTH).sum(1, dtype=torch.float32)
+    checksums = rows.view(torch.int32).sum(1, dtype=torch.int32)
+    return rows.view(len(rows), -1, WIDTH).sum(1, dtype=torch.float32), checksums
 
 
 @functools.cache

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from syncguard.replay.sketch import NUMBER, Values
+from syncguard.replay.sketch import NUMBER, ROUNDING, Values
 
 _MARGIN = 8.0
-_FLOOR = 1e-6  # a sketch is summed in float32
 _MEMORY = 0.7  # of the old level, kept at a new measurement: noise falls as training settles
 _TIME_DEPENDENT_NOISE = 0.01
 _STRIKES = 2
@@ -27,7 +26,8 @@ class Noise:
         self._strikes: Counter[str] = Counter()
 
     def tolerance(self, name: str) -> float:
-        return max(_FLOOR, _MARGIN * self.levels.get(name, 0.0))
+        """Never less than rounding, since two streams may add to one tensor in either order."""
+        return max(ROUNDING, _MARGIN * self.levels.get(name, 0.0))
 
     def wrong(self, reference: Values, other: Values) -> dict[str, float]:
         return {

@@ -81,6 +81,8 @@ def _filled(blank: _Record, record: Mapping[str, Any], **fields: Any) -> _Record
             fields[name] = float(record[name])
         elif name not in fields:
             value = _get(record, name, type(default), default)
+            if isinstance(value, dict):
+                value = {key: _get(value, key, int) for key in value}
             fields[name] = list(map(str, value)) if isinstance(value, list) else value
     return dataclasses.replace(blank, **fields)
 

@@ -49,6 +49,9 @@ def _merge_field(name: str, values: list[Any], total: _Total) -> Any:
         return [rule for rule in values[0] if all(rule in others for others in values)]
     if isinstance(values[0], list):
         return list(dict.fromkeys(item for value in values for item in value))
+    if isinstance(values[0], dict):
+        keys = dict.fromkeys(key for value in values for key in value)
+        return {key: total([value.get(key, 0) for value in values]) for key in keys}
     if isinstance(values[0], str):
         return next(filter(None, values), "")
     if name in _PEAKS:

@@ -33,6 +33,8 @@ def headline(report: Report, ranks: int = 1) -> str:
     """The verdict. Only a run whose checks saw CUDA work is ever called free of bugs."""
     found = bugs(report)
     checks = counted(report.checks, "check") + (f" per rank on {ranks} ranks" if ranks > 1 else "")
+    if watched := sum(report._coverage.watched.values()):
+        checks += f" and {counted(watched, 'watched iteration')}"
     if found:
         kinds = Counter(finding.kind for finding in found)
         tally = ", ".join(f"{count} {kind}" for kind, count in kinds.items())
@@ -58,15 +60,18 @@ def rows(report: Report) -> list[Row]:
     syncs = host_syncs(report)
     timed = listed(coverage.not_compared, 5)
     unconfirmed = f"{counted(coverage.unconfirmed, 'difference')} repeated, but failed the control"
+    suspects = f"{counted(coverage.suspects, 'pair')} of unordered lines, not shown to be a race"
     skipped = (f"{counted(n, 'check')}: {printable(why)}" for why, n in report.skipped.items())
     all_rows = [
         ("warning", blind_spot(report) if found and not report.cuda_checked else ""),
         ("found", "\n".join(map(_brief, found))),
         ("checked" if report.cuda_checked else "replayed", _checked(report)),
+        ("loops", _loops(report)),
         ("loader probes", f"{coverage.probes:,}" if coverage.probes else ""),
         ("sensitivity", _sensitivity(report)),
         ("not compared", f"{timed} (time-dependent)" if timed else ""),
         ("unconfirmed", unconfirmed if coverage.unconfirmed else ""),
+        ("unconfirmed", suspects if coverage.suspects else ""),
         ("skipped", "\n".join(skipped)),
         ("not checked", "\n".join(map(printable, coverage.limits))),
         ("disabled", coverage.stood_down),
@@ -92,6 +97,17 @@ def _checked(report: Report) -> str:
     if report.cuda_checked and coverage.methods:
         text += ", watching " + " and ".join(METHODS.get(m, m) for m in coverage.methods)
     return printable(text)
+
+
+def _loops(report: Report) -> str:
+    coverage = report._coverage
+    return "\n".join(
+        printable(
+            f"{name}: {counted(count, 'iteration')}, {coverage.watched.get(name, 0):,} watched, "
+            f"{coverage.replayed.get(name, 0):,} replayed"
+        )
+        for name, count in coverage.iterations.items()
+    )
 
 
 def _sensitivity(report: Report) -> str:

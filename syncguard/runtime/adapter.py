@@ -24,6 +24,8 @@ class LoopAdapter:
     profile = FrameworkProfile()
     is_sanity_checking = False
     """Steps are watched for crashes, but not checked."""
+    has_real_steps = True
+    """False where a step is only checked."""
     caller: CodeType | None = None
     """Of a plain loop: the code that calls the step."""
 
@@ -31,6 +33,11 @@ class LoopAdapter:
         """Without `loop`, it is "train" once a step has built an autograd graph."""
         self.name, self.function = name, function
         self.loop, self.guesses_loop = loop or "validate", not loop
+
+    @property
+    def title(self) -> str:
+        """For the summary. A loop that is named after a function ends in a number."""
+        return self.name.rpartition(".")[2].replace("/", " #")
 
     def roots(self) -> Mapping[str, object]:
         """Where to start looking for the step's state, by the names that findings use."""
@@ -56,6 +63,10 @@ class LoopAdapter:
 
     def loader(self) -> object:
         """The iterator that the batches come from, if it is known."""
+        return None
+
+    def next_batch(self) -> object:
+        """A batch that the framework has fetched ahead of its step, if there is one."""
         return None
 
     def fetch_in(self, stack: list[FrameType]) -> object:

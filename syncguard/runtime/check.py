@@ -110,6 +110,7 @@ class Check:
 
     def run(self, batch: Any, signals: DeferredSignals) -> CheckResult:
         result = CheckResult(batch, time.perf_counter())
+        self.loop.checks += 1
         self.boundary.notify("before_check", self.loop, self.step, batch)
         try:
             self._run(result, signals)
@@ -173,7 +174,7 @@ class Check:
             time.sleep(max(0.0, until - time.perf_counter()))
 
     def _look_at_batch(self, batch_copy: BatchCopy, result: CheckResult) -> None:
-        if result.skipped and self.options.provoke and self.loop.has_real_steps:
+        if result.skipped and self.options.provoke and self.step.adapter.has_real_steps:
             self._let_a_writer_show(batch_copy, result)
         with suppress(torch.OutOfMemoryError):
             changed = result.changed_fields or batch_copy.changed_fields()
@@ -221,8 +222,7 @@ class Check:
                 self.boundary.disable(analysis.name, error)
         result.trace, result.values = check.normal().trace, len(check.normal().values.names)
         result.changed_fields = check.batch_copy.changed_fields()
-        is_wanted = self.loop.wants_operator_trace or bool(result.changed_fields)
-        result.operator_trace = check.operator_trace(is_wanted)
+        result.operator_trace = check.operator_trace(bool(result.changed_fields))
 
     def _leave_nothing_behind(self, result: CheckResult) -> None:
         """The snapshot is gone by now, so that its memory is zeroed with the rest."""

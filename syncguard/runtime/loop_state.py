@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -27,7 +27,6 @@ class CheckRequest(enum.Enum):
 
     NONE = enum.auto()
     NOW = enum.auto()
-    POSTPONE = enum.auto()
 
 
 class LoopState:
@@ -38,12 +37,16 @@ class LoopState:
         self.schedule = Schedule(options.every_n_steps, options.budget)
         self.coordinator = coordinator.Coordinator()
         self.check_request = CheckRequest.NONE
-        self.is_checked = self.has_real_steps = True
-        self.keeps_to_its_stream = self.wants_operator_trace = False
-        """What an observer asks of the other observers, and of the next check."""
+        self.is_checked = True
+        self.checks = 0
+        """How many have run or been skipped."""
+        self.is_cleared = False
+        """A recording of the latest iterations shows nothing that a replay could confirm."""
+        self.real_waits: dict[Hashable, float] = {}
+        """How long each line of the latest real step waited for the GPU, where that is known."""
         self.unshared: list[Finding] = []
         """Found since the ranks last met."""
-        self.has_met = self._is_overdue = False
+        self.has_met = False
         self.started_at: float | None = None
         """Of the latest real step, after any check of it."""
         self._in_step = 0.0
@@ -58,6 +61,8 @@ class LoopState:
         self.replays = ReplayHistory()
         self.placer = Placer()
         self.has_run = self.has_race = False
+        self.late_lines: set[Hashable] = set()
+        """Where recordings show that the step's work may be overtaken."""
         self._memory: dict[object, Any] = {}
 
     def memory(self, make: Callable[[LoopState], _T]) -> _T:
@@ -97,12 +102,10 @@ class LoopState:
         return self.schedule.is_due if step.due is None else step.due
 
     def is_due(self, step: Step) -> bool:
-        alone = self.coordinator.size == 1
-        is_wanted = alone and (self._is_overdue or self.check_request is CheckRequest.NOW)
+        is_wanted = self.coordinator.size == 1 and self.check_request is CheckRequest.NOW
         if not (is_wanted or self.is_scheduled(step)) or step.adapter.is_sanity_checking:
             return False
-        self._is_overdue = alone and self.check_request is CheckRequest.POSTPONE
-        return self.is_checked and self._misses < _MAX_MISSES and not self._is_overdue
+        return self.is_checked and self._misses < _MAX_MISSES
 
     def rendezvous(self, occasion: str = "") -> bool:
         name = f"{self._restarts}/{self.schedule.steps}{occasion}"

@@ -15,6 +15,7 @@ from syncguard import options as settings
 from syncguard.base.errors import CannotReplay, UsersError
 from syncguard.base.patching import no_collections
 from syncguard.base.process import is_replaying, process
+from syncguard.cuda.native import own_work
 from syncguard.options import Options
 from syncguard.replay.signals import DeferredSignals
 from syncguard.runtime.adapter import LoopAdapter, Step
@@ -80,6 +81,7 @@ class Monitor:
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         """For each call by an adapter. A failure that belongs to no part disables the guard."""
+        was_own = own_work(True)
         try:
             result = self._boundary.call(_EVERYTHING, action, *args)
         except UsersError as carrier:
@@ -88,6 +90,8 @@ class Monitor:
             if self._boundary.disabled:
                 self._after_failure()
             return result
+        finally:
+            own_work(was_own)
         raise users
 
     def _after_failure(self) -> None:
@@ -155,7 +159,7 @@ class Monitor:
     def _before_step(self, loop: LoopState, step: Step, batch: Any) -> CheckResult | None:
         assert self._run is not None
         self._run.step = step
-        self.publisher.report._coverage.steps += 1
+        self.publisher.count_step(loop)
         loop.arrived(time.perf_counter(), follows_on=self._last_loop is loop)
         self._last_loop = loop
         self._boundary.notify("before_step", loop, step, batch)
@@ -173,7 +177,11 @@ class Monitor:
             schedule.checked(0.0)
             return None
         by_budget = step.due is None and loop.check_request is not CheckRequest.NOW
-        if wait := max(loop.coordinator.share(schedule.steps_to_wait() if by_budget else 0)):
+        own = [schedule.steps_to_wait(), schedule.steps_to_rest() * loop.is_cleared]
+        waits, rests = zip(*loop.coordinator.share(own if by_budget else [0, 0]), strict=True)
+        if wait := max(waits) or min(rests):
+            if not max(waits):
+                publisher.log_progress(step, 0.0)
             schedule.postpone(wait)
             publisher.act(step, publisher.exchange(loop, step, []))
             return None
@@ -181,7 +189,7 @@ class Monitor:
         # objects would also bring on a full one, which can take longer than the check.
         with DeferredSignals(UsersError.carrying) as signals, process.one_check, no_collections():
             result = Check(step, loop, self.options, self._boundary).run(batch, signals)
-            publisher.account(result, self.loops.values(), loop.coordinator.rank)
+            publisher.account(result, loop, self.loops.values())
             bugs = publisher.exchange(loop, step, result.findings)
             publisher.log_progress(step, time.perf_counter() - result.started_at)
             schedule.checked(time.perf_counter() - result.started_at, result.may_pass_soon)
@@ -192,10 +200,10 @@ class Monitor:
 
     def check_only(self, step: Step, batch: Any, dirpath: Path | None) -> None:
         """A run of one step, which is checked and never really run."""
+        step.adapter.has_real_steps = False
         self.start_loop(step.adapter, dirpath)
         try:
             if (loop := self._running(step.adapter)) is not None:
-                loop.has_real_steps = False
                 self._guarded(self._before_step, loop, step, batch)
         except BaseException as error:
             self.end_loop(error=error)

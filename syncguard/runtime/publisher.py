@@ -50,8 +50,8 @@ class FindingPublisher:
         if (reason := loop.adapter.skip_reason()) and run.rank == 0:
             self.told.add(reason)
             self.tell(
-                f"No {loop.adapter.loop} step will be replayed: {reason}. Crashes, hangs and the "
-                "loader are still watched."
+                f"No {loop.adapter.loop} step will be replayed: {reason}. Real iterations are "
+                "still watched, and so are crashes and hangs."
             )
 
     def log_progress(self, step: Step, check_seconds: float) -> None:
@@ -88,15 +88,25 @@ class FindingPublisher:
             self.tell(f"A check was skipped: {refusal.reason}. {refusal.way_out}".strip())
         self.told.add(reason)
 
-    def account(self, result: CheckResult, loops: Collection[LoopState], rank: int) -> None:
+    def count_step(self, loop: LoopState) -> None:
+        self.report._coverage.steps += 1
+        _count(self.report._coverage.iterations, loop)
+
+    def count_watched(self, loop: LoopState, saw_cuda: bool) -> None:
+        if saw_cuda:
+            self.report.cuda_checked = True
+            _count(self.report._coverage.watched, loop)
+
+    def account(self, result: CheckResult, loop: LoopState, loops: Collection[LoopState]) -> None:
         if result.skipped:
-            self.skipped(result.skipped, rank)
+            self.skipped(result.skipped, loop.coordinator.rank)
             return
         report, coverage = self.report, self.report._coverage
         report.checks += 1
+        _count(coverage.replayed, loop)
         coverage.compared_values = max(coverage.compared_values, result.values)
         coverage.snapshot_bytes = max(coverage.snapshot_bytes, result.snapshot_bytes)
-        levels = [level for loop in loops for level in loop.noise.levels.values()]
+        levels = [level for each in loops for level in each.noise.levels.values()]
         coverage.noise, coverage.noisy_values = max(levels, default=0.0), len(levels)
         time_dependent = {name for loop in loops for name in loop.noise.time_dependent}
         coverage.not_compared = sorted(time_dependent)[:_MAX_NAMES]
@@ -163,6 +173,11 @@ class FindingPublisher:
         if bugs and policy != "warn" and not (policy == "stop" and step.adapter.stop()):
             distinct = tuple({identity(bug): bug for bug in bugs}.values())
             raise SyncGuardError("\n\n".join(map(console.render_finding, distinct)), distinct)
+
+
+def _count(counts: dict[str, int], loop: LoopState) -> None:
+    name = loop.adapter.title
+    counts[name] = counts.get(name, 0) + 1
 
 
 def _gather(loop: LoopState, findings: Sequence[Finding]) -> list[Finding]:

@@ -9,15 +9,15 @@ from collections import deque
 _EARLY_STEPS = (2, 5, 10)  # the first step compiles, tunes and builds lazy state undisturbed
 _MAX_RETRIES = 16
 _RECENT_STEPS, _SETTLING_STEPS = 9, 32
-_PROBE_SHARE = 0.25
-_STEPS_BETWEEN_PROBES = 100
+_LONGEST_PAUSE = 1000
+_OVERDRAFT_S = 5.0
 
 
 class Schedule:
     """Counts steps and seconds that it is told of. It reads no clock."""
 
     def __init__(self, every_n_steps: int | None, budget: float) -> None:
-        self._every, self._budget = every_n_steps, budget
+        self._every, self.budget = every_n_steps, budget
         self.restart()
 
     def restart(self) -> None:
@@ -28,8 +28,7 @@ class Schedule:
         self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
         self._own_seconds = 0.0
         """What the loop would have taken without the guard."""
-        self._spent = self._probing = self._last_check = 0.0
-        self._probed_at: int | None = None
+        self._spent = self._last_check = 0.0
 
     def count(self, seconds: float | None) -> None:
         """A step has arrived. The time is of the one before, without the guard's own work."""
@@ -51,7 +50,7 @@ class Schedule:
         """
         if self._every or self._early:
             return 0
-        debt = (self._spent + self._last_check) / self._budget - self._own_seconds
+        debt = (self._spent + self._last_check) / self.budget - self._own_seconds
         if debt <= 0:
             return 0
         return min(self.steps, math.ceil(debt / max(self.step_seconds, 1e-6)))
@@ -74,16 +73,14 @@ class Schedule:
             planned = _EARLY_STEPS[-self._early] if self._early else 0
             self._next = max(planned, self.steps + 1)
 
-    def charge(self, seconds: float, probing: bool = False) -> None:
+    def charge(self, seconds: float) -> None:
         self._spent += seconds
-        self._probing += seconds if probing else 0.0
 
-    def start_probing(self) -> bool:
-        """Whether a round of loader probes may start now. If so, it counts as started."""
-        if self._probed_at is not None and (
-            self.steps < self._probed_at + _STEPS_BETWEEN_PROBES
-            or self._probing > _PROBE_SHARE * self._budget * self._own_seconds
-        ):
-            return False
-        self._probed_at = self.steps
-        return True
+    @property
+    def may_add_check(self) -> bool:
+        """Whether a check out of turn is welcome: the budget decides, and is not far overdrawn."""
+        return not self._every and self._spent <= self.budget * self._own_seconds + _OVERDRAFT_S
+
+    def steps_to_rest(self) -> int:
+        """How long to wait if a recording has cleared the check that is due. 0: none may."""
+        return 0 if self._every or self._early else min(self.steps, _LONGEST_PAUSE)

@@ -199,9 +199,7 @@ def test_job_is_unchanged(setup, device, caplog):
     guarded = job(kind, device, guard, dict(options), caplog)
     assert guarded == job(kind, device, None, dict(options), caplog)
     assert not guard.report.skipped and not bugs(guard.report)
-    # Custom transfer hooks get loader probes on a GPU, and checks wait for those.
-    probed = device == "cuda" and kind is GraphBuiltBeforeTheStep
-    assert guard.report.checks == 6 * STEPS or (probed and guard.report.checks > 2 * STEPS)
+    assert guard.report.checks == 6 * STEPS
 
 
 def test_job_is_unchanged_under_pytorch_lightning(caplog):

@@ -2,6 +2,8 @@
 
 import inspect
 import os
+import time
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -13,6 +15,7 @@ from ignite_syncguard import private as ignite_private
 from lightning_syncguard import private as lightning_private
 from syncguard.base import python_private, torch_private
 from syncguard.cuda.bounds import RULES
+from syncguard.cuda.memory_history import history_from
 from syncguard.state import stop_types
 from tests.harness import QUIET
 
@@ -59,7 +62,6 @@ def test_layout_of_a_set():
 
 def test_torch_cuda_calls_what_is_patched():
     assert torch_private.DEVICE_SYNCS[0][1] in inspect.getsource(torch.cuda.synchronize)
-    assert torch_private.SET_STREAM[1] in inspect.getsource(torch.cuda._set_stream_by_id)
     assert "event.record(self)" in inspect.getsource(torch.cuda.Stream.record_event)
     assert "event.wait(self)" in inspect.getsource(torch.cuda.Stream.wait_event)
     assert callable(torch.cuda._sleep)
@@ -156,3 +158,33 @@ def test_ignite():
         engine.fire_event(Events.STARTED)
     assert not calls and ignite_private.knows_event(engine, Events.STARTED)
     assert ignite_private.loader_iterator(engine) is None
+
+
+def test_torch_profiler_calls_what_is_patched():
+    for owner, name in (torch_private.PROFILER_STARTS, torch_private.PROFILER_ENDS):
+        assert f"{name}(" in inspect.getsource(owner.profile)
+
+
+def test_torch_memory_history():
+    memory = torch.cuda.memory
+    switching = inspect.getsource(memory._record_memory_history)
+    assert all(name in switching for name in torch_private.MEMORY_HISTORY_SWITCHES)
+    names = list(inspect.signature(memory._record_memory_history_impl).parameters)
+    assert names[:6] == ["enabled", "context", "stacks", "max_entries", "device", "clear_history"]
+    assert "def _cuda_isHistoryEnabled" in Path(HOME, "torch/_C/__init__.pyi").read_text()
+    assert callable(memory._snapshot)
+
+
+def test_backward_calls():
+    backward = inspect.getsource(torch.autograd.backward)
+    assert all(name in backward for name in torch_private.BACKWARD_CALLS)
+
+
+@pytest.mark.gpu
+def test_torch_memory_snapshot():
+    torch_private.keep_memory_history(16)
+    before, tensor = time.time_ns(), torch.empty(100, device="cuda")
+    history = history_from(torch_private.memory_snapshot(), 0, 16)
+    torch_private.keep_memory_history(0)
+    time_ns, *event = history.events[-1]
+    assert event == ["alloc", tensor.data_ptr(), tensor.nbytes, 0] and abs(time_ns - before) < 10e9

@@ -13,7 +13,7 @@ import torch
 
 import syncguard
 from syncguard.cli import main
-from syncguard.cuda import streams
+from syncguard.cuda import driver
 from syncguard.cuda.bounds import RULES
 from syncguard.reporting.files import read_folder
 from tests.cases import crashes, races
@@ -34,7 +34,7 @@ DEPEND_ON_THE_BATCH = [each for each in crashes.CASES if issubclass(each, crashe
 
 
 def delay(seconds):
-    streams.delay(torch.cuda.current_stream(), seconds)
+    driver.delay(torch.cuda.current_stream().cuda_stream, seconds)
 
 
 def crash(framework, kind, options=None, steps=24, rows=256):

@@ -18,7 +18,6 @@ from tests.harness import (
     guarded,
     run,
     seed,
-    step_for,
     until_found,
 )
 
@@ -78,7 +77,7 @@ def wrong_batches(kind, framework, guard):
 @pytest.mark.alone
 @each_case([kind for kind in ALL if kind.device == "cuda"])
 @each_framework
-def test_probes_give_no_real_step_a_wrong_batch(kind, framework):
+def test_guard_gives_no_real_step_a_wrong_batch(kind, framework):
     guard = GUARDS[framework](every_n_steps=4)
     with_guard = wrong_batches(kind, framework, guard)
     assert bugs(guard.report)
@@ -97,7 +96,7 @@ def cannot_be_replayed(kind, **options):
 
 
 @each_case([*loaders.CASES[:3], more_loaders.LoaderRefillsPinnedBuffer])
-def test_loader_is_probed_even_if_the_step_cannot_be_replayed(kind):
+def test_loader_is_watched_even_if_the_step_cannot_be_replayed(kind):
     report = guarded("ignite", cannot_be_replayed(kind))
     assert not report.checks and [each.kind for each in bugs(report)] == [kind.kind]
     assert not bugs(guarded("ignite", cannot_be_replayed(kind, fixed=True)))
@@ -118,17 +117,6 @@ def dataset(*shape, dtype=torch.float32):
 def test_data_loader_with_workers_and_pinning_is_silent(framework):
     loader = DataLoader(dataset(WIDTH), batch_size=64, num_workers=2, pin_memory=True)
     assert_silent(guarded(framework, Case(), loader=loader))
-
-
-def test_probe_that_ends_as_a_batch_arrives_is_counted():
-    case = Case()
-    batch = tuple(each.pin_memory() for each in case.host_batch(0))
-    step = step_for(case)
-    with syncguard.Guard() as guard:
-        uploading = guard.wrap(lambda batch: step([x.cuda(non_blocking=True) for x in batch]))
-        for _ in range(24):
-            uploading(batch)
-    assert guard.report._coverage.probes == 1 and not bugs(guard.report)
 
 
 def test_forked_worker_survives_garbage_that_holds_cuda_objects():
@@ -153,4 +141,4 @@ def test_timm_prefetch_loader_is_silent(framework):
     loader = timm.PrefetchLoader(images, device=torch.device("cuda"))
     report = guarded(framework, Flattening(), loader=loader, ends_with_item=True)
     assert_silent(report)
-    assert report._coverage.probes
+    assert report._coverage.watched

@@ -8,10 +8,9 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from syncguard.detectors.dataloader.probe import WINDOW, steps_ahead
 from syncguard.detectors.races import bisect, delays
 from syncguard.replay.plan import QUEUE_DEPTH, Launch, Plan, Trace, Work
-from syncguard.replay.sketch import sketch
+from syncguard.replay.sketch import ROUNDING, sketch
 from syncguard.replay.tolerance import Noise
 from syncguard.runtime.schedule import Schedule
 from syncguard.state.placement import worth_moving
@@ -119,10 +118,6 @@ def test_delay_is_cut_to_its_window_but_outlasts_it():
         assert delays.shortened(uncut, trace) == uncut
 
 
-def test_probe_spans_no_more_steps_than_the_host_can_queue():
-    assert [steps_ahead(launches) for launches in (0, 50, 1000, 10_000)] == [WINDOW, WINDOW, 4, 2]
-
-
 @seeded
 @given(st.integers(9, 3_000_000), st.sampled_from([1e-4, 1e-2, 0.3]))
 def test_sketches_estimate_the_distance(size, error):
@@ -157,6 +152,19 @@ def test_differences_of_every_kind_show_and_equals_do_not(one, other):
     first, again, second = (sketch([("x", each)]) for each in (one, one, other))
     assert not Noise().wrong(first, again)
     assert "x" in Noise().wrong(first, second)
+
+
+def test_a_huge_mask_does_not_drown_a_wrong_value():
+    masked = [torch.randn(64, 1024).index_fill(1, torch.arange(16), -1e9) for _ in range(2)]
+    right, again, wrong = (sketch([("x", masked[place])]) for place in (0, 0, 1))
+    assert not Noise().wrong(right, again) and Noise().wrong(right, wrong)["x"] > ROUNDING
+
+
+def test_last_bit_shows_in_the_distance_but_is_not_wrong():
+    values = torch.randn(10_000)
+    nudged = values.index_copy(0, torch.tensor(7), values[7:8].nextafter(torch.tensor(9.0)))
+    one, other = sketch([("x", values)]), sketch([("x", nudged)])
+    assert 0 < one.distances(other)["x"] < ROUNDING and not Noise().wrong(one, other)
 
 
 def test_each_value_has_its_own_tolerance():

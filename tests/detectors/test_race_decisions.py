@@ -165,12 +165,12 @@ def test_value_that_moves_with_a_delay_where_nothing_can_race_is_time_dependent(
     assert history.noise.time_dependent == {"is_slow"}
 
 
-def test_step_on_one_stream_needs_one_replay_after_its_first_check():
+def test_step_on_one_stream_is_compared_at_every_check_and_never_delayed():
     replayer, history = ScriptedReplayer(lambda plan: RIGHT, [MAIN] * 5), RaceHistory()
     assert search(replayer, history) is None
     assert replayer.plans == [NORMAL, SYNCHRONIZED]
     assert search(replayer, history) is None
-    assert replayer.plans[2:] == [NORMAL]
+    assert replayer.plans[2:] == [NORMAL, SYNCHRONIZED]
 
 
 def test_without_provoking_a_hidden_race_stays_hidden():

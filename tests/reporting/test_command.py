@@ -142,3 +142,13 @@ def test_unreadable_remains_are_not_passed_over(tmp_path, monkeypatch):
     (tmp_path / f"{shared_memory.PREFIX}test").write_bytes(b"cut short")
     (leftovers,) = postmortem.examine(tmp_path)
     assert "cannot be read" in leftovers.note and not leftovers.files
+
+
+def test_watched_iterations_count_as_checked_and_runs_add_up(tmp_path, capsys):
+    for loop in ("train", "train", "validate"):
+        counts = {"iterations": {loop: 100}, "watched": {loop: 40}, "suspects": 1}
+        store(tmp_path, report=checked_report(checks=0, **counts))
+    assert run(tmp_path) == 0
+    out = capsys.readouterr().out
+    assert "no ordering bugs found in 0 checks and 120 watched iterations" in out
+    assert "train: 200 iterations, 80 watched, 0 replayed" in out and "3 pairs of unordered" in out

@@ -85,7 +85,7 @@ class BatchBackups:
     def keep(
         self, batch: Any, source: Hashable, step_seconds: float, in_stream: bool
     ) -> BatchBackup | None:
-        """`in_stream`: a second stream would hide from a probe that memory is reused too soon."""
+        """`in_stream`: the step is about to be checked, which waits for the copy anyway."""
         if self._held > MAX_BATCH_BYTES:
             return None  # the GPU is far behind, and it fails at the oldest batch first
         trials = self._trials_left[source] if step_seconds < _SHORT_STEP_S else math.inf

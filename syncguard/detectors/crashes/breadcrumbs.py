@@ -12,6 +12,7 @@ import torch
 from syncguard.base import stacks, torch_private
 from syncguard.cuda.bounds import RULES, Arguments, Limit
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
+from syncguard.cuda.native import own_work
 from syncguard.detectors.crashes.shared_memory import MappedRing
 
 _CRUMB_S, _CALL_S = 60e-6, 12e-6  # roughly what a breadcrumb costs, and a call that leaves none
@@ -67,7 +68,7 @@ class Breadcrumbs:
         if (serial := self._mapped.ring.started) != self._serial:
             self._serial, self._left = serial, self._each_step
         if not torch_private.in_backward() and not torch.cuda.is_current_stream_capturing():
-            if self._left > 0:
+            if self._left > 0 and not torch_private.is_profiling():
                 self._left -= 1
                 self._leave_crumbs(operator, args)
             else:
@@ -75,12 +76,15 @@ class Breadcrumbs:
         return kernel(*args)
 
     def _leave_crumbs(self, operator: str, args: Arguments) -> None:
+        was_own = own_work(True)
         try:
             for limit in RULES[operator].limits(args):
                 if limit.values.device == self._device and limit.values.numel():
                     self._leave(operator, limit)
         except (IndexError, RuntimeError, TypeError):
             pass  # the operator itself has the better error for bad arguments, or for a dead GPU
+        finally:
+            own_work(was_own)
 
     def _leave(self, operator: str, limit: Limit) -> None:
         values = limit.checked() if self._masks_exempt else limit.values

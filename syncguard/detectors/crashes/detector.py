@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from syncguard.base import torch_private
 from syncguard.base.process import process
 from syncguard.cuda import health
 from syncguard.detectors.crashes import postmortem
@@ -65,10 +66,9 @@ class CrashDetector(StepObserver):
             weights.refresh(graph, adapter.steps_so_far())
 
     def batch_fetched(self, loop: LoopState, batch: Any, is_due: bool = False) -> None:
-        if self.recorder is not None:
-            in_stream = is_due or loop.keeps_to_its_stream
+        if self.recorder is not None and not torch_private.is_profiling():
             seconds = loop.schedule.step_seconds
-            self._backup = self.recorder.backups.keep(batch, loop, seconds, in_stream)
+            self._backup = self.recorder.backups.keep(batch, loop, seconds, is_due)
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         self._start_recording(step.adapter)
@@ -77,6 +77,8 @@ class CrashDetector(StepObserver):
                 self.batch_fetched(loop, batch, loop.is_scheduled(step))
             backup, self._backup = self._backup, None
             self.recorder.start_step(step, backup, loop.schedule.step_seconds)
+            if self._weights.is_due and self._run.options.retry_timeout_s is not None:
+                loop.is_cleared = False  # only a check can copy them
 
     def wait_for_gpu(self) -> None:
         if self.recorder is not None:

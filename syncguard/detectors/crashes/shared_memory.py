@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from syncguard.base import torch_private
 from syncguard.cuda import driver, streams
 from syncguard.detectors.crashes import ring_buffer
 from syncguard.state import memory
@@ -63,7 +64,13 @@ class MappedRing:
         return self._cells[dtype]
 
     def finish_step(self, serial: int) -> None:
+        """A profile is to hold none of the guard's kernels, so there the stream itself writes."""
+        if self._registered and torch_private.is_profiling():
+            stream = torch.cuda.current_stream().cuda_stream
+            with suppress(driver.DriverError):
+                return driver.write_value(stream, self._finished.data_ptr(), serial)
         self._finished.fill_(serial)
+        return None
 
     def unlink(self) -> None:
         if self.path is not None:

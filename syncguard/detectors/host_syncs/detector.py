@@ -8,18 +8,17 @@ from dataclasses import replace
 
 from syncguard.base import stacks
 from syncguard.base.errors import StepRaised
-from syncguard.detectors.host_syncs import causes
+from syncguard.detectors.host_syncs.messages import HIDES_A_RACE, NO_RACE, NOT_TESTED, sync_finding
 from syncguard.detectors.host_syncs.removal import SyncRemoval
 from syncguard.detectors.races.detector import race_history
 from syncguard.detectors.races.search import RaceHistory, Search
 from syncguard.findings import Finding, Site
-from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Plan, Wait, Work
+from syncguard.replay.plan import SYNCHRONIZED, Plan, Wait, Work
 from syncguard.replay.replayer import Replayer, nothing
 from syncguard.runtime.check import CheckContext
 from syncguard.runtime.detector import AnalysisResult, ReplayAnalysis
 from syncguard.runtime.loop_state import LoopState
 
-HIDES_A_RACE, NO_RACE, NOT_TESTED = "hides a race", "no race within this step", "not tested"
 _MAX_TESTED = 8
 _MAX_TRACES = 16
 _REMOVABLE = ("", "_local_scalar_dense", "equal", "_to_copy")
@@ -45,9 +44,6 @@ class HostSyncDetector(ReplayAnalysis):
             return AnalysisResult()
         replayer = check.replayer
         listed.counts.add(len(normal.waits))
-        with replayer.phase():
-            if is_new:  # in a check's first replay the fence slows the host, which then waits less
-                normal = replayer.replay(NORMAL, compare=nothing).trace
         if not is_new:
             return AnalysisResult()
         # With every operator watched the host is slower, and so it waits less.
@@ -59,12 +55,15 @@ class HostSyncDetector(ReplayAnalysis):
             if stack and (site.file, site.line) not in listed.lines:
                 by_line[site.file, site.line].append((site, replace(wait, seconds=timing.seconds)))
         listed.lines.update(by_line)
+        for place, line in by_line.items():  # a replay's host is slow, and so it waits too little
+            for _, wait in line if place in check.loop.real_waits else ():
+                wait.seconds = check.loop.real_waits[place] / len(line)
         lines = sorted(by_line.values(), key=lambda line: -sum(w.seconds for _, w in line))
         # A removed sync provokes a correct program, which must not cost it a crash or a hang.
         may_test = check.options.provoke and not traced.opaque and replayer.coordinator.size == 1
         findings, tested = [], 0
         for line in lines:
-            finding = _finding(line)
+            finding = sync_finding(line)
             if may_test and tested < _MAX_TESTED and _can_remove(finding, line):
                 finding, tested = (
                     _tested(finding, replayer, check.loop.memory(race_history)),
@@ -72,26 +71,6 @@ class HostSyncDetector(ReplayAnalysis):
                 )
             findings.append(finding)
         return AnalysisResult(tuple(findings))
-
-
-def _finding(line: list[tuple[Site, Wait]]) -> Finding:
-    site, longest = max(line, key=lambda pair: pair[1].seconds)
-    cause = causes.cause_of(longest, site.source)
-    library = causes.library_frame(site.stack)
-    return Finding(
-        kind="host-sync",
-        message=f"Python waits for the GPU at {stacks.where(site)}: {cause.why}.",
-        fix="" if library else cause.fix,
-        sites=(site,),
-        evidence={
-            "count": len(line),
-            "wait_ms": round(1e3 * sum(wait.seconds for _, wait in line), 3),
-            "cause": cause.why,
-            "library": stacks.library_of(library.file) if library else "",
-            "library_function": library.function if library else "",
-            "verdict": NOT_TESTED,
-        },
-    )
 
 
 def _can_remove(finding: Finding, line: list[tuple[Site, Wait]]) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import replace
 
 from syncguard.replay.plan import QUEUE_DEPTH, Launch, Plan, Trace, Work
@@ -40,12 +40,13 @@ def delayed_plans(
     turn: int,
     sees_all: bool = True,
     is_batch: Callable[[int], bool] = lambda address: False,
+    late_lines: Collection[Hashable] = (),
 ) -> list[Plan]:
     """A stream is delayed wherever the others may have caught up with it, and before copies.
 
     Where those places are too many, `turn` moves the long delays among them from check to check.
     With one stream only its copies can race, unless operators may hide other streams. Uploads of
-    a batch that the step only reads cannot: the loader has probes of its own.
+    a batch that the step only reads cannot. `late_lines`, which a recording suspects, come first.
     """
     alone = sees_all and len(trace.handles) == 1
     plans = []
@@ -59,11 +60,13 @@ def delayed_plans(
         ]
         full = max(2, int(_FULL_DELAYS_S / seconds))
         first = turn * full % len(places) if places else 0
-        rotated = places[first:] + places[:first]
+        suspected = {each.place: i for i, each in reversed(own) if each.place in late_lines}
+        first_of_all = sorted(suspected.values())[: full // 2]
+        rotated = list(dict.fromkeys([*first_of_all, *places[first:], *places[:first]]))
         # Events that C++ code records go unseen, so a little-used stream is delayed throughout.
         everywhere = [index for index, _ in own] if len(own) <= _FEW_LAUNCHES and not alone else []
         brief = dict.fromkeys([*everywhere, *rotated[full : full + _MAX_BRIEF]], _BRIEF_S)
-        if places:
+        if rotated:
             long = {
                 index: min(seconds, _until_queue_is_full(own, index)) for index in rotated[:full]
             }

@@ -10,6 +10,8 @@ from syncguard.runtime.detector import AnalysisResult, ReplayAnalysis
 from syncguard.runtime.loop_state import LoopState
 
 _RACES_IN_A_SINGLE_CHECK = 3
+_EARLY_SEARCHES = 3
+"""These delay every stream, since a kernel can hide its addresses from a recording."""
 
 
 def race_history(loop: LoopState) -> RaceHistory:
@@ -25,9 +27,11 @@ class RaceDetector(ReplayAnalysis):
         loop = check.loop
         history = loop.memory(race_history)
         unconfirmed = history.unconfirmed
-        is_single = not loop.has_real_steps and loop.coordinator.size == 1
+        is_single = not loop.adapter.has_real_steps and loop.coordinator.size == 1
+        is_cleared = loop.is_cleared and history.searches >= _EARLY_SEARCHES
+        provokes = check.options.provoke and not is_cleared
         for _ in range(_RACES_IN_A_SINGLE_CHECK if is_single else 1):
-            search = Search(check.replayer, history, check.options.provoke)
+            search = Search(check.replayer, history, provokes, loop.late_lines)
             finding = search.run()
             check.latest_normal = search.normal
             if finding is None:
@@ -48,7 +52,7 @@ def _blind(check: CheckContext) -> tuple[str, ...]:
         "launches inside CUDA graphs": any(each.work is Work.GRAPH for each in trace.launches),
         "races between streams that share a work queue (the step has more streams than "
         f"CUDA_DEVICE_MAX_CONNECTIONS, which is {queues})": len(trace.handles) > queues,
-        "races that need a delay to show, and loaders (provoke=False)": not check.options.provoke,
+        "races that need a delay to show (provoke=False)": not check.options.provoke,
         "races hidden by stale memory (this allocator's free memory cannot be zeroed)": (
             not zero_free_memory.is_possible()
         ),

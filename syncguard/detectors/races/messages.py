@@ -14,17 +14,17 @@ from syncguard.replay.plan import Trace, Work, Workaround
 from syncguard.replay.sketch import Values
 
 _MAX_NAMES = 20
-_ROLES = {
+ROLES = {
     "stream-race": ("late", "overtook"),
     "early-host-read": ("copied", "read"),
     "early-host-write": ("uploaded", "written"),
 }
-_MESSAGES = {
+MESSAGES = {
     "stream-race": "One stream uses memory that another stream may still be working on.",
     "early-host-read": "The CPU reads a tensor before its non-blocking copy is known to be done.",
     "early-host-write": "The CPU overwrites pinned memory whose upload may still be queued.",
 }
-_REUSED = "Memory is freed and handed out again while another stream may still be using it."
+REUSED = "Memory is freed and handed out again while another stream may still be using it."
 
 
 def workaround_for(race: Race, again: bool) -> Workaround:
@@ -65,7 +65,7 @@ def race_finding(
             evidence["notes"].append("The host's access is shortly before the second site.")
     return Finding(
         kind=race.kind,
-        message=_REUSED if race.memory_reused else _MESSAGES[race.kind],
+        message=REUSED if race.memory_reused else MESSAGES[race.kind],
         fix=_fix(race, sites, streams),
         sites=sites,
         evidence=evidence,
@@ -85,7 +85,7 @@ def _row(name: str, wrong: int, runs: int, values: Values, shown: str) -> dict[s
 
 
 def _sites(race: Race) -> tuple[Site, Site]:
-    trace, window, roles = race.trace, race.window, _ROLES[race.kind]
+    trace, window, roles = race.trace, race.window, ROLES[race.kind]
     late = _launch_site(roles[0], trace, window.late)
     if window.overtaker is not None:
         return late, _launch_site(roles[1], trace, window.overtaker)
@@ -117,25 +117,13 @@ def _fix(race: Race, sites: tuple[Site, Site], streams: Mapping[int, str]) -> st
     first, second = where(sites[0]), where(sites[1])
     trace, window = race.trace, race.window
     late = trace.launches[window.late]
-    if race.kind == "early-host-write":
-        return (
-            f"Drop non_blocking=True at {first}.\nTo keep the overlap, use a new pinned tensor, or "
-            f"record an event after that upload\nand call event.synchronize() before {second}."
-        )
-    if race.kind == "early-host-read":
-        drop = "" if late.work is Work.GRAPH else f"Drop non_blocking=True at {first}.\n"
-        return (
-            f"{drop}To keep the overlap, record an event after {first}\nand call "
-            f"event.synchronize() before {second}."
-        )
-    if _is_collective(sites[0]):
-        return f"Call wait() on the work that {first} returns, before {second}."
+    if race.kind != "stream-race":
+        return host_fix(race.kind, *sites, may_block=late.work is not Work.GRAPH)
+    if is_collective(sites[0]):
+        return collective_fix(*sites)
     awaited = _stream_name(trace, late.stream, streams)
     if race.memory_reused:
-        return (
-            f"Before freeing a tensor that {first} uses, tell the allocator about that stream:\n"
-            f"tensor.record_stream({awaited})"
-        )
+        return reuse_fix(sites[0], awaited)
     overtaker = trace.launches[window.overtaker or 0]
     if overtaker.stream == late.stream or trace.handles[overtaker.stream] is None:
         return (
@@ -146,7 +134,7 @@ def _fix(race: Race, sites: tuple[Site, Site], streams: Mapping[int, str]) -> st
     if trace.handles[late.stream] is None:
         return f"The operator at {first} must make the current stream wait_stream for its own."
     waiter = _stream_name(trace, overtaker.stream, streams)
-    fix = f"Between {first} and {second}:\n{waiter}.wait_stream({awaited})"
+    fix = wait_fix(*sites, waiter, awaited)
     before = trace.launches[window.late - 1] if window.late else None
     if before is not None and before.stream == late.stream and window.late in trace.records:
         fix += f"\nAn event is recorded just before {first}. If that is the one waited for, "
@@ -154,7 +142,36 @@ def _fix(race: Race, sites: tuple[Site, Site], streams: Mapping[int, str]) -> st
     return fix
 
 
-def _is_collective(site: Site) -> bool:
+def host_fix(kind: str, copy: Site, access: Site, may_block: bool = True) -> str:
+    first, second = where(copy), where(access) if access.line else "writing there again"
+    drop = f"Drop non_blocking=True at {first}.\n" if may_block else ""
+    if kind == "early-host-write":
+        return (
+            f"{drop}To keep the overlap, use a new pinned tensor, or "
+            f"record an event after that upload\nand call event.synchronize() before {second}."
+        )
+    return (
+        f"{drop}To keep the overlap, record an event after {first}\nand call "
+        f"event.synchronize() before {second}."
+    )
+
+
+def collective_fix(late: Site, early: Site) -> str:
+    return f"Call wait() on the work that {where(late)} returns, before {where(early)}."
+
+
+def reuse_fix(late: Site, stream: str) -> str:
+    return (
+        f"Before freeing a tensor that {where(late)} uses, tell the allocator about that stream:\n"
+        f"tensor.record_stream({stream})"
+    )
+
+
+def wait_fix(late: Site, early: Site, waiter: str, awaited: str) -> str:
+    return f"Between {where(late)} and {where(early)}:\n{waiter}.wait_stream({awaited})"
+
+
+def is_collective(site: Site) -> bool:
     return any(frame.file.endswith("distributed_c10d.py") for frame in site.stack)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from syncguard.detectors.races import delays, messages
 from syncguard.detectors.races.confirm import Diagnosis
@@ -37,7 +37,14 @@ class RaceHistory:
 class Search:
     """Compares a normal and some delayed replays with a synchronized one."""
 
-    def __init__(self, replayer: Replayer, history: RaceHistory, provoke: bool) -> None:
+    def __init__(
+        self,
+        replayer: Replayer,
+        history: RaceHistory,
+        provoke: bool,
+        late_lines: Collection[Hashable] = (),
+    ) -> None:
+        self._late_lines = late_lines
         self._replayer, self._history, self._noise = replayer, history, history.noise
         self._provoke = provoke
         self._suspects: list[tuple[Plan, Outcome]] = []
@@ -50,11 +57,9 @@ class Search:
         replayer, coordinator = self._replayer, self._replayer.coordinator
         replayer.workarounds = self._history.workarounds
         with replayer.phase():
-            self.normal = replayer.replay(NORMAL, compare=self._values_wanted)
-        if not any(coordinator.share(self._values_wanted(self.normal.trace) is None)):
-            return None
+            self.normal = replayer.replay(NORMAL)
         with replayer.phase():
-            self.reference = replayer.replay(SYNCHRONIZED)
+            self.reference = replayer.replay(replace(SYNCHRONIZED, describe=bool(self._late_lines)))
         with replayer.phase():
             can_race = self._screen()
         only_noise = coordinator.size == 1 and not can_race and not self.normal.trace.raised
@@ -66,16 +71,11 @@ class Search:
             self._measure_noise()
         return self._diagnose_in_turn(can_race and bool(self._suspects))
 
-    def _values_wanted(self, trace: Trace) -> Collection[str] | None:
-        """A step that keeps to one stream and never lets a copy run beside the host has no two
-        things that could race. After a first full check, seeing that is enough."""
-        cannot_race = bool(trace.launches) and not self._plans(trace, delays.SHORTEST_S)
-        return () if cannot_race and self._history.searches and not trace.raised else None
-
     def _plans(self, trace: Trace, seconds: float) -> list[Plan]:
         replayer, turn = self._replayer, self._history.searches
         sees_all = replayer.method != "operators"
-        plans = delays.delayed_plans(trace, seconds, turn, sees_all, replayer.is_batch)
+        is_batch, late_lines = replayer.is_batch, self._late_lines
+        plans = delays.delayed_plans(trace, seconds, turn, sees_all, is_batch, late_lines)
         first = turn * _MAX_STREAMS % len(plans) if len(plans) > _MAX_STREAMS else 0
         return (plans[first:] + plans[:first])[:_MAX_STREAMS]
 

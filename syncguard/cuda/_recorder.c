@@ -1,0 +1,526 @@
+/* Appends the CUDA driver calls of every thread to a ring buffer, for recording.py to read.
+ *
+ * CUPTI calls `on_call` on the thread that made the call. That never takes the GIL: the driver is
+ * called under the allocator's lock, where waiting for the GIL can deadlock. A thread reads only
+ * its own Python frames, which cannot change while it is in a driver call. `lock` guards all that
+ * threads share, and no driver or Python call that can block is made under it.
+ */
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#define Py_BUILD_CORE
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe.h>
+#else
+#include <internal/pycore_frame.h>
+#endif
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <time.h>
+#include <unistd.h>
+
+typedef uint64_t u64;
+typedef uint32_t u32;
+
+/* The same numbers as `Kind` and `Flag` in driver_calls.py. */
+enum { KERNEL = 1, OPAQUE, COPY, MEMSET, RECORD, WAIT, WAIT_ALL, SYNC_EVENT, SYNC_STREAM, SYNC_ALL,
+       CAPTURE_BEGIN, CAPTURE_END, FREE_ASYNC, UNLOAD, SOURCE_CHANGED, OWN_WORK, HOST_READ,
+       HOST_WRITE, STEP_START, STEP_END, CHECK };
+enum { OWN = 1, POLL = 2, IMPLIED = 4, LEGACY = 8, BLOCKING = 16, AUTOGRAD = 32, BACKGROUND = 64,
+       TO_PINNED = 128, TO_PAGEABLE = 256, FROM_PINNED = 512, FROM_PAGEABLE = 1024,
+       PER_THREAD = 2048, CONFIGURED = 4096 };
+enum { RING_BYTES = 32 << 20, CALL_IDS = 1024, SLOTS = 1 << 16, SEEN_BITS = 1 << 23, MAX_DEPTH = 128,
+       MAX_PARAMS = 256, MAX_PARAM_BYTES = 32768, UPLOADS = 8, SAMPLES = 32, LAUNCH_NS = 20000 };
+
+typedef struct {  /* The start of CUpti_CallbackData. */
+    int is_exit;
+    const char *function, *params;
+    const int *result;
+    const char *symbol;
+    u64 context;
+} CallData;
+
+typedef struct { int kind, flags, stream, a, b, c, unit; } Layout;  /* Offsets; -1 for none. */
+
+typedef struct {  /* A kernel's arguments follow its entry. */
+    u32 bytes;
+    uint16_t kind, flags;
+    u32 thread, stack;
+    u64 time, stream, a, b, c;
+} Entry;
+
+typedef struct { int kind; Py_ssize_t length; void *data; } Text;
+typedef struct { Text file, function; int line; } Line;
+typedef struct { int depth; u32 lines[]; } Stack;
+typedef struct { char *name; u64 epoch; int count; u32 spans[MAX_PARAMS][2]; } Kernel;
+typedef struct { u64 keys[SLOTS]; void *values[SLOTS]; int count; } Table;
+typedef struct { u64 source, bytes, sum, stream, syncs, time; u32 stack; } Upload;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static Layout layouts[CALL_IDS];
+static Table lines, stacks, kernels;
+static Upload uploads[UPLOADS];
+static char ring[RING_BYTES], seen[SEEN_BITS / 8], forwarded[CALL_IDS];
+static volatile int is_on, is_first_step, captures;
+static u64 position, epoch, salt, last_stream, next_upload, syncs, threads;
+static struct { u64 entries, new_pairs, switches, downloads, changes, waited; } totals;
+static int (*function_param)(u64, size_t, size_t *, size_t *);
+static int (*kernel_param)(u64, size_t, size_t *, size_t *);
+static int (*pointer_attribute)(void *, int, u64);
+static int (*stream_flags)(u64, unsigned *);
+
+static __thread struct {
+    void (*forward)(void *, int, u32, const CallData *);
+    u64 own_since, entered, last_key;
+    u32 number;
+    int flags, copy_blocks, has_downloaded;
+} self;
+
+static u64 mix(u64 hash, u64 value) {
+    hash = (hash ^ value) * 0x9E3779B97F4A7C15u;
+    return hash ^ hash >> 29;
+}
+
+static u64 now(void) {  /* The clock of the allocator's history. */
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+
+static u64 word(const char *start, int offset) {
+    u64 value = 0;
+    if (offset >= 0) memcpy(&value, start + offset, sizeof value);
+    return value;
+}
+
+/* The key's slot, which is its id for good. Slot 0 stays empty, and is what a full table gives. */
+static u32 slot_of(Table *table, u64 key) {
+    u32 slot = key % SLOTS;
+    while (!slot || (table->values[slot] && table->keys[slot] != key)) slot = (slot + 1) % SLOTS;
+    return table->values[slot] || table->count < SLOTS / 4 * 3 ? slot : 0;
+}
+
+static u32 fill(Table *table, u32 slot, u64 key, void *value) {
+    if (!value) return 0;
+    table->keys[slot] = key;
+    table->values[slot] = value;
+    table->count++;
+    return slot;
+}
+
+static Text copy_text(PyObject *text) {
+    Text copy = {PyUnicode_KIND(text), PyUnicode_GET_LENGTH(text), NULL};
+    if ((copy.data = malloc(copy.length * copy.kind + 1)))
+        memcpy(copy.data, PyUnicode_DATA(text), copy.length * copy.kind);
+    return copy;
+}
+
+static u64 line_key(PyCodeObject *code, int index) {  /* A dead code's address may be reused. */
+    return mix(mix(mix(index, (u64)code), (u64)code->co_filename), code->co_firstlineno);
+}
+
+static u32 line_id(PyCodeObject *code, int index) {
+    u64 key = line_key(code, index);
+    u32 slot = slot_of(&lines, key);
+    if (!slot || lines.values[slot]) return slot;
+    Line *line = malloc(sizeof *line);
+    if (line)
+        *line = (Line){copy_text(code->co_filename), copy_text(code->co_name),
+                       PyCode_Addr2Line(code, index * sizeof(_Py_CODEUNIT))};
+    return fill(&lines, slot, key, line);
+}
+
+static u32 stack_id(void) {
+    PyThreadState *state = Py_IsInitialized() ? PyGILState_GetThisThreadState() : NULL;
+    PyCodeObject *codes[MAX_DEPTH];
+    int indices[MAX_DEPTH], depth = 0;
+    u64 key = 0;
+#if PY_VERSION_HEX >= 0x030D0000
+    _PyInterpreterFrame *frame = state ? state->current_frame : NULL;
+#define CODE_OF _PyFrame_GetCode
+#else
+    _PyInterpreterFrame *frame = state ? state->cframe->current_frame : NULL;
+#define CODE_OF(frame) (frame)->f_code
+#endif
+    for (; frame && depth < MAX_DEPTH; frame = frame->previous) {
+        if (_PyFrame_IsIncomplete(frame)) continue;
+        codes[depth] = CODE_OF(frame);
+        indices[depth] = _PyInterpreterFrame_LASTI(frame);
+        key = mix(key, line_key(codes[depth], indices[depth]));
+        depth++;
+    }
+    u32 slot = depth ? slot_of(&stacks, key) : 0;
+    if (!slot || stacks.values[slot]) return slot;
+    Stack *stack = malloc(sizeof *stack + depth * sizeof(u32));
+    for (int i = 0; stack && i < depth; i++) stack->lines[i] = line_id(codes[i], indices[i]);
+    if (stack) stack->depth = depth;
+    return fill(&stacks, slot, key, stack);
+}
+
+/* After an unload, or a time in which one would have gone unseen, a handle may be another's. */
+static u32 kernel_id(u64 function, const char *name) {
+    if (!name || !function_param || !kernel_param) return 0;
+    for (u64 key = mix(0, function);; key = mix(key, 1)) {
+        pthread_mutex_lock(&lock);
+        u32 slot = slot_of(&kernels, key);
+        Kernel *known = kernels.values[slot];
+        int is_current = known && known->epoch == epoch;
+        pthread_mutex_unlock(&lock);
+        if (!slot || is_current) return slot;
+        Kernel found = {0};
+        size_t offset, size;
+        int (*param)(u64, size_t, size_t *, size_t *) = function_param;
+        if (param(function, 0, &offset, &size)) param = kernel_param;
+        while (found.count < MAX_PARAMS && !param(function, found.count, &offset, &size) &&
+               offset + size <= MAX_PARAM_BYTES) {
+            found.spans[found.count][0] = offset;
+            found.spans[found.count++][1] = size;
+        }
+        size_t bytes = offsetof(Kernel, spans) + found.count * sizeof *found.spans;
+        pthread_mutex_lock(&lock);
+        slot = slot_of(&kernels, key);
+        if (slot && !kernels.values[slot] && (found.name = strdup(name))) {
+            Kernel *kept = malloc(bytes);
+            fill(&kernels, slot, key, kept ? memcpy(kept, &found, bytes) : NULL);
+        }
+        known = kernels.values[slot];
+        is_current = known && known->count == found.count && !strcmp(known->name, name) &&
+                     !memcmp(known->spans, found.spans, found.count * sizeof *found.spans);
+        if (is_current) known->epoch = epoch;
+        pthread_mutex_unlock(&lock);
+        if (is_current || !known) return known ? slot : 0;
+    }
+}
+
+static void write_at(u64 at, const void *data, size_t bytes) {
+    size_t start = at % RING_BYTES, first = Py_MIN(bytes, RING_BYTES - start);
+    memcpy(ring + start, data, first);
+    memcpy(ring, (const char *)data + first, bytes - first);
+}
+
+static int note_pattern(u64 key) {  /* Whether it is new. */
+    u64 bit = mix(salt, key) % SEEN_BITS;
+    if (seen[bit / 8] & 1 << bit % 8) return 0;
+    if (++totals.new_pairs % (SEEN_BITS / 16) == 0) memset(seen, 0, sizeof seen);
+    seen[bit / 8] |= 1 << bit % 8;
+    return 1;
+}
+
+/* Under the lock. A pattern is new if one thread makes two calls in a row that none has before. */
+static void append(Entry *entry) {
+    int kind = entry->kind;
+    if (!self.number) {
+        char name[17] = "";
+        prctl(PR_GET_NAME, name);
+        self.number = ++threads;
+        self.flags = !strncmp(name, "pt_autograd", 11) ? AUTOGRAD
+                     : !strncmp(name, "pt_nccl", 7)    ? BACKGROUND : 0;
+    }
+    entry->bytes += sizeof *entry;
+    entry->flags |= self.flags;
+    entry->thread = self.number;
+    entry->time = now();
+    if (kind != OWN_WORK && kind < STEP_START) entry->stack = stack_id();
+    write_at(position, entry, sizeof *entry);
+    position += entry->bytes;
+    syncs += kind >= SYNC_EVENT && kind <= SYNC_ALL && !(entry->flags & OWN);
+    if (entry->flags & (OWN | POLL | IMPLIED) || kind == RECORD || kind == SOURCE_CHANGED) return;
+    u64 key = mix(mix(kind, entry->stack), entry->flags & ~AUTOGRAD);
+    note_pattern(mix(self.last_key * 3, key));
+    self.last_key = key;
+    totals.entries++;
+    totals.downloads -= self.has_downloaded && kind == SYNC_STREAM;  /* It was a blocking one. */
+    self.has_downloaded = kind == COPY && entry->flags & TO_PINNED;
+    totals.downloads += self.has_downloaded;
+    /* cuDNN clears memory on a stream of its own as it starts. That is no use of a side stream. */
+    if (kind < MEMSET || (kind == MEMSET && !is_first_step)) {
+        totals.switches += last_stream && last_stream != entry->stream;
+        last_stream = entry->stream;
+    }
+}
+
+static u64 sample(const Upload *upload) {
+    u64 sum = 0, size = Py_MIN(upload->bytes, 8), count = Py_MIN(upload->bytes / size, SAMPLES);
+    for (u64 i = 0; i < count; i++) {
+        u64 value = 0, at = count > 1 ? (upload->bytes - size) * i / (count - 1) : 0;
+        memcpy(&value, (const char *)upload->source + at, size);
+        sum = mix(sum, value);
+    }
+    return sum;
+}
+
+/* Under the lock. Memory that a program has registered may have been unmapped behind our back. */
+static void look_at_uploads(void) {
+    for (Upload *upload = uploads; upload < uploads + UPLOADS; upload++) {
+        if (!upload->bytes) continue;
+        u64 margin = upload->source % getpagesize();
+        if (!msync((char *)upload->source - margin, upload->bytes + margin, MS_ASYNC)) {
+            if (sample(upload) == upload->sum) continue;
+            append(&(Entry){.kind = SOURCE_CHANGED, .a = upload->source, .b = upload->time,
+                            .c = upload->bytes});
+            note_pattern(mix(upload->stack, upload->syncs == syncs));
+            totals.changes++;
+        }
+        upload->bytes = 0;
+    }
+}
+
+static void forget_uploads(u64 stream) {  /* Of one stream, or with 0 of all. */
+    for (Upload *upload = uploads; upload < uploads + UPLOADS; upload++)
+        if (!stream || upload->stream == stream) upload->bytes = 0;
+}
+
+static int host_flags(u64 address, int pinned, int pageable) {
+    unsigned type = 0;
+    if (!pointer_attribute || pointer_attribute(&type, 2, address)) return pageable;
+    return type == 1 ? pinned : 0;
+}
+
+static Entry entry_for(const Layout *layout, const CallData *call) {
+    const char *params = call->params;
+    const char *config = layout->flags & CONFIGURED ? (const char *)word(params, 0) : params;
+    Entry entry = {.kind = layout->kind, .stream = word(config, layout->stream),
+                   .a = word(params, layout->a), .b = word(params, layout->b),
+                   .c = word(params, layout->c) * layout->unit};
+    unsigned flags = 1;
+    entry.flags = (layout->flags & (POLL | IMPLIED)) | (self.own_since ? OWN : 0);
+    if (entry.stream == 2 || (!entry.stream && layout->flags & PER_THREAD)) {
+        entry.stream = (u64)&self;
+        entry.flags |= BLOCKING;
+    } else if (entry.stream <= 1) {
+        entry.stream = call->context | 1;
+        entry.flags |= LEGACY;
+    } else if (!captures && stream_flags && !stream_flags(entry.stream, &flags) && !(flags & 1)) {
+        entry.flags |= BLOCKING;
+    }
+    return entry;
+}
+
+static void record_kernel(Entry *entry, const Layout *layout, const CallData *call) {
+    char **params = (char **)entry->b, *packed = NULL;
+    size_t packed_bytes = 0, bytes = 0;
+    for (char **extra = (char **)entry->c; !params && extra && *extra; extra += 2) {
+        if (*extra == (char *)1) packed = extra[1];
+        if (*extra == (char *)2) packed_bytes = *(size_t *)extra[1];
+    }
+    entry->a = kernel_id(entry->a, call->symbol);
+    entry->b = layout->flags & CONFIGURED ? word((char *)word(call->params, 0), 0)
+                                          : word(call->params, 8);
+    entry->c = 0;
+    pthread_mutex_lock(&lock);
+    const Kernel *kernel = kernels.values[entry->a];
+    u64 start = position + sizeof *entry;
+    for (int i = 0; params && kernel && i < kernel->count; i++) {
+        write_at(start + kernel->spans[i][0], params[i], kernel->spans[i][1]);
+        bytes = kernel->spans[i][0] + kernel->spans[i][1];
+    }
+    if (packed) write_at(start, packed, bytes = Py_MIN(packed_bytes, MAX_PARAM_BYTES));
+    entry->bytes = (bytes + 7) / 8 * 8;
+    append(entry);
+    pthread_mutex_unlock(&lock);
+}
+
+static void on_enter(const Layout *layout, const CallData *call) {
+    int kind = layout->kind, is_sync = kind >= SYNC_EVENT && kind <= SYNC_ALL;
+    self.copy_blocks = 0;
+    if (self.own_since && (kind <= MEMSET || kind == WAIT || kind == WAIT_ALL)) return;
+    Entry entry = is_sync ? (Entry){0} : entry_for(layout, call);
+    if (kind == KERNEL) {
+        record_kernel(&entry, layout, call);
+        self.entered = entry.time;
+        return;
+    }
+    if (kind == COPY) {
+        entry.flags |= host_flags(entry.a, TO_PINNED, TO_PAGEABLE);
+        entry.flags |= host_flags(entry.b, FROM_PINNED, FROM_PAGEABLE);
+        self.copy_blocks = entry.flags & (layout->stream < 0 ? TO_PAGEABLE | TO_PINNED | FROM_PINNED
+                                                             : TO_PAGEABLE);
+    }
+    pthread_mutex_lock(&lock);
+    if ((is_sync || kind == COPY) && !self.own_since && !self.flags) look_at_uploads();
+    if (kind == SYNC_ALL && layout->flags & IMPLIED) forget_uploads(0);  /* Memory is freed. */
+    epoch += kind == UNLOAD;
+    captures += (kind == CAPTURE_BEGIN) - (kind == CAPTURE_END && captures);
+    if (!is_sync && kind != UNLOAD) append(&entry);
+    if (kind == COPY && entry.flags & FROM_PINNED && entry.c && !captures) {
+        Upload *upload = &uploads[next_upload++ % UPLOADS];
+        *upload = (Upload){entry.b, entry.c, 0, entry.stream, syncs, entry.time, entry.stack};
+        upload->sum = sample(upload);
+    }
+    pthread_mutex_unlock(&lock);
+    self.entered = now();
+}
+
+static void on_success(const Layout *layout, const CallData *call) {
+    int is_sync = layout->kind >= SYNC_EVENT && layout->kind <= SYNC_ALL;
+    if (layout->kind <= MEMSET && !self.own_since && !self.copy_blocks) {
+        u64 took = now() - self.entered;  /* A launch waits while the GPU's queue is full. */
+        if (took > LAUNCH_NS) __atomic_add_fetch(&totals.waited, took - LAUNCH_NS, __ATOMIC_RELAXED);
+    }
+    if (!is_sync && !self.copy_blocks) return;
+    if (self.own_since && !(layout->flags & (POLL | IMPLIED))) return;  /* It orders nothing. */
+    Entry entry = entry_for(layout, call);
+    entry.kind = is_sync ? layout->kind : SYNC_STREAM;
+    entry.c = now() - self.entered;
+    pthread_mutex_lock(&lock);
+    append(&entry);
+    if (!self.own_since && !(entry.flags & (POLL | IMPLIED))) {
+        __atomic_add_fetch(&totals.waited, entry.c, __ATOMIC_RELAXED);
+        if (entry.kind != SYNC_EVENT) forget_uploads(entry.kind == SYNC_ALL ? 0 : entry.stream);
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+static void on_call(void *user, int domain, u32 id, const CallData *call) {
+    if (id >= CALL_IDS) return;
+    if (self.forward && forwarded[id]) self.forward(user, domain, id, call);
+    if (!is_on || !layouts[id].kind) return;
+    if (!call->is_exit) on_enter(&layouts[id], call);
+    else if (!*call->result) on_success(&layouts[id], call);
+}
+
+/* What follows is called from Python, and _recorder.pyi describes it. */
+
+static PyObject *describe(PyObject *module, PyObject *args) {
+    Layout layout;
+    unsigned id;
+    if (!PyArg_ParseTuple(args, "Iiiiiiii", &id, &layout.kind, &layout.flags, &layout.stream,
+                          &layout.a, &layout.b, &layout.c, &layout.unit)) return NULL;
+    if (id < CALL_IDS) layouts[id] = layout;
+    Py_RETURN_NONE;
+}
+
+static PyObject *turn(PyObject *module, PyObject *on) {
+    void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    if (driver && !pointer_attribute) {
+        function_param = dlsym(driver, "cuFuncGetParamInfo");
+        kernel_param = dlsym(driver, "cuKernelGetParamInfo");
+        stream_flags = dlsym(driver, "cuStreamGetFlags");
+        pointer_attribute = dlsym(driver, "cuPointerGetAttribute");
+    }
+    pthread_mutex_lock(&lock);
+    is_on = on == Py_True;
+    epoch++;
+    captures = last_stream = 0;
+    forget_uploads(0);
+    pthread_mutex_unlock(&lock);
+    return PyBool_FromLong(function_param && kernel_param);
+}
+
+static PyObject *forward(PyObject *module, PyObject *args) {
+    unsigned long long callback;
+    const char *ids;
+    Py_ssize_t count;
+    if (!PyArg_ParseTuple(args, "Ky#", &callback, &ids, &count)) return NULL;
+    memcpy(forwarded, ids, Py_MIN(count, CALL_IDS));
+    self.forward = (void *)callback;
+    Py_RETURN_NONE;
+}
+
+static PyObject *own_work(PyObject *module, PyObject *is_own) {
+    u64 since = self.own_since;
+    self.own_since = is_own != Py_True ? 0 : since ? since : now();
+    if (since && !self.own_since && is_on) {
+        pthread_mutex_lock(&lock);
+        append(&(Entry){.kind = OWN_WORK, .flags = OWN, .a = since});
+        pthread_mutex_unlock(&lock);
+    }
+    return PyBool_FromLong(since != 0);
+}
+
+static PyObject *note_host_access(PyObject *module, PyObject *args) {
+    unsigned long long address, bytes;
+    int writes;
+    if (!PyArg_ParseTuple(args, "KKp", &address, &bytes, &writes)) return NULL;
+    if (is_on && !self.own_since && host_flags(address, 1, 0)) {
+        pthread_mutex_lock(&lock);
+        append(&(Entry){.kind = writes ? HOST_WRITE : HOST_READ, .a = address, .c = bytes});
+        pthread_mutex_unlock(&lock);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *mark(PyObject *module, PyObject *args) {
+    unsigned long long loop, serial;
+    int kind;
+    if (!PyArg_ParseTuple(args, "iKK", &kind, &loop, &serial)) return NULL;
+    pthread_mutex_lock(&lock);
+    look_at_uploads();
+    if (kind == CHECK) forget_uploads(0);  /* Replays write to their sources. */
+    u64 before = position;
+    salt = mix(0, loop);
+    is_first_step = kind == STEP_START && note_pattern(0);
+    append(&(Entry){.kind = kind, .flags = kind == CHECK ? OWN : 0, .a = serial});
+    __typeof__(totals) copy = totals;
+    pthread_mutex_unlock(&lock);
+    return Py_BuildValue("KKKKKKK", before, copy.entries, copy.new_pairs, copy.switches,
+                         copy.downloads, copy.changes, copy.waited);
+}
+
+static PyObject *read_from(PyObject *module, PyObject *start) {
+    u64 from = PyLong_AsUnsignedLongLong(start), to = __atomic_load_n(&position, __ATOMIC_RELAXED);
+    if (PyErr_Occurred()) return NULL;
+    if (to - from > RING_BYTES) Py_RETURN_NONE;
+    PyObject *log = PyBytes_FromStringAndSize(NULL, to - from);
+    if (!log) return NULL;
+    size_t first = Py_MIN(to - from, RING_BYTES - from % RING_BYTES);
+    pthread_mutex_lock(&lock);
+    int is_whole = position - from <= RING_BYTES;
+    memcpy(PyBytes_AS_STRING(log), ring + from % RING_BYTES, first);
+    memcpy(PyBytes_AS_STRING(log) + first, ring, to - from - first);
+    pthread_mutex_unlock(&lock);
+    if (is_whole) return log;
+    Py_DECREF(log);
+    Py_RETURN_NONE;
+}
+
+static PyObject *as_string(Text text) {
+    return PyUnicode_FromKindAndData(text.kind, text.data, text.data ? text.length : 0);
+}
+
+static PyObject *stack(PyObject *module, PyObject *id) {
+    const Stack *found = stacks.values[PyLong_AsUnsignedLongMask(id) % SLOTS];
+    PyObject *frames = PyErr_Occurred() ? NULL : PyList_New(0);
+    for (int i = 0; frames && found && i < found->depth; i++) {
+        const Line *line = lines.values[found->lines[i]];
+        if (!line) continue;
+        PyObject *frame = Py_BuildValue("NiN", as_string(line->file), line->line,
+                                        as_string(line->function));
+        if (!frame || PyList_Append(frames, frame)) Py_CLEAR(frames);
+        Py_XDECREF(frame);
+    }
+    return frames;
+}
+
+static PyObject *kernel(PyObject *module, PyObject *id) {
+    const Kernel *found = kernels.values[PyLong_AsUnsignedLongMask(id) % SLOTS];
+    if (PyErr_Occurred()) return NULL;
+    return Py_BuildValue("yy#", found ? found->name : "", found ? (char *)found->spans : "",
+                         (Py_ssize_t)(found ? found->count * sizeof *found->spans : 0));
+}
+
+static void after_fork(void) {
+    is_on = 0;
+    pthread_mutex_init(&lock, NULL);
+}
+
+static PyMethodDef methods[] = {
+    {"describe", describe, METH_VARARGS, NULL}, {"turn", turn, METH_O, NULL},
+    {"forward", forward, METH_VARARGS, NULL},   {"own_work", own_work, METH_O, NULL},
+    {"note_host_access", note_host_access, METH_VARARGS, NULL},
+    {"mark", mark, METH_VARARGS, NULL},         {"read", read_from, METH_O, NULL},
+    {"stack", stack, METH_O, NULL},             {"kernel", kernel, METH_O, NULL},
+    {NULL, NULL, 0, NULL},
+};
+
+PyMODINIT_FUNC PyInit__recorder(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_recorder", .m_size = -1,
+                                     .m_methods = methods};
+    PyObject *module = PyModule_Create(&definition), *address = PyLong_FromVoidPtr(on_call);
+    if (module && PyModule_AddObjectRef(module, "CALLBACK", address)) Py_CLEAR(module);
+    Py_XDECREF(address);
+    pthread_atfork(NULL, NULL, after_fork);
+    return module;
+}

@@ -1,0 +1,99 @@
+"""Borrows the caching allocator's history, which says where each block of GPU memory lies."""
+
+from __future__ import annotations
+
+import functools
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from syncguard.base import torch_private
+from syncguard.base.patching import patched
+from syncguard.cuda.recording import MemoryEvent, MemoryHistory
+
+_FEWEST_ENTRIES, _MOST_ENTRIES = 1 << 14, 1 << 18
+_ACTIONS = ("alloc", "free_requested", "free_completed")
+_GONE = ("segment_free", "segment_unmap")
+
+
+class HistoryKeeper:
+    """There is one history a process. While the program wants it, it is the program's."""
+
+    def __init__(self) -> None:
+        self._capacity, self._is_ours = _FEWEST_ENTRIES, False
+        self._started_at = 0
+        self._patches = ExitStack()
+
+    def _start_afresh(self) -> None:
+        torch_private.keep_memory_history(self._capacity)
+        self._started_at = time.time_ns()
+
+    def start(self) -> None:
+        if self._is_ours or torch.cuda.get_allocator_backend() != "native":
+            return
+        if not torch_private.has_memory_history():
+            self._start_afresh()
+            self._is_ours = True
+            for name in torch_private.MEMORY_HISTORY_SWITCHES:
+                giving_way = self._giving_way(getattr(torch.cuda.memory, name))
+                self._patches.enter_context(patched(torch.cuda.memory, name, giving_way))
+
+    def _giving_way(self, switch: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(switch)
+        def giving_way(*args: Any, **kwargs: Any) -> Any:
+            self.stop()
+            return switch(*args, **kwargs)
+
+        return giving_way
+
+    def stop(self) -> None:
+        self._patches.close()
+        if self._is_ours:
+            self._is_ours = False
+            torch_private.keep_memory_history(0)
+
+    def make_room(self, entries: int) -> None:
+        """Reading costs as much as the history is long, so it grows only when it must."""
+        if self._capacity < min(entries, _MOST_ENTRIES):
+            self._capacity = min(2 * entries, _MOST_ENTRIES)
+            if self._is_ours:
+                self._start_afresh()
+
+    def read(self, since: int) -> MemoryHistory | None:
+        if not self._is_ours:
+            return None
+        since = max(since, self._started_at)
+        return history_from(torch_private.memory_snapshot(), since, self._capacity)
+
+
+def history_from(snapshot: dict[str, Any], since: int, capacity: int) -> MemoryHistory:
+    """Works back from the blocks that are in use now."""
+    traces = snapshot["device_traces"]
+    since = max([since, *(1000 * each[0]["time_us"] for each in traces if len(each) >= capacity)])
+    segments = {(each["address"], each["total_size"]) for each in snapshot["segments"]}
+    blocks = {
+        block["address"]: block["requested_size"]
+        for segment in snapshot["segments"]
+        for block in segment["blocks"]
+        if block["state"] == "active_allocated"
+    }
+    events = []
+    for trace in traces:
+        for each in reversed(trace):
+            when, action = 1000 * each["time_us"], each["action"]
+            if when < since:
+                break
+            if action in _ACTIONS:
+                events.append(MemoryEvent(when, action, each["addr"], each["size"], each["stream"]))
+            if action == "alloc":
+                blocks.pop(each["addr"], None)
+            elif action == "free_requested":
+                blocks[each["addr"]] = each["size"]
+            elif action in _GONE:
+                segments.add((each["addr"], each["size"]))
+    events.reverse()
+    events.sort(key=lambda event: event.time)
+    return MemoryHistory(since, sorted(blocks.items()), sorted(segments), events)

@@ -1,0 +1,19 @@
+"""The compiled recorder, where the install could build it."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+_NAME = "syncguard.cuda._recorder"
+IS_BUILT = importlib.util.find_spec(_NAME) is not None
+
+if TYPE_CHECKING:
+    from syncguard.cuda import _recorder as native
+else:
+    native = importlib.import_module(_NAME) if IS_BUILT else None
+
+own_work: Callable[[bool], bool] = native.own_work if IS_BUILT else bool
+"""Say whether this thread's CUDA calls are the guard's. Returns the value to put back later."""

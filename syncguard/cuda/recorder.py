@@ -1,0 +1,205 @@
+"""The process's one recorder of CUDA calls, which all guards and the user's profiler share."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import re
+import struct
+import threading
+import time
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, suppress
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from syncguard.base import stacks, torch_private
+from syncguard.base.patching import patched
+from syncguard.cuda import cupti, driver
+from syncguard.cuda.driver_calls import LAYOUTS, Kind
+from syncguard.cuda.memory_history import HistoryKeeper
+from syncguard.cuda.native import IS_BUILT, native, own_work
+from syncguard.cuda.recording import Kernel, Recording, entries_of
+from syncguard.findings import Frame
+
+_T = TypeVar("_T")
+_POLLS = re.compile(r"\.(is_completed|done|is_ready|ready|poll|wait|synchronize)\b|[qQ]uery\w*\(")
+_TEARDOWN, _SAFE_TEARDOWN_FROM = "TEARDOWN_CUPTI", (12, 6)
+_TEARDOWN_S = 1.0
+NOT_BUILT = "the recorder was not built, for want of a C compiler or of Python's headers"
+NOT_FREE = "a profiler or a debugger had CUPTI"
+NO_CUPTI = "the recorder needs Linux and CUPTI"
+
+
+class Totals(NamedTuple):
+    """Counts since the process began, which say cheaply whether a recording is worth reading."""
+
+    position: int = 0
+    calls: int = 0
+    new_patterns: int = 0
+    stream_switches: int = 0
+    downloads: int = 0
+    """Those that the host did not wait for at once."""
+    changed_sources: int = 0
+    waited_ns: int = 0
+    """The time that the host has spent ahead of the GPU, waiting."""
+
+
+class _Lazy(dict[int, _T]):
+    def __init__(self, make: Callable[[int], _T]) -> None:
+        self._make = make
+
+    def __missing__(self, key: int) -> _T:
+        return self.setdefault(key, self._make(key))
+
+
+class Recorder:
+    """Holds CUPTI while any guard is `join`ed, and records while any wants it to."""
+
+    def __init__(self) -> None:
+        self.history = HistoryKeeper()
+        self.is_on = self.reads_arguments = False
+        self.stretch = 0
+        """Counts the times that it was turned on. Calls between two stretches went unseen."""
+        self._wishes: dict[object, bool] = {}
+        self._subscription: cupti.Subscription | None = None
+        self._patches = ExitStack()
+        self._lock = threading.RLock()
+        self._is_profiling = False
+        self._stacks = _Lazy(lambda key: tuple(Frame(*each) for each in native.stack(key)))
+        self._asks_for_poll = _Lazy(lambda key: _asks_for_poll(self._stacks[key]))
+        self._kernels = _Lazy(_kernel)
+
+    @property
+    def obstacle(self) -> str:
+        """Why it cannot record, if it cannot."""
+        if not IS_BUILT:
+            return NOT_BUILT
+        return "" if self._subscription else NOT_FREE if driver.available() else NO_CUPTI
+
+    def want(self, user: object, records: bool) -> None:
+        """Only once CUDA has started. A wish that cannot be met now may be by a later call."""
+        if not IS_BUILT or (self._wishes.get(user) is records and self._subscription):
+            return
+        with self._lock:
+            if not self._wishes:
+                for number, layout in LAYOUTS.items():
+                    native.describe(number, *layout)
+                self._watch_for_profilers()
+            self._wishes[user] = records
+            self._follow_wishes()
+
+    def leave(self, user: object) -> None:
+        with self._lock:
+            if self._wishes.pop(user, None) is not None:
+                self._follow_wishes()
+                if not self._wishes:
+                    self._patches.close()
+
+    def _follow_wishes(self) -> None:
+        subscribes = bool(self._wishes) and not self._is_profiling
+        if subscribes and self._subscription is None:
+            self._subscription = cupti.Subscription.take(native.CALLBACK)
+        if (subscription := self._subscription) is None:
+            return
+        if self.is_on != (subscribes and any(self._wishes.values())):
+            self.is_on = not self.is_on
+            self.stretch += self.is_on
+            self.reads_arguments = native.turn(self.is_on)
+            subscription.enable(LAYOUTS) if self.is_on else subscription.disable()
+            self.history.start() if self.is_on else self.history.stop()
+        if not subscribes:
+            self._subscription = None
+            subscription.close()
+
+    def _watch_for_profilers(self) -> None:
+        prepare, disable = (
+            getattr(*each) for each in (torch_private.PROFILER_STARTS, torch_private.PROFILER_ENDS)
+        )
+
+        def preparing(*args: Any, **kwargs: Any) -> Any:
+            with self._lock:
+                self._is_profiling = True
+                self._follow_wishes()
+            return prepare(*args, **kwargs)
+
+        def disabling() -> Any:
+            version = tuple(map(int, str(torch.version.cuda).split(".")[:2]))
+            asks = _TEARDOWN not in os.environ and version >= _SAFE_TEARDOWN_FROM
+            os.environ.update({_TEARDOWN: "1"} if asks else {})
+            try:
+                return disable()
+            finally:
+                self._take_back(os.environ.get(_TEARDOWN) == "1")
+                if asks:
+                    del os.environ[_TEARDOWN]
+
+        self._patches.enter_context(patched(*torch_private.PROFILER_STARTS, preparing))
+        self._patches.enter_context(patched(*torch_private.PROFILER_ENDS, disabling))
+
+    def _take_back(self, is_torn_down: bool) -> None:
+        """Asked to, the profiler lets go of CUPTI, on a thread that waits for some CUDA call."""
+        was_ours, self._is_profiling = self._is_profiling, False
+        deadline, before = time.perf_counter() + _TEARDOWN_S, own_work(True)
+        with self._lock, suppress(RuntimeError):
+            while was_ours and is_torn_down and time.perf_counter() < deadline:
+                time.sleep(0.01)
+                torch.cuda.default_stream().query()
+                time.sleep(0.01)
+                self._follow_wishes()
+                if self._subscription or not self._wishes:
+                    break
+        own_work(before)
+
+    def mark(self, kind: Kind, loop: int, serial: int) -> Totals:
+        """A pattern is new once for each `loop`."""
+        return Totals._make(native.mark(kind, loop, serial))
+
+    def read(self, position: int, with_memory: bool) -> Recording | None:
+        """From a mark until now. None if the buffer has overflowed since."""
+        if (log := native.read(position)) is None:
+            return None
+        entries = entries_of(log)
+        memory = self.history.read(entries[0].time) if with_memory else None
+        return Recording(entries, self._stacks, self._kernels, self._asks_for_poll, memory)
+
+    def calls_for_replays(self) -> cupti.CallSource | None:
+        if self._subscription is None:
+            return cupti.Subscription.take(cupti.CALLBACK)
+        return _Loan(self, self._subscription)
+
+
+class _Loan:
+    """Passes the replaying thread's calls on to Python, while other threads are still recorded."""
+
+    def __init__(self, owner: Recorder, subscription: cupti.Subscription) -> None:
+        self._owner, self._subscription = owner, subscription
+
+    def enable(self, ids: Iterable[int]) -> None:
+        wanted = set(ids)
+        native.forward(cupti.CALLBACK, bytes(each in wanted for each in range(max(wanted) + 1)))
+        if not self._owner.is_on:
+            self._subscription.enable(wanted)
+
+    def disable(self) -> None:
+        native.forward(0, b"")
+        if not self._owner.is_on:
+            self._subscription.disable()
+
+    def close(self) -> None:
+        pass
+
+
+def _kernel(key: int) -> Kernel:
+    name, spans = native.kernel(key)
+    return Kernel(name.decode(errors="replace"), tuple(struct.iter_unpack("<II", spans)))
+
+
+def _asks_for_poll(stack: stacks.Stack) -> bool:
+    """An allocator polls in the middle of an operator. In doubt, a poll is the program's."""
+    source = linecache.getline(stack[0].file, stack[0].line) if stack else ""
+    return not source or bool(_POLLS.search(source))
+
+
+recorder = Recorder()

@@ -1,0 +1,128 @@
+"""Finds a batch that changes after the loader has handed it over, by comparing its values."""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from typing import Any
+
+import torch
+
+from syncguard.base import stacks
+from syncguard.findings import Finding, Frame, Site
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.check import CheckResult
+from syncguard.runtime.detector import Run, StepObserver
+from syncguard.runtime.loop_state import CheckRequest, LoopState
+from syncguard.state import memory
+from syncguard.state.batch import addresses_of, graph_of_batch, same_bits, sample_of
+
+_REPEATS = 2
+_LOOK_AHEAD_STEPS = 12
+_DURING_STEP = (
+    "Something else writes to {} while the step is using it.",
+    "Give the writer a second buffer, or hand over a copy.\n"
+    "A buffer is free only when the next batch has been asked for.",
+    "the loader's memory, after a check",
+)
+_LOOK_AHEAD = (
+    "The trainer fetches one batch ahead, and that fetch overwrites {} before its step runs.",
+    "Hand over a copy, or give the loader a __len__, so that the trainer does not fetch ahead.",
+    "the waiting batch, after the next fetch",
+)
+
+
+class _Changes:
+    """One loop's."""
+
+    def __init__(self, loop: LoopState) -> None:
+        self.hits: Counter[tuple[str, str, str]] = Counter()
+        self.wants_check = False
+        self.findings: list[Finding] = []
+        self.waiting: list[tuple[str, torch.Tensor, torch.Tensor]] = []
+        """Of a batch that was fetched ahead: a field's name, its tensor, and some of its values."""
+
+
+class LoaderDetector(StepObserver):
+    name = "loader checks"
+
+    def start_loop(self, run: Run, loop: LoopState) -> None:
+        self._publisher = run.publisher
+
+    def batch_fetched(self, loop: LoopState, batch: Any) -> None:
+        if loop.schedule.steps > _LOOK_AHEAD_STEPS:
+            return
+        changes = loop.memory(_Changes)
+        waiting, changes.waiting = changes.waiting, []
+        handed_over = {id(each) for _, each in graph_of_batch(batch).tensors} if waiting else ()
+        for field, tensor, sample in waiting:
+            with memory.plain_torch():
+                if id(tensor) in handed_over and not same_bits(sample, sample_of(tensor)):
+                    self._count(loop, _LOOK_AHEAD, field, ())
+                    return
+
+    def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+        if loop.memory(_Changes).wants_check:
+            loop.check_request = CheckRequest.NOW
+
+    def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
+        changes, traced = loop.memory(_Changes), result.operator_trace
+        changes.wants_check = False
+        read = [path for path in result.changed_fields if traced is None or path in traced.read]
+        if read:
+            stack = traced.first_reads.get(read[0]) if traced else None
+            self._count(
+                loop, _DURING_STEP, read[0], (stacks.site_of("read", stack),) if stack else ()
+            )
+            changes.wants_check = changes.hits[_DURING_STEP] < _REPEATS
+
+    def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
+        if (changes := loop.memory(_Changes)).findings:
+            findings, changes.findings = changes.findings, []
+            self._publisher.act(step, self._publisher.found_alone(loop, step, findings))
+
+    def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+        """Values are kept only of memory that comes round again, so most loaders cost no sync."""
+        if loop.schedule.steps > _LOOK_AHEAD_STEPS or (ahead := step.adapter.next_batch()) is None:
+            return
+        seen = loop.memory(_addresses)
+        with memory.plain_torch():
+            for field, tensor in graph_of_batch(ahead).tensors:
+                if (span := addresses_of(tensor)) and seen.get(field) == span:
+                    loop.memory(_Changes).waiting.append((field, tensor, sample_of(tensor)))
+                seen[field] = span
+
+    def _count(
+        self, loop: LoopState, how: tuple[str, str, str], field: str, sites: tuple[Site, ...]
+    ) -> None:
+        changes, (message, fix, seen_in) = loop.memory(_Changes), how
+        changes.hits[how] += 1
+        if changes.hits[how] == _REPEATS:
+            replays = [{"name": seen_in, "wrong": _REPEATS, "runs": _REPEATS}]
+            finding = Finding(
+                kind="batch-overwritten",
+                message=message.format(field),
+                fix=fix,
+                sites=(*loader_site(loop.adapter.loader()), *sites),
+                evidence={"field": field, "replays": replays},
+            )
+            changes.findings.append(finding)
+
+
+def _addresses(loop: LoopState) -> dict[str, range]:
+    return {}
+
+
+def loader_site(loader: Any) -> tuple[Site, ...]:
+    """Where a generator is paused, or else where an iterator of the user's is defined."""
+    while inspect.isgenerator(getattr(loader, "gi_yieldfrom", None)):
+        loader = loader.gi_yieldfrom
+    if (frame := getattr(loader, "gi_frame", None)) is not None:
+        code, line = frame.f_code, frame.f_lineno
+    elif (code := getattr(getattr(type(loader), "__next__", None), "__code__", None)) is not None:
+        line = code.co_firstlineno
+    else:
+        return ()
+    if not stacks.is_users(code.co_filename):
+        return ()
+    return (stacks.site_of("handed over", [Frame(code.co_filename, line, code.co_name)]),)

@@ -1,0 +1,30 @@
+"""Turns the waits of one line into a finding."""
+
+from __future__ import annotations
+
+from syncguard.base import stacks
+from syncguard.detectors.host_syncs import causes
+from syncguard.findings import Finding, Site
+from syncguard.replay.plan import Wait
+
+HIDES_A_RACE, NO_RACE, NOT_TESTED = "hides a race", "no race within this step", "not tested"
+
+
+def sync_finding(line: list[tuple[Site, Wait]]) -> Finding:
+    site, longest = max(line, key=lambda pair: pair[1].seconds)
+    cause = causes.cause_of(longest, site.source)
+    library = causes.library_frame(site.stack)
+    return Finding(
+        kind="host-sync",
+        message=f"Python waits for the GPU at {stacks.where(site)}: {cause.why}.",
+        fix="" if library else cause.fix,
+        sites=(site,),
+        evidence={
+            "count": len(line),
+            "wait_ms": round(1e3 * sum(wait.seconds for _, wait in line), 3),
+            "cause": cause.why,
+            "library": stacks.library_of(library.file) if library else "",
+            "library_function": library.function if library else "",
+            "verdict": NOT_TESTED,
+        },
+    )

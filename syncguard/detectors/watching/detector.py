@@ -1,0 +1,216 @@
+"""Has real iterations recorded, from a loop's start to its end, and reports what they prove."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+import torch
+
+from syncguard.cuda import streams
+from syncguard.cuda.recorder import recorder
+from syncguard.detectors.watching import host_waits, messages, other_process
+from syncguard.detectors.watching.host_accesses import HostAccesses
+from syncguard.detectors.watching.ordering import find_suspects
+from syncguard.detectors.watching.stretches import OPENING, WINDOW, Stretches
+from syncguard.detectors.watching.verdicts import Verdict, Verdicts
+from syncguard.detectors.watching.window import Iteration, Window
+from syncguard.findings import Finding
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.check import CheckResult
+from syncguard.runtime.detector import AnalysisResult, Run, StepObserver
+from syncguard.runtime.loop_state import CheckRequest, LoopState
+from syncguard.state import memory
+from syncguard.state.batch import addresses_of, graph_of_batch
+
+_SYNCS_FROM_STEPS, _SYNCS_BY_STEP = 3, 12
+_HISTORY_ENTRIES_A_CALL = 3
+_OVERFLOW = "real iterations that overflowed the recorder's buffer"
+_NO_HISTORY = "the allocator's blocks, whose history is the program's or is not kept"
+_NO_ARGUMENTS = "kernels' arguments in real iterations, which need a driver for CUDA 12.4"
+
+
+class _Watched:
+    """What is kept for one loop."""
+
+    def __init__(self, loop: LoopState) -> None:
+        self.stretches = Stretches(loop.schedule.budget)
+        self.foreign = other_process.ForeignBatches()
+        self.has_listed_syncs = self.is_not_replayed = self.wants_check = False
+
+
+class WatchDetector(StepObserver):
+    name = "recordings of real iterations"
+
+    def __init__(self) -> None:
+        self._window: Window | None = None
+        self._host: HostAccesses | None = None
+        self._verdicts = Verdicts()
+        self._is_in_step = False
+
+    def start_loop(self, run: Run, loop: LoopState) -> None:
+        self._run = run
+        self._follow_budget(loop)
+
+    def _follow_budget(self, loop: LoopState) -> None:
+        if not (loop.adapter.has_real_steps and torch.cuda.is_initialized()):
+            return
+        records = loop.memory(_Watched).stretches.records
+        if self._window is not None and not (records and self._is_current(self._window)):
+            self._analyse(self._window, is_last=True)
+            self._window = None
+            self._watch_host(False)
+        recorder.want(self, records)
+        if records and self._window is None:
+            if recorder.is_on:
+                self._window = Window(loop)
+            else:
+                self._run.publisher.note_limit(f"real iterations, since {recorder.obstacle}")
+
+    @staticmethod
+    def _is_current(window: Window) -> bool:
+        return recorder.is_on and window.stretch == recorder.stretch
+
+    def _watch_host(self, is_wanted: bool) -> None:
+        if is_wanted and self._host is None:
+            self._host = HostAccesses()
+        elif not is_wanted and self._host is not None:
+            self._host.close()
+            self._host = None
+
+    def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+        self._follow_budget(loop)
+        watched = loop.memory(_Watched)
+        if watched.wants_check:
+            watched.wants_check, loop.check_request = False, CheckRequest.NOW
+
+    def before_check(self, loop: LoopState, step: Step, batch: Any) -> None:
+        loop.real_waits = {}
+        if (window := self._window) is None:
+            return
+        window.pause()
+        self._analyse(window)
+        last = window.iterations[-1] if window.iterations else None
+        if last and last.loop is loop and loop.schedule.steps > 2:  # a first step is slow
+            timeline = window.read(iterations=1)
+            loop.real_waits = host_waits.seconds_by_line(timeline, last.serial) if timeline else {}
+
+    def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
+        """Its host syncs join those of the check, to make one table."""
+        loop.memory(_Watched).is_not_replayed = bool(result.skipped) and not result.may_pass_soon
+        result.analyses.append(AnalysisResult(tuple(self._unlisted_syncs(loop))))
+
+    def _unlisted_syncs(self, loop: LoopState) -> list[Finding]:
+        watched, window = loop.memory(_Watched), self._window
+        serials = [each.serial for each in window.iterations if each.loop is loop] if window else []
+        if window is None or watched.has_listed_syncs or len(serials) < _SYNCS_FROM_STEPS:
+            return []
+        watched.has_listed_syncs = True
+        timeline = window.read()
+        return host_waits.recurring(timeline, serials, watched.is_not_replayed) if timeline else []
+
+    def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
+        if (window := self._window) is None:
+            return
+        self._publish(step, self._verdicts.release())
+        iteration, watched = window.start_step(loop, step), loop.memory(_Watched)
+        self._is_in_step = True
+        is_opening = watched.stretches.iterations < OPENING
+        if (is_opening or window.has_several_streams) and step.adapter.hands_over_device_memory():
+            tensors = {
+                path: tensor
+                for path, tensor in graph_of_batch(batch).tensors
+                if tensor.is_cuda and tensor.numel() and addresses_of(tensor)
+            }
+            iteration.fields = {path: addresses_of(tensor) for path, tensor in tensors.items()}
+            if is_opening and loop.coordinator.size == 1:
+                with memory.plain_torch():
+                    for refill in watched.foreign.refills(iteration.serial, tensors):
+                        self._look_at_refill(window, iteration, refill)
+
+    def _look_at_refill(
+        self, window: Window, iteration: Iteration, refill: other_process.Refill
+    ) -> None:
+        timeline = window.read(iterations=refill.later - refill.earlier + 1)
+        if timeline and (read := other_process.unreleased_read(refill, timeline)) is not None:
+            loader = iteration.loop.adapter.loader()
+            finding = messages.refill_finding(refill.field, timeline.site("read", read), loader)
+            self._verdicts.hold(Verdict(finding, iteration))
+
+    def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+        watched, window = loop.memory(_Watched), self._window
+        if window is not None and self._is_in_step and self._is_current(window):
+            self._account(window, window.end_step(), watched)
+            if watched.stretches.iterations == _SYNCS_BY_STEP:
+                self._run.publisher.found_alone(loop, step, self._unlisted_syncs(loop))
+            self._publish(step, self._verdicts.release())
+        else:
+            loop.is_cleared = False
+        self._is_in_step = False
+        watched.stretches.count(loop.schedule.step_seconds)
+
+    def _account(self, window: Window, iteration: Iteration, watched: _Watched) -> None:
+        loop, before, now = iteration.loop, iteration.before, window.now
+        calls, operators = now.calls - before.calls, 0
+        if self._host is not None:
+            operators, self._host.calls = self._host.calls, 0
+        waited_s = (now.waited_ns - before.waited_ns) / 1e9
+        loop.schedule.charge(watched.stretches.recorded(calls, operators, waited_s))
+        is_new = window.has_news and now.stream_switches + now.downloads > (
+            before.stream_switches + before.downloads
+        )
+        if is_new and watched.stretches.iterations >= OPENING and loop.schedule.may_add_check:
+            watched.wants_check = not watched.is_not_replayed
+        if self._analyse(window):
+            saw_cuda = calls > 2 and not streams.launches_block()  # two are the step's own marks
+            self._run.publisher.count_watched(loop, saw_cuda)
+        recorder.history.make_room(WINDOW * _HISTORY_ENTRIES_A_CALL * calls)
+        self._watch_host(window.has_downloads or self._verdicts.wants_host_lines)
+        loop.is_cleared = not (loop.late_lines or window.has_downloads or watched.wants_check)
+
+    def _analyse(self, window: Window, is_last: bool = False) -> bool:
+        """False if there was something to analyse, and the recorder has lost it."""
+        if not window.iterations:
+            return True
+        if not (window.needs_analysis(is_last) or self._verdicts.wants_host_lines):
+            return True
+        started, publisher = time.perf_counter(), self._run.publisher
+        loop, several = window.iterations[-1].loop, window.has_several_streams
+        if (timeline := window.read(with_memory=several)) is None:
+            publisher.note_limit(_OVERFLOW)
+            return False
+        if several and timeline.recording.memory is None:
+            publisher.note_limit(_NO_HISTORY)
+        if several and not recorder.reads_arguments:
+            publisher.note_limit(_NO_ARGUMENTS)
+        suspects = find_suspects(timeline.recording, reads_kernels=several)
+        loop.late_lines |= self._verdicts.add(suspects, timeline, window)
+        publisher.report._coverage.suspects = len(self._verdicts.unconfirmed)
+        seconds = time.perf_counter() - started
+        loop.memory(_Watched).stretches.analysed(seconds)
+        loop.schedule.charge(seconds)
+        publisher.report._coverage.check_seconds += seconds
+        return True
+
+    def _publish(self, step: Step, verdicts: list[Verdict]) -> None:
+        publisher, bugs = self._run.publisher, []
+        for finding, iteration, *_ in verdicts:
+            bugs += publisher.found_alone(iteration.loop, iteration.step, [finding])
+        publisher.act(step, bugs)
+
+    def end_loop(self) -> None:
+        window, step = self._window, self._run.step
+        if window is not None and self._is_current(window):
+            window.pause()
+            self._analyse(window, is_last=True)
+            for loop in self._run.loops.values() if step else ():
+                assert step is not None
+                self._run.publisher.found_alone(loop, step, self._unlisted_syncs(loop))
+        if step is not None:
+            self._publish(step, self._verdicts.release(everything=True))
+
+    def close(self, gpu_idle: bool) -> None:
+        self._window, self._is_in_step = None, False
+        vars(self).pop("_run", None)  # or a cycle would keep the latest step
+        self._watch_host(False)
+        recorder.leave(self)

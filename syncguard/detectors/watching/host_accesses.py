@@ -1,0 +1,73 @@
+"""Tells the recorder when common CPU operators read or write pinned memory.
+
+These are kernel overrides, not a dispatch mode: they see every thread, and change no operator's
+path. Each listed operator uses all of its tensors, so a part that is still in flight counts.
+"""
+
+from __future__ import annotations
+
+import functools
+import os
+import weakref
+from typing import Any
+
+import torch
+
+from syncguard.cuda.bounds import Arguments
+from syncguard.cuda.kernel_overrides import Kernel, Overrides
+from syncguard.cuda.native import native
+from syncguard.state import memory
+
+_ARITHMETIC = tuple(
+    f"{name}{mark}.Tensor" for name in ("add", "sub", "mul", "div") for mark in ("", "_")
+)
+_COMPARISONS = tuple(
+    f"{name}.{form}"
+    for name in ("eq", "ne", "gt", "ge", "lt", "le")
+    for form in ("Scalar", "Tensor")
+)
+_OVERWRITING = ("copy_", "fill_.Scalar", "zero_", "normal_", "uniform_")
+_READING = """
+    _local_scalar_dense cat equal nonzero sum.dim_IntList mean.dim max max.dim min min.dim amax amin
+    argmax argmin any all topk sort.stable cumsum var.correction std.correction linalg_vector_norm
+    _softmax _log_softmax sigmoid tanh exp log sqrt round neg clamp pow.Tensor_Scalar mm addmm bmm
+    mse_loss binary_cross_entropy bincount
+"""
+OPERATORS = (*_ARITHMETIC, *_COMPARISONS, *_OVERWRITING, *_READING.split())
+
+
+class HostAccesses:
+    """In force until it is closed."""
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self._overrides = Overrides(self._handle, OPERATORS, "CPU")
+        _open().add(self)
+
+    def close(self) -> None:
+        self._overrides.close()
+
+    def _handle(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
+        self.calls += 1
+        writes = operator.partition(".")[0].endswith("_")
+        for place, tensor in enumerate(args[0] if operator == "cat" else args):
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and _is_plain(tensor):
+                native.note_host_access(tensor.data_ptr(), tensor.nbytes, writes and not place)
+        return kernel(*args)
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    return bool(tensor.is_cpu and tensor.numel() and memory.fills_extent(tensor))
+
+
+@functools.cache
+def _open() -> weakref.WeakSet[HostAccesses]:
+    """A forked loader worker has no use for them."""
+    instances: weakref.WeakSet[HostAccesses] = weakref.WeakSet()
+
+    def close_all() -> None:
+        for each in list(instances):
+            each.close()
+
+    os.register_at_fork(after_in_child=close_all)
+    return instances

@@ -1,0 +1,65 @@
+"""The host syncs in a recording: those that no replay sees, and how long each really takes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator
+
+from syncguard.base import stacks
+from syncguard.cuda.driver_calls import Flag, Kind
+from syncguard.cuda.events import Work
+from syncguard.cuda.recording import Entry
+from syncguard.detectors.host_syncs.messages import sync_finding
+from syncguard.detectors.watching.timeline import Timeline
+from syncguard.findings import Finding, Site
+from syncguard.replay.plan import Wait
+
+_SYNCS = (Kind.SYNC_EVENT, Kind.SYNC_STREAM, Kind.SYNC_ALL)
+_NOT_A_WAIT = Flag.OWN | Flag.POLL | Flag.IMPLIED
+_NUMBER_BYTES = 8
+
+
+def _waits(timeline: Timeline, serials: Collection[int]) -> Iterator[tuple[int, Site, Wait]]:
+    """Those of the loop's own thread, in these steps or after them."""
+    starts = (each for each in timeline.entries if each.kind == Kind.STEP_START)
+    threads = {each.thread for each in starts if each.a in serials}
+    latest: dict[int, Entry] = {}
+    for index, entry in enumerate(timeline.entries):
+        if entry.flags & _NOT_A_WAIT or not (
+            entry.thread in threads or entry.flags & Flag.AUTOGRAD
+        ):
+            continue
+        before, latest[entry.thread] = latest.get(entry.thread), entry
+        if entry.kind not in _SYNCS or timeline.latest_step(index) not in serials:
+            continue
+        wait = Wait(index, entry.c / 1e9, stack=timeline.stack(index))
+        if before is not None and before.stack == entry.stack:
+            if before.kind in _SYNCS:
+                continue  # the copy itself has waited
+            if before.kind == Kind.COPY:
+                wait.seconds = (entry.time - before.time) / 1e9
+                is_download = before.flags & (Flag.TO_PINNED | Flag.TO_PAGEABLE)
+                wait.copy = Work.BLOCKING_DOWNLOAD if is_download else Work.BLOCKING_UPLOAD
+                if before.flags & Flag.TO_PINNED and before.c <= _NUMBER_BYTES:
+                    wait.operation = "_local_scalar_dense"
+        if wait.stack:
+            yield index, stacks.site_of("waits", wait.stack, "", "host"), wait
+
+
+def seconds_by_line(timeline: Timeline, serial: int) -> dict[Hashable, float]:
+    seconds: dict[Hashable, float] = defaultdict(float)
+    for index, site, wait in _waits(timeline, [serial]):
+        if timeline.is_in_step(index):
+            seconds[site.file, site.line] += wait.seconds
+    return dict(seconds)
+
+
+def recurring(timeline: Timeline, serials: Collection[int], in_steps: bool) -> list[Finding]:
+    """The lines that wait in most iterations. `in_steps`: no replay will list the step's own."""
+    lines: dict[tuple[str, int], dict[int, list[tuple[Site, Wait]]]] = defaultdict(dict)
+    for index, site, wait in _waits(timeline, serials):
+        if in_steps or not timeline.is_in_step(index):
+            by_step = lines[site.file, site.line]
+            by_step.setdefault(timeline.latest_step(index), []).append((site, wait))
+    often = (each for each in lines.values() if 2 * len(each) > len(serials))
+    return [sync_finding(sorted(each.values(), key=len)[len(each) // 2]) for each in often]

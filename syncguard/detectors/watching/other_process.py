@@ -1,0 +1,73 @@
+"""Finds a batch that another process refills too soon. Its writes are in no recording of ours.
+
+The batch's memory comes back with other values, no work of ours has touched it in between, and
+since the step's last read this process has done nothing that could tell the other one to go on.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import NamedTuple
+
+import torch
+
+from syncguard.cuda.driver_calls import Flag, Kind
+from syncguard.cuda.kernel_arguments import reader_for
+from syncguard.detectors.watching.stretches import WINDOW
+from syncguard.detectors.watching.timeline import Timeline
+from syncguard.state.batch import addresses_of, same_bits, sample_of
+
+_ORDERING = (Kind.RECORD, Kind.SYNC_EVENT, Kind.SYNC_STREAM, Kind.SYNC_ALL, Kind.WAIT_ALL)
+
+
+class Refill(NamedTuple):
+    field: str
+    span: range
+    earlier: int
+    later: int
+    """The serials of the two steps that got this memory."""
+
+
+class ForeignBatches:
+    """Keeps a few values of each batch whose memory is not this process's own."""
+
+    def __init__(self) -> None:
+        self._samples: deque[tuple[int, range, torch.Tensor]] = deque(maxlen=4 * WINDOW)
+
+    def refills(self, serial: int, tensors: dict[str, torch.Tensor]) -> list[Refill]:
+        found = []
+        for field, tensor in tensors.items():
+            if tensor.untyped_storage().resizable():
+                continue
+            span, sample = addresses_of(tensor), sample_of(tensor)
+            same = [each for each in self._samples if each[1] == span and each[0] < serial]
+            if same and not same_bits(same[-1][2], sample):
+                found.append(Refill(field, span, same[-1][0], serial))
+            self._samples.append((serial, span, sample))
+        return found
+
+
+def unreleased_read(refill: Refill, timeline: Timeline) -> int | None:
+    """The entry of the earlier step's last read, if nothing since has waited for it."""
+    entries = timeline.entries
+    starts = {each.a: index for index, each in enumerate(entries) if each.kind == Kind.STEP_START}
+    if refill.earlier not in starts:
+        return None
+    last = None
+    for index in range(starts[refill.earlier], starts.get(refill.later, len(entries))):
+        entry = entries[index]
+        if entry.kind == Kind.KERNEL:
+            accesses = reader_for(timeline.recording.kernels[entry.a])(entry)
+            ours = [each for each in accesses if each.start in refill.span]
+            writes, reads = any(each.writes for each in ours), any(each.is_real for each in ours)
+        else:
+            is_copy = entry.kind in (Kind.COPY, Kind.MEMSET)
+            writes, reads = is_copy and entry.a in refill.span, is_copy and entry.b in refill.span
+        is_outside = (reads or entry.kind == Kind.OPAQUE) and not timeline.is_in_step(index)
+        if writes or is_outside:
+            return None
+        if reads:
+            last = index
+        elif entry.kind in _ORDERING and not entry.flags & Flag.OWN:
+            last = None
+    return last

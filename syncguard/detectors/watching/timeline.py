@@ -1,0 +1,84 @@
+"""Where each entry of a recording falls among the steps, and which line of Python made it."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import itertools
+from collections.abc import Collection
+
+from syncguard.base import stacks, torch_private
+from syncguard.base.stacks import Stack
+from syncguard.cuda.driver_calls import Flag, Kind
+from syncguard.cuda.recording import Recording
+from syncguard.findings import Frame, Site
+
+_LOOKS_BACK = 100_000
+
+
+class Timeline:
+    """An iteration runs from the end of one step to the end of the next, and has that serial."""
+
+    def __init__(self, recording: Recording, frameworks: Collection[str] = ()) -> None:
+        self.recording, self.entries, self._frameworks = recording, recording.entries, frameworks
+        marks = (Kind.STEP_START, Kind.STEP_END)
+        self._marks = [index for index, each in enumerate(self.entries) if each.kind in marks]
+
+    def latest_step(self, index: int) -> int:
+        """The serial of the last step to have started by then, or of the first if none has."""
+        return self.entries[self._marks[max(0, bisect.bisect(self._marks, index) - 1)]].a
+
+    def is_in_step(self, index: int) -> bool:
+        """What another thread does meanwhile is not."""
+        place, entry = bisect.bisect(self._marks, index), self.entries[index]
+        mark = self.entries[self._marks[place - 1]] if place else None
+        if mark is None or mark.kind != Kind.STEP_START:
+            return False
+        return entry.thread == mark.thread or bool(entry.flags & Flag.AUTOGRAD)
+
+    @functools.cached_property
+    def streams_in_steps(self) -> set[int]:
+        launches = (i for i, each in enumerate(self.entries) if each.kind <= Kind.MEMSET)
+        return {self.entries[index].stream for index in launches if self.is_in_step(index)}
+
+    def stream_number(self, index: int) -> int:
+        """0 for the default stream. The others count from 1, in the order of first use."""
+        entry = self.entries[index]
+        if entry.flags & Flag.LEGACY:
+            return 0
+        launches = (each for each in self.entries if each.kind <= Kind.MEMSET)
+        sides = dict.fromkeys(each.stream for each in launches if not each.flags & Flag.LEGACY)
+        return [*sides].index(entry.stream) + 1
+
+    def stack(self, index: int) -> Stack:
+        """It ends where the step or the framework's loop begins, less the guard's frames."""
+        entry = self.entries[index]
+        stack = self.recording.stacks[entry.stack]
+        if entry.flags & Flag.AUTOGRAD:
+            stack += self._call_of_backward(index)
+        end = next((i for i, each in enumerate(stack) if stacks.is_boundary(each)), None)
+        if end is None:
+            loop = [i for i, f in enumerate(stack) if stacks.library_of(f.file) in self._frameworks]
+            end = loop[-1] + 1 if loop else len(stack)
+        return tuple(each for each in stack[:end] if not stacks.is_guard(each.file))
+
+    def _call_of_backward(self, index: int) -> Stack:
+        """Autograd's thread has no frame for it, but the caller's last CUDA call was made in it."""
+        for entry in reversed(self.entries[max(0, index - _LOOKS_BACK) : index]):
+            if entry.stack and not entry.flags & Flag.AUTOGRAD:
+                stack = self.recording.stacks[entry.stack]
+                if any(each.function in torch_private.BACKWARD_CALLS for each in stack[:4]):
+                    return tuple(itertools.dropwhile(_is_torchs, stack))
+        return ()
+
+    def site(self, role: str, index: int) -> Site:
+        entry, lane = self.entries[index], "host"
+        if entry.kind <= Kind.MEMSET:
+            number = self.stream_number(index)
+            lane = f"side stream {number}" if number else "default stream"
+        operation = "backward pass" if entry.flags & Flag.AUTOGRAD else ""
+        return stacks.site_of(role, self.stack(index), operation, lane)
+
+
+def _is_torchs(frame: Frame) -> bool:
+    return stacks.library_of(frame.file) == "torch"

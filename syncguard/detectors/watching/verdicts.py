@@ -1,0 +1,98 @@
+"""Decides which proven races to report, and when. One bug is to give one finding."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from syncguard.base import stacks
+from syncguard.cuda.driver_calls import Kind
+from syncguard.detectors.watching import messages
+from syncguard.detectors.watching.ordering import Suspect
+from syncguard.detectors.watching.stretches import OPENING, WINDOW
+from syncguard.detectors.watching.timeline import Timeline
+from syncguard.detectors.watching.window import Iteration, Window
+from syncguard.findings import RACE_KINDS, Finding
+
+_MOST_SUSPECTS = 200
+_STEPS_FOR_A_LINE = 3
+
+
+class Verdict(NamedTuple):
+    finding: Finding
+    iteration: Iteration
+    is_in_reach: bool = False
+    """Of the step's replays: they may find it too, or a race that it merely follows from."""
+    lacks_line: bool = False
+
+
+class Verdicts:
+    """A replay's finding has more evidence, so an early one that a replay could find waits."""
+
+    def __init__(self) -> None:
+        self.unconfirmed: set[Hashable] = set()
+        self._held: list[tuple[Verdict, int, int]] = []
+        """Each with the loop's steps and checks when it was found."""
+        self._reported: set[Hashable] = set()
+
+    @property
+    def wants_host_lines(self) -> bool:
+        return any(verdict.lacks_line for verdict, _, _ in self._held)
+
+    def add(self, suspects: list[Suspect], timeline: Timeline, window: Window) -> set[Hashable]:
+        """Returns the lines in the step that may be late."""
+        iterations = {each.serial: each for each in window.iterations}
+        batches = {serial: each.fields for serial, each in iterations.items()}
+        entries, places = timeline.entries, set[Hashable]()
+        distinct: dict[Hashable, Suspect] = {}
+        for each in suspects:
+            key = (entries[each.late].stack, entries[each.early].stack, each.is_proven)
+            distinct.setdefault(key, each)
+        for suspect in sorted(distinct.values(), key=lambda s: not s.is_proven)[:_MOST_SUSPECTS]:
+            late, early = (_line(timeline, index) for index in (suspect.late, suspect.early))
+            if timeline.is_in_step(suspect.late):
+                places.add(late)
+            serial = timeline.latest_step(suspect.early)
+            if not suspect.is_proven:
+                self.unconfirmed.add((late, early))
+            elif iterations and (serial in iterations or not serial):  # or it is another guard's
+                finding = messages.finding_for(suspect, timeline, batches)
+                iteration = iterations.get(serial, window.iterations[0])
+                lacks_line = entries[suspect.early].kind == Kind.SOURCE_CHANGED
+                is_in_reach = finding.kind in RACE_KINDS and _is_in_reach(suspect, timeline)
+                self.hold(Verdict(finding, iteration, is_in_reach, lacks_line))
+        return places
+
+    def hold(self, verdict: Verdict) -> None:
+        loop = verdict.iteration.loop
+        if not any(each.finding.sites == verdict.finding.sites for each, _, _ in self._held):
+            self._held.append((verdict, loop.schedule.steps, loop.checks))
+
+    def release(self, everything: bool = False) -> list[Verdict]:
+        released, held, self._held = [], self._held, []
+        for verdict, steps, checks in sorted(held, key=lambda each: each[0].lacks_line):
+            loop, finding = verdict.iteration.loop, verdict.finding
+            keys = {(finding.kind, site.role, site.file, site.line) for site in finding.sites}
+            if keys & self._reported or (verdict.is_in_reach and loop.has_race):
+                continue
+            waited = loop.schedule.steps - steps
+            awaits_check = verdict.is_in_reach and steps < OPENING and loop.checks == checks
+            patience = WINDOW if awaits_check else _STEPS_FOR_A_LINE * verdict.lacks_line
+            if waited < patience and not everything:
+                self._held.append((verdict, steps, checks))
+            else:
+                self._reported |= keys
+                released.append(verdict)
+        return released
+
+
+def _line(timeline: Timeline, index: int) -> Hashable:
+    frame = stacks.innermost(timeline.stack(index))
+    return (frame.file, frame.line) if frame else None
+
+
+def _is_in_reach(suspect: Suspect, timeline: Timeline) -> bool:
+    if suspect.kind != "stream-race":
+        return timeline.is_in_step(suspect.late)
+    streams = {timeline.entries[index].stream for index in (suspect.late, suspect.early)}
+    return streams <= timeline.streams_in_steps

@@ -1,0 +1,89 @@
+"""The latest iterations that one guard has had recorded, and when they are worth analysing."""
+
+from __future__ import annotations
+
+import itertools
+from collections import deque
+from dataclasses import dataclass, field
+
+from syncguard.cuda.driver_calls import Kind
+from syncguard.cuda.recorder import Totals, recorder
+from syncguard.detectors.watching.messages import Fields
+from syncguard.detectors.watching.stretches import WINDOW
+from syncguard.detectors.watching.timeline import Timeline
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.loop_state import LoopState
+
+_serials = itertools.count(1)
+
+
+@dataclass(slots=True)
+class Iteration:
+    """From the end of one step to the end of the next."""
+
+    serial: int
+    before: Totals
+    loop: LoopState
+    step: Step
+    fields: Fields = field(default_factory=dict)
+
+
+class Window:
+    """It lies within one stretch of the recorder."""
+
+    def __init__(self, loop: LoopState) -> None:
+        self.stretch = recorder.stretch
+        self.iterations: deque[Iteration] = deque(maxlen=WINDOW)
+        self._loop = id(loop)
+        self.now = self._ended = self._first = recorder.mark(Kind.STEP_END, self._loop, 0)
+        self._patterns = self.now.new_patterns
+        self._steps_to_second_look: int | None = None
+
+    def start_step(self, loop: LoopState, step: Step) -> Iteration:
+        self.iterations.append(iteration := Iteration(next(_serials), self._ended, loop, step))
+        self._first, self._loop = self.iterations[0].before, id(loop)
+        self.now = recorder.mark(Kind.STEP_START, self._loop, iteration.serial)
+        return iteration
+
+    def end_step(self) -> Iteration:
+        iteration = self.iterations[-1]
+        self.now = self._ended = recorder.mark(Kind.STEP_END, self._loop, iteration.serial)
+        if self._steps_to_second_look:
+            self._steps_to_second_look -= 1
+        return iteration
+
+    def pause(self) -> None:
+        """Between steps, before the guard's own work makes the GPU idle."""
+        self.now = recorder.mark(Kind.CHECK, self._loop, 0)
+
+    @property
+    def has_several_streams(self) -> bool:
+        return self.now.stream_switches > self._first.stream_switches
+
+    @property
+    def has_downloads(self) -> bool:
+        return self.now.downloads > self._first.downloads
+
+    @property
+    def has_news(self) -> bool:
+        return self.now.new_patterns > self._patterns
+
+    def needs_analysis(self, is_last: bool = False) -> bool:
+        """A new pattern is analysed at once, and again when it could have met the later steps."""
+        if self.has_news:
+            self._patterns, self._steps_to_second_look = self.now.new_patterns, WINDOW - 2
+        elif self._steps_to_second_look == 0 or (is_last and self._steps_to_second_look):
+            self._steps_to_second_look = None
+        else:
+            return False
+        has_changes = self.now.changed_sources > self._first.changed_sources
+        return self.has_several_streams or self.has_downloads or has_changes
+
+    def read(self, with_memory: bool = False, iterations: int = WINDOW) -> Timeline | None:
+        """As many of the latest iterations as the recorder still has. None if it has not one."""
+        recent = list(self.iterations)[-iterations:]
+        frameworks = {name for each in recent for name in each.loop.adapter.profile.packages}
+        for start in [each.before for each in recent] or [self._first]:
+            if (recording := recorder.read(start.position, with_memory)) is not None:
+                return Timeline(recording, frameworks)
+        return None
