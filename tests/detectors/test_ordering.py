@@ -1,0 +1,278 @@
+"""The rules of order, over plain events that are written out here."""
+
+import struct
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from syncguard.cuda.driver_calls import Flag, Kind
+from syncguard.cuda.recording import Entry, Kernel, MemoryEvent, MemoryHistory, Recording
+from syncguard.detectors.watching.ordering import find_suspects
+from syncguard.detectors.watching.timeline import Timeline
+from syncguard.findings import Frame
+from tests import recordings
+
+MAIN, SIDE, THIRD = 0x100, 0x200, 0x300
+SIZE = 4096
+X, Y, Z = (0x7F00_0000_0000 + SIZE * place for place in range(3))
+HOST, FOREIGN = 0x7E00_0000_0000, 0x7D00_0000_0000
+
+
+class Events:
+    """Each call is a line of its own, and returns the index of its entry."""
+
+    def __init__(self):
+        self.entries, self.history, self.lucky, self.now = [], [], set(), 0
+
+    def add(self, kind, stream=0, line=None, **fields):
+        self.now += 10_000
+        line = line or len(self.entries) + 1
+        self.entries.append(Entry(kind, stack=line, time=self.now, stream=stream, **fields))
+        return len(self.entries) - 1
+
+    def write(self, stream, address, size=SIZE, **fields):
+        return self.add(Kind.MEMSET, stream, a=address, c=size, **fields)
+
+    def read(self, stream, address, size=SIZE, **fields):
+        return self.add(Kind.COPY, stream, b=address, c=size, flags=Flag.TO_PAGEABLE, **fields)
+
+    def unknown_kernel(self, stream, address):
+        return self.add(Kind.KERNEL, stream, arguments=struct.pack("<Q", address))
+
+    def library_kernel(self, stream, address):
+        return self.add(Kind.KERNEL, stream, a=1, arguments=struct.pack("<Q120x", address))
+
+    def upload(self, stream):
+        return self.add(Kind.COPY, stream, flags=Flag.FROM_PINNED, a=X, b=HOST, c=SIZE)
+
+    def wait(self, waiter, awaited):
+        self.add(Kind.RECORD, awaited, a=1)
+        self.add(Kind.WAIT, waiter, a=1)
+
+    def poll(self, stream, by_allocator):
+        self.add(Kind.RECORD, stream, a=2)
+        self.add(Kind.SYNC_EVENT, a=2, flags=Flag.POLL)
+        self.lucky |= {len(self.entries)} if by_allocator else set()
+
+    def allocator(self, *actions):
+        self.now += 10_000
+        self.history += [MemoryEvent(self.now, each, X, SIZE, MAIN) for each in actions]
+
+    def suspects(self):
+        return find_suspects(self.recording())
+
+    def recording(self):
+        lines = range(len(self.entries) + 1)
+        return Recording(
+            self.entries,
+            {line: (Frame("train.py", line, "step"),) for line in lines},
+            {0: Kernel("custom_kernel", ((0, 8),)), 1: Kernel("cudnn_conv", ((0, 128),))},
+            {line: line not in self.lucky for line in lines},
+            MemoryHistory(0, [(e, SIZE) for e in (X, Y, Z)], [(X, 3 * SIZE)], self.history),
+        )
+
+    def proven(self):
+        return [(each.late, each.early) for each in self.suspects() if each.is_proven]
+
+
+@pytest.fixture
+def events():
+    return Events()
+
+
+@pytest.mark.parametrize(
+    "pair", ["write read", "read write", "write write", "write unknown_kernel"]
+)
+def test_unordered_write_is_proven(events, pair):
+    first, second = (getattr(events, name) for name in pair.split())
+    expected = first(MAIN, X), second(SIDE, X)
+    assert events.proven() == [expected]
+
+
+ORDERS = {
+    "a wait": lambda e: e.wait(SIDE, MAIN),
+    "a chain of waits": lambda e: (e.wait(THIRD, MAIN), e.wait(SIDE, THIRD)),
+    "a stream's sync": lambda e: e.add(Kind.SYNC_STREAM, MAIN),
+    "the device's sync": lambda e: e.add(Kind.SYNC_ALL),
+    "another thread's sync": lambda e: e.add(Kind.SYNC_STREAM, MAIN, thread=2),
+    "the program's poll": lambda e: e.poll(MAIN, by_allocator=False),
+    "a wait for a value": lambda e: e.add(Kind.WAIT_ALL, SIDE),
+}
+NO_ORDERS = {
+    "the opposite wait": lambda e: e.wait(MAIN, SIDE),
+    "the other stream's sync": lambda e: e.add(Kind.SYNC_STREAM, SIDE),
+    "the guard's sync": lambda e: e.add(Kind.SYNC_ALL, flags=Flag.OWN),
+    "an allocator's poll": lambda e: e.poll(MAIN, by_allocator=True),
+}
+
+
+@pytest.mark.parametrize("name", ORDERS | NO_ORDERS)
+def test_what_orders_two_streams(events, name):
+    events.write(MAIN, X)
+    (ORDERS | NO_ORDERS)[name](events)
+    events.read(SIDE, X)
+    assert len(events.proven()) == (name in NO_ORDERS)
+
+
+def test_event_covers_only_what_came_before_it(events):
+    events.wait(SIDE, MAIN)
+    expected = events.write(MAIN, X), events.read(SIDE, X)
+    assert events.proven() == [expected]
+
+
+@pytest.mark.parametrize("flags", [Flag.BLOCKING, 0])
+def test_only_a_blocking_stream_follows_the_default_one(events, flags):
+    events.write(MAIN, X, flags=Flag.LEGACY)
+    events.write(SIDE, X, flags=flags)
+    assert len(events.proven()) == (not flags)
+
+
+def test_two_readers_are_no_suspect(events):
+    events.read(MAIN, X)
+    events.read(SIDE, X)
+    assert not events.suspects()
+
+
+def test_disjoint_parts_and_unknown_kernels_stay_unconfirmed(events):
+    events.write(MAIN, X, SIZE // 2)
+    events.write(SIDE, X + SIZE // 2, SIZE // 2)
+    events.unknown_kernel(MAIN, Y)
+    events.unknown_kernel(SIDE, Y)
+    assert [each.is_proven for each in events.suspects()] == [False, False]
+
+
+def test_one_operator_may_share_memory_among_its_streams(events):
+    events.write(MAIN, X, line=1)
+    events.write(SIDE, X, line=1)
+    assert not events.suspects()
+
+
+def test_one_missing_wait_is_proven_once(events):
+    late = [events.write(SIDE, each) for each in (X, Y)]
+    early = [events.read(MAIN, each) for each in (X, Y)]
+    assert events.proven() == [(late[0], early[0])]
+
+
+def test_first_kernel_to_use_a_new_block_writes_it(events):
+    events.allocator("free_requested", "free_completed", "alloc")
+    expected = events.unknown_kernel(MAIN, X), events.unknown_kernel(SIDE, X)
+    assert events.proven() == [expected]
+
+
+@pytest.mark.parametrize("has_record_stream", [False, True])
+def test_reuse_of_memory_needs_record_stream_even_after_a_lucky_poll(events, has_record_stream):
+    events.read(SIDE, X)
+    events.allocator("free_requested", *["free_completed"] * (not has_record_stream))
+    events.poll(SIDE, by_allocator=True)
+    events.allocator(*["free_completed"] * has_record_stream, "alloc")
+    events.unknown_kernel(MAIN, X)
+    assert [each.is_reuse for each in events.suspects()] == [True] * (not has_record_stream)
+
+
+@pytest.mark.parametrize("joins", [False, True])
+def test_captured_branches_are_compared_only_with_each_other(events, joins):
+    events.write(THIRD, X)
+    events.add(Kind.CAPTURE_BEGIN, MAIN)
+    events.wait(SIDE, MAIN)
+    late = events.write(SIDE, X)
+    if joins:
+        events.wait(MAIN, SIDE)
+    early = events.read(MAIN, X)
+    events.add(Kind.CAPTURE_END, MAIN)
+    assert events.proven() == [(late, early)] * (not joins)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize(
+    ("copy", "access", "kind"),
+    [
+        ({"flags": Flag.TO_PINNED, "a": HOST, "b": X}, Kind.HOST_READ, "early-host-read"),
+        ({"flags": Flag.FROM_PINNED, "a": X, "b": HOST}, Kind.HOST_WRITE, "early-host-write"),
+        ({"flags": Flag.FROM_PINNED, "a": X, "b": HOST}, Kind.SOURCE_CHANGED, "early-host-write"),
+        ({"flags": Flag.FROM_PINNED, "a": X, "b": HOST}, Kind.HOST_READ, None),
+    ],
+)
+def test_host_must_wait_for_a_copy(events, copy, access, kind, waits):
+    events.add(Kind.COPY, MAIN, c=SIZE, **copy)
+    copied_at = events.now
+    if waits:
+        events.add(Kind.SYNC_STREAM, MAIN)
+    events.add(access, a=HOST + SIZE, b=copied_at, c=8)
+    assert not events.suspects()
+    events.add(access, a=HOST + 8, b=copied_at, c=8)
+    assert [each.kind for each in events.suspects()] == ([] if waits or not kind else [kind])
+
+
+def test_source_refilled_after_its_upload_does_not_blame_the_next(events):
+    events.upload(MAIN)
+    first_at = events.now
+    events.poll(MAIN, by_allocator=True)
+    events.upload(MAIN)
+    events.add(Kind.SOURCE_CHANGED, a=HOST, b=first_at, c=SIZE)
+    assert not events.suspects()
+
+
+@pytest.mark.parametrize(("kind", "counts"), [(Kind.SYNC_ALL, True), (Kind.SYNC_STREAM, False)])
+def test_guards_free_lets_pinned_memory_change_hands_but_its_delay_does_not(events, kind, counts):
+    events.upload(MAIN)
+    events.add(kind, MAIN, flags=Flag.OWN | Flag.IMPLIED)
+    events.add(Kind.HOST_WRITE, a=HOST, c=8)
+    assert len(events.proven()) == (not counts)
+
+
+@pytest.mark.parametrize("offset", [0, 256])
+def test_address_in_a_librarys_large_parameter_is_real_only_where_a_tensor_starts(events, offset):
+    events.write(SIDE, X)
+    events.library_kernel(MAIN, X + offset)
+    assert [each.is_proven for each in events.suspects()] == [not offset]
+
+
+@pytest.mark.parametrize("first", [Kind.MEMSET, Kind.COPY])
+@pytest.mark.parametrize("second", ["unknown_kernel", "library_kernel"])
+def test_memory_of_a_librarys_own_needs_a_copy_and_a_plain_argument(events, first, second):
+    events.add(first, SIDE, a=FOREIGN, c=SIZE)
+    getattr(events, second)(MAIN, FOREIGN)
+    is_proven = first == Kind.COPY and second == "unknown_kernel"
+    assert [each.is_proven for each in events.suspects()] == [is_proven]
+
+
+def test_site_in_the_backward_pass_is_the_line_that_called_it():
+    inside = Frame(torch.autograd.__file__, 1, "_make_grads")
+    caller = Frame("/site-packages/lightning/module.py", 7, "backward")
+    entries = [Entry(Kind.KERNEL, Flag.LEGACY, 1, 1), Entry(Kind.KERNEL, Flag.AUTOGRAD, 2, 0)]
+    site = Timeline(Recording(entries, {0: (), 1: (inside, caller)}, {}, {})).site("late", 1)
+    assert (site.file, site.line, site.operation) == (caller.file, 7, "backward pass")
+
+
+def test_saved_recording_gives_the_same_suspects(events, tmp_path):
+    events.allocator("free_requested", "free_completed", "alloc")
+    events.unknown_kernel(MAIN, X)
+    events.library_kernel(SIDE, X)
+    recordings.save(tmp_path / "race.json.xz", events.recording())
+    assert find_suspects(recordings.load(tmp_path / "race.json.xz")) == events.suspects() != []
+
+
+STREAMS = st.sampled_from([MAIN, SIDE, THIRD])
+CALLS = st.one_of(
+    st.tuples(st.sampled_from(["read", "write"]), STREAMS, st.sampled_from([X, Y])),
+    st.tuples(st.just("wait"), STREAMS, STREAMS),
+)
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(CALLS, max_size=14))
+def test_clocks_agree_with_plain_reachability(calls):
+    events, before, launches, races = Events(), {MAIN: set(), SIDE: set(), THIRD: set()}, {}, set()
+    for name, stream, other in calls:
+        index = getattr(events, name)(stream, other)
+        if name == "wait":
+            before[stream] |= before[other]
+            continue
+        for earlier, (its_name, address) in launches.items():
+            if address == other and "write" in (name, its_name) and earlier not in before[stream]:
+                races.add((earlier, index))
+        launches[index] = name, other
+        before[stream].add(index)
+    assert set(events.proven()) <= races and bool(events.proven()) == bool(races)

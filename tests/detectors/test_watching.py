@@ -1,0 +1,200 @@
+"""Recordings of real iterations, on a GPU and with default options."""
+
+import importlib.metadata
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+from packaging.version import Version
+from torch.profiler import profile, schedule
+
+import syncguard
+from syncguard.cuda.recorder import recorder
+from tests.cases import healthy, outside_the_step, reported
+from tests.cases.base import Case
+from tests.cases.collectives import local
+from tests.expectations import RUNS, each_case
+from tests.harness import (
+    GUARDS,
+    bugs,
+    digest,
+    in_new_process,
+    lines_of,
+    marked_lines,
+    seed,
+    step_for,
+)
+from tests.ranks import on_ranks
+
+pytestmark = pytest.mark.gpu
+
+
+def watched(program, fixed):
+    """The guard's report, and a digest of the result."""
+    guards = []
+
+    def guard_for(framework):
+        guards.append(GUARDS[framework]())
+        return guards[0]
+
+    seed()
+    result = digest(program(guard_for, fixed))
+    assert not guards[0].report._coverage.stood_down
+    return guards[0].report, result
+
+
+def unguarded(program, fixed):
+    seed()
+    return digest(program(lambda framework: None, fixed))
+
+
+def count_watched(report):
+    return sum(report._coverage.watched.values())
+
+
+def assert_located(program, report):
+    assert [each.kind for each in bugs(report)] == [program.kind], report
+    assert marked_lines(program) <= lines_of(bugs(report)[0]), report
+    assert bugs(report)[0].fix
+
+
+@each_case(outside_the_step.CASES)
+def test_race_outside_the_step_is_located(kind):
+    for _ in range(RUNS):
+        assert_located(kind, watched(kind, fixed=False)[0])
+
+
+@each_case(outside_the_step.CASES)
+def test_its_twin_is_watched_silent_and_unchanged(kind):
+    report, result = watched(kind, fixed=True)
+    assert not bugs(report) and report.cuda_checked and count_watched(report) >= 12, report
+    assert result == unguarded(kind, fixed=True)
+
+
+@each_case(reported.IN_LIBRARIES)
+def test_reported_race_is_found(kind):
+    if kind is reported.transformers_offloads_its_cache and transformers_has_the_fix():
+        pytest.skip("this transformers has the fix")
+    for _ in range(RUNS):
+        report, _ = in_new_process(watched, kind, False)
+        assert kind.kind in {each.kind for each in bugs(report)}, report
+
+
+def transformers_has_the_fix():
+    return Version(importlib.metadata.version("transformers")) >= Version("5.27.1")
+
+
+@each_case(reported.IN_LIBRARIES)
+def test_fixed_release_is_silent(kind):
+    report, _ = in_new_process(watched, kind, True)
+    assert not bugs(report) and report.checks and count_watched(report), report
+
+
+@pytest.mark.alone
+@each_case([outside_the_step.average_in_a_callback, outside_the_step.metric_reads_early])
+def test_guard_sets_off_no_latent_race(kind):
+    assert watched(kind, fixed=False)[1] in (unguarded(kind, True), unguarded(kind, False))
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("fixed", [False, True])
+def test_race_on_a_rare_path_is_caught_on_its_step(fixed):
+    report, _ = watched(outside_the_step.rare_path, fixed)
+    assert count_watched(report) == report._coverage.steps
+    assert [each.step for each in bugs(report)] == ([] if fixed else [300])
+    if not fixed:
+        assert_located(outside_the_step.rare_path, report)
+
+
+def fsdp1_and_its_twin():
+    return [watched(outside_the_step.under_fsdp1, fixed)[0] for fixed in (False, True)]
+
+
+@pytest.mark.nccl
+def test_race_under_fsdp1_is_located():
+    for report, twin in on_ranks(2, fsdp1_and_its_twin, backend="nccl"):
+        assert_located(outside_the_step.under_fsdp1, report)
+        assert not report.checks and not bugs(twin) and count_watched(twin) == 12, twin
+
+
+def train(job, guard, steps=200):
+    seed()
+    torch.backends.cudnn.deterministic = True
+    step, batches, tensors = job()
+    with guard or torch.enable_grad():
+        step = guard.wrap(step) if guard else step
+        for batch in itertools.islice(itertools.cycle(batches), steps):
+            step(batch)
+    torch.cuda.synchronize()
+    return digest([local(each) for each in tensors])
+
+
+def assert_healthy(job, is_deterministic=True):
+    """With the whole budget, so that every step is watched however slow the host is."""
+    result = train(job, guard := syncguard.Guard(budget=1.0))
+    report = guard.report
+    assert not bugs(report) and not report._coverage.stood_down, report
+    assert count_watched(report) == 200, report
+    assert not is_deterministic or result == train(job, None)
+
+
+@each_case(list(healthy.IS_DETERMINISTIC))
+def test_healthy_job_gives_no_alarm(kind):
+    pytest.importorskip("timm")
+    in_new_process(assert_healthy, kind, healthy.IS_DETERMINISTIC[kind])
+
+
+@pytest.mark.nccl
+@each_case(healthy.ON_RANKS)
+def test_healthy_ranks_give_no_alarm(kind):
+    on_ranks(2, assert_healthy, kind, backend="nccl")
+    assert not dist.is_initialized()
+
+
+def profiled(is_guarded):
+    """The CUDA events of two profiles taken mid-run, and how many steps were watched after each."""
+    case, guard, events, resumed = Case(), syncguard.Guard(), [], []
+    step, batches = step_for(case), case.batches(32)
+    step = guard.wrap(step) if is_guarded else step
+
+    def run(steps, after=lambda: None):
+        for batch in itertools.islice(batches, steps):
+            step(batch)
+            torch.cuda.synchronize()  # or work from before a profile may fall into it
+            after()
+
+    with guard:
+        run(11)
+        for _ in range(2):
+            with profile(schedule=schedule(wait=0, warmup=1, active=2, repeat=1)) as profiler:
+                run(3, profiler.step)
+            events.append(
+                Counter(e.name for e in profiler.events() if e.device_type.name == "CUDA")
+            )
+            before = count_watched(guard.report)
+            run(3)
+            resumed.append(count_watched(guard.report) - before)
+    return events, resumed
+
+
+def test_profile_is_unchanged_and_watching_resumes():
+    events, resumed = in_new_process(profiled, True)
+    assert all(events) and events == in_new_process(profiled, False)[0]
+    assert resumed == [3, 3]
+
+
+def test_memory_history_is_the_programs_when_it_wants_it():
+    case = Case()
+    with syncguard.Guard() as guard:
+        step, batches = guard.wrap(step_for(case)), case.batches(8)
+        for batch in itertools.islice(batches, 4):
+            step(batch)
+        assert recorder.is_on
+        torch.cuda.memory._record_memory_history(stacks="python")
+        assert not any(torch.cuda.memory._snapshot()["device_traces"])
+        step(next(batches))
+    trace = torch.cuda.memory._snapshot()["device_traces"][0]
+    torch.cuda.memory._record_memory_history(None)
+    assert any(each.get("frames") for each in trace) and not recorder.is_on
