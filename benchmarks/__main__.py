@@ -11,7 +11,7 @@ from multiprocessing import forkserver
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-SECTIONS = ("comparison", "steps", "checks", "crashes", "scaling", "budget", "soak")
+SECTIONS = ("comparison", "steps", "checks", "crashes", "scaling", "budget", "soak", "watch")
 
 
 def main():
@@ -42,6 +42,7 @@ def main():
         "scaling": scale.scaling,
         "budget": lambda: steps.default_options(args.minutes),
         "soak": scale.soak,
+        "watch": scale.long_watch,
     }
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import syncguard
 from benchmarks.timing import MODELS, NEVER, alone, seconds_per_step, training
-from tests.cases import correct, loaders, races
-from tests.harness import bugs, run, seed, until_found
+from tests.cases import correct, loaders, races, reported
+from tests.harness import GUARDS, bugs, run, seed, until_found
 
 BUGGY = [*races.CASES, *(kind for kind in loaders.CASES if kind.device == "cuda")]
 CORRECT = [*BUGGY, *correct.CASES]
@@ -24,6 +24,8 @@ COLUMNS = {
     f"Found at 256 rows, of {len(BUGGY)}": [(kind, False, 256) for kind in BUGGY],
     "At 16384 rows": [(kind, False, 16384) for kind in BUGGY],
     f"False alarms, of {len(CORRECT)}": [(kind, True, 256) for kind in CORRECT],
+    f"Reported races found, of {len(reported.CASES)}": [(k, False, None) for k in reported.CASES],
+    "False alarms on their twins": [(kind, True, None) for kind in reported.CASES],
 }
 PROGRAMS = [program for programs in COLUMNS.values() for program in programs]
 METHODS = ("SyncGuard", "normal against synchronized", "stream sanitizer", "launch blocking")
@@ -56,18 +58,39 @@ def _using(method):
     return Synchronized() if method == "normal against synchronized" else contextlib.nullcontext()
 
 
-def _outcome(method, kind, fixed, rows):
+def _guarded_report(kind, fixed, rows):
+    """With no `rows` it is a reported race, which has its own loop and gets default options."""
+    if rows:
+        return until_found("plain", kind(fixed=fixed, rows=rows), stops=True)
+    guards = {framework: make() for framework, make in GUARDS.items()}
+    kind(guards.get, fixed)
+    return max((each.report for each in guards.values()), key=lambda each: each._coverage.steps)
+
+
+def _unguarded_tensors(kind, fixed, rows, context):
+    if not rows:
+        with context:
+            return kind(lambda framework: None, fixed)
+    case, losses = kind(fixed=fixed, rows=rows), []
+    case.register_forward_hook(lambda module, args, loss: losses.append(loss.detach()))
+    with context:
+        run("plain", case, None)
+    kept = [each for each in vars(case).values() if isinstance(each, torch.Tensor)]
+    return [*losses, *kept, *case.parameters()]
+
+
+def _outcome(method, *program):
     """Whether the method raised an alarm, or else the values that the run ended with."""
     seed()
-    context, case, losses = _using(method), kind(fixed=fixed, rows=rows), []
+    context = _using(method)
     if method == "SyncGuard":
-        report = until_found("plain", case, stops=True)
+        report = _guarded_report(*program)
         assert bugs(report) or report.checks, "silent, but no step was checked"
         return bool(bugs(report))
     if method == "stream sanitizer":
         context.enable()
         try:
-            run("plain", case, None)
+            _unguarded_tensors(*program, contextlib.nullcontext())
         except Exception as error:
             if type(error).__name__ != "CUDASanitizerErrors":
                 raise
@@ -75,15 +98,11 @@ def _outcome(method, kind, fixed, rows):
         finally:
             context.disable()
         return False
-    case.register_forward_hook(lambda module, args, loss: losses.append(loss.detach()))
-    with context:
-        run("plain", case, None)
-    kept = [each for each in vars(case).values() if isinstance(each, torch.Tensor)]
-    return [each.double().norm().item() for each in (*losses, *kept, *case.parameters())]
+    return [each.double().norm().item() for each in _unguarded_tensors(*program, context)]
 
 
 def _until_spoilt(method, programs, path):
-    """A crash spoils the process, and so does the sanitizer, whose state outlives a run."""
+    """A crash spoils the process. So do the sanitizer and a library's release, which stay."""
     gc.freeze()
     torch.set_num_threads(2)
     with open(path, "w", buffering=1) as outcomes:
@@ -95,6 +114,8 @@ def _until_spoilt(method, programs, path):
             except Exception as error:
                 reason = f"{type(error).__name__}: {error}".partition("\n")[0]
                 print(json.dumps(reason), file=outcomes)
+                break
+            if program[0] in reported.IN_LIBRARIES:
                 break
 
 
@@ -179,4 +200,5 @@ def table():
     for method, each in outcomes.items():
         for (kind, _, rows), outcome in each.items():
             if isinstance(outcome, str):
-                yield f"{method}, {kind.__name__} at {rows} rows, ended in {outcome}"
+                size = f" at {rows} rows" if rows else ""
+                yield f"{method}, {kind.__name__}{size}, ended in {outcome}"

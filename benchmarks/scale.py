@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import syncguard
 from benchmarks.checks import free_memory, measure_checks
-from benchmarks.timing import alone, seconds_per_step, training
+from benchmarks.timing import alone, seconds_per_step, training, watched
 from tests.cases import models, races
 from tests.cases.base import CLASSES, WIDTH
 from tests.harness import bugs, thread_using_the_gpu
@@ -88,6 +88,13 @@ def _memory_mib():
     return resident / 2**20, torch.cuda.memory_reserved() / 2**20
 
 
+def _by_fifths(readings):
+    length = len(readings) // 5
+    fifths = [readings[place * length : (place + 1) * length] for place in range(5)]
+    host, gpu = (", ".join(f"{max(r[i] for r in part):.0f}" for part in fifths) for i in (0, 1))
+    return f"the most in each fifth of the run: resident {host} MiB; reserved on the GPU {gpu} MiB"
+
+
 def _soak(checks):
     data = TensorDataset(torch.randn(4096, WIDTH), torch.randint(CLASSES, (4096,)))
     loader = DataLoader(data, 64, num_workers=2, pin_memory=True, persistent_workers=True)
@@ -101,14 +108,35 @@ def _soak(checks):
             readings.append(_memory_mib())
             if guard.report.checks == checks:
                 break
-    fifths = [readings[start : start + checks // 5] for start in range(0, checks, checks // 5)]
-    host, gpu = (", ".join(f"{max(r[i] for r in part):.0f}" for part in fifths) for i in (0, 1))
     return [
         f"{guard.report.checks} checks, {sum(guard.report.skipped.values())} skipped, "
         f"{len(bugs(guard.report))} alarms",
-        f"the most in each fifth of the run: resident {host} MiB; reserved on the GPU {gpu} MiB",
+        _by_fifths(readings),
     ]
 
 
 def soak():
     return alone(_soak, 1000)
+
+
+def _long_watch(steps):
+    """A short step with two streams and an upload. With the whole budget, all are recorded."""
+    side, total, readings = torch.cuda.Stream(), torch.zeros(64, device="cuda"), []
+
+    def step(batch):
+        main, values = torch.cuda.current_stream(), batch.cuda(non_blocking=True)
+        side.wait_stream(main)
+        with torch.cuda.stream(side):
+            total.add_(values.tanh())
+        main.wait_stream(side)
+
+    with syncguard.Guard(budget=1.0) as guard:
+        step, batch = guard.wrap(step), torch.randn(64).pin_memory()
+        for _ in range(steps // 1000):
+            seconds_per_step(step, itertools.repeat(batch), 1000)
+            readings.append(_memory_mib())
+    return [f"{watched(guard)}, {len(bugs(guard.report))} alarms", _by_fifths(readings)]
+
+
+def long_watch():
+    return alone(_long_watch, 100_000)

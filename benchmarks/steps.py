@@ -15,9 +15,11 @@ from benchmarks.timing import (
     alone,
     mark,
     median_and_interval,
+    pause_recorder,
     seconds_between,
     seconds_per_step,
     training,
+    watched,
 )
 from syncguard.cuda.kernel_overrides import Overrides
 from tests.harness import FRAMEWORKS, bugs, crash_recorder
@@ -33,6 +35,7 @@ def _set_breadcrumbs(guard, operators):
     """
     torch.cuda.synchronize()
     until = time.perf_counter() + _PAUSE_S
+    pause_recorder(guard)
     crumbs = crash_recorder(guard).breadcrumbs
     crumbs.close()
     crumbs._overrides = Overrides(crumbs._handle, operators)
@@ -65,7 +68,7 @@ def _unchecked(name):
     added, low, high = median_and_interval(a / b - 1 for a, b in zip(seconds, plain, strict=True))
     return (
         f"{name}: {1e3 * statistics.median(plain):.1f} ms a step, "
-        f"{added:+.2%} with the guard (95% interval {low:+.2%} to {high:+.2%})"
+        f"{added:+.2%} with the guard (95% interval {low:+.2%} to {high:+.2%}); {watched(guard)}"
     )
 
 
@@ -87,15 +90,16 @@ def _default_options(name, minutes):
                 for batch in itertools.islice(batches, length):
                     function(batch)
                 marks.append(mark())
+                pause_recorder(guard)
     spans = seconds_between([*marks, mark()])
     scaled = [each * lengths[0] / lengths[1] for each in spans[1::2]]
     guarded, plain = sum(spans[::2]), sum(scaled)
     error = statistics.stdev(scaled) * math.sqrt(len(scaled)) / plain
     report, coverage = guard.report, guard.report._coverage
     return (
-        f"{name}: {guarded / plain - 1:+.2%} (standard error {error:.2%}) over {coverage.steps} "
-        f"steps ({guarded:.0f} s); {report.checks} checks took {coverage.check_seconds:.2f} s; "
-        f"{coverage.probes} probes, {len(bugs(report))} alarms"
+        f"{name}: {guarded / plain - 1:+.2%} (standard error {error:.2%}) over {guarded:.0f} s; "
+        f"{report.checks} checks and the analyses took {coverage.check_seconds:.2f} s; "
+        f"{watched(guard)}, {len(bugs(report))} alarms"
     )
 
 

@@ -11,6 +11,8 @@ import time
 
 import torch
 
+from syncguard.cuda.recorder import recorder
+from syncguard.detectors.watching.detector import WatchDetector
 from tests.cases import models
 from tests.harness import in_new_process
 
@@ -55,6 +57,16 @@ def mark():
 def seconds_between(marks):
     torch.cuda.synchronize()
     return [earlier.elapsed_time(later) / 1e3 for earlier, later in itertools.pairwise(marks)]
+
+
+def pause_recorder(guard):
+    """Until the guard's next step. It records the whole process, unguarded steps too."""
+    recorder.want(guard._monitor._boundary.enabled(WatchDetector)[0], False)
+
+
+def watched(guard):
+    coverage = guard.report._coverage
+    return f"{sum(coverage.watched.values())} of {coverage.steps} steps watched"
 
 
 def median_and_interval(values):

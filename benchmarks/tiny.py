@@ -15,7 +15,7 @@ import torch
 import torch.nn.functional as F
 from ignite.engine import Engine
 
-from benchmarks.timing import NEVER, median_and_interval, training
+from benchmarks.timing import NEVER, median_and_interval, pause_recorder, training, watched
 from tests.harness import GUARDS, QUIET, Module
 
 _TURNS, _SETTLING_TURNS, _TIMED_STEPS = 200, 4, 19
@@ -47,6 +47,8 @@ def _step_seconds(framework, guard, mine, theirs):
             started = time.perf_counter()
             yield from timed
             seconds.append((time.perf_counter() - started) / _TIMED_STEPS)
+            if guard:
+                pause_recorder(guard)
             theirs.release()
 
     if framework == "lightning":
@@ -81,5 +83,6 @@ def added(framework):
     )
     return (
         f"tiny MLP, {framework}: {1e6 * statistics.median(plain):.0f} us a step, "
-        f"{middle:+.0f} us with the guard (95% interval {low:+.0f} to {high:+.0f})"
+        f"{middle:+.0f} us with the guard (95% interval {low:+.0f} to {high:+.0f}); "
+        + watched(guard)
     )
