@@ -13,7 +13,7 @@ from syncguard.base.stacks import Stack
 from syncguard.cuda import dispatch
 from syncguard.replay.plan import Plan, Trace, Work
 from syncguard.replay.recorder import TraceRecorder
-from syncguard.replay.replayer import Observer, Replayer, nothing
+from syncguard.replay.replayer import Observer, Replayer
 from syncguard.state.batch import BatchCopy, Field, addresses_of
 
 _UNDERSTOOD = ("aten", "c10d", "_c10d_functional", "prim", "profiler")
@@ -77,7 +77,7 @@ def watch_operators(replayer: Replayer, observer: Observer) -> Trace | None:
     if (history := replayer.history).watchable is False:
         return None
     try:
-        trace = replayer.replay(Plan(describe=True), observer, nothing).trace
+        trace = replayer.replay(Plan(describe=True), observer, compare=()).trace
     except StepRaised:
         history.watchable = False
         raise

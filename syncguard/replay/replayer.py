@@ -41,8 +41,8 @@ from syncguard.state.snapshot import Snapshot
 Observer = Callable[[TraceRecorder], AbstractContextManager[Any]]
 """Gives a context that watches or alters one replay from the inside."""
 
-Wanted = Callable[[Trace], Collection[str] | None]
-"""Given what a replay launched, says which of its values to keep. None: all of them."""
+Wanted = Collection[str] | None
+"""The names of a replay's values that are to be kept. None: all of them."""
 
 OUT_OF_MEMORY = "there is not enough free GPU memory"
 OUT_OF_MEMORY_WAY_OUT = "Later snapshots go to the host."
@@ -55,10 +55,6 @@ _PROVOKED_CRASH = (
     "without it when it was not delayed, so it has a race. Pass provoke=False to train without "
     "delayed replays."
 )
-
-
-def nothing(trace: Trace) -> Collection[str]:
-    return ()
 
 
 class ReplayedStep(Protocol):
@@ -147,7 +143,7 @@ class Replayer:
         """Compilation and autotuning are best left to a replay that nothing slows down."""
         if warm_up:
             self._install_clamps()
-            self.replay(NORMAL, compare=nothing)
+            self.replay(NORMAL, compare=())
         if torch.cuda.is_initialized():
             self.device = self.snapshot.device or torch.device("cuda", torch.cuda.current_device())
             self._install_clamps()
@@ -167,7 +163,7 @@ class Replayer:
             self._interceptor.close()
 
     def replay(
-        self, plan: Plan, observer: Observer | None = None, compare: Wanted = lambda trace: None
+        self, plan: Plan, observer: Observer | None = None, compare: Wanted = None
     ) -> Outcome:
         if self._around.signals.is_urgent:
             raise CannotReplay("a signal arrived during the check")
@@ -181,7 +177,7 @@ class Replayer:
         One that has finished a phase runs synchronized replays until all have."""
         yield
         while any(self.coordinator.share(False)):
-            self._run(SYNCHRONIZED, None, nothing)
+            self._run(SYNCHRONIZED, None, ())
 
     def _run(self, plan: Plan, observer: Observer | None, compare: Wanted) -> Outcome:
         try:
@@ -197,9 +193,8 @@ class Replayer:
             self._last_streams = trace.handles
             self.history.pinned_blocks |= trace.pinned_blocks
             self.snapshot.settle()
-            only = compare(trace)
-            observed = self.snapshot.observe(results) if only is None or only else ()
-            return Outcome(sketch(observed, only), trace)
+            observed = self.snapshot.observe(results) if compare is None or compare else ()
+            return Outcome(sketch(observed, compare), trace)
         finally:
             results = {}
             self._restore()

@@ -27,7 +27,6 @@ from syncguard.replay.replayer import (
     Outcome,
     Replayer,
     Surroundings,
-    nothing,
 )
 from syncguard.replay.signals import DeferredSignals
 from syncguard.replay.threads import HeldThreads
@@ -88,7 +87,7 @@ class CheckContext:
     traced: list[OperatorTrace | None] = field(default_factory=list)
 
     def normal(self) -> Outcome:
-        self.latest_normal = self.latest_normal or self.replayer.replay(NORMAL, compare=nothing)
+        self.latest_normal = self.latest_normal or self.replayer.replay(NORMAL, compare=())
         return self.latest_normal
 
     def operator_trace(self, wanted: bool) -> OperatorTrace | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -28,8 +27,6 @@ class Run:
     publisher: FindingPublisher
     dirpath: Path | None
     rank: int
-    wait_for_gpu: Callable[[], None]
-    """Also has the observers let go of the finished steps' batches."""
     loops: dict[str, LoopState] = field(default_factory=dict)
     """Those that are running."""
     step: Step | None = None
@@ -65,7 +62,7 @@ class StepObserver(Detector):
         """All ranks have agreed to check."""
 
     def wait_for_gpu(self) -> None:
-        """See `Run.wait_for_gpu`."""
+        """A check waits for the GPU here. Let go of the finished steps' batches."""
 
     def before_replay(self, plan: Plan) -> None:
         """The replay may end the process."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -116,8 +115,8 @@ class Monitor:
         loop = self.loops[adapter.name]
         loop.start(adapter)
         if self._run is None:
-            rank, wait = loop.coordinator.rank, partial(self._boundary.notify, "wait_for_gpu")
-            self._run = self._boundary.run = Run(self.options, self.publisher, dirpath, rank, wait)
+            rank = loop.coordinator.rank
+            self._run = self._boundary.run = Run(self.options, self.publisher, dirpath, rank)
         run = self._run
         run.loops[adapter.name] = loop
         self.publisher.start_loop(run, loop)

@@ -40,7 +40,7 @@ class ScriptedReplayer:
     def is_batch(self, address):
         return False
 
-    def replay(self, plan, observer=None, compare=lambda trace: None):
+    def replay(self, plan, observer=None, compare=None):
         self.plans.append(plan)
         trace = Trace(handles=HANDLES[: max(self.streams) + 1])
         for index, stream in enumerate(self.streams):
@@ -52,8 +52,7 @@ class ScriptedReplayer:
         if plan.line is not None:  # four lines of host code follow each launch
             trace.lines = [stack_at(10 * (plan.end // 2 - 1) + line) for line in (1, 2, 3, 4)]
         values = RIGHT if observer and self.record_stream_helps else self.answer(plan)
-        only = compare(trace)
-        return Outcome(sketch(values.items() if only is None or only else (), only), trace)
+        return Outcome(sketch(values.items() if compare is None or compare else (), compare), trace)
 
 
 def is_late(plan, launch, streams=TWO_STREAMS):

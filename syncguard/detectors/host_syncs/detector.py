@@ -14,7 +14,7 @@ from syncguard.detectors.races.detector import race_history
 from syncguard.detectors.races.search import RaceHistory, Search
 from syncguard.findings import Finding, Site
 from syncguard.replay.plan import SYNCHRONIZED, Plan, Wait, Work
-from syncguard.replay.replayer import Replayer, nothing
+from syncguard.replay.replayer import Replayer
 from syncguard.runtime.check import CheckContext
 from syncguard.runtime.detector import AnalysisResult, ReplayAnalysis
 from syncguard.runtime.loop_state import LoopState
@@ -88,8 +88,8 @@ def _tested(finding: Finding, replayer: Replayer, known: RaceHistory) -> Finding
     )
     replayer.alteration = SyncRemoval(site).applied
     try:
-        replayer.replay(SYNCHRONIZED, compare=nothing)
-        without_sync = replayer.replay(Plan(describe=True), compare=nothing).trace
+        replayer.replay(SYNCHRONIZED, compare=())
+        without_sync = replayer.replay(Plan(describe=True), compare=()).trace
         frames = filter(None, (stacks.innermost(wait.stack) for wait in without_sync.waits))
         if without_sync.raised or (site.file, site.line) in {
             (each.file, each.line) for each in frames

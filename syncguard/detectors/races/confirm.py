@@ -14,7 +14,7 @@ from syncguard.detectors.races.bisect import Window
 from syncguard.replay.operator_trace import Naming
 from syncguard.replay.plan import NEVER, Plan, Trace, Work
 from syncguard.replay.recorder import TraceRecorder
-from syncguard.replay.replayer import Outcome, Replayer, nothing
+from syncguard.replay.replayer import Outcome, Replayer
 from syncguard.replay.sketch import Values
 from syncguard.replay.tolerance import Noise
 
@@ -86,7 +86,7 @@ class Diagnosis:
         window = replace(window, failing=replace(window.failing, describe=True))
         if window.overtaker is None:
             counting = replace(window.failing, line=NEVER)
-            lines = self._replayer.replay(counting, compare=nothing).trace.lines
+            lines = self._replayer.replay(counting, compare=()).trace.lines
             race = self._tried(kind, bisect.narrow_to_line(window, len(lines), self._fails))
             if race is not None or plan.delays:  # with no delay, tracing lines may hide the race
                 return race
@@ -111,7 +111,7 @@ class Diagnosis:
         return not self._slight_is_noise
 
     def _wrong_suspects(self, plan: Plan) -> dict[str, float]:
-        values = self._replayer.replay(plan, compare=lambda trace: self._suspects).values
+        values = self._replayer.replay(plan, compare=self._suspects).values
         return {name: each for name, each in self._wrong(values).items() if name in self._suspects}
 
     def _kind(self, window: Window, trace: Trace) -> str | None:
