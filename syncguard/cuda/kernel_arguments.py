@@ -29,6 +29,9 @@ class Access(NamedTuple):
     is_buried: bool = False
     """In a large parameter of a library's kernel. It is real only where a tensor starts."""
 
+    def overlaps(self, start: int, stop: int) -> bool:
+        return self.start < stop and start < self.stop
+
 
 Reader = Callable[[Entry], list[Access]]
 

@@ -41,6 +41,8 @@ class _Changes:
         self.findings: list[Finding] = []
         self.waiting: list[tuple[str, torch.Tensor, torch.Tensor]] = []
         """Of a batch that was fetched ahead: a field's name, its tensor, and some of its values."""
+        self.addresses: dict[str, range] = {}
+        """Where each field of the last such batch lay."""
 
 
 class LoaderDetector(StepObserver):
@@ -85,12 +87,12 @@ class LoaderDetector(StepObserver):
         """Values are kept only of memory that comes round again, so most loaders cost no sync."""
         if loop.schedule.steps > _LOOK_AHEAD_STEPS or (ahead := step.adapter.next_batch()) is None:
             return
-        seen = loop.memory(_addresses)
+        changes = loop.memory(_Changes)
         with memory.plain_torch():
             for field, tensor in graph_of_batch(ahead).tensors:
-                if (span := addresses_of(tensor)) and seen.get(field) == span:
-                    loop.memory(_Changes).waiting.append((field, tensor, sample_of(tensor)))
-                seen[field] = span
+                if (span := addresses_of(tensor)) and changes.addresses.get(field) == span:
+                    changes.waiting.append((field, tensor, sample_of(tensor)))
+                changes.addresses[field] = span
 
     def _count(
         self, loop: LoopState, how: tuple[str, str, str], field: str, sites: tuple[Site, ...]
@@ -107,10 +109,6 @@ class LoaderDetector(StepObserver):
                 evidence={"field": field, "replays": replays},
             )
             changes.findings.append(finding)
-
-
-def _addresses(loop: LoopState) -> dict[str, range]:
-    return {}
 
 
 def loader_site(loader: Any) -> tuple[Site, ...]:

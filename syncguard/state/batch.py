@@ -130,9 +130,8 @@ def _like(original: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         values = values.as_subclass(type(original))
     if original.requires_grad:
         values.requires_grad_()
-        if not memory.is_leaf(
-            original
-        ):  # it may be edited in place, but its graph must not be entered
+        if not memory.is_leaf(original):
+            # It may be edited in place, but its graph must not be entered.
             with torch.enable_grad():
                 values = values.clone()
     elif torch_private.version(original) is None:

@@ -100,7 +100,7 @@ class Blocks:
             for touches in earlier.touches.values():
                 real = (each for each in reversed(touches) if each.access.is_real)
                 last = next(real, None)
-                if last and last.access.start < block.stop and block.start < last.access.stop:
+                if last and last.access.overlaps(block.start, block.stop):
                     block.inherited.append((last, earlier.is_polled))
         self._used.take(block.start, block.stop)
         self._used.add(block)

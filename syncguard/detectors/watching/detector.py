@@ -203,9 +203,9 @@ class WatchDetector(StepObserver):
         if window is not None and self._is_current(window):
             window.pause()
             self._analyse(window, is_last=True)
-            for loop in self._run.loops.values() if step else ():
-                assert step is not None
-                self._run.publisher.found_alone(loop, step, self._unlisted_syncs(loop))
+            if step is not None:
+                for loop in self._run.loops.values():
+                    self._run.publisher.found_alone(loop, step, self._unlisted_syncs(loop))
         if step is not None:
             self._publish(step, self._verdicts.release(everything=True))
 

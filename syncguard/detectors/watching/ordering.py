@@ -160,7 +160,7 @@ class _Analysis:
                     break
                 if theirs.writes is ours.writes is False or self._is_one_operator(earlier, touch):
                     continue
-                overlaps = theirs.start < ours.stop and ours.start < theirs.stop
+                overlaps = theirs.overlaps(ours.start, ours.stop)
                 if overlaps and theirs.is_real and ours.is_real and (theirs.writes or ours.writes):
                     self._prove(earlier, touch, is_reuse=False)
                     unconfirmed = None
@@ -207,7 +207,7 @@ class _Analysis:
             # The change may be older than a later upload from the same memory.
             copies = [each for each in copies if self._entries[each.index].time == entry.b]
         for copy in reversed(copies):
-            if copy.access.writes == reads and _overlap(copy.access, ours):
+            if copy.access.writes == reads and copy.access.overlaps(ours.start, ours.stop):
                 kind = "early-host-read" if reads else "early-host-write"
                 self.suspects.append(Suspect(kind, copy.index, index, entry.a, True))
                 join(polled, self._clocks.lanes[copy.lane])
@@ -216,7 +216,7 @@ class _Analysis:
     def _may_be_downloaded_to(self, source: Access) -> bool:
         """At first, by a download from before the recording."""
         is_early = self._steps < 3 and bool(self._downloads)
-        return is_early or any(_overlap(each, source) for each in self._downloads)
+        return is_early or any(each.overlaps(source.start, source.stop) for each in self._downloads)
 
 
 def _weighed(access: Access, block: Block, entry: Entry) -> Access:
@@ -226,7 +226,3 @@ def _weighed(access: Access, block: Block, entry: Entry) -> Access:
     else:
         is_evidence = not access.is_buried or access.start == block.start
     return access if is_evidence else access._replace(is_real=False)
-
-
-def _overlap(one: Access, other: Access) -> bool:
-    return one.start < other.stop and other.start < one.stop
