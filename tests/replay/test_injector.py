@@ -149,7 +149,7 @@ def test_a_poll_waits_until_it_succeeds_and_is_no_host_sync(monkeypatch):
     monkeypatch.setattr(torch.cuda.Event, "query", lambda event: next(answers))
     with replaying(), DelayInjector(interceptor, recorder, NORMAL).injecting():
         assert torch.cuda.Event.query(None)
-    assert recorder.trace.waits == []
+    assert (recorder.trace.records, recorder.trace.waits) == ([], [])
 
 
 @pytest.mark.parametrize("between", [EventRecord(), StreamWait(), HostSync(0.1), SIDE], ids=repr)
