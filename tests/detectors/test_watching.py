@@ -12,6 +12,7 @@ from torch.profiler import profile, schedule
 
 import syncguard
 from syncguard.cuda.recorder import recorder
+from syncguard.detectors.watching.stretches import OPENING
 from tests.cases import healthy, outside_the_step, reported
 from tests.cases.base import Case
 from tests.cases.collectives import local
@@ -132,12 +133,14 @@ def train(job, guard, steps=200):
 
 
 def assert_healthy(job, is_deterministic=True):
-    """With the whole budget, so that every step is watched however slow the host is."""
-    result = train(job, guard := syncguard.Guard(budget=1.0))
-    report = guard.report
-    assert not bugs(report) and not report._coverage.stood_down, report
-    assert count_watched(report) == 200, report
-    assert not is_deterministic or result == train(job, None)
+    """With default options, and with the whole budget, which has every step watched."""
+    plain = train(job, None) if is_deterministic else None
+    for options, fewest_watched in (({}, OPENING), ({"budget": 1.0}, 200)):
+        result = train(job, guard := syncguard.Guard(**options))
+        report = guard.report
+        assert not bugs(report) and not report._coverage.stood_down, report
+        assert count_watched(report) >= fewest_watched, report
+        assert plain in (None, result)
 
 
 @each_case(list(healthy.IS_DETERMINISTIC))

@@ -117,12 +117,10 @@ class WatchDetector(StepObserver):
         self._is_in_step = True
         is_opening = watched.stretches.iterations < OPENING
         if (is_opening or window.has_several_streams) and step.adapter.hands_over_device_memory():
-            tensors = {
-                path: tensor
-                for path, tensor in graph_of_batch(batch).tensors
-                if tensor.is_cuda and tensor.numel() and addresses_of(tensor)
-            }
-            iteration.fields = {path: addresses_of(tensor) for path, tensor in tensors.items()}
+            tensors = {}
+            for path, tensor in graph_of_batch(batch).tensors:
+                if tensor.is_cuda and tensor.numel() and (addresses := addresses_of(tensor)):
+                    tensors[path], iteration.fields[path] = tensor, addresses
             if is_opening and loop.coordinator.size == 1:
                 with memory.plain_torch():
                     for refill in watched.foreign.refills(iteration.serial, tensors):

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 
 from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.recorder import Totals, recorder
-from syncguard.detectors.watching.messages import Fields
 from syncguard.detectors.watching.stretches import WINDOW
 from syncguard.detectors.watching.timeline import Timeline
 from syncguard.runtime.adapter import Step
@@ -25,7 +24,7 @@ class Iteration:
     before: Totals
     loop: LoopState
     step: Step
-    fields: Fields = field(default_factory=dict)
+    fields: dict[str, range] = field(default_factory=dict)
 
 
 class Window:
