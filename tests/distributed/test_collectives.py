@@ -32,7 +32,7 @@ def assert_unchanged(results, checks, device):
     for identical, report in results:
         assert identical and not bugs(report) and not report._coverage.stood_down, report
         assert report.checks == checks, report
-        assert report.cuda_checked == (device == "cuda" and checks > 0)
+        assert report.cuda_checked == (device == "cuda")
 
 
 def with_each_taker(program, device, takers):
