@@ -1,6 +1,8 @@
 """The rules of order, over plain events that are written out here."""
 
 import struct
+import threading
+from dataclasses import replace
 
 import pytest
 import torch
@@ -147,6 +149,26 @@ def test_one_operator_may_share_memory_among_its_streams(events):
     events.write(MAIN, X, line=1)
     events.write(SIDE, X, line=1)
     assert not events.suspects()
+
+
+@pytest.mark.parametrize(
+    ("stack", "is_in_check", "is_proven"),
+    [
+        ((), True, False),
+        ((Frame("hooks.py", 3, "on_reduced"),), True, False),
+        ((Frame("train.py", 3, "save"), Frame(threading.__file__, 9, "_bootstrap")), True, True),
+        ((), False, True),
+    ],
+)
+def test_librarys_thread_may_be_working_for_a_replay(events, stack, is_in_check, is_proven):
+    events.write(MAIN, X)
+    events.add(Kind.CHECK, flags=Flag.OWN)
+    if not is_in_check:
+        events.add(Kind.STEP_START)
+    line = events.entries[events.write(SIDE, X, thread=2)].stack
+    recording = events.recording()
+    suspects = find_suspects(replace(recording, stacks={**recording.stacks, line: stack}))
+    assert [each.is_proven for each in suspects] == [True] * is_proven
 
 
 def test_one_missing_wait_is_proven_once(events):

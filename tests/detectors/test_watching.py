@@ -156,6 +156,10 @@ def test_healthy_ranks_give_no_alarm(kind):
     assert not dist.is_initialized()
 
 
+def test_ddp_over_gloo_gives_no_alarm():
+    on_ranks(2, assert_healthy, healthy.ddp)
+
+
 def profiled(is_guarded):
     """The CUDA events of two profiles taken mid-run, and how many steps were watched after each."""
     case, guard, events, resumed = Case(), syncguard.Guard(), [], []

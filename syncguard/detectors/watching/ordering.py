@@ -8,6 +8,7 @@ wait is taken as given, so that one bug does not come back as all that follows f
 from __future__ import annotations
 
 import itertools
+import threading
 from typing import NamedTuple
 
 from syncguard.cuda.driver_calls import Flag, Kind
@@ -61,6 +62,8 @@ class _Analysis:
             if each.kind == Kind.COPY and each.flags & Flag.TO_PINNED
         ]
         self._steps = 0
+        self._checking: set[int] = set()
+        """The threads that are between the start of a check and their next step."""
         self._operators: dict[int, tuple[int, int]] = {}
         """By thread: its latest stack, and the index of the first entry in a row to have it."""
 
@@ -82,11 +85,16 @@ class _Analysis:
             self._blocks.forget_foreign()
         elif kind == Kind.STEP_START:
             self._steps += 1
+            self._checking.discard(entry.thread)
+        elif kind == Kind.CHECK:
+            self._checking.add(entry.thread)
         else:
             self._clocks.order(entry)
 
     def _launch(self, index: int, entry: Entry) -> None:
         lane, tick = self._clocks.launch(entry)
+        if self._checking and self._may_serve_a_replay(entry):
+            return
         if entry.kind == Kind.COPY and not lane[1]:
             if entry.flags & Flag.TO_PINNED:
                 self._copies.append(
@@ -116,6 +124,12 @@ class _Analysis:
             touched.append((block, touch))
         for block, touch in touched:
             block.touches.setdefault(lane, []).append(touch)
+
+    def _may_serve_a_replay(self, entry: Entry) -> bool:
+        """A library's own thread, such as gloo's, is ordered by the replay's unrecorded waits."""
+        stack = self._recording.stacks[entry.stack]
+        is_pythons = bool(stack) and stack[-1].file == threading.__file__
+        return not is_pythons and entry.thread not in self._checking
 
     def _accesses(self, entry: Entry) -> list[Access]:
         if entry.kind == Kind.KERNEL:
