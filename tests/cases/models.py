@@ -18,7 +18,9 @@ class Model(nn.Module):
 
 
 class ResNet50(Model):
-    def __init__(self, rows=128):
+    """At half the batch, a slow host keeps an H200 waiting."""
+
+    def __init__(self, rows=256):
         import torchvision
 
         super().__init__()

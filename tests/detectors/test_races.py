@@ -23,6 +23,7 @@ from tests.harness import (
     lines_of,
     marked_lines,
     seed,
+    step_for,
     until_found,
 )
 
@@ -186,10 +187,19 @@ class BehindABacklog(races.HookBufferReadEarly):
 
 @pytest.mark.alone
 def test_without_provoking_only_a_race_that_shows_by_itself_is_found():
-    report = guarded("ignite", BehindABacklog(), provoke=False, steps=8)
+    """By replays, that is. A recording needs no delay."""
+
+    def checked(case):
+        step, batch = step_for(case), case.host_batch(0)
+        step(batch)
+        return [syncguard.check(step, batch, provoke=False) for _ in range(3)]
+
+    report = next(each for each in checked(BehindABacklog()) if bugs(each))
     finding = assert_found(races.HookBufferReadEarly, report, located=True)
     assert finding.evidence["without_delay"] and finding.evidence["delay_ms"] == 0
-    assert_silent(guarded("ignite", races.MissingJoin(), provoke=False, steps=12))
+    assert all(each.checks and not bugs(each) for each in checked(races.MissingJoin()))
+    watched = guarded("ignite", races.MissingJoin(), provoke=False, steps=12)
+    assert "recording" in assert_found(races.MissingJoin, watched, True).evidence["found_by"]
 
 
 def test_step_that_edits_its_pinned_batch_during_the_upload():
