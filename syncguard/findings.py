@@ -22,8 +22,21 @@ class Frame:
 
 
 @dataclass(frozen=True)
+class LibraryLine(Frame):
+    """The line that matters inside a library or a framework."""
+
+    source: str = ""
+    package: str = ""
+    version: str = ""
+
+    @property
+    def release(self) -> str:
+        return f"{self.package} {self.version}".strip()
+
+
+@dataclass(frozen=True)
 class Site:
-    """A place that a finding names: the innermost frame of the user's code."""
+    """A place that a finding names: the innermost frame of the user's code, if there is one."""
 
     role: str
     file: str
@@ -37,6 +50,15 @@ class Site:
     """The operator or autograd node, where it is known."""
     lane: str = ""
     """Where it ran: "host", "default stream", "side stream 1" and so on."""
+    layer: str = ""
+    """The path of the module that was running, where it is known."""
+    library: LibraryLine | None = None
+    """Where the operation lies, if not in the user's code or in one of torch's own layers."""
+
+    @property
+    def innermost_line(self) -> tuple[str, int]:
+        place = self.library or self
+        return place.file, place.line
 
 
 @dataclass(frozen=True, kw_only=True)

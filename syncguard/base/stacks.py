@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import linecache
 import os
 import site
@@ -13,9 +14,9 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
-from syncguard.base import torch_private
+from syncguard.base import libraries, torch_private
 from syncguard.base.process import process
-from syncguard.findings import Frame, Site
+from syncguard.findings import Frame, LibraryLine, Site
 
 Stack = tuple[Frame, ...]
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -134,11 +135,26 @@ def innermost(stack: Sequence[Frame]) -> Frame | None:
     return next((frame for frame in stack if is_users(frame.file)), stack[0] if stack else None)
 
 
-def site_of(role: str, stack: Sequence[Frame], operation: str = "", lane: str = "") -> Site:
-    frame = innermost(stack) or Frame("<unknown>", 0, "<unknown>")
+def library_line(stack: Sequence[Frame]) -> LibraryLine | None:
+    """The innermost frame below the user's code that does more than pass a call on."""
+    below = itertools.takewhile(lambda frame: not is_users(frame.file), stack)
+    if (frame := next((each for each in below if not libraries.is_thin(each.file)), None)) is None:
+        return None
+    package, source = library_of(frame.file), linecache.getline(frame.file, frame.line).strip()
+    version = libraries.version_of(package, frame.file)
+    return LibraryLine(frame.file, frame.line, frame.function, source, package, version)
+
+
+def site_of(
+    role: str, stack: Sequence[Frame], operation: str = "", lane: str = "", layer: str = ""
+) -> Site:
+    library, frame = library_line(stack), innermost(stack) or Frame("<unknown>", 0, "<unknown>")
+    if library is not None and not is_users(frame.file):
+        frame = library
     source = linecache.getline(frame.file, frame.line).strip()
-    return Site(role, frame.file, frame.line, frame.function, tuple(stack), source, operation, lane)
+    place = frame.file, frame.line, frame.function
+    return Site(role, *place, tuple(stack), source, operation, lane, layer, library)
 
 
 def where(place: Site | Frame) -> str:
-    return f"{os.path.basename(place.file)}:{place.line}"
+    return f"{os.path.basename(place.file)}:{place.line}" if place.line else "code outside Python"

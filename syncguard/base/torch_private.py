@@ -18,6 +18,7 @@ _C: Any = torch._C
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
+MODULE_CALL = torch.nn.Module._call_impl.__code__
 LOADER_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
 ENTERS_BACKWARD = "_engine_run_backward"
 BACKWARD_CALLS = (ENTERS_BACKWARD, "_make_grads")

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
 from syncguard.base import torch_private
-from syncguard.base.stacks import Stack, is_users
+from syncguard.base.stacks import Stack, is_users, library_line
 from syncguard.cuda.events import Work as Work
+from syncguard.findings import Frame
 
 NEVER = sys.maxsize
 QUEUE_DEPTH = 2048
@@ -61,6 +63,8 @@ class Launch:
     node: tuple[str, int] | None = None
     """The autograd node that launched it, in the backward pass."""
     next_node: int = 0
+    module: int = 0
+    """The id of the module that was running."""
 
 
 @dataclass(slots=True)
@@ -95,21 +99,28 @@ class Trace:
     seconds: float = 0.0
 
     def origin(self, event: Launch | Wait) -> tuple[Stack, str]:
-        """The stack and the operation. For autograd's own work: its forward line, and its node."""
-        if event.node is None or _in_users_hook(event.stack):
+        """The stack and the operation. For autograd's own work: its forward line, and its node.
+
+        A library's hook is taken as called from that line.
+        """
+        hook = tuple(itertools.takewhile(_is_in_backward, event.stack))
+        if event.node is None or any(is_users(frame.file) for frame in hook):
             return event.stack, event.operation
-        name, number = event.node  # a node gets its number just before its forward launches
-        forward = (each for each in self.launches if not each.node and each.next_node > number)
-        return next((launch.stack for launch in forward), ()) + event.stack, name
+        forward = self.forward_of(event)
+        stack = (forward.stack if forward else ()) + event.stack[len(hook) :]
+        if library_line(hook):
+            return hook + stack, event.operation or event.node[0]
+        return stack, event.node[0]
+
+    def forward_of(self, event: Launch | Wait) -> Launch | None:
+        """A node gets its number just before its forward launches."""
+        if (node := event.node) is None:
+            return None
+        return next((e for e in self.launches if not e.node and e.next_node > node[1]), None)
 
 
-def _in_users_hook(stack: Stack) -> bool:
-    for frame in stack:
-        if frame.function == torch_private.ENTERS_BACKWARD:
-            return False
-        if is_users(frame.file):
-            return True
-    return False
+def _is_in_backward(frame: Frame) -> bool:
+    return frame.function != torch_private.ENTERS_BACKWARD
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from syncguard.base import stacks, torch_private
+from syncguard.base import layers, stacks, torch_private
 from syncguard.cuda.events import EventRecord, HostSync, StreamLaunch, StreamWait, SyncEvent, Work
 from syncguard.replay.plan import Launch, Trace, Wait
 
@@ -56,6 +56,7 @@ class TraceRecorder:
         if self._describes:
             launch.stack, launch.node = stack, node
             launch.next_node = torch_private.next_node_number()
+            launch.module = layers.running_module()
 
     def after_launch(self) -> None:
         pass

@@ -34,10 +34,10 @@ def render_finding(finding: Finding) -> str:
 
 
 def render_findings(findings: Sequence[Finding]) -> str:
-    """Each bug in turn, then all host syncs as one table."""
+    """Each bug in turn, then each loop's host syncs as one table."""
     syncs = [finding for finding in findings if finding.is_advice]
     blocks = [render_finding(finding) for finding in findings if not finding.is_advice]
-    return paragraphs(*blocks, render_syncs(syncs) if syncs else "")
+    return paragraphs(*blocks, *map(render_syncs, sync_table.by_loop(syncs).values()))
 
 
 def render_syncs(syncs: Sequence[Finding]) -> str:

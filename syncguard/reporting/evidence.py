@@ -26,7 +26,7 @@ _PLAIN_ROWS = {
 _FORMATTED_KEYS = frozenset(
     {"notes", "ranks", "replays", "value_name", "values", "value_count", "without_delay"}
     | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
-    | {"count", "wait_ms", "cause", "library", "library_function", "verdict"}
+    | {"count", "wait_ms", "step_ms", "cause", "library", "library_function", "verdict"}
 )
 METHODS = {"launches": "CUDA launches", "operators": "PyTorch operators"}
 _OTHER_VALUE_CHARS = 200
@@ -64,14 +64,31 @@ def when(finding: Finding) -> str:
 
 def site_heading(site: Site) -> str:
     place = where(site) if site.line else "no Python line"
+    if site.library is not None and not library_heading(site):
+        place += f" [{site.library.release}]"
     operation = f" ({site.operation})" if site.operation else ""
+    layer = f", in layer {site.layer}" if site.layer else ""
     article = "the " if site.lane in ("host", "default stream") else ""
     lane = f", on {article}{site.lane}" if site.lane else ""
-    return printable(f"{place}{operation}{lane}")
+    return printable(f"{place}{operation}{layer}{lane}")
+
+
+def library_heading(site: Site) -> str:
+    """Empty unless the site's line leads to another, in a library."""
+    if site.library is None or site.innermost_line == (site.file, site.line):
+        return ""
+    return printable(f"-> {where(site.library)} [{site.library.release}]")
 
 
 def site_rows(sites: Iterable[Site]) -> list[Row]:
-    return [(s.role, f"{site_heading(s)}\n{printable(s.source.strip())}") for s in sites]
+    return [(site.role, "\n".join(_site_lines(site))) for site in sites]
+
+
+def _site_lines(site: Site) -> list[str]:
+    lines = [site_heading(site), printable(site.source.strip())]
+    if site.library is not None and (heading := library_heading(site)):
+        lines += [heading, f"   {printable(site.library.source)}"]
+    return lines
 
 
 def fact_rows(finding: Finding) -> list[Row]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import jinja2
 
-from syncguard.findings import RACE_KINDS, Finding, Site
+from syncguard.findings import RACE_KINDS, Finding, LibraryLine, Site
 from syncguard.report import Report
 from syncguard.reporting import evidence, paths, race_diagram, summary, sync_table
 from syncguard.reporting.text import printable, printable_lines
@@ -32,7 +32,7 @@ def render_page(report: Report, ranks: int = 1, whole_page: bool = True) -> str:
         headline=summary.headline(report, ranks),
         summary_rows=summary.rows(report),
         bugs=summary.bugs(report),
-        syncs=sync_table.one_per_site(summary.host_syncs(report)),
+        syncs_by_loop=sync_table.by_loop(summary.host_syncs(report)),
     )
     return page.lstrip()
 
@@ -67,7 +67,7 @@ def _race_picture(finding: Finding) -> race_diagram.Picture | None:
     return None
 
 
-def excerpt(site: Site) -> list[SourceLine]:
+def excerpt(site: Site | LibraryLine) -> list[SourceLine]:
     """The site's line, among its neighbours if the file on this machine still has that line."""
     stored = site.source.strip()
     if not stored:

@@ -88,10 +88,10 @@ def parse_rule(text: str) -> IgnoreRule:
 
 def rule_for(finding: Finding) -> str:
     """The narrowest rule that silences this finding and survives edits to the file."""
-    site = next((site for site in _own_sites(finding) if site.line), None)
-    if site is None:
+    places = [paths.origin(finding, site) for site in _own_sites(finding) if site.line]
+    if not places:
         return finding.kind
-    place = paths.origin(finding, site)
+    place = next((each for each in places if isinstance(each, Frame)), places[0])  # a library's
     return f"{finding.kind}:{_literal(paths.short_path(place.file))}::{_literal(place.function)}"
 
 

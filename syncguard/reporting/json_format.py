@@ -9,12 +9,12 @@ import os
 from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
-from syncguard.findings import FORMAT, Finding, Frame, Site
+from syncguard.findings import FORMAT, Finding, Frame, LibraryLine, Site
 from syncguard.report import Coverage, Report
 
 SUMMARY_FORMAT = 1
 
-_Record = TypeVar("_Record", Finding, Site, Frame, Coverage)
+_Record = TypeVar("_Record", Finding, Site, Frame, LibraryLine, Coverage)
 
 _MAX_CHARS = 50_000
 _MAX_DEPTH = 12
@@ -31,7 +31,10 @@ _TYPE_NAMES = {
 
 def identity(finding: Finding) -> Hashable:
     """Findings with equal identities are one bug, whatever their step or rank."""
-    return finding.kind, tuple((site.file, site.line) for site in finding.sites)
+    lines = tuple((site.file, site.line) for site in finding.sites)
+    if finding.is_advice and finding.sites:
+        return finding.kind, lines, finding.loop, finding.sites[0].innermost_line
+    return finding.kind, lines
 
 
 def to_record(value: Finding | Coverage) -> dict[str, Any]:
@@ -71,7 +74,9 @@ def from_record(record: Mapping[str, Any]) -> Finding:
 
 def _site(record: Mapping[str, Any]) -> Site:
     stack = tuple(_filled(Frame("", 0, ""), frame) for frame in _get(record, "stack", list, []))
-    return _filled(Site("", "", 0, ""), record, stack=stack)
+    line = _get(record, "library", dict, {})
+    library = _filled(LibraryLine("", 0, ""), line) if line else None
+    return _filled(Site("", "", 0, ""), record, stack=stack, library=library)
 
 
 def _filled(blank: _Record, record: Mapping[str, Any], **fields: Any) -> _Record:

@@ -136,7 +136,10 @@ def _table_row(finding: Finding) -> list[object]:
         finding.step,
         finding.loop,
         ", ".join(map(str, evidence.ranks(finding))),
-        "; ".join(printable(where(site)) for site in finding.sites),
+        "; ".join(
+            f"{printable(where(site))} {evidence.library_heading(site)}".rstrip()
+            for site in finding.sites
+        ),
         printable_lines(finding.message),
         printable_lines(finding.fix),
         console.render_finding(finding),

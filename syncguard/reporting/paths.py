@@ -53,6 +53,8 @@ def frames_within(site: Site) -> tuple[Frame, ...]:
 def origin(finding: Finding, site: Site) -> Site | Frame:
     """The library's own frame where a site only calls into it, and otherwise the site."""
     library, function = finding.evidence.get("library"), finding.evidence.get("library_function")
+    if site.library is not None and site.library.package == library:
+        return site.library
     for frame in frames_within(site):
         if frame.function == function and _package(frame) == library:
             return frame

@@ -13,7 +13,7 @@ from typing import Any
 
 from syncguard.findings import KINDS, Finding
 from syncguard.report import Report
-from syncguard.reporting import console, environment, files, merging
+from syncguard.reporting import console, environment, files, merging, sync_table
 from syncguard.reporting.ignore import Silencer, commented_kinds, unknown_kind
 from syncguard.reporting.json_format import StoredSummary, identity
 from syncguard.reporting.loggers import Sink, sinks_for
@@ -73,8 +73,9 @@ class Reporter:
             self.report._coverage.ignored += len(findings) - len(kept)
             self.report._coverage.repeats += len(kept) - len(new)
             self._store_findings(kept)
-            if new and not quiet:
-                self._print_findings(new)
+            shows_syncs = sync_table.are_worth_printing([f for f in new if f.is_advice])
+            if (shown := [f for f in new if shows_syncs or not f.is_advice]) and not quiet:
+                self._print_findings(shown)
         if new:
             self._log(lambda sink: sink.log_findings(new, self.report, logger_step))
         return new

@@ -8,7 +8,7 @@ from syncguard.findings import Finding
 from syncguard.report import Report
 from syncguard.reporting import sync_table
 from syncguard.reporting.evidence import METHODS
-from syncguard.reporting.paths import file_and_line
+from syncguard.reporting.paths import file_and_line, origin
 from syncguard.reporting.text import Row, byte_size, counted, duration, listed, printable
 
 
@@ -76,7 +76,7 @@ def rows(report: Report) -> list[Row]:
         ("not checked", "\n".join(map(printable, coverage.limits))),
         ("disabled", coverage.stood_down),
         ("host syncs", sync_table.totals(syncs) if syncs else ""),
-        ("repeats", f"{coverage.repeats:,}, not shown again" if coverage.repeats else ""),
+        ("repeats", f"{coverage.repeats:,}, not shown again" if coverage.repeats and found else ""),
         ("ignored", counted(coverage.ignored, "finding") if coverage.ignored else ""),
         ("unused rules", "\n".join(map(printable, coverage.unused_rules))),
         ("cost", _cost(report)),
@@ -85,12 +85,16 @@ def rows(report: Report) -> list[Row]:
 
 
 def _brief(finding: Finding) -> str:
-    places = " and ".join(file_and_line(site) for site in finding.sites if site.line)
+    lines = (origin(finding, site) for site in finding.sites if site.line)
+    places = " and ".join(map(file_and_line, lines))
     return printable(f"{finding.kind} at step {finding.step}" + (f": {places}" if places else ""))
 
 
 def _checked(report: Report) -> str:
+    """Empty where the row of loops says as much."""
     coverage = report._coverage
+    if coverage.iterations and "operators" not in coverage.methods:
+        return ""
     if not coverage.steps:
         return counted(report.checks, "step") if report.checks else ""
     text = f"{report.checks:,} of {counted(coverage.steps, 'step')}"

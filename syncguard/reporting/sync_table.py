@@ -16,17 +16,34 @@ CAUTION = (
 )
 HIDES_A_RACE = "hides a race"
 _SOURCE_CHARS = 44
+_NOTABLE_SHARE = 0.05
 
 
 def calls_per_step(syncs: Sequence[Finding]) -> float:
-    return sum(evidence.amount(sync, "count") or 0 for sync in one_per_site(syncs))
+    """In the loop that has most."""
+    loops = by_loop(syncs).values()
+    return max((sum(evidence.amount(s, "count") or 0 for s in each) for each in loops), default=0)
+
+
+def by_loop(syncs: Sequence[Finding]) -> dict[str, list[Finding]]:
+    loops = dict.fromkeys(sync.loop for sync in syncs)
+    return {loop: one_per_site([sync for sync in syncs if sync.loop == loop]) for loop in loops}
+
+
+def are_worth_printing(syncs: Sequence[Finding]) -> bool:
+    """Otherwise the summary counts them, and the report has their table."""
+    shares = (
+        (evidence.amount(sync, "wait_ms") or 0) / (evidence.amount(sync, "step_ms") or 1e-9)
+        for sync in syncs
+    )
+    return any(map(hides_a_race, syncs)) or sum(shares) > _NOTABLE_SHARE
 
 
 def one_per_site(syncs: Sequence[Finding]) -> list[Finding]:
     """Longest wait first. A sync that was later shown to hide a race is listed as that."""
     chosen: dict[object, Finding] = {}
     for sync in syncs:
-        key = (sync.sites[0].file, sync.sites[0].line) if sync.sites else id(sync)
+        key = sync.sites[0].innermost_line if sync.sites else id(sync)
         if key not in chosen or hides_a_race(sync):
             chosen[key] = sync
     return sorted(chosen.values(), key=lambda sync: -(evidence.amount(sync, "wait_ms") or 0))
@@ -37,18 +54,21 @@ def hides_a_race(sync: Finding) -> bool:
 
 
 def totals(syncs: Sequence[Finding]) -> str:
-    """Such as "5 per step at 2 sites"."""
-    sites = counted(len(one_per_site(syncs)), "site")
-    calls = calls_per_step(syncs)
-    return f"{number(calls)} per step at {sites}" if calls else f"at {sites}"
+    """Such as "5 per train step at 2 sites"."""
+    parts = []
+    for loop, own in by_loop(syncs).items():
+        often = f"{number(calls)} per {loop} step " if (calls := calls_per_step(own)) else ""
+        parts.append(f"{often}at {counted(len(own), 'site')}")
+    return printable("; ".join(parts))
 
 
 def headline(syncs: Sequence[Finding]) -> str:
+    """For the syncs of one loop."""
     syncs = one_per_site(syncs)
     calls = calls_per_step(syncs)
     wait_ms = sum(evidence.amount(sync, "wait_ms") or 0 for sync in syncs)
     times = "once" if calls == 1 else counted(calls, "time")
-    often = f" {times} per step" if calls else ""
+    often = f" {times} per {printable(syncs[0].loop)} step" if calls else ""
     wait = f" ({_wait(wait_ms)})" if wait_ms else ""
     return f"the CPU waits for the GPU{often}{wait} at {counted(len(syncs), 'site')}"
 
@@ -85,13 +105,17 @@ def _owner(sync: Finding) -> str:
     if not library:
         return "your code"
     caller = library_caller(sync)
+    if sync.sites and sync.sites[0].library is not None:
+        library = sync.sites[0].library.release
     return printable(library + (f", reached from {file_and_line(caller)}" if caller else ""))
 
 
 def _row(sync: Finding) -> tuple[str, ...]:
     count, wait_ms = evidence.amount(sync, "count"), evidence.amount(sync, "wait_ms")
-    source = sync.sites[0].source.strip() if sync.sites else ""
-    code = evidence.words(sync, "library_function") or source
+    site = sync.sites[0] if sync.sites else None
+    code = evidence.words(sync, "library_function") or (site.source.strip() if site else "")
+    if site is not None and site.library is not None:
+        code = site.library.source or code
     if len(code) > _SOURCE_CHARS:
         code = code[: _SOURCE_CHARS - 3] + "..."
     return (

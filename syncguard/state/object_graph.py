@@ -54,6 +54,8 @@ class ObjectGraph:
         self.arrays: list[tuple[str, np.ndarray]] = []
         self.plain: list[tuple[str, Any]] = []
         self.modules: list[torch.nn.Module] = []
+        self.layers: dict[int, str] = {}
+        """The names of the modules, by id."""
         self.optimizers: list[torch.optim.Optimizer] = []
         self.streams: dict[int, str] = {}
         self.loggers: list[object] = []

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from syncguard.base import stacks, torch_private
+from syncguard.base import layers, stacks, torch_private
 from syncguard.base.patching import patched
 from syncguard.state import containers, files, frameworks, memory, rng, stop_types
 from syncguard.state.containers import Binding, attribute_name
@@ -101,6 +101,7 @@ def _extension(graph: ObjectGraph, path: str, target: Any) -> None:
 
 def _module(graph: ObjectGraph, path: str, module: torch.nn.Module) -> None:
     graph.modules.append(module)
+    graph.layers.setdefault(id(module), layers.name_of(path))
     for name in torch_private.MODULE_TABLES:
         table = stop_types.namespace_of(module).get(name)
         if isinstance(table, dict) and graph.is_new(table):

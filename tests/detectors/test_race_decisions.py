@@ -8,6 +8,7 @@ import pytest
 from syncguard import Frame
 from syncguard.detectors.races.search import RaceHistory, Search
 from syncguard.distributed.coordinator import Coordinator
+from syncguard.replay.operator_trace import Naming
 from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Launch, Trace, Work, Workaround
 from syncguard.replay.replayer import Outcome, ReplayHistory
 from syncguard.replay.sketch import sketch
@@ -26,12 +27,15 @@ class ScriptedReplayer:
     """Answers each plan with `answer(plan)`. Launch `i` is on line `10 * i`."""
 
     method = "launches"
+    watching_helps = False
 
     def __init__(self, answer, streams=TWO_STREAMS, copies=None, record_stream_helps=False):
         self.answer, self.streams, self.copies = answer, streams, copies or {}
         self.record_stream_helps = record_stream_helps
         self.coordinator, self.history = Coordinator(), ReplayHistory()
-        self.snapshot = SimpleNamespace(graph=SimpleNamespace(streams={77: "self.side"}))
+        self.snapshot = SimpleNamespace(
+            graph=SimpleNamespace(streams={77: "self.side"}, layers={5: "trunk.2"})
+        )
         self.plans = []
 
     def phase(self):
@@ -48,10 +52,12 @@ class ScriptedReplayer:
             launch = Launch(stream, self.copies.get(index, Work.KERNEL), fresh)
             if plan.describe:
                 launch.stack, launch.place = stack_at(10 * index), ("train.py", 10 * index)
+                launch.module = index
             trace.launches.append(launch)
         if plan.line is not None:  # four lines of host code follow each launch
             trace.lines = [stack_at(10 * (plan.end // 2 - 1) + line) for line in (1, 2, 3, 4)]
-        values = RIGHT if observer and self.record_stream_helps else self.answer(plan)
+        helps = self.watching_helps or (self.record_stream_helps and observer is not Naming)
+        values = RIGHT if observer and helps else self.answer(plan)
         return Outcome(sketch(values.items() if compare is None or compare else (), compare), trace)
 
 
@@ -97,6 +103,13 @@ def test_side_stream_can_be_the_one_that_overtakes():
 def test_race_that_record_stream_removes_is_put_down_to_reused_memory():
     finding = search(ScriptedReplayer(race(2, 5), record_stream_helps=True))
     assert finding.fix.endswith("tensor.record_stream(self.side)")
+    assert [site.layer for site in finding.sites] == ["", "trunk.2"]
+
+
+def test_race_that_a_slower_host_hides_is_not_put_down_to_reused_memory():
+    replayer = ScriptedReplayer(race(2, 5))
+    replayer.watching_helps = True
+    assert search(replayer).fix.endswith("wait_stream(self.side)")
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,7 @@ import ast
 import os
 from typing import NamedTuple
 
-from syncguard.base import stacks, torch_private
-from syncguard.base.stacks import Stack
+from syncguard.base import torch_private
 from syncguard.findings import Frame
 from syncguard.replay.plan import Wait, Work
 
@@ -48,11 +47,6 @@ _LESS_OFTEN = "Call it less often, if you can."
 _SIZED_BY_DATA = ("nonzero", "index", "_index_put", "masked_select", "unique", "_unique")
 _ALSO_SIZED_BY_DATA = ("repeat_interleave", "bincount", "argwhere")
 _COPIES = ("_to_copy", "copy_", "lift_fresh", "")
-# Thin wrappers. A wait under these belongs to whoever called them.
-_WRAPPERS = tuple(
-    f"torch/{name}"
-    for name in ("_tensor", "cuda/", "accelerator/", "functional.py", "nn/", "_jit_internal.py")
-) + tuple(f"torch/{name}" for name in ("autograd/", "utils/_contextlib.py", "overrides.py"))
 
 
 def cause_of(wait: Wait, source: str) -> Cause:
@@ -68,16 +62,6 @@ def cause_of(wait: Wait, source: str) -> Cause:
     if operation in _COPIES:
         return _DOWNLOAD if wait.copy else _EXPLICIT
     return Cause(f"{operation} needs a value on the CPU", _LESS_OFTEN)
-
-
-def library_frame(stack: Stack) -> Frame | None:
-    """The library function that waits, or None if the user's own line does."""
-    for frame in stack:
-        if stacks.is_users(frame.file):
-            return None
-        if not any(wrapper in _posix(frame) for wrapper in _WRAPPERS):
-            return frame
-    return stack[0] if stack else None
 
 
 def _posix(frame: Frame) -> str:

@@ -52,8 +52,8 @@ class HostSyncDetector(ReplayAnalysis):
         for wait, timing in zip(traced.trace.waits, timed.waits, strict=True):
             stack, operation = traced.trace.origin(wait)
             site = stacks.site_of("waits", stack, operation, "host")
-            if stack and (site.file, site.line) not in listed.lines:
-                by_line[site.file, site.line].append((site, replace(wait, seconds=timing.seconds)))
+            if stack and site.innermost_line not in listed.lines:
+                by_line[site.innermost_line].append((site, replace(wait, seconds=timing.seconds)))
         listed.lines.update(by_line)
         for place, line in by_line.items():  # a replay's host is slow, and so it waits too little
             for _, wait in line if place in check.loop.real_waits else ():
@@ -62,8 +62,9 @@ class HostSyncDetector(ReplayAnalysis):
         # A removed sync provokes a correct program, which must not cost it a crash or a hang.
         may_test = check.options.provoke and not traced.opaque and replayer.coordinator.size == 1
         findings, tested = [], 0
+        step_seconds = check.loop.schedule.step_seconds if check.loop.real_waits else timed.seconds
         for line in lines:
-            finding = sync_finding(line)
+            finding = sync_finding(line, step_seconds)
             if may_test and tested < _MAX_TESTED and _can_remove(finding, line):
                 finding, tested = (
                     _tested(finding, replayer, check.loop.memory(race_history)),
@@ -74,8 +75,14 @@ class HostSyncDetector(ReplayAnalysis):
 
 
 def _can_remove(finding: Finding, line: list[tuple[Site, Wait]]) -> bool:
-    return not finding.evidence["library"] and all(
-        wait.operation in _REMOVABLE and wait.copy is not Work.BLOCKING_UPLOAD for _, wait in line
+    site = finding.sites[0]
+    return (
+        site.library is None
+        and stacks.is_users(site.file)
+        and all(
+            wait.operation in _REMOVABLE and wait.copy is not Work.BLOCKING_UPLOAD
+            for _, wait in line
+        )
     )
 
 

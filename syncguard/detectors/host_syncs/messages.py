@@ -10,20 +10,22 @@ from syncguard.replay.plan import Wait
 HIDES_A_RACE, NO_RACE, NOT_TESTED = "hides a race", "no race within this step", "not tested"
 
 
-def sync_finding(line: list[tuple[Site, Wait]]) -> Finding:
+def sync_finding(line: list[tuple[Site, Wait]], step_seconds: float) -> Finding:
+    """`step_seconds`: how long the step that waited took."""
     site, longest = max(line, key=lambda pair: pair[1].seconds)
-    cause = causes.cause_of(longest, site.source)
-    library = causes.library_frame(site.stack)
+    library = site.library
+    cause = causes.cause_of(longest, (library or site).source)
     return Finding(
         kind="host-sync",
-        message=f"Python waits for the GPU at {stacks.where(site)}: {cause.why}.",
+        message=f"Python waits for the GPU at {stacks.where(library or site)}: {cause.why}.",
         fix="" if library else cause.fix,
         sites=(site,),
         evidence={
             "count": len(line),
             "wait_ms": round(1e3 * sum(wait.seconds for _, wait in line), 3),
+            "step_ms": round(1e3 * step_seconds, 3),
             "cause": cause.why,
-            "library": stacks.library_of(library.file) if library else "",
+            "library": library.package if library else "",
             "library_function": library.function if library else "",
             "verdict": NOT_TESTED,
         },

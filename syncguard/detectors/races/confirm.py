@@ -160,7 +160,7 @@ class Diagnosis:
         return Race(kind, window, failing.trace, list(least or ()), *values, trials, reused)
 
     def _name_operators(self, window: Window, trace: Trace) -> bool:
-        """One more replay, watching operators. Returns whether `record_stream` fixes the race."""
+        """Replays that watch operators. Returns whether `record_stream` fixes the race."""
         outcome = self._replayer.replay(window.failing, partial(_RecordStream, late=window.late))
         last = window.overtaker or window.late
         ours, theirs = trace.launches[: last + 1], outcome.trace.launches[: last + 1]
@@ -168,7 +168,11 @@ class Diagnosis:
             return False
         for launch, named in zip(ours, theirs, strict=True):
             launch.operation = named.operation
-        return self._suspects.isdisjoint(self._wrong(outcome.values))
+        if not self._suspects.isdisjoint(self._wrong(outcome.values)):
+            return False
+        # Watching slows the host, which can hide the race with no help from `record_stream`.
+        control = self._replayer.replay(window.failing, Naming)
+        return not self._suspects.isdisjoint(self._wrong(control.values))
 
 
 class _RecordStream(Naming):

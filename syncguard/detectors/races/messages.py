@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from syncguard.base import stacks
 from syncguard.base.stacks import where
+from syncguard.detectors.races.blame import Blame
 from syncguard.detectors.races.confirm import Race
 from syncguard.findings import Finding, Site
 from syncguard.replay.plan import Trace, Work, Workaround
 from syncguard.replay.sketch import Values
+from syncguard.state.object_graph import ObjectGraph
 
 _MAX_NAMES = 20
 ROLES = {
@@ -36,18 +38,18 @@ def workaround_for(race: Race, again: bool) -> Workaround:
 
 
 def race_finding(
-    race: Race, normal_was_wrong: bool, normal: Values, streams: Mapping[int, str], method: str
+    race: Race, normal_was_wrong: bool, normal: Values, graph: ObjectGraph, method: str
 ) -> Finding:
-    """`streams` names the streams found in the object graph, by handle."""
-    sites = _sites(race)
+    sites = _sites(race, graph.layers)
     delay_ms = round(1e3 * race.window.failing.delays.get(race.window.late, 0.0))
     shown = _best_to_show(race)
+    blame = Blame.of(race.kind, sites)
     provoked = f"{sites[0].lane} delayed by {delay_ms} ms" if delay_ms else "no delay"
     rows = [
         ("synchronized", 0, 1, race.right),
         ("normal", int(normal_was_wrong), 1, normal),
         (provoked, race.trials, race.trials, race.wrong),
-        (f"the same, with a sync before {where(sites[1])}", 0, race.trials, race.control),
+        (f"the same, with a sync before {where(blame.sites[1])}", 0, race.trials, race.control),
     ]
     evidence: dict[str, Any] = {
         "replays": [_row(*row, shown) for row in rows],
@@ -56,6 +58,7 @@ def race_finding(
         "without_delay": normal_was_wrong or not delay_ms,
         "delay_ms": delay_ms,
         "method": method,
+        **blame.evidence,
     }
     if shown:
         evidence["value_name"] = shown
@@ -66,7 +69,7 @@ def race_finding(
     return Finding(
         kind=race.kind,
         message=REUSED if race.memory_reused else MESSAGES[race.kind],
-        fix=_fix(race, sites, streams),
+        fix=blame.preface + _fix(race, blame.sites, graph.streams),
         sites=sites,
         evidence=evidence,
     )
@@ -84,11 +87,11 @@ def _row(name: str, wrong: int, runs: int, values: Values, shown: str) -> dict[s
     return row
 
 
-def _sites(race: Race) -> tuple[Site, Site]:
+def _sites(race: Race, layers: Mapping[int, str]) -> tuple[Site, Site]:
     trace, window, roles = race.trace, race.window, ROLES[race.kind]
-    late = _launch_site(roles[0], trace, window.late)
+    late = _launch_site(roles[0], trace, window.late, layers)
     if window.overtaker is not None:
-        return late, _launch_site(roles[1], trace, window.overtaker)
+        return late, _launch_site(roles[1], trace, window.overtaker, layers)
     line, following = window.failing.line, window.failing.end // 2
     if line and line <= len(trace.lines):
         stack = trace.lines[line - 1]
@@ -98,10 +101,11 @@ def _sites(race: Race) -> tuple[Site, Site]:
     return late, stacks.site_of(roles[1], stack, lane="host")
 
 
-def _launch_site(role: str, trace: Trace, index: int) -> Site:
+def _launch_site(role: str, trace: Trace, index: int, layers: Mapping[int, str]) -> Site:
     launch = trace.launches[index]
     stack, operation = trace.origin(launch)
-    return stacks.site_of(role, stack, operation, _stream_label(trace, launch.stream))
+    layer = layers.get((trace.forward_of(launch) or launch).module, "")
+    return stacks.site_of(role, stack, operation, _stream_label(trace, launch.stream), layer)
 
 
 def _stream_label(trace: Trace, stream: int) -> str:
@@ -113,14 +117,14 @@ def _stream_label(trace: Trace, stream: int) -> str:
     return f"side stream {sum(map(bool, trace.handles[: stream + 1]))}"
 
 
-def _fix(race: Race, sites: tuple[Site, Site], streams: Mapping[int, str]) -> str:
+def _fix(race: Race, sites: Sequence[Site], streams: Mapping[int, str]) -> str:
     first, second = where(sites[0]), where(sites[1])
     trace, window = race.trace, race.window
     late = trace.launches[window.late]
     if race.kind != "stream-race":
-        return host_fix(race.kind, *sites, may_block=late.work is not Work.GRAPH)
+        return host_fix(race.kind, sites[0], sites[1], may_block=late.work is not Work.GRAPH)
     if is_collective(sites[0]):
-        return collective_fix(*sites)
+        return collective_fix(sites[0], sites[1])
     awaited = _stream_name(trace, late.stream, streams)
     if race.memory_reused:
         return reuse_fix(sites[0], awaited)
@@ -134,7 +138,7 @@ def _fix(race: Race, sites: tuple[Site, Site], streams: Mapping[int, str]) -> st
     if trace.handles[late.stream] is None:
         return f"The operator at {first} must make the current stream wait_stream for its own."
     waiter = _stream_name(trace, overtaker.stream, streams)
-    fix = wait_fix(*sites, waiter, awaited)
+    fix = wait_fix(sites[0], sites[1], waiter, awaited)
     before = trace.launches[window.late - 1] if window.late else None
     if before is not None and before.stream == late.stream and window.late in trace.records:
         fix += f"\nAn event is recorded just before {first}. If that is the one waited for, "

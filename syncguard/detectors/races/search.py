@@ -133,7 +133,7 @@ class Search:
                 race,
                 not wrong.keys().isdisjoint(race.reached),
                 self.normal.values,
-                self._replayer.snapshot.graph.streams,
+                self._replayer.snapshot.graph,
                 self._replayer.method,
             )
             key = tuple((site.file, site.line) for site in finding.sites)

@@ -106,8 +106,10 @@ class WatchDetector(StepObserver):
         if window is None or watched.has_listed_syncs or len(serials) < _SYNCS_FROM_STEPS:
             return []
         watched.has_listed_syncs = True
-        timeline = window.read()
-        return host_waits.recurring(timeline, serials, watched.is_not_replayed) if timeline else []
+        if (timeline := window.read()) is None:
+            return []
+        seconds = loop.schedule.step_seconds
+        return host_waits.recurring(timeline, serials, watched.is_not_replayed, seconds)
 
     def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
         if (window := self._window) is None:

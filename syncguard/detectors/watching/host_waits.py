@@ -50,16 +50,19 @@ def seconds_by_line(timeline: Timeline, serial: int) -> dict[Hashable, float]:
     seconds: dict[Hashable, float] = defaultdict(float)
     for index, site, wait in _waits(timeline, [serial]):
         if timeline.is_in_step(index):
-            seconds[site.file, site.line] += wait.seconds
+            seconds[site.innermost_line] += wait.seconds
     return dict(seconds)
 
 
-def recurring(timeline: Timeline, serials: Collection[int], in_steps: bool) -> list[Finding]:
+def recurring(
+    timeline: Timeline, serials: Collection[int], in_steps: bool, step_seconds: float
+) -> list[Finding]:
     """The lines that wait in most iterations. `in_steps`: no replay will list the step's own."""
     lines: dict[tuple[str, int], dict[int, list[tuple[Site, Wait]]]] = defaultdict(dict)
     for index, site, wait in _waits(timeline, serials):
         if in_steps or not timeline.is_in_step(index):
-            by_step = lines[site.file, site.line]
+            by_step = lines[site.innermost_line]
             by_step.setdefault(timeline.latest_step(index), []).append((site, wait))
     often = (each for each in lines.values() if 2 * len(each) > len(serials))
-    return [sync_finding(sorted(each.values(), key=len)[len(each) // 2]) for each in often]
+    typical = (sorted(each.values(), key=len)[len(each) // 2] for each in often)
+    return [sync_finding(each, step_seconds) for each in typical]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from syncguard.base.stacks import where
 from syncguard.cuda.driver_calls import Kind
 from syncguard.detectors.dataloader import loader_site
 from syncguard.detectors.races import messages as races
+from syncguard.detectors.races.blame import Blame, stream_name
 from syncguard.detectors.watching.ordering import Suspect
 from syncguard.detectors.watching.timeline import Timeline
 from syncguard.findings import Finding, Site
@@ -41,17 +43,19 @@ def finding_for(suspect: Suspect, timeline: Timeline, batches: Mapping[int, Fiel
             return _batch_finding(suspect, timeline, field)
     roles = races.ROLES[suspect.kind]
     sites = (timeline.site(roles[0], late), timeline.site(roles[1], early))
-    evidence: dict[str, Any] = {"found_by": FOUND_BY}
+    blame = Blame.of(suspect.kind, sites)
+    evidence: dict[str, Any] = {"found_by": FOUND_BY, **blame.evidence}
     if timeline.entries[early].kind == Kind.SOURCE_CHANGED:
         if not sites[1].line:
             sites = (sites[0], Site(roles[1], "<unknown>", 0, "<unknown>", lane="host"))
+            blame = replace(blame, sites=(blame.sites[0], sites[1]))
         evidence["notes"] = [
             "The write is not by a torch operator. It came before the second site."
         ]
     return Finding(
         kind=suspect.kind,
         message=races.REUSED if suspect.is_reuse else races.MESSAGES[suspect.kind],
-        fix=_fix(suspect, *sites),
+        fix=blame.preface + _fix(suspect, *blame.sites),
         sites=sites,
         evidence=evidence,
     )
@@ -62,32 +66,25 @@ def _fix(suspect: Suspect, late: Site, early: Site) -> str:
         return races.host_fix(suspect.kind, late, early)
     if races.is_collective(late):
         return races.collective_fix(late, early)
-    wait = races.wait_fix(late, early, _stream(early), _stream(late))
+    wait = races.wait_fix(late, early, stream_name(early), stream_name(late))
     if suspect.is_reuse:
-        return f"{races.reuse_fix(late, _stream(late))}\nOr, {wait[0].lower()}{wait[1:]}"
+        return f"{races.reuse_fix(late, stream_name(late))}\nOr, {wait[0].lower()}{wait[1:]}"
     return wait
 
 
-def _stream(site: Site) -> str:
-    is_default = site.lane == "default stream"
-    return "torch.cuda.default_stream()" if is_default else site.lane.replace(" ", "_")
-
-
 def _batch_finding(suspect: Suspect, timeline: Timeline, field: str) -> Finding:
-    evidence = {"field": field, "found_by": FOUND_BY}
-    if timeline.is_in_step(suspect.early):
-        sites = (timeline.site("filled", suspect.late), timeline.site("read", suspect.early))
+    is_not_ready = timeline.is_in_step(suspect.early)
+    filled, read = (suspect.late, suspect.early)[:: 1 if is_not_ready else -1]
+    sites = (timeline.site("filled", filled), timeline.site("read", read))
+    kind, fix = "batch-overwritten", _RECORD_STREAM if suspect.is_reuse else RELEASE
+    message = f"{field} is written again while {where(sites[1])} may still read it."
+    if is_not_ready:
+        kind, fix = "batch-not-ready", _WAIT
         message = f"The loader hands over {field} while its stream may still be writing it."
-        return Finding(
-            kind="batch-not-ready", message=message, fix=_WAIT, sites=sites, evidence=evidence
-        )
-    sites = (timeline.site("filled", suspect.early), timeline.site("read", suspect.late))
+    blame = Blame.of(kind, sites)
+    evidence = {"field": field, "found_by": FOUND_BY, **blame.evidence}
     return Finding(
-        kind="batch-overwritten",
-        message=f"{field} is written again while {where(sites[1])} may still read it.",
-        fix=_RECORD_STREAM if suspect.is_reuse else RELEASE,
-        sites=sites,
-        evidence=evidence,
+        kind=kind, message=message, fix=blame.preface + fix, sites=sites, evidence=evidence
     )
 
 
