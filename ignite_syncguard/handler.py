@@ -145,6 +145,12 @@ class _Attachment:
         ]
         for name, handler in handlers:
             self._undo.enter_context(engine.add_event_handler(name, Wrapper.of(_nothing, handler)))
+        for name, handler in (
+            (Events.GET_BATCH_COMPLETED, self._fetched),
+            (Events.EPOCH_COMPLETED, self._after_batches),
+        ):
+            self._undo.enter_context(engine.add_event_handler(name, Wrapper.of(_nothing, handler)))
+            private.put_first(engine, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the engine, such as a spawned worker gets, is not guarded."""
@@ -162,6 +168,17 @@ class _Attachment:
         state, is_first = self._engine.state, self._batch_index < 0
         done = state.iteration % state.epoch_length if is_first and state.epoch_length else 0
         self._batch_index = done - 1
+
+    def _fetched(self) -> None:
+        """Only other handlers need the batch's turn to begin before its step."""
+        engine = self._engine
+        if private.handler_count(engine, Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED) > 1:
+            number = engine.state.iteration + 1
+            step = Step(self._adapter, self._function, number, self._batch_index + 1, number)
+            self.monitor.batch_fetched(step, engine.state.batch)
+
+    def _after_batches(self) -> None:
+        self.monitor.between_batches(self._adapter)
 
     def _end(self) -> None:
         self._batch_index = -1

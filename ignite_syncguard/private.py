@@ -24,3 +24,13 @@ def knows_event(engine: Engine, event: object) -> bool:
 
 def loader_iterator(engine: Engine) -> object:
     return engine._dataloader_iter
+
+
+def put_first(engine: Engine, event: object) -> None:
+    """The handler that was added last is to run before the others."""
+    handlers = engine._event_handlers[event]
+    handlers.insert(0, handlers.pop())
+
+
+def handler_count(engine: Engine, *events: object) -> int:
+    return sum(len(engine._event_handlers.get(event, ())) for event in events)

@@ -37,6 +37,7 @@ class TrainerAdapter(LoopAdapter):
     """One of a trainer's four loops."""
 
     profile = LIGHTNING
+    moves_batches = True
 
     def __init__(self, trainer: Any, loop: str) -> None:
         super().__init__(loop, loop=loop)

@@ -13,6 +13,7 @@ from lightning_syncguard.hooks import StepHooks
 from syncguard import Report, SyncGuardError
 from syncguard.base import stacks
 from syncguard.base.patching import patched
+from syncguard.findings import BETWEEN_BATCHES
 from syncguard.guard import BaseGuard
 
 
@@ -62,6 +63,7 @@ class SyncGuard(BaseGuard, _Callback):
             self._module = weakref.ref(pl_module)
             self._dirpath = self._folder(_beside_logs(trainer.log_dir)).absolute()
             self._hooks = StepHooks(trainer, self._monitor)
+            self._monitor.prepare()
             ddp_spawn.write_marker(self._monitor, trainer, self._dirpath)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
@@ -81,7 +83,9 @@ class SyncGuard(BaseGuard, _Callback):
 
     def _begin(self, loop: str) -> None:
         if self._hooks is not None:
+            self._hooks.batch_index = BETWEEN_BATCHES
             self._monitor.start_loop(self._hooks.adapters[loop], self._dirpath)
+            self._monitor.between_batches(self._hooks.adapters[loop])
 
     def _end(self, trainer: Any) -> None:
         """Before Lightning's teardown can be the first to see a crash in the last steps."""

@@ -30,6 +30,7 @@ class StepHooks:
         self.adapters = {loop: TrainerAdapter(trainer, loop) for loop in STEP_HOOKS}
         self.batch_index = 0
         """Of the batch that an evaluation loop is about to run."""
+        self._loader_index = 0
         self._stage: object = None
         self._fed: TrainerAdapter | None = None
         """The runner whose batches are being moved to the device."""
@@ -41,6 +42,8 @@ class StepHooks:
         for name in ("validate", "test", "predict"):
             self._wrap(strategy, STEP_HOOKS[name], functools.partial(self._evaluating, name))
         self._wrap(strategy, "batch_to_device", self._moving)
+        for name, (loop, method) in private.after_batches(trainer).items():
+            self._wrap(loop, method, functools.partial(self._after_batches, name))
 
     def _wrap(self, owner: object, name: str, around: Callable[..., Any]) -> None:
         original = getattr(owner, name)
@@ -56,10 +59,25 @@ class StepHooks:
             if self._trainer.state.stage is not self._stage:
                 self._enter_stage(self._trainer.state.stage, batch)
             if self._fed is not None:
-                self._monitor.batch_fetched(self._fed, batch)
+                self._monitor.batch_fetched(self._upcoming(self._fed, kwargs), batch)
             return to_device(batch, *args, **kwargs)
 
         return moving
+
+    def _upcoming(self, adapter: TrainerAdapter, options: dict[str, Any]) -> Step:
+        """Lightning has not counted the batch yet."""
+        number, index, logger_step = private.position(self._trainer)
+        if adapter.loop != "train":
+            earlier, self._loader_index = self._loader_index, options.get("dataloader_idx", 0)
+            index = self.batch_index if earlier == self._loader_index else -1
+        return Step(adapter, lambda batch: None, number, index + 1, logger_step)
+
+    def _after_batches(self, loop: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        def after_batches(*args: Any) -> Any:
+            self._monitor.between_batches(self.adapters[loop])
+            return run(*args)
+
+        return after_batches
 
     def _enter_stage(self, stage: Any, batch: Any) -> None:
         loop = _LOOPS.get(getattr(stage, "value", ""))

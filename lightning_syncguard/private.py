@@ -25,6 +25,18 @@ def optimization_loops(trainer: Any) -> tuple[Any, Any]:
     return epoch_loop.automatic_optimization, epoch_loop.manual_optimization
 
 
+def after_batches(trainer: Any) -> dict[str, tuple[Any, str]]:
+    """By loop, the method that calls the hooks of an epoch's end."""
+    validates = trainer.state.fn == "validate"
+    validation = trainer.validate_loop if validates else trainer.fit_loop.epoch_loop.val_loop
+    return {
+        "train": (trainer.fit_loop, "on_advance_end"),
+        "validate": (validation, "on_run_end"),
+        "test": (trainer.test_loop, "on_run_end"),
+        "predict": (trainer.predict_loop, "on_run_end"),
+    }
+
+
 def state_of(trainer: Any) -> dict[str, object]:
     """What a step changes in the trainer."""
     automatic, manual = optimization_loops(trainer)

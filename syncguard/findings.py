@@ -9,7 +9,14 @@ from typing import Any
 FORMAT = 1
 
 RACE_KINDS = ("stream-race", "early-host-read", "early-host-write")
-KINDS = (*RACE_KINDS, "batch-not-ready", "batch-overwritten", "device-assert", "hang", "host-sync")
+KINDS = (
+    *RACE_KINDS,
+    *("batch-not-ready", "batch-overwritten", "device-assert", "non-finite", "hang", "host-sync"),
+)
+LENIENT_KINDS = ("host-sync", "non-finite")
+"""These never stop a run, and fail `syncguard report` only when `--fail-on` names them."""
+BETWEEN_BATCHES = -1
+"""The `batch_index` of what happens in no batch's turn, such as an epoch's end."""
 
 
 @dataclass(frozen=True)

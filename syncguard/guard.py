@@ -135,6 +135,7 @@ class Guard(BaseGuard):
         if not self._wrapped:
             weakref.finalize(self, _end_quietly, self._monitor, os.getpid())
         self._wrapped += 1
+        self._monitor.prepare()
         folder = self._folder().absolute()
 
         @functools.wraps(step, updated=())

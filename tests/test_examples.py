@@ -17,6 +17,7 @@ KINDS = {
     "branch_on_a_copy": "early-host-read",
     "shared_buffer": "batch-overwritten",
     "bad_index": "device-assert",
+    "black_image": "non-finite",
 }
 
 
@@ -50,6 +51,12 @@ def test_fixed_example_is_silent(name):
     done = example(name, "--fixed")
     assert done.returncode == 0, done.stderr
     assert not bugs(results()) and results().checks >= 3 and results().cuda_checked
+
+
+def test_nan_example_needs_no_gpu():
+    done = example("black_image", device="cpu")
+    assert "div in layer standardize made a NaN" in done.stderr and done.returncode == 0
+    assert "dataset index 3214" in done.stderr
 
 
 def test_example_says_when_there_is_no_gpu():

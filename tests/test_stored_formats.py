@@ -75,9 +75,9 @@ def test_function_in_a_capsule_takes_the_stored_arguments(name):
 
 @pytest.mark.parametrize("name", DATACLASSES)
 def test_dataclass_in_a_capsule_has_the_stored_fields(name):
-    assert {each.name for each in dataclasses.fields(resolved(name))} == {
-        *DATACLASSES[name].split()
-    }
+    kind, stored = resolved(name), {*DATACLASSES[name].split()}
+    fields = {each.name for each in dataclasses.fields(kind)}
+    assert stored <= fields and all(hasattr(kind, later) for later in fields - stored)
 
 
 @pytest.mark.parametrize("name", CLASSES)
@@ -103,6 +103,7 @@ def test_capsule_with_the_stored_names_runs(capsys):
     )
     path = capsule.write(Path(), capsule.Contents(print, None), WeightBackup())
     header = capsule.read_header(path) | {"path": [os.path.abspath("other"), os.getcwd()]}
+    del header["modules"]
     path.write_bytes(json.dumps(header).encode() + b"\n" + pickle.dumps({}) + body)
     assert main(["replay", "."]) == 1
     printed = capsys.readouterr().out

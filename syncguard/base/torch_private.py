@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -20,6 +20,8 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 LOADER_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
+LOADER_ASKS: tuple[Any, str] = (torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index")
+"""The method by which a loader's iterator takes a batch's indices from its sampler."""
 ENTERS_BACKWARD = "_engine_run_backward"
 BACKWARD_CALLS = (ENTERS_BACKWARD, "_make_grads")
 DISPATCH_FILES = ("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py")
@@ -96,6 +98,41 @@ def _is_composite(operator: Any) -> bool:
             and not any(has(name, key) for key in ("CUDA", "CPU", "CompositeExplicitAutograd"))
         )
     return _composite[operator]
+
+
+no_modes = _disable_current_modes
+
+
+def batches_asked_for(iterator: Any) -> int:
+    """By a loader's iterator, in this pass. With workers it asks ahead."""
+    return int(getattr(iterator, "_send_idx", iterator._num_yielded))
+
+
+class LoaderBatch(NamedTuple):
+    position: int
+    dataset: object
+    collate: object
+    is_iterable: bool
+    is_batched: bool
+    is_in_order: bool
+
+
+def latest_batch(iterator: Any) -> LoaderBatch:
+    is_iterable = iterator._dataset_kind == torch.utils.data.dataloader._DatasetKind.Iterable
+    count = iterator._num_yielded
+    return LoaderBatch(
+        (count if is_iterable else getattr(iterator, "_rcvd_idx", count)) - 1,
+        iterator._dataset,
+        iterator._collate_fn,
+        is_iterable,
+        iterator._auto_collation,
+        getattr(iterator, "_in_order", True),
+    )
+
+
+def largest_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Each one's largest magnitude, or NaN."""
+    return list(torch._foreach_norm(tensors, float("inf")))
 
 
 def leaves_of(value: Any) -> list[Any]:

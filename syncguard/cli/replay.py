@@ -46,8 +46,8 @@ def run(args: argparse.Namespace) -> int:
         lines = ["[syncguard] The fault did not come back. Tried:", *attempts.tried]
         print(writable("\n  ".join(map(printable, lines)), sys.stdout))
         return NO_FAULT if attempts.passed else COULD_NOT_RUN
-    step, batch = saved_batch.load(path.parent)
-    finding = messages.crash_finding(step, None, attempts, batch)
+    subject = messages.Subject(*saved_batch.load(path.parent))
+    finding = messages.crash_finding(subject, None, attempts)
     print(writable(console.render_finding(finding), sys.stdout))
     return FAULT
 

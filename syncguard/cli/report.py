@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from syncguard.detectors.crashes import postmortem
-from syncguard.findings import KINDS
+from syncguard.findings import KINDS, LENIENT_KINDS
 from syncguard.reporting import console, files, html, merging, summary
 from syncguard.reporting.ignore import unknown_kind
 from syncguard.reporting.json_format import to_record
@@ -35,7 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--fail-on",
         metavar="KINDS",
         action="append",
-        help="the kinds that give exit code 1, with commas between (default: all but host-sync)",
+        help="the kinds that give exit code 1, with commas between "
+        f"(default: all but {' and '.join(LENIENT_KINDS)})",
     )
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write an HTML report")
 
@@ -114,7 +115,7 @@ def _write_html(folder: files.Folder, path: Path) -> None:
 
 def _exit_code(folder: files.Folder, kinds: set[str] | None) -> int:
     report = folder.report
-    if any(f.kind in kinds if kinds else not f.is_advice for f in report.findings):
+    if any(f.kind in kinds if kinds else f.kind not in LENIENT_KINDS for f in report.findings):
         return FINDINGS
     return CLEAN if report.cuda_checked and not report._coverage.stood_down else NOT_CHECKED
 

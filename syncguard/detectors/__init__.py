@@ -4,6 +4,7 @@ from syncguard.detectors.crashes.detector import CrashDetector
 from syncguard.detectors.dataloader import LoaderDetector
 from syncguard.detectors.hangs import HangDetector
 from syncguard.detectors.host_syncs.detector import HostSyncDetector
+from syncguard.detectors.non_finite.detector import NonFiniteDetector
 from syncguard.detectors.races.accumulation import OptimizerStepFinder
 from syncguard.detectors.races.detector import RaceDetector
 from syncguard.detectors.watching.detector import WatchDetector
@@ -12,5 +13,6 @@ from syncguard.runtime.detector import Detector
 
 def built_in() -> list[Detector]:
     """In the order in which they are called."""
-    observers = [HangDetector(), LoaderDetector(), CrashDetector(), WatchDetector()]
-    return [*observers, OptimizerStepFinder(), RaceDetector(), HostSyncDetector()]
+    crashes = CrashDetector()
+    observers = [HangDetector(), LoaderDetector(), NonFiniteDetector(crashes), crashes]
+    return [*observers, WatchDetector(), OptimizerStepFinder(), RaceDetector(), HostSyncDetector()]

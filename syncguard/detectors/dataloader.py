@@ -51,7 +51,7 @@ class LoaderDetector(StepObserver):
     def start_loop(self, run: Run, loop: LoopState) -> None:
         self._publisher = run.publisher
 
-    def batch_fetched(self, loop: LoopState, batch: Any) -> None:
+    def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
         if loop.schedule.steps > _LOOK_AHEAD_STEPS:
             return
         changes = loop.memory(_Changes)

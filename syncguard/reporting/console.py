@@ -33,6 +33,13 @@ def render_finding(finding: Finding) -> str:
     )
 
 
+def render_note(finding: Finding) -> str:
+    """For the end of a traceback that follows the whole finding."""
+    places = "".join(f"\n{s.role}: {evidence.site_heading(s)}" for s in finding.sites)
+    title = f"{PREFIX} {printable(finding.kind)} {evidence.when(finding)}, in full above"
+    return f"{title}\n{printable_lines(finding.message)}{places}"
+
+
 def render_findings(findings: Sequence[Finding]) -> str:
     """Each bug in turn, then each loop's host syncs as one table."""
     syncs = [finding for finding in findings if finding.is_advice]

@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from syncguard.findings import Finding, Site
+from syncguard.findings import BETWEEN_BATCHES, Finding, Site
 from syncguard.reporting.ignore import rule_for
 from syncguard.reporting.paths import where
 from syncguard.reporting.text import Row, listed, number, printable, printable_lines
@@ -20,6 +20,7 @@ _PLAIN_ROWS = {
     "bad_value": "bad value",
     "valid_range": "valid range",
     "batch_place": "in the batch",
+    "sample": "sample",
     "found_by": "found by",
     "error": "CUDA said",
 }
@@ -27,6 +28,7 @@ _FORMATTED_KEYS = frozenset(
     {"notes", "ranks", "replays", "value_name", "values", "value_count", "without_delay"}
     | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
     | {"count", "wait_ms", "step_ms", "cause", "library", "library_function", "verdict"}
+    | {"dataset_indices", "origin"}
 )
 METHODS = {"launches": "CUDA launches", "operators": "PyTorch operators"}
 _OTHER_VALUE_CHARS = 200
@@ -57,9 +59,9 @@ def ranks(finding: Finding) -> list[int]:
 def when(finding: Finding) -> str:
     seen_on = ranks(finding)
     rank = f"rank{'s' if len(seen_on) > 1 else ''} {listed(seen_on, 8)}"
-    return printable(
-        f"at step {finding.step} ({finding.loop}, batch {finding.batch_index}, {rank})"
-    )
+    is_between = finding.batch_index == BETWEEN_BATCHES
+    batch = "between batches" if is_between else f"batch {finding.batch_index}"
+    return printable(f"at step {finding.step} ({finding.loop}, {batch}, {rank})")
 
 
 def site_heading(site: Site) -> str:

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from types import CodeType, FrameType
 from typing import Any
 
+import torch
+
 from syncguard.base import stacks, torch_private
 from syncguard.findings import Finding
 from syncguard.state.frameworks import FrameworkProfile
@@ -16,6 +18,14 @@ from syncguard.state.frameworks import FrameworkProfile
 
 def _gives_a_batch(code: CodeType) -> bool:
     return code.co_name in ("__next__", "get") or bool(code.co_flags & inspect.CO_GENERATOR)
+
+
+def loss_in(output: object) -> torch.Tensor | float | None:
+    """A step's only number, or the one that it calls "loss". Others may be NaN by design."""
+    loss = output.get("loss") if isinstance(output, dict) else output
+    if type(loss) is torch.Tensor:
+        return loss.detach() if loss.ndim == 0 and loss.is_floating_point() else None
+    return float(loss) if isinstance(loss, float) else None
 
 
 class LoopAdapter:
@@ -26,6 +36,8 @@ class LoopAdapter:
     """Steps are watched for crashes, but not checked."""
     has_real_steps = True
     """False where a step is only checked."""
+    moves_batches = False
+    """The framework takes a fetched batch to the device, and its standalone step does so too."""
     caller: CodeType | None = None
     """Of a plain loop: the code that calls the step."""
 
@@ -114,6 +126,8 @@ class Step:
     """Set where the adapter decides whether to check."""
     watched: bool = False
     """Set by the monitor as the step starts."""
+    loss: torch.Tensor | float | None = None
+    """What the real step returned as one, while the observers get `after_step`."""
 
     @stacks.boundary
     def run(self, batch: Any) -> Any:

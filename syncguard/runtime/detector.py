@@ -49,11 +49,17 @@ class Detector:
 class StepObserver(Detector):
     """Watches real steps, and must not change what they compute. Override what you need."""
 
+    def prepare(self) -> None:
+        """A run may follow, and its loaders have not been started yet."""
+
     def start_loop(self, run: Run, loop: LoopState) -> None:
         """The loop is about to fetch its first batch."""
 
-    def batch_fetched(self, loop: LoopState, batch: Any) -> None:
-        """The loader's batch, where the framework is about to move it to the device."""
+    def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
+        """The loader's batch, before hooks or handlers get it. `step` has only its numbers."""
+
+    def between_batches(self, loop: LoopState) -> None:
+        """What runs from now on belongs to this loop, and to none of its batches."""
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         """Before any check of the step. It may set `loop.check_request`."""

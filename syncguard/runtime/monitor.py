@@ -17,7 +17,7 @@ from syncguard.base.process import is_replaying, process
 from syncguard.cuda.native import own_work
 from syncguard.options import Options
 from syncguard.replay.signals import DeferredSignals
-from syncguard.runtime.adapter import LoopAdapter, Step
+from syncguard.runtime.adapter import LoopAdapter, Step, loss_in
 from syncguard.runtime.check import Check, CheckResult
 from syncguard.runtime.detector import Detector, Run, StepObserver
 from syncguard.runtime.error_boundary import ErrorBoundary
@@ -102,6 +102,11 @@ class Monitor:
             self.enabled = False
             self._close_observers(gpu_idle=False)
 
+    def prepare(self) -> None:
+        """Before the loaders of a run are started. `end_loop` undoes it."""
+        if self.enabled and not is_replaying():
+            self._guarded(self._boundary.notify, "prepare")
+
     def start_loop(self, adapter: LoopAdapter, dirpath: Path | None) -> None:
         """A loop is about to fetch its first batch. Calling it again does nothing."""
         if self.enabled and self._running(adapter) is None and not is_replaying():
@@ -124,16 +129,20 @@ class Monitor:
         self._boundary.notify("start_loop", run, loop)
         loop.schedule.charge(time.perf_counter() - started)
 
-    def batch_fetched(self, adapter: LoopAdapter, batch: Any) -> None:
-        """The loader's batch, before the framework moves it to the device."""
+    def batch_fetched(self, step: Step, batch: Any) -> None:
+        """The loader's batch, before hooks or handlers get it."""
+        if (loop := self._running(step.adapter)) is not None:
+            self._guarded(self._boundary.notify, "batch_fetched", loop, step, batch)
+
+    def between_batches(self, adapter: LoopAdapter) -> None:
         if (loop := self._running(adapter)) is not None:
-            self._guarded(self._boundary.notify, "batch_fetched", loop, batch)
+            self._guarded(self._boundary.notify, "between_batches", loop)
 
     def run_step(self, step: Step, batch: Any) -> Any:
         try:
             batch = self.enter(step, batch)
             output = step.run(batch)
-            self.leave(step, batch)
+            self.leave(step, batch, output)
             return output
         except BaseException as error:
             if not is_replaying():
@@ -150,10 +159,12 @@ class Monitor:
         result = self._guarded(self._before_step, loop, step, batch)
         return batch if result is None else result.batch
 
-    def leave(self, step: Step, batch: Any) -> None:
+    def leave(self, step: Step, batch: Any, output: object = None) -> None:
         if step.watched and (loop := self._running(step.adapter)) is not None:
             loop.finished(time.perf_counter())
+            step.loss = loss_in(output) if step.adapter.loop == "train" else None
             self._guarded(self._boundary.notify, "after_step", loop, step, batch)
+            step.loss = None
 
     def _before_step(self, loop: LoopState, step: Step, batch: Any) -> CheckResult | None:
         assert self._run is not None
@@ -216,6 +227,8 @@ class Monitor:
         running = self._run.loops.values() if self._run and not is_replaying() else ()
         loops = [loop for loop in running if adapter is None or loop.adapter.name == adapter.name]
         if not loops:
+            if self._run is None and adapter is None:
+                self._close_observers(gpu_idle=False)
             return
         try:
             if error is not None:
@@ -228,6 +241,8 @@ class Monitor:
             raise
         finally:
             self._close([loop.adapter for loop in loops], gpu_idle=error is None)
+        if self._run is not None and error is None:
+            self.between_batches(next(iter(self._run.loops.values())).adapter)
 
     def _finish(self, loops: list[LoopState]) -> None:
         self._boundary.notify("end_loop")

@@ -13,7 +13,7 @@ import torch
 
 from syncguard.base.errors import CannotReplay, UsersError
 from syncguard.cuda import streams
-from syncguard.findings import Finding, SyncGuardError
+from syncguard.findings import LENIENT_KINDS, Finding, SyncGuardError
 from syncguard.options import Options
 from syncguard.report import Report
 from syncguard.reporting import console, files
@@ -141,11 +141,13 @@ class FindingPublisher:
         return new
 
     def found_alone(
-        self, loop: LoopState, step: Step, findings: Sequence[Finding]
+        self, loop: LoopState, step: Step, findings: Sequence[Finding], is_stamped: bool = False
     ) -> list[Finding]:
         """Returns the bugs to act on now. Several ranks act together, when they next meet."""
         rank, several = loop.coordinator.rank, loop.coordinator.size > 1
-        stamped = [step.stamp(each, rank) for each in findings]
+        stamped = [
+            replace(each, rank=rank) if is_stamped else step.stamp(each, rank) for each in findings
+        ]
         new = self.publish(loop, step, [_seen_by(f, [rank]) if several else f for f in stamped])
         if several:
             loop.unshared += new
@@ -170,6 +172,7 @@ class FindingPublisher:
 
     def act(self, step: Step, bugs: Sequence[Finding]) -> None:
         policy = self._options.on_finding
+        bugs = [each for each in bugs if each.kind not in LENIENT_KINDS]
         if bugs and policy != "warn" and not (policy == "stop" and step.adapter.stop()):
             distinct = tuple({identity(bug): bug for bug in bugs}.values())
             raise SyncGuardError("\n\n".join(map(console.render_finding, distinct)), distinct)

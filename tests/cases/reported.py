@@ -177,15 +177,16 @@ def transformers_offloads_its_cache(guard_for, fixed):
     return finished(predict(guard_for("lightning"), Generates(model), prompts))
 
 
-IN_LIBRARIES = [
-    timm_prefetch_loader,
-    trl_offloads_activations,
-    trl_offloads_from_a_side_stream,
-    torchtune_offloads_activations,
-    torchao_offloads_the_optimizer,
-    lightning_writes_predictions,
-    transformers_offloads_its_cache,
-]
+FILES_AT_FAULT = {
+    timm_prefetch_loader: "loader.py",
+    trl_offloads_activations: "activation_offloading.py",
+    trl_offloads_from_a_side_stream: "activation_offloading.py",
+    torchtune_offloads_activations: "_activation_offloading.py",
+    torchao_offloads_the_optimizer: "cpu_offload.py",
+    lightning_writes_predictions: "apply_func.py",
+    transformers_offloads_its_cache: "cache_utils.py",
+}
+IN_LIBRARIES = list(FILES_AT_FAULT)
 CASES = [
     *IN_LIBRARIES,
     outside_the_step.trainer_fetches_ahead,  # DALI, pull request 3239

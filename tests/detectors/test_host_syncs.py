@@ -1,10 +1,14 @@
+import traceback
+import warnings
+from collections import Counter
+
 import pytest
 import torch
 
 import syncguard
-from tests.cases import more_races, syncs
+from tests.cases import healthy, more_races, syncs
 from tests.expectations import LARGE, each_case, each_framework
-from tests.harness import bugs, guarded, in_new_process, lines_of, marked_lines
+from tests.harness import bugs, guarded, in_new_process, lines_of, marked_lines, seed
 
 pytestmark = pytest.mark.gpu
 
@@ -77,3 +81,31 @@ def test_print_and_copies_are_listed_with_their_counts():
     assert found["batch.cpu()"]["count"] == 3
     assert found["return batch.nonzero()"]["verdict"] == "not tested"
     assert not any("non_blocking" in each.fix for each in report.findings)
+
+
+def syncs_of_faster_rcnn():
+    """By torchvision's line: the guard's counts, and those of torch's own warnings."""
+    seed()
+    (step, (batch, *_), _), warned = healthy.faster_rcnn(), Counter()
+    step(batch)
+    sites = [(each.sites[0], each) for each in syncguard.check(step, batch).findings]
+    listed = {
+        s.innermost_line: f.evidence["count"] for s, f in sites if "Backward" not in s.operation
+    }
+
+    def note(message, *_):
+        frames = [each for each in traceback.extract_stack() if "torchvision" in each.filename]
+        if frames and "synchronizing" in str(message):
+            warned[frames[-1].filename, frames[-1].lineno] += 1
+
+    warnings.simplefilter("always")
+    warnings.showwarning = note
+    torch.cuda.set_sync_debug_mode("warn")
+    step(batch)
+    return {line: count for line, count in listed.items() if "torchvision" in line[0]}, warned
+
+
+def test_lines_agree_with_torchs_sync_debug_mode():
+    pytest.importorskip("torchvision")
+    listed, warned = in_new_process(syncs_of_faster_rcnn)
+    assert len(warned) > 10 and listed.keys() == warned.keys()

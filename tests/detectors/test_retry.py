@@ -33,9 +33,11 @@ from syncguard.detectors.crashes.ring_buffer import (
     Ring,
     StepRecord,
 )
+from syncguard.detectors.crashes.samples import Samples
 from syncguard.detectors.crashes.weight_backup import WeightBackup
 from syncguard.runtime.adapter import Step
-from tests.cases import crashes
+from syncguard.state.snapshot import graph_from
+from tests.cases import bad_values, crashes
 from tests.cases.base import Loader
 from tests.harness import QUIET, Module, lines_of, marked_lines, step_for
 
@@ -43,9 +45,10 @@ STEP = StepRecord(8, "train", 7, 7)
 
 
 def retried(run, batch, timeout_s=120):
-    path = capsule.write(Path(), capsule.Contents(run, batch), WeightBackup())
+    layers = graph_from({"self": run}).layers
+    path = capsule.write(Path(), capsule.Contents(run, batch), WeightBackup(), layers)
     return messages.crash_finding(
-        STEP, None, launcher.run(path, None, timeout_s), saved_batch.plain(batch)
+        messages.Subject(STEP, saved_batch.plain(batch)), None, launcher.run(path, None, timeout_s)
     )
 
 
@@ -70,6 +73,70 @@ def test_ignite_step_with_compiled_code_is_rebuilt():
     finding = retried(runner.standalone_step(Step(runner, print, 8, 7, 8)), case.host_batch(7))
     assert finding.message == "Index 16 is out of range for indexing (valid: -16 to 15)."
     assert marked_lines(type(case)) <= lines_of(finding)
+
+
+class Language(torch.nn.Module):
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        config = transformers.GPT2Config(
+            vocab_size=256, n_positions=8, n_embd=8, n_layer=1, n_head=1
+        )
+        self.model = transformers.GPT2LMHeadModel(config)
+
+    def forward(self, batch):
+        return self.model(**batch).loss
+
+
+def test_position_past_the_table_is_not_taken_for_a_token():
+    finding = retried(Language(), {"input_ids": torch.tensor([[8] * 9, [3] * 9])})
+    assert (finding.sites[0].layer, finding.evidence["bad_value"]) == ("model.transformer.wpe", 8)
+    assert finding.sites[0].library.file.endswith("modeling_gpt2.py")
+    assert "has 8 positions" in finding.fix and "token" not in finding.fix
+    assert "batch_place" not in finding.evidence
+
+
+def test_token_past_the_vocabulary_is_placed_in_the_field_that_it_came_from():
+    ids = torch.tensor([[1, 2], [3, 256]])
+    finding = retried(Language(), {"labels": ids.clone(), "input_ids": ids})
+    assert finding.evidence["batch_place"] == "batch['input_ids'][1, 1]"
+    assert "resize_token_embeddings" in finding.fix
+
+
+def test_value_that_the_step_works_out_is_tied_to_its_row():
+    def step(batch):
+        return F.cross_entropy(batch[0], batch[1] + 1)
+
+    batch = torch.ones(4, 3), torch.tensor([0, 1, 2, 1])
+    path = capsule.write(Path(), capsule.Contents(step, batch), WeightBackup())
+    subject = messages.Subject(STEP, batch, Samples(7, [40, 41, 42, 43], None, True))
+    evidence = messages.crash_finding(subject, None, launcher.run(path, None, 120)).evidence
+    assert evidence["sample"] == "dataset index 42, in row 2" and "batch_place" not in evidence
+
+
+def test_breadcrumb_is_placed_only_in_a_field_with_both_its_extremes():
+    batch = {"ids": torch.tensor([[9, 200]]), "labels": torch.tensor([[-100, 9]])}
+    crumbs = [Crumb(1, "nll_loss", "label", (), "", 0, 8, low, 9, "", -100) for low in (0, 1)]
+    subject = messages.Subject(STEP, batch)
+    found = [messages.crash_finding(subject, each, launcher.Retry()).evidence for each in crumbs]
+    assert [each.get("batch_place") for each in found] == ["batch['labels'][0, 1]", None]
+
+
+def test_nan_that_reaches_an_assert_is_traced():
+    model = bad_values.Classifier(bad_values.Standardize, loss=bad_values.binary)
+    batch = [torch.rand(4, bad_values.WIDTH), torch.arange(4)]
+    batch[0][2] = 0
+    contents = capsule.Contents(model, batch)
+    contents.traces = ((capsule.Contents(model, batch), ("forward",)),)
+    path = capsule.write(Path(), contents, WeightBackup(), graph_from({"self": model}).layers)
+    subject = messages.Subject(STEP, batch, Samples(7, [40, 41, 42, 43], None, True))
+    finding = messages.crash_finding(subject, None, launcher.run(path, None, 120))
+    assert [(s.role, s.operation, s.layer) for s in finding.sites] == [
+        ("failed", "binary_cross_entropy", ""),
+        ("began", "div", "first"),
+    ]
+    assert finding.evidence["dataset_indices"] == [42]
 
 
 def test_retry_that_passes_names_no_line():

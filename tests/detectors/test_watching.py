@@ -13,6 +13,7 @@ from torch.profiler import profile, schedule
 import syncguard
 from syncguard.cuda.recorder import recorder
 from syncguard.detectors.watching.stretches import OPENING
+from syncguard.reporting.console import render_findings
 from tests.cases import healthy, outside_the_step, reported
 from tests.cases.base import Case
 from tests.cases.collectives import local
@@ -81,6 +82,7 @@ def test_reported_race_is_found(kind):
     for _ in range(RUNS):
         report, _ = in_new_process(watched, kind, False)
         assert kind.kind in {each.kind for each in bugs(report)}, report
+        assert f"/{reported.FILES_AT_FAULT[kind]}:" in render_findings(bugs(report)), report
 
 
 def transformers_has_the_fix():

@@ -5,6 +5,7 @@ import torch
 
 from syncguard.detectors.crashes import weight_backup
 from syncguard.state import host_memory
+from syncguard.state.snapshot import graph_from
 from tests.harness import DEVICES
 
 pytestmark = pytest.mark.parametrize("device", DEVICES)
@@ -43,3 +44,9 @@ def test_only_new_copies_need_room(device, monkeypatch):
     assert kept.taken_at == 1
     kept.copy([old, new], 2)
     assert kept.values_of(old) is None and kept.values_of(new) is None
+
+
+def test_module_whose_name_begins_with_batch_is_kept(device):
+    model, kept = torch.nn.Linear(2, 2).to(device), weight_backup.WeightBackup()
+    kept.refresh(graph_from({"batch_encoder": model}), 0)
+    assert kept.values_of(model.weight) is not None

@@ -1,5 +1,6 @@
 import argparse
 import json
+import os
 import pickle
 import struct
 import subprocess
@@ -106,9 +107,32 @@ def leave_remains(dirpath, largest_index):
     struct.pack_into("<qq", memory, cells, 0, largest_index)
     ring_file = dirpath / f"{shared_memory.PREFIX}test"
     ring_file.write_bytes(memory)
-    word = postmortem.announce(dirpath, 0, str(ring_file))
+    word = postmortem.Marker(dirpath, 0, str(ring_file)).path
     ended = int(subprocess.check_output([sys.executable, "-c", "import os; print(os.getpid())"]))
     word.write_text(json.dumps({**json.loads(word.read_text()), "pid": ended}))
+
+
+def test_witness_tells_of_the_fault_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(shared_memory, "SHARED_FOLDER", str(tmp_path))
+    leave_remains(tmp_path, 50)
+    postmortem.testify(next(tmp_path.glob("running-*")))
+    assert "Index 50 is out of range" in capsys.readouterr().err
+    assert run(tmp_path) == 1 and not list(tmp_path.glob(f"{shared_memory.PREFIX}*"))
+
+
+@pytest.mark.parametrize(
+    ("largest_index", "hours", "is_running", "stays"),
+    [(49, 0, 0, 1), (49, 2, 0, 0), (49, 2, 1, 1), (50, 2, 0, 1), (50, 200, 0, 0)],
+)
+def test_rings_of_killed_jobs_are_freed_in_time(tmp_path, largest_index, hours, is_running, stays):
+    leave_remains(tmp_path, largest_index)
+    (ring,) = tmp_path.glob(f"{shared_memory.PREFIX}*")
+    os.utime(ring, (0, ring.stat().st_mtime - 3600 * hours))
+    with ring.open("rb") as file:
+        if is_running:
+            shared_memory._lock(file)
+        shared_memory.sweep(str(tmp_path))
+    assert ring.exists() == stays
 
 
 @pytest.mark.parametrize(

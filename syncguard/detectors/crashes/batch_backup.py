@@ -76,7 +76,7 @@ class BatchBackups:
         self._views: dict[Hashable, torch.Tensor] = {}
         self._side: torch.cuda.Stream | None = None
         self._sizes: dict[Hashable, int] = {}
-        self._held = self._pinned = 0
+        self.held = self._pinned = 0
         self._large_allowance = 0.0
         self._in_stream = False
         self._trials_left: dict[Hashable, float] = defaultdict(lambda: _TRIALS)
@@ -86,7 +86,7 @@ class BatchBackups:
         self, batch: Any, source: Hashable, step_seconds: float, in_stream: bool
     ) -> BatchBackup | None:
         """`in_stream`: the step is about to be checked, which waits for the copy anyway."""
-        if self._held > MAX_BATCH_BYTES:
+        if self.held > MAX_BATCH_BYTES:
             return None  # the GPU is far behind, and it fails at the oldest batch first
         trials = self._trials_left[source] if step_seconds < _SHORT_STEP_S else math.inf
         if trials <= 0:
@@ -103,11 +103,11 @@ class BatchBackups:
         return backup
 
     def hold(self, backup: BatchBackup) -> None:
-        self._held += backup.size
+        self.held += backup.size
 
     def release(self, backup: BatchBackup) -> None:
         """The GPU has got through its step."""
-        self._held -= backup.size
+        self.held -= backup.size
         for each in backup.copies:
             if each.buffer is not None:
                 self._spare[len(each.buffer)].append(each.buffer)

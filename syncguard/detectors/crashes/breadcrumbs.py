@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -25,8 +25,10 @@ _TINY_STEP_S, _TINY_STEPS_WITH_CRUMBS = 100 * _CRUMB_S, 32
 class Breadcrumbs:
     """Records the range of index arguments in real steps, within a budget for each step."""
 
-    def __init__(self, mapped: MappedRing, device: torch.device, has_retry: bool) -> None:
-        self._has_retry = has_retry
+    def __init__(
+        self, mapped: MappedRing, device: torch.device, has_retry: bool, layer: Callable[[], str]
+    ) -> None:
+        self._has_retry, self._running_layer = has_retry, layer
         self._mapped, self._device = mapped, device
         self._sites: dict[Hashable, int | None] = {}
         self._calls: Counter[str] = Counter()
@@ -88,20 +90,22 @@ class Breadcrumbs:
 
     def _leave(self, operator: str, limit: Limit) -> None:
         values = limit.checked() if self._masks_exempt else limit.values
-        key = (operator, limit.noun, values.dtype, stacks.fingerprint(sys._getframe(3)))
+        layer = self._running_layer()
+        key = (operator, limit.noun, values.dtype, layer, stacks.fingerprint(sys._getframe(3)))
         if key not in self._sites:
-            self._sites[key] = self._mapped.ring.add_site(_describe(operator, limit))
+            self._sites[key] = self._mapped.ring.add_site(_describe(operator, limit, layer))
         if (site := self._sites[key]) is not None:
             slot = self._mapped.ring.add_crumb(self._serial, site, limit.low, limit.high)
             cells = self._mapped.cells(values.dtype)[slot]
             torch.aminmax(values.detach() if values.requires_grad else values, out=cells)
 
 
-def _describe(operator: str, limit: Limit) -> dict[str, Any]:
+def _describe(operator: str, limit: Limit, layer: str) -> dict[str, Any]:
     stack = stacks.capture()
     return {
         "operator": RULES[operator].name,
         "noun": limit.noun,
+        "layer": layer,
         "exempt": limit.exempt,
         "dtype": str(limit.values.dtype).removeprefix("torch."),
         "stack": [(frame.file, frame.line, frame.function) for frame in stack],

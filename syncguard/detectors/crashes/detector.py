@@ -8,38 +8,43 @@ from typing import Any
 
 import torch
 
-from syncguard.base import torch_private
 from syncguard.base.process import process
 from syncguard.cuda import health
-from syncguard.detectors.crashes import postmortem
-from syncguard.detectors.crashes.batch_backup import BatchBackup
+from syncguard.detectors.crashes import postmortem, samples
 from syncguard.detectors.crashes.recorder import Recorder
-from syncguard.detectors.crashes.weight_backup import WeightBackup
+from syncguard.detectors.crashes.step_log import StepLog
+from syncguard.findings import BETWEEN_BATCHES
 from syncguard.replay.plan import Plan
 from syncguard.reporting import console, files
 from syncguard.runtime.adapter import LoopAdapter, Step
 from syncguard.runtime.check import CheckResult
 from syncguard.runtime.detector import Run, StepObserver
 from syncguard.runtime.loop_state import LoopState
-from syncguard.state.snapshot import graph_from
 
 
 class CrashDetector(StepObserver):
+    """A batch's turn lasts until the next batch's, so that it takes in hooks and metrics."""
+
     name = "crash reports"
 
     def __init__(self) -> None:
-        self._weights = WeightBackup()
-        """Outlives a run, because an evaluator starts one after every epoch."""
+        self.log = StepLog()
         self.recorder: Recorder | None = None
-        self._backup: BatchBackup | None = None
+        self._fetched_for: LoopState | None = None
+        self._stepping: LoopState | None = None
+
+    def prepare(self) -> None:
+        samples.tracker.join(self)
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
         self._run = run
+        self.prepare()
         if len(run.loops) == 1 and run.dirpath is not None:
             for leftovers in postmortem.examine(run.dirpath):
                 if leftovers.rank == run.rank and leftovers.files:
                     self._report_earlier_death(leftovers)
         self._start_recording(loop.adapter)
+        self.between_batches(loop)
 
     def _report_earlier_death(self, leftovers: postmortem.Leftovers) -> None:
         """A restart frees the shared memory of the run before it, and keeps what that held."""
@@ -52,33 +57,46 @@ class CrashDetector(StepObserver):
             leftovers.remove()
 
     def _start_recording(self, adapter: LoopAdapter) -> None:
-        if self.recorder is not None or not torch.cuda.is_initialized():
-            return
-        run, weights, graph = self._run, self._weights, None
-        if weights.is_due:
-            graph = graph_from(adapter.roots(), (), run.options.exclude, parks_tensors=False)
-            devices = (tensor.device for _, tensor in graph.tensors if tensor.is_cuda)
-            weights.device = next(devices, weights.device)
-        with torch.cuda.device(weights.device):  # it need not be the current one
-            self.recorder = Recorder(run.options, weights, run.dirpath, run.rank)
-        run.stream = self.recorder.stream
-        if graph is not None and run.options.retry_timeout_s is not None:
-            weights.refresh(graph, adapter.steps_so_far())
+        run, log = self._run, self.log
+        if self.recorder is None and torch.cuda.is_initialized():
+            log.open(adapter, run.options)
+            with torch.cuda.device(log.weights.device):  # it need not be the current one
+                self.recorder = Recorder(run.options, log, run.dirpath, run.rank)
+            run.stream, self._fetched_for = self.recorder.stream, None
+        elif log.history is None and adapter.has_real_steps:
+            log.open(adapter, run.options)
 
-    def batch_fetched(self, loop: LoopState, batch: Any, is_due: bool = False) -> None:
-        if self.recorder is not None and not torch_private.is_profiling():
-            seconds = loop.schedule.step_seconds
-            self._backup = self.recorder.backups.keep(batch, loop, seconds, is_due)
+    def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
+        if self._stepping is not loop:  # a step may move data of its own
+            self._begin(loop, step, batch, is_due=False)
+            self._fetched_for = loop if step.adapter.moves_batches else None
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         self._start_recording(step.adapter)
+        if self._fetched_for is loop and self.log.history is not None:
+            self.log.history.replace_step(step)
+        else:
+            self._begin(loop, step, batch, loop.is_scheduled(step))
+        self._fetched_for, self._stepping = None, loop
+        has_retry = self._run.options.retry_timeout_s is not None
+        if self.recorder is not None and self.log.weights.is_due and has_retry:
+            loop.is_cleared = False  # only a check can copy them
+
+    def _begin(self, loop: LoopState, step: Step, batch: Any, is_due: bool) -> None:
+        if (history := self.log.history) is None:
+            return
+        self.log.add(loop, step, batch, is_due)
+        if self.recorder is None:
+            history.forget(before=self.log.serial)
+        else:
+            self.recorder.begin(step.adapter.loop, step.number, step.batch_index)
+            self.recorder.review(loop.schedule.step_seconds)
+
+    def between_batches(self, loop: LoopState) -> None:
+        self._fetched_for = None
         if self.recorder is not None:
-            if self._backup is None:
-                self.batch_fetched(loop, batch, loop.is_scheduled(step))
-            backup, self._backup = self._backup, None
-            self.recorder.start_step(step, backup, loop.schedule.step_seconds)
-            if self._weights.is_due and self._run.options.retry_timeout_s is not None:
-                loop.is_cleared = False  # only a check can copy them
+            self.log.serial += 1
+            self.recorder.begin(loop.adapter.loop, loop.adapter.steps_so_far(), BETWEEN_BATCHES)
 
     def wait_for_gpu(self) -> None:
         if self.recorder is not None:
@@ -89,36 +107,37 @@ class CrashDetector(StepObserver):
             self.recorder.ring.provoking = bool(plan.delays)
 
     def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
-        """Copying the weights syncs, so it is done at the start of a run and at checks only."""
         if self.recorder is not None:
             self.recorder.ring.provoking = False
-            has_retry = self._run.options.retry_timeout_s is not None
-            if result.graph is not None and has_retry and self._weights.is_due:
-                self._weights.refresh(result.graph, step.number)
+        if result.graph is not None and self.log.history is not None:
+            self.log.note(result.graph, step.number, self._run.options, self.log.weights.is_due)
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
-        if self.recorder is not None:
-            self.recorder.finish_step()
+        self._stepping = None
+        if (history := self.log.history) is not None and history.is_watching:
+            history.note_draws()
 
     def end_loop(self) -> None:
         if self.recorder is not None and (crash := health.crash(self.recorder.device)):
             raise crash
 
     def on_error(self, error: BaseException) -> None:
-        """If the GPU has failed, say why, on every output and as a note on the error."""
-        recorder = self.recorder
+        """If the GPU has failed, say why, on every output and in a note on the error."""
+        recorder, self._stepping = self.recorder, None
         if process.crash_is_explained or not recorder or not health.known_crash(recorder.stream):
             return
         process.crash_is_explained = True
         run = self._run
         finding = replace(recorder.explain(error), rank=run.rank)
         for each in run.publisher.reporter.publish([finding], run.logger_step):
-            error.add_note(console.render_finding(each))
+            error.add_note(console.render_note(each))
             if run.step is not None:
                 run.step.adapter.on_finding(each)
 
     def close(self, gpu_idle: bool) -> None:
-        recorder, self.recorder, self._backup = self.recorder, None, None
+        samples.tracker.leave(self)
+        recorder, self.recorder = self.recorder, None
+        self.log.history = self._fetched_for = self._stepping = None
         run = vars(self).pop("_run", None)  # or a cycle would keep the latest step
         if recorder is not None:
             if recorder.breadcrumbs is not None and recorder.breadcrumbs.dropped:

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from syncguard.base import stacks
-from syncguard.detectors.crashes import saved_batch
+from syncguard.detectors.crashes import origins, saved_batch
 from syncguard.detectors.crashes.retry.launcher import Retry
-from syncguard.detectors.crashes.ring_buffer import Crumb, StepRecord
-from syncguard.findings import Finding, Frame, Site
+from syncguard.detectors.crashes.ring_buffer import Crumb
+from syncguard.detectors.crashes.subject import Subject as Subject
+from syncguard.findings import BETWEEN_BATCHES, Finding, Site
 
 _HINTS = {
-    "embedding": "Keep ids and positions within the table. After adding tokens, call\n"
-    "model.resize_token_embeddings(len(tokenizer))",
     "nll_loss": "Labels run from 0 to one less than the number of classes.\n"
     "Mark those to leave out with ignore_index.",
-    "binary_cross_entropy": "Look for a NaN in the inputs. Prefer the loss that takes logits.",
-    "multinomial": "Look for a NaN, an infinity or a row of zeros in the probabilities.",
+    "binary_cross_entropy": "Inputs and targets must lie from 0 to 1. "
+    "Prefer the loss that takes logits.",
+    "multinomial": "Each row of probabilities must be finite, not negative, and not all zeros.",
 }
+_POSITIONS, _TOKENS = re.compile(r"wpe|(^|_)pos"), re.compile(r"wte|word|tok(?!en_type)|^shared$")
 _RACE = (
     "The fault came back only without launch blocking, so a race is likely.\n"
     "Run with every_n_steps=1 to look for it."
@@ -35,66 +39,117 @@ class Fault:
 
 
 def fault_in_crumb(crumb: Crumb) -> Fault:
-    site = replace(stacks.site_of("failed", crumb.stack, crumb.operator), source=crumb.source)
-    return Fault(site, crumb.noun, crumb.bad_value, crumb.low, crumb.high)
+    site = stacks.site_of("failed", crumb.stack, crumb.operator, layer=crumb.layer)
+    return Fault(
+        replace(site, source=crumb.source), crumb.noun, crumb.bad_value, crumb.low, crumb.high
+    )
 
 
 def fault_in_retry(found: dict[str, Any]) -> Fault:
-    stack = [Frame(*each) for each in found["stack"]]
-    site = stacks.site_of("failed", stack, found.get("operator", ""))
-    site = replace(site, source=found["source"])
+    site = origins.site_in("failed", found)
     if "bad_value" not in found:
         return Fault(site)
     return Fault(site, found["noun"], found["bad_value"], found["low"], found["high"])
 
 
 def crash_finding(
-    step: StepRecord | None,
+    subject: Subject,
     crumb: Crumb | None,
     retry: Retry,
-    batch: Any = None,
+    traced: Sequence[Subject] = (),
     **evidence: Any,
 ) -> Finding:
-    """`batch` is what `saved_batch.plain` gave."""
+    """`traced`: the steps in which the retry looked for a NaN."""
     retried = fault_in_retry(retry.fault) if retry.fault else None
-    fault = fault_in_crumb(crumb) if crumb else retried
+    fault, step = fault_in_crumb(crumb) if crumb else retried, subject.step
     evidence = {name: value for name, value in evidence.items() if value}
     if retry.tried:
         evidence["tried"] = retry.tried
+    sites: tuple[Site, ...] = ()
+    rows: list[int] = []
     if fault is None:
-        which = f"batch {step.batch_index}" if step else "a step"
-        message = f"The GPU failed in {which}, and nothing that was tried could name the line."
+        which = f"in batch {step.batch_index}" if step else "in a step"
+        which = "between batches" if step and step.batch_index == BETWEEN_BATCHES else which
+        message = f"The GPU failed {which}, and nothing that was tried could name the line."
         fix = ""
     else:
         agrees = retried is not None and stacks.where(retried.site) == stacks.where(fault.site)
         confirmed = f"; confirmed by {retry.how}" if agrees else ""
         evidence["found_by"] = f"its breadcrumb{confirmed}" if crumb else retry.how
-        message = _state(fault, batch, evidence)
-        general = "Keep the values within the valid range." if fault.noun else ""
-        fix = _HINTS.get(fault.site.operation.removesuffix("_bag"), general)
+        message, fix, sites = _state(fault, evidence), _advice(fault), (fault.site,)
+        rows = _locate(fault, crumb, retry.fault if agrees else None, subject.batch, evidence)
+    is_non_finite = fault is not None and not math.isfinite(fault.bad_value or 0)
+    if is_non_finite and retry.origin is not None:
+        source = traced[retry.origin["trace"]] if traced else subject
+        told = origins.tell(retry.origin, source)
+        message, fix, sites = f"{message}\n{told.message}", told.fix, (*sites, told.site)
+        evidence |= told.evidence
+    else:
+        evidence |= subject.about_samples(rows)
+        message += f"\n{origins.NOT_TRACED}" if is_non_finite else ""
     finding = Finding(
         kind="device-assert",
         message=message,
         fix=_RACE if retry.race_likely else fix,
-        sites=(fault.site,) if fault else (),
+        sites=sites,
         evidence=evidence,
     )
-    if step is None:
-        return finding
-    return replace(finding, loop=step.loop, step=step.number, batch_index=step.batch_index)
+    return subject.stamp(finding)
 
 
-def _state(fault: Fault, batch: Any, evidence: dict[str, Any]) -> str:
+def _advice(fault: Fault) -> str:
+    site, operation = fault.site, fault.site.operation.removesuffix("_bag")
+    if operation != "embedding":
+        return _HINTS.get(operation, "Keep the values within the valid range." * bool(fault.noun))
+    table, rows = site.layer or "The table", _number(fault.high + 1)
+    name, is_past_end = site.layer.rpartition(".")[2].lower(), (fault.bad_value or 0) > 0
+    if is_past_end and _POSITIONS.search(name):
+        return (
+            f"{table} has {rows} positions, and this input needs more.\n"
+            "Truncate the input, or use a model with a longer position table."
+        )
+    advice = f"{table} has {rows} rows. Keep the ids within it, or make it larger."
+    if is_past_end and _TOKENS.search(name) and site.library:
+        resizes = site.library.package == "transformers"
+        advice += (
+            "\nAfter adding tokens, call model.resize_token_embeddings(len(tokenizer))" * resizes
+        )
+    return advice
+
+
+def _state(fault: Fault, evidence: dict[str, Any]) -> str:
     if fault.bad_value is None:
         return f"A kernel launched at {stacks.where(fault.site)} failed on the GPU."
     value, valid = _number(fault.bad_value), f"{_number(fault.low)} to {_number(fault.high)}"
     evidence["bad_value"] = fault.bad_value if isinstance(fault.bad_value, int) else value
     evidence["valid_range"] = valid
-    counted = fault.noun.startswith("count") or fault.noun == "condition"
-    if not counted and (place := saved_batch.place_of(fault.bad_value, batch)):
-        evidence["batch_place"] = place
     noun, operator = fault.noun.capitalize(), fault.site.operation
     return f"{noun} {value} is out of range for {operator} (valid: {valid})."
+
+
+def _locate(
+    fault: Fault,
+    crumb: Crumb | None,
+    retried: dict[str, Any] | None,
+    batch: Any,
+    evidence: dict[str, Any],
+) -> list[int]:
+    """Notes where the batch holds the bad value, if it came from there. Returns the bad rows.
+
+    A retry knows, since it has corrected each field in turn. Without one, a field must have both
+    of the breadcrumb's extremes.
+    """
+    if fault.bad_value is None or not math.isfinite(fault.bad_value):
+        return []
+    fields = saved_batch.fields_holding(fault.bad_value, saved_batch.fields(batch))
+    if retried is not None and "fields" in retried:
+        fields = [each for each in fields if each.path in retried["fields"]]
+    else:
+        fields = [each for each in fields if crumb is not None and crumb.could_be_of(each.tensor)]
+    if not fields:
+        return list(retried.get("rows", ())) if retried else []
+    evidence["batch_place"] = ", ".join(each.place for each in fields[:3])
+    return fields[0].rows(saved_batch.row_count(saved_batch.fields(batch)))
 
 
 def _number(value: float) -> str:

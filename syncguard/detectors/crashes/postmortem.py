@@ -5,28 +5,64 @@ from __future__ import annotations
 import json
 import os
 import socket
+import subprocess
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from syncguard.base import stacks
 from syncguard.detectors.crashes import messages, ring_buffer, shared_memory
-from syncguard.detectors.crashes.retry.launcher import Retry
-from syncguard.findings import Finding
+from syncguard.detectors.crashes.retry import launcher
+from syncguard.findings import BETWEEN_BATCHES, Finding
+from syncguard.reporting import console, files
 
 FORMAT = 1
 _PATTERN = "running-rank*.json"
+_WITNESS = (
+    "import sys, pathlib; sys.stdin.read(); from syncguard.detectors.crashes import postmortem; "
+    "postmortem.testify(pathlib.Path(sys.argv[1]))"
+)
 _PROVOKED = "It ended in a replay with a delayed stream: look for a race, or pass provoke=False."
 
 
-def announce(dirpath: Path, rank: int, ring_path: str) -> Path:
-    """Write a marker file that names this process's ring. A clean exit removes it."""
-    dirpath.mkdir(parents=True, exist_ok=True)
-    path = dirpath / _PATTERN.replace("*", f"{rank}-{Path(ring_path).name[-8:]}")
-    process = {"host": socket.gethostname(), "pid": os.getpid(), "rank": rank}
-    path.write_text(json.dumps({"format": FORMAT, **process, "ring": Path(ring_path).name}))
-    return path
+class Marker:
+    """A file that names this process's ring, until the run ends in order.
+
+    Under cudaMallocAsync, the first tensor that is freed after a failed kernel aborts the process.
+    There a small process waits for that, and then reads the ring.
+    """
+
+    def __init__(self, dirpath: Path, rank: int, ring_path: str) -> None:
+        dirpath.mkdir(parents=True, exist_ok=True)
+        self.path = dirpath / _PATTERN.replace("*", f"{rank}-{Path(ring_path).name[-8:]}")
+        process = {"host": socket.gethostname(), "pid": os.getpid(), "rank": rank}
+        self.path.write_text(
+            json.dumps({"format": FORMAT, **process, "ring": Path(ring_path).name})
+        )
+        self._witness: subprocess.Popen[bytes] | None = None
+        if torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+            command = [sys.executable, "-P", "-c", _WITNESS, str(self.path)]
+            environment = launcher.environment(None, blocking=False)
+            self._witness = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
+
+    def remove(self) -> None:
+        self.path.unlink(missing_ok=True)
+        if self._witness is not None:
+            self._witness.kill()
+            self._witness.communicate()
+
+
+def testify(marker: Path) -> None:
+    """Print and store the finding of a process that has just died, if it left one."""
+    leftovers = _examine(marker, json.loads(marker.read_text())) if marker.exists() else None
+    if leftovers is not None and leftovers.finding is not None:
+        files.append_finding(marker.parent, leftovers.rank, leftovers.finding, {})
+        print(f"\n{console.render_finding(leftovers.finding)}", file=sys.stderr)
+        leftovers.remove()
 
 
 @dataclass(frozen=True)
@@ -63,17 +99,19 @@ def _examine(path: Path, marker: dict[str, Any]) -> Leftovers | None:
     if is_here and _is_running(int(marker["pid"])):
         return None
     if not (is_here and name.startswith(shared_memory.PREFIX) and ring_path.exists()):
-        where = f"Its breadcrumbs can be read on {marker['host']} only, until that node restarts."
+        where = f"Its breadcrumbs can be read on {marker['host']} only, and not for long."
         return Leftovers(None, f"Rank {rank} has not ended in order. {where}", rank, ())
     ring = ring_buffer.Ring(ring_path.read_bytes())
     step, crumb = ring.culprit()
     note = f"Rank {rank} was killed"
     if step is not None:
-        note += f" with the GPU in {step.loop} batch {step.batch_index} (step {step.number})"
+        where = f"in {step.loop} batch {step.batch_index}"
+        where = "between batches" if step.batch_index == BETWEEN_BATCHES else where
+        note += f" with the GPU {where} (step {step.number})"
     note += f". {_PROVOKED}" if ring.provoking else "."
     if crumb is None:
         return Leftovers(None, note + _last_crumb(ring), rank, (ring_path, path))
-    finding = messages.crash_finding(step, crumb, Retry(), notes=[note])
+    finding = messages.crash_finding(messages.Subject(step), crumb, launcher.Retry(), notes=[note])
     return Leftovers(replace(finding, rank=rank), note, rank, (ring_path, path))
 
 

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import tempfile
+import math
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from syncguard.base.process import process
 from syncguard.cuda import health
-from syncguard.detectors.crashes import messages, postmortem, saved_batch
-from syncguard.detectors.crashes.batch_backup import BatchBackup
+from syncguard.detectors.crashes import messages, postmortem, saved_batch, step_log
 from syncguard.detectors.crashes.breadcrumbs import Breadcrumbs
 from syncguard.detectors.crashes.retry import capsule, launcher
-from syncguard.detectors.crashes.ring_buffer import StepRecord
+from syncguard.detectors.crashes.retry.tracer import AFTER_THE_LOSS, FORWARD
+from syncguard.detectors.crashes.ring_buffer import Crumb
 from syncguard.detectors.crashes.shared_memory import MappedRing
-from syncguard.detectors.crashes.step_history import History, Record
-from syncguard.detectors.crashes.weight_backup import WeightBackup
-from syncguard.findings import Finding
+from syncguard.detectors.crashes.step_history import Record
+from syncguard.findings import BETWEEN_BATCHES, Finding
 from syncguard.options import Options
-from syncguard.runtime.adapter import Step
 
 _CONFIRMING_S = 20.0  # a breadcrumb already names the line, so the finding should not wait long
 _RESTART = "This process can no longer use the GPU. Restart it (in a notebook, the kernel)."
@@ -30,7 +29,7 @@ class Recorder:
     """One run's record of the steps that the GPU may not have finished."""
 
     def __init__(
-        self, options: Options, weights: WeightBackup, dirpath: Path | None, rank: int
+        self, options: Options, log: step_log.StepLog, dirpath: Path | None, rank: int
     ) -> None:
         self._options, self._dirpath, self._rank = options, dirpath, rank
         self.device = torch.device("cuda", torch.cuda.current_device())
@@ -39,26 +38,27 @@ class Recorder:
         health.protect_forks()
         while process.abandoned_rings and health.becomes_idle():
             process.abandoned_rings.pop().close()
-        self._mapped = MappedRing()
-        self.ring = self._mapped.ring
-        self._history, self._weights = History(self.device), weights
-        self.backups = self._history.backups
+        self.mapped = MappedRing()
+        self.ring = self.mapped.ring
+        assert log.history is not None
+        self._log, self._history = log, log.history
         self.breadcrumbs: Breadcrumbs | None = None
         if options.breadcrumbs:
             has_retry = options.retry_timeout_s is not None
-            self.breadcrumbs = Breadcrumbs(self._mapped, self.device, has_retry)
-        self._serial = self._finished = 0
-        self._autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled() else None
-        self._announcement: Path | None = None
-        if dirpath is not None and self._mapped.path is not None:
+            self.breadcrumbs = Breadcrumbs(self.mapped, self.device, has_retry, log.running_layer)
+        self._finished = 0
+        self._marker: postmortem.Marker | None = None
+        if dirpath is not None and self.mapped.path is not None:
             with suppress(OSError):
-                self._announcement = postmortem.announce(dirpath, rank, self._mapped.path)
+                self._marker = postmortem.Marker(dirpath, rank, self.mapped.path)
 
-    def start_step(self, step: Step, backup: BatchBackup | None, step_seconds: float) -> None:
+    def begin(self, loop: str, number: int, batch_index: int) -> None:
+        """The log's latest turn begins, and so the one before it ends."""
+        self.mapped.finish_step(self.ring.started)
+        self.ring.start_step(self._log.serial, loop, number, batch_index)
+
+    def review(self, step_seconds: float) -> None:
         """Raises CUDA's error if the GPU has failed in an earlier step."""
-        self._serial = serial = self._serial + 1
-        self._history.add(serial, step, backup, self._weights.own_modules)
-        self.ring.start_step(serial, step.adapter.loop, step.number, step.batch_index)
         earlier, self._finished = self._finished, self.ring.finished
         if self._finished == earlier:  # a GPU that has just got through a step is not asked
             self.stream.query()
@@ -67,15 +67,10 @@ class Recorder:
         if self.breadcrumbs is not None:
             self.breadcrumbs.review(step_seconds)
 
-    def finish_step(self) -> None:
-        self._mapped.finish_step(self._serial)
-        if self._history.is_watching:
-            self._history.note_draws()
-
     def settle(self) -> None:
         """A sync can succeed while CUDA is giving up on a failed step, so the ring decides."""
         torch.cuda.synchronize(self.device)
-        self._history.forget(before=min(self._serial, self.ring.finished + 1))
+        self._history.forget(before=min(self.ring.started, self.ring.finished + 1))
 
     def explain(self, error: BaseException) -> Finding:
         """Only what is on the host is read from here on."""
@@ -83,28 +78,40 @@ class Recorder:
         step, crumb = self.ring.culprit()
         record = self._history.find(step.serial) if step else None
         notes = [line for line in getattr(error, "__notes__", ()) if line.startswith("[syncguard]")]
-        batch, batch_file, attempts = None, None, launcher.Retry()
+        subject, batch_file, attempts = messages.Subject(step), None, launcher.Retry()
+        traced: list[messages.Subject] = []
         if step is not None and record is not None and record.backup is not None:
-            step = StepRecord(step.serial, record.step.adapter.loop, step.number, step.batch_index)
             try:
-                batch, folder = saved_batch.plain(record.backup.batch), self._folder(step)
-                batch_file = saved_batch.save(folder, batch, step, self._rank)
-                attempts = self._retry(folder, record, notes, confirms=crumb is not None)
+                subject, step = messages.Subject.of(record), replace(step, loop=record.loop)
+                folder = step_log.new_folder(self._dirpath, "crash", step.number, self._rank)
+                batch_file = saved_batch.save(folder, subject.batch, step, self._rank)
+                traces = self._traces(record, crumb)
+                traced = [messages.Subject.of(each) for each, _ in traces]
+                attempts = self._retry(folder, record, traces, notes, confirms=crumb is not None)
             except Exception as cause:
                 attempts.tried.append(f"no retry ran: {type(cause).__name__}: {cause}")
+        elif step is not None and step.batch_index == BETWEEN_BATCHES:
+            attempts.tried.append("no retry ran: the fault was in no step")
         else:
             attempts.tried.append("no retry ran: there is no copy of that step's batch")
         if crumb is None:
             attempts.tried.insert(0, self._about_breadcrumbs())
         return messages.crash_finding(
-            step,
+            subject,
             crumb,
             attempts,
-            batch,
+            traced,
             batch_file=batch_file and str(batch_file),
             error=str(error).strip().partition("\n")[0],
             notes=[*(note.removeprefix("[syncguard] ") for note in notes), _RESTART],
         )
+
+    def _traces(self, record: Record, crumb: Crumb | None) -> list[tuple[Record, tuple[str, ...]]]:
+        """A NaN may have come from an earlier step's update, unless a breadcrumb shows none."""
+        if crumb is not None and math.isfinite(crumb.bad_value or 0):
+            return []
+        earlier = self._history.training_before(record.serial) if crumb else []
+        return [(record, (FORWARD,)), *((each, AFTER_THE_LOSS) for each in earlier)]
 
     def _about_breadcrumbs(self) -> str:
         if self.breadcrumbs is None:
@@ -112,53 +119,38 @@ class Recorder:
         partial = self.breadcrumbs.thinned or self.breadcrumbs.dropped
         return "breadcrumbs: all in range" + (", but some calls left none" if partial else "")
 
-    def _folder(self, step: StepRecord) -> Path:
-        if self._dirpath is not None:
-            self._dirpath.mkdir(parents=True, exist_ok=True)
-        prefix = f"crash-step{step.number}-rank{self._rank}-"
-        return Path(tempfile.mkdtemp(prefix=prefix, dir=self._dirpath))
-
     def _retry(
-        self, folder: Path, record: Record, notes: list[str], confirms: bool
+        self,
+        folder: Path,
+        record: Record,
+        traces: list[tuple[Record, tuple[str, ...]]],
+        notes: list[str],
+        confirms: bool,
     ) -> launcher.Retry:
-        timeout_s, step = self._options.retry_timeout_s, record.step
-        if timeout_s is None or record.backup is None:
+        if (timeout_s := self._options.retry_timeout_s) is None:
             return launcher.Retry(["no retry ran: retry_timeout_s is None"])
-        timeout_s = min(timeout_s, _CONFIRMING_S) if confirms else timeout_s
-        contents = capsule.Contents(
-            step.adapter.standalone_step(step),
-            record.backup.batch,
-            record.generators,
-            record.attributes,
-            trains=step.adapter.guesses_loop or step.adapter.loop == "train",
-            autocast=self._autocast,
-        )
+        timeout_s = min(timeout_s, _CONFIRMING_S) if confirms and not traces else timeout_s
         try:
-            path = capsule.write(folder, contents, self._weights)
+            path = self._log.write_capsule(folder, record, traces)
         except Exception as cause:
-            reason = f"{type(cause).__name__}: {cause}"
-            return launcher.Retry([f"no retry ran: the step cannot be pickled ({reason})"])
+            return launcher.Retry.unpicklable(cause)
         try:
             attempts = launcher.run(path, self.device.index, timeout_s)
         except KeyboardInterrupt:
             return launcher.Retry(["a retry: ended by Ctrl-C"])
         if attempts.fault is None:
-            zeroed = capsule.read_header(path)["zeroed"]
-            missing = (
-                f", and zeros for {zeroed} tensors that were too large to keep" if zeroed else ""
-            )
-            notes.append(f"The retry had the weights of step {self._weights.taken_at}{missing}.")
+            notes.append(capsule.about_weights(path, self._log.weights.taken_at))
         return attempts
 
     def close(self, idle: bool) -> None:
         if self.breadcrumbs is not None:
             self.breadcrumbs.close()
-        if self._announcement is not None:
-            self._announcement.unlink(missing_ok=True)
-        self._mapped.unlink()
+        if self._marker is not None:
+            self._marker.remove()
+        self.mapped.unlink()
         if idle:
-            self._mapped.close()
+            self.mapped.close()
         else:
-            process.abandoned_rings.append(self._mapped)
+            process.abandoned_rings.append(self.mapped)
             if health.known_crash(self.stream):
                 health.leak(self._history)

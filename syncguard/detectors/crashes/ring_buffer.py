@@ -57,6 +57,15 @@ class Crumb:
     high: float
     smallest: float
     largest: float
+    layer: str = ""
+    exempt: int | None = None
+
+    def could_be_of(self, tensor: torch.Tensor) -> bool:
+        """Whether a tensor has the same extremes."""
+        values = tensor.double()
+        if self.exempt is not None:
+            values = values.masked_fill(values == self.exempt, self.low)
+        return (values.min().item(), values.max().item()) == (self.smallest, self.largest)
 
     @property
     def bad_value(self) -> float | None:
@@ -138,12 +147,13 @@ class Ring:
                 )
                 stack = tuple(Frame(*frame) for frame in site["stack"])
                 names = site["operator"], site["noun"], stack, site["source"]
-                yield Crumb(serial, *names, low, high, smallest, largest)
+                extras = site.get("layer", ""), site["exempt"]
+                yield Crumb(serial, *names, low, high, smallest, largest, *extras)
 
     def culprit(self) -> tuple[StepRecord | None, Crumb | None]:
         """The step that the GPU did not get through, and the bad breadcrumb if there is one.
 
-        The last finished step counts too: the fault may have been on a side stream, or after it.
+        The last finished step counts too: the fault may have been on a side stream.
         """
         for crumb in self.crumbs():
             if crumb.serial >= self.finished and crumb.bad_value is not None:

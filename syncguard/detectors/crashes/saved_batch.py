@@ -5,19 +5,21 @@ from __future__ import annotations
 import dataclasses
 import os
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 
 from syncguard.detectors.crashes.batch_backup import OnDevice
 from syncguard.detectors.crashes.ring_buffer import StepRecord
+from syncguard.state import memory
 from syncguard.state.containers import item_name
 
 FORMAT = 1
 FILE = "batch.pt"
+Fields = Iterable[tuple[str, torch.Tensor]]
 
 
 def private_file(path: Path) -> IO[bytes]:
@@ -39,8 +41,8 @@ def plain(value: Any, depth: int = 16) -> Any:
     if depth > 0 and isinstance(value, list | tuple):
         items = [plain(each, depth - 1) for each in value]
         return items if isinstance(value, list) else tuple(items)
-    if depth > 0 and (fields := _fields(value)) is not None:
-        return {_key(key): plain(each, depth - 1) for key, each in fields.items()}
+    if depth > 0 and (named := _fields(value)) is not None:
+        return {_key(key): plain(each, depth - 1) for key, each in named.items()}
     return str(value) if isinstance(value, str | os.PathLike) else f"<{type(value).__name__}>"
 
 
@@ -76,23 +78,42 @@ def load(folder: Path) -> tuple[StepRecord | None, Any]:
     return None, None
 
 
-def place_of(bad: float, batch: Any) -> str:
-    """Where a plain batch holds this value, such as `batch['ids'][3, 511]`, or ""."""
-    places = []
-    for path, tensor in _tensors("batch", batch):
-        if tensor.layout != torch.strided or tensor.is_floating_point() != isinstance(bad, float):
-            continue
-        found = (tensor.isnan() if bad != bad else tensor.double() == bad).nonzero()
-        if len(found):
-            index = f"[{', '.join(map(str, found[0].tolist()))}]" if tensor.dim() else ""
-            more = f" (and {len(found) - 1} more of {tensor.numel()})" if len(found) > 1 else ""
-            places.append(f"{path}{index}{more}")
-    return ", ".join(places[:3])
+class Holder(NamedTuple):
+    """A field of a batch, and where it has some value."""
+
+    path: str
+    tensor: torch.Tensor
+    found: torch.Tensor
+
+    @property
+    def place(self) -> str:
+        """Such as `batch['ids'][3, 511]`."""
+        others = len(self.found) - 1
+        more = f" (and {others} more of {self.tensor.numel()})" if others else ""
+        return f"{self.path}{self.found[0].tolist() or ''}{more}"
+
+    def rows(self, count: int) -> list[int]:
+        return self.found[:, 0].unique().tolist() if self.tensor.shape[:1] == (count,) else []
 
 
-def _tensors(path: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def fields_holding(value: float, named: Fields) -> list[Holder]:
+    alike = (f for f in named if f[1].is_floating_point() == isinstance(value, float))
+    holders = (Holder(path, each, (each.double() == value).nonzero()) for path, each in alike)
+    return [each for each in holders if len(each.found)]
+
+
+def row_count(named: Fields) -> int:
+    return next((len(each) for _, each in named if each.dim()), 0)
+
+
+def fields(value: Any, path: str = "batch", depth: int = 16) -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors of a batch, under the same names before `plain` as after it."""
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.flags.c_contiguous:
+        value = torch.from_numpy(value)
     if isinstance(value, torch.Tensor):
-        yield path, value
-    elif isinstance(value, dict | list | tuple):
-        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _tensors(item_name(path, key), each)
+        if memory.is_dense(value):
+            yield path, value.detach()
+    elif depth:
+        items = dict(enumerate(value)) if isinstance(value, list | tuple) else _fields(value)
+        for key, each in (items or {}).items():
+            yield from fields(each, item_name(path, _key(key)), depth - 1)

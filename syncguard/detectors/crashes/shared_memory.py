@@ -6,8 +6,10 @@ import ctypes
 import mmap
 import os
 import tempfile
+import time
 from contextlib import suppress
-from typing import Any
+from pathlib import Path
+from typing import IO, Any
 
 import torch
 
@@ -17,6 +19,8 @@ from syncguard.detectors.crashes import ring_buffer
 from syncguard.state import memory
 
 SHARED_FOLDER, PREFIX = "/dev/shm", "syncguard-ring-"  # a file on disk cannot be pinned
+_SPARE_CELLS = 1 << 15
+_KEPT_S, _KEPT_WITH_A_FAULT_S = 3600, 7 * 86400
 
 
 class MappedRing:
@@ -41,11 +45,17 @@ class MappedRing:
         with memory.plain_torch():
             self._on_device = streams.bytes_at(address, ring_buffer.SIZE)
             self._finished = self._on_device.view(torch.int64)[ring_buffer.FINISHED_AT // 8]
+            spare = torch.zeros(_SPARE_CELLS, dtype=torch.float64, device="cpu", pin_memory=True)
+            on_device = streams.bytes_at(spare.data_ptr(), spare.nbytes).view(torch.float64)
+        self.spare = spare.numpy(), on_device
+        """More memory that kernels may write to for as long as the ring lives."""
 
     def _map(self) -> mmap.mmap:
         try:
+            sweep()
             descriptor, self.path = tempfile.mkstemp(prefix=PREFIX, dir=SHARED_FOLDER)
             with open(descriptor, "wb") as file:
+                _lock(file)  # the map keeps the file open, and so locked
                 os.posix_fallocate(file.fileno(), 0, ring_buffer.SIZE)  # or a full disk is a SIGBUS
                 return mmap.mmap(file.fileno(), ring_buffer.SIZE)
         except OSError:
@@ -84,3 +94,19 @@ class MappedRing:
         if self._registered:
             driver.unmap(self._registered)
             self._registered = 0
+
+
+def _lock(file: IO[bytes]) -> None:
+    import fcntl  # only reached where there is a CUDA driver for Linux
+
+    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def sweep(folder: str = SHARED_FOLDER) -> None:
+    """Free the rings of killed jobs, once there has been time to read them."""
+    for path in Path(folder).glob(f"{PREFIX}*"):
+        with suppress(OSError, ValueError), path.open("rb") as file:
+            if (age := time.time() - path.stat().st_mtime) > _KEPT_S:
+                _lock(file)
+                if age > _KEPT_WITH_A_FAULT_S or ring_buffer.Ring(file.read()).culprit()[1] is None:
+                    path.unlink()

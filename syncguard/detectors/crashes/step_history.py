@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from syncguard.detectors.crashes.batch_backup import BatchBackup, BatchBackups
+from syncguard.detectors.crashes.batch_backup import MAX_BATCH_BYTES, BatchBackup, BatchBackups
+from syncguard.detectors.crashes.samples import Samples
 from syncguard.runtime.adapter import Step
 
 _WATCHED_STEPS = 32
+# A NaN shows some steps after it began, so finished training steps are kept for a while.
+_EARLIER_STEPS, _EARLIER_BYTES = 8, 64 << 20
+_FEWEST_EARLIER_STEPS = 2
 
 
 class Record(NamedTuple):
@@ -21,6 +25,11 @@ class Record(NamedTuple):
     generators: tuple[Any, ...]
     attributes: list[tuple[object, dict[str, Any]]]
     """The plain attributes of the user's modules, such as counters."""
+    samples: Samples | None
+
+    @property
+    def loop(self) -> str:
+        return self.step.adapter.loop
 
 
 class History:
@@ -28,7 +37,9 @@ class History:
 
     def __init__(self, device: torch.device) -> None:
         self.backups = BatchBackups(device)
-        self._generator = torch.cuda.default_generators[device.index]
+        self._generator = (
+            torch.cuda.default_generators[device.index] if device.type == "cuda" else None
+        )
         self._records: deque[tuple[Any, ...]] = deque()
         """The fields of each `Record`. A plain tuple is quicker to make."""
         self._names: list[tuple[Any, list[str]]] = []
@@ -36,11 +47,18 @@ class History:
         self.is_watching = False
         """Whether `note_draws` is wanted after the latest step."""
 
-    def add(self, serial: int, step: Step, backup: BatchBackup | None, modules: list[Any]) -> None:
+    def add(
+        self,
+        serial: int,
+        step: Step,
+        backup: BatchBackup | None,
+        modules: list[Any],
+        samples: Samples | None,
+    ) -> None:
         self.is_watching = watching = serial <= _WATCHED_STEPS
         generators = (
-            self._generator.initial_seed(),
-            self._generator.get_offset(),
+            self._generator and self._generator.initial_seed(),
+            self._generator and self._generator.get_offset(),
             torch.default_generator.get_state() if watching or self._draws_in_torch else None,
             random.getstate() if watching or self._draws_in_python else None,
         )
@@ -52,7 +70,12 @@ class History:
         ]
         if backup is not None:
             self.backups.hold(backup)
-        self._records.append((serial, step, backup, generators, attributes))
+        self._records.append((serial, step, backup, generators, attributes, samples))
+
+    def replace_step(self, step: Step) -> None:
+        """The latest batch, which was added as it was fetched, has reached its step."""
+        serial, _, *rest = self._records[-1]
+        self._records[-1] = (serial, step, *rest)
 
     def note_draws(self) -> None:
         """The host's generators are slow to read, so they are kept only for steps that use them."""
@@ -61,10 +84,21 @@ class History:
         self._draws_in_python |= in_python != random.getstate()
 
     def forget(self, before: int) -> None:
-        while self._records and self._records[0][0] < before:
-            _, _, backup, _, _ = self._records.popleft()
+        while self._records and (age := before - self._records[0][0]) > 0:
+            _, step, backup, *_ = self._records[0]
+            if age <= _EARLIER_STEPS and step.adapter.loop == "train":
+                room = MAX_BATCH_BYTES // 2 if age <= _FEWEST_EARLIER_STEPS else _EARLIER_BYTES
+                if self.backups.held <= room:
+                    return
+            self._records.popleft()
             if backup is not None:
                 self.backups.release(backup)
+
+    def training_before(self, serial: int) -> list[Record]:
+        """The training steps whose batches are at hand, the latest first."""
+        records = (Record(*each) for each in reversed(self._records))
+        kept = (each for each in records if each.backup and each.step.watched)
+        return [each for each in kept if each.serial < serial and each.loop == "train"]
 
     def find(self, serial: int) -> Record | None:
         return next((Record(*fields) for fields in self._records if fields[0] == serial), None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import time
 from collections.abc import Hashable
 
@@ -33,11 +34,20 @@ class WeightBackup:
     def is_due(self) -> bool:
         return time.perf_counter() >= self._due_at
 
+    @property
+    def nbytes(self) -> int:
+        return sum(each.nbytes for each in self._copies.values())
+
     def refresh(self, graph: ObjectGraph, step_number: int) -> None:
         started = time.perf_counter()
         own = (module for module in graph.modules if is_users_class(type(module)))
         self.own_modules = list(itertools.islice(own, _MAX_MODULES))
-        self.copy([t for path, t in graph.tensors if t.is_cuda and _is_weight(path)], step_number)
+        weights = [t for path, t in graph.tensors if t.is_cuda and _is_weight(path)]
+        if not weights:  # a job on the CPU can have a NaN too
+            tables = ((*each.parameters(False), *each.buffers(False)) for each in graph.modules)
+            held = (each for table in tables for each in table if each.is_cpu)
+            weights = [each for each in held if not torch.nn.parameter.is_lazy(each)]
+        self.copy(weights, step_number)
         self._due_at = started + (time.perf_counter() - started) / _SHARE_OF_TIME
 
     def copy(self, tensors: list[torch.Tensor], step_number: int) -> None:
@@ -65,7 +75,7 @@ class WeightBackup:
 
 
 def _is_weight(path: str) -> bool:
-    return not (path.endswith(".grad") or path.startswith("batch") or ".state[" in path)
+    return not (path.endswith(".grad") or re.match(r"batch\b", path) or ".state[" in path)
 
 
 def _key(tensor: torch.Tensor) -> Hashable:

@@ -15,7 +15,7 @@ import pickle
 import platform
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -59,13 +59,18 @@ class Contents:
     attributes: list[tuple[object, dict[str, Any]]] = field(default_factory=list)
     trains: bool = True
     autocast: torch.dtype | None = None
+    traces: tuple[tuple[Contents, tuple[str, ...]], ...] = ()
+    """The steps to look for a NaN in, each with the phases in which one counts."""
 
 
 def _versions() -> dict[str, str]:
     return {"python": platform.python_version(), "torch": str(torch.__version__)}
 
 
-def write(folder: Path, contents: Contents, weights: WeightBackup) -> Path:
+def write(
+    folder: Path, contents: Contents, weights: WeightBackup, layers: Mapping[int, str] | None = None
+) -> Path:
+    """`layers` names modules by id."""
     body = io.BytesIO()
     pickler = _Pickler(body, weights)
     with ExitStack() as stack:
@@ -73,12 +78,14 @@ def write(folder: Path, contents: Contents, weights: WeightBackup) -> Path:
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         pickler.dump(contents)
+        pickler.dump([(each, (layers or {}).get(id(each), "")) for each in pickler.modules])
     header = {
         "format": FORMAT,
         **_versions(),
         "path": [entry for entry in sys.path if isinstance(entry, str)],
         "compiled": pickler.compiled,
         "zeroed": pickler.zeroed,
+        "modules": True,
     }
     with private_file(folder / FILE) as file:
         file.write(json.dumps(header).encode() + b"\n")
@@ -108,7 +115,14 @@ def read_header(path: Path) -> dict[str, Any]:
     return dict(header)
 
 
-def load(path: Path, device: torch.device) -> Contents:
+def about_weights(path: Path, taken_at: int | None) -> str:
+    zeroed = read_header(path)["zeroed"]
+    missing = f", and zeros for {zeroed} tensors that were too large to keep" if zeroed else ""
+    return f"The retry had the weights of step {taken_at}{missing}."
+
+
+def load(path: Path, device: torch.device) -> tuple[Contents, dict[torch.nn.Module, str]]:
+    """Also gives the step's modules, with their names. Version 0.1.0 stored none."""
     header = read_header(path)
     for entry in reversed(header["path"]):
         if entry not in sys.path:  # another installation's adapters must not hide this one's
@@ -118,8 +132,8 @@ def load(path: Path, device: torch.device) -> Contents:
     with path.open("rb") as file:
         file.readline()
         linecache.cache.update(pickle.load(file))
-        contents: Contents = Unpickler(file).load()
-    return contents
+        unpickler = Unpickler(file)
+        return unpickler.load(), dict(unpickler.load()) if header.get("modules") else {}
 
 
 class Unpickler(pickle.Unpickler):
@@ -164,6 +178,7 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(file)
         self._weights = weights
         self.compiled = False
+        self.modules: list[torch.nn.Module] = []
         self.zeroed = 0
         """Parameters and fields of the batch of which there was no copy."""
 
@@ -176,20 +191,25 @@ class _Pickler(cloudpickle.Pickler):
             return reducers.tensor, (values, value.shape, value.dtype, False, False)
         if issubclass(type(value), torch.Tensor):
             return self._reduce_tensor(value)
+        if issubclass(type(value), torch.nn.Module):
+            self.modules.append(value)
         if (reduced := reducers.reduce(value)) is not None:
             self.compiled |= reduced[0] is reducers.compiled
             return reduced
         return super().reducer_override(value)
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        if not tensor.is_cuda:
+        values = self._weights.values_of(tensor)
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        if not tensor.is_cuda and not (is_plain and values is not None):
             if memory.is_leaf(tensor):
                 return NotImplemented
             return reducers.same, (tensor.detach(),)
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if not is_plain:
             raise pickle.PicklingError(f"a {type(tensor).__name__} on the GPU cannot be rebuilt")
-        values = self._weights.values_of(tensor)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         self.zeroed += is_parameter and values is None
         learns = tensor.requires_grad and memory.is_leaf(tensor)
+        if not tensor.is_cuda:
+            return reducers.leaf, (values, is_parameter, learns)
         return reducers.tensor, (values, tensor.shape, tensor.dtype, is_parameter, learns)

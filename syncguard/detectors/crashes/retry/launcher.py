@@ -37,6 +37,30 @@ class Retry:
     race_likely: bool = False
     passed: bool = False
     """Whether any attempt ran the step to its end."""
+    origin: dict[str, Any] | None = None
+    """Where a NaN or an infinity began, if that came back."""
+
+    @classmethod
+    def unpicklable(cls, cause: Exception) -> Retry:
+        return cls([f"no retry ran: the step cannot be pickled ({type(cause).__name__}: {cause})"])
+
+
+def trace(path: Path, gpu: int | None, timeout_s: float) -> Retry:
+    """Look for the origin of a NaN in a capsule's traces."""
+    retry, deadline = Retry(), time.monotonic() + timeout_s
+    for device in dict.fromkeys((gpu, None)):
+        result = _attempt(path, device, True, "trace", deadline - time.monotonic())
+        retry.how = f"a retry on the {'CPU' if device is None else 'GPU'}"
+        said = (
+            "it did not come back"
+            if result["outcome"] == "passed"
+            else _describe(result, timeout_s)
+        )
+        retry.tried.append(f"{retry.how}: {said}")
+        retry.origin = result.get("origin")
+        if result["outcome"] != "no device":
+            break
+    return retry
 
 
 def run(path: Path, gpu: int | None, timeout_s: float) -> Retry:
@@ -49,6 +73,7 @@ def run(path: Path, gpu: int | None, timeout_s: float) -> Retry:
         result = _attempt(path, gpu, blocking, mode, deadline - time.monotonic())
         retry.tried.append(f"{name}: {_describe(result, timeout_s)}")
         retry.passed |= result["outcome"] == "passed"
+        retry.origin = retry.origin or result.get("origin")
         if result["outcome"] == "failed":
             retry.race_likely = not blocking
             if blocking and result["stack"]:
@@ -60,6 +85,7 @@ def run(path: Path, gpu: int | None, timeout_s: float) -> Retry:
         outcome = attempt("a retry with CUDA_LAUNCH_BLOCKING=1", gpu, True)
     if outcome == "no device":
         attempt("a retry on the CPU", None, True)
+    if outcome == "no device" or retry.origin:
         return retry
     if outcome == "passed" and compiled:
         outcome = attempt("a compiled retry with CUDA_LAUNCH_BLOCKING=1", gpu, True, "compiled")
@@ -86,7 +112,7 @@ def _attempt(path: Path, gpu: int | None, blocking: bool, mode: str, seconds: fl
         with log.open("wb") as output:
             child = subprocess.Popen(
                 list(map(str, command)),
-                env=_environment(gpu, blocking),
+                env=environment(gpu, blocking),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -95,7 +121,8 @@ def _attempt(path: Path, gpu: int | None, blocking: bool, mode: str, seconds: fl
         try:
             child.wait(max(seconds, 0.0))
         except subprocess.TimeoutExpired:
-            return {"outcome": "timed out"}
+            if not result.exists():
+                return {"outcome": "timed out"}
         finally:
             _end(child)
         if result.exists():
@@ -113,13 +140,13 @@ def _end(child: subprocess.Popen[bytes]) -> None:
     child.wait()
 
 
-def _environment(gpu: int | None, blocking: bool) -> dict[str, str]:
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
+def environment(gpu: int | None, blocking: bool) -> dict[str, str]:
+    variables = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     one = "" if gpu is None else visible.split(",")[gpu] if visible else str(gpu)
     home = str(Path(__file__).parents[4])
     if not home.endswith("-packages"):  # run from a checkout
-        paths = [*filter(None, [environment.get("PYTHONPATH")]), home]
-        environment["PYTHONPATH"] = os.pathsep.join(paths)
-    environment |= {"CUDA_VISIBLE_DEVICES": one, "SYNCGUARD": "off", "WANDB_MODE": "disabled"}
-    return environment | ({"CUDA_LAUNCH_BLOCKING": "1"} if blocking else {})
+        paths = [*filter(None, [variables.get("PYTHONPATH")]), home]
+        variables["PYTHONPATH"] = os.pathsep.join(paths)
+    variables |= {"CUDA_VISIBLE_DEVICES": one, "SYNCGUARD": "off", "WANDB_MODE": "disabled"}
+    return variables | ({"CUDA_LAUNCH_BLOCKING": "1"} if blocking else {})

@@ -56,7 +56,11 @@ def tensor(
     learns: bool,
 ) -> torch.Tensor:
     made = torch.zeros(shape, dtype=dtype, device=device) if values is None else values.to(device)
-    return torch.nn.Parameter(made, learns) if parameter else made.requires_grad_(learns)
+    return leaf(made, parameter, learns)
+
+
+def leaf(values: torch.Tensor, parameter: bool, learns: bool) -> torch.Tensor:
+    return torch.nn.Parameter(values, learns) if parameter else values.requires_grad_(learns)
 
 
 def compiled(source: Any) -> Any:

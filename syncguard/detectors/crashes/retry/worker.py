@@ -1,47 +1,186 @@
-"""The retry's process: runs a capsule once and writes down where it failed.
+"""The retry's process: runs a capsule and writes down where it failed, and then why.
 
-Its arguments are CAPSULE RESULT DEVICE eager|compiled.
+Its arguments are CAPSULE RESULT DEVICE eager|compiled|trace. Each run starts from a fresh load.
 """
 
 from __future__ import annotations
 
 import gc
 import json
+import math
 import os
 import random
 import sys
 import traceback
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from syncguard.base import stacks
+from syncguard.base import layers, stacks
 from syncguard.cuda import health
 from syncguard.cuda.bounds import RULES, Arguments
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
-from syncguard.detectors.crashes.retry import capsule, reducers
+from syncguard.detectors.crashes import saved_batch
+from syncguard.detectors.crashes.retry import capsule, reducers, tracer
 from syncguard.findings import Frame
+from syncguard.runtime.adapter import loss_in
 
 _RUNS_WITHOUT_BLOCKING = 4
+_MOST_FIELDS = 4
+Result = dict[str, Any]
 
 
 class _OutOfRange(BaseException):
     """Stops the step at a bad argument. It carries a dict that describes the fault."""
 
 
-def _inspect(operator: str, args: Arguments, kernel: Kernel) -> Any:
-    """Here a sync costs nothing, so every call is looked at."""
-    rule = RULES[operator]
-    for limit in rule.limits(args):
-        values = limit.checked()
-        outside = values[~((values >= limit.low) & (values <= limit.high))]
-        if len(outside):
-            range_ = {"low": limit.low, "high": limit.high, "bad_value": outside[0].item()}
-            stack = [(each.file, each.line, each.function) for each in stacks.capture()]
-            raise _OutOfRange({"operator": rule.name, "noun": limit.noun, "stack": stack, **range_})
-    return kernel(*args)
+@dataclass
+class _Attempt:
+    path: Path
+    device: torch.device
+    is_blocking: bool
+    _tracer: tracer.Tracer | None = None
+
+    def run(self, trace: int | None = None, edit: Callable[[Any], None] | None = None) -> Result:
+        """`trace`: which of the capsule's traces to run. `edit` changes the batch in place."""
+        try:
+            gc.unfreeze()
+            self._tracer = None
+            if gc.isenabled():  # an earlier run's model
+                gc.collect()
+            with tracer.no_loss_scale():
+                contents, self._modules = capsule.load(self.path, self.device)
+                gc.freeze()
+                gc.enable()
+                self.phases = [phases for _, phases in contents.traces]
+                contents = contents if trace is None else contents.traces[trace][0]
+                if edit is None:
+                    self._fields = [
+                        (p, t.cpu().clone()) for p, t in saved_batch.fields(contents.batch)
+                    ]
+                else:
+                    edit(contents.batch)
+                if trace is not None:
+                    self._tracer = tracer.Tracer(self._modules, saved_batch.fields(contents.batch))
+                _prepare(contents, self.device)
+                # In a first run, loading each kernel waits for the GPU much as blocking does.
+                for _ in range(1 if self.is_blocking else _RUNS_WITHOUT_BLOCKING):
+                    self._step(contents)
+        except _OutOfRange as fault:
+            return {"outcome": "failed", **fault.args[0]}
+        except tracer.Reached as reached:
+            return {"outcome": "passed", "origin": reached.origin, "is_spoilt": True}
+        except torch.OutOfMemoryError as error:
+            return {"outcome": "no device", "error": _describe(error)}
+        except Exception as error:
+            is_cpu = self.device.type == "cpu"
+            crashed = health.crash() is not None or (is_cpu and _is_bounds_error(error))
+            outcome = "failed" if crashed else "broke"
+            return {"outcome": outcome, "error": _describe(error), **_place(_stack_of(error))}
+        if (late := health.crash()) is not None:
+            return {"outcome": "failed", "error": _describe(late), **_place(())}
+        return {"outcome": "passed"}
+
+    @stacks.boundary
+    def _step(self, contents: capsule.Contents) -> None:
+        with ExitStack() as stack:
+            if self.is_blocking:
+                stack.callback(Overrides(self._inspect, backend=self.device.type.upper()).close)
+            stack.enter_context(torch.set_grad_enabled(contents.trains))
+            if contents.autocast is not None:
+                stack.enter_context(torch.autocast(self.device.type, contents.autocast))
+            if self._tracer is not None:
+                stack.enter_context(self._tracer.tracing())
+            loss = loss_in(contents.run(contents.batch))
+        if self._tracer is not None:
+            if isinstance(loss, float) and not math.isfinite(loss):
+                raise tracer.Reached(self._tracer.last_read)
+            self._tracer.stop_at([loss] if isinstance(loss, torch.Tensor) else [])
+            self._tracer.stop_at_weights()
+
+    def _inspect(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
+        """Here a sync costs nothing, so every call is looked at."""
+        rule = RULES[operator]
+        for limit in rule.limits(args):
+            values = limit.checked()
+            is_bad = ~((values >= limit.low) & (values <= limit.high))
+            if is_bad.any():
+                running = layers.running_module()
+                layer = next((n for m, n in self._modules.items() if id(m) == running), "")
+                rows, count = tracer.rows_of(is_bad)
+                raise _OutOfRange(
+                    {"operator": rule.name, "noun": limit.noun, "layer": layer}
+                    | {"low": limit.low, "high": limit.high, "bad_value": values[is_bad][0].item()}
+                    | {"bad_rows": rows, "row_count": count, **_place(stacks.capture())}
+                    | {"origin": self._tracer and self._tracer.origin_of(limit.values)}
+                )
+        return kernel(*args)
+
+    def results(self, only_traces: bool) -> Iterator[Result]:
+        """Each says more than the one before, in case the time runs out."""
+        result = self.run(0 if only_traces else None)
+        first, result = result, {name: each for name, each in result.items() if name != "origin"}
+        yield result
+        bad = result.get("bad_value")
+        if bad is not None and math.isfinite(bad):
+            yield (result := result | {"fields": self._fields_behind(result)})
+            if not result["fields"]:
+                yield result | {"rows": self._rows_behind(result, None)}
+        elif self.is_blocking and result["outcome"] in ("passed", "failed"):
+            may_be_a_nan = only_traces or bad is not None or len(self.phases) > 1
+            for origin in self._origins(first if only_traces else None) if may_be_a_nan else ():
+                yield result | {"origin": origin}
+
+    def _fields_behind(self, fault: Result) -> list[str]:
+        """Those of the batch whose correction takes the fault away."""
+        bad, found = fault["bad_value"], []
+
+        def correcting(path: str) -> Callable[[Any], None]:
+            def correct(batch: Any) -> None:
+                tensor = dict(saved_batch.fields(batch))[path]
+                tensor[tensor == bad] = max(fault["low"], 0)
+
+            return correct
+
+        for field in saved_batch.fields_holding(bad, self._fields)[:_MOST_FIELDS]:
+            after = self.run(edit=correcting(field.path))
+            is_same = (after.get("bad_value"), after.get("stack")) == (bad, fault["stack"])
+            if after["outcome"] in ("passed", "failed") and not is_same:
+                found.append(field.path)
+        return found
+
+    def _rows_behind(self, fault: Result, trace: int | None) -> list[int]:
+        """The rows of the batch that look bad, if the step is sound with others in their place."""
+        count = saved_batch.row_count(self._fields)
+        if not count or fault["row_count"] % count:
+            return []
+        rows = sorted({each * count // fault["row_count"] for each in fault["bad_rows"]})
+        good = next((row for row in range(count) if row not in rows), None)
+        if good is None or not rows:
+            return []
+
+        def replace_rows(batch: Any) -> None:
+            for _, tensor in saved_batch.fields(batch):
+                if tensor.shape[:1] == (count,):
+                    tensor[rows] = tensor[good].clone()
+
+        return rows if self.run(trace, replace_rows) == {"outcome": "passed"} else []
+
+    def _origins(self, first: Result | None) -> Iterator[Result]:
+        is_whole = not capsule.read_header(self.path)["zeroed"]  # zeros can make NaNs of their own
+        for trace, phases in enumerate(self.phases):
+            origin = (first if first and not trace else self.run(trace)).get("origin")
+            if origin is not None and origin.phase in phases:
+                found = {**vars(origin), **_place(origin.stack), "trace": trace}
+                if is_whole:
+                    yield found
+                if rows := self._rows_behind(found, trace):
+                    yield found | {"rows": rows}
+                return
 
 
 def _prepare(contents: capsule.Contents, device: torch.device) -> None:
@@ -53,59 +192,23 @@ def _prepare(contents: capsule.Contents, device: torch.device) -> None:
             torch.set_rng_state(host_state)
         if python_state is not None:
             random.setstate(python_state)
-        if device.type == "cuda":
+        if device.type == "cuda" and seed is not None:
             torch.cuda.default_generators[0].manual_seed(seed).set_offset(offset)
 
 
-@stacks.boundary
-def _run(contents: capsule.Contents, device: torch.device, inspects: bool) -> None:
-    with ExitStack() as stack:
-        if inspects:
-            stack.callback(Overrides(_inspect, backend=device.type.upper()).close)
-        stack.enter_context(torch.set_grad_enabled(contents.trains))
-        if contents.autocast is not None:
-            stack.enter_context(torch.autocast(device.type, contents.autocast))
-        contents.run(contents.batch)
+def _place(stack: stacks.Stack) -> Result:
+    frames = [(each.file, each.line, each.function) for each in stack]
+    return {"stack": frames, "source": stacks.site_of("", stack).source}
 
 
-def _stack_of(error: BaseException) -> list[tuple[str, int, str]]:
-    frames = traceback.walk_tb(error.__traceback__)
-    places = [(each.f_code.co_filename, line, each.f_code.co_name) for each, line in frames]
-    return [place for place in reversed(places) if not stacks.is_guard(place[0])]
+def _stack_of(error: BaseException) -> stacks.Stack:
+    calls = reversed(list(traceback.walk_tb(error.__traceback__)))
+    frames = (Frame(each.f_code.co_filename, line, each.f_code.co_name) for each, line in calls)
+    return tuple(each for each in frames if not stacks.is_guard(each.file))
 
 
 def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-
-
-def attempt(path: Path, device: torch.device, compiled: bool) -> dict[str, Any]:
-    blocking = device.type == "cpu" or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
-    try:
-        torch.zeros(1, device=device)
-    except (RuntimeError, AssertionError) as error:
-        return {"outcome": "no device", "error": _describe(error)}
-    try:
-        if not compiled and capsule.read_header(path)["compiled"]:
-            torch.compiler.set_stance("force_eager")
-            reducers.compiler = "eager"
-        contents = capsule.load(path, device)
-        gc.freeze()
-        gc.enable()
-        _prepare(contents, device)
-        # In a first run, loading each kernel waits for the GPU much as launch blocking does.
-        for _ in range(1 if blocking else _RUNS_WITHOUT_BLOCKING):
-            _run(contents, device, inspects=blocking)
-    except _OutOfRange as fault:
-        return {"outcome": "failed", **fault.args[0]}
-    except torch.OutOfMemoryError as error:
-        return {"outcome": "no device", "error": _describe(error)}
-    except Exception as error:
-        crashed = health.crash() is not None or (device.type == "cpu" and _is_bounds_error(error))
-        outcome = "failed" if crashed else "broke"
-        return {"outcome": outcome, "error": _describe(error), "stack": _stack_of(error)}
-    if (late := health.crash()) is not None:
-        return {"outcome": "failed", "error": _describe(late), "stack": []}
-    return {"outcome": "passed"}
 
 
 def _is_bounds_error(error: Exception) -> bool:
@@ -113,9 +216,22 @@ def _is_bounds_error(error: Exception) -> bool:
     return "out of bounds" in str(error) or "index out of range in self" in str(error)
 
 
+def _results(path: Path, device: torch.device, mode: str) -> Iterator[Result]:
+    try:
+        torch.zeros(1, device=device)
+    except (RuntimeError, AssertionError) as error:
+        yield {"outcome": "no device", "error": _describe(error)}
+        return
+    if mode != "compiled" and capsule.read_header(path)["compiled"]:
+        torch.compiler.set_stance("force_eager")
+        reducers.compiler = "eager"
+    is_blocking = device.type == "cpu" or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
+    yield from _Attempt(path, device, is_blocking).results(only_traces=mode == "trace")
+
+
 def main() -> None:
     path, result, device, mode = sys.argv[1:]
-    found = attempt(Path(path), torch.device(device), mode == "compiled")
-    found["source"] = stacks.site_of("", [Frame(*each) for each in found.get("stack", ())]).source
-    Path(result).write_text(json.dumps(found))
+    for found in _results(Path(path), torch.device(device), mode):
+        Path(f"{result}.new").write_text(json.dumps(found))
+        os.replace(f"{result}.new", result)
     os._exit(0)  # tearing down a dead CUDA context can abort or hang

@@ -1,0 +1,72 @@
+"""Puts into words where a retry saw a NaN or an infinity begin."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from syncguard.base import stacks
+from syncguard.detectors.crashes.retry.tracer import BACKWARD, FORWARD, UPDATE
+from syncguard.detectors.crashes.subject import Subject
+from syncguard.findings import Frame, Site
+
+NOT_TRACED = "Where it began is not known."
+_PHASES = {
+    FORWARD: "the forward pass",
+    BACKWARD: "the backward pass",
+    UPDATE: "the weights' update",
+}
+_ADVICE = {
+    ("div", "reciprocal", "rsqrt"): "The divisor can be zero: add an epsilon to it, or clamp it.",
+    ("log", "log2", "log10", "log1p"): "Keep its argument above zero, or use log_softmax.",
+    ("sqrt",): "Keep its argument from going below zero, with clamp_min.",
+    ("exp", "expm1"): "Subtract the maximum first, or use logsumexp or softplus.",
+    ("SqrtBackward0",): "The slope of sqrt is infinite at zero: add an epsilon inside it.",
+    ("AcosBackward0", "AsinBackward0"): "Its slope is infinite at -1 and 1: clamp inside those.",
+}
+
+
+class Told(NamedTuple):
+    message: str
+    fix: str
+    site: Site
+    evidence: dict[str, Any]
+
+
+def site_in(role: str, found: dict[str, Any]) -> Site:
+    """`found` is a place that the retry wrote down."""
+    stack = [Frame(*each) for each in found["stack"]]
+    site = stacks.site_of(role, stack, found.get("operator", ""), layer=found.get("layer", ""))
+    return replace(site, source=found["source"])
+
+
+def tell(origin: dict[str, Any], subject: Subject) -> Told:
+    value, operator, holder = origin["value"], origin["operator"], origin["holder"]
+    site = site_in("read" if origin["was_held"] else "began", origin)
+    step = f" of step {subject.step.number}" if subject.step else ""
+    evidence = {"origin": origin["phase"], **subject.about_samples(origin.get("rows", ()))}
+    is_data = holder.startswith("batch")
+    if is_data:
+        evidence["batch_place"] = holder
+    if origin["was_held"]:
+        evidence["origin"] = "input" if is_data else "weight"
+        fix = "Clean or drop that sample." if is_data else "Check how it was made or loaded."
+        return Told(
+            f"It came in with {holder}{step}, which already held {value}.", fix, site, evidence
+        )
+    layer = f" in layer {site.layer}" if site.layer else ""
+    message = f"It began in {_PHASES[origin['phase']]}{step}: {operator}{layer} made {value}"
+    fix = next((text for names, text in _ADVICE.items() if operator.rstrip("_") in names), "")
+    if holder:
+        message += f" from an infinity {'in' if is_data else 'of'} {holder}"
+        fix = "If that is a mask, leave at least one place of each row unmasked."
+    else:
+        message += " from finite values"
+        if origin["dtype"] == "float16" and value != "a NaN":
+            fix = (
+                f"{fix}\nfloat16 ends at 65504: run this line in float32, or use bfloat16.".strip()
+            )
+    fix = fix or f"Keep the arguments of {operator} at {stacks.where(site)} where it is finite."
+    if origin.get("rows"):
+        fix += "\nOr drop that sample: without it, the step is finite."
+    return Told(f"{message}.", fix, site, evidence)

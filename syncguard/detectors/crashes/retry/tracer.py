@@ -1,0 +1,211 @@
+"""Follows NaNs and infinities through a step, from the operator that makes each to where it ends.
+
+Only one that reaches a loss, a gradient, a weight or an assert counts. An infinity that the code
+spells out, or that a tensor holds from the start, may be a mask: if an operator makes a NaN of it,
+that operator is the origin. This syncs at every operator, so it is for a retry's process alone.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from syncguard.base import layers, stacks, torch_private
+from syncguard.base.patching import patched
+from syncguard.base.stacks import Stack
+from syncguard.cuda import dispatch
+from syncguard.state import memory
+
+FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
+AFTER_THE_LOSS = (BACKWARD, UPDATE)
+_NAN, _INFINITY = "a NaN", "an infinity"
+
+
+@dataclass(frozen=True)
+class Origin:
+    value: str
+    order: int = 0
+    phase: str = FORWARD
+    operator: str = ""
+    stack: Stack = ()
+    layer: str = ""
+    dtype: str = ""
+    holder: str = ""
+    """The input, the weight or the mask that it came from, if any."""
+    was_held: bool = False
+    may_be_a_mask: bool = False
+    bad_rows: list[int] = field(default_factory=list)
+    row_count: int = 0
+
+
+class Reached(BaseException):
+    """Stops the step. `origin` is None for a value that no operator was seen to make."""
+
+    def __init__(self, origin: Origin | None) -> None:
+        self.origin = origin
+
+
+class Tracer(torch_private.OperatorMode):
+    def __init__(
+        self, modules: Mapping[torch.nn.Module, str], inputs: Iterable[tuple[str, torch.Tensor]]
+    ) -> None:
+        super().__init__()
+        self._layers = {id(module): name for module, name in modules.items()}
+        self._parameters = [each for module in modules for each in module.parameters(False)]
+        self._origins: Any = WeakIdKeyDictionary()
+        self._forward: dict[int, tuple[Stack, str]] = {}
+        self._order = 0
+        self._has_gradients = False
+        self.last_read: Origin | None = None
+        """Of the latest number that Python took from a tensor, if that was not finite."""
+        for module, name in modules.items():
+            own = [*module.named_parameters(name, False), *module.named_buffers(name, False)]
+            for path, tensor in own:
+                self._hold(path, tensor)
+        for path, tensor in inputs:
+            self._hold(path, tensor)
+
+    def _hold(self, path: str, tensor: torch.Tensor) -> None:
+        if value := _non_finite(tensor):
+            bad = tensor.isnan() if value == _NAN else tensor.isinf()
+            place = f"{path}{bad.nonzero()[0].tolist() or ''}"
+            held = Origin(value, holder=place, was_held=True, may_be_a_mask=value == _INFINITY)
+            self._origins[tensor.untyped_storage()] = _with_rows(held, tensor)
+
+    def origin_of(self, tensor: torch.Tensor) -> Origin | None:
+        origin = self._origins.get(tensor.untyped_storage()) if memory.is_dense(tensor) else None
+        return origin if origin is not None and _non_finite(tensor) else None
+
+    def stop_at(self, tensors: Iterable[torch.Tensor | None]) -> None:
+        if bad := [each for each in tensors if each is not None and _non_finite(each)]:
+            origins = filter(None, map(self.origin_of, bad))
+            raise Reached(min(origins, key=lambda each: each.order, default=None))
+
+    def stop_at_weights(self) -> None:
+        origins = filter(None, map(self.origin_of, self._parameters))
+        if made := [each for each in origins if not each.was_held]:
+            raise Reached(min(made, key=lambda each: each.order))
+
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        backward = torch.autograd.backward
+
+        def checked(tensors: Any, *args: Any, **kwargs: Any) -> None:
+            with torch_private.no_modes():
+                self.stop_at(torch_private.tensors_in(tensors))
+            backward(tensors, *args, **kwargs)
+            self._has_gradients = True
+            with torch_private.no_modes():
+                self.stop_at(each.grad for each in self._parameters)
+
+        with ExitStack() as stack:
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            stack.enter_context(patched(torch.autograd, "backward", checked))
+            stack.enter_context(self)
+            yield
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not torch_private.in_backward():  # autograd has made this operator's node already
+            self._forward.setdefault(torch_private.next_node_number() - 1, self._here())
+        if not dispatch.does_work(operator):
+            return operator(*args, **kwargs)
+        inputs = torch_private.tensors_in(args, kwargs)
+        causes = [(origin, _non_finite(t)) for t in inputs if (origin := self.origin_of(t))]
+        result = operator(*args, **kwargs)
+        if isinstance(result, float):
+            self.last_read = causes[0][0] if causes else None
+        # An operator that returns nothing, such as a fused optimizer's, writes to its arguments.
+        for output in inputs if result is None else torch_private.tensors_in(result):
+            if value := _non_finite(output):
+                others = [each for each in inputs if each is not output and result is not None]
+                origin = self._explain(operator, (args, kwargs), value, causes, others)
+                if origin is None:
+                    self._origins.pop(output.untyped_storage(), None)
+                else:
+                    is_new = not origin.row_count
+                    self._origins[output.untyped_storage()] = (
+                        _with_rows(origin, output) if is_new else origin
+                    )
+        return result
+
+    def _explain(
+        self,
+        operator: Any,
+        arguments: Any,
+        value: str,
+        causes: list[tuple[Origin, str]],
+        others: list[torch.Tensor],
+    ) -> Origin | None:
+        if causes:
+            cause, _ = min(causes, key=lambda c: (c[0].may_be_a_mask, c[1] != value, c[0].order))
+            if cause.may_be_a_mask and value == _NAN:
+                made = replace(self._made(operator, value), holder=cause.holder)
+                if not cause.holder.startswith("batch"):
+                    return made
+                return replace(made, bad_rows=cause.bad_rows, row_count=cause.row_count)
+            if cause.stack or not cause.was_held:
+                return cause
+            made = self._made(operator, value)
+            return replace(cause, operator=made.operator, stack=made.stack, layer=made.layer)
+        unseen = set(map(_non_finite, others))
+        if _NAN in unseen:
+            return None
+        made, leaves = self._made(operator, value), torch_private.leaves_of(arguments)
+        is_spelled = any(isinstance(each, float) and math.isinf(each) for each in leaves)
+        if value == _INFINITY and (is_spelled or _INFINITY in unseen):
+            place = stacks.where(stacks.site_of("", made.stack))
+            return replace(made, holder=f"the constant at {place}", may_be_a_mask=True)
+        return made
+
+    def _here(self) -> tuple[Stack, str]:
+        return stacks.capture(), self._layers.get(layers.running_module(), "")
+
+    def _made(self, operator: Any, value: str) -> Origin:
+        self._order += 1
+        name, (stack, layer), phase = dispatch.name_of(operator), self._here(), FORWARD
+        if (node := torch_private.running_node()) is not None:
+            name, phase = node[0], BACKWARD
+            stack, layer = self._forward.get(node[1], (stack, layer))
+        elif self._has_gradients and not torch.is_grad_enabled():
+            phase = UPDATE
+        return Origin(value, self._order, phase, name, stack, layer)
+
+
+@contextmanager
+def no_loss_scale() -> Iterator[None]:
+    """A new scaler overflows on purpose, until it has found its scale."""
+    make = torch.amp.GradScaler.__init__
+
+    @functools.wraps(make)
+    def unscaled(scaler: torch.amp.GradScaler, *args: Any, **kwargs: Any) -> None:
+        make(scaler, *args, **kwargs)
+        if scaler.is_enabled():
+            scaler.load_state_dict({**scaler.state_dict(), "scale": 1.0})
+
+    with patched(torch.amp.GradScaler, "__init__", unscaled):
+        yield
+
+
+def _non_finite(tensor: torch.Tensor) -> str:
+    if not (memory.is_dense(tensor) and tensor.is_floating_point()) or tensor.element_size() < 2:
+        return ""
+    return "" if tensor.isfinite().all() else _NAN if tensor.isnan().any() else _INFINITY
+
+
+def rows_of(is_bad: torch.Tensor) -> tuple[list[int], int]:
+    """Along the first dimension, and how many there are."""
+    is_bad = torch.atleast_1d(is_bad)
+    return is_bad.reshape(len(is_bad), -1).any(1).nonzero().flatten().tolist(), len(is_bad)
+
+
+def _with_rows(origin: Origin, tensor: torch.Tensor) -> Origin:
+    rows, count = rows_of(tensor.isnan() if origin.value == _NAN else tensor.isinf())
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return replace(origin, bad_rows=rows, row_count=count, dtype=dtype)

@@ -1,0 +1,188 @@
+"""Which samples of a DataLoader's dataset a batch holds. It only listens to the sampler."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import Subset, default_collate
+
+from syncguard.base import torch_private
+from syncguard.base.patching import patched
+from syncguard.base.process import is_replaying
+
+_LOOKS_BACK, _DEEPEST = 8, 8
+
+
+class Samples(NamedTuple):
+    """Where one batch came from."""
+
+    position: int
+    indices: Sequence[Any] | None
+    """None for an iterable dataset."""
+    dataset: object
+    is_in_order: bool
+    """Row `i` is known to be the sample at `indices[i]`."""
+
+    def evidence(self, rows: Sequence[int], row_count: int) -> dict[str, Any]:
+        """`rows` are the bad ones among `row_count`, and may be empty."""
+        if self.indices is None:
+            where = f", row {_joined(rows)}" if rows else ""
+            return {"sample": f"batch {self.position} of an iterable dataset{where}"}
+        everyone = [_plain(each) for each in self.indices]
+        bad = [everyone[row] for row in rows] if row_count == len(everyone) else []
+        if len(everyone) == 1:
+            return {"sample": self._named(everyone), "dataset_indices": everyone}
+        if bad and self.is_in_order:
+            return {"sample": f"{self._named(bad)}, in row {_joined(rows)}", "dataset_indices": bad}
+        text = f"the batch holds {self._named(everyone)}"
+        if bad:
+            text = f"{self._named(bad)}, if row {_joined(rows)} is in the sampler's order\n{text}"
+        return {"sample": text, "dataset_indices": everyone}
+
+    def _named(self, indices: list[Any]) -> str:
+        text = f"dataset {'index' if len(indices) == 1 else 'indices'} {_joined(indices)}"
+        dataset = self.dataset
+        while isinstance(dataset, Subset):
+            indices, dataset = [_plain(dataset.indices[each]) for each in indices], dataset.dataset
+        return text if dataset is self.dataset else f"{text} (under the Subset: {_joined(indices)})"
+
+
+def _plain(index: Any) -> Any:
+    return index.tolist() if hasattr(index, "tolist") else index
+
+
+def _joined(items: Sequence[Any]) -> str:
+    return ", ".join(map(str, items))
+
+
+class _Delivery(NamedTuple):
+    samples: Samples
+    ends: list[weakref.ref[torch.Tensor] | None]
+    shapes: list[torch.Size | None]
+
+
+@dataclass
+class _Iterator:
+    """What is known of one pass, or of all the passes of persistent workers."""
+
+    asked: dict[int, Any] = field(default_factory=dict)
+    latest: _Delivery | None = None
+    unclaimed: int = 0
+    may_be_ahead: bool = False
+    """Of the steps, as a prefetcher is. Its batches are then known only by their tensors."""
+
+
+class SampleTracker:
+    """Ties a step's batch to a delivery by its tensors, or else by there being only one."""
+
+    def __init__(self) -> None:
+        self._users: set[int] = set()
+        self._patches = ExitStack()
+        self._iterators: weakref.WeakKeyDictionary[Any, _Iterator] = weakref.WeakKeyDictionary()
+        self._delivered: deque[_Delivery] = deque(maxlen=_LOOKS_BACK)
+
+    def join(self, user: object) -> None:
+        """Before the loader's iterator is made, since that is when workers get their indices."""
+        if not self._users:
+            self._listen()
+        self._users.add(id(user))
+
+    def leave(self, user: object) -> None:
+        self._users.discard(id(user))
+        if not self._users:
+            self._patches.close()
+            self._delivered.clear()
+            self._iterators.clear()
+
+    def _listen(self) -> None:
+        kind, asks = torch_private.LOADER_ASKS
+        ask, deliver = getattr(kind, asks), kind.__next__
+
+        def asking(iterator: Any) -> Any:
+            index = ask(iterator)
+            with suppress(Exception):
+                number = torch_private.batches_asked_for(iterator)
+                self._of(iterator).asked[number] = index.copy() if type(index) is list else index
+            return index
+
+        def delivering(iterator: Any) -> Any:
+            batch = deliver(iterator)
+            with suppress(Exception):
+                if not is_replaying():
+                    self._note(iterator, batch)
+            return batch
+
+        self._patches.enter_context(patched(kind, asks, asking))
+        self._patches.enter_context(patched(kind, "__next__", delivering))
+
+    def _of(self, iterator: Any) -> _Iterator:
+        return self._iterators.get(iterator) or self._iterators.setdefault(iterator, _Iterator())
+
+    def _note(self, iterator: Any, batch: Any) -> None:
+        known, latest = self._of(iterator), torch_private.latest_batch(iterator)
+        known.may_be_ahead |= latest.position > 0 and known.latest is None
+        known.unclaimed += 1
+        index = known.asked.pop(latest.position, None)
+        if latest.is_iterable:
+            index = None
+        elif index is None or not latest.is_in_order:
+            known.may_be_ahead = True
+            return
+        elif not (latest.is_batched or isinstance(index, list)):
+            index = [index]
+        samples = Samples(latest.position, index, latest.dataset, latest.collate is default_collate)
+        ends = _ends(batch)
+        references = [None if each is None else weakref.ref(each) for each in ends]
+        known.latest = _Delivery(samples, references, _shapes(ends))
+        self._delivered.append(known.latest)
+
+    def claim(self, batch: Any) -> Samples | None:
+        """For each batch that a loop gets."""
+        if not self._delivered:
+            return None
+        ends, fresh = (
+            _ends(batch),
+            [each for each in list(self._iterators.values()) if each.unclaimed],
+        )
+        for each in fresh:
+            each.may_be_ahead |= each.unclaimed > 1
+            each.unclaimed = 0
+        if ends[0] is None and ends[1] is None:
+            return None
+        for samples, references, _ in reversed(list(self._delivered)):
+            if all((r and r()) is end for r, end in zip(references, ends, strict=True)):
+                return samples
+        if len(fresh) == 1 and fresh[0].latest and not fresh[0].may_be_ahead:
+            samples, _, shapes = fresh[0].latest
+            if shapes == _shapes(ends):
+                return samples._replace(is_in_order=False)
+        return None
+
+
+def _ends(batch: Any) -> list[torch.Tensor | None]:
+    """Its first and its last field, where those are tensors."""
+    ends = []
+    for place in (0, -1):
+        value = batch
+        for _ in range(_DEEPEST):
+            if isinstance(value, torch.Tensor):
+                break
+            items = list(value.values()) if isinstance(value, Mapping) else value
+            if not (isinstance(items, list | tuple) and items):
+                break
+            value = items[place]
+        ends.append(value if isinstance(value, torch.Tensor) else None)
+    return ends
+
+
+def _shapes(ends: list[torch.Tensor | None]) -> list[torch.Size | None]:
+    return [None if each is None else each.shape for each in ends]
+
+
+tracker = SampleTracker()

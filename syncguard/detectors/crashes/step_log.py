@@ -1,0 +1,100 @@
+"""All that is kept on the host so that a recent step can be run again in another process."""
+
+from __future__ import annotations
+
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from syncguard.base import layers, torch_private
+from syncguard.detectors.crashes import samples
+from syncguard.detectors.crashes.retry import capsule
+from syncguard.detectors.crashes.step_history import History, Record
+from syncguard.detectors.crashes.weight_backup import WeightBackup
+from syncguard.options import Options
+from syncguard.runtime.adapter import LoopAdapter, Step
+from syncguard.runtime.loop_state import LoopState
+from syncguard.state.object_graph import ObjectGraph
+from syncguard.state.snapshot import graph_from
+
+
+class StepLog:
+    """The crash detector keeps it, with or without a GPU. Its weights outlive a run, because an
+    evaluator starts one after every epoch."""
+
+    def __init__(self) -> None:
+        self.weights = WeightBackup()
+        self.layers: dict[int, str] = {}
+        self.tensor_names: dict[int, str] = {}
+        """Both by id."""
+        self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
+        self.history: History | None = None
+        self.serial = 0
+        """Of the latest batch, or of the time between two."""
+
+    def open(self, adapter: LoopAdapter, options: Options) -> None:
+        """As a run starts, and again if CUDA starts only later."""
+        weights, has_gpu = self.weights, torch.cuda.is_initialized()
+        if weights.is_due or (has_gpu and weights.device is None):
+            graph = graph_from(adapter.roots(), (), options.exclude, parks_tensors=False)
+            devices = (tensor.device for _, tensor in graph.tensors if tensor.is_cuda)
+            weights.device = next(devices, weights.device)
+            self.note(graph, adapter.steps_so_far(), options, refreshes=True)
+        if has_gpu and weights.device is None:
+            weights.device = torch.device("cuda", torch.cuda.current_device())
+        self.history, self.serial = History(weights.device or torch.device("cpu")), 0
+        kind = "cuda" if has_gpu else "cpu"
+        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+
+    def note(self, graph: ObjectGraph, number: int, options: Options, refreshes: bool) -> None:
+        """Copying the weights syncs, so it is done at the start of a run and at checks only."""
+        self.layers, self.tensor_names = graph.layers, graph.tensor_names
+        self.optimizers = [weakref.ref(each) for each in graph.optimizers]
+        can_matter = torch.cuda.is_initialized() or graph.optimizers
+        if refreshes and can_matter and options.retry_timeout_s is not None:
+            self.weights.refresh(graph, number)
+
+    def add(self, loop: LoopState, step: Step, batch: Any, is_due: bool) -> None:
+        """`is_due`: the step is about to be checked."""
+        assert self.history is not None
+        self.serial += 1
+        backup, seconds = None, loop.schedule.step_seconds
+        may_train = step.adapter.loop == "train" or step.adapter.guesses_loop
+        is_wanted = self.weights.device is not None or (may_train and self.optimizers)
+        if is_wanted and not torch_private.is_profiling():
+            backup = self.history.backups.keep(batch, loop, seconds, is_due)
+        origin = samples.tracker.claim(batch)
+        self.history.add(self.serial, step, backup, self.weights.own_modules, origin)
+
+    def running_layer(self) -> str:
+        return self.layers.get(layers.running_module(), "")
+
+    def write_capsule(
+        self, folder: Path, record: Record, traces: Sequence[tuple[Record, Sequence[str]]] = ()
+    ) -> Path:
+        """`traces`: the steps to look for a NaN in, each with the phases in which one counts."""
+        contents = self._contents(record)
+        contents.traces = tuple((self._contents(each), tuple(phases)) for each, phases in traces)
+        return capsule.write(folder, contents, self.weights, self.layers)
+
+    def _contents(self, record: Record) -> capsule.Contents:
+        assert record.backup is not None
+        adapter = record.step.adapter
+        return capsule.Contents(
+            adapter.standalone_step(record.step),
+            record.backup.batch,
+            record.generators,
+            record.attributes,
+            trains=adapter.guesses_loop or adapter.loop == "train",
+            autocast=self._autocast,
+        )
+
+
+def new_folder(dirpath: Path | None, kind: str, number: int, rank: int) -> Path:
+    if dirpath is not None:
+        dirpath.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=f"{kind}-step{number}-rank{rank}-", dir=dirpath))

@@ -1,0 +1,37 @@
+"""The step that a finding about bad values speaks of."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from syncguard.detectors.crashes import saved_batch
+from syncguard.detectors.crashes.ring_buffer import StepRecord
+from syncguard.detectors.crashes.samples import Samples
+from syncguard.detectors.crashes.step_history import Record
+from syncguard.findings import Finding
+
+
+@dataclass(frozen=True)
+class Subject:
+    step: StepRecord | None
+    batch: Any = None
+    """What `saved_batch.plain` gave."""
+    samples: Samples | None = None
+
+    @classmethod
+    def of(cls, record: Record) -> Subject:
+        step = StepRecord(record.serial, record.loop, record.step.number, record.step.batch_index)
+        batch = saved_batch.plain(record.backup.batch) if record.backup else None
+        return cls(step, batch, record.samples)
+
+    def about_samples(self, rows: Sequence[int]) -> dict[str, Any]:
+        if self.samples is None:
+            return {}
+        return self.samples.evidence(rows, saved_batch.row_count(saved_batch.fields(self.batch)))
+
+    def stamp(self, finding: Finding) -> Finding:
+        if (step := self.step) is None:
+            return finding
+        return replace(finding, loop=step.loop, step=step.number, batch_index=step.batch_index)

@@ -1,0 +1,1 @@
+"""Notices a loss or weights that stop being finite, and traces that back."""

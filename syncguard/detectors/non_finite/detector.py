@@ -1,0 +1,159 @@
+"""Reads each training step's loss, and now and then its weights, with no sync."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from syncguard.base import torch_private
+from syncguard.cuda import health
+from syncguard.detectors.crashes.detector import CrashDetector
+from syncguard.detectors.crashes.ring_buffer import StepRecord
+from syncguard.detectors.non_finite import weights
+from syncguard.detectors.non_finite.inquiry import Inquiry
+from syncguard.detectors.non_finite.readings import Readings
+from syncguard.detectors.non_finite.vitals import Vitals
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.check import CheckResult
+from syncguard.runtime.detector import Run, StepObserver
+from syncguard.runtime.loop_state import LoopState
+
+_OPENING, _SHARE = 32, 0.001
+_MOST_INQUIRIES = 3
+_OTHER_RANKS = "It may have begun on another rank, which would then have a finding of its own."
+
+
+class _Tag(NamedTuple):
+    serial: int
+    step: Step
+    names: list[str] | None
+    """Of the weights, or None for a loss."""
+
+
+class NonFiniteDetector(StepObserver):
+    """Reports once for a model. Its copies of batches and weights are the crash detector's."""
+
+    name = "checks for NaNs"
+
+    def __init__(self, crashes: CrashDetector) -> None:
+        self._crashes, self._log = crashes, crashes.log
+        self._has_reported, self._inquiries = False, 0
+        self._forget_run()
+
+    def _forget_run(self) -> None:
+        self._readings: Readings[_Tag] | None = None
+        self._loop: LoopState | None = None
+        self._latest: _Tag | None = None
+        self._inquiry: Inquiry | None = None
+        self._vitals = Vitals()
+        self._steps = self._next_weights = 0
+
+    def start_loop(self, run: Run, loop: LoopState) -> None:
+        self._run = run
+
+    def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
+        self._serial = self._log.serial  # another loop may run inside the step
+        may_train = step.adapter.loop == "train" or not loop.has_run
+        if self._readings is None and may_train and not self._has_reported:
+            self._open()
+            self._request_weights(_Tag(self._serial, step, None), loop)
+
+    def _open(self) -> None:
+        recorder = self._crashes.recorder
+        self._readings = Readings(recorder.mapped.spare if recorder else None)
+
+    def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+        if self._has_reported or step.adapter.loop != "train" or self._log.history is None:
+            return
+        if self._readings is None or (self._crashes.recorder and not self._readings.has_cells):
+            self._open()
+        assert self._readings is not None
+        self._loop, self._latest = loop, _Tag(self._serial, step, None)
+        self._steps += 1
+        if step.loss is not None and not torch_private.is_profiling():
+            self._readings.request(self._latest, step.loss)
+        if self._steps >= self._next_weights or self._vitals.is_rising:
+            self._request_weights(self._latest, loop)
+        self._look()
+
+    def _request_weights(self, tag: _Tag, loop: LoopState) -> None:
+        if self._readings is None or torch_private.is_profiling():
+            return
+        optimizers = (each() for each in self._log.optimizers)
+        if (sizes := weights.measure(optimizers, self._log.tensor_names)) is not None:
+            self._readings.request(tag._replace(names=sizes.names), sizes.values)
+            steps = sizes.seconds / (_SHARE * max(loop.schedule.step_seconds, 1e-4))
+            self._next_weights = self._steps + (0 if self._steps < _OPENING else math.ceil(steps))
+
+    def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
+        """The crash detector is about to replace its copy of the weights with these."""
+        if result.graph is not None and self._log.weights.is_due:
+            self._look_now()
+
+    def _look_now(self) -> None:
+        if self._latest is not None and not self._has_reported and self._read_weights_now():
+            self._look()
+
+    def _read_weights_now(self) -> bool:
+        assert self._latest is not None and self._loop is not None
+        self._request_weights(self._latest, self._loop)
+        return health.becomes_idle(self._log.weights.device)
+
+    def _look(self) -> None:
+        first = self._take_answers()
+        may_inquire = self._inquiries < _MOST_INQUIRIES or self._vitals.is_lasting
+        if first is not None and self._inquiry is None and may_inquire:
+            self._inquire(first)
+        if self._inquiry is not None and self._inquiry.retry.done():
+            self._conclude()
+
+    def _take_answers(self) -> _Tag | None:
+        """Returns the first that is not finite."""
+        first, vitals = None, self._vitals
+        for tag, values in self._readings.answers() if self._readings else ():
+            if tag.names is None:
+                is_finite = vitals.note_loss(tag.serial, values[0])
+            else:
+                sizes = dict(zip(tag.names, values, strict=True))
+                is_finite = vitals.note_weights(tag.serial, tag.step.number, sizes)
+            first = first or (None if is_finite else tag)
+        return first
+
+    def _inquire(self, first: _Tag) -> None:
+        self._inquiries += 1
+        if self._read_weights_now():
+            self._take_answers()
+        step = first.step
+        record = StepRecord(first.serial, "train", step.number, step.batch_index)
+        self._inquiry = Inquiry(self._run, self._log, self._vitals, record)
+
+    def _conclude(self) -> None:
+        inquiry, self._inquiry = self._inquiry, None
+        assert inquiry is not None and self._loop is not None and self._latest is not None
+        if inquiry.retry.result().origin is None and not self._vitals.is_lasting:
+            return
+        self._has_reported = True
+        finding, loop = inquiry.finding(), self._loop
+        if loop.coordinator.size > 1 and "origin" not in finding.evidence:
+            notes = [*finding.evidence["notes"], _OTHER_RANKS]
+            finding = replace(finding, evidence={**finding.evidence, "notes": notes})
+        if finding.sites or self._run.rank == 0:
+            self._run.publisher.found_alone(loop, self._latest.step, [finding], is_stamped=True)
+
+    def end_loop(self) -> None:
+        self._look_now()
+        if self._inquiry is not None:
+            self._conclude()
+
+    def on_error(self, error: BaseException) -> None:
+        """The error may be the program's own answer to a NaN."""
+        if isinstance(error, Exception) and not health.known_crash(self._run.stream):
+            if self._latest is not None and not self._has_reported:
+                self._look()
+            if self._inquiry is not None:
+                self._conclude()
+
+    def close(self, gpu_idle: bool) -> None:
+        self._forget_run()
+        vars(self).pop("_run", None)

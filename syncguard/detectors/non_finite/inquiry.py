@@ -1,0 +1,134 @@
+"""Retries the latest steps in another process to see where a NaN began, while the job goes on."""
+
+from __future__ import annotations
+
+import math
+import tempfile
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from syncguard.cuda import health
+from syncguard.detectors.crashes import origins, saved_batch, step_log
+from syncguard.detectors.crashes.retry import capsule, launcher
+from syncguard.detectors.crashes.retry.tracer import AFTER_THE_LOSS, FORWARD
+from syncguard.detectors.crashes.ring_buffer import StepRecord
+from syncguard.detectors.crashes.step_history import Record
+from syncguard.detectors.crashes.subject import Subject
+from syncguard.detectors.non_finite.vitals import Vitals
+from syncguard.findings import Finding, Site
+from syncguard.runtime.detector import Run
+from syncguard.state import host_memory
+
+_SPARE_BYTES = 2 << 30
+_DIVERGED = "Lower the learning rate, warm it up, or clip the gradients."
+_UNKNOWN = (
+    "Resume from a checkpoint before that step under torch.autograd.detect_anomaly(), and\n"
+    "compare the weights' sizes with earlier ones."
+)
+
+
+class Inquiry:
+    """Into the step at which a loss or the weights were first seen not to be finite."""
+
+    def __init__(self, run: Run, log: step_log.StepLog, vitals: Vitals, step: StepRecord) -> None:
+        self._run, self._evidence = run, vitals.evidence()
+        self._divergence = vitals.divergence()
+        loss = vitals.losses.get(step.serial, 0.0)
+        self._symptom = "The weights stopped being finite."
+        if not math.isfinite(loss):
+            self._symptom = f"The loss became {'NaN' if math.isnan(loss) else 'infinite'}."
+        record = log.history.find(step.serial) if log.history else None
+        self._subject = Subject.of(record) if record else Subject(step)
+        self._traced: list[Subject] = []
+        self._notes: list[str] = []
+        self.retry: Future[launcher.Retry] = Future()
+        try:
+            self._start(log, _traces(log, vitals, step.serial))
+        except Exception as cause:
+            self.retry.set_result(launcher.Retry.unpicklable(cause))
+
+    def _start(self, log: step_log.StepLog, traces: list[tuple[Record, tuple[str, ...]]]) -> None:
+        timeout_s, reason = self._run.options.retry_timeout_s, ""
+        gpu = _gpu_with_room(log.weights.device)
+        if timeout_s is None:
+            reason = "retry_timeout_s is None"
+        elif not traces or log.weights.taken_at is None:
+            reason = "there is no copy of that step's batch or weights"
+        elif not host_memory.has_room(_SPARE_BYTES + 6 * log.weights.nbytes):
+            reason = "the host has too little free memory"
+        if reason or timeout_s is None:
+            self.retry.set_result(launcher.Retry([f"no retry ran: {reason}"]))
+            return
+        folder = tempfile.TemporaryDirectory(prefix="syncguard-")
+        self._traced = [Subject.of(record) for record, _ in traces]
+        path = log.write_capsule(Path(folder.name), traces[0][0], traces)
+        self._notes.append(capsule.about_weights(path, log.weights.taken_at))
+
+        def retry() -> launcher.Retry:
+            with folder:
+                return launcher.trace(path, gpu, timeout_s)
+
+        self.retry = health.on_helper_thread(retry, log.weights.device)
+
+    def finding(self) -> Finding:
+        """Waits for the retry."""
+        retry, subject = self.retry.result(), self._subject
+        evidence: dict[str, Any] = {**self._evidence}
+        sites: tuple[Site, ...] = ()
+        if retry.origin is not None and (retry.origin.get("rows") or not self._divergence):
+            subject = self._traced[retry.origin["trace"]]
+            cause, fix, site, found = origins.tell(retry.origin, subject)
+            sites, evidence = (site,), {**found, **evidence, "found_by": retry.how}
+        elif self._divergence is not None:
+            (before, after), fix, evidence["origin"] = self._divergence, _DIVERGED, "divergence"
+            cause = (
+                f"Training had diverged: {after.name} reached {after.size:.3g} at step "
+                f"{after.step}, where no weight was above {before.size:.3g} at step {before.step}."
+            )
+        else:
+            cause, fix = origins.NOT_TRACED, _UNKNOWN
+            evidence |= {**subject.about_samples(()), "tried": retry.tried, "notes": self._notes}
+        if "origin" not in evidence or sites:
+            evidence |= self._save(subject)
+        message = f"{self._symptom}\n{cause}"
+        return subject.stamp(
+            Finding(kind="non-finite", message=message, fix=fix, sites=sites, evidence=evidence)
+        )
+
+    def _save(self, subject: Subject) -> dict[str, str]:
+        run, step = self._run, subject.step
+        with suppress(OSError):
+            if run.dirpath is not None and step is not None and subject.batch is not None:
+                folder = step_log.new_folder(run.dirpath, "non-finite", step.number, run.rank)
+                return {"batch_file": str(saved_batch.save(folder, subject.batch, step, run.rank))}
+        return {}
+
+
+def _traces(
+    log: step_log.StepLog, vitals: Vitals, serial: int
+) -> list[tuple[Record, tuple[str, ...]]]:
+    """A retry has older weights, so its NaN counts only where the real steps allow for one."""
+    traces: list[tuple[Record, tuple[str, ...]]] = []
+    for record in log.history.training_before(serial + 1) if log.history else ():
+        loss = vitals.losses.get(record.serial)
+        if loss is None and record.serial > vitals.finite_at:
+            traces.insert(0, (record, (FORWARD, *AFTER_THE_LOSS)))
+        elif loss is not None and not math.isfinite(loss):
+            traces.append((record, (FORWARD,)))
+        elif vitals.bad_weights:
+            traces.append(
+                (record, AFTER_THE_LOSS if loss is not None else (FORWARD, *AFTER_THE_LOSS))
+            )
+    return traces
+
+
+def _gpu_with_room(device: torch.device | None) -> int | None:
+    """The job must not run short of memory for the retry's sake."""
+    if device is None:
+        return None
+    needed = 2 * torch.cuda.max_memory_reserved(device) + _SPARE_BYTES
+    return device.index if torch.cuda.mem_get_info(device)[0] >= needed else None

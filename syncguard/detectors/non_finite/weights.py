@@ -1,0 +1,50 @@
+"""The largest magnitude in each weight that an optimizer trains, and what it costs to look."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from syncguard.base import layers, torch_private
+from syncguard.state import memory
+
+_MOST_TENSORS = 2048
+_CALL_S, _TENSOR_S, _BYTES_PER_S = 60e-6, 6e-6, {True: 1e12, False: 1e9}
+
+
+class Sizes(NamedTuple):
+    names: list[str]
+    values: torch.Tensor
+    seconds: float
+
+
+def measure(optimizers: Iterable[object], paths: Mapping[int, str]) -> Sizes | None:
+    """On the device that has most of them. `paths` names tensors by id."""
+    groups: dict[tuple[torch.device, torch.dtype], dict[str, torch.Tensor]] = defaultdict(dict)
+    for weight in _trained(optimizers)[:_MOST_TENSORS]:
+        for part in torch_private.parts_of(weight):
+            storage = memory.storage_of(part) if memory.is_dense(part) else None
+            # Offloading may leave a weight with no memory between steps.
+            is_there = storage is not None and storage.nbytes() >= part.nbytes > 0
+            if is_there and part.is_floating_point() and part.element_size() > 1:
+                name = layers.name_of(paths.get(id(weight), "")) or f"a weight ({id(weight):#x})"
+                groups[part.device, part.dtype][name] = part
+    if not groups:
+        return None
+    device, _ = max(groups, key=lambda key: len(groups[key]))
+    chosen = [group for key, group in groups.items() if key[0] == device]
+    with memory.plain_torch():
+        parts = [torch.stack(torch_private.largest_of([*each.values()])).float() for each in chosen]
+    names = [name for group in chosen for name in group]
+    size = sum(each.nbytes for group in chosen for each in group.values())
+    seconds = _CALL_S + _TENSOR_S * len(names) + size / _BYTES_PER_S[device.type == "cuda"]
+    return Sizes(names, torch.cat(parts) if len(parts) > 1 else parts[0], seconds)
+
+
+def _trained(optimizers: Iterable[object]) -> list[torch.Tensor]:
+    """A wrapper may have no groups of its own."""
+    groups = (g for each in optimizers if each for g in vars(each).get("param_groups", ()))
+    return [each for group in groups for each in group["params"] if each.requires_grad]

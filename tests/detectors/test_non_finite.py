@@ -1,0 +1,185 @@
+"""Where a NaN began, through a real Trainer, a real Engine and a real retry."""
+
+from functools import partial
+
+import lightning.pytorch as pl
+import pytest
+import torch
+
+import syncguard
+from syncguard.cli import main
+from syncguard.detectors.non_finite.vitals import Vitals
+from tests.cases import bad_values
+from tests.cases.bad_values import BAD, Classifier, black, damaged, train
+from tests.expectations import each_framework
+from tests.harness import DEVICES, GUARDS, QUIET, bugs, digest, lines_of, marked_lines, seed
+from tests.ranks import on_ranks
+
+each_device = pytest.mark.parametrize("device", DEVICES)
+
+
+def found(framework, device, make, spoil=None, options=None, **more):
+    guard = GUARDS[framework](on_finding="raise", **options or {})
+    train(framework, guard, device, make, spoil, **more)
+    (finding,) = bugs(guard.report)
+    assert finding.kind == "non-finite" and not guard.report._coverage.stood_down
+    assert guard.report._coverage.steps == bad_values.SIZE // bad_values.ROWS
+    return finding
+
+
+def assert_traced(finding, origin, kind, operator):
+    assert finding.evidence.get("origin") == origin, finding
+    (site,) = finding.sites
+    assert (site.operation, site.layer.rpartition(".")[2]) == (operator, "first")
+    assert marked_lines(kind) <= lines_of(finding)
+    assert finding.evidence["dataset_indices"] == [BAD], finding
+    saved = torch.load(finding.evidence["batch_file"], weights_only=True)
+    assert saved["batch_index"] == finding.batch_index and (saved["batch"][0] == 0).all(1).any()
+
+
+@each_device
+@each_framework
+def test_nan_of_the_forward_pass(framework, device, capsys):
+    finding = found(
+        framework, device, partial(Classifier, bad_values.Standardize), black, workers=2
+    )
+    assert_traced(finding, "forward", bad_values.Standardize, "div")
+    assert f"dataset index {BAD}, in row" in capsys.readouterr().err
+    assert main(["report", "syncguard_logs"]) == (3 if device == "cpu" else 0)
+    assert main(["report", "syncguard_logs", "--fail-on", "non-finite"]) == 1
+
+
+@each_device
+@pytest.mark.parametrize(
+    ("framework", "accumulate"), [("lightning", 1), ("lightning", 4), ("ignite", 1), ("plain", 1)]
+)
+def test_nan_of_the_backward_pass(framework, accumulate, device):
+    make = partial(Classifier, bad_values.Length)
+    finding = found(framework, device, make, black, accumulate=accumulate)
+    assert_traced(finding, "backward", bad_values.Length, "SqrtBackward0")
+
+
+@each_device
+def test_row_that_is_masked_everywhere(device):
+    finding = found("ignite", device, partial(Classifier, bad_values.Attention), black)
+    assert_traced(finding, "forward", bad_values.Attention, "_softmax")
+    assert "from an infinity of the constant at bad_values.py" in finding.message
+
+
+@each_device
+def test_nan_that_an_input_held(device):
+    evidence = found("lightning", device, Classifier, damaged).evidence
+    assert (evidence["origin"], evidence["dataset_indices"]) == ("input", [BAD])
+    assert evidence["batch_place"].startswith("batch[0][") and evidence["batch_place"].endswith(
+        " 4]"
+    )
+
+
+def with_a_bad_weight():
+    model = Classifier()
+    model.body[1].bias.data[3] = torch.nan
+    return model
+
+
+@each_device
+def test_nan_that_a_weight_held(device):
+    finding = found("lightning", device, with_a_bad_weight)
+    assert finding.evidence["origin"] == "weight" and "body.1.bias[3]" in finding.message
+
+
+@each_device
+@each_framework
+@pytest.mark.parametrize("lr", [0.3, 100])
+def test_diverging_weight(framework, device, lr):
+    finding = found(framework, device, partial(Classifier, lr=lr, loss=bad_values.squared_error))
+    assert finding.evidence["origin"] == "divergence" and "body." in finding.message, finding
+    assert "learning rate" in finding.fix and "sample" not in finding.evidence
+
+
+def test_with_no_retry_it_says_only_what_is_known():
+    make = partial(Classifier, bad_values.Standardize)
+    finding = found("ignite", "cpu", make, black, {"retry_timeout_s": None})
+    assert not finding.sites and "not known" in finding.message
+    assert BAD in finding.evidence["dataset_indices"] and "origin" not in finding.evidence
+
+
+@each_device
+@each_framework
+@pytest.mark.parametrize("first", [bad_values.Standardize, bad_values.Length, bad_values.Attention])
+def test_twin_is_silent_and_unchanged(first, framework, device):
+    guard, make = GUARDS[framework](), partial(Classifier, first)
+    ends = [digest(train(framework, each, device, make).state_dict()) for each in (guard, None)]
+    assert ends[0] == ends[1] and not bugs(guard.report) and guard.report.checks >= 3
+
+
+class Overflows(Classifier):
+    """Its scale grows until the gradients overflow, again and again. One weight is a mask."""
+
+    def __init__(self):
+        super().__init__(bad_values.Attention)
+        self.allowed = torch.nn.Parameter(torch.tensor([0.0] * 9 + [-torch.inf]))
+        self.scales = []
+
+    def forward(self, batch):
+        return self.loss(self.body(self.first(batch[0])) + self.allowed, batch[1] % 9)
+
+    def on_train_batch_end(self, *_):
+        self.scales.append(self.trainer.precision_plugin.scaler.get_scale())
+
+
+@each_device
+def test_routine_overflows_and_masks_are_no_finding(device):
+    ends = []
+    for guard in (None, GUARDS["lightning"]()):
+        seed()
+        scaler = torch.amp.GradScaler(device, growth_interval=5)
+        precision = pl.plugins.MixedPrecision("16-mixed", device, scaler)
+        options = {"callbacks": [guard] if guard else [], "plugins": [precision], **QUIET}
+        loader = torch.utils.data.DataLoader(bad_values.Images(), 4)
+        pl.Trainer(device, devices=1, max_steps=500, **options).fit(model := Overflows(), loader)
+        ends.append(digest(model.state_dict()))
+    assert sum(a > b for a, b in zip(model.scales, model.scales[1:], strict=False)) > 20
+    assert ends[0] == ends[1] and not bugs(guard.report) and guard.report.checks >= 3
+
+
+def on_one_rank_of_two():
+    seed()
+    model, guard = Classifier(bad_values.Standardize), syncguard.Guard(on_finding="raise")
+    ddp, optimizer = torch.nn.parallel.DistributedDataParallel(model), model.configure_optimizers()
+    images = bad_values.Images(black)
+    sampler = torch.utils.data.DistributedSampler(images, shuffle=False)
+
+    def step(batch):
+        optimizer.zero_grad()
+        (loss := ddp(batch)).backward()
+        optimizer.step()
+        return loss
+
+    with guard:
+        guarded = guard.wrap(step)
+        for batch in torch.utils.data.DataLoader(images, 16, sampler=sampler):
+            guarded(batch)
+    return bugs(guard.report)
+
+
+def test_rank_whose_sample_it_was_names_it():
+    (finding,) = (each for each in on_ranks(2, on_one_rank_of_two)[0] if each.sites)
+    assert (finding.rank, finding.evidence["dataset_indices"]) == (BAD % 2, [BAD])
+
+
+def test_other_numbers_that_a_step_returns_may_be_nan():
+    weight = torch.ones(1, requires_grad=True)
+    with syncguard.Guard() as guard:
+        step = guard.wrap(lambda _: {"loss": (2 * weight).sum(), "recall": torch.tensor(torch.nan)})
+        for batch in range(6):
+            step(batch)
+    assert not guard.report.findings
+
+
+def test_slow_growth_is_not_divergence():
+    vitals = Vitals()
+    for step in range(1000):
+        vitals.note_weights(step, step, {"gain": 1.0 + step})
+    assert vitals.divergence() is None
+    vitals.note_weights(1000, 1000, {"gain": 1e9})
+    assert vitals.divergence()[1].step == 1000
