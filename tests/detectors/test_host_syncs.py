@@ -1,6 +1,5 @@
 import traceback
 import warnings
-from collections import Counter
 
 import pytest
 import torch
@@ -84,28 +83,28 @@ def test_print_and_copies_are_listed_with_their_counts():
 
 
 def syncs_of_faster_rcnn():
-    """By torchvision's line: the guard's counts, and those of torch's own warnings."""
+    """The guard's sites in torchvision, and the lines at which torch itself warns."""
     seed()
-    (step, (batch, *_), _), warned = healthy.faster_rcnn(), Counter()
+    (step, (batch, *_), _), warned = healthy.faster_rcnn(), set()
     step(batch)
-    sites = [(each.sites[0], each) for each in syncguard.check(step, batch).findings]
-    listed = {
-        s.innermost_line: f.evidence["count"] for s, f in sites if "Backward" not in s.operation
-    }
+    sites = [each.sites[0] for each in syncguard.check(step, batch).findings]
 
     def note(message, *_):
         frames = [each for each in traceback.extract_stack() if "torchvision" in each.filename]
         if frames and "synchronizing" in str(message):
-            warned[frames[-1].filename, frames[-1].lineno] += 1
+            warned.add((frames[-1].filename, frames[-1].lineno))
 
     warnings.simplefilter("always")
     warnings.showwarning = note
     torch.cuda.set_sync_debug_mode("warn")
     step(batch)
-    return {line: count for line, count in listed.items() if "torchvision" in line[0]}, warned
+    return [each for each in sites if "torchvision" in each.innermost_line[0]], warned
 
 
 def test_lines_agree_with_torchs_sync_debug_mode():
+    """The guard also lists an autograd node's wait, at its forward line."""
     pytest.importorskip("torchvision")
-    listed, warned = in_new_process(syncs_of_faster_rcnn)
-    assert len(warned) > 10 and listed.keys() == warned.keys()
+    sites, warned = in_new_process(syncs_of_faster_rcnn)
+    assert len(warned) > 10 and not warned - {each.innermost_line for each in sites}
+    unwarned = {e.innermost_line: e.operation for e in sites if e.innermost_line not in warned}
+    assert all("Backward" in node or "::" in node for node in unwarned.values()), unwarned

@@ -140,6 +140,15 @@ def test_correct_step_takes_one_delayed_replay_for_each_stream():
     assert delayed == [{MAIN}, {SIDE}]
 
 
+def test_normal_replay_that_had_stale_pinned_memory_is_run_again_if_nothing_is_delayed():
+    def answer(plan):
+        replayer.history.pinned_blocks[512] = 1
+        return RIGHT
+
+    search(replayer := ScriptedReplayer(answer), provoke=False)
+    assert replayer.plans == [NORMAL, NORMAL, SYNCHRONIZED]
+
+
 def test_difference_that_does_not_repeat_is_not_bisected():
     outliers = iter([WRONG])
     replayer = ScriptedReplayer(lambda plan: next(outliers, RIGHT) if plan.delays else RIGHT)

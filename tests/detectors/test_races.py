@@ -192,12 +192,11 @@ def test_without_provoking_only_a_race_that_shows_by_itself_is_found():
     def checked(case):
         step, batch = step_for(case), case.host_batch(0)
         step(batch)
-        return [syncguard.check(step, batch, provoke=False) for _ in range(3)]
+        return syncguard.check(step, batch, provoke=False)
 
-    report = next(each for each in checked(BehindABacklog()) if bugs(each))
-    finding = assert_found(races.HookBufferReadEarly, report, located=True)
+    finding = assert_found(races.HookBufferReadEarly, checked(BehindABacklog()), located=True)
     assert finding.evidence["without_delay"] and finding.evidence["delay_ms"] == 0
-    assert all(each.checks and not bugs(each) for each in checked(races.MissingJoin()))
+    assert (hidden := checked(races.MissingJoin())).checks and not bugs(hidden)
     watched = guarded("ignite", races.MissingJoin(), provoke=False, steps=12)
     assert "recording" in assert_found(races.MissingJoin, watched, True).evidence["found_by"]
 

@@ -57,7 +57,11 @@ class Search:
         replayer, coordinator = self._replayer, self._replayer.coordinator
         replayer.workarounds = self._history.workarounds
         with replayer.phase():
+            zeroed = replayer.history.pinned_blocks.total()
             self.normal = replayer.replay(NORMAL)
+            # Until a replay has shown which pinned blocks to zero, they hold the right answers.
+            if not self._provoke and replayer.history.pinned_blocks.total() > zeroed:
+                self.normal = replayer.replay(NORMAL)
         with replayer.phase():
             self.reference = replayer.replay(replace(SYNCHRONIZED, describe=bool(self._late_lines)))
         with replayer.phase():
