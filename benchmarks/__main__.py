@@ -11,7 +11,8 @@ from multiprocessing import forkserver
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-SECTIONS = ("comparison", "steps", "checks", "crashes", "scaling", "budget", "soak", "watch")
+ON_A_GPU = ("comparison", "steps", "checks", "crashes", "scaling", "budget", "soak", "watch")
+SECTIONS = (*ON_A_GPU, "ranks")
 
 
 def main():
@@ -22,8 +23,8 @@ def main():
     if unknown := set(args.sections) - set(SECTIONS):
         parser.error(f"unknown section: {', '.join(sorted(unknown))}")
     gpus = subprocess.run("nvidia-smi -L", shell=True, capture_output=True, text=True).stdout
-    if not gpus:
-        parser.error("the benchmarks need an NVIDIA GPU")
+    if not gpus and set(args.sections or SECTIONS) & set(ON_A_GPU):
+        parser.error("every section but `ranks` needs an NVIDIA GPU")
     sys.path.insert(0, str(ROOT))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.getenv("PYTHONPATH")]))
     os.environ["NCCL_SOCKET_IFNAME"] = "lo"
@@ -31,9 +32,9 @@ def main():
     forkserver.ensure_running()  # it does its imports while this process does its own
     import torch
 
-    from benchmarks import checks, comparison, crashes, scale, steps
+    from benchmarks import checks, comparison, crashes, ranks, scale, steps
 
-    print(f"{gpus.partition(' (')[0]}, torch {torch.__version__}", flush=True)
+    print(f"{gpus.partition(' (')[0] or 'No GPU'}, torch {torch.__version__}", flush=True)
     sections = {
         "comparison": comparison.table,
         "steps": steps.unchecked,
@@ -43,6 +44,7 @@ def main():
         "budget": lambda: steps.default_options(args.minutes),
         "soak": scale.soak,
         "watch": scale.long_watch,
+        "ranks": ranks.merging,
     }
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
 from typing import Any
 
@@ -41,6 +41,9 @@ class EngineAdapter(LoopAdapter):
     def replay_context(self, batch: Any) -> Iterator[None]:
         with private.handlers_muted(self._engine), patched(self._engine.state, "batch", batch):
             yield
+
+    def labelling_collectives(self) -> AbstractContextManager[object]:
+        return private.labelling_metrics()
 
     def steps_so_far(self) -> int:
         return self._engine.state.iteration

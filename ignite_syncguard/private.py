@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from contextlib import AbstractContextManager
+from types import FrameType
 
+import ignite.distributed
 from ignite.engine import Engine
 
 from syncguard.base.patching import patched
+from syncguard.distributed.labels import labelling
 
 STEP = "_process_function"
 ON_ERROR = "_handle_exception"
@@ -34,3 +37,12 @@ def put_first(engine: Engine, event: object) -> None:
 
 def handler_count(engine: Engine, *events: object) -> int:
     return sum(len(engine._event_handlers.get(event, ())) for event in events)
+
+
+def labelling_metrics() -> AbstractContextManager[None]:
+    """A metric's state is reduced below its `completed` handler, which has its name."""
+
+    def name_in(frame: FrameType) -> str:
+        return str(frame.f_locals.get("name", "")) if frame.f_code.co_name == "completed" else ""
+
+    return labelling(ignite.distributed, "all_reduce", name_in)

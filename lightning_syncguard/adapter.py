@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -75,6 +75,9 @@ class TrainerAdapter(LoopAdapter):
             stack.enter_context(patched(trainer, "save_checkpoint", lambda *_, **__: None))
             stack.enter_context(private.batch_replaced(trainer, batch))
             yield
+
+    def labelling_collectives(self) -> AbstractContextManager[object]:
+        return private.labelling_logged_keys(self._trainer)
 
     def logged_values(self) -> Mapping[str, object]:
         return private.logged(self._trainer)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from types import FrameType
 from typing import Any
 
 from syncguard.base.patching import patched
+from syncguard.distributed.labels import labelling
 
 TEARDOWN = "_teardown"
 FETCHING_FILE = "loops/fetchers.py"
@@ -35,6 +37,21 @@ def after_batches(trainer: Any) -> dict[str, tuple[Any, str]]:
         "test": (trainer.test_loop, "on_run_end"),
         "predict": (trainer.predict_loop, "on_run_end"),
     }
+
+
+def labelling_logged_keys(trainer: Any) -> AbstractContextManager[None]:
+    """Every `self.log(sync_dist=True)` is reduced by one function, below the key's own result."""
+
+    def key_in(frame: FrameType) -> str:
+        is_result = frame.f_code.co_filename.endswith("result.py")
+        meta = getattr(frame.f_locals.get("self"), "meta", None) if is_result else None
+        return str(getattr(meta, "name", ""))
+
+    is_unified = package_of(trainer).__name__ == "lightning.pytorch"
+    fabric = "lightning.fabric" if is_unified else "lightning_fabric"
+    return labelling(
+        importlib.import_module(f"{fabric}.utilities.distributed"), "_sync_ddp", key_in
+    )
 
 
 def state_of(trainer: Any) -> dict[str, object]:

@@ -11,10 +11,9 @@ FORMAT = 1
 RACE_KINDS = ("stream-race", "early-host-read", "early-host-write")
 KINDS = (
     *RACE_KINDS,
-    *("batch-not-ready", "batch-overwritten", "device-assert", "non-finite", "hang", "host-sync"),
+    *("batch-not-ready", "batch-overwritten", "device-assert", "non-finite", "hang"),
+    *("rank-mismatch", "host-sync"),
 )
-LENIENT_KINDS = ("host-sync", "non-finite")
-"""These never stop a run, and fail `syncguard report` only when `--fail-on` names them."""
 BETWEEN_BATCHES = -1
 """The `batch_index` of what happens in no batch's turn, such as an epoch's end."""
 
@@ -87,6 +86,11 @@ class Finding:
     def is_advice(self) -> bool:
         """Advice never stops a run, raises or alerts."""
         return self.kind == "host-sync"
+
+
+def is_lenient(finding: Finding) -> bool:
+    """It never stops a run, and fails `syncguard report` only when `--fail-on` names its kind."""
+    return finding.kind in ("host-sync", "non-finite") or finding.evidence.get("silent") is True
 
 
 class SyncGuardError(RuntimeError):

@@ -53,7 +53,7 @@ class BaseGuard:
             dirpath: Where the files go. By default, beside the trainer's logs.
             breadcrumbs: Whether to note the extremes of indices and labels, for crash reports.
             retry_timeout_s: The time limit for retrying a crashed step. None: no retry.
-            hang_timeout_s: How long a step may make no progress. None: hangs are not watched.
+            hang_timeout_s: How long a run may make no progress. None: hangs are not watched.
             exclude: Objects, or their names in messages, that replays may use with no rollback.
         """
         options = Options(

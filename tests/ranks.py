@@ -47,7 +47,7 @@ def _as_rank(rank, size, port, backend, function, args):
         torch.cuda.set_device(0)
     store = dist.FileStore(f"store-{port}", size)
     dist.init_process_group(
-        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60)
+        backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120)
     )
     result = function(*args)
     dist.barrier()

@@ -59,6 +59,14 @@ def test_nan_example_needs_no_gpu():
     assert "dataset index 3214" in done.stderr
 
 
+def test_rank_example_is_reported_once_before_gloo_aborts_and_its_twin_ends():
+    done = example("one_rank_logs", device="cpu")
+    assert done.returncode and done.stderr.count("rank 0 reduces a metric") == 1, done.stderr
+    assert "rank-mismatch" in str(EventAccumulator("lightning_logs/version_0").Reload().Tags())
+    twin = example("one_rank_logs", "--fixed", device="cpu")
+    assert twin.returncode == 0 and "rank-mismatch" not in twin.stderr, twin.stderr
+
+
 def test_example_says_when_there_is_no_gpu():
     done = example("bad_index", device="cpu")
     assert (done.returncode, "needs a CUDA GPU" in done.stderr) == (2, True)

@@ -25,6 +25,7 @@ LOADER_ASKS: tuple[Any, str] = (torch.utils.data.dataloader._BaseDataLoaderIter,
 ENTERS_BACKWARD = "_engine_run_backward"
 BACKWARD_CALLS = (ENTERS_BACKWARD, "_make_grads")
 DISPATCH_FILES = ("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py")
+JOIN_FILE = "torch/distributed/algorithms/join.py"
 PRINTING_FILE = "torch/_tensor_str.py"
 DEVICE_SYNCS = ((torch._C, "_cuda_synchronize"), (torch._C, "_accelerator_synchronizeDevice"))
 PROFILER_STARTS = (torch.autograd.profiler, "_prepare_profiler")
@@ -332,16 +333,87 @@ def coalescing(group: Any, device: torch.device) -> Any:
 
 
 def uses_nccl() -> bool:
-    backends = dist.distributed_c10d._world.pg_backend_config.values()
+    backends = list(dist.distributed_c10d._world.pg_backend_config.values())
     return any("nccl" in backend for backend in backends)
+
+
+_FLIGHT_RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+
+
+def _flight_dump(backend: str, entries: bool, frames: bool = False) -> dict[str, Any]:
+    dump = getattr(torch._C._distributed_c10d, _FLIGHT_RECORDERS[backend], None)
+    return dict(pickle.loads(dump(entries, frames, False))) if dump else {}
 
 
 def nccl_history() -> list[str] | None:
     """The names of this rank's NCCL operations. None once the Flight Recorder has lost some."""
-    dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace", None)
-    entries = pickle.loads(dump(True, False, False)).get("entries", []) if dump else []
+    entries = _flight_dump("nccl", entries=True).get("entries", [])
     is_whole = not entries or entries[0]["record_id"] == 0
     return [entry["profiling_name"] for entry in entries] if is_whole else None
+
+
+class FlightRecord(NamedTuple):
+    """One collective in the Flight Recorder."""
+
+    group: str
+    number: int
+    operator: str
+    sizes: list[list[int]]
+    dtype: str
+    frames: list[tuple[str, int, str]]
+    time: int
+    is_done: bool
+
+
+def flight_groups() -> dict[str, str]:
+    """By a record's `group`: a name that all of its ranks use."""
+    configs = list(dist.distributed_c10d._world.pg_backend_config.items())
+    return {
+        f"{backend} {group.group_name}": f"{backend} {name_of_group(group)}"
+        for group, config in configs
+        for backend in _FLIGHT_RECORDERS
+        if backend in config
+    }
+
+
+def _recording_backends() -> list[str]:
+    return ["gloo", "nccl"] if uses_nccl() else ["gloo"]
+
+
+def flight_status() -> list[tuple[int, int]]:
+    """For each group, the last operation to be issued and the last to finish. This is quick."""
+    dumps = (_flight_dump(backend, entries=False) for backend in _recording_backends())
+    groups = (each for dump in dumps for each in dump.get("pg_status", {}).values())
+    return [
+        (int(g["last_enqueued_collective"]), int(g["last_completed_collective"])) for g in groups
+    ]
+
+
+def has_issued_collectives() -> bool:
+    try:
+        return bool(dist.distributed_c10d._get_default_group()._get_sequence_number_for_group())
+    except RuntimeError:  # a backend that does not count
+        return True
+
+
+def flight_records() -> list[FlightRecord]:
+    """Without sends and receives. A gloo record's `state` stays "scheduled" when it is done."""
+    return [
+        FlightRecord(
+            f"{backend} {each['process_group'][0]}",
+            each["collective_seq_id"],
+            operator,
+            each["input_sizes"],
+            "".join(each["input_dtypes"][:1]).lower(),
+            [(frame["filename"], frame["line"], frame["name"]) for frame in each["frames"]],
+            each["time_created_ns"],
+            each["retired"] or each["state"] == "completed",
+        )
+        for backend in _recording_backends()
+        for each in _flight_dump(backend, entries=True, frames=True).get("entries", [])
+        if (operator := each["profiling_name"].partition(":")[2].partition(" ")[0])
+        and not (each["is_p2p"] or operator in ("coalesced", "send", "recv"))
+    ]
 
 
 @functools.cache

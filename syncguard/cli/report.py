@@ -9,7 +9,9 @@ import sys
 from pathlib import Path
 
 from syncguard.detectors.crashes import postmortem
-from syncguard.findings import KINDS, LENIENT_KINDS
+from syncguard.detectors.ranks import comparison, messages
+from syncguard.detectors.ranks.exchange import stored_positions
+from syncguard.findings import KINDS, is_lenient
 from syncguard.reporting import console, files, html, merging, summary
 from syncguard.reporting.ignore import unknown_kind
 from syncguard.reporting.json_format import to_record
@@ -36,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KINDS",
         action="append",
         help="the kinds that give exit code 1, with commas between "
-        f"(default: all but {' and '.join(LENIENT_KINDS)})",
+        "(default: all but host-sync, non-finite and a rank-mismatch that does not hang)",
     )
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write an HTML report")
 
@@ -87,6 +89,10 @@ def _load(dirpath: Path) -> files.Folder:
             folder.warnings.append(leftovers.note)
         else:
             folder.report.findings = merging.distinct([*folder.report.findings, leftovers.finding])
+    if not any(each.kind == "rank-mismatch" for each in folder.report.findings):
+        positions = stored_positions(dirpath, folder.warnings)
+        if parting := next(comparison.partings(positions), None):
+            folder.report.findings.append(messages.mismatch(parting, messages.gaps(positions)))
     if not (files.result_files(dirpath) or folder.report.findings):
         raise ValueError(f"{dirpath} holds no SyncGuard results. {_where_to_look(dirpath)}")
     return folder
@@ -115,7 +121,7 @@ def _write_html(folder: files.Folder, path: Path) -> None:
 
 def _exit_code(folder: files.Folder, kinds: set[str] | None) -> int:
     report = folder.report
-    if any(f.kind in kinds if kinds else f.kind not in LENIENT_KINDS for f in report.findings):
+    if any(f.kind in kinds if kinds else not is_lenient(f) for f in report.findings):
         return FINDINGS
     return CLEAN if report.cuda_checked and not report._coverage.stood_down else NOT_CHECKED
 

@@ -7,6 +7,7 @@ from syncguard.detectors.host_syncs.detector import HostSyncDetector
 from syncguard.detectors.non_finite.detector import NonFiniteDetector
 from syncguard.detectors.races.accumulation import OptimizerStepFinder
 from syncguard.detectors.races.detector import RaceDetector
+from syncguard.detectors.ranks.detector import RankDetector
 from syncguard.detectors.watching.detector import WatchDetector
 from syncguard.runtime.detector import Detector
 
@@ -14,5 +15,11 @@ from syncguard.runtime.detector import Detector
 def built_in() -> list[Detector]:
     """In the order in which they are called."""
     crashes = CrashDetector()
-    observers = [HangDetector(), LoaderDetector(), NonFiniteDetector(crashes), crashes]
+    observers = [
+        HangDetector(),
+        RankDetector(),
+        LoaderDetector(),
+        NonFiniteDetector(crashes),
+        crashes,
+    ]
     return [*observers, WatchDetector(), OptimizerStepFinder(), RaceDetector(), HostSyncDetector()]

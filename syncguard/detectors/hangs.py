@@ -1,4 +1,4 @@
-"""Notices a step that makes no progress. It only reports: the job may yet carry on."""
+"""Notices a run that makes no progress. It only reports: the job may yet carry on."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ import torch
 from syncguard.base import stacks
 from syncguard.base.process import OWN_THREAD
 from syncguard.cuda import health
+from syncguard.detectors.ranks.watcher import Watcher
 from syncguard.findings import Finding
 from syncguard.runtime.detector import Run, StepObserver
 from syncguard.runtime.loop_state import LoopState
@@ -74,15 +75,18 @@ class HangDetector(StepObserver):
             thread.join(2 * _QUERY_TIMEOUT_S)
 
     def _watch(self, run: Run) -> None:
-        reported, interval = None, min(self._timeout_s / 4, 10.0)
+        reported, interval = None, min(self._timeout_s / 8, 1.0)
         now, excused_until = time.perf_counter(), 0.0
-        fetch: object = None
+        place: tuple[object, object] = (None, None)
         while not self._stop.wait(interval):
             last, now, (since, in_step) = now, time.perf_counter(), self._progress
-            earlier = fetch
-            files, fetch = self._look(run, in_step)
+            earlier = place
+            files, place = self._look(run)
+            is_still = (place[0] and place[0] is earlier[0]) or (
+                place[1] and place[1] == earlier[1]
+            )
             was_suspended = now - last > interval + self._timeout_s / 2
-            if was_suspended or not (in_step or (fetch and fetch is earlier)):
+            if was_suspended or not (in_step or is_still):
                 excused_until = now
             seconds = now - max(since, excused_until)
             if since != reported and seconds > self._allowed(files):
@@ -91,13 +95,20 @@ class HangDetector(StepObserver):
                 finding = run.step.stamp(finding, run.rank) if run.step else finding
                 run.publisher.reporter.publish([replace(finding, rank=run.rank)], run.logger_step)
 
-    def _look(self, run: Run, in_step: bool) -> tuple[list[str], object]:
-        """The files on the loop's stack, and its fetch. A frame that was kept would keep its
-        tensors, and with them a check's whole snapshot."""
+    def _look(self, run: Run) -> tuple[list[str], tuple[object, object]]:
+        """The files on the loop's stack, its fetch, and its lines while it is in the loop.
+
+        Between steps, only a fetch that lasts or lines that never change are a lack of progress.
+        A frame that was kept would keep its tensors, and with them a check's whole snapshot.
+        """
         stack = stacks.all_frames(sys._current_frames().get(self._watched))
-        fetches = (loop.adapter.fetch_in(stack) for loop in list(run.loops.values()))
-        files = [each.f_code.co_filename.replace(os.sep, "/") for each in stack]
-        return files, None if in_step else next(filter(None, fetches), None)
+        adapters = [loop.adapter for loop in list(run.loops.values())]
+        fetch = next(filter(None, (each.fetch_in(stack) for each in adapters)), None)
+        codes = [each.f_code for each in stack]
+        is_in_loop = any(each.caller is None or each.caller in codes for each in adapters)
+        lines = [(each.f_code, each.f_lineno) for each in stack] if is_in_loop else None
+        files = [each.co_filename.replace(os.sep, "/") for each in codes]
+        return files, (None if self._progress[1] else fetch, lines)
 
     def _allowed(self, files: list[str]) -> float:
         if any(file.endswith(("/bdb.py", "/pydevd.py")) for file in files):
@@ -113,16 +124,18 @@ class HangDetector(StepObserver):
             if ident != threading.get_ident()
         }
         stack = stacks.capture(frames[self._watched]) if self._watched in frames else ()
-        message = f"The step has made no progress for {seconds:.3g} s. The job keeps running."
+        what = "step" if self._progress[1] else "run"
+        message = f"The {what} has made no progress for {seconds:.3g} s. The job keeps running."
         fix = f"{_ON_THE_GPU if busy else _ON_THE_HOST} If it is only slow, raise hang_timeout_s."
         if self._is_checking:
             message, fix = f"This is SyncGuard's own check, not a real step. {message}", _IN_A_CHECK
+        ranks = watcher.whereabouts() if (watcher := Watcher.current()) else {}
         return Finding(
             kind="hang",
             message=message,
             fix=fix,
             sites=(stacks.site_of("stuck", stack, lane="host"),) if stack else (),
-            evidence={"seconds": round(seconds, 1), "gpu_busy": busy, "threads": threads},
+            evidence={"seconds": round(seconds, 1), "gpu_busy": busy, "threads": threads, **ranks},
         )
 
 

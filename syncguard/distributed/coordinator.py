@@ -20,7 +20,7 @@ import torch.distributed as dist
 
 from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay, GuardDisabled
-from syncguard.base.process import has_ranks
+from syncguard.base.process import has_ranks, process
 from syncguard.state import host_memory
 
 RENDEZVOUS_TIMEOUT_S = 30.0
@@ -98,7 +98,9 @@ class StoreCoordinator(Coordinator):
                 answered.add(token)
 
     def rendezvous(self, name: str) -> bool:
-        if not _poll(self._join, RENDEZVOUS_TIMEOUT_S):
+        """A rank that waits for this one in a collective will not come."""
+        _poll(lambda: self._join() or process.holds_up_a_rank, RENDEZVOUS_TIMEOUT_S)
+        if not self._join():
             return False
         store, verdict = self.store, f"{name}/verdict"
         if store.add(f"{name}/arrived", 1) == self.size:
@@ -107,7 +109,7 @@ class StoreCoordinator(Coordinator):
 
         def has_verdict() -> bool:
             self._answer(answered)
-            return bool(store.check([verdict]))
+            return bool(store.check([verdict])) or process.holds_up_a_rank
 
         self.wait(has_verdict, RENDEZVOUS_TIMEOUT_S)
         if store.compare_set(verdict, "", _MISSED.decode()) != _GO:

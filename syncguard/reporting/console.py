@@ -27,6 +27,7 @@ def render_finding(finding: Finding) -> str:
         f"{title}\n{printable_lines(finding.message)}",
         labelled([*evidence.site_rows(finding.sites), *evidence.fact_rows(finding)]),
         "\n".join(columns(evidence.replay_table(finding))),
+        "\n".join(columns(evidence.lane_table(finding))),
         *stacks,
         "\n".join(evidence.remarks(finding)),
         labelled([("Fix", finding.fix), ("Ignore", evidence.ignore_option([finding]))]),

@@ -28,7 +28,7 @@ _FORMATTED_KEYS = frozenset(
     {"notes", "ranks", "replays", "value_name", "values", "value_count", "without_delay"}
     | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
     | {"count", "wait_ms", "step_ms", "cause", "library", "library_function", "verdict"}
-    | {"dataset_indices", "origin"}
+    | {"dataset_indices", "origin", "lanes", "odd_ranks", "silent"}
 )
 METHODS = {"launches": "CUDA launches", "operators": "PyTorch operators"}
 _OTHER_VALUE_CHARS = 200
@@ -136,6 +136,17 @@ def replay_table(finding: Finding) -> list[list[str]]:
     if not any(row[1] for row in table[1:]):
         return [[name, wrong] for name, _, wrong in table]
     return table
+
+
+def lanes(finding: Finding) -> list[Mapping[str, Any]]:
+    """One for each set of ranks that agree."""
+    return [lane for lane in items(finding, "lanes") if isinstance(lane, Mapping)]
+
+
+def lane_table(finding: Finding) -> list[list[str]]:
+    keys = ("ranks", "doing", "where", "batches")
+    rows = [[printable(lane.get(key, "")) for key in keys] for lane in lanes(finding)]
+    return [["", "collective", "at", "has run"], *rows] if rows else []
 
 
 def _told_apart(values: list[object]) -> list[str]:

@@ -63,6 +63,10 @@ class LoopAdapter:
         """Keep the framework's handlers from noticing the replays of this copy of the batch."""
         return nullcontext()
 
+    def labelling_collectives(self) -> AbstractContextManager[object]:
+        """Have the framework's own reductions labelled with their keys."""
+        return nullcontext()
+
     def logged_values(self) -> Mapping[str, object]:
         """What a replay has logged through the framework."""
         return {}

@@ -82,8 +82,8 @@ class StepObserver(Detector):
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         """Called in reverse order."""
 
-    def end_loop(self) -> None:
-        """With no error so far."""
+    def end_loop(self, loops: list[LoopState]) -> None:
+        """These have ended, with no error so far."""
 
     def on_error(self, error: BaseException) -> None:
         """It is on its way out of the loop."""

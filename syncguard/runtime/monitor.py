@@ -245,7 +245,7 @@ class Monitor:
             self.between_batches(next(iter(self._run.loops.values())).adapter)
 
     def _finish(self, loops: list[LoopState]) -> None:
-        self._boundary.notify("end_loop")
+        self._boundary.notify("end_loop", loops)
         for loop in loops:
             if loop.coordinator.size > 1 and loop.has_met and loop.is_checked:
                 self._boundary.call(_CHECKS, self._exchange_at_the_end, loop)

@@ -13,7 +13,7 @@ import torch
 
 from syncguard.base.errors import CannotReplay, UsersError
 from syncguard.cuda import streams
-from syncguard.findings import LENIENT_KINDS, Finding, SyncGuardError
+from syncguard.findings import Finding, SyncGuardError, is_lenient
 from syncguard.options import Options
 from syncguard.report import Report
 from syncguard.reporting import console, files
@@ -172,7 +172,7 @@ class FindingPublisher:
 
     def act(self, step: Step, bugs: Sequence[Finding]) -> None:
         policy = self._options.on_finding
-        bugs = [each for each in bugs if each.kind not in LENIENT_KINDS]
+        bugs = [each for each in bugs if not is_lenient(each)]
         if bugs and policy != "warn" and not (policy == "stop" and step.adapter.stop()):
             distinct = tuple({identity(bug): bug for bug in bugs}.values())
             raise SyncGuardError("\n\n".join(map(console.render_finding, distinct)), distinct)

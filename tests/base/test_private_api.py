@@ -188,3 +188,17 @@ def test_torch_memory_snapshot():
     torch_private.keep_memory_history(0)
     time_ns, *event = history.events[-1]
     assert event == ["alloc", tensor.data_ptr(), tensor.nbytes, 0] and abs(time_ns - before) < 10e9
+
+
+def test_flight_recorder():
+    torch.distributed.init_process_group(
+        "gloo", "file://" + os.path.abspath("store"), rank=0, world_size=1
+    )
+    assert not torch_private.has_issued_collectives()
+    started = time.time_ns()
+    torch.distributed.all_reduce(torch.ones(2, 3))
+    record = torch_private.flight_records()[-1]
+    assert record[1:5] == (1, "all_reduce", [[2, 3]], "float") and started <= record.time
+    assert record.group in torch_private.flight_groups() and torch_private.flight_status()
+    assert any(file == __file__ for file, _, _ in record.frames)
+    assert os.path.exists(os.path.join(HOME, torch_private.JOIN_FILE))

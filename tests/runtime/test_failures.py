@@ -245,12 +245,39 @@ def test_watchdog_keeps_no_tensor_of_a_step_that_it_looked_at():
         assert guard.wrap(step)()() is None
 
 
-def test_slow_handler_between_steps_is_no_hang():
+def with_a_handler(handler):
     engine = Engine(lambda engine, batch: batch)
-    engine.on(Events.EPOCH_COMPLETED(once=1))(lambda: time.sleep(2.5))
-    guard = GUARDS["ignite"](every_n_steps=100, hang_timeout_s=1).attach(engine)
+    engine.on(Events.EPOCH_COMPLETED(once=1))(handler)
+    guard = GUARDS["ignite"](every_n_steps=100, hang_timeout_s=1.5).attach(engine)
     engine.run(range(2), max_epochs=2)
-    assert not guard.report.findings
+    return guard.report.findings
+
+
+def test_slow_handler_that_keeps_moving_is_no_hang():
+    def evaluate():
+        for _ in range(4):
+            time.sleep(0.4)
+            time.sleep(0.4)
+
+    assert not with_a_handler(evaluate)
+
+
+def test_handler_that_is_stuck_is_a_hang():
+    (finding,) = with_a_handler(lambda: time.sleep(3.5))
+    assert finding.kind == "hang" and "time.sleep(3.5)" in finding.sites[0].source
+
+
+def test_plain_loop_can_hang_between_steps_but_not_once_it_is_over():
+    def train(guard, pause):
+        for batch in map(guard.wrap(abs), range(2)):
+            time.sleep(pause * batch)
+
+    with syncguard.Guard(every_n_steps=100, hang_timeout_s=1.5) as guard:
+        train(guard, 0)
+        time.sleep(2.5)
+        assert not guard.report.findings
+        train(guard, 3.5)
+    assert [each.sites[0].function for each in guard.report.findings] == ["train"]
 
 
 @each_guard

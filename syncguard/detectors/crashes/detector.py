@@ -117,7 +117,7 @@ class CrashDetector(StepObserver):
         if (history := self.log.history) is not None and history.is_watching:
             history.note_draws()
 
-    def end_loop(self) -> None:
+    def end_loop(self, loops: list[LoopState]) -> None:
         if self.recorder is not None and (crash := health.crash(self.recorder.device)):
             raise crash
 

@@ -141,7 +141,7 @@ class NonFiniteDetector(StepObserver):
         if finding.sites or self._run.rank == 0:
             self._run.publisher.found_alone(loop, self._latest.step, [finding], is_stamped=True)
 
-    def end_loop(self) -> None:
+    def end_loop(self, loops: list[LoopState]) -> None:
         self._look_now()
         if self._inquiry is not None:
             self._conclude()

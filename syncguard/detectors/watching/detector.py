@@ -198,7 +198,7 @@ class WatchDetector(StepObserver):
             bugs += publisher.found_alone(iteration.loop, iteration.step, [finding])
         publisher.act(step, bugs)
 
-    def end_loop(self) -> None:
+    def end_loop(self, loops: list[LoopState]) -> None:
         window, step = self._window, self._run.step
         if window is not None and self._is_current(window):
             window.pause()

@@ -1,0 +1,125 @@
+"""Tells this process's watcher how far its loops have come. It adds no collective and no sync."""
+
+from __future__ import annotations
+
+import re
+import threading
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from syncguard.detectors.ranks.position import CUT_OFF, FAILED, RUNNING, Progress
+from syncguard.detectors.ranks.watcher import Watcher
+from syncguard.findings import BETWEEN_BATCHES, Finding
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.detector import Run, StepObserver
+from syncguard.runtime.loop_state import LoopState
+
+_OF_A_COLLECTIVE = re.compile(r"gloo|nccl", re.IGNORECASE)
+_LAST_WORDS_S, _LOOKS = 0.5, 8
+_NO_RECORDER = "whether ranks are in step, since torch's Flight Recorder is off"
+
+
+class RankDetector(StepObserver):
+    name = "comparisons of ranks"
+
+    def __init__(self) -> None:
+        self._watcher: Watcher | None = None
+        self._counts: dict[str, Progress] = {}
+        self._has_failed = False
+        self._labelling = ExitStack()
+
+    def start_loop(self, run: Run, loop: LoopState) -> None:
+        if self._watcher is None and loop.adapter.has_real_steps:
+            self._run, self._watcher, self._has_failed = run, Watcher.current(), False
+            if self._watcher is not None:
+                self._watcher.runs += 1
+        if (watcher := self._watcher) is None:
+            return
+        self._labelling.enter_context(loop.adapter.labelling_collectives())
+        watcher.thread, watcher.exchange.dirpath = threading.get_ident(), run.dirpath
+        publisher, dirpath, rank = run.publisher, run.dirpath, run.rank
+        loggers = [each for active in run.loops.values() for each in active.adapter.loggers()]
+
+        def publish(finding: Finding) -> None:
+            publisher.reporter.open(dirpath, loggers, rank)  # the run may be over
+            publisher.reporter.publish([finding], finding.step)
+
+        if watcher.runs == 1:
+            watcher.publish = publish
+            watcher.on_failure = lambda error: publisher.tell(
+                f"SyncGuard has failed, and its {self.name} are disabled ({error!r}). "
+                "The job carries on."
+            )
+        earlier = self._counts.get(loop.adapter.title, Progress(loop.adapter.title))
+        self._counts[earlier.loop] = earlier._replace(run=earlier.run + 1, is_in_step=False)
+        self.between_batches(loop)
+
+    def _mark(self, progress: Progress) -> None:
+        assert self._watcher is not None
+        self._counts[progress.loop] = progress
+        self._watcher.marks.append((time.time_ns(), progress))
+
+    def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+        if self._watcher is not None:
+            name, run, batches, *_ = self._counts[step.adapter.title]
+            kind = step.adapter.loop
+            self._mark(
+                Progress(name, run, batches + 1, True, step.number, step.batch_index, kind, True)
+            )
+
+    def before_check(self, *_: object) -> None:
+        if self._watcher is not None:
+            self._watcher.is_checking = True
+
+    def after_check(self, *_: object) -> None:
+        if self._watcher is not None:
+            self._watcher.is_checking = False
+
+    def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+        if self._watcher is not None:
+            latest = self._counts[step.adapter.title]
+            kind, is_plain = step.adapter.loop, step.adapter.caller is not None
+            self._mark(latest._replace(is_in_step=False, kind=kind, is_in_loop=not is_plain))
+
+    def between_batches(self, loop: LoopState) -> None:
+        if self._watcher is not None:
+            latest = self._counts[loop.adapter.title]
+            self._mark(latest._replace(batch_index=BETWEEN_BATCHES, is_in_loop=False))
+
+    def end_loop(self, loops: list[LoopState]) -> None:
+        if (watcher := self._watcher) is not None:
+            for loop in loops:
+                self.between_batches(loop)
+                name, run, batches, *_ = self._counts[loop.adapter.title]
+                watcher.ended[name] = [run, batches]
+            watcher.post(RUNNING, to_file=True)
+            if watcher.own is not None and not watcher.own.has_recorder:
+                self._run.publisher.note_limit(_NO_RECORDER)
+
+    def on_error(self, error: BaseException) -> None:
+        """Ranks that are cut off all fail at about the same time, so rank 0 or 1 waits a little."""
+        if (watcher := self._watcher) is None or self._has_failed:
+            return
+        self._has_failed, watcher.is_checking = True, False
+        is_cut_off = isinstance(error, RuntimeError) and _OF_A_COLLECTIVE.search(str(error))
+        watcher.post(CUT_OFF if is_cut_off else FAILED)
+        if not is_cut_off or watcher.rank > 1:
+            return
+        for look in range(_LOOKS):
+            if watcher.has_told:
+                return
+            time.sleep(_LAST_WORDS_S * (1 + watcher.rank * (not look)))
+            watcher.compare(is_final=True)
+        if gaps := watcher.gaps():
+            self._run.publisher.tell(" ".join(["No mismatch of ranks could be shown.", *gaps]))
+
+    def close(self, gpu_idle: bool) -> None:
+        watcher, self._watcher = self._watcher, None
+        vars(self).pop("_run", None)
+        self._labelling.close()
+        if watcher is not None:
+            watcher.runs -= 1
+            watcher.is_checking = False
+            if watcher.rank == 0 and gpu_idle:
+                watcher.compare()

@@ -1,0 +1,56 @@
+"""What a framework's collective carries, such as a logged key. Its line is the same for all."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import sys
+import time
+import traceback
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+from syncguard.base.patching import patched
+
+_LOOKS_UP = 10
+spans: deque[tuple[int, int, str]] = deque(maxlen=2048)
+"""When each labelled call began and ended, on the Flight Recorder's clock, and its label."""
+_NOT_YET = sys.maxsize
+_users: Counter[tuple[int, str]] = Counter()
+_patches: dict[tuple[int, str], ExitStack] = {}
+
+
+@contextmanager
+def labelling(owner: object, name: str, label_in: Callable[[FrameType], str]) -> Iterator[None]:
+    """Label the collectives of a function by the first of its callers that gives a label.
+
+    Runs may overlap and end in any order, so the last to end takes the patch away.
+    """
+    if not _users[key := (id(owner), name)]:
+        _patches[key] = ExitStack()
+        _patches[key].enter_context(patched(owner, name, _labelled(getattr(owner, name), label_in)))
+    _users[key] += 1
+    try:
+        yield
+    finally:
+        _users[key] -= 1
+        if not _users[key]:
+            _patches.pop(key).close()
+
+
+def _labelled(function: Any, label_in: Callable[[FrameType], str]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def labelled(*args: Any, **kwargs: Any) -> Any:
+        callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), _LOOKS_UP)
+        if not (label := next(filter(None, (label_in(each) for each, _ in callers)), "")):
+            return function(*args, **kwargs)
+        spans.append((started := time.time_ns(), _NOT_YET, label))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            spans[-1] = (started, time.time_ns(), label)
+
+    return labelled

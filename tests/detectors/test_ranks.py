@@ -1,0 +1,161 @@
+"""Real ranks that fall out of step, with default options."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import syncguard
+from syncguard.cli import main
+from syncguard.reporting.console import render_finding
+from syncguard.reporting.files import read_folder
+from tests.cases import out_of_step
+from tests.cases.out_of_step import HONEST, MISMATCHES, ODD
+from tests.expectations import each_case
+from tests.harness import GUARDS, bugs
+from tests.ranks import free_port, on_ranks
+
+FOLDER = Path("syncguard_logs")
+ON_NCCL = pytest.param(2, "cuda", marks=[pytest.mark.gpu, pytest.mark.nccl])
+BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+
+
+def until_reported(program, device, options):
+    """Every rank exits once a finding is on file, or after 30 s."""
+
+    def watch():
+        deadline = time.monotonic() + 30
+        while time.monotonic() < deadline and not list(FOLDER.glob("findings-*")):
+            time.sleep(0.2)
+        time.sleep(1)
+        os._exit(0)
+
+    (watcher := threading.Thread(target=watch, name="syncguard")).start()
+    try:
+        program(lambda name: GUARDS[name](dirpath=FOLDER, **options), False, device)
+    finally:
+        watcher.join()
+
+
+def findings_of(program, size, device="cpu", **options):
+    with pytest.raises(AssertionError, match="EOFError"):
+        on_ranks(size, until_reported, program, device, options, backend=BACKENDS[device])
+    return bugs(read_folder(FOLDER))
+
+
+def assert_named(program, size, device):
+    (finding,), (phrases, is_silent) = findings_of(program, size, device), MISMATCHES[program]
+    text = render_finding(finding)
+    assert finding.kind == "rank-mismatch" and finding.evidence["odd_ranks"] == [ODD], text
+    assert all(phrase in text for phrase in phrases), text
+    assert (main(["report", str(FOLDER)]) == 1) != is_silent
+    assert main(["report", str(FOLDER), "--fail-on", "rank-mismatch"]) == 1
+    return text
+
+
+@pytest.mark.parametrize("size", [2, 3])
+@each_case(MISMATCHES)
+def test_odd_rank_is_named(kind, size):
+    assert_named(kind, size, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.nccl
+@each_case([out_of_step.engine_with_one_batch_more, out_of_step.keys_in_another_order])
+def test_odd_rank_is_named_on_nccl(kind):
+    assert_named(kind, 2, "cuda")
+
+
+def test_eight_ranks_give_one_finding():
+    assert "ranks 0, 2-7" in assert_named(out_of_step.engine_with_one_batch_more, 8, "cpu")
+    assert sum(len(each.read_text().splitlines()) for each in FOLDER.glob("findings-*")) == 1
+
+
+def test_report_compares_the_positions_that_a_job_left(capsys):
+    findings_of(out_of_step.one_rank_evaluates, 2)
+    for path in (*FOLDER.glob("findings-*"), *FOLDER.glob("summary-rank0*")):
+        path.unlink()
+    assert main(["report", str(FOLDER), "--html", "page.html"]) == 1
+    assert "rank 1 evaluates alone" in capsys.readouterr().out
+    assert Path("page.html").read_text().count('class="sg-parted') == 2
+
+
+def guarded(programs, arguments):
+    guards = []
+    for program in programs:
+        program(lambda name: guards.append(GUARDS[name]()) or guards[-1], *arguments)
+    return [each.report for each in guards]
+
+
+def assert_all_silent(programs, size, *arguments):
+    for reports in on_ranks(size, guarded, programs, arguments, backend=BACKENDS[arguments[-1]]):
+        assert all(r.checks and not bugs(r) and not r._coverage.stood_down for r in reports), (
+            reports
+        )
+    positions = [json.loads(each.read_text()) for each in FOLDER.glob("position-*.json")]
+    assert len(positions) == size and all(each["calls"] for each in positions)
+    assert main(["report", str(FOLDER), "--fail-on", "rank-mismatch"]) != 1
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_twins_are_silent(size):
+    assert_all_silent(list(MISMATCHES), size, True, "cpu")
+
+
+@pytest.mark.parametrize(("size", "device"), [(3, "cpu"), ON_NCCL])
+@each_case(HONEST)
+def test_honest_job_gives_no_alarm(kind, size, device):
+    assert_all_silent([kind], size, device)
+
+
+def stuck_in_a_handler(guard_for, fixed, device):
+    trainer, _ = out_of_step.trainer_for(guard_for("ignite"), device)
+    trainer.on(out_of_step.Events.EPOCH_COMPLETED)(lambda: time.sleep(99 * out_of_step.is_odd()))
+    trainer.run(out_of_step.batches(), max_epochs=2)
+
+
+def test_rank_that_is_only_stuck_is_a_hang_with_every_ranks_position():
+    findings = findings_of(stuck_in_a_handler, 3, hang_timeout_s=8)
+    assert {each.kind for each in findings} == {"hang"}
+    lanes = next(each.evidence["lanes"] for each in findings if "lanes" in each.evidence)
+    assert [(each["ranks"], each["doing"]) for each in lanes] == [
+        ("ranks 0, 2", "all_reduce of gradients"),
+        ("rank 1", "in no collective"),
+    ]
+
+
+def collectives_added():
+    with syncguard.Guard(every_n_steps=1000) as guard:
+        step, before = guard.wrap(abs), dist.group.WORLD._get_sequence_number_for_group()
+        for index in range(50):
+            step(index)
+    return dist.group.WORLD._get_sequence_number_for_group() - before
+
+
+def test_unchecked_step_gains_no_collective():
+    assert on_ranks(2, collectives_added) == [0, 0]
+
+
+def without_the_recorder():
+    with syncguard.Guard() as guard:
+        guard.wrap(dist.all_reduce)(torch.ones(1))
+    return guard.report._coverage.limits
+
+
+def test_summary_says_when_the_flight_recorder_is_off():
+    Path("job.py").write_text(
+        "import torch.distributed as dist\nfrom tests.detectors import test_ranks\n"
+        "dist.init_process_group('gloo')\nprint(test_ranks.without_the_recorder())\n"
+    )
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", "job.py"]
+    environment = os.environ | {"TORCH_FR_BUFFER_SIZE": "0"}
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0 and done.stdout.count("Flight Recorder is off") == 2, done
