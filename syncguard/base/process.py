@@ -22,8 +22,8 @@ class ProcessState:
     """Held for a whole check, which patches the process and rewinds its random generators."""
     crash_is_explained: bool = False
     """A process loses its GPU once, however many guards it has."""
-    holds_up_a_rank: bool = False
-    """Another rank waits in a collective that this one has not issued."""
+    holds_up_a_rank: Callable[[], bool] = bool
+    """Whether another rank waits in a collective that this one has not issued."""
     abandoned_rings: list[Any] = field(default_factory=list)
     """Of runs that ended in an error, when the GPU may still have been writing to them."""
     users_packages: set[str] = field(default_factory=set)

@@ -99,7 +99,7 @@ class StoreCoordinator(Coordinator):
 
     def rendezvous(self, name: str) -> bool:
         """A rank that waits for this one in a collective will not come."""
-        _poll(lambda: self._join() or process.holds_up_a_rank, RENDEZVOUS_TIMEOUT_S)
+        _poll(lambda: self._join() or process.holds_up_a_rank(), RENDEZVOUS_TIMEOUT_S)
         if not self._join():
             return False
         store, verdict = self.store, f"{name}/verdict"
@@ -109,7 +109,7 @@ class StoreCoordinator(Coordinator):
 
         def has_verdict() -> bool:
             self._answer(answered)
-            return bool(store.check([verdict])) or process.holds_up_a_rank
+            return bool(store.check([verdict])) or process.holds_up_a_rank()
 
         self.wait(has_verdict, RENDEZVOUS_TIMEOUT_S)
         if store.compare_set(verdict, "", _MISSED.decode()) != _GO:

@@ -131,6 +131,19 @@ def test_rank_that_is_only_stuck_is_a_hang_with_every_ranks_position():
     ]
 
 
+def checks_after_a_slow_step():
+    def step(index):
+        time.sleep(5 * (index == 1 and out_of_step.is_odd()))
+        dist.barrier()
+
+    out_of_step.loop(guard := syncguard.Guard(every_n_steps=1), step, 6)
+    return guard.report.checks
+
+
+def test_rank_that_has_caught_up_is_checked_again():
+    assert on_ranks(2, checks_after_a_slow_step) == [6, 6]
+
+
 def collectives_added():
     with syncguard.Guard(every_n_steps=1000) as guard:
         step, before = guard.wrap(abs), dist.group.WORLD._get_sequence_number_for_group()

@@ -80,7 +80,8 @@ def crash_finding(
         rows = _locate(fault, crumb, retry.fault if agrees else None, subject.batch, evidence)
     is_non_finite = fault is not None and not math.isfinite(fault.bad_value or 0)
     if is_non_finite and retry.origin is not None:
-        source = traced[retry.origin["trace"]] if traced else subject
+        trace = retry.origin["trace"]
+        source = traced[trace] if traced else Subject(None) if trace else subject
         told = origins.tell(retry.origin, source)
         message, fix, sites = f"{message}\n{told.message}", told.fix, (*sites, told.site)
         evidence |= told.evidence

@@ -47,17 +47,18 @@ class NonFiniteDetector(StepObserver):
         self._latest: _Tag | None = None
         self._inquiry: Inquiry | None = None
         self._vitals = Vitals()
+        self._serials: dict[LoopState, int] = {}
         self._steps = self._next_weights = 0
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
         self._run = run
 
     def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
-        self._serial = self._log.serial  # another loop may run inside the step
+        self._serials[loop] = self._log.serial  # another loop may run inside the step
         may_train = step.adapter.loop == "train" or not loop.has_run
         if self._readings is None and may_train and not self._has_reported:
             self._open()
-            self._request_weights(_Tag(self._serial, step, None), loop)
+            self._request_weights(_Tag(self._serials[loop], step, None), loop)
 
     def _open(self) -> None:
         recorder = self._crashes.recorder
@@ -69,7 +70,7 @@ class NonFiniteDetector(StepObserver):
         if self._readings is None or (self._crashes.recorder and not self._readings.has_cells):
             self._open()
         assert self._readings is not None
-        self._loop, self._latest = loop, _Tag(self._serial, step, None)
+        self._loop, self._latest = loop, _Tag(self._serials[loop], step, None)
         self._steps += 1
         if step.loss is not None and not torch_private.is_profiling():
             self._readings.request(self._latest, step.loss)

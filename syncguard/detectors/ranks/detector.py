@@ -51,9 +51,12 @@ class RankDetector(StepObserver):
                 f"SyncGuard has failed, and its {self.name} are disabled ({error!r}). "
                 "The job carries on."
             )
-        earlier = self._counts.get(loop.adapter.title, Progress(loop.adapter.title))
+        earlier = self._latest(loop)
         self._counts[earlier.loop] = earlier._replace(run=earlier.run + 1, is_in_step=False)
         self.between_batches(loop)
+
+    def _latest(self, loop: LoopState) -> Progress:
+        return self._counts.get(loop.adapter.title) or Progress(loop.adapter.title)
 
     def _mark(self, progress: Progress) -> None:
         assert self._watcher is not None
@@ -62,7 +65,7 @@ class RankDetector(StepObserver):
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         if self._watcher is not None:
-            name, run, batches, *_ = self._counts[step.adapter.title]
+            name, run, batches, *_ = self._latest(loop)
             kind = step.adapter.loop
             self._mark(
                 Progress(name, run, batches + 1, True, step.number, step.batch_index, kind, True)
@@ -78,20 +81,20 @@ class RankDetector(StepObserver):
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         if self._watcher is not None:
-            latest = self._counts[step.adapter.title]
+            latest = self._latest(loop)
             kind, is_plain = step.adapter.loop, step.adapter.caller is not None
             self._mark(latest._replace(is_in_step=False, kind=kind, is_in_loop=not is_plain))
 
     def between_batches(self, loop: LoopState) -> None:
         if self._watcher is not None:
-            latest = self._counts[loop.adapter.title]
+            latest = self._latest(loop)
             self._mark(latest._replace(batch_index=BETWEEN_BATCHES, is_in_loop=False))
 
     def end_loop(self, loops: list[LoopState]) -> None:
         if (watcher := self._watcher) is not None:
             for loop in loops:
                 self.between_batches(loop)
-                name, run, batches, *_ = self._counts[loop.adapter.title]
+                name, run, batches, *_ = self._latest(loop)
                 watcher.ended[name] = [run, batches]
             watcher.post(RUNNING, to_file=True)
             if watcher.own is not None and not watcher.own.has_recorder:

@@ -18,6 +18,7 @@ from typing import Any
 import torch.distributed as dist
 
 from syncguard.base import stacks, torch_private
+from syncguard.base.patching import patched
 from syncguard.base.process import OWN_THREAD, has_ranks, process
 from syncguard.cuda.native import own_work
 from syncguard.detectors.ranks import comparison, messages
@@ -34,6 +35,7 @@ _STALL_S, _LONGEST_STALL_S = 2.0, 10.0
 _LONGEST_ON_GLOO_S = 3.0  # see aborts_delayed
 _SETTLING_S = 4.0
 """How long a proof that rests on where ranks are now must hold, since positions come late."""
+_STRAGGLERS_S = 1.0
 _DEPUTY_S = 20.0
 """How long rank 1 waits in a collective before it compares too, in case rank 0 is gone."""
 _SOONEST_S, _LATEST_WHEN_STALLED_S = 5.0, 10.0
@@ -72,11 +74,8 @@ class Watcher:
         return cls._current
 
     def __init__(self) -> None:
-        self.rank, self._size, self._world = (
-            dist.get_rank(),
-            dist.get_world_size(),
-            dist.group.WORLD,
-        )
+        self.rank, self._size = dist.get_rank(), dist.get_world_size()
+        self._world = dist.group.WORLD
         self.exchange = Exchange(self._since)
         self.publish: Callable[[Finding], None] = lambda finding: None
         self.on_failure: Callable[[Exception], None] = lambda error: None
@@ -98,6 +97,8 @@ class Watcher:
         self._alarm: Any = None
         self._suspected_at: float | None = None
         self._told: set[bool] = set()
+        self._is_behind = False
+        self._undo.enter_context(patched(process, "holds_up_a_rank", self._holds_up_a_rank))
         self._lock, self._stop = threading.RLock(), threading.Event()
         self._thread = threading.Thread(target=self._watch, name=OWN_THREAD, daemon=True)
         self._thread.start()
@@ -116,7 +117,10 @@ class Watcher:
             self._thread.join(_STALL_S)
         if Watcher._current is self:
             Watcher._current, Watcher._since = None, time.time() - _STALL_S
-        process.holds_up_a_rank = False
+
+    def _holds_up_a_rank(self) -> bool:
+        """It may have caught up since the last tick."""
+        return self._is_behind and torch_private.flight_status() == self._status
 
     def _watch(self) -> None:
         own_work(True)
@@ -138,7 +142,7 @@ class Watcher:
                     max(self._stall_s, 1.5 * (now - self._moved_at)), self._longest_stall_s
                 )
             self._status, self._moved_at, self._has_posted_stall = status, now, False
-            process.holds_up_a_rank = False
+            self._is_behind = False
             if self.own is not None and self.own.state == WAITING:
                 self.own.state = RUNNING
                 self.exchange.post(self.own, to_file=True)
@@ -150,15 +154,13 @@ class Watcher:
             self._has_posted_stall = is_stalled
         if self.runs and self._has_posted_stall and self.own is not None:
             _, (group, number) = self.exchange.heard("waits") or (0, ("", 0))
-            process.holds_up_a_rank = (
-                group in self.own.groups and self.own.groups[group].last < number
-            )
+            self._is_behind = group in self.own.groups and self.own.groups[group].last < number
         is_waiting = self.own is not None and self.own.state == WAITING
         if self.rank == 1 and is_waiting and self.has_told:  # while the store is still there
             self._told.add(False)
         if self.rank == 0 or (self.rank == 1 and is_waiting and now - self._moved_at > _DEPUTY_S):
             alarm = self.exchange.heard("waits")
-            is_urgent = alarm != self._alarm or self._suspected_at is not None or self.rank == 1
+            is_urgent = alarm != self._alarm or self._suspected_at is not None or is_waiting
             if (is_urgent or self.runs) and self._comparing.is_due(is_urgent):
                 self._alarm = alarm
                 self.compare()
@@ -203,15 +205,20 @@ class Watcher:
             suspected_at, self._suspected_at = self._suspected_at, None
             if parting is None:
                 return
-            if parting.proof in (Proof.ENDED, Proof.CROSSED) and not is_final:
-                self._suspected_at = suspected_at or started
-                if started - self._suspected_at < _SETTLING_S:
-                    return
+            self._suspected_at = suspected_at or started
+            if not is_final and started - self._suspected_at < self._patience_for(parting):
+                return
             self._suspected_at = None
             self._told.add(parting.is_silent)
             if not self.exchange.heard(topic := f"told {parting.is_silent}"):
                 self.exchange.say(topic, self.rank)
                 self.publish(messages.mismatch(parting, self._gaps(positions)))
+
+    def _patience_for(self, parting: comparison.Parting) -> float:
+        if parting.proof in (Proof.ENDED, Proof.CROSSED):
+            return _SETTLING_S
+        lacks_ranks = sum(map(len, parting.sides)) < self._size
+        return _STRAGGLERS_S if lacks_ranks and not parting.is_silent else 0.0
 
     @property
     def has_told(self) -> bool:
