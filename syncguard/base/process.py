@@ -24,6 +24,8 @@ class ProcessState:
     """A process loses its GPU once, however many guards it has."""
     holds_up_a_rank: Callable[[], bool] = bool
     """Whether another rank waits in a collective that this one has not issued."""
+    batches_loaded: int = 0
+    """By any DataLoader, while a guard listens."""
     abandoned_rings: list[Any] = field(default_factory=list)
     """Of runs that ended in an error, when the GPU may still have been writing to them."""
     users_packages: set[str] = field(default_factory=set)

@@ -391,7 +391,8 @@ def flight_status() -> list[tuple[int, int]]:
 
 def has_issued_collectives() -> bool:
     try:
-        return bool(dist.distributed_c10d._get_default_group()._get_sequence_number_for_group())
+        world: Any = dist.group.WORLD
+        return bool(world._get_sequence_number_for_group())
     except RuntimeError:  # a backend that does not count
         return True
 

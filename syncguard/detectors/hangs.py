@@ -14,7 +14,7 @@ from types import FrameType
 import torch
 
 from syncguard.base import stacks
-from syncguard.base.process import OWN_THREAD
+from syncguard.base.process import OWN_THREAD, process
 from syncguard.cuda import health
 from syncguard.detectors.ranks.watcher import Watcher
 from syncguard.findings import Finding
@@ -98,7 +98,8 @@ class HangDetector(StepObserver):
     def _look(self, run: Run) -> tuple[list[str], tuple[object, object]]:
         """The files on the loop's stack, its fetch, and its lines while it is in the loop.
 
-        Between steps, only a fetch that lasts or lines that never change are a lack of progress.
+        Between steps, only a fetch that lasts, or lines that never change while no DataLoader
+        gives a batch, are a lack of progress.
         A frame that was kept would keep its tensors, and with them a check's whole snapshot.
         """
         stack = stacks.all_frames(sys._current_frames().get(self._watched))
@@ -106,9 +107,9 @@ class HangDetector(StepObserver):
         fetch = next(filter(None, (each.fetch_in(stack) for each in adapters)), None)
         codes = [each.f_code for each in stack]
         is_in_loop = any(each.caller is None or each.caller in codes for each in adapters)
-        lines = [(each.f_code, each.f_lineno) for each in stack] if is_in_loop else None
+        lines = process.batches_loaded, [(each.f_code, each.f_lineno) for each in stack]
         files = [each.co_filename.replace(os.sep, "/") for each in codes]
-        return files, (None if self._progress[1] else fetch, lines)
+        return files, (None if self._progress[1] else fetch, lines if is_in_loop else None)
 
     def _allowed(self, files: list[str]) -> float:
         if any(file.endswith(("/bdb.py", "/pydevd.py")) for file in files):

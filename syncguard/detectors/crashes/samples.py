@@ -14,7 +14,7 @@ from torch.utils.data import Subset, default_collate
 
 from syncguard.base import torch_private
 from syncguard.base.patching import patched
-from syncguard.base.process import is_replaying
+from syncguard.base.process import is_replaying, process
 
 _LOOKS_BACK, _DEEPEST = 8, 8
 
@@ -128,6 +128,7 @@ class SampleTracker:
         known, latest = self._of(iterator), torch_private.latest_batch(iterator)
         known.may_be_ahead |= latest.position > 0 and known.latest is None
         known.unclaimed += 1
+        process.batches_loaded += 1
         index = known.asked.pop(latest.position, None)
         if latest.is_iterable:
             index = None
