@@ -75,6 +75,15 @@ def test_nan_that_an_input_held(device):
     )
 
 
+def test_batch_whose_labels_are_all_ignored():
+    def loss(scores, labels):
+        ignored = labels.masked_fill(labels.max() == 10, -100)
+        return torch.nn.functional.cross_entropy(scores, ignored)
+
+    finding = found("lightning", "cpu", partial(Classifier, loss=loss), bad_values.mislabelled)
+    assert finding.sites[0].operation == "nll_loss_forward" and "ignore_index" in finding.fix
+
+
 def with_a_bad_weight():
     model = Classifier()
     model.body[1].bias.data[3] = torch.nan

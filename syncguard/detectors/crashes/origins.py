@@ -21,6 +21,10 @@ _ADVICE = {
     ("log", "log2", "log10", "log1p"): "Keep its argument above zero, or use log_softmax.",
     ("sqrt",): "Keep its argument from going below zero, with clamp_min.",
     ("exp", "expm1"): "Subtract the maximum first, or use logsumexp or softplus.",
+    ("nll_loss_forward", "nll_loss2d_forward"): (
+        "If every label of a batch is ignore_index, the loss is a mean of nothing: drop such\n"
+        "samples, or sum the loss and divide by the count, clamped to 1."
+    ),
     ("SqrtBackward0",): "The slope of sqrt is infinite at zero: add an epsilon inside it.",
     ("AcosBackward0", "AsinBackward0"): "Its slope is infinite at -1 and 1: clamp inside those.",
 }
