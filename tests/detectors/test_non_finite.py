@@ -185,6 +185,13 @@ def test_other_numbers_that_a_step_returns_may_be_nan():
     assert not guard.report.findings
 
 
+def test_weight_that_was_never_finite_is_not_bad():
+    vitals, sizes = Vitals(), {"mask": torch.inf, "unused": torch.nan, "gain": 1.0}
+    assert all(vitals.note_weights(step, step, sizes) for step in range(2))
+    assert not vitals.note_weights(2, 2, sizes | {"gain": torch.nan})
+    assert vitals.bad_weights == ["gain"]
+
+
 def test_slow_growth_is_not_divergence():
     vitals = Vitals()
     for step in range(1000):

@@ -133,7 +133,7 @@ def test_rank_that_is_only_stuck_is_a_hang_with_every_ranks_position():
 
 def checks_after_a_slow_step():
     def step(index):
-        time.sleep(5 * (index == 1 and out_of_step.is_odd()))
+        time.sleep(5 * (index == 1 and out_of_step.is_odd() and not syncguard.is_replaying()))
         dist.barrier()
 
     out_of_step.loop(guard := syncguard.Guard(every_n_steps=1), step, 6)

@@ -32,7 +32,7 @@ class Vitals:
         self._level = 0.0
         self._bad_in_a_row = 0
         self._masks: set[str] | None = None
-        """Weights that held an infinity from the start."""
+        """Weights that were never finite. If they matter, the loss shows it."""
         self._first: Largest | None = None
         self._largest: deque[Largest] = deque(maxlen=_KEPT)
 
@@ -51,7 +51,7 @@ class Vitals:
     def note_weights(self, serial: int, step: int, sizes: Mapping[str, float]) -> bool:
         """`sizes`: each weight's largest magnitude. Returns whether they are finite."""
         if self._masks is None:
-            self._masks = {name for name, size in sizes.items() if math.isinf(size)}
+            self._masks = {name for name, size in sizes.items() if not math.isfinite(size)}
         sizes = {name: size for name, size in sizes.items() if name not in self._masks}
         self.bad_weights = [name for name, size in sizes.items() if not math.isfinite(size)]
         if sizes and not self.bad_weights:
