@@ -34,6 +34,9 @@ class Run:
     stream: torch.cuda.Stream | None = None
     """The steps' own, once an observer has seen CUDA start."""
 
+    def loggers(self) -> list[object]:
+        return [each for loop in self.loops.values() for each in loop.adapter.loggers()]
+
     @property
     def logger_step(self) -> int:
         return self.step.logger_step if self.step else 0

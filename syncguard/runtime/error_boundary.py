@@ -67,9 +67,7 @@ class ErrorBoundary:
         failed = [each for each in self.enabled(StepObserver) if each.name == part]
         self.disabled[part] = self._publisher.report._coverage.stood_down = reason
         self._hooks = {}
-        self._publisher.tell(
-            f"SyncGuard has failed, and its {part} are disabled ({reason}). The job carries on."
-        )
+        self._publisher.tell_disabled(part, reason)
         for observer in failed:
             with suppress(Exception):
                 observer.close(False)

@@ -45,8 +45,7 @@ class FindingPublisher:
     def start_loop(self, run: Run, loop: LoopState) -> None:
         if len(run.loops) == 1:
             self._clock = time.perf_counter()
-        loggers = [each for active in run.loops.values() for each in active.adapter.loggers()]
-        self.reporter.open(run.dirpath, loggers, loop.coordinator.rank)
+        self.reporter.open(run.dirpath, run.loggers(), loop.coordinator.rank)
         if (reason := loop.adapter.skip_reason()) and run.rank == 0:
             self.told.add(reason)
             self.tell(
@@ -73,6 +72,11 @@ class FindingPublisher:
     def tell(self, text: str) -> None:
         with suppress(Exception):
             sys.stderr.write(f"\n{console.PREFIX} {printable(text)}\n")
+
+    def tell_disabled(self, part: str, reason: str) -> None:
+        self.tell(
+            f"SyncGuard has failed, and its {part} are disabled ({reason}). The job carries on."
+        )
 
     def note_limit(self, limit: str) -> None:
         if limit not in self.report._coverage.limits:

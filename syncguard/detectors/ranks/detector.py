@@ -38,8 +38,7 @@ class RankDetector(StepObserver):
             return
         self._labelling.enter_context(loop.adapter.labelling_collectives())
         watcher.thread, watcher.exchange.dirpath = threading.get_ident(), run.dirpath
-        publisher, dirpath, rank = run.publisher, run.dirpath, run.rank
-        loggers = [each for active in run.loops.values() for each in active.adapter.loggers()]
+        publisher, dirpath, rank, loggers = run.publisher, run.dirpath, run.rank, run.loggers()
 
         def publish(finding: Finding) -> None:
             publisher.reporter.open(dirpath, loggers, rank)  # the run may be over
@@ -47,10 +46,7 @@ class RankDetector(StepObserver):
 
         if watcher.runs == 1:
             watcher.publish = publish
-            watcher.on_failure = lambda error: publisher.tell(
-                f"SyncGuard has failed, and its {self.name} are disabled ({error!r}). "
-                "The job carries on."
-            )
+            watcher.on_failure = lambda error: publisher.tell_disabled(self.name, repr(error))
         earlier = self._latest(loop)
         self._counts[earlier.loop] = earlier._replace(run=earlier.run + 1, is_in_step=False)
         self.between_batches(loop)
