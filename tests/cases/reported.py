@@ -89,8 +89,10 @@ def trained(guard, case):
 def trl_offloads_activations(guard_for, fixed, model=Offloaded):
     """TRL, pull request 7195."""
     releases.use("trl", "1.14.2" if fixed else "1.13.0")
+    from accelerate import PartialState
     from trl.models.activation_offloading import OffloadActivations
 
+    PartialState()  # for TRL's warning, should the host be short of memory
     return trained(guard_for("lightning"), model(OffloadActivations, [WIDTH // 2] * 2))
 
 

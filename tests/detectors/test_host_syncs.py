@@ -32,17 +32,17 @@ def assert_four_are_named(framework):
 
 
 @each_framework
-def test_four_hidden_syncs_are_named(framework, capsys):
+def test_four_hidden_syncs_are_named(framework):
     assert_four_are_named(framework)
-    assert capsys.readouterr().err.count("[syncguard] host-sync") == 1
     fixed = guarded(framework, syncs.FourHiddenSyncs(fixed=True), steps=8)
     assert fixed.checks == 2 and not listed_in(fixed, "syncs.py") + listed_in(fixed, "base.py")
 
 
 @pytest.mark.alone
 @each_framework
-def test_the_branch_comes_first(framework):
+def test_costly_syncs_are_printed_once_and_the_branch_comes_first(framework, capsys):
     assert assert_four_are_named(framework)[0].sites[0].source.startswith("if features.min()")
+    assert capsys.readouterr().err.count("[syncguard] host-sync") == 1
 
 
 def after_a_profiler():
@@ -102,9 +102,9 @@ def syncs_of_faster_rcnn():
 
 
 def test_lines_agree_with_torchs_sync_debug_mode():
-    """The guard also lists an autograd node's wait, at its forward line."""
+    """For `torch.ops` calls, torch prints its warning from C++, with no line."""
     pytest.importorskip("torchvision")
     sites, warned = in_new_process(syncs_of_faster_rcnn)
     assert len(warned) > 10 and not warned - {each.innermost_line for each in sites}
     unwarned = {e.innermost_line: e.operation for e in sites if e.innermost_line not in warned}
-    assert all("Backward" in node or "::" in node for node in unwarned.values()), unwarned
+    assert [*unwarned.values()] == ["torchvision.nms"], unwarned

@@ -28,11 +28,15 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
 
 def until_reported(program, device, options):
-    """Every rank exits once a finding is on file, or after 30 s."""
+    """Every rank exits once a finding about the ranks is on file, or after 30 s."""
+
+    def is_reported():
+        texts = [each.read_text() for each in FOLDER.glob("findings-*")]
+        return any('"rank-mismatch"' in each or '"hang"' in each for each in texts)
 
     def watch():
         deadline = time.monotonic() + 30
-        while time.monotonic() < deadline and not list(FOLDER.glob("findings-*")):
+        while time.monotonic() < deadline and not is_reported():
             time.sleep(0.2)
         time.sleep(1)
         os._exit(0)

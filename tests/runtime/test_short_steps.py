@@ -105,12 +105,13 @@ def test_batch_that_lightning_moved_is_not_kept(device):
 
 @pytest.mark.gpu
 @each_guard
-@pytest.mark.parametrize("method", ["start_step", "finish_step"])
+@pytest.mark.parametrize("method", ["begin", "review"])
 def test_guards_own_failure_in_a_late_step(framework, method, monkeypatch, capsys):
+    def failing(self, *args):
+        return original(self, *args) if self.ring.started < 40 else 1 / 0
+
     original = getattr(Recorder, method)
-    monkeypatch.setattr(
-        Recorder, method, lambda self, *args: original(self, *args) if self._serial < 40 else 1 / 0
-    )
+    monkeypatch.setattr(Recorder, method, failing)
     run(framework, plain := Small("cuda"), None, steps=50)
     report = run(framework, case := Small("cuda"), GUARDS[framework](every_n_steps=99), steps=50)
     assert capsys.readouterr().err.count("SyncGuard has failed") == 1
