@@ -57,3 +57,11 @@ def _no_process_group_left():
     yield
     if torch.distributed.is_initialized():
         torch.distributed.destroy_process_group()
+
+
+@pytest.fixture(autouse=True)
+def _no_determinism_left():
+    """Ignite's DeterministicEngine turns it on for the whole process."""
+    yield
+    if torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(False)

@@ -154,7 +154,9 @@ def test_stateful_case_is_unchanged(kind, device, framework, monkeypatch, reques
         seed()
         case = kind(rows=16)
         run(framework, case, guard, steps=6)
-        ends.append(digest((case.state_dict(), generator_states(), getattr(case, "total", 0))))
+        generators = dict(zip(("cpu", "cuda", "random", "numpy"), generator_states(), strict=True))
+        parts = {"total": getattr(case, "total", 0), **case.state_dict(), **generators}
+        ends.append({name: digest(each) for name, each in parts.items()})
         compiled.append(torch._dynamo.utils.counters["stats"]["unique_graphs"])
         if guard:
             assert guard.report.checks == 6 and not bugs(guard.report), guard.report
