@@ -31,8 +31,8 @@ class EngineAdapter(LoopAdapter):
     profile = IGNITE
 
     def __init__(self, engine: Engine, name: str, loggers: Sequence[object]) -> None:
-        super().__init__(name, getattr(engine, private.STEP))
-        self._engine, self._loggers = engine, loggers
+        super().__init__(name, getattr(engine, private.STEP), loggers=loggers)
+        self._engine = engine
 
     def roots(self) -> Mapping[str, object]:
         return {"step": self.function, "engine.state": self._engine.state, "engine": self._engine}
@@ -47,9 +47,6 @@ class EngineAdapter(LoopAdapter):
 
     def steps_so_far(self) -> int:
         return self._engine.state.iteration
-
-    def loggers(self) -> Sequence[object]:
-        return self._loggers
 
     def loader(self) -> object:
         return private.loader_iterator(self._engine)

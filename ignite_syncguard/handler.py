@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,13 @@ from ignite_syncguard.adapter import EngineAdapter, SyncGuardEvents
 from syncguard.base import stacks
 from syncguard.base.patching import Wrapper, patched
 from syncguard.guard import BaseGuard
-from syncguard.reporting.loggers import is_supported_logger
+from syncguard.reporting.loggers import as_loggers
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.monitor import Monitor
 
-_ATTACHMENT = "_syncguard"
+ATTACHMENT = "_syncguard"
+_running: weakref.WeakKeyDictionary[_Attachment, None] = weakref.WeakKeyDictionary()
+"""In the order in which their engines started."""
 
 
 class SyncGuard(BaseGuard):
@@ -38,14 +41,14 @@ class SyncGuard(BaseGuard):
             engine: The engine.
             event: The schedule, such as `Events.ITERATION_STARTED(every=50)`. The first step
                 after each time it fires is checked.
-            logger: A TensorBoard or W&B logger, or several.
+            logger: A TensorBoard, W&B, MLflow or ClearML logger, or several.
         """
         if not isinstance(engine, Engine):
             raise TypeError(f"SyncGuard: attach needs an Engine, but got {type(engine).__name__}.")
-        loggers = _loggers(logger)
+        loggers = as_loggers(logger)
         if event is not None:
             self._check_event(engine, event)
-        if (earlier := vars(engine).get(_ATTACHMENT)) is not None:
+        if (earlier := vars(engine).get(ATTACHMENT)) is not None:
             earlier.remove()
         if not private.knows_event(engine, SyncGuardEvents.FINDING):
             engine.register_events(*SyncGuardEvents)
@@ -56,10 +59,10 @@ class SyncGuard(BaseGuard):
 
     def detach(self, engine: Engine) -> None:
         if self.is_attached(engine):
-            vars(engine)[_ATTACHMENT].remove()
+            vars(engine)[ATTACHMENT].remove()
 
     def is_attached(self, engine: Engine) -> bool:
-        return getattr(vars(engine).get(_ATTACHMENT), "monitor", None) is self._monitor
+        return getattr(vars(engine).get(ATTACHMENT), "monitor", None) is self._monitor
 
     def _check_event(self, engine: Engine, event: Any) -> None:
         events = list(event) if isinstance(event, EventsList) else [event]
@@ -73,19 +76,6 @@ class SyncGuard(BaseGuard):
                 )
         if self._monitor.options.every_n_steps is not None:
             raise ValueError("SyncGuard: give an event or every_n_steps as the schedule, not both.")
-
-
-def _loggers(logger: Any) -> list[object]:
-    loggers = (
-        [] if logger is None else list(logger) if isinstance(logger, list | tuple) else [logger]
-    )
-    for each in loggers:
-        if not is_supported_logger(each):
-            raise TypeError(
-                "SyncGuard: logger must be a TensorboardLogger, a WandBLogger, a SummaryWriter or "
-                f"a wandb run, but got {type(each).__name__}."
-            )
-    return loggers
 
 
 def _beside_logs(loggers: list[object]) -> Path | None:
@@ -121,8 +111,10 @@ class _Attachment:
         self._function = functools.partial(function, engine)
         self._due: bool | None = None if event is None else False
         self._batch_index = -1
+        self._axis = engine
+        """The engine whose iterations are the loggers' steps: an evaluator uses its trainer's."""
         self._undo = ExitStack()
-        self._undo.enter_context(patched(engine, _ATTACHMENT, self))
+        self._undo.enter_context(patched(engine, ATTACHMENT, self))
         if monitor.enabled:
             self._install(event)
 
@@ -130,6 +122,7 @@ class _Attachment:
         engine, on_error = self._engine, getattr(self._engine, private.ON_ERROR)
 
         def failing(error: BaseException) -> None:
+            _running.pop(self, None)
             self.monitor.end_loop(self._adapter, error)
             on_error(error)
 
@@ -158,10 +151,18 @@ class _Attachment:
 
     def remove(self) -> None:
         self._undo.close()
-        self.monitor.end_loop(self._adapter)
+        self._end()
 
     def _begin(self) -> None:
+        _running[self] = None
+        self._axis = next(each for each in list(_running) if self._logs_with(each))._engine
         self.monitor.start_loop(self._adapter, self._folder)
+
+    def _logs_with(self, other: _Attachment) -> bool:
+        theirs = set(map(id, other._adapter.loggers()))
+        return other.monitor is self.monitor or not theirs.isdisjoint(
+            map(id, self._adapter.loggers())
+        )
 
     def _new_epoch(self) -> None:
         """A resumed run may start in the middle of an epoch."""
@@ -174,7 +175,7 @@ class _Attachment:
         engine = self._engine
         if private.handler_count(engine, Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED) > 1:
             number = engine.state.iteration + 1
-            step = Step(self._adapter, self._function, number, self._batch_index + 1, number)
+            step = Step(self._adapter, self._function, number, self._batch_index + 1, 0)
             self.monitor.batch_fetched(step, engine.state.batch)
 
     def _after_batches(self) -> None:
@@ -182,6 +183,7 @@ class _Attachment:
 
     def _end(self) -> None:
         self._batch_index = -1
+        _running.pop(self, None)
         self.monitor.end_loop(self._adapter)
 
     def _make_due(self) -> None:
@@ -192,5 +194,6 @@ class _Attachment:
         self._batch_index += 1
         number, due = engine.state.iteration, self._due
         self._due = due and False
-        step = Step(self._adapter, self._function, number, self._batch_index, number, due)
+        logger_step = self._axis.state.iteration
+        step = Step(self._adapter, self._function, number, self._batch_index, logger_step, due)
         return self.monitor.run_step(step, batch)

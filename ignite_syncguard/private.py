@@ -46,3 +46,8 @@ def labelling_metrics() -> AbstractContextManager[None]:
         return str(frame.f_locals.get("name", "")) if frame.f_code.co_name == "completed" else ""
 
     return labelling(ignite.distributed, "all_reduce", name_in)
+
+
+def handlers_arguments(engine: Engine) -> list[object]:
+    """A logger that is attached to the engine is among them."""
+    return [a for each in engine._event_handlers.values() for _, args, _ in each for a in args]

@@ -1,4 +1,4 @@
-"""The guard that SYNCGUARD=on adds to every Trainer."""
+"""The guard that SYNCGUARD=on and `syncguard run` add to every Trainer."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from lightning_syncguard.callback import SyncGuard
 
 
 class AutomaticSyncGuard(SyncGuard):
-    """It has default options, leaves checkpoints alone, and yields to a guard of the user's."""
+    """It leaves checkpoints alone, and yields to a guard of the user's."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}

@@ -61,7 +61,7 @@ class SyncGuard(BaseGuard, _Callback):
             if stage == "fit" or not same_model:
                 self._monitor.start_afresh(same_model or self._module is None)
             self._module = weakref.ref(pl_module)
-            self._dirpath = self._folder(_beside_logs(trainer.log_dir)).absolute()
+            self._dirpath = self._folder(_beside_logs(trainer)).absolute()
             self._hooks = StepHooks(trainer, self._monitor)
             self._monitor.prepare()
             ddp_spawn.write_marker(self._monitor, trainer, self._dirpath)
@@ -126,8 +126,12 @@ class SyncGuard(BaseGuard, _Callback):
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
 
-def _beside_logs(log_dir: str | None) -> Path | None:
-    """A folder named like the package does not belong in the working directory."""
+def _beside_logs(trainer: Any) -> Path | None:
+    """A folder named like the package does not belong in the working directory. MLflow would take
+    one in its store for an experiment."""
+    log_dir = trainer.log_dir  # every rank must ask
+    if isinstance(trainer.logger, private.package_of(trainer).loggers.MLFlowLogger):
+        return None
     if not log_dir or "://" in str(log_dir) or Path(log_dir).resolve() == Path.cwd().resolve():
         return None
     return Path(log_dir, "syncguard")

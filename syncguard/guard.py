@@ -14,9 +14,11 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from syncguard.base import stacks
+from syncguard.base.process import process
 from syncguard.detectors import built_in
 from syncguard.options import DEFAULT_FOLDER, OnFinding, Options
 from syncguard.report import Report
+from syncguard.reporting.loggers import as_loggers
 from syncguard.runtime import checkpoint
 from syncguard.runtime.adapter import LoopAdapter, Step
 from syncguard.runtime.monitor import Monitor
@@ -70,6 +72,16 @@ class BaseGuard:
             exclude,
         )
         self._monitor = Monitor(options, _callers_line(), built_in)
+        self._announce()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """This is how a spawned rank gets its guard."""
+        vars(self).update(state)
+        self._announce()
+
+    def _announce(self) -> None:
+        process.has_guard = True
+        process.on_new_guard()
 
     @property
     def report(self) -> Report:
@@ -114,11 +126,12 @@ class Call:
         return self.function(*values[: self.positional], **keywords)
 
 
-def adapter_for(step: Callable[..., Any], number: int = 0) -> LoopAdapter:
+def adapter_for(step: Callable[..., Any], number: int = 0, logger: Any = None) -> LoopAdapter:
     if not callable(step):
         raise TypeError(f"SyncGuard: the step must be callable, but got {type(step).__name__}.")
     stacks.claim(step)
-    return LoopAdapter(f"{getattr(step, '__qualname__', type(step).__qualname__)}/{number}", step)
+    name = getattr(step, "__qualname__", type(step).__qualname__)
+    return LoopAdapter(f"{name}/{number}", step, loggers=as_loggers(logger))
 
 
 class Guard(BaseGuard):
@@ -130,8 +143,9 @@ class Guard(BaseGuard):
 
     _wrapped = 0
 
-    def wrap(self, step: Callable[_P, _R]) -> Callable[_P, _R]:
-        adapter, count = adapter_for(step, self._wrapped), 0
+    def wrap(self, step: Callable[_P, _R], logger: Any = None) -> Callable[_P, _R]:
+        """`logger` is one or several, such as `fabric.loggers` or `accelerator.trackers`."""
+        adapter, count = adapter_for(step, self._wrapped, logger), 0
         if not self._wrapped:
             weakref.finalize(self, _end_quietly, self._monitor, os.getpid())
         self._wrapped += 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,6 +15,8 @@ from syncguard.reporting.ignore import parse_rule
 
 OnFinding = Literal["warn", "stop", "raise"]
 DEFAULT_FOLDER = "syncguard_logs"
+FLAGS_VARIABLE = "SYNCGUARD_FLAGS"
+"""How `syncguard run` passes its options to every process of the job."""
 _SWITCH = {"": None, "on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
 
 
@@ -86,3 +89,8 @@ def switch() -> bool | None:
     if value.strip().lower() not in _SWITCH:
         _refuse("the SYNCGUARD environment variable", value, "'on' or 'off'")
     return _SWITCH[value.strip().lower()]
+
+
+def from_flags() -> dict[str, Any]:
+    """The keywords for a guard that the script did not make itself."""
+    return dict(json.loads(os.environ.get(FLAGS_VARIABLE, "{}")))

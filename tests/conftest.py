@@ -3,6 +3,7 @@ import os
 import signal
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_SILENT": "true"}
+os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "MLFLOW_ALLOW_FILE_STORE": "true"}
 os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1"}
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.pop("SYNCGUARD", None)
@@ -12,6 +13,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [ROOT, os.environ.get("P
 
 import pytest
 import torch
+
+from syncguard.cuda.availability import why_no_gpu
 
 SLOW = (
     "crashes",
@@ -42,7 +45,7 @@ def pytest_collection_modifyitems(items):
     else:
         for item in items:
             if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device, and there is none"))
+                item.add_marker(pytest.mark.skip(reason=f"needs CUDA, and {why_no_gpu()}"))
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ import os
 import re
 
 import pytest
+import torch
 
 from tests.cases import more_races, races
 from tests.harness import FRAMEWORKS, bugs, lines_of, marked_lines
@@ -48,3 +49,9 @@ def assert_found(kind, report, located):
         assert marked_lines(kind) <= lines_of(found[0]), report
         assert_roles(kind, found)
     return found[0]
+
+
+needs_flight_recorder = pytest.mark.skipif(
+    not hasattr(torch._C._distributed_c10d, "_dump_fr_trace"),
+    reason="this torch has no Flight Recorder for gloo",
+)

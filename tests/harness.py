@@ -5,6 +5,7 @@ import contextlib
 import ctypes
 import gc
 import hashlib
+import importlib
 import inspect
 import logging
 import multiprocessing
@@ -19,6 +20,7 @@ import textwrap
 import threading
 import traceback
 
+import ignite.handlers
 import lightning.pytorch as pl
 import numpy as np
 import pytest
@@ -35,6 +37,10 @@ from tests.cases.base import Loader
 
 sys.modules["mpi4py"] = None  # where it is installed, each Trainer would start MPI to look at it
 
+# Before 0.5, Ignite kept its loggers and its progress bar in `contrib`.
+ignite_handlers = importlib.import_module(
+    "ignite.handlers" if hasattr(ignite.handlers, "ProgressBar") else "ignite.contrib.handlers"
+)
 FRAMEWORKS = ("lightning", "ignite")
 GUARDS = {
     "lightning": lightning_syncguard.SyncGuard,

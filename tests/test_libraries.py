@@ -11,7 +11,6 @@ import pytest
 import torch
 import torchmetrics
 from ignite.engine import Engine, Events
-from ignite.handlers import ProgressBar, TensorboardLogger, WandBLogger
 from lightning.pytorch import loggers
 from lightning.pytorch.demos.boring_classes import BoringModel
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -26,6 +25,7 @@ from tests.harness import (
     bugs,
     digest,
     generator_states,
+    ignite_handlers,
     in_new_process,
     seed,
 )
@@ -182,7 +182,7 @@ def under_lightning(job, loader, device, guard, folder):
 
 
 def under_ignite(job, loader, device, guard, folder):
-    board, run = TensorboardLogger(folder), WandBLogger(dir=folder)
+    board, run = ignite_handlers.TensorboardLogger(folder), ignite_handlers.WandBLogger(dir=folder)
     optimizers = job.to(device).configure_optimizers()
 
     def step(engine, batch):
@@ -192,7 +192,7 @@ def under_ignite(job, loader, device, guard, folder):
         return {"loss": loss.item()}
 
     engine = Engine(step)
-    ProgressBar().attach(engine, output_transform=dict)
+    ignite_handlers.ProgressBar().attach(engine, output_transform=dict)
     board.attach_output_handler(engine, Events.ITERATION_COMPLETED, "train", output_transform=dict)
     if guard:
         guard.attach(engine, logger=[board, run])

@@ -1,5 +1,6 @@
 """The package as a user gets it, away from the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from syncguard.base.stacks import PACKAGES
+from syncguard.cuda import availability
 from tests.harness import DEVICES, python
 
 ROOT = Path(__file__).parents[1]
@@ -34,7 +37,11 @@ def test_core_imports_no_framework_and_no_logger():
 
 @pytest.mark.parametrize(
     ("extra", "missing"),
-    [("lightning", ["lightning", "pytorch_lightning"]), ("ignite", ["ignite"])],
+    [
+        ("lightning", ["lightning", "pytorch_lightning"]),
+        ("ignite", ["ignite"]),
+        ("transformers", ["accelerate"]),
+    ],
 )
 def test_missing_extra_gives_the_install_command(extra, missing):
     code = f"""
@@ -49,7 +56,7 @@ def test_missing_extra_gives_the_install_command(extra, missing):
 
 
 def copy_of_the_project(folder):
-    for name in ("syncguard", "lightning_syncguard", "ignite_syncguard"):
+    for name in PACKAGES:
         shutil.copytree(
             ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.so")
         )
@@ -116,3 +123,26 @@ def test_install_with_no_compiler_still_replays(device, tmp_path):
     demo = python(code, PYTHONPATH=str(site), **hidden)
     assert "1 in the broken program, 0 in the fixed one" in demo.stdout
     assert ("the recorder was not built" in demo.stderr) == (device == "cuda")
+
+
+@pytest.mark.parametrize(
+    ("built_for", "driver", "reason"),
+    [
+        ("13.0", None, "there is no GPU"),
+        (None, None, "there is no GPU"),
+        ("12.8", (12, 2), "there is no GPU"),
+        (None, (12, 2), "this build of torch has no CUDA"),
+        ("13.0", (12, 2), "driver is too old for this torch (it supports CUDA 12.2, and torch was"),
+    ],
+)
+def test_old_driver_is_told_from_a_missing_gpu(built_for, driver, reason):
+    assert reason in availability.reason(built_for, driver)
+
+
+def test_install_leaves_this_torch_alone(tmp_path):
+    """`.ci/run` also runs this beside the oldest torch."""
+    wanted = f"{copy_of_the_project(tmp_path / 'src')}[lightning,ignite,transformers]"
+    options = ["--dry-run", "--report", "plan.json", "--no-build-isolation", "--no-index", "-q"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *options, wanted], check=True)
+    plan = json.loads(Path("plan.json").read_text())["install"]
+    assert [each["metadata"]["name"] for each in plan] == ["syncguard"]

@@ -44,3 +44,8 @@ class UsersError(BaseException):
 
 def exclude_it(path: str) -> str:
     return f"If a replay does it no harm, pass exclude=[{path!r}]."
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """As the method does, which Python 3.10 lacks. Its tracebacks do not show notes."""
+    vars(error).setdefault("__notes__", []).append(note)

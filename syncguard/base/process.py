@@ -28,6 +28,9 @@ class ProcessState:
     """By any DataLoader, while a guard listens."""
     abandoned_rings: list[Any] = field(default_factory=list)
     """Of runs that ended in an error, when the GPU may still have been writing to them."""
+    on_new_guard: Callable[[], object] = bool
+    """Lets the watch of an unwrapped loop give way to any other guard."""
+    has_guard: bool = False
     users_packages: set[str] = field(default_factory=set)
     loops_made: Counter[str] = field(default_factory=Counter)
 

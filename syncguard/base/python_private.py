@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import pathlib
 import sys
 import threading
 from collections import deque
@@ -16,6 +17,9 @@ from typing import Any
 Watcher = Callable[..., None]
 """Its first argument is the frame, or else its caller is."""
 _SPARE_TOOL_IDS = (4, 3)
+PROFILES_PYBIND_METHODS = sys.version_info >= (3, 11)
+PATH_ACCESSOR = getattr(pathlib, "_normal_accessor", None)
+"""Python 3.10's `Path` calls this object's own `open` and `mkdir`."""
 
 
 def _api(name: str, result: Any, *arguments: Any) -> Any:

@@ -21,11 +21,9 @@ from syncguard.findings import Frame, LibraryLine, Site
 Stack = tuple[Frame, ...]
 _F = TypeVar("_F", bound=Callable[..., Any])
 
+PACKAGES = ("syncguard", "lightning_syncguard", "ignite_syncguard", "transformers_syncguard")
 _HOME = os.path.abspath(os.path.join(__file__, os.pardir, os.pardir, os.pardir))
-_GUARD = tuple(
-    os.path.join(_HOME, package, "")
-    for package in ("syncguard", "lightning_syncguard", "ignite_syncguard")
-)
+_GUARD = tuple(os.path.join(_HOME, package, "") for package in PACKAGES)
 _DEMO = os.path.join(_HOME, "syncguard", "demo", "")
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _LIBRARIES = tuple(

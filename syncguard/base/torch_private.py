@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import pickle
+import sys
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,6 +16,16 @@ from torch.utils._pytree import tree_leaves
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
+_FRAMES = _C._dynamo.eval_frame
+
+# What older releases lack. `tests/test_older_torch.py` runs the other ways under a new one.
+HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")
+_MODES_SPARE_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
+_SKIPS_CALLEES = hasattr(_FRAMES, "_FrameAction")
+_SETS_SEVERAL_VERSIONS = torch.__version__ >= "2.7"
+AcceleratorError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
+CALLER_DEPTH = 1 if _SKIPS_CALLEES else 2
+"""For `sys._getframe`, in a function that is `never_compiled`."""
 
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -43,6 +55,7 @@ COMPILING_MODULES = (
 COMPILED_CALL_MODULE = "torch._dynamo.eval_frame"
 BACKGROUND_MODULES = ("torch.utils.data._utils.pin_memory", "torch._inductor")
 STORE_MODULE = "torch._C._distributed_c10d"
+WRITING_CLASSES = (dist.Store, _C.ScriptModule, _C.ScriptFunction)
 SAVING_TO_PATH = "PyTorchFileWriter"
 COMPILER_PACKAGES = (
     "torch._dynamo",
@@ -58,10 +71,21 @@ COMPILER_PACKAGES = (
 
 def never_compiled(function: _F) -> _F:
     """Keep torch.compile out of a function that C code calls in the middle of a compiled one."""
-    frames = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
-    return function
+    if _SKIPS_CALLEES:
+        skip = _FRAMES._FrameAction.SKIP
+        _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(skip, skip))
+        return function
+
+    @functools.wraps(function)
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        compiler = _FRAMES.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _FRAMES.set_eval_frame(compiler)
+
+    _FRAMES.skip_code(plain.__code__)  # type: ignore[attr-defined]
+    return plain  # type: ignore[return-value]
 
 
 class OperatorMode(TorchDispatchMode):
@@ -72,6 +96,20 @@ class OperatorMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+    def __enter__(self) -> Any:
+        """Before torch 2.9, one call under a mode leaves a compiled function eager for good."""
+        if not _MODES_SPARE_COMPILED_CODE:
+            stance, entered = ExitStack(), vars(self).setdefault("_stances", [])
+            if not entered and "torch._dynamo" in sys.modules:
+                stance.enter_context(torch.compiler.set_stance("force_eager"))
+            entered.append(stance)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        if not _MODES_SPARE_COMPILED_CODE:
+            vars(self)["_stances"].pop().close()
 
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
@@ -164,7 +202,8 @@ def version(tensor: torch.Tensor) -> int | None:
 
 
 def set_version(tensor: torch.Tensor, number: int) -> None:
-    torch._C._autograd._unsafe_set_version_counter((tensor,), (number,))
+    arguments = ((tensor,), (number,)) if _SETS_SEVERAL_VERSIONS else (tensor, number)
+    _C._autograd._unsafe_set_version_counter(*arguments)
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -192,6 +231,31 @@ def spin(cycles: int) -> None:
 
 def unregister(library: torch.library.Library) -> None:
     library._destroy()
+
+
+def register_at_backend_select(operator: str, kernel: Any) -> Callable[[], None]:
+    """Returns what removes it. A kernel that was there before stays alive underneath."""
+    namespace, _, name = operator.partition("::")
+    library = _C._dispatch_library("IMPL", namespace, "", __file__, 0)
+    library.impl(name, "BackendSelect", kernel, True)
+    return library.reset  # type: ignore[no-any-return]
+
+
+def redispatch(operator: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
+    return _overload(operator).redispatch(keys, *args, **kwargs)
+
+
+def below_backend_select(keys: Any) -> tuple[Any, str]:
+    """The keys that are left, and the name of the first."""
+    keys = keys.remove(_C.DispatchKey.BackendSelect)
+    return keys, keys.highestPriorityTypeId().name
+
+
+@functools.cache
+def _overload(operator: str) -> Any:
+    namespace, _, rest = operator.partition("::")
+    name, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
 
 
 def uncompiled(function: object) -> Any:
@@ -265,7 +329,7 @@ def is_async_collective(operator: Any, args: tuple[Any, ...]) -> bool:
         [each.name for each in operator._schema.arguments] if operator.namespace == "c10d" else []
     )
     if "async_op" not in names:
-        return "tag" in names  # a send or a receive
+        return bool(names)  # a send or a receive, or any collective of an older torch
     return all(args[names.index("async_op") :][:1])
 
 
@@ -440,7 +504,9 @@ _record_memory_history = getattr(torch.cuda.memory, MEMORY_HISTORY_SWITCHES[0])
 
 def keep_memory_history(entries: int) -> None:
     """Start the allocator's history afresh, with no stacks. 0 turns it off."""
-    _record_memory_history("all" if entries else None, None, "python", entries or 1, None, True)
+    _record_memory_history(None, None, "python", 1)
+    if entries:
+        _record_memory_history("all", None, "python", entries)
 
 
 def has_memory_history() -> bool:
@@ -453,8 +519,7 @@ def memory_snapshot() -> dict[str, Any]:
 
 def call_composite(operator: str, *args: Any, **kwargs: Any) -> Any:
     """Run an operator through its `out=` form. Unlike a boxed kernel, this takes plain numbers."""
-    name, _, overload = operator.partition(".")
-    found = getattr(getattr(torch.ops.aten, name), overload or "default")
+    found = _overload(f"aten::{operator}")
     return found._op_dk(_C.DispatchKey.CompositeExplicitAutogradNonFunctional, *args, **kwargs)
 
 

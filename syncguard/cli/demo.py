@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from syncguard import Guard
+from syncguard.cuda.availability import why_no_gpu
 from syncguard.demo import programs
 from syncguard.options import DEFAULT_FOLDER
 from syncguard.reporting import summary
@@ -18,7 +19,7 @@ _ON_GPU = (
     "After it, a callback averages the weights without waiting for the optimizer."
 )
 _NO_GPU = (
-    "There is no GPU, so the stream races are left out. This is a bug that needs none: a loader "
+    "The stream races are left out, since {}. This is a bug that needs no GPU: a loader "
     "thread that refills the batch while the step is using it."
 )
 
@@ -37,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     on_gpu = torch.cuda.is_available()
     program = programs.distill if on_gpu else programs.read_ahead
-    _say(_ON_GPU if on_gpu else _NO_GPU)
+    _say(_ON_GPU if on_gpu else _NO_GPU.format(why_no_gpu()))
     counts = []
     for name in ("broken", "fixed"):
         _say(f"\n=== Training the {name} program ===")

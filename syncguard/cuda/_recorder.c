@@ -10,11 +10,14 @@
 #define Py_BUILD_CORE
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
-#else
+#elif PY_VERSION_HEX >= 0x030B0000
 #include <internal/pycore_frame.h>
+#else
+#include <frameobject.h>
 #endif
 #include <dlfcn.h>
 #include <pthread.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -140,9 +143,15 @@ static u32 stack_id(void) {
 #if PY_VERSION_HEX >= 0x030D0000
     _PyInterpreterFrame *frame = state ? state->current_frame : NULL;
 #define CODE_OF _PyFrame_GetCode
-#else
+#elif PY_VERSION_HEX >= 0x030B0000
     _PyInterpreterFrame *frame = state ? state->cframe->current_frame : NULL;
 #define CODE_OF(frame) (frame)->f_code
+#else
+    PyFrameObject *frame = state ? state->frame : NULL;
+#define CODE_OF(frame) (frame)->f_code
+#define previous f_back
+#define _PyFrame_IsIncomplete(frame) 0
+#define _PyInterpreterFrame_LASTI(frame) (frame)->f_lasti
 #endif
     for (; frame && depth < MAX_DEPTH; frame = frame->previous) {
         if (_PyFrame_IsIncomplete(frame)) continue;

@@ -35,6 +35,15 @@ def available() -> bool:
     return True
 
 
+def version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver supports. None if there is no driver."""
+    try:
+        _call("cuDriverGetVersion", byref(number := c_int()))
+    except (OSError, DriverError):
+        return None
+    return number.value // 1000, number.value % 1000 // 10
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")

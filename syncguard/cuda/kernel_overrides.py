@@ -26,8 +26,6 @@ _ARITHMETIC = ("add", "sub", "mul", "div")
 
 _Key = tuple[str, str]
 _handlers: dict[_Key, list[Handler]] = {}
-_libraries: dict[_Key, torch.library.Library] = {}
-_retired: dict[_Key, object] = {}
 _thread = threading.local()
 
 
@@ -40,7 +38,7 @@ class Overrides:
         try:
             for name in operators:
                 if not _handlers.setdefault((name, backend), []):
-                    _register((name, backend))
+                    _kernels.register((name, backend))
                 _handlers[name, backend].append(handler)
                 self._operators.add(name)
         except BaseException:
@@ -53,7 +51,7 @@ class Overrides:
             key = (operator, self._backend)
             _handlers[key].remove(self._handler)
             if not _handlers[key]:
-                _unregister(key)
+                _kernels.unregister(key)
 
     def close(self) -> None:
         for operator in list(self._operators):
@@ -74,16 +72,16 @@ def _qualified(name: str) -> str:
     return name if "::" in name else f"aten::{name}"
 
 
-def _register(key: _Key) -> None:
-    name, backend = key
-    original, handlers = torch.library.get_kernel(_qualified(name), backend), _handlers[key]
+def _kernel_for(key: _Key, original: Kernel) -> Kernel:
+    """Both take the dispatch keys first."""
+    name, handlers = key[0], _handlers[key]
     keywords = RULES[name].keywords if name in RULES else ()
     is_arithmetic = name.partition(".")[0].rstrip("_") in _ARITHMETIC
     tensor_places = () if is_arithmetic else torch_private.tensor_places(_qualified(name))
 
     @torch_private.never_compiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        call: Kernel = functools.partial(original.call_boxed, keys, **kwargs)
+        call: Kernel = functools.partial(original, keys, **kwargs)
         if is_arithmetic and not all(isinstance(each, torch.Tensor) for each in args):
             call = functools.partial(torch_private.call_composite, name, **kwargs)
         if keywords:
@@ -100,20 +98,68 @@ def _register(key: _Key) -> None:
         finally:
             _thread.inside = False
 
-    namespace, _, operator = _qualified(name).partition("::")
-    _libraries[key] = torch.library.Library(namespace, "IMPL")
-    with warnings_ignored():  # torch warns about any override
-        _libraries[key].impl(operator, kernel, backend, with_keyset=True, allow_override=True)
+    return kernel
+
+
+class _Replacing:
+    """Takes the place of a backend's own kernel, and calls it."""
+
+    def __init__(self) -> None:
+        self._libraries: dict[_Key, torch.library.Library] = {}
+        self._retired: dict[_Key, object] = {}
+
+    def register(self, key: _Key) -> None:
+        name, backend = _qualified(key[0]), key[1]
+        kernel = _kernel_for(key, torch.library.get_kernel(name, backend).call_boxed)
+        namespace, _, operator = name.partition("::")
+        library = self._libraries[key] = torch.library.Library(namespace, "IMPL")
+        with warnings_ignored():  # torch warns about any override
+            library.impl(operator, kernel, backend, with_keyset=True, allow_override=True)
+
+    def unregister(self, key: _Key) -> None:
+        # Another thread may be inside this kernel, so keep it alive past its removal.
+        self._retired[key] = torch.library.get_kernel(_qualified(key[0]), key[1])
+        torch_private.unregister(self._libraries.pop(key))
+
+
+class _Preceding:
+    """Before torch 2.9, a kernel cannot be called once it is replaced. This goes one key above all
+    backends. Another thread may be inside it, so it is never removed: a fallthrough covers it."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[str, dict[str, Kernel]] = {}
+        self._uncover: dict[str, Callable[[], None]] = {}
+        self._registrations: list[object] = []
+
+    def register(self, key: _Key) -> None:
+        name, backend = _qualified(key[0]), key[1]
+        original = functools.partial(torch_private.redispatch, name)
+        if name not in self._kernels:
+            by_backend = self._kernels[name] = {}
+
+            @torch_private.never_compiled
+            def select(keys: Any, *args: Any, **kwargs: Any) -> Any:
+                keys, backend = torch_private.below_backend_select(keys)
+                return by_backend.get(backend, original)(keys, *args, **kwargs)
+
+            self._registrations.append(torch_private.register_at_backend_select(name, select))
+        self._kernels[name][backend] = _kernel_for(key, original)
+        if name in self._uncover:
+            self._uncover.pop(name)()
+
+    def unregister(self, key: _Key) -> None:
+        name, cover = _qualified(key[0]), torch.library.fallthrough_kernel
+        del self._kernels[name][key[1]]
+        if not self._kernels[name]:
+            with warnings_ignored():
+                self._uncover[name] = torch_private.register_at_backend_select(name, cover)
+
+
+_kernels = _Replacing() if torch_private.HAS_GET_KERNEL else _Preceding()
 
 
 def _with_keywords(call: Kernel, names: list[str], *args: Any) -> Any:
     return call(*args[: -len(names)], **dict(zip(names, args[-len(names) :], strict=True)))
-
-
-def _unregister(key: _Key) -> None:
-    # Another thread may be inside this kernel, so keep it alive past its removal.
-    _retired[key] = torch.library.get_kernel(_qualified(key[0]), key[1])
-    torch_private.unregister(_libraries.pop(key))
 
 
 def _as_tensor(number: complex) -> torch.Tensor:

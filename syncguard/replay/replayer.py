@@ -14,7 +14,7 @@ from typing import Any, Protocol
 import torch
 
 from syncguard.base import stacks
-from syncguard.base.errors import GUARD_IT, CannotReplay, StepRaised, UsersError
+from syncguard.base.errors import GUARD_IT, CannotReplay, StepRaised, UsersError, add_note
 from syncguard.base.process import is_replaying, replaying
 from syncguard.cuda import health, zero_free_memory
 from syncguard.cuda.bounds import RULES, Arguments
@@ -290,7 +290,7 @@ class Replayer:
         health.leak((results, error))
         error = error if isinstance(error, Exception) else crash
         if plan.delays:
-            error.add_note(_PROVOKED_CRASH)
+            add_note(error, _PROVOKED_CRASH)
         raise UsersError(error)
 
     def _restore(self) -> None:

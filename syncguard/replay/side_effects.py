@@ -21,7 +21,7 @@ from typing import Any
 
 import torch
 
-from syncguard.base import stacks, torch_private
+from syncguard.base import python_private, stacks, torch_private
 from syncguard.base.patching import patched, warnings_ignored
 from syncguard.base.process import is_replaying, own_work
 from syncguard.replay import irreversible
@@ -45,6 +45,7 @@ def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
         *(_recorded(*method, logged) for method in _logger_methods(snapshot.graph.loggers)),
         *_file_writes_suppressed(fence),
         *_threads_kept_out(fence, snapshot),
+        *(() if python_private.PROFILES_PYBIND_METHODS else _native_methods_fenced(fence)),
         *_scripts_interpreted(fence),
         *(_sparing(name, snapshot.earlier_nodes) for name in ("backward", "grad")),
     ]
@@ -162,7 +163,10 @@ def _file_writes_suppressed(fence: Fence) -> list[Patch]:
         if not (isinstance(f, str | os.PathLike) and suppress(irreversible.USES_A_FILE)):
             original(obj, f, *args, **kwargs)
 
+    accessor = python_private.PATH_ACCESSOR
+    of_paths = {"open": opening, "mkdir": making} if accessor else {}
     return [
+        *(_in_replays(accessor, name, substitute) for name, substitute in of_paths.items()),
         _in_replays(builtins, "open", opening),
         _in_replays(io, "open", opening),
         _in_replays(os, "mkdir", making),
@@ -220,6 +224,20 @@ def _threads_kept_out(fence: Fence, snapshot: Snapshot) -> list[Patch]:
 @own_work
 def _resolve(setter: Callable[[Any], None], outcome: object) -> None:
     setter(outcome)
+
+
+def _native_methods_fenced(fence: Fence) -> Iterator[Patch]:
+    """Where the fence is not told of them. Other libraries' native objects stop a check anyway."""
+
+    def refuse(effect: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not fence.is_in_own_work:
+            fence.give_up(effect, None, None)
+        return original(*args, **kwargs)
+
+    for kind in torch_private.WRITING_CLASSES:
+        for name in list(vars(kind)):
+            if effect := irreversible.of_builtin(None, kind.__module__, name):
+                yield _in_replays(kind, name, functools.partial(refuse, effect))
 
 
 def _scripts_interpreted(fence: Fence) -> list[Patch]:

@@ -124,7 +124,8 @@ class HeldThreads:
         ident = threading.get_ident()
         if ident in self._free or self._released.is_set():
             return
-        if _may_wait_in(where if isinstance(where, FrameType) else sys._getframe(1)):
+        depth = torch_private.CALLER_DEPTH
+        if _may_wait_in(where if isinstance(where, FrameType) else sys._getframe(depth)):
             self._waiting[ident] = time.monotonic()
             self._released.wait()
             self._waiting.pop(ident, None)

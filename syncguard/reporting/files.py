@@ -44,10 +44,14 @@ def _continuing(file: BinaryIO, line: str) -> bytes:
     return (line if file.read(1) == b"\n" else "\n" + line).encode(encoding)
 
 
+def summary_path(dirpath: Path, rank: int, run_id: str) -> Path:
+    run_name = re.sub(r"[^\w.-]", "_", run_id)
+    return dirpath / f"summary-rank{rank}-{run_name}.json"
+
+
 def write_summary(dirpath: Path, summary: StoredSummary, run: Mapping[str, Any]) -> None:
     """Replace the stored summary in one step, so that a reader never sees half of it."""
-    run_name = re.sub(r"[^\w.-]", "_", summary.run_id)
-    path = dirpath / f"summary-rank{summary.rank}-{run_name}.json"
+    path = summary_path(dirpath, summary.rank, summary.run_id)
     partial = path.with_name(f".{path.name}.{os.getpid()}")
     dirpath.mkdir(parents=True, exist_ok=True)
     try:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import difflib
 import linecache
 import re
-import tomllib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+import tomli
 
 from syncguard.findings import KINDS, Finding, Frame, Site
 from syncguard.reporting import paths
@@ -126,9 +127,9 @@ def project_rules(start: Path | None = None) -> list[IgnoreRule]:
     if "syncguard" not in text:
         return []
     try:
-        tools = tomllib.loads(text).get("tool", {})
+        tools = tomli.loads(text).get("tool", {})
         return _section_rules(tools.get("syncguard", {}) if isinstance(tools, dict) else {})
-    except tomllib.TOMLDecodeError as error:
+    except tomli.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML, so its rules are unread: {error}") from None
     except ValueError as error:
         raise ValueError(f"In [tool.syncguard] of {path}: {error}") from None

@@ -7,7 +7,7 @@ import sys
 import threading
 import uuid
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
@@ -55,13 +55,23 @@ class Reporter:
         """Start a run. With no `dirpath`, no file is written."""
         with self._lock:
             self._rank = rank
-            self._sinks = sinks_for(loggers) if rank == 0 else []
+            self.use_loggers(loggers)
             self._dirpath = None
             with self._surviving("write its files"):
                 self._dirpath = None if dirpath is None else Path(dirpath).absolute()
                 self._run = self._run or environment.describe()
             self._note_gpu()
             self._store_summary()
+
+    def use_loggers(self, loggers: Sequence[object]) -> None:
+        self._sinks = sinks_for(loggers) if self._rank == 0 else []
+
+    def discard(self) -> None:
+        """Take back the summary of a run that has ended, and the folder if that is all it held."""
+        if self._dirpath is not None:
+            files.summary_path(self._dirpath, self._rank, self.run_id).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                self._dirpath.rmdir()
 
     def publish(
         self, findings: Sequence[Finding], logger_step: int, quiet: bool = False
@@ -145,7 +155,7 @@ class Reporter:
             files.write_summary(self._dirpath, summary, self._stamp())
 
     def _stamp(self) -> dict[str, object]:
-        now = datetime.now(UTC).isoformat(timespec="seconds")
+        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
         return {"id": self.run_id, "time": now, **self._run}
 
     def _note_gpu(self) -> None:

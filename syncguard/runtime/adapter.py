@@ -36,14 +36,18 @@ class LoopAdapter:
     """Steps are watched for crashes, but not checked."""
     has_real_steps = True
     """False where a step is only checked."""
+    has_step_function = True
+    """False where steps only mark the iterations of a loop, so that none can be run again."""
     moves_batches = False
     """The framework takes a fetched batch to the device, and its standalone step does so too."""
     caller: CodeType | None = None
     """Of a plain loop: the code that calls the step."""
 
-    def __init__(self, name: str, function: object = None, loop: str = "") -> None:
+    def __init__(
+        self, name: str, function: object = None, loop: str = "", loggers: Sequence[object] = ()
+    ) -> None:
         """Without `loop`, it is "train" once a step has built an autograd graph."""
-        self.name, self.function = name, function
+        self.name, self.function, self._loggers = name, function, loggers
         self.loop, self.guesses_loop = loop or "validate", not loop
 
     @property
@@ -75,7 +79,7 @@ class LoopAdapter:
         return 0
 
     def loggers(self) -> Sequence[object]:
-        return ()
+        return self._loggers
 
     def loader(self) -> object:
         """The iterator that the batches come from, if it is known."""

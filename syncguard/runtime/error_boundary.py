@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay, GuardDisabled
 from syncguard.cuda import health
 from syncguard.findings import SyncGuardError
@@ -60,7 +61,8 @@ class ErrorBoundary:
             return None
 
     def disable(self, part: str, error: BaseException) -> None:
-        if self.gpu_has_failed or (isinstance(error, torch.AcceleratorError) and health.crash()):
+        is_cudas = isinstance(error, torch_private.AcceleratorError)
+        if self.gpu_has_failed or (is_cudas and health.crash()):
             raise error
         is_elsewhere = isinstance(error, GuardDisabled)
         reason = str(error) if is_elsewhere else f"{type(error).__name__}: {error}"

@@ -105,7 +105,7 @@ class LoopState:
         is_wanted = self.coordinator.size == 1 and self.check_request is CheckRequest.NOW
         if not (is_wanted or self.is_scheduled(step)) or step.adapter.is_sanity_checking:
             return False
-        return self.is_checked and self._misses < _MAX_MISSES
+        return step.adapter.has_step_function and self.is_checked and self._misses < _MAX_MISSES
 
     def rendezvous(self, occasion: str = "") -> bool:
         name = f"{self._restarts}/{self.schedule.steps}{occasion}"

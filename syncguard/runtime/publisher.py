@@ -9,10 +9,8 @@ from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-import torch
-
 from syncguard.base.errors import CannotReplay, UsersError
-from syncguard.cuda import streams
+from syncguard.cuda import availability, streams
 from syncguard.findings import Finding, SyncGuardError, is_lenient
 from syncguard.options import Options
 from syncguard.report import Report
@@ -123,8 +121,8 @@ class FindingPublisher:
         if not all(loop.replays.ranks.waits_for_collectives for loop in loops):
             self.note_limit("unwaited collectives (a wait for one timed out)")
         if not result.trace.launches:
-            no_gpu = "" if torch.cuda.is_available() else "there is no GPU, so "
-            coverage.no_cuda_reason = f"{no_gpu}the step ran on the CPU"
+            why = availability.why_no_gpu()
+            coverage.no_cuda_reason = f"{why and f'{why}, so '}the step ran on the CPU"
         elif streams.launches_block():
             coverage.no_cuda_reason = "CUDA_LAUNCH_BLOCKING=1 is set, which hides races"
         else:

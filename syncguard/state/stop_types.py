@@ -14,7 +14,7 @@ from typing import Any
 from syncguard.base import stacks, torch_private
 from syncguard.state import frameworks
 
-GUARD = ("syncguard", "lightning_syncguard", "ignite_syncguard")
+GUARD = stacks.PACKAGES
 TRACKERS = (
     *("wandb", "tensorboard", "tensorboardX", "mlflow", "comet_ml", "neptune", "clearml"),
     *("aim", "dvclive"),

@@ -146,7 +146,7 @@ def test_stateful_case_is_unchanged(kind, device, framework, monkeypatch, reques
         "triton.autotune_pointwise": False,
     }
     request.addfinalizer((patches := ExitStack()).close)
-    patches.enter_context(inductor_config.patch(untuned))
+    patches.enter_context(inductor_config.patch(untuned if device == "cuda" else {}))
     ends, compiled = [], []
     for guard in (GUARDS[framework](every_n_steps=1), None):
         torch.compiler.reset()

@@ -107,10 +107,11 @@ class TwoOptimizers(Classifier):
     def training_step(self, batch, batch_idx):
         losses = (lambda: self.loss(batch, "train"), lambda: self.critic(batch[0]).square().mean())
         for optimizer, loss in zip(self.optimizers(), losses, strict=True):
-            with self.toggled_optimizer(optimizer):
-                self.manual_backward(loss())
-                optimizer.step()
-                optimizer.zero_grad()
+            self.toggle_optimizer(optimizer)
+            self.manual_backward(loss())
+            optimizer.step()
+            optimizer.zero_grad()
+            self.untoggle_optimizer(optimizer)
         self.lr_schedulers().step()
 
     def configure_optimizers(self):
@@ -127,7 +128,8 @@ def spies(package):
             self.rows = []
 
         def log_metrics(self, metrics, step=None):
-            self.rows.append((step, dict(metrics)))
+            if "syncguard/checks" not in metrics:
+                self.rows.append((step, dict(metrics)))
 
         def log_hyperparams(self, params):
             pass

@@ -17,6 +17,7 @@ from syncguard.base import python_private, torch_private
 from syncguard.cuda.bounds import RULES
 from syncguard.cuda.memory_history import history_from
 from syncguard.state import stop_types
+from tests.expectations import needs_flight_recorder
 from tests.harness import QUIET
 
 HOME = os.path.dirname(os.path.dirname(torch.__file__))
@@ -112,11 +113,12 @@ def test_operator_mode_sees_one_name_with_and_without_inference_mode():
 def test_collectives_say_whether_they_are_asynchronous():
     gather = torch.ops.c10d._allgather_base_.default
     assert torch_private.is_async_collective(gather, (None, None, None))
-    assert not torch_private.is_async_collective(gather, (None, None, None, False))
+    can_block = "async_op" in torch_private.argument_names("c10d::_allgather_base_")
+    assert torch_private.is_async_collective(gather, (None, None, None, False)) != can_block
 
 
 def test_every_operator_in_the_table_exists():
-    assert all(torch.library.get_kernel(f"aten::{name}", "CPU") for name in RULES)
+    assert all(torch_private.tensor_places(f"aten::{name}") for name in RULES)
 
 
 @pytest.mark.parametrize("package", [pl, pytorch_lightning])
@@ -149,8 +151,8 @@ def test_lightning(package):
 
 
 def test_ignite():
-    engine, calls = Engine(print), []
-    assert getattr(engine, ignite_private.STEP) is print
+    engine, calls = Engine(step := lambda engine, batch: None), []
+    assert getattr(engine, ignite_private.STEP) is step
     with pytest.raises(KeyError):
         getattr(engine, ignite_private.ON_ERROR)(KeyError())
     engine.on(Events.STARTED)(lambda: calls.append(1))
@@ -170,7 +172,7 @@ def test_torch_memory_history():
     switching = inspect.getsource(memory._record_memory_history)
     assert all(name in switching for name in torch_private.MEMORY_HISTORY_SWITCHES)
     names = list(inspect.signature(memory._record_memory_history_impl).parameters)
-    assert names[:6] == ["enabled", "context", "stacks", "max_entries", "device", "clear_history"]
+    assert names[:4] == ["enabled", "context", "stacks", "max_entries"]
     assert "def _cuda_isHistoryEnabled" in Path(HOME, "torch/_C/__init__.pyi").read_text()
     assert callable(memory._snapshot)
 
@@ -190,6 +192,7 @@ def test_torch_memory_snapshot():
     assert event == ["alloc", tensor.data_ptr(), tensor.nbytes, 0] and abs(time_ns - before) < 10e9
 
 
+@needs_flight_recorder
 def test_flight_recorder():
     torch.distributed.init_process_group(
         "gloo", "file://" + os.path.abspath("store"), rank=0, world_size=1

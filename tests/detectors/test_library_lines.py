@@ -15,8 +15,9 @@ from syncguard.detectors.races.blame import Blame, stream_name
 from syncguard.detectors.races.messages import wait_fix
 from syncguard.findings import Finding, Frame
 from syncguard.replay.plan import Launch, Trace, Wait, Work
-from syncguard.reporting import console, html, json_format, loggers
+from syncguard.reporting import console, html, json_format
 from syncguard.reporting.ignore import parse_rule, rule_for
+from syncguard.reporting.loggers.weights_and_biases import _table_row
 from tests.reporting.samples import checked_report, store
 
 LIBRARY = """
@@ -70,7 +71,7 @@ def test_race_inside_a_library_names_its_lines_in_every_output(library):
     stored = json_format.from_record(json_format.to_record(finding))
     assert stored == finding
     page = html.render_page(checked_report([stored]))
-    for text in (console.render_finding(stored), page, loggers._table_row(stored)[4]):
+    for text in (console.render_finding(stored), page, _table_row(stored)[4]):
         assert "caches/__init__.py:12 in prefetch [caches 1.2]" in text
         assert "test_library_lines.py" in text
     assert rule_for(finding) == "stream-race:caches/__init__.py::update"

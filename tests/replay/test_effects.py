@@ -267,7 +267,8 @@ def each(effects):
 
 
 def outcome(effect, guard, happens=lambda index: True):
-    with contextlib.chdir(tempfile.mkdtemp(dir=".")):
+    with pytest.MonkeyPatch.context() as patches:
+        patches.chdir(tempfile.mkdtemp(dir="."))
         with contextlib.ExitStack() as stack:
             inner, read = effect(stack)
 

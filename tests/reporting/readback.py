@@ -1,8 +1,16 @@
-"""Reads what TensorBoard and an offline W&B run left on disk."""
+"""Reads what the loggers left on disk."""
 
+import contextlib
+import csv
 import json
+import re
 import struct
+import subprocess
+import sys
+import time
 from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 _HEADER = struct.Struct("<IHB")
 _BLOCK_BYTES = 32768
@@ -30,6 +38,52 @@ class TensorBoardLog:
 
     def users_scalars(self):
         return {tag: points for tag, points in self.scalars.items() if not _is_ours(tag)}
+
+
+def served_by_tensorboard(folder, tag):
+    """What a real server's page would chart. It drops points where a step comes again."""
+    options = ["--logdir", folder, "--host", "127.0.0.1", "--port", "0"]
+    command = [sys.executable, "-m", "tensorboard.main", *options]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            address = next(
+                found[0] for line in server.stderr if (found := re.search(r"http://127\S+/", line))
+            )
+            url = f"{address}data/plugin/scalars/scalars?run=.&tag={tag}"
+            for _ in range(100):
+                time.sleep(0.3)
+                with (
+                    contextlib.suppress(HTTPError),
+                    build_opener(ProxyHandler({})).open(url) as page,
+                ):
+                    return [(step, value) for _, step, value in json.load(page)]
+        finally:
+            server.terminate()
+
+
+class MLflowLog(TensorBoardLog):
+    """The one run in a file store. Texts have no steps there."""
+
+    def __init__(self, store):
+        from mlflow import MlflowClient
+
+        client = MlflowClient(Path(store).absolute().as_uri())
+        (run,) = client.search_runs([each.experiment_id for each in client.search_experiments()])
+        self.scalars = {
+            tag: sorted((m.step, m.value) for m in client.get_metric_history(run.info.run_id, tag))
+            for tag in run.data.metrics
+        }
+        self.texts = {
+            f"syncguard/{path.stem}": [(None, path.read_text())]
+            for path in Path(store).glob("*/*/artifacts/syncguard/*.txt")
+        }
+
+
+def csv_rows(folder, name="metrics.csv"):
+    """Without their empty cells."""
+    (path,) = Path(folder).rglob(name)
+    with path.open(newline="") as file:
+        return [{key: cell for key, cell in row.items() if cell} for row in csv.DictReader(file)]
 
 
 class WandbLog:

@@ -1,17 +1,32 @@
 """A real finding, from a real Trainer and Engine, read back from the user's own logger."""
 
 import importlib
+import json
 import threading
 import time
 
 import pytest
 import torch
 
-from tests.reporting.readback import TensorBoardLog, WandbLog
+from tests.harness import ignite_handlers, python
+from tests.reporting.readback import (
+    MLflowLog,
+    TensorBoardLog,
+    WandbLog,
+    csv_rows,
+    served_by_tensorboard,
+)
 from tests.reporting.test_command import run as report_command
 
 HOSTS = ["lightning.pytorch", "pytorch_lightning", "ignite"]
 STEPS = 6
+CLEARML = {
+    "project_name": "tests",
+    "task_name": "run",
+    "auto_connect_frameworks": {"detect_repository": False},  # which also looks for updates
+    "auto_connect_streams": False,
+    "auto_resource_monitoring": False,
+}
 
 
 class Refiller:
@@ -67,16 +82,19 @@ def fit(host, backend, folder, guarded, buggy):
             return torch.optim.SGD(self.parameters(), lr=0.1)
 
     loggers = lightning.loggers
-    guard = lightning_syncguard.SyncGuard(every_n_steps=1, dirpath=folder / "syncguard")
+    make_logger = {
+        "tensorboard": lambda: loggers.TensorBoardLogger(folder, "", ""),
+        "wandb": lambda: loggers.WandbLogger(save_dir=folder),
+        "mlflow": lambda: loggers.MLFlowLogger(save_dir=str(folder)),
+        "csv": lambda: loggers.CSVLogger(folder),
+    }[backend]
+    dirpath = None if backend == "mlflow" else f"{folder}-findings"
+    guard = lightning_syncguard.SyncGuard(every_n_steps=1, dirpath=dirpath)
     trainer = lightning.Trainer(
         accelerator="cpu",
         max_epochs=1,
         log_every_n_steps=1,
-        logger=(
-            loggers.WandbLogger(save_dir=folder)
-            if backend == "wandb"
-            else loggers.TensorBoardLogger(folder, "", "")
-        ),
+        logger=make_logger(),
         callbacks=[guard] if guarded else [],
         enable_checkpointing=False,
         enable_model_summary=False,
@@ -87,7 +105,6 @@ def fit(host, backend, folder, guarded, buggy):
 
 def run_engine(backend, folder, guarded, buggy):
     from ignite.engine import Engine, Events
-    from ignite.handlers import TensorboardLogger, WandBLogger
 
     import ignite_syncguard
 
@@ -102,41 +119,82 @@ def run_engine(backend, folder, guarded, buggy):
         return {"loss": loss.item()}
 
     engine = Engine(step)
-    logger = WandBLogger(dir=folder) if backend == "wandb" else TensorboardLogger(str(folder))
-    with logger:
+    make_logger = {
+        "tensorboard": lambda: ignite_handlers.TensorboardLogger(str(folder)),
+        "wandb": lambda: ignite_handlers.WandBLogger(dir=folder),
+        "mlflow": lambda: ignite_handlers.MLflowLogger(folder.as_uri()),
+        "clearml": lambda: ignite_handlers.ClearMLLogger(**CLEARML),
+    }[backend]
+    with make_logger() as logger:
         logger.attach_output_handler(
             engine, Events.ITERATION_COMPLETED, tag="train", output_transform=lambda output: output
         )
         if guarded:
-            guard = ignite_syncguard.SyncGuard(every_n_steps=1, dirpath=folder / "syncguard")
+            guard = ignite_syncguard.SyncGuard(every_n_steps=1, dirpath=f"{folder}-findings")
             guard.attach(engine, logger=logger)
         engine.run(Refiller(buggy))
 
 
 def train(host, backend, folder, guarded, buggy=True):
-    folder.mkdir()
+    if backend != "mlflow":  # which sets its store up only in a new folder
+        folder.mkdir()
     torch.manual_seed(0)
     if host == "ignite":
         run_engine(backend, folder, guarded, buggy)
     else:
         fit(host, backend, folder, guarded, buggy)
-    if backend == "tensorboard":
-        return TensorBoardLog(folder)
-    importlib.import_module("wandb").finish()
-    return WandbLog(folder)
+    if backend == "wandb":
+        importlib.import_module("wandb").finish()
+    readers = {"tensorboard": TensorBoardLog, "wandb": WandbLog, "mlflow": MLflowLog}
+    return readers.get(backend, csv_rows)(folder)
 
 
+@pytest.mark.parametrize("backend", ["tensorboard", "mlflow"])
 @pytest.mark.parametrize("host", HOSTS)
-def test_tensorboard(host, tmp_path):
-    plain = train(host, "tensorboard", tmp_path / "plain", guarded=False)
-    guarded = train(host, "tensorboard", tmp_path / "guarded", guarded=True)
-    assert len(plain.scalars["train/loss" if host == "ignite" else "loss"]) == STEPS
+def test_scalars_and_text(host, backend, tmp_path, caplog):
+    plain = train(host, backend, tmp_path / "plain", guarded=False)
+    guarded = train(host, backend, tmp_path / "guarded", guarded=True)
+    assert len(plain.scalars[next(tag for tag in plain.scalars if "loss" in tag)]) == STEPS
     assert guarded.users_scalars() == plain.scalars
     ((_, text),) = guarded.texts["syncguard/batch-overwritten"]
     assert "while the step is using it" in text
     assert guarded.scalars["syncguard/findings"][-1][1] == 1
     assert guarded.scalars["syncguard/checks"][-1][1] == STEPS
-    assert report_command(tmp_path / "guarded" / "syncguard") == 1
+    if backend == "mlflow" and host != "ignite":
+        assert not (tmp_path / "guarded" / "syncguard").exists() and "Malformed" not in caplog.text
+        assert report_command("syncguard_logs") == 1
+    else:
+        assert report_command(tmp_path / "guarded-findings") == 1
+
+
+@pytest.mark.parametrize("host", HOSTS[:2])
+def test_csv(host, tmp_path):
+    plain = train(host, "csv", tmp_path / "plain", guarded=False)
+    guarded = train(host, "csv", tmp_path / "guarded", guarded=True)
+    ours = [row for row in guarded if "syncguard/checks" in row]
+    assert [row for row in guarded if row not in ours] == plain and len(plain) == STEPS
+    assert (ours[-1]["syncguard/findings"], ours[-1]["syncguard/checks"]) == ("1", str(STEPS))
+
+
+def test_clearml(tmp_path):
+    code = """
+        import pathlib, sys
+
+        def stay_here(event, args):
+            assert event not in ("socket.connect", "socket.getaddrinfo"), args
+
+        sys.addaudithook(stay_here)
+        from tests.reporting.test_end_to_end import run_engine
+        run_engine("clearml", pathlib.Path("run"), guarded=True, buggy=True)
+    """
+    python(code, CLEARML_OFFLINE_MODE="1", CLEARML_CACHE_DIR=str(tmp_path))
+    (run,) = tmp_path.glob("offline/*/")
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    points = [point for line in lines for point in json.loads(line)]
+    ours = {p["variant"]: p["value"] for p in points if p["metric"] == "syncguard"}
+    assert (ours["findings"], ours["checks"]) == (1, STEPS)
+    assert [p["iter"] for p in points if p["metric"] == "train"] == list(range(1, STEPS + 1))
+    assert "while the step is using it" in (run / "log.jsonl").read_text()
 
 
 @pytest.mark.parametrize("host", HOSTS)
@@ -156,4 +214,25 @@ def test_a_correct_run_on_the_cpu_logs_zeros_and_does_not_pass_as_checked(host, 
     log = train(host, "tensorboard", tmp_path / "run", guarded=True, buggy=False)
     assert {value for _, value in log.scalars["syncguard/findings"]} == {0}
     assert "NO CUDA WORK WAS CHECKED" in log.texts["syncguard/summary"][-1][1]
-    assert report_command(tmp_path / "run" / "syncguard") == 3
+    assert report_command(tmp_path / "run-findings") == 3
+
+
+@pytest.mark.parametrize("guards", [1, 2])
+def test_tensorboard_serves_every_point_of_a_trainer_and_its_evaluator(guards, tmp_path):
+    from ignite.engine import Engine, Events
+
+    from ignite_syncguard import SyncGuard
+
+    model, batches = torch.nn.Linear(4, 1), torch.ones(STEPS, 2, 4)
+    trainer, evaluator = (Engine(lambda engine, batch: model(batch)) for _ in range(2))
+    trainer.on(Events.EPOCH_COMPLETED)(lambda: evaluator.run(batches[:4]))
+    made = [SyncGuard(every_n_steps=2) for _ in range(guards)]
+    with ignite_handlers.TensorboardLogger(str(tmp_path)) as logger:
+        made[0].attach(trainer, logger=logger)
+        made[-1].attach(evaluator, logger=logger)
+        trainer.run(batches, max_epochs=4)
+    written = TensorBoardLog(tmp_path).scalars["syncguard/checks"]
+    assert served_by_tensorboard(tmp_path, "syncguard/checks") == written and len(written) >= 12
+    steps, checks = zip(*written, strict=True)
+    assert list(checks) == sorted(checks) and checks[-1] == sum(g.report.checks for g in made)
+    assert steps[-1] <= trainer.state.iteration + 2

@@ -1,5 +1,6 @@
 import html
 import importlib
+import logging
 import random
 import re
 from dataclasses import replace
@@ -14,6 +15,7 @@ from syncguard.reporting.console import render_finding
 from syncguard.reporting.files import read_folder
 from syncguard.reporting.loggers import is_supported_logger
 from syncguard.reporting.reporter import Reporter
+from tests.harness import ignite_handlers
 from tests.reporting.readback import TensorBoardLog, WandbLog
 from tests.reporting.samples import HANG, LATE, OWN_SYNC, RACE, checked_report
 
@@ -25,9 +27,7 @@ def tensorboard_logger(host, folder):
     if host in LIGHTNING:
         logger = importlib.import_module(f"{host}.loggers").TensorBoardLogger(folder, "", "")
         return logger, lambda: logger.finalize("success")
-    from ignite.handlers import TensorboardLogger
-
-    logger = (TensorboardLogger if host == "ignite" else SummaryWriter)(str(folder))
+    logger = (ignite_handlers.TensorboardLogger if host == "ignite" else SummaryWriter)(str(folder))
     return logger, logger.close
 
 
@@ -37,9 +37,7 @@ def wandb_logger(wandb, host, folder):
     if host in LIGHTNING:
         logger = importlib.import_module(f"{host}.loggers").WandbLogger(save_dir=folder)
         return logger, logger.log_metrics
-    from ignite.handlers import WandBLogger
-
-    logger = (WandBLogger if host == "ignite" else wandb.init)(dir=folder)
+    logger = (ignite_handlers.WandBLogger if host == "ignite" else wandb.init)(dir=folder)
     return logger, logger.log
 
 
@@ -64,9 +62,9 @@ def test_tensorboard(host, tmp_path):
     report_to([logger, logger])
     log = TensorBoardLog(tmp_path)
     close()
-    assert dict(log.scalars["syncguard/findings"]) == {1: 0, 2: 1, 3: 1, 4: 2, 5: 2}
-    assert dict(log.scalars["syncguard/checks"]) == {step: step for step in range(1, 6)}
-    assert log.scalars["syncguard/host_syncs"][-1] == (5, 1)
+    assert log.scalars["syncguard/findings"] == list(enumerate([0, 1, 1, 1, 2, 2], 1))
+    assert log.scalars["syncguard/checks"] == list(enumerate([1, 2, 3, 4, 4, 5], 1))
+    assert log.scalars["syncguard/host_syncs"][-1] == (6, 1)
     ((step, text),) = log.texts["syncguard/stream-race"]
     assert step == 2 and RACE.message in text
     assert HANG.message in log.texts["syncguard/hang"][0][1]
@@ -139,9 +137,7 @@ def test_only_rank_0_logs(tmp_path):
 
 
 def test_other_loggers_are_passed_over(tmp_path, capsys):
-    from lightning.pytorch.loggers import CSVLogger
-
-    others = [CSVLogger(tmp_path), "logs", None, SummaryWriter]
+    others = [logging.getLogger(), "logs", None, SummaryWriter]
     assert not any(map(is_supported_logger, others))
     report_to(others)
     assert list(tmp_path.iterdir()) == []

@@ -1,9 +1,9 @@
 import ast
 import re
-import tomllib
 from dataclasses import replace
 
 import pytest
+import tomli
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -50,7 +50,7 @@ def test_the_printed_rule_silences_its_finding_as_an_option_and_in_toml(finding,
 @given(*[st.text(st.sampled_from("a1.*?[]!-: /\\\"'\n\t\x1b\xa0\u202eé😀<>")) for _ in range(2)])
 def test_the_printed_rule_works_whatever_the_names_are(file, function):
     finding = race_at(f"/project/{file}", function)
-    (rule,) = tomllib.loads(pasted(finding))["ignore"]
+    (rule,) = tomli.loads(pasted(finding))["ignore"]
     assert parse_rule(rule).matches(finding)
 
 

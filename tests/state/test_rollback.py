@@ -129,7 +129,7 @@ def every_generator():
     legacy = np.random.RandomState(1)
 
     def use(x):
-        draws = torch.rand(1, generator=own[0]).item(), own[1].gauss(), own[2].random()
+        draws = torch.rand(1, generator=own[0]).item(), own[1].gauss(0, 1), own[2].random()
         return x + sum(draws) + legacy.randn() + random.random() + np.random.rand()
 
     return use, lambda: (own[0].get_state(), own[1].random(), own[2].random(), legacy.rand())

@@ -19,6 +19,7 @@ _CRUMB_S, _CALL_S = 60e-6, 12e-6  # roughly what a breadcrumb costs, and a call 
 _SHARE = 0.003
 _FEWEST_CRUMBS, _FEWEST_CALLS = 4, 16
 _REVIEW_STEPS = 8
+_LOSSES = ("nll_loss", "binary_cross_entropy")
 _TINY_STEP_S, _TINY_STEPS_WITH_CRUMBS = 100 * _CRUMB_S, 32
 
 
@@ -65,12 +66,16 @@ class Breadcrumbs:
         self._overrides.close()
 
     def _handle(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
-        """A step's first calls get breadcrumbs: bad data shows where it first enters the model."""
+        """A step's first calls get breadcrumbs: bad data shows where it first enters the model.
+
+        Labels enter last, so one more is kept for a loss.
+        """
         self._calls[operator] += 1
         if (serial := self._mapped.ring.started) != self._serial:
             self._serial, self._left = serial, self._each_step
         if not torch_private.in_backward() and not torch.cuda.is_current_stream_capturing():
-            if self._left > 0 and not torch_private.is_profiling():
+            spare = RULES[operator].name in _LOSSES
+            if self._left + spare > 0 and not torch_private.is_profiling():
                 self._left -= 1
                 self._leave_crumbs(operator, args)
             else:

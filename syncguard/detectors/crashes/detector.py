@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from syncguard.base.errors import add_note
 from syncguard.base.process import process
 from syncguard.cuda import health
 from syncguard.detectors.crashes import postmortem, samples
@@ -130,7 +131,7 @@ class CrashDetector(StepObserver):
         run = self._run
         finding = replace(recorder.explain(error), rank=run.rank)
         for each in run.publisher.reporter.publish([finding], run.logger_step):
-            error.add_note(console.render_note(each))
+            add_note(error, console.render_note(each))
             if run.step is not None:
                 run.step.adapter.on_finding(each)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import sys
 import weakref
-from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,7 +17,17 @@ from syncguard.base import torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying, process
 
-_LOOKS_BACK, _DEEPEST = 8, 8
+_LOOKS_BACK, _DEEPEST = 72, 8  # Hugging Face's Trainer fetches all that it accumulates at once
+_MOVERS = {
+    "accelerate.data_loader": "send_to_device",
+    "lightning.fabric.wrappers": "move_data_to_device",
+    "lightning_fabric.wrappers": "move_data_to_device",
+}
+"""By module, the function with which a wrapped loader takes a batch to the device."""
+_ORDERLY_COLLATORS = (
+    *("default_data_collator", "DefaultDataCollator", "DataCollatorWithPadding"),
+    *(f"DataCollatorFor{task}" for task in ("TokenClassification", "Seq2Seq", "LanguageModeling")),
+)
 
 
 class Samples(NamedTuple):
@@ -61,10 +72,28 @@ def _joined(items: Sequence[Any]) -> str:
     return ", ".join(map(str, items))
 
 
+def _keeps_order(collate: Any) -> bool:
+    if not str(getattr(collate, "__module__", "")).startswith("transformers."):
+        return collate is default_collate
+    if hasattr(collate, "data_collator"):  # it only removes columns
+        return _keeps_order(collate.data_collator)
+    return getattr(collate, "__name__", type(collate).__name__) in _ORDERLY_COLLATORS
+
+
 class _Delivery(NamedTuple):
     samples: Samples
     ends: list[weakref.ref[torch.Tensor] | None]
     shapes: list[torch.Size | None]
+
+    @classmethod
+    def of(cls, samples: Samples, batch: Any) -> _Delivery:
+        ends = _ends(batch)
+        references = [None if each is None else weakref.ref(each) for each in ends]
+        return cls(samples, references, _shapes(ends))
+
+    @property
+    def is_gone(self) -> bool:
+        return all(each is None or each() is None for each in self.ends)
 
 
 @dataclass
@@ -85,7 +114,7 @@ class SampleTracker:
         self._users: set[int] = set()
         self._patches = ExitStack()
         self._iterators: weakref.WeakKeyDictionary[Any, _Iterator] = weakref.WeakKeyDictionary()
-        self._delivered: deque[_Delivery] = deque(maxlen=_LOOKS_BACK)
+        self._delivered: list[_Delivery] = []
 
     def join(self, user: object) -> None:
         """Before the loader's iterator is made, since that is when workers get their indices."""
@@ -120,6 +149,21 @@ class SampleTracker:
 
         self._patches.enter_context(patched(kind, asks, asking))
         self._patches.enter_context(patched(kind, "__next__", delivering))
+        for name, function in _MOVERS.items():
+            if (move := getattr(sys.modules.get(name), function, None)) is not None:
+                following = functools.partial(self._follow_move, move)
+                self._patches.enter_context(patched(sys.modules[name], function, following))
+
+    def _follow_move(self, move: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
+        """Some batches move in place, so it is looked up first."""
+        samples = None
+        with suppress(Exception):
+            samples = None if is_replaying() else self._holding(_ends(batch))
+        moved = move(batch, *args, **kwargs)
+        with suppress(Exception):
+            if samples is not None:
+                self._keep(_Delivery.of(samples, moved))
+        return moved
 
     def _of(self, iterator: Any) -> _Iterator:
         return self._iterators.get(iterator) or self._iterators.setdefault(iterator, _Iterator())
@@ -137,11 +181,23 @@ class SampleTracker:
             return
         elif not (latest.is_batched or isinstance(index, list)):
             index = [index]
-        samples = Samples(latest.position, index, latest.dataset, latest.collate is default_collate)
-        ends = _ends(batch)
-        references = [None if each is None else weakref.ref(each) for each in ends]
-        known.latest = _Delivery(samples, references, _shapes(ends))
-        self._delivered.append(known.latest)
+        samples = Samples(latest.position, index, latest.dataset, _keeps_order(latest.collate))
+        known.latest = _Delivery.of(samples, batch)
+        self._keep(known.latest)
+
+    def _keep(self, delivery: _Delivery) -> None:
+        kept = self._delivered
+        while kept and (len(kept) >= _LOOKS_BACK or kept[0].is_gone):
+            del kept[0]
+        if kept and kept[-1].samples is delivery.samples:
+            del kept[-1]
+        kept.append(delivery)
+
+    def _holding(self, ends: list[torch.Tensor | None]) -> Samples | None:
+        for samples, references, _ in self._delivered[::-1]:
+            if all((r and r()) is end for r, end in zip(references, ends, strict=True)):
+                return samples if any(references) else None
+        return None
 
     def claim(self, batch: Any) -> Samples | None:
         """For each batch that a loop gets."""
@@ -156,9 +212,8 @@ class SampleTracker:
             each.unclaimed = 0
         if ends[0] is None and ends[1] is None:
             return None
-        for samples, references, _ in reversed(list(self._delivered)):
-            if all((r and r()) is end for r, end in zip(references, ends, strict=True)):
-                return samples
+        if (samples := self._holding(ends)) is not None:
+            return samples
         if len(fresh) == 1 and fresh[0].latest and not fresh[0].may_be_ahead:
             samples, _, shapes = fresh[0].latest
             if shapes == _shapes(ends):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from syncguard.base import torch_private
 from syncguard.cuda import streams
 from syncguard.cuda.recorder import recorder
 from syncguard.detectors.watching import host_waits, messages, other_process
@@ -28,6 +29,7 @@ _HISTORY_ENTRIES_A_CALL = 3
 _OVERFLOW = "real iterations that overflowed the recorder's buffer"
 _NO_HISTORY = "the allocator's blocks, whose history is the program's or is not kept"
 _NO_ARGUMENTS = "kernels' arguments in real iterations, which need a driver for CUDA 12.4"
+_NO_HOST_ACCESSES = "the CPU's reads of pinned memory outside replays, which need torch 2.9"
 
 
 class _Watched:
@@ -72,7 +74,9 @@ class WatchDetector(StepObserver):
         return recorder.is_on and window.stretch == recorder.stretch
 
     def _watch_host(self, is_wanted: bool) -> None:
-        if is_wanted and self._host is None:
+        if is_wanted and not torch_private.HAS_GET_KERNEL:  # the other way slows the GPU's too
+            self._run.publisher.note_limit(_NO_HOST_ACCESSES)
+        elif is_wanted and self._host is None:
             self._host = HostAccesses()
         elif not is_wanted and self._host is not None:
             self._host.close()

@@ -26,7 +26,7 @@ import torch
 
 from syncguard.base import stacks
 from syncguard.detectors.crashes.batch_backup import OnDevice
-from syncguard.detectors.crashes.retry import reducers
+from syncguard.detectors.crashes.retry import frameworks, reducers
 from syncguard.detectors.crashes.saved_batch import private_file
 from syncguard.detectors.crashes.weight_backup import WeightBackup
 from syncguard.state import memory
@@ -193,7 +193,7 @@ class _Pickler(cloudpickle.Pickler):
             return self._reduce_tensor(value)
         if issubclass(type(value), torch.nn.Module):
             self.modules.append(value)
-        if (reduced := reducers.reduce(value)) is not None:
+        if (reduced := frameworks.reduce(value) or reducers.reduce(value)) is not None:
             self.compiled |= reduced[0] is reducers.compiled
             return reduced
         return super().reducer_override(value)

@@ -18,7 +18,7 @@ from syncguard.detectors.crashes.retry import capsule
 # With these set, the child would try to join the job that has just failed.
 _JOB_VARIABLES = (
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
-    *("MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_", "PMI", "CUDA_LAUNCH_BLOCKING"),
+    *("ACCELERATE_", "MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_", "PMI", "CUDA_LAUNCH_BLOCKING"),
 )
 # Imports are most of a retry, and collections are a good part of those.
 _START = (

@@ -87,7 +87,7 @@ def _fill(target: object, attributes: dict[str, Any]) -> None:
     vars(target).update(attributes)
 
 
-def _from_attributes(value: object, attributes: dict[str, Any]) -> tuple[Any, ...]:
+def from_attributes(value: object, attributes: dict[str, Any]) -> tuple[Any, ...]:
     return _blank, (type(value),), attributes, None, None, _fill
 
 
@@ -126,7 +126,7 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
     if issubclass(kind, torch.amp.GradScaler):  # its own way reads the GPU, and its scale is lost
         return kind, () if kind is not torch.amp.GradScaler else ("cpu", 1.0, 2.0, 0.5, 1, False)
     if issubclass(kind, torch.optim.Optimizer):
-        return _from_attributes(value, _optimizer_attributes(value))
+        return from_attributes(value, _optimizer_attributes(value))
     return _reduce_outsider(value, kind)
 
 
@@ -136,7 +136,7 @@ def _reduce_callable(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, DataParallel | DistributedDataParallel):
         return same, (value.module,)
     if isinstance(value, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(value):
-        return _from_attributes(value, dict(vars(value)))
+        return from_attributes(value, dict(vars(value)))
     return None
 
 

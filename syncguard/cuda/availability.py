@@ -1,0 +1,29 @@
+"""Why torch has no GPU: there is none, or its build or the driver is in the way."""
+
+from __future__ import annotations
+
+import torch
+
+from syncguard.cuda import driver
+
+NO_GPU = "there is no GPU"
+
+
+def why_no_gpu() -> str:
+    """Or "" if torch has one."""
+    return "" if torch.cuda.is_available() else reason(torch.version.cuda, driver.version())
+
+
+def reason(built_for: str | None, supported: tuple[int, int] | None) -> str:
+    """The CUDA of torch's build, and the newest that the driver supports, if there is a driver."""
+    if supported is None:
+        return NO_GPU
+    if built_for is None:
+        return "this build of torch has no CUDA, though an NVIDIA driver is installed"
+    if int(built_for.partition(".")[0]) <= supported[0]:
+        return NO_GPU
+    return (
+        f"the NVIDIA driver is too old for this torch (it supports CUDA {supported[0]}."
+        f"{supported[1]}, and torch was built for {built_for}: update the driver, or install a "
+        "build for its CUDA)"
+    )

@@ -1,0 +1,106 @@
+"""A bad label under mixed precision, in Hugging Face's Trainer, Accelerate and Fabric."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+
+import syncguard
+import transformers_syncguard
+from syncguard.detectors.crashes import messages, samples, saved_batch
+from syncguard.detectors.crashes.retry import capsule, launcher
+from syncguard.detectors.crashes.ring_buffer import StepRecord
+from syncguard.detectors.crashes.weight_backup import WeightBackup
+from syncguard.runtime.detector import StepObserver
+from syncguard.state.snapshot import graph_from
+from tests.cases import bert
+from tests.harness import bugs, in_new_process
+
+HOSTS = {
+    bert.under_the_trainer: transformers_syncguard.SyncGuard,
+    bert.under_accelerate: syncguard.Guard,
+    bert.under_fabric: syncguard.Guard,
+}
+each_host = pytest.mark.parametrize("host", HOSTS)
+
+
+def assert_explained(finding):
+    assert finding.message == "Label 3 is out of range for nll_loss (valid: 0 to 2).", finding
+    assert re.fullmatch(r"batch\['labels'\]\[\d\]", finding.evidence["batch_place"])
+    assert finding.evidence["dataset_indices"] == [bert.BAD]
+    line = finding.sites[0].library or finding.sites[0]
+    assert line.file.endswith("modeling_bert.py") and "loss" in line.source, finding
+
+
+class Keeper(StepObserver):
+    """On the CPU a bad label raises at once, and is no crash. This keeps what a retry needs."""
+
+    name = "keeper"
+
+    def before_step(self, loop, step, batch):
+        self.step, self.batch = step, saved_batch.plain(batch)
+        self.samples = samples.tracker._holding(samples._ends(batch))
+
+
+def retried_on_the_cpu(host):
+    guard, keeper = HOSTS[host](), Keeper()
+    monitor = guard._monitor
+    detectors = [keeper, *monitor._make_detectors()]
+    monitor._make_detectors = lambda: detectors
+    monitor.forget_model()
+    with pytest.raises(IndexError):
+        host(guard, "cpu", bert.Sentences(bert.LABELS))
+    adapter = keeper.step.adapter
+    contents = capsule.Contents(adapter.standalone_step(keeper.step), keeper.batch)
+    path = capsule.write(Path(), contents, WeightBackup(), graph_from(adapter.roots()).layers)
+    subject = messages.Subject(StepRecord(8, "train", 7, 7), keeper.batch, keeper.samples)
+    return messages.crash_finding(subject, None, launcher.run(path, None, 120))
+
+
+@each_host
+def test_step_is_rebuilt(host):
+    assert_explained(in_new_process(retried_on_the_cpu, host))
+
+
+def crashed(host, options):
+    guard = HOSTS[host](**options)
+    with pytest.raises(RuntimeError):
+        host(guard, "cuda", bert.Sentences(bert.LABELS))
+    return bugs(guard.report)
+
+
+@pytest.mark.gpu
+@pytest.mark.stalls
+@each_host
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"breadcrumbs": False}, {"retry_timeout_s": None}],
+    ids=["both", "retry", "crumb"],
+)
+def test_bad_label_names_its_line_and_sample(host, options):
+    (finding,) = in_new_process(crashed, host, options)
+    assert_explained(finding)
+
+
+def indices_after_a_move(host):
+    """The meta device stands for any that is not the loader's."""
+    from accelerate.data_loader import DataLoaderShard
+    from lightning.fabric.wrappers import _FabricDataLoader
+
+    data, device = torch.utils.data.TensorDataset(torch.arange(12)), torch.device("meta")
+    loader = (
+        DataLoaderShard(data, device, batch_size=4)
+        if host is bert.under_accelerate
+        else _FabricDataLoader(torch.utils.data.DataLoader(data, 4), device)
+    )
+    samples.tracker.join(host)
+    fetched = list(loader)
+    assert fetched[0][0].is_meta
+    return [(list(each.indices), each.is_in_order) for each in map(samples.tracker.claim, fetched)]
+
+
+@pytest.mark.parametrize("host", [bert.under_accelerate, bert.under_fabric])
+def test_samples_follow_a_batch_to_its_device(host):
+    expected = [(list(range(start, start + 4)), True) for start in (0, 4, 8)]
+    assert in_new_process(indices_after_a_move, host) == expected

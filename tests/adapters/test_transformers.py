@@ -1,0 +1,231 @@
+"""A real Hugging Face Trainer. Accelerate keeps global state, so each run has a process."""
+
+import copy
+import importlib
+import multiprocessing
+import threading
+import time
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import syncguard
+from syncguard.reporting.console import render_findings
+from tests import releases
+from tests.cases import bert
+from tests.harness import DEVICES, bugs, digest, generator_states, in_new_process, patchable, seed
+from tests.reporting.readback import TensorBoardLog, WandbLog
+from transformers_syncguard import SyncGuard
+
+BATCHES = bert.SIZE // bert.ROWS
+
+
+class Subclass(transformers.Trainer):
+    """As TRL's are: it has its own step and loss, and keeps metrics."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__(*args, **kwargs)
+        self.accuracies, self.steps = [], 0
+
+    def training_step(self, *args, **kwargs):
+        self.steps += 1
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            return super().training_step(*args, **kwargs)
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        output = model(**inputs)
+        self.accuracies.append((output.logits.argmax(1) == inputs["labels"]).float().mean().item())
+        return (output.loss, output) if return_outputs else output.loss
+
+
+class Events(transformers.TrainerCallback):
+    def __init__(self):
+        self.seen = []
+
+    def on_step_end(self, args, state, control, **_):
+        self.seen.append(state.global_step)
+
+    on_substep_end = on_optimizer_step = on_prediction_step = on_log = on_step_end
+
+
+def with_and_without(device, kind, changes):
+    multiprocessing.set_start_method("fork", force=True)
+    guard, ends = SyncGuard(every_n_steps=1), []
+    for each in (guard, None):
+        trainer = bert.trainer_for(
+            device, kind=kind, eval_strategy="steps", eval_steps=6, **changes
+        )
+        trainer.add_callback(events := Events())
+        if each:
+            each.attach(trainer)
+        trainer.train()
+        logged = [
+            {key: value for key, value in row.items() if "loss" in key or "norm" in key}
+            for row in trainer.state.log_history
+        ]
+        parts = {
+            "predictions": trainer.predict(bert.Sentences(size=16)).predictions,
+            "weights": trainer.model.state_dict(),
+            "optimizer": trainer.optimizer.state_dict(),
+            "generators": generator_states(),
+            "logged": logged,
+            "events": events.seen,
+            "own": (getattr(trainer, "accuracies", None), getattr(trainer, "steps", None)),
+        }
+        ends.append({name: digest(part) for name, part in parts.items()})
+    return ends, guard.report
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        (transformers.Trainer, {}),
+        (transformers.Trainer, {"gradient_checkpointing": True, "dataloader_num_workers": 2}),
+        (Subclass, {"gradient_accumulation_steps": 4, "eval_on_start": True}),
+    ],
+    ids=["plain", "checkpointing", "subclass"],
+)
+def test_healthy_bert_is_checked_silent_and_unchanged(kind, changes, device):
+    (guarded, plain), report = in_new_process(with_and_without, device, kind, changes)
+    assert guarded == plain
+    assert not bugs(report) and not report.skipped and not report._coverage.stood_down, report
+    assert report._coverage.replayed["train"] == BATCHES, report
+    assert report._coverage.replayed.keys() == {"train", "validate", "predict"}
+    assert report.cuda_checked == (device == "cuda")
+
+
+class Refilled:
+    """A collator whose thread keeps writing to each batch, in a field that has no effect."""
+
+    def __call__(self, samples):
+        batch = transformers.default_data_collator(samples) | {"spare": torch.zeros(8)}
+        threading.Thread(target=self.refill, args=(batch["spare"].numpy(),), daemon=True).start()
+        return batch
+
+    def refill(self, buffer):
+        for _ in range(2000):
+            time.sleep(0.001)
+            buffer += 1
+
+
+class Ignoring(transformers.Trainer):
+    def compute_loss(self, model, inputs, **_):
+        time.sleep(0.01)
+        return 0 * inputs.pop("spare").sum() + model(**inputs).loss
+
+
+def with_a_bug(options, changes):
+    trainer = bert.trainer_for("cpu", kind=Ignoring, max_steps=4, **changes)
+    trainer.data_collator = Refilled()
+    guard = SyncGuard(every_n_steps=1, **options).attach(trainer)
+    try:
+        trainer.train()
+    except syncguard.SyncGuardError:
+        return "raised", guard.report
+    finally:
+        if "wandb" in changes.get("report_to", ()):
+            importlib.import_module("wandb").finish()
+    return trainer.state.global_step, guard.report
+
+
+@pytest.mark.parametrize(("policy", "end"), [("warn", 4), ("stop", 1), ("raise", "raised")])
+def test_on_finding(policy, end):
+    ended, report = in_new_process(with_a_bug, {"on_finding": policy}, {})
+    assert ended == end and [each.kind for each in bugs(report)] == ["batch-overwritten"]
+    assert list(Path("out/_syncguard").glob("findings-*")) and not Path("syncguard_logs").exists()
+
+
+def test_it_logs_through_the_trainers_tensorboard_and_wandb():
+    in_new_process(with_a_bug, {}, {"report_to": ["tensorboard", "wandb"]})
+    (folder,) = {path.parent for path in Path().rglob("events.out.*") if "wandb" not in path.parts}
+    board, run = TensorBoardLog(folder), WandbLog(".")
+    assert [step for step, _ in board.scalars["train/loss"]] == [1, 2, 3, 4]
+    assert board.scalars["syncguard/checks"][-1][1] == 8
+    assert {"syncguard/batch-overwritten", "syncguard/summary"} <= board.texts.keys()
+    assert [(row["_step"], row["train/global_step"]) for row in run.users_rows()][:4] == [
+        (step, step + 1) for step in range(4)
+    ]
+    assert [row["kind"] for row in run.last_table()] == ["batch-overwritten"]
+
+
+def resumed(is_guarded):
+    bert.trainer_for("cpu", save_strategy="steps", save_steps=5).train()
+    trainer, guard = bert.trainer_for("cpu"), SyncGuard(every_n_steps=1)
+    if is_guarded:
+        guard.attach(trainer)
+    trainer.train("out/checkpoint-5")
+    return digest(trainer.model.state_dict()), guard.report.checks
+
+
+def test_resumed_run_is_unchanged():
+    (guarded, checks), (plain, _) = in_new_process(resumed, True), in_new_process(resumed, False)
+    assert guarded == plain and checks == BATCHES - 10
+
+
+def attaching():
+    trainer = bert.trainer_for("cpu", max_steps=2, save_strategy="steps", save_steps=1)
+    first, second = SyncGuard(every_n_steps=1), SyncGuard(every_n_steps=1)
+    names, callbacks = set(vars(trainer)), list(trainer.callback_handler.callbacks)
+    first.attach(trainer)
+    second.attach(trainer)
+    assert second.is_attached(trainer) and not first.is_attached(trainer)
+    second.detach(trainer)
+    assert set(vars(trainer)) == names and trainer.callback_handler.callbacks == callbacks
+    second.attach(trainer)
+    trainer.train()
+    before = patchable()
+    trainer.evaluate()
+    assert patchable() == before and copy.deepcopy(trainer.model)
+    assert not any(
+        b"syncguard" in path.read_bytes().lower() for path in Path("out").glob("ch*/*.json")
+    )
+    return first.report.checks, second.report.checks
+
+
+def test_attach_replaces_and_detach_leaves_nothing():
+    assert in_new_process(attaching) == (0, 4 + 4)
+    with pytest.raises(TypeError, match="attach needs a Trainer, but got int"):
+        SyncGuard().attach(3)
+
+
+def under_trl(version, device):
+    releases.use("trl", version)
+    import datasets
+    import tokenizers
+    import trl
+
+    seed()
+    sizes = {"hidden_size": 512, "intermediate_size": 1024, "vocab_size": 4096}
+    model = transformers.LlamaForCausalLM(
+        transformers.LlamaConfig(num_hidden_layers=2, num_attention_heads=8, **sizes)
+    )
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"end": 0}, "end"))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="end")
+    rows = torch.randint(1, 4096, (48, 256 if device == "cuda" else 8))
+    offloads = {"activation_offloading": device == "cuda", "gradient_checkpointing": False}
+    trainer = trl.SFTTrainer(
+        model,
+        trl.SFTConfig(**bert.arguments(device, **offloads)),
+        train_dataset=datasets.Dataset.from_dict({"input_ids": rows.tolist()}),
+        processing_class=tokenizer,
+    )
+    guard = SyncGuard().attach(trainer)
+    trainer.train()
+    return guard.report
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_trl_with_the_fix_is_checked_and_silent(device):
+    pytest.importorskip("transformers", "5")
+    report = in_new_process(under_trl, "1.14.2", device)
+    assert not bugs(report) and report.checks and not report.skipped, report
+
+
+@pytest.mark.gpu
+def test_trls_activation_offloading_gives_its_race():
+    report = in_new_process(under_trl, "1.13.0", "cuda")
+    assert "stream-race" in {each.kind for each in bugs(report)}, report
+    assert "/activation_offloading.py:" in render_findings(bugs(report))
