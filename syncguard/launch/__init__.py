@@ -1,0 +1,1 @@
+"""What `syncguard run` does in each Python process of the job."""

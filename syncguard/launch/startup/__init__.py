@@ -1,0 +1,1 @@
+"""On the PYTHONPATH of a job, so it holds nothing else."""
