@@ -1,7 +1,9 @@
 """Every snippet in the manual runs, and every link leads somewhere."""
 
+import os
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +15,7 @@ import syncguard
 from benchmarks.__main__ import SECTIONS
 from lightning_syncguard import SyncGuard
 from syncguard.cli import make_parser
+from syncguard.reporting.files import read_folder
 from tests.harness import python
 
 ROOT = Path(__file__).parents[1]
@@ -51,11 +54,14 @@ def test_yaml_configures_the_callback(page, monkeypatch):
         assert any(isinstance(each, SyncGuard) for each in trainer.callbacks)
 
 
+def commands(page):
+    return re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.MULTILINE)
+
+
 @pages_with("console")
 def test_commands_exist_and_take_their_arguments(page):
-    commands = re.findall(r"^\$ (.*)", "".join(blocks(page, "console")), re.MULTILINE)
-    assert commands
-    for command in commands:
+    assert commands(page)
+    for command in commands(page):
         words = [word for word in shlex.split(command, comments=True) if "=" not in word]
         if words[0] == "syncguard":
             assert make_parser().parse_args(words[1:]).command == words[1]
@@ -64,7 +70,34 @@ def test_commands_exist_and_take_their_arguments(page):
         assert all((ROOT / w).exists() for w in words if w.startswith(("scripts/", "examples/")))
 
 
+@pytest.mark.parametrize(
+    "page",
+    [page for page in PAGES if any(each.startswith("syncguard run") for each in commands(page))],
+    ids=lambda page: page.name,
+)
+def test_run_guards_a_script(page):
+    Path("train.py").write_text(
+        "import torch\nfor batch in torch.utils.data.DataLoader(range(5)):\n    print(batch)\n"
+    )
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    for command in (each for each in commands(page) if each.startswith("syncguard ")):
+        words = [sys.executable, "-m", *shlex.split(command, comments=True)]
+        done = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"PATH": path})
+        if "run" in words:
+            report = read_folder("guard" if "--dirpath" in words else "syncguard_logs")
+            assert done.returncode == 0 and report._coverage.iterations, done.stderr
+        else:
+            assert done.returncode == 3 and Path("report.html").exists(), done.stderr
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), (page.name, target)
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            assert not anchor or anchor in anchors(target), (page.name, name, anchor)
