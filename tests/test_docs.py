@@ -82,7 +82,9 @@ def test_run_guards_a_script(page):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     for command in (each for each in commands(page) if each.startswith("syncguard ")):
         words = [sys.executable, "-m", *shlex.split(command, comments=True)]
-        done = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"PATH": path})
+        done = subprocess.run(
+            words, capture_output=True, text=True, env=os.environ | {"PATH": path}
+        )
         if "run" in words:
             report = read_folder("guard" if "--dirpath" in words else "syncguard_logs")
             assert done.returncode == 0 and report._coverage.iterations, done.stderr
