@@ -65,6 +65,12 @@ def test_lightning_step_is_rebuilt(loop):
     assert marked_lines(type(case)) <= lines_of(finding)
 
 
+def test_file_in_the_working_directory_hides_no_module():
+    Path("torch.py").write_text("raise SystemExit('not the real torch')")
+    finding = retried(torch.nn.Embedding(4, 2), torch.tensor([1, 4]))
+    assert finding.message.startswith("Index 4 is out of range"), finding
+
+
 def test_ignite_step_with_compiled_code_is_rebuilt():
     case = crashes.CompiledLookup(rows=8)
     case.device = "cpu"

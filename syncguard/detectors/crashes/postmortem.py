@@ -45,7 +45,7 @@ class Marker:
         )
         self._witness: subprocess.Popen[bytes] | None = None
         if torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
-            command = [sys.executable, "-P", "-c", _WITNESS, str(self.path)]
+            command = launcher.python_command(_WITNESS, self.path)
             environment = launcher.environment(None, blocking=False)
             self._witness = subprocess.Popen(command, stdin=subprocess.PIPE, env=environment)
 

@@ -108,10 +108,9 @@ def _attempt(path: Path, gpu: int | None, blocking: bool, mode: str, seconds: fl
     with tempfile.TemporaryDirectory(prefix="syncguard-") as scratch:
         result, log = Path(scratch, "result.json"), Path(scratch, "log")
         device = "cpu" if gpu is None else "cuda:0"
-        command = [sys.executable, "-P", "-c", _START, path, result, device, mode]
         with log.open("wb") as output:
             child = subprocess.Popen(
-                list(map(str, command)),
+                python_command(_START, path, result, device, mode),
                 env=environment(gpu, blocking),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -138,6 +137,12 @@ def _end(child: subprocess.Popen[bytes]) -> None:
     except (AttributeError, OSError):
         child.kill()
     child.wait()
+
+
+def python_command(code: str, *arguments: object) -> list[str]:
+    """The working directory's files must not hide a module. Python 3.10 has no -P for that."""
+    safe_path = "import sys; sys.path[:] = filter(None, sys.path)"
+    return [sys.executable, "-c", f"{safe_path}; {code}", *map(str, arguments)]
 
 
 def environment(gpu: int | None, blocking: bool) -> dict[str, str]:
