@@ -3,6 +3,7 @@
 import copy
 import importlib
 import multiprocessing
+import os
 import threading
 import time
 from pathlib import Path
@@ -152,6 +153,7 @@ def test_it_logs_through_the_trainers_tensorboard_and_wandb():
 
 
 def resumed(is_guarded):
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"  # for transformers 4.46's random state
     bert.trainer_for("cpu", save_strategy="steps", save_steps=5).train()
     trainer, guard = bert.trainer_for("cpu"), SyncGuard(every_n_steps=1)
     if is_guarded:

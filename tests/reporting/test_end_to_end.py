@@ -188,7 +188,7 @@ def test_clearml(tmp_path):
         run_engine("clearml", pathlib.Path("run"), guarded=True, buggy=True)
     """
     python(code, CLEARML_OFFLINE_MODE="1", CLEARML_CACHE_DIR=str(tmp_path))
-    (run,) = tmp_path.glob("offline/*/")
+    (run,) = (each.parent for each in tmp_path.glob("offline/*/task.json"))
     lines = (run / "metrics.jsonl").read_text().splitlines()
     points = [point for line in lines for point in json.loads(line)]
     ours = {p["variant"]: p["value"] for p in points if p["metric"] == "syncguard"}
