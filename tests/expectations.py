@@ -51,7 +51,8 @@ def assert_found(kind, report, located):
     return found[0]
 
 
+HAS_FLIGHT_RECORDER = hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
 needs_flight_recorder = pytest.mark.skipif(
-    not hasattr(torch._C._distributed_c10d, "_dump_fr_trace"),
+    not HAS_FLIGHT_RECORDER,
     reason="this torch has no Flight Recorder for gloo",
 )

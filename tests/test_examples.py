@@ -7,6 +7,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from syncguard.reporting.files import read_folder
+from tests.expectations import needs_flight_recorder
 from tests.harness import DEVICES, bugs
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -59,6 +60,7 @@ def test_nan_example_needs_no_gpu():
     assert "dataset index 3214" in done.stderr
 
 
+@needs_flight_recorder
 def test_rank_example_is_reported_once_before_gloo_aborts_and_its_twin_ends():
     done = example("one_rank_logs", device="cpu")
     assert done.returncode and done.stderr.count("rank 0 reduces a metric") == 1, done.stderr

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import pickle
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeVar
@@ -54,7 +55,7 @@ COMPILING_MODULES = (
 )
 COMPILED_CALL_MODULE = "torch._dynamo.eval_frame"
 BACKGROUND_MODULES = ("torch.utils.data._utils.pin_memory", "torch._inductor")
-STORE_MODULE = "torch._C._distributed_c10d"
+STORE_MODULES = ("torch._C._distributed_c10d", dist.Store.__module__)
 WRITING_CLASSES = (dist.Store, _C.ScriptModule, _C.ScriptFunction)
 SAVING_TO_PATH = "PyTorchFileWriter"
 COMPILER_PACKAGES = (
@@ -286,6 +287,19 @@ def buckets_are_final(ddp: Any) -> bool:
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def reduction_in_stack() -> int:
+    """The kind of the running reduction, for a torch whose operators do not show theirs.
+
+    Each function of `torch.distributed` holds it in its options. DDP's own reductions are sums.
+    """
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals is vars(dist.distributed_c10d):
+            for value in frame.f_locals.values():
+                if hasattr(type(value), "reduceOp"):
+                    return int(value.reduceOp.op)
+    return int(dist.ReduceOp.SUM.value)
 
 
 def wraps_tensors(tensor: torch.Tensor) -> bool:

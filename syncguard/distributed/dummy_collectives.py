@@ -47,6 +47,8 @@ def _group_in(args: Arguments) -> Any:
 def describe(operator: str, args: Arguments) -> Entry:
     group = _group_in(args)
     arguments = dict(zip(torch_private.argument_names(operator), map(_plain, args), strict=False))
+    if arguments.get("reduce_op", 0) is None:
+        arguments["reduce_op"] = torch_private.reduction_in_stack()
     name, pair = torch_private.name_of_group(group), None
     if operator == _SEND:
         pair = [group.rank(), arguments["dst"], arguments["tag"]]

@@ -156,7 +156,7 @@ def of_builtin(owner: type | None, module: object, name: str) -> str:
         is_folder_entry = owner is not None and package in ("posix", "nt")
         harmless = is_folder_entry or _ONLY_LOOKS.match(name) or name in ("empty", "qsize")
         return "" if harmless else _NATIVE_MODULES[package]
-    if module == torch_private.STORE_MODULE and name in _STORE_WRITES:
+    if module in torch_private.STORE_MODULES and name in _STORE_WRITES:
         return "writes to the process group's store"
     if owner is not None and issubclass(owner, np.ndarray) and name == "resize":
         return "resizes a NumPy array in place"

@@ -37,7 +37,7 @@ def test_torch_files_and_names():
 
 
 def test_torch_modules_that_the_fence_knows():
-    compiled_call, store = torch_private.COMPILED_CALL_MODULE, torch_private.STORE_MODULE
+    compiled_call, store = torch_private.COMPILED_CALL_MODULE, torch_private.STORE_MODULES[0]
     for name in (
         *torch_private.COMPILING_MODULES,
         *torch_private.BACKGROUND_MODULES,

@@ -18,7 +18,7 @@ from syncguard.reporting.console import render_finding
 from syncguard.reporting.files import read_folder
 from tests.cases import out_of_step
 from tests.cases.out_of_step import HONEST, MISMATCHES, ODD
-from tests.expectations import each_case
+from tests.expectations import HAS_FLIGHT_RECORDER, each_case, needs_flight_recorder
 from tests.harness import GUARDS, bugs
 from tests.ranks import free_port, on_ranks
 
@@ -64,6 +64,7 @@ def assert_named(program, size, device):
     return text
 
 
+@needs_flight_recorder
 @pytest.mark.parametrize("size", [2, 3])
 @each_case(MISMATCHES)
 def test_odd_rank_is_named(kind, size):
@@ -77,11 +78,13 @@ def test_odd_rank_is_named_on_nccl(kind):
     assert_named(kind, 2, "cuda")
 
 
+@needs_flight_recorder
 def test_eight_ranks_give_one_finding():
     assert "ranks 0, 2-7" in assert_named(out_of_step.engine_with_one_batch_more, 8, "cpu")
     assert sum(len(each.read_text().splitlines()) for each in FOLDER.glob("findings-*")) == 1
 
 
+@needs_flight_recorder
 def test_report_compares_the_positions_that_a_job_left(capsys):
     findings_of(out_of_step.one_rank_evaluates, 2)
     for path in (*FOLDER.glob("findings-*"), *FOLDER.glob("summary-rank0*")):
@@ -104,7 +107,8 @@ def assert_all_silent(programs, size, *arguments):
             reports
         )
     positions = [json.loads(each.read_text()) for each in FOLDER.glob("position-*.json")]
-    assert len(positions) == size and all(each["calls"] for each in positions)
+    assert len(positions) == size
+    assert all(each["calls"] for each in positions) or not HAS_FLIGHT_RECORDER
     assert main(["report", str(FOLDER), "--fail-on", "rank-mismatch"]) != 1
 
 
@@ -125,6 +129,7 @@ def stuck_in_a_handler(guard_for, fixed, device):
     trainer.run(out_of_step.batches(), max_epochs=2)
 
 
+@needs_flight_recorder
 def test_rank_that_is_only_stuck_is_a_hang_with_every_ranks_position():
     findings = findings_of(stuck_in_a_handler, 3, hang_timeout_s=8)
     assert {each.kind for each in findings} == {"hang"}

@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 
+from syncguard.cuda.kernel_overrides import Overrides
+from syncguard.distributed import dummy_collectives
 from tests.cases import collectives as programs
 from tests.harness import bugs
 from tests.ranks import free_port, on_ranks
@@ -42,6 +45,8 @@ def with_each_taker(program, device, takers):
 @each_backend
 @each_program
 def test_step_is_checked_and_any_one_rank_may_give_a_replay_up(program, backend, device):
+    if (program, backend) == (programs.pipeline, "gloo") and torch.__version__ < "2.7":
+        pytest.skip("this torch's pipeline hangs on gloo with no guard")
     for whole, *cut in on_ranks(2, with_each_taker, program, device, [None, 0, 1], backend=backend):
         assert_unchanged([whole], CHECKS, device)
         assert_unchanged(cut, CHECKS - 1, device)
@@ -56,6 +61,24 @@ def test_rank_that_gave_up_stands_in_for_every_kind_of_collective(size, backend,
     arguments = programs.every_collective, device, [0, size - 1]
     for results in on_ranks(size, with_each_taker, *arguments, backend=backend):
         assert_unchanged(results, CHECKS - 2, device)  # DDP is not ready for the first
+
+
+def reductions_described():
+    def note(operator, args, kernel):
+        kinds.append(dummy_collectives.describe(operator, args)["arguments"]["reduce_op"])
+        return kernel(*args)
+
+    kinds, model = [], torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    overrides = Overrides(note, ["c10d::allreduce_", "c10d::reduce_"], "CPU")
+    dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX)
+    dist.reduce(torch.ones(1), 0, dist.ReduceOp.MIN)
+    model(torch.ones(1)).backward()
+    overrides.close()
+    return [dist.ReduceOp.RedOpType(kind).name for kind in kinds]
+
+
+def test_stand_in_has_the_kind_of_the_reduction():
+    assert on_ranks(2, reductions_described) == [["MAX", "MIN", "SUM"]] * 2
 
 
 def with_a_shorter_wait(program, device):

@@ -147,6 +147,8 @@ WRAPPERS = {
     "unused parameters": ddp(find_unused_parameters=True),
     "fsdp2": fully_shard,
 }
+if not hasattr(torch.cpu.Stream, "record_event"):  # this torch's FSDP2 needs a GPU
+    del SETUPS["fsdp2"], WRAPPERS["fsdp2"]
 
 
 def with_an_error_in_one_check(error, wrapper, hook, guard, device="cpu"):

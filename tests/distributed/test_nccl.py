@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ignite.engine import create_supervised_trainer
-from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compress_hook
 from torch.distributed.fsdp import fully_shard
@@ -64,7 +64,7 @@ def under_lightning(setup, guard):
     strategy = DDPStrategy(ddp_comm_hook=bf16_compress_hook if setup == "bf16 hook" else None)
     trainer = trainer_for(
         guard,
-        strategy=ModelParallelStrategy(2, 1) if setup == "fsdp2" else strategy,
+        strategy=pl.strategies.ModelParallelStrategy(2, 1) if setup == "fsdp2" else strategy,
         sync_batchnorm=setup == "sync batch norm",
         use_distributed_sampler=False,
     )

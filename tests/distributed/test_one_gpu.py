@@ -2,7 +2,7 @@ import lightning.pytorch as pl
 import pytest
 import torch
 import torch.distributed as dist
-from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from torch.distributed.fsdp import fully_shard
 
 from tests.cases import loaders, races
@@ -68,7 +68,7 @@ def one_nccl_rank(name):
         if name == "ddp":
             weights.append(fit(Case(), DDPStrategy(), each))
         else:
-            weights.append(fit(Case(), ModelParallelStrategy(1, 1), each, Sharded))
+            weights.append(fit(Case(), pl.strategies.ModelParallelStrategy(1, 1), each, Sharded))
     return weights[0] == weights[1], guard.report
 
 

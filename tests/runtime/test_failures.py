@@ -5,9 +5,11 @@ import signal
 import time
 import weakref
 
+import lightning
 import pytest
 import torch
 from ignite.engine import Engine, Events
+from packaging.version import Version
 
 import syncguard
 from syncguard.replay import replayer
@@ -96,7 +98,10 @@ def press_control_c_twice():
 @pytest.mark.usefixtures("_no_patch_left")
 def test_control_c_in_a_replay_arrives_after_the_rollback(framework, device, event):
     case = Eventful(device, event)
-    with pytest.raises(SystemExit if framework == "lightning" else KeyboardInterrupt):
+    ending = pytest.raises(SystemExit if framework == "lightning" else KeyboardInterrupt)
+    if framework == "lightning" and Version(lightning.__version__) < Version("2.4"):
+        ending = pytest.warns(UserWarning, match="Detected KeyboardInterrupt")
+    with ending:
         run(framework, case, GUARDS[framework](every_n_steps=1), steps=5)
     assert case.calls == case.total.item() == 2
     assert digest(list(case.parameters())) == weights_after(2, framework, device)

@@ -26,7 +26,8 @@ class Exchange:
         self.dirpath: Path | None = None
         self._since, self._size = since, dist.get_world_size()
         store: Any = torch_private.default_store()
-        with suppress(RuntimeError):  # on one connection, the job's own waits would block these
+        # On one connection, the job's own waits would block these. An older torch cannot clone.
+        with suppress(RuntimeError, AttributeError):
             store = store.clone()
         self._store: Any = dist.PrefixStore("syncguard/positions", store)
 
