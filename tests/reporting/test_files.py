@@ -149,7 +149,7 @@ def test_a_folder_whose_only_bug_is_cut_off_does_not_read_as_clean(tmp_path):
         ('{"format": 1, "kind": "hang", "message": "", "sites": [3]}', "expected an object"),
         ("kind,step", "one JSON object"),
         ("[1]", "expected an object"),
-        pytest.param('{"a":' * 100_000, "recursion", id="deep"),
+        pytest.param('{"a":' * 100_000, "(recursion|Stack overflow)", id="deep"),
     ],
 )
 def test_a_line_that_is_no_finding_is_refused_by_number(findings_file, line, cause):
