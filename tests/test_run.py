@@ -61,7 +61,9 @@ LOOP = """
         if index == 3:
             {then}
 """
-LOADER = "torch.utils.data.DataLoader(torch.ones(6, 2), num_workers=1)"
+LOADER = (
+    "torch.utils.data.DataLoader(torch.ones(6, 2), num_workers=1, multiprocessing_context='fork')"
+)
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
