@@ -1,7 +1,6 @@
 """A real Hugging Face Trainer. Accelerate keeps global state, so each run has a process."""
 
 import copy
-import importlib
 import multiprocessing
 import os
 import threading
@@ -17,7 +16,7 @@ from syncguard.reporting.console import render_findings
 from tests import releases
 from tests.cases import bert
 from tests.harness import DEVICES, bugs, digest, generator_states, in_new_process, patchable, seed
-from tests.reporting.readback import TensorBoardLog, WandbLog
+from tests.reporting.readback import TensorBoardLog, WandbLog, finish_wandb
 from transformers_syncguard import SyncGuard
 
 BATCHES = bert.SIZE // bert.ROWS
@@ -128,7 +127,7 @@ def with_a_bug(options, changes):
         return "raised", guard.report
     finally:
         if "wandb" in changes.get("report_to", ()):
-            importlib.import_module("wandb").finish()
+            finish_wandb()
     return trainer.state.global_step, guard.report
 
 

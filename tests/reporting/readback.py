@@ -86,8 +86,16 @@ def csv_rows(folder, name="metrics.csv"):
         return [{key: cell for key, cell in row.items() if cell} for row in csv.DictReader(file)]
 
 
+def finish_wandb():
+    """Also ends W&B's service: in older releases it writes the file after `finish` has returned."""
+    import wandb
+
+    wandb.finish()
+    wandb.teardown()
+
+
 class WandbLog:
-    """The history rows, summary fields and alerts of the one finished run under `folder`."""
+    """The history, summary and alerts of the one run under `folder`, after `finish_wandb`."""
 
     def __init__(self, folder):
         (path,) = {path.resolve() for path in Path(folder).glob("wandb/offline-run-*/*.wandb")}

@@ -14,6 +14,7 @@ from tests.reporting.readback import (
     TensorBoardLog,
     WandbLog,
     csv_rows,
+    finish_wandb,
     served_by_tensorboard,
 )
 from tests.reporting.test_command import run as report_command
@@ -144,7 +145,7 @@ def train(host, backend, folder, guarded, buggy=True):
     else:
         fit(host, backend, folder, guarded, buggy)
     if backend == "wandb":
-        importlib.import_module("wandb").finish()
+        finish_wandb()
     readers = {"tensorboard": TensorBoardLog, "wandb": WandbLog, "mlflow": MLflowLog}
     return readers.get(backend, csv_rows)(folder)
 

@@ -16,7 +16,7 @@ from syncguard.reporting.files import read_folder
 from syncguard.reporting.loggers import is_supported_logger
 from syncguard.reporting.reporter import Reporter
 from tests.harness import ignite_handlers
-from tests.reporting.readback import TensorBoardLog, WandbLog
+from tests.reporting.readback import TensorBoardLog, WandbLog, finish_wandb
 from tests.reporting.samples import HANG, LATE, OWN_SYNC, RACE, checked_report
 
 LIGHTNING = ["lightning.pytorch", "pytorch_lightning"]
@@ -92,7 +92,7 @@ def test_wandb(host, offline_wandb, tmp_path):
         assert is_supported_logger(logger)
         loggers = [logger] if name == "guarded" else []
         report_to(loggers, lambda step, log=log: log({"loss": 1 / step}, step=step))
-        offline_wandb.finish()
+        finish_wandb()
         logs[name] = WandbLog(tmp_path / name)
     guarded = logs["guarded"]
     assert len(guarded.users_rows()) == 5
