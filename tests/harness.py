@@ -169,9 +169,13 @@ def crash_recorder(guard):
     return guard._monitor._boundary.enabled(CrashDetector)[0].recorder
 
 
+def call(*command, stdin="", **environment):
+    environment = os.environ | environment
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment)
+
+
 def python(code, **environment):
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | environment)
+    done = call(sys.executable, "-c", textwrap.dedent(code), **environment)
     assert done.returncode == 0, done.stderr
     return done
 

@@ -3,7 +3,6 @@
 import os
 import re
 import shlex
-import subprocess
 import sys
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from benchmarks.__main__ import SECTIONS
 from lightning_syncguard import SyncGuard
 from syncguard.cli import make_parser
 from syncguard.reporting.files import read_folder
-from tests.harness import python
+from tests.harness import call, python
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -82,9 +81,7 @@ def test_run_guards_a_script(page):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     for command in (each for each in commands(page) if each.startswith("syncguard ")):
         words = [sys.executable, "-m", *shlex.split(command, comments=True)]
-        done = subprocess.run(
-            words, capture_output=True, text=True, env=os.environ | {"PATH": path}
-        )
+        done = call(*words, PATH=path)
         if "run" in words:
             report = read_folder("guard" if "--dirpath" in words else "syncguard_logs")
             assert done.returncode == 0 and report._coverage.iterations, done.stderr

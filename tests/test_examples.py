@@ -1,5 +1,3 @@
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -8,7 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from syncguard.reporting.files import read_folder
 from tests.expectations import needs_flight_recorder
-from tests.harness import DEVICES, bugs
+from tests.harness import DEVICES, bugs, call
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 KINDS = {
@@ -25,7 +23,7 @@ KINDS = {
 def example(name, *args, device="cuda"):
     command = [sys.executable, EXAMPLES / f"{name}.py", *args]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | hidden)
+    return call(*command, **hidden)
 
 
 def results():

@@ -1,13 +1,11 @@
 """Runs other tests again, with the code that is meant for torch 2.6 forced on."""
 
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.harness import python
+from tests.harness import call, python
 
 FORCED = {"SYNCGUARD_TEST_OLDER_TORCH": "1"}
 
@@ -16,7 +14,7 @@ def passes(marks, *selections):
     chosen = " or ".join(f"({Path(file).name} and ({name}))" for file, name in selections)
     paths = [Path(__file__).parent / file for file, _ in selections]
     command = [sys.executable, "-m", "pytest", "-q", "-m", marks, "-k", chosen, *paths]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | FORCED)
+    done = call(*command, **FORCED)
     assert done.returncode == 0 and " skipped" not in done.stdout.splitlines()[-1], done.stdout
 
 

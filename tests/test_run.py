@@ -15,7 +15,7 @@ import pytest
 from syncguard.cli import main
 from syncguard.reporting.files import read_folder
 from tests.expectations import needs_flight_recorder
-from tests.harness import bugs, lines_of
+from tests.harness import bugs, call, lines_of
 from tests.ranks import free_port
 
 RUN = [sys.executable, "-m", "syncguard", "run"]
@@ -25,11 +25,6 @@ SCRIPTS = Path(__file__).parent / "cases" / "scripts"
 def write(code, name="train.py"):
     Path(name).write_text(textwrap.dedent(code))
     return name
-
-
-def call(*command, stdin="", **environment):
-    environment = os.environ | environment
-    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment)
 
 
 def summaries(folder="."):

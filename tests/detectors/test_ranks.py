@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 import threading
 import time
@@ -19,7 +18,7 @@ from syncguard.reporting.files import read_folder
 from tests.cases import out_of_step
 from tests.cases.out_of_step import HONEST, MISMATCHES, ODD
 from tests.expectations import HAS_FLIGHT_RECORDER, each_case, needs_flight_recorder
-from tests.harness import GUARDS, bugs
+from tests.harness import GUARDS, bugs, call
 from tests.ranks import free_port, on_ranks
 
 FOLDER = Path("syncguard_logs")
@@ -108,7 +107,7 @@ def assert_all_silent(programs, size, *arguments):
         )
     positions = [json.loads(each.read_text()) for each in FOLDER.glob("position-*.json")]
     assert len(positions) == size
-    assert all(each["calls"] for each in positions) or not HAS_FLIGHT_RECORDER
+    assert {bool(each["calls"]) for each in positions} == {HAS_FLIGHT_RECORDER}
     assert main(["report", str(FOLDER), "--fail-on", "rank-mismatch"]) != 1
 
 
@@ -178,6 +177,5 @@ def test_summary_says_when_the_flight_recorder_is_off():
     )
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", "job.py"]
-    environment = os.environ | {"TORCH_FR_BUFFER_SIZE": "0"}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    done = call(*command, TORCH_FR_BUFFER_SIZE="0")
     assert done.returncode == 0 and done.stdout.count("Flight Recorder is off") == 2, done

@@ -102,18 +102,28 @@ SETUPS = {
     "ignite": ("ignite", ignite_job, {}),
     "fsdp2": ("ignite", ignite_job, {"sharded": True}),
 }
+needs_fsdp2 = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 needs a GPU"
+)
+each_family = pytest.mark.parametrize("family", ["ddp", pytest.param("fsdp2", marks=needs_fsdp2)])
 
 
-def with_and_without():
+def names_in(family, setups):
+    return [name for name in setups if (name == "fsdp2") == (family == "fsdp2")]
+
+
+def with_and_without(family):
     results = {}
-    for name, (framework, job, options) in SETUPS.items():
+    for name in names_in(family, SETUPS):
+        framework, job, options = SETUPS[name]
         guard = GUARDS[framework](every_n_steps=1)
         results[name] = job(guard, **options) == job(None, **options), guard.report
     return results
 
 
-def test_three_ranks_end_bit_identical():
-    for results in on_ranks(3, with_and_without):
+@each_family
+def test_three_ranks_end_bit_identical(family):
+    for results in on_ranks(3, with_and_without, family):
         for name, (identical, report) in results.items():
             assert identical, name
             assert report.checks >= STEPS + 4 and not bugs(report), (name, report)
@@ -147,8 +157,6 @@ WRAPPERS = {
     "unused parameters": ddp(find_unused_parameters=True),
     "fsdp2": fully_shard,
 }
-if not hasattr(torch.cpu.Stream, "record_event"):  # this torch's FSDP2 needs a GPU
-    del SETUPS["fsdp2"], WRAPPERS["fsdp2"]
 
 
 def with_an_error_in_one_check(error, wrapper, hook, guard, device="cpu"):
@@ -177,9 +185,9 @@ def with_an_error_in_one_check(error, wrapper, hook, guard, device="cpu"):
     return digest((losses, weights))
 
 
-def with_errors_on_all_ranks(error):
+def with_errors_on_all_ranks(error, family):
     results, hooks = {}, ("register_forward_hook", "register_full_backward_hook")
-    for setup in itertools.product(WRAPPERS, hooks):
+    for setup in itertools.product(names_in(family, WRAPPERS), hooks):
         with syncguard.Guard(every_n_steps=1) as guard:
             ends = [with_an_error_in_one_check(error, *setup, each) for each in (guard, None)]
         results[setup] = ends[0] == ends[1], guard.report
@@ -193,19 +201,21 @@ def with_errors_on_all_ranks(error):
         (torch.OutOfMemoryError, "there is not enough free GPU memory"),
     ],
 )
-def test_error_that_all_ranks_meet_in_a_replay_only_skips_the_check(error, reason):
-    for results in on_ranks(3, with_errors_on_all_ranks, error):
+@each_family
+def test_error_that_all_ranks_meet_in_a_replay_only_skips_the_check(error, reason, family):
+    for results in on_ranks(3, with_errors_on_all_ranks, error, family):
         for setup, (identical, report) in results.items():
             assert identical and report.skipped[reason] == 1 and report.checks >= 3, setup
 
 
-def with_errors_on_rank_one(error):
-    return with_errors_on_all_ranks(error if dist.get_rank() == 1 else None)
+def with_errors_on_rank_one(error, family):
+    return with_errors_on_all_ranks(error if dist.get_rank() == 1 else None, family)
 
 
 @pytest.mark.parametrize("error", [ValueError, torch.OutOfMemoryError])
-def test_error_on_one_rank_in_a_replay_only_skips_the_check(error):
-    for results in on_ranks(3, with_errors_on_rank_one, error):
+@each_family
+def test_error_on_one_rank_in_a_replay_only_skips_the_check(error, family):
+    for results in on_ranks(3, with_errors_on_rank_one, error, family):
         for setup, (identical, report) in results.items():
             assert identical and report.checks >= 3 and not report._coverage.stood_down, setup
             assert sum(n for reason, n in report.skipped.items() if "DDP" not in reason) == 1
