@@ -106,6 +106,11 @@ def test_installed_demo_finds_its_bug(built, device, tmp_path):
         3 if device == "cpu" else 0
     )
     assert syncguard("report", "syncguard_logs/demo").returncode == 2
+    Path("train.py").write_text(
+        "import ignite.engine\nignite.engine.Engine(print).run(range(3))\nraise SystemExit(7)\n"
+    )
+    guarded = syncguard("run", "train.py")
+    assert guarded.returncode == 7 and "3 iterations" in guarded.stderr, guarded
 
 
 @pytest.mark.parametrize("device", DEVICES)

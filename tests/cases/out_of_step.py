@@ -83,6 +83,15 @@ def one_rank_logs(guard_for, fixed, device):
     fit(guard_for, Logs(fixed), device)
 
 
+def one_rank_saves(guard_for, fixed, device):
+    class Saves(Regression):
+        def on_train_epoch_end(self):
+            if fixed or is_odd():
+                self.trainer.save_checkpoint("last.ckpt")
+
+    fit(guard_for, Saves(fixed), device)
+
+
 def one_rank_reduces(guard_for, fixed, device):
     """The others' next collective is a reduction of another size, for which gloo aborts."""
     model = DistributedDataParallel(nn.Linear(4, 1).to(device))
@@ -230,6 +239,7 @@ MISMATCHES = {
     keys_in_another_order: (("'loss'", "'size'", "same keys in the same order"), True),
     loss_that_skips_the_model: (("skipped the reduction", "at step 7"), False),
     one_rank_logs: (("'score'", "rank_zero_only=True"), False),
+    one_rank_saves: (("saves a checkpoint alone", "save_checkpoint on every rank"), False),
     one_rank_reduces: (("dist.all_reduce(loss.detach())", "another path"), False),
     one_batch_more: (("has more batches", "limit_train_batches"), False),
     engine_with_one_batch_more: (
