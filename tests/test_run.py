@@ -63,9 +63,9 @@ LOADER = (
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_signal_ends_the_script_as_it_would(number):
-    script = write(
-        LOOP.format(batches="torch.ones(6, 2)", then="print(flush=True); time.sleep(99)")
-    )
+    # Python handles a signal that comes just before a sleep only once that sleep is over.
+    then = "print(flush=True); [time.sleep(0.1) for _ in range(990)]"
+    script = write(LOOP.format(batches="torch.ones(6, 2)", then=then))
     with subprocess.Popen([*RUN, script], stdout=subprocess.PIPE) as job:
         job.stdout.readline()
         job.send_signal(number)
