@@ -37,14 +37,18 @@ def test_on_the_cpu():
     )
 
 
+RACES = {
+    "planted": ("detectors/test_races.py", "found_every_time and ignite and 256"),
+    "twins": ("detectors/test_races.py", "twin and ignite and 256"),
+    "callback": ("detectors/test_watching.py", "average_in_a_callback"),
+    "compiled": ("test_libraries.py", "Compiled and ignite"),
+}
+
+
 @pytest.mark.gpu
-def test_races():
-    passes(
-        "gpu and not alone",
-        ("detectors/test_races.py", "(found_every_time or twin) and ignite and 256"),
-        ("detectors/test_watching.py", "average_in_a_callback"),
-        ("test_libraries.py", "Compiled and ignite"),
-    )
+@pytest.mark.parametrize("name", RACES)
+def test_races(name):
+    passes("gpu and not alone", RACES[name])
 
 
 @pytest.mark.gpu
