@@ -10,7 +10,8 @@ import sys
 # Work under these belongs to whoever called them.
 _THIN = (
     *("torch/_tensor", "torch/cuda/", "torch/accelerator/", "torch/functional.py", "torch/nn/"),
-    *("torch/_jit_internal.py", "torch/autograd/", "torch/utils/_contextlib.py", "torch/amp/"),
+    *("torch/_jit_internal.py", "torch/autograd/", "torch/utils/_contextlib.py"),
+    "torch/amp/autocast_mode.py",
     *("torch/overrides.py", "torch/utils/checkpoint.py", "torch/_dynamo/", "torch/_functorch/"),
     *("torch/_inductor/", "torchinductor", "<frozen", "<eval_with_key", "/contextlib.py"),
 )

@@ -122,6 +122,21 @@ def test_each_sync_of_a_library_has_its_line_and_its_rule_and_loops_are_apart(li
     assert not store(None, found, ignore=[rule_for(each) for each in found]).report.findings
 
 
+@pytest.mark.parametrize(
+    ("module", "library", "fix"),
+    [
+        (None, "", "Keep the tensor, detached, and read it only when you log."),
+        (torch.amp.grad_scaler, "torch", ""),
+        (torch.nn.modules.transformer, "", "Call it less often, if you can."),
+    ],
+)
+def test_sync_gets_advice_only_for_code_that_its_user_can_change(module, library, fix):
+    stack = (*([Frame(module.__file__, 1, "step")] if module else []), Frame(__file__, 3, "train"))
+    wait = Wait(0, 0.1, operation="_local_scalar_dense", stack=stack)
+    finding = sync_finding([(stacks.site_of("waits", stack), wait)], 1.0)
+    assert (finding.evidence["library"], finding.fix) == (library, fix)
+
+
 @pytest.mark.parametrize(("seconds", "is_printed"), [(0.02, False), (0.03, True)])
 def test_syncs_are_printed_only_if_they_take_over_a_twentieth(library, capsys, seconds, is_printed):
     reporter = store(None)

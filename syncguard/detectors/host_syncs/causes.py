@@ -50,6 +50,13 @@ _COPIES = ("_to_copy", "copy_", "lift_fresh", "")
 
 
 def cause_of(wait: Wait, source: str) -> Cause:
+    """A wait inside one of torch's own layers is listed at its caller, who cannot rewrite it."""
+    cause = _cause(wait, source)
+    is_in_a_layer = bool(wait.stack) and "/torch/nn/" in _posix(wait.stack[0])
+    return cause._replace(fix=_LESS_OFTEN) if is_in_a_layer else cause
+
+
+def _cause(wait: Wait, source: str) -> Cause:
     operation = wait.operation
     if any(_posix(frame).endswith(torch_private.PRINTING_FILE) for frame in wait.stack):
         return _PRINT
