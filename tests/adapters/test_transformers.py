@@ -1,5 +1,6 @@
 """A real Hugging Face Trainer. Accelerate keeps global state, so each run has a process."""
 
+import contextlib
 import copy
 import multiprocessing
 import os
@@ -213,8 +214,9 @@ def under_trl(version, device):
         train_dataset=datasets.Dataset.from_dict({"input_ids": rows.tolist()}),
         processing_class=tokenizer,
     )
-    guard = SyncGuard().attach(trainer)
-    trainer.train()
+    guard = SyncGuard(on_finding="raise").attach(trainer)
+    with contextlib.suppress(syncguard.SyncGuardError):
+        trainer.train()
     return guard.report
 
 
@@ -226,7 +228,9 @@ def test_trl_with_the_fix_is_checked_and_silent(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_trls_activation_offloading_gives_its_race():
+    """On a busy GPU it shows by itself, and a spoilt label ends the job with an assert."""
     report = in_new_process(under_trl, "1.13.0", "cuda")
     assert "stream-race" in {each.kind for each in bugs(report)}, report
     assert "/activation_offloading.py:" in render_findings(bugs(report))

@@ -35,6 +35,7 @@ from syncguard.detectors.crashes.ring_buffer import (
 )
 from syncguard.detectors.crashes.samples import Samples
 from syncguard.detectors.crashes.weight_backup import WeightBackup
+from syncguard.findings import Finding
 from syncguard.runtime.adapter import Step
 from syncguard.state.snapshot import graph_from
 from tests.cases import bad_values, crashes
@@ -143,6 +144,22 @@ def test_nan_that_reaches_an_assert_is_traced():
         ("began", "div", "first"),
     ]
     assert finding.evidence["dataset_indices"] == [42]
+
+
+def test_step_that_keeps_an_autograd_node_is_retried():
+    table = torch.nn.Embedding(4, 2)
+    table.latest = [
+        table(torch.tensor([1])).grad_fn,
+        torch.ones(1, requires_grad=True).exp().grad_fn,
+    ]
+    assert retried(table, torch.tensor([1, 4])).message.startswith("Index 4 is out of range")
+
+
+def test_crash_points_to_an_earlier_race_but_not_to_a_host_sync():
+    kinds = "host-sync", "stream-race"
+    sync, race = (Finding(kind=each, message="", fix="", step=3) for each in kinds)
+    assert messages.after_a_race([sync]) == []
+    assert "stream-race found at step 3" in messages.after_a_race([sync, race])[0]
 
 
 def test_retry_that_passes_names_no_line():

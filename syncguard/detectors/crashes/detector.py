@@ -129,7 +129,7 @@ class CrashDetector(StepObserver):
             return
         process.crash_is_explained = True
         run = self._run
-        finding = replace(recorder.explain(error), rank=run.rank)
+        finding = replace(recorder.explain(error, run.publisher.report.findings), rank=run.rank)
         for each in run.publisher.reporter.publish([finding], run.logger_step):
             add_note(error, console.render_note(each))
             if run.step is not None:

@@ -13,7 +13,7 @@ from syncguard.detectors.crashes import origins, saved_batch
 from syncguard.detectors.crashes.retry.launcher import Retry
 from syncguard.detectors.crashes.ring_buffer import Crumb
 from syncguard.detectors.crashes.subject import Subject as Subject
-from syncguard.findings import BETWEEN_BATCHES, Finding, Site
+from syncguard.findings import BETWEEN_BATCHES, RACE_KINDS, Finding, Site
 
 _HINTS = {
     "nll_loss": "Labels run from 0 to one less than the number of classes.\n"
@@ -96,6 +96,14 @@ def crash_finding(
         evidence=evidence,
     )
     return subject.stamp(finding)
+
+
+def after_a_race(earlier: Sequence[Finding]) -> list[str]:
+    """A note for the crash, if the run's findings so far could account for a bad value."""
+    races = (each for each in earlier if each.kind in (*RACE_KINDS, "batch-overwritten"))
+    if (race := next(races, None)) is None:
+        return []
+    return [f"The {race.kind} found at step {race.step} can make such values. Fix that first."]
 
 
 def _advice(fault: Fault) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -72,12 +73,13 @@ class Recorder:
         torch.cuda.synchronize(self.device)
         self._history.forget(before=min(self.ring.started, self.ring.finished + 1))
 
-    def explain(self, error: BaseException) -> Finding:
-        """Only what is on the host is read from here on."""
+    def explain(self, error: BaseException, earlier: Sequence[Finding]) -> Finding:
+        """Only what is on the host is read from here on. `earlier`: the run's findings."""
         health.leak(self._history)
         step, crumb = self.ring.culprit()
         record = self._history.find(step.serial) if step else None
         notes = [line for line in getattr(error, "__notes__", ()) if line.startswith("[syncguard]")]
+        notes += messages.after_a_race(earlier)
         subject, batch_file, attempts = messages.Subject(step), None, launcher.Retry()
         traced: list[messages.Subject] = []
         if step is not None and record is not None and record.backup is not None:

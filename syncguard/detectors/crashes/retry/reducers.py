@@ -121,6 +121,8 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
         return _on_gpu, (torch.cuda.default_stream if is_default else torch.cuda.Stream,)
     if issubclass(kind, torch.Event):
         return _on_gpu, (torch.cuda.Event,)
+    if isinstance(value, torch.autograd.graph.Node):  # such as an offloader keeps from a step
+        return Absorber, ()
     if kind is torch.Generator and value.device.type == "cuda":
         return _generator, (value.initial_seed(),)
     if issubclass(kind, torch.amp.GradScaler):  # its own way reads the GPU, and its scale is lost
