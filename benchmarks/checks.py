@@ -9,6 +9,7 @@ import torch
 
 import syncguard
 from benchmarks.timing import MODELS, alone, seconds_per_step, training
+from syncguard.base.torch_private import memory_segments
 from tests.cases import models
 from tests.harness import bugs, lines_of, marked_lines
 
@@ -53,7 +54,7 @@ def free_memory():
 def _gradient_bytes(model):
     """As the allocator counts them, like the other figures. It rounds blocks up."""
     addresses = {each.grad.data_ptr() for each in model.parameters()}
-    blocks = (block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"])
+    blocks = (block for segment in memory_segments() for block in segment["blocks"])
     return sum(block["size"] for block in blocks if block["address"] in addresses)
 
 
@@ -97,9 +98,6 @@ def _locating(name):
     )
 
 
-def _all_checks():
-    return [*map(_clean_check, CHECKED), *map(_locating, RACING)]
-
-
 def checks():
-    return alone(_all_checks)
+    yield from (alone(_clean_check, name) for name in CHECKED)
+    yield from (alone(_locating, name) for name in RACING)

@@ -15,5 +15,5 @@ if actions is not None:
     frames._FrameAction = actions
 if get_kernel is not None:
     torch.library.get_kernel = get_kernel
-torch_private._MODES_SPARE_COMPILED_CODE = False
+torch_private._MODES_SPARE_COMPILED_CODE = torch_private._SKIPS_TRACES = False
 torch_private.OperatorMode.ignore_compile_internals = classmethod(lambda cls: False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import pickle
 import sys
 import traceback
@@ -24,6 +25,7 @@ HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")
 _MODES_SPARE_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
 _SKIPS_CALLEES = hasattr(_FRAMES, "_FrameAction")
 _SETS_SEVERAL_VERSIONS = torch.__version__ >= "2.7"
+_SKIPS_TRACES = "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters
 AcceleratorError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
 CALLER_DEPTH = 1 if _SKIPS_CALLEES else 2
 """For `sys._getframe`, in a function that is `never_compiled`."""
@@ -529,6 +531,12 @@ def has_memory_history() -> bool:
 
 def memory_snapshot() -> dict[str, Any]:
     return dict(torch.cuda.memory._snapshot())
+
+
+def memory_segments() -> list[dict[str, Any]]:
+    """Without the allocator's history, which takes far longer to read, where torch can skip it."""
+    options = {"include_traces": False} if _SKIPS_TRACES else {}
+    return list(torch.cuda.memory_snapshot(**options))
 
 
 def call_composite(operator: str, *args: Any, **kwargs: Any) -> Any:

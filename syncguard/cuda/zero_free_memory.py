@@ -79,7 +79,7 @@ def _free_blocks(device: torch.device) -> dict[int, dict[int, list[int]]]:
     """Each stream's sizes to claim, in groups that must be held at once for each claim to get
     another block."""
     groups: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for segment in torch.cuda.memory_snapshot():
+    for segment in torch_private.memory_segments():
         if segment["device"] != device.index or tuple(segment["segment_pool_id"]) != (0, 0):
             continue
         for block in segment["blocks"]:
