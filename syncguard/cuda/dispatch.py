@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -28,6 +29,7 @@ EXPLICIT_SYNCS = (
 )
 
 
+@functools.cache
 def name_of(operator: Any) -> str:
     return str(operator.overloadpacket).removeprefix("aten.")
 

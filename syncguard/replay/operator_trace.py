@@ -54,18 +54,21 @@ class Naming(torch_private.OperatorMode):
 class _BatchReads(Naming):
     def __init__(self, recorder: TraceRecorder, fields: list[tuple[str, Field]]) -> None:
         super().__init__(recorder)
-        self._ranges = [(path, addresses_of(field)) for path, field in fields]
+        self._unread = {path: span for path, field in fields if (span := addresses_of(field))}
         self.stacks: dict[str, Stack] = {}
         self.foreign = False
 
     def ran(self, operator: Any, arguments: Any, result: Any, launches: range) -> None:
         self.foreign |= operator.namespace not in _UNDERSTOOD
-        if not dispatch.does_work(operator) or dispatch.name_of(operator).endswith("_like"):
+        if not self._unread or not dispatch.does_work(operator):
+            return
+        if dispatch.name_of(operator).endswith("_like"):
             return
         for used in map(addresses_of, torch_private.tensors_in(arguments)):
-            for path, field in self._ranges:
-                if used.start < field.stop and field.start < used.stop and path not in self.stacks:
+            for path, field in list(self._unread.items()):
+                if used.start < field.stop and field.start < used.stop:
                     self.stacks[path] = stacks.capture()
+                    del self._unread[path]
 
 
 def watch_operators(replayer: Replayer, observer: Observer) -> Trace | None:
