@@ -533,6 +533,10 @@ def memory_snapshot() -> dict[str, Any]:
     return dict(torch.cuda.memory._snapshot())
 
 
+def demangled(name: str) -> str:
+    return str(_C._demangle(name))
+
+
 def memory_segments() -> list[dict[str, Any]]:
     """Without the allocator's history, which takes far longer to read, where torch can skip it."""
     options = {"include_traces": False} if _SKIPS_TRACES else {}

@@ -3,7 +3,7 @@
 Arguments have no types, and a large one holds stale addresses in its unused parts. So an address
 counts as real only in a parameter that is small, in a place that is known for that family of
 kernels, or in a library's kernel if a tensor starts there. Only the known families say which
-addresses are written.
+addresses are written. In torch's other kernels, a `const` pointer is known to be only read.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from syncguard.base import torch_private
 from syncguard.cuda.recording import Entry, Kernel
 
 
@@ -34,6 +35,7 @@ class Access(NamedTuple):
 
 
 Reader = Callable[[Entry], list[Access]]
+_Parameters = tuple[tuple[int, int], ...]
 
 _SMALL_BYTES = 64
 _LOWEST, _HIGHEST = 1 << 32, 1 << 48
@@ -43,6 +45,7 @@ _LIST_LAYOUTS = ((320, np.uint8), (2240, np.uint16))  # the blocks of one launch
 _LISTS = re.compile(r"(FusedOptimizer)?TensorList(?:ScalarList)?MetadataI([a-z]?)Li(\d)EE")
 _SCALAR_BYTES = {"": 0, "a": 1, "b": 1, "h": 1, "s": 2, "i": 4, "f": 4, "l": 8, "d": 8}
 _RESULT_LIST = re.compile(r"FunctorI\w*?Li\dELi\dELi(\d)EE")
+_PLAIN_SIGNATURE = re.compile(r"\(([^()<>]+)\)$")
 
 
 @functools.lru_cache(maxsize=16384)
@@ -52,7 +55,23 @@ def reader_for(kernel: Kernel) -> Reader:
         return functools.partial(_scan, parameters, not name.startswith(("ncclDev", "_Z23nccl")))
     scan = functools.partial(_scan, parameters, False)
     family = _family_of(kernel) if parameters else None
-    return functools.partial(_checked, family, scan) if family else scan
+    return functools.partial(_checked, family, scan) if family else _by_signature(kernel) or scan
+
+
+def _by_signature(kernel: Kernel) -> Reader | None:
+    signature = _PLAIN_SIGNATURE.search(torch_private.demangled(kernel.name))
+    types = signature[1].split(", ") if signature else []
+    if not types or len(types) != len(kernel.parameters):
+        return None
+    typed = list(zip(kernel.parameters, types, strict=True))
+    inputs = tuple(place for place, name in typed if re.fullmatch(r"[^*]+ const\*", name))
+    return functools.partial(_with_inputs, inputs, tuple(p for p, _ in typed if p not in inputs))
+
+
+def _with_inputs(inputs: _Parameters, others: _Parameters, entry: Entry) -> list[Access]:
+    """A kernel that works in place has its input among the others too."""
+    found = {each.start: each._replace(writes=False) for each in _scan(inputs, False, entry)}
+    return list((found | {each.start: each for each in _scan(others, False, entry)}).values())
 
 
 def _family_of(kernel: Kernel) -> Reader | None:
@@ -89,7 +108,7 @@ def _words(entry: Entry, offset: int, count: int) -> tuple[int, ...]:
     return struct.unpack_from(f"<{count}Q", entry.arguments, offset)
 
 
-def _scan(parameters: tuple[tuple[int, int], ...], trusts: bool, entry: Entry) -> list[Access]:
+def _scan(parameters: _Parameters, trusts: bool, entry: Entry) -> list[Access]:
     """`trusts`: large parameters are made anew for each launch, as cuBLAS and cuDNN do."""
     found = {}
     for offset, size in parameters:

@@ -192,6 +192,10 @@ def test_torch_memory_snapshot():
     assert event == ["alloc", tensor.data_ptr(), tensor.nbytes, 0] and abs(time_ns - before) < 10e9
 
 
+def test_demangling():
+    assert torch_private.demangled("_Z4copyPKfPf") == "copy(float const*, float*)"
+
+
 @needs_flight_recorder
 def test_flight_recorder():
     torch.distributed.init_process_group(

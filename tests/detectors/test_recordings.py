@@ -1,9 +1,12 @@
 """The analysis of order, over recordings that `python -m tests.recordings` made on an H200."""
 
+from collections import Counter
 from pathlib import PurePath
 
 import pytest
 
+from syncguard.cuda.driver_calls import Kind
+from syncguard.cuda.kernel_arguments import reader_for
 from syncguard.detectors.watching.ordering import find_suspects
 from syncguard.detectors.watching.timeline import Timeline
 from tests import recordings
@@ -33,3 +36,31 @@ def test_recording_proves_its_race_and_a_correct_one_none(name):
         if each.is_proven
     }
     assert proven == ({RACES[name]} if name in RACES else set())
+
+
+def kernels_of_trl():
+    recording = recordings.load(recordings.FOLDER / "trl_offloads_activations-fixed.json.xz")
+    launches = (each for each in recording.entries if each.kind == Kind.KERNEL)
+    return recording, [(recording.kernels[each.a], each) for each in launches]
+
+
+def test_layer_norm_beside_a_download_of_its_input_is_no_suspect():
+    recording, _ = kernels_of_trl()
+    overtakers = {recording.entries[each.early].a for each in find_suspects(recording)}
+    names = [recording.kernels[key].name for key in overtakers if key in recording.kernels]
+    assert names and not any("layer_norm" in name for name in names)
+
+
+def test_const_pointer_is_only_read_unless_it_is_an_output_too():
+    kernel, entry = next(each for each in kernels_of_trl()[1] if "d_layer_norm_k" in each[0].name)
+    *_, (source, _), _, _, _, _, (result, _) = kernel.parameters
+    arguments = bytearray(entry.arguments)
+    address = int.from_bytes(arguments[source : source + 8], "little")
+
+    def writes():
+        accesses = reader_for(kernel)(entry._replace(arguments=bytes(arguments)))
+        return {each.start: each.writes for each in accesses}
+
+    assert Counter(writes().values()) == {False: 3, None: 3} and writes()[address] is False
+    arguments[result : result + 8] = address.to_bytes(8, "little")
+    assert writes()[address] is None
