@@ -121,7 +121,7 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
         return _on_gpu, (torch.cuda.default_stream if is_default else torch.cuda.Stream,)
     if issubclass(kind, torch.Event):
         return _on_gpu, (torch.cuda.Event,)
-    if isinstance(value, torch.autograd.graph.Node):  # such as an offloader keeps from a step
+    if issubclass(kind, torch.autograd.graph.Node):  # such as an offloader keeps from a step
         return Absorber, ()
     if kind is torch.Generator and value.device.type == "cuda":
         return _generator, (value.initial_seed(),)
