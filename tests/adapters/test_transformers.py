@@ -193,7 +193,7 @@ def test_attach_replaces_and_detach_leaves_nothing():
         SyncGuard().attach(3)
 
 
-def under_trl(version, device):
+def under_trl(version, device, raises=False):
     releases.use("trl", version)
     import datasets
     import tokenizers
@@ -214,8 +214,8 @@ def under_trl(version, device):
         train_dataset=datasets.Dataset.from_dict({"input_ids": rows.tolist()}),
         processing_class=tokenizer,
     )
-    guard = SyncGuard(on_finding="raise").attach(trainer)
-    with contextlib.suppress(syncguard.SyncGuardError):
+    guard = SyncGuard(on_finding="raise" if raises else "warn").attach(trainer)
+    with pytest.raises(syncguard.SyncGuardError) if raises else contextlib.nullcontext():
         trainer.train()
     return guard.report
 
@@ -230,7 +230,7 @@ def test_trl_with_the_fix_is_checked_and_silent(device):
 @pytest.mark.gpu
 @pytest.mark.alone
 def test_trls_activation_offloading_gives_its_race():
-    """On a busy GPU it shows by itself, and a spoilt label ends the job with an assert."""
-    report = in_new_process(under_trl, "1.13.0", "cuda")
+    """It stops at the finding, since on a busy GPU this job can end in a device-side assert."""
+    report = in_new_process(under_trl, "1.13.0", "cuda", True)
     assert "stream-race" in {each.kind for each in bugs(report)}, report
     assert "/activation_offloading.py:" in render_findings(bugs(report))
