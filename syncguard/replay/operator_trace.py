@@ -54,7 +54,7 @@ class Naming(torch_private.OperatorMode):
 class _BatchReads(Naming):
     def __init__(self, recorder: TraceRecorder, fields: list[tuple[str, Field]]) -> None:
         super().__init__(recorder)
-        self._unread = {path: span for path, field in fields if (span := addresses_of(field))}
+        self._unread = [(path, span) for path, field in fields if (span := addresses_of(field))]
         self.stacks: dict[str, Stack] = {}
         self.foreign = False
 
@@ -65,10 +65,10 @@ class _BatchReads(Naming):
         if dispatch.name_of(operator).endswith("_like"):
             return
         for used in map(addresses_of, torch_private.tensors_in(arguments)):
-            for path, field in list(self._unread.items()):
-                if used.start < field.stop and field.start < used.stop:
+            for path, field in self._unread:
+                if used.start < field.stop and field.start < used.stop and path not in self.stacks:
                     self.stacks[path] = stacks.capture()
-                    del self._unread[path]
+        self._unread = [each for each in self._unread if each[0] not in self.stacks]
 
 
 def watch_operators(replayer: Replayer, observer: Observer) -> Trace | None:
