@@ -121,8 +121,6 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
         return _on_gpu, (torch.cuda.default_stream if is_default else torch.cuda.Stream,)
     if issubclass(kind, torch.Event):
         return _on_gpu, (torch.cuda.Event,)
-    if issubclass(kind, torch.autograd.graph.Node):  # such as an offloader keeps from a step
-        return Absorber, ()
     if kind is torch.Generator and value.device.type == "cuda":
         return _generator, (value.initial_seed(),)
     if issubclass(kind, torch.amp.GradScaler):  # its own way reads the GPU, and its scale is lost
@@ -164,6 +162,6 @@ def _reduce_outsider(value: Any, kind: type) -> tuple[Any, ...] | None:
         return torch_private.reduce_custom_op(value)
     is_file = issubclass(kind, io.IOBase) and value not in (sys.stdout, sys.stderr)
     named = stop_types.is_logger(kind) or stop_types.is_queue(kind) or stop_types.is_framework(kind)
-    return (
-        (Absorber, ()) if is_file or named or stop_types.descends_from(kind, *_ABSORBED) else None
-    )
+    is_node = issubclass(kind, torch.autograd.graph.Node)  # such as an offloader keeps from a step
+    is_absorbed = is_file or named or is_node or stop_types.descends_from(kind, *_ABSORBED)
+    return (Absorber, ()) if is_absorbed else None
