@@ -15,6 +15,7 @@ from syncguard.base import torch_private
 
 _ALIGNMENT = 512  # the allocator's, which kernels are chosen by
 _DEVICE_MARGIN_BYTES = 512 << 20
+_MIN_SHARED_BYTES = 16 << 20
 
 _memcmp = (ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None))["memcmp"]
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
@@ -114,9 +115,17 @@ def view_like(tensor: torch.Tensor, span: Span, copy: torch.Tensor) -> torch.Ten
 
 
 def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """For two host tensors that fill their extents alike. `torch.equal` is many times slower."""
-    size = one.nbytes
-    return not size or not _memcmp(one.data_ptr(), other.data_ptr(), size)
+    """For two host tensors that fill their extents alike.
+
+    `torch.equal` beats `memcmp` only on whole words, and with several threads to share them.
+    """
+    starts, size, shared = (one.data_ptr(), other.data_ptr()), one.nbytes, 0
+    if size >= _MIN_SHARED_BYTES and torch.get_num_threads() > 1:
+        shared = size - size % 8
+        runs = ((ctypes.c_char * shared).from_address(start) for start in starts)
+        if not torch.equal(*(torch.frombuffer(each, dtype=torch.int64) for each in runs)):
+            return False
+    return size == shared or not _memcmp(starts[0] + shared, starts[1] + shared, size - shared)
 
 
 def device_has_room(device: torch.device, size: int) -> bool:
