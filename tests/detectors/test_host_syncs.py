@@ -17,8 +17,8 @@ def listed_in(report, file):
     return [each for each in found if each.sites[0].file.endswith(file)]
 
 
-def assert_four_are_named(framework):
-    found = listed_in(guarded(framework, syncs.FourHiddenSyncs(rows=LARGE), steps=8), "syncs.py")
+def assert_four_are_named(framework, kind=syncs.FourHiddenSyncs):
+    found = listed_in(guarded(framework, kind(rows=LARGE), steps=8), "syncs.py")
     places = {(each.sites[0].file, each.sites[0].line) for each in found}
     assert places == marked_lines(syncs.FourHiddenSyncs), found
     causes = {each.sites[0].source.split()[0]: each.evidence["cause"] for each in found}
@@ -38,10 +38,19 @@ def test_four_hidden_syncs_are_named(framework):
     assert fixed.checks == 2 and not listed_in(fixed, "syncs.py") + listed_in(fixed, "base.py")
 
 
+class BehindABacklog(syncs.FourHiddenSyncs):
+    """The branch's wait is most of the step, however long the host takes to make a batch."""
+
+    def forward(self, batch):
+        torch.cuda._sleep(120_000_000)
+        return super().forward(batch)
+
+
 @pytest.mark.alone
 @each_framework
 def test_costly_syncs_are_printed_once_and_the_branch_comes_first(framework, capsys):
-    assert assert_four_are_named(framework)[0].sites[0].source.startswith("if features.min()")
+    longest, *_ = assert_four_are_named(framework, BehindABacklog)
+    assert longest.sites[0].source.startswith("if features.min()")
     assert capsys.readouterr().err.count("[syncguard] host-sync") == 1
 
 
