@@ -9,10 +9,20 @@ import torch
 import syncguard
 from syncguard.cli import main
 from syncguard.detectors.non_finite.vitals import Vitals
-from tests.cases import bad_values
+from tests.cases import bad_values, loaders
 from tests.cases.bad_values import BAD, Classifier, black, damaged, train
 from tests.expectations import each_framework
-from tests.harness import DEVICES, GUARDS, QUIET, bugs, digest, lines_of, marked_lines, seed
+from tests.harness import (
+    DEVICES,
+    GUARDS,
+    QUIET,
+    bugs,
+    digest,
+    guarded,
+    lines_of,
+    marked_lines,
+    seed,
+)
 from tests.ranks import on_ranks
 
 each_device = pytest.mark.parametrize("device", DEVICES)
@@ -103,6 +113,20 @@ def test_diverging_weight(framework, device, lr):
     finding = found(framework, device, partial(Classifier, lr=lr, loss=bad_values.squared_error))
     assert finding.evidence["origin"] == "divergence" and "body." in finding.message, finding
     assert "learning rate" in finding.fix and "sample" not in finding.evidence
+
+
+class DivergesAfterARace(loaders.ThreadReusesHostBuffer):
+    def forward(self, batch):
+        self.head.weight.data.mul_(100)
+        return super().forward(batch)
+
+
+@pytest.mark.parametrize("fixed", [False, True])
+def test_learning_rate_is_not_blamed_after_a_race(fixed):
+    report = guarded("ignite", DivergesAfterARace(fixed=fixed), steps=30, retry_timeout_s=None)
+    *races, finding = bugs(report)
+    assert finding.evidence["origin"] == "divergence" and bool(races) != fixed
+    assert ("learning rate" if fixed else "batch-overwritten found at step") in finding.fix
 
 
 def test_with_no_retry_it_says_only_what_is_known():

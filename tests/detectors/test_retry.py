@@ -155,11 +155,11 @@ def test_step_that_keeps_an_autograd_node_is_retried():
     assert retried(table, torch.tensor([1, 4])).message.startswith("Index 4 is out of range")
 
 
-def test_crash_points_to_an_earlier_race_but_not_to_a_host_sync():
-    kinds = "host-sync", "stream-race"
-    sync, race = (Finding(kind=each, message="", fix="", step=3) for each in kinds)
+@pytest.mark.parametrize("kind", ["stream-race", "batch-not-ready", "batch-overwritten"])
+def test_crash_points_to_an_earlier_race_but_not_to_a_host_sync(kind):
+    sync, race = (Finding(kind=each, message="", fix="", step=3) for each in ("host-sync", kind))
     assert messages.after_a_race([sync]) == []
-    assert "stream-race found at step 3" in messages.after_a_race([sync, race])[0]
+    assert f"{kind} found at step 3" in messages.after_a_race([sync, race])[0]
 
 
 def test_retry_that_passes_names_no_line():

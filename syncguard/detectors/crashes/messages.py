@@ -99,8 +99,9 @@ def crash_finding(
 
 
 def after_a_race(earlier: Sequence[Finding]) -> list[str]:
-    """A note for the crash, if the run's findings so far could account for a bad value."""
-    races = (each for each in earlier if each.kind in (*RACE_KINDS, "batch-overwritten"))
+    """A note for a crash or a NaN, if the run's findings so far could account for it."""
+    kinds = (*RACE_KINDS, "batch-not-ready", "batch-overwritten")
+    races = (each for each in earlier if each.kind in kinds)
     if (race := next(races, None)) is None:
         return []
     return [f"The {race.kind} found at step {race.step} can make such values. Fix that first."]

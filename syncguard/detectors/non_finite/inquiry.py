@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from syncguard.cuda import health
-from syncguard.detectors.crashes import origins, saved_batch, step_log
+from syncguard.detectors.crashes import messages, origins, saved_batch, step_log
 from syncguard.detectors.crashes.retry import capsule, launcher
 from syncguard.detectors.crashes.retry.tracer import AFTER_THE_LOSS, FORWARD
 from syncguard.detectors.crashes.ring_buffer import StepRecord
@@ -92,6 +92,11 @@ class Inquiry:
         else:
             cause, fix = origins.NOT_TRACED, _UNKNOWN
             evidence |= {**subject.about_samples(()), "tried": retry.tried, "notes": self._notes}
+        if race := messages.after_a_race(self._run.publisher.report.findings):
+            if sites:
+                evidence["notes"] = race
+            else:  # the race is a better lead than the learning rate
+                (fix,) = race
         if "origin" not in evidence or sites:
             evidence |= self._save(subject)
         message = f"{self._symptom}\n{cause}"
