@@ -129,6 +129,17 @@ def test_learning_rate_is_not_blamed_after_a_race(fixed):
     assert ("learning rate" if fixed else "batch-overwritten found at step") in finding.fix
 
 
+class DividesAfterARace(loaders.ThreadReusesHostBuffer):
+    def loss(self, features, labels):
+        return super().loss(features / torch.zeros(()), labels)
+
+
+def test_traced_nan_keeps_its_own_fix_after_a_race():
+    *_, finding = bugs(guarded("ignite", DividesAfterARace()))
+    assert finding.sites[0].operation == "div" and "divisor" in finding.fix
+    assert "batch-overwritten found at step" in finding.evidence["notes"][0]
+
+
 def test_with_no_retry_it_says_only_what_is_known():
     make = partial(Classifier, bad_values.Standardize)
     finding = found("ignite", "cpu", make, black, {"retry_timeout_s": None})
