@@ -102,10 +102,10 @@ class RankCollectives(Collectives):
         # Not empty: a FileStore drops an append that equals all that the key holds.
         self._store.set(self._log_keys[coordinator.rank], "\n")
         self._post_status()
-        backends = ("CPU", "CUDA") if torch.cuda.is_initialized() else ("CPU",)
+        devices = ("CPU", "CUDA") if torch.cuda.is_initialized() else ("CPU",)
         self._overrides = [
             Overrides(self._issue, dummy_collectives.operators(backend), backend)
-            for backend in backends
+            for backend in (*devices, *(f"Sparse{each}" for each in devices))
         ]
 
     def close(self) -> None:

@@ -30,11 +30,11 @@ class Entry(TypedDict):
     """The sender, the receiver and the tag, by their ranks in the group."""
     coalesced: bool
     arguments: dict[str, Any]
-    """By name. A tensor is a dict of its shape, its dtype and its device type."""
+    """By name. A tensor is a dict of its shape, dtype, device type and any sparse dimensions."""
 
 
 def operators(backend: str) -> list[str]:
-    """Those that have a kernel for "CPU" or for "CUDA"."""
+    """Those that have a kernel for a dispatch key, such as "CUDA" or "SparseCPU"."""
     names = (f"c10d::{name}" for name in _OPERATORS.split())
     return [name for name in names if torch_private.has_kernel(name, backend)]
 
@@ -70,7 +70,8 @@ def describe(operator: str, args: Arguments) -> Entry:
 def _plain(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
-        return {"shape": list(value.shape), "dtype": dtype, "device": value.device.type}
+        dense = {"shape": list(value.shape), "dtype": dtype, "device": value.device.type}
+        return {**dense, "sparse_dim": value.sparse_dim()} if value.is_sparse else dense
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
     if isinstance(value, torch.ScriptObject):  # the group, or the kind of reduction
@@ -177,6 +178,9 @@ def _reduce(name: str, given: dict[str, Any], group: Any) -> Any:
 
 def _zeros(value: Any) -> Any:
     if isinstance(value, dict):
-        dtype = getattr(torch, value["dtype"])
-        return torch.zeros(value["shape"], dtype=dtype, device=value["device"])
+        shape, dtype, device = value["shape"], getattr(torch, value["dtype"]), value["device"]
+        if (sparse_dim := value.get("sparse_dim")) is None:
+            return torch.zeros(shape, dtype=dtype, device=device)
+        empty = torch.zeros(shape, dtype=dtype, device=device, layout=torch.sparse_coo)
+        return empty.sparse_resize_(shape, sparse_dim, len(shape) - sparse_dim)
     return [_zeros(each) for each in value] if isinstance(value, list) else value

@@ -248,6 +248,21 @@ def plain_ddp(device):
     return lambda batch: update(model(batch).square().mean()), read
 
 
+def sparse_embedding(device):
+    """No row comes twice in a batch, so that the order of a sum does not matter."""
+    table = nn.Embedding(80, WIDTH, sparse=True)
+    model = DistributedDataParallel(nn.Sequential(table, layers(device)).to(device))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def step(batch):
+        optimizer.zero_grad()
+        rows = (batch[:, 0].sigmoid() * 9).long() + torch.arange(0, 80, 10, device=device)
+        model(rows).square().mean().backward()
+        optimizer.step()
+
+    return step, lambda: list(model.parameters())
+
+
 def run(program, device, guard, taker=None):
     """`taker`: the rank that takes from a queue as its fourth step starts, which no replay may."""
     seed()

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from syncguard.cuda.kernel_overrides import Overrides
 from syncguard.distributed import dummy_collectives
 from tests.cases import collectives as programs
-from tests.harness import bugs
+from tests.harness import DEVICES, bugs
 from tests.ranks import free_port, on_ranks
 
 on_nccl = [pytest.mark.gpu, pytest.mark.nccl]
@@ -61,6 +61,15 @@ def test_rank_that_gave_up_stands_in_for_every_kind_of_collective(size, backend,
     arguments = programs.every_collective, device, [0, size - 1]
     for results in on_ranks(size, with_each_taker, *arguments, backend=backend):
         assert_unchanged(results, CHECKS - 2, device)  # DDP is not ready for the first
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rank_that_gave_up_stands_in_for_a_sparse_gradient(device):
+    """On gloo: NCCL has no sparse reduction."""
+    arguments = programs.sparse_embedding, device, [None, 0, 1]
+    for whole, *cut in on_ranks(2, with_each_taker, *arguments):
+        assert_unchanged([whole], CHECKS - 1, device)  # DDP is not ready for the first
+        assert_unchanged(cut, CHECKS - 2, device)
 
 
 def reductions_described():
