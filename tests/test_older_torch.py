@@ -22,8 +22,8 @@ def test_the_older_ways_are_taken():
     code = """
         import tests
         from syncguard.base import torch_private as p
-        from syncguard.cuda.kernel_overrides import _kernels
-        print(p.HAS_GET_KERNEL, p._SKIPS_CALLEES, type(_kernels).__name__)
+        from syncguard.cuda.kernel_overrides import _way_of
+        print(p.HAS_GET_KERNEL, p._SKIPS_CALLEES, type(_way_of(("embedding", "CUDA"))).__name__)
     """
     assert python(code, **FORCED).stdout == "False False _Preceding\n"
 

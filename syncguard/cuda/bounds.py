@@ -51,6 +51,8 @@ class BoundsRule:
     leaves_crumbs: bool = True
     keywords: tuple[tuple[str, Any], ...] = ()
     """Keyword-only arguments, with their defaults, that count as if they followed the others."""
+    may_wait: Callable[[Arguments], bool] | None = None
+    """Whether a call can make the CPU wait for the GPU. None if no call does."""
 
     def clamp(self, args: Arguments) -> Arguments:
         if self.repair is not None:
@@ -110,10 +112,23 @@ def _flat(args: Arguments) -> Iterator[Limit]:
     yield Limit(args[1], -args[0].numel(), args[0].numel() - 1, "index")
 
 
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)
+
+
+def _uploads(args: Arguments) -> bool:
+    """Whether an operand must first be copied to the device of the first."""
+    return any(isinstance(each, Tensor) and each.device != args[0].device for each in args[1:])
+
+
+def _has_mask_or_uploads(args: Arguments) -> bool:
+    return any(map(_is_mask, args[1])) or _uploads((*args, *args[1]))
+
+
 def _subscripts(args: Arguments) -> Iterator[Limit]:
     dim = 0
     for index in args[1]:
-        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        is_mask = _is_mask(index)
         if index is not None and not is_mask and dim < args[0].dim():
             yield Limit(index, -args[0].size(dim), args[0].size(dim) - 1, "index")
         dim += index.dim() if is_mask else 1
@@ -241,14 +256,20 @@ _SCATTERS = " ".join(
     for overload in ("src", "value", "reduce", "value_reduce")
 )
 _REPEATS = BoundsRule(
-    "repeat_interleave", _repeats, _valid_repeats, keywords=(("output_size", None),)
+    "repeat_interleave",
+    _repeats,
+    _valid_repeats,
+    keywords=(("output_size", None),),
+    may_wait=lambda args: True,
 )
 _SEGMENTS = BoundsRule(
     "segment_reduce",
     _segments,
     _valid_segments,
     keywords=(("lengths", None), ("offsets", None), ("axis", 0)),
+    may_wait=lambda args: True,
 )
+_INDEXING = BoundsRule("indexing", _subscripts, may_wait=_has_mask_or_uploads)
 
 # cross_entropy arrives here as nll_loss, and one_hot as scatter.
 RULES: dict[str, BoundsRule] = {
@@ -258,8 +279,8 @@ RULES: dict[str, BoundsRule] = {
         BoundsRule("embedding_bag", _bags, _valid_bags),
     ),
     **_each("nll_loss_forward nll_loss2d_forward", BoundsRule("nll_loss", _labels(0))),
-    **_each("index.Tensor index.Tensor_out", BoundsRule("indexing", _subscripts)),
-    **_each("_index_put_impl_", BoundsRule("index_put", _subscripts)),
+    **_each("index.Tensor index.Tensor_out", _INDEXING),
+    "_index_put_impl_": BoundsRule("index_put", _subscripts, may_wait=_has_mask_or_uploads),
     **_each("index_select index_select.out", BoundsRule("index_select", _along_dim)),
     **_each("index_add index_add_ index_add.out", BoundsRule("index_add", _along_dim)),
     **_each("index_copy index_copy_ index_copy.out", BoundsRule("index_copy", _along_dim)),
@@ -278,7 +299,7 @@ RULES: dict[str, BoundsRule] = {
     **_each("multinomial multinomial.out", BoundsRule("multinomial", _weights, _positive_weights)),
     **_each("masked_scatter_", BoundsRule("masked_scatter", _selected, _padded_source)),
     **_each("_assert_async _assert_async.msg", BoundsRule("assert", _true, _always_true)),
-    "bernoulli_.Tensor": BoundsRule("bernoulli", _probabilities),
+    "bernoulli_.Tensor": BoundsRule("bernoulli", _probabilities, may_wait=_uploads),
     "poisson": BoundsRule("poisson", _rates),
     "repeat_interleave.Tensor": _REPEATS,
     "segment_reduce": _SEGMENTS,

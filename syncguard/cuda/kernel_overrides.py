@@ -1,12 +1,20 @@
 """Puts a handler in front of the kernels of a few operators, at no cost to all the others.
 
 Unlike a dispatch mode, this applies to every thread and changes no operator's choice of kernel.
+
+There are two ways in. Replacing a backend's kernel costs other backends nothing, but torch then
+runs the original without releasing the GIL. An operator that waits would stop every other thread,
+and deadlock if it waits for one of them. Such an operator is preceded instead, which releases the
+GIL but takes its calls on all backends through Python.
 """
 
 from __future__ import annotations
 
 import functools
+import os
 import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +23,7 @@ import torch
 
 from syncguard.base import torch_private
 from syncguard.base.patching import warnings_ignored
+from syncguard.base.process import is_replaying
 from syncguard.cuda.bounds import RULES, Arguments
 
 Kernel = Callable[..., Any]
@@ -27,6 +36,9 @@ _ARITHMETIC = ("add", "sub", "mul", "div")
 _Key = tuple[str, str]
 _handlers: dict[_Key, list[Handler]] = {}
 _thread = threading.local()
+_registering = threading.RLock()
+_seen_waiting: set[_Key] = set()
+_open: weakref.WeakSet[Overrides] = weakref.WeakSet()
 
 
 class Overrides:
@@ -35,23 +47,41 @@ class Overrides:
     def __init__(self, handler: Handler, operators: Iterable[str] = RULES, backend: str = "CUDA"):
         self._handler, self._backend = handler, backend
         self._operators: set[str] = set()
+        _open.add(self)
         try:
             for name in operators:
-                if not _handlers.setdefault((name, backend), []):
-                    _kernels.register((name, backend))
-                _handlers[name, backend].append(handler)
-                self._operators.add(name)
+                self._add(name)
         except BaseException:
             self.close()
             raise
 
+    def _add(self, operator: str) -> None:
+        key = (operator, self._backend)
+        with _registering:
+            if not _handlers.setdefault(key, []):
+                _way_of(key).register(key)
+            _handlers[key].append(self._handler)
+            self._operators.add(operator)
+
     def drop(self, operator: str) -> None:
-        if operator in self._operators:
-            self._operators.remove(operator)
-            key = (operator, self._backend)
-            _handlers[key].remove(self._handler)
-            if not _handlers[key]:
-                _kernels.unregister(key)
+        key = (operator, self._backend)
+        with _registering:
+            if operator in self._operators:
+                self._operators.remove(operator)
+                _handlers[key].remove(self._handler)
+                if not _handlers[key]:
+                    _way_of(key).unregister(key)
+
+    def take_other_backends_calls(self) -> Counter[str]:
+        """By operator, the real calls since last time that went through Python to no handler."""
+        counts = _preceding.passed_on
+        taken = {name: counts.pop(_qualified(name), 0) for name in self._operators}
+        return +Counter(taken)
+
+    def _drop_what_slows_the_cpu(self) -> None:
+        for operator in list(self._operators):
+            if self._backend == "CPU" or _way_of((operator, self._backend)) is _preceding:
+                self.drop(operator)
 
     def close(self) -> None:
         for operator in list(self._operators):
@@ -110,7 +140,10 @@ class _Replacing:
 
     def register(self, key: _Key) -> None:
         name, backend = _qualified(key[0]), key[1]
-        kernel = _kernel_for(key, torch.library.get_kernel(name, backend).call_boxed)
+        original = torch.library.get_kernel(name, backend).call_boxed
+        if key[0] in RULES and (may_wait := RULES[key[0]].may_wait) is not None:
+            original = functools.partial(_unless_it_waits, key, may_wait, original)
+        kernel = _kernel_for(key, original)
         namespace, _, operator = name.partition("::")
         library = self._libraries[key] = torch.library.Library(namespace, "IMPL")
         with warnings_ignored():  # torch warns about any override
@@ -122,11 +155,34 @@ class _Replacing:
         torch_private.unregister(self._libraries.pop(key))
 
 
+def _unless_it_waits(
+    key: _Key,
+    may_wait: Callable[[Arguments], bool],
+    original: Kernel,
+    keys: Any,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The first call that may wait changes the operator's way in, for the rest of the process."""
+    if not may_wait(args):
+        return original(keys, *args, **kwargs)
+    with _registering:
+        if _handlers[key] and key not in _seen_waiting:
+            _preceding.register(key)
+            _replacing.unregister(key)
+        _seen_waiting.add(key)
+    return torch_private.redispatch(_qualified(key[0]), keys, *args, **kwargs)
+
+
 class _Preceding:
-    """Before torch 2.9, a kernel cannot be called once it is replaced. This goes one key above all
-    backends. Another thread may be inside it, so it is never removed: a fallthrough covers it."""
+    """Goes one key above all backends. Before torch 2.9 this is the only way, since a kernel cannot
+    be called once it is replaced.
+
+    Another thread may be inside it, so it is never removed: a fallthrough covers it.
+    """
 
     def __init__(self) -> None:
+        self.passed_on: Counter[str] = Counter()
         self._kernels: dict[str, dict[str, Kernel]] = {}
         self._uncover: dict[str, Callable[[], None]] = {}
         self._registrations: list[object] = []
@@ -140,6 +196,8 @@ class _Preceding:
             @torch_private.never_compiled
             def select(keys: Any, *args: Any, **kwargs: Any) -> Any:
                 keys, backend = torch_private.below_backend_select(keys)
+                if backend not in by_backend and not is_replaying():
+                    self.passed_on[name] += 1
                 return by_backend.get(backend, original)(keys, *args, **kwargs)
 
             self._registrations.append(torch_private.register_at_backend_select(name, select))
@@ -155,7 +213,28 @@ class _Preceding:
                 self._uncover[name] = torch_private.register_at_backend_select(name, cover)
 
 
-_kernels = _Replacing() if torch_private.HAS_GET_KERNEL else _Preceding()
+_replacing, _preceding = _Replacing(), _Preceding()
+
+
+def _way_of(key: _Key) -> _Replacing | _Preceding:
+    """Any collective may wait: gloo's threads ask for the GIL with the lock of its queue held."""
+    waits = key[0].startswith("c10d::") or key in _seen_waiting
+    return _replacing if torch_private.HAS_GET_KERNEL and not waits else _preceding
+
+
+def _after_fork() -> None:
+    """A loader's worker has no use for any of them."""
+    _registering.release()
+    for each in list(_open):
+        each._drop_what_slows_the_cpu()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_registering.acquire,
+        after_in_parent=_registering.release,
+        after_in_child=_after_fork,
+    )
 
 
 def _with_keywords(call: Kernel, names: list[str], *args: Any) -> Any:

@@ -23,11 +23,13 @@ from typing import Any
 from syncguard.base import python_private, stacks, torch_private
 from syncguard.base.errors import CannotReplay, exclude_it
 from syncguard.base.process import OWN_THREAD
+from syncguard.cuda import kernel_overrides
 from syncguard.replay import irreversible
 from syncguard.state import stop_types
 
 _SERVING = (*stop_types.SERVICES, *stop_types.GUARD, *torch_private.BACKGROUND_MODULES)
 _PLUMBING = ("multiprocessing", "concurrent.futures.process")
+_WITH_LOCKS = ("logging", kernel_overrides.__name__)
 _POOL = concurrent.futures.thread.__name__
 _LONGEST_HOLD_S, _SETTLING_S, _LOCK_WAIT_S, _GLANCE_S = 60.0, 2.0, 0.5, 0.001
 _LET_IT_RUN = "If it shares nothing with the step, pass the thread in exclude=."
@@ -172,7 +174,7 @@ def _may_wait_in(frame: FrameType) -> bool:
         return False  # a thread of C++ code, such as the one that completes a collective
     if threading.current_thread().name == OWN_THREAD:
         return False
-    return not any(irreversible.is_trusted(_module(f)) or _module(f) == "logging" for f in stack)
+    return not any(irreversible.is_trusted(_module(f)) or _module(f) in _WITH_LOCKS for f in stack)
 
 
 def _is_running(thread: threading.Thread) -> bool:

@@ -55,6 +55,7 @@ class Breadcrumbs:
             self._reviewed = serial
 
     def _drop_the_busiest(self, most_calls: float) -> None:
+        self._calls.update(self._overrides.take_other_backends_calls())
         while self._calls.total() > most_calls:
             operator = self._calls.most_common(1)[0][0]
             del self._calls[operator]

@@ -6,9 +6,6 @@ path. Each listed operator uses all of its tensors, so a part that is still in f
 
 from __future__ import annotations
 
-import functools
-import os
-import weakref
 from typing import Any
 
 import torch
@@ -42,7 +39,6 @@ class HostAccesses:
     def __init__(self) -> None:
         self.calls = 0
         self._overrides = Overrides(self._handle, OPERATORS, "CPU")
-        _open().add(self)
 
     def close(self) -> None:
         self._overrides.close()
@@ -58,16 +54,3 @@ class HostAccesses:
 
 def _is_plain(tensor: torch.Tensor) -> bool:
     return bool(tensor.is_cpu and tensor.numel() and memory.fills_extent(tensor))
-
-
-@functools.cache
-def _open() -> weakref.WeakSet[HostAccesses]:
-    """A forked loader worker has no use for them."""
-    instances: weakref.WeakSet[HostAccesses] = weakref.WeakSet()
-
-    def close_all() -> None:
-        for each in list(instances):
-            each.close()
-
-    os.register_at_fork(after_in_child=close_all)
-    return instances
