@@ -21,7 +21,7 @@ _REPEATS = 2
 _LOOK_AHEAD_STEPS = 12
 _DURING_STEP = (
     "Something else writes to {} while the step is using it.",
-    "Give the writer a second buffer, or hand over a copy.\n"
+    "Give the writer one more buffer, or hand over a copy.\n"
     "A buffer is free only when the next batch has been asked for.",
     "the loader's memory, after a check",
 )
