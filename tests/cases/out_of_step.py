@@ -3,6 +3,7 @@
 Each function takes a maker of guards, whether to be the twin, and the device.
 """
 
+import os
 import time
 
 import ignite.distributed as idist
@@ -14,6 +15,7 @@ from ignite.engine import Engine, Events, create_supervised_evaluator, create_su
 from ignite.metrics import Average, MeanAbsoluteError
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torchmetrics import MeanMetric
 
 from tests.harness import QUIET
 
@@ -90,6 +92,35 @@ def one_rank_saves(guard_for, fixed, device):
                 self.trainer.save_checkpoint("last.ckpt")
 
     fit(guard_for, Saves(fixed), device)
+
+
+def _others_exit(fixed):
+    """As at the end of a script."""
+    if not (fixed or is_odd()):
+        os._exit(0)
+
+
+def one_rank_computes_in_the_last_hook(guard_for, fixed, device):
+    class Computes(Regression):
+        def on_train_epoch_end(self):
+            if self.current_epoch == 1 and (fixed or is_odd()):
+                (mean := MeanMetric().to(device)).update(1.0)
+                mean.compute()
+
+    fit(guard_for, Computes(fixed), device)
+    _others_exit(fixed)
+
+
+def one_rank_reduces_in_the_last_handler(guard_for, fixed, device):
+    trainer, _ = trainer_for(guard_for("ignite"), device)
+
+    @trainer.on(Events.EPOCH_COMPLETED(once=2))
+    def report():
+        if fixed or is_odd():
+            idist.all_reduce(trainer.state.output)
+
+    trainer.run(batches(), max_epochs=2)
+    _others_exit(fixed)
 
 
 def one_rank_reduces(guard_for, fixed, device):
@@ -226,6 +257,16 @@ def saves_for_a_minute(guard_for, device):
     trainer.run(batches(), max_epochs=2)
 
 
+def barrier_in_a_handler_meets_one_after_the_run(guard_for, device):
+    trainer, _ = trainer_for(guard_for("ignite"), device)
+    if is_odd():
+        trainer.on(Events.EPOCH_COMPLETED)(lambda: dist.barrier())
+    trainer.run(batches())
+    if not is_odd():
+        time.sleep(PAUSE_S)
+        dist.barrier()
+
+
 def runs_again_after_a_pause(guard_for, device):
     """The others wait in the next run's first step, while one rank's loop is over."""
     trainer, _ = trainer_for(guard_for("ignite"), device)
@@ -241,6 +282,8 @@ MISMATCHES = {
     one_rank_logs: (("'score'", "rank_zero_only=True"), False),
     one_rank_saves: (("saves a checkpoint alone", "save_checkpoint on every rank"), False),
     one_rank_reduces: (("dist.all_reduce(loss.detach())", "another path"), False),
+    one_rank_computes_in_the_last_hook: (("ended the loop", "mean.compute()"), False),
+    one_rank_reduces_in_the_last_handler: (("ended the loop", "idist.all_reduce("), False),
     one_batch_more: (("has more batches", "limit_train_batches"), False),
     engine_with_one_batch_more: (
         ("has more batches", "13 train", "12 train", "epoch_length"),
@@ -251,4 +294,10 @@ MISMATCHES = {
     reductions_in_another_order: (("all_reduce(count)", "all_reduce(total)"), True),
     groups_in_another_order: (("process groups in another order",), False),
 }
-HONEST = [stages_and_branches, joins, saves_for_a_minute, runs_again_after_a_pause]
+HONEST = [
+    stages_and_branches,
+    joins,
+    saves_for_a_minute,
+    barrier_in_a_handler_meets_one_after_the_run,
+    runs_again_after_a_pause,
+]

@@ -122,6 +122,24 @@ def test_honest_job_gives_no_alarm(kind, size, device):
     assert_all_silent([kind], size, device)
 
 
+def cut_off_by_a_rank_that_dies():
+    trainer, _ = out_of_step.trainer_for(GUARDS["ignite"](dirpath=FOLDER), "cpu")
+
+    @trainer.on(out_of_step.Events.EPOCH_COMPLETED)
+    def meet():
+        os._exit(1) if out_of_step.is_odd() else dist.barrier()
+
+    trainer.run(out_of_step.batches())
+
+
+@needs_flight_recorder
+def test_rank_that_dies_is_no_mismatch_and_the_others_file_says_that_it_was_cut_off():
+    with pytest.raises(AssertionError, match="EOFError"):
+        on_ranks(2, cut_off_by_a_rank_that_dies)
+    assert not bugs(read_folder(FOLDER))
+    assert json.loads((FOLDER / "position-rank0.json").read_text())["state"] == "cut off"
+
+
 def stuck_in_a_handler(guard_for, fixed, device):
     trainer, _ = out_of_step.trainer_for(guard_for("ignite"), device)
     trainer.on(out_of_step.Events.EPOCH_COMPLETED)(lambda: time.sleep(99 * out_of_step.is_odd()))

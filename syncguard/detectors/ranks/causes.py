@@ -128,7 +128,7 @@ def cause_of(parting: Parting) -> Cause:
     odd = only(lambda each: not is_reducing_gradients(each))
     if reducing and odd is not None and firsts[odd].progress[:3] >= reducing[0][:3]:
         return cause(odd, "has skipped the reduction of its gradients", "skipped")
-    return cause(only(lambda each: not _is_routine(each)), "has taken another path", "other")
+    return cause(only(_is_unusual), "has taken another path", "other")
 
 
 def _has_run_on(firsts: list[Place]) -> bool:
@@ -136,7 +136,10 @@ def _has_run_on(firsts: list[Place]) -> bool:
     return any(each.progress.batch_index == 0 for each in firsts)
 
 
-def _is_routine(place: Place) -> bool:
+def _is_unusual(place: Place) -> bool:
+    """It is in a collective that it has not issued before."""
+    if place.call is None:
+        return False
     position = place.position
-    index = position.calls.index(place.call) if place.call else -1
-    return sum(group.calls.count(index) for group in position.groups.values()) > 1
+    index = position.calls.index(place.call)
+    return sum(group.calls.count(index) for group in position.groups.values()) <= 1

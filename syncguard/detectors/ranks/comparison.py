@@ -140,10 +140,15 @@ class _Group:
     def ended(self) -> Parting | None:
         if not self.waiting or any(each.uses_join for each in self.ranks):
             return None
-        number = self.awaited_by(self.waiting[0])
-        if (place := self.place(self.waiting[0], number)) is None or not place.progress.is_in_loop:
+        waiter = self.waiting[0]
+        number = self.awaited_by(waiter)
+        if (place := self.place(waiter, number)) is None:
             return None
         loop, run, batches = place.progress[:3]
+        # A hook's collective may yet meet one that comes after the others' loop, unless it failed.
+        failed_in_run = waiter.state == CUT_OFF and waiter.ended.get(loop, [0])[0] != run
+        if not (place.progress.is_in_loop or failed_in_run):
+            return None
         gone = [
             Place(each, None, place.progress._replace(batches=end[1], is_in_step=False))
             for each in self.behind(number)

@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack
 from typing import Any
 
+from syncguard.base.patching import patched
 from syncguard.detectors.ranks.position import CUT_OFF, FAILED, RUNNING, Progress
 from syncguard.detectors.ranks.watcher import Watcher
 from syncguard.findings import BETWEEN_BATCHES, Finding
@@ -105,11 +106,12 @@ class RankDetector(StepObserver):
         watcher.post(CUT_OFF if is_cut_off else FAILED)
         if not is_cut_off or watcher.rank > 1:
             return
-        for look in range(_LOOKS):
-            if watcher.has_told:
-                return
-            time.sleep(_LAST_WORDS_S * (1 + watcher.rank * (not look)))
-            watcher.compare(is_final=True)
+        with patched(watcher, "is_cut_off", True):
+            for look in range(_LOOKS):
+                if watcher.has_told:
+                    return
+                time.sleep(_LAST_WORDS_S * (1 + watcher.rank * (not look)))
+                watcher.compare(is_final=True)
         if gaps := watcher.gaps():
             self._run.publisher.tell(" ".join(["No mismatch of ranks could be shown.", *gaps]))
 

@@ -19,7 +19,7 @@ _LOOPS = ("run", "_run")
 _SYMPTOMS = {
     Proof.DIFFERENT: "The ranks are in different collectives, so the job cannot go on.",
     Proof.CROSSED: "Two ranks each wait in a collective that the other has not come to.",
-    Proof.ENDED: "Some ranks wait in a step's collective, and others have ended the loop.",
+    Proof.ENDED: "Some ranks wait in a loop's collective, and others have ended the loop.",
     Proof.KEYS: "One reduction mixes different metrics. Nothing hangs, but the values are wrong.",
     Proof.LINES: "One reduction mixes different values. Nothing hangs, but the results are wrong.",
 }

@@ -82,6 +82,8 @@ class Watcher:
         self.runs = 0
         """How many are open."""
         self.is_checking = False
+        self.is_cut_off = False
+        """While it is, no later position replaces the one that says so."""
         self.thread = threading.get_ident()
         self.marks: deque[tuple[int, Progress]] = deque([(time.time_ns(), Progress())], 4096)
         self.ended: dict[str, list[int]] = {}
@@ -149,7 +151,8 @@ class Watcher:
         is_stalled = now - self._moved_at >= self._stall_s
         is_news = is_stalled and not self._has_posted_stall
         may_post = self.runs or (is_news and any(issued > done for issued, done in status))
-        if may_post and not self.is_checking and self._posting.is_due(is_urgent=is_news):
+        is_busy = self.is_checking or self.is_cut_off
+        if may_post and not is_busy and self._posting.is_due(is_urgent=is_news):
             self.post(WAITING if is_stalled else RUNNING, to_file=is_news)
             self._has_posted_stall = is_stalled
         if self.runs and self._has_posted_stall and self.own is not None:
