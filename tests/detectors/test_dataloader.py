@@ -37,6 +37,12 @@ def test_loader_bug_is_found_every_time(kind, framework, train):
         assert any("loaders.py" in site.file for site in finding.sites), report
 
 
+@pytest.mark.parametrize("every_n_steps", [2, 3, 5])
+def test_host_write_is_located_wherever_a_check_falls(every_n_steps):
+    kind = more_loaders.ModuleEditsPinnedBufferNextStep
+    assert_found(kind, guarded("ignite", kind(), every_n_steps=every_n_steps), located=True)
+
+
 @each_case([*ALL, *more_loaders.CORRECT])
 @each_framework
 def test_fixed_twin_is_silent_and_unchanged(kind, framework):

@@ -64,16 +64,22 @@ class Verdicts:
         return places
 
     def hold(self, verdict: Verdict) -> None:
-        loop = verdict.iteration.loop
-        if not any(each.finding.sites == verdict.finding.sites for each, _, _ in self._held):
+        loop, known = verdict.iteration.loop, (verdict.finding.sites, verdict.lacks_line)
+        if not any((each.finding.sites, each.lacks_line) == known for each, _, _ in self._held):
             self._held.append((verdict, loop.schedule.steps, loop.checks))
 
     def release(self, everything: bool = False) -> list[Verdict]:
+        """One that lacks a line gives way to one that has it, even if that has yet to wait."""
         released, held, self._held = [], self._held, []
+        located = set[Hashable]()
         for verdict, steps, checks in sorted(held, key=lambda each: each[0].lacks_line):
             loop, finding = verdict.iteration.loop, verdict.finding
             keys = {(finding.kind, site.role, site.file, site.line) for site in finding.sites}
             if keys & self._reported or (verdict.is_in_reach and loop.has_race):
+                continue
+            if not verdict.lacks_line:
+                located |= keys
+            elif keys & located:
                 continue
             waited = loop.schedule.steps - steps
             awaits_check = verdict.is_in_reach and steps < OPENING and loop.checks == checks
