@@ -41,6 +41,7 @@ def crash(framework, kind, options=None, steps=24, rows=256):
     guard = GUARDS[framework](**options or {})
     with pytest.raises(RuntimeError) as raised:
         run(framework, kind(rows=rows), guard, steps=steps)
+    assert guard.report.findings, raised.value
     (finding,) = [each for each in guard.report.findings if each.kind != "host-sync"]
     assert finding.kind == "device-assert"
     assert any(finding.message in note for note in raised.value.__notes__)
