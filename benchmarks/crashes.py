@@ -2,13 +2,10 @@
 
 import contextlib
 import time
-from concurrent.futures import ThreadPoolExecutor
 
 from benchmarks.timing import alone
 from tests.cases import crashes
 from tests.harness import FRAMEWORKS, GUARDS, bugs, lines_of, marked_lines, run
-
-_AT_ONCE = 3
 
 
 def _crash(framework, kind):
@@ -32,6 +29,5 @@ def _timed(batches, times):
 
 
 def crash_reports():
-    jobs = [(_crash, each, kind) for kind in reversed(crashes.CASES) for each in FRAMEWORKS]
-    with ThreadPoolExecutor(_AT_ONCE) as pool:
-        yield from pool.map(lambda job: alone(*job), jobs)
+    """One at a time, for the reason in scripts/gpu-tests."""
+    return (alone(_crash, each, kind) for kind in reversed(crashes.CASES) for each in FRAMEWORKS)
