@@ -107,7 +107,9 @@ def test_installed_demo_finds_its_bug(built, device, tmp_path):
     )
     assert syncguard("report", "syncguard_logs/demo").returncode == 2
     Path("train.py").write_text(
-        "import ignite.engine\nignite.engine.Engine(print).run(range(3))\nraise SystemExit(7)\n"
+        "from ignite.engine import Engine\n"
+        "Engine(lambda engine, batch: batch).run(range(3))\n"
+        "raise SystemExit(7)\n"
     )
     guarded = syncguard("run", "train.py")
     assert guarded.returncode == 7 and "3 iterations" in guarded.stderr, guarded
