@@ -35,7 +35,8 @@ enum { OWN = 1, POLL = 2, IMPLIED = 4, LEGACY = 8, BLOCKING = 16, AUTOGRAD = 32,
        TO_PINNED = 128, TO_PAGEABLE = 256, FROM_PINNED = 512, FROM_PAGEABLE = 1024,
        PER_THREAD = 2048, CONFIGURED = 4096 };
 enum { RING_BYTES = 32 << 20, CALL_IDS = 1024, SLOTS = 1 << 16, SEEN_BITS = 1 << 23, MAX_DEPTH = 128,
-       MAX_PARAMS = 256, MAX_PARAM_BYTES = 32768, UPLOADS = 8, SAMPLES = 32, LAUNCH_NS = 20000 };
+       MAX_PARAMS = 256, MAX_PARAM_BYTES = 32768, UPLOADS = 8, SAMPLES = 32, LAUNCH_NS = 20000,
+       CALL_NS = 4000 /* What recording adds to a call, as in stretches.py. */ };
 
 typedef struct {  /* The start of CUpti_CallbackData. */
     int is_exit;
@@ -68,7 +69,8 @@ static Upload uploads[UPLOADS];
 static char ring[RING_BYTES], seen[SEEN_BITS / 8], forwarded[CALL_IDS];
 static volatile int is_on, is_first_step, captures;
 static u64 position, epoch, salt, last_stream, next_upload, syncs, threads;
-static struct { u64 entries, new_pairs, switches, downloads, changes, waited; } totals;
+static struct { u64 entries, new_pairs, switches, downloads, changes, waited, exposed; } totals,
+    at_last_sync;
 static int (*function_param)(u64, size_t, size_t *, size_t *);
 static int (*kernel_param)(u64, size_t, size_t *, size_t *);
 static int (*pointer_attribute)(void *, int, u64);
@@ -362,6 +364,17 @@ static void on_enter(const Layout *layout, const CallData *call) {
     self.entered = now();
 }
 
+/* Under the lock. A sync of the only stream in use leaves the GPU idle, so the calls since the last
+ * sync can hide their cost in no wait but those among them. */
+static void count_exposed(const Entry *sync) {
+    u64 calls = totals.entries - at_last_sync.entries;
+    u64 hidden = (totals.waited - at_last_sync.waited) / CALL_NS;
+    int drains = sync->kind == SYNC_ALL || sync->stream == last_stream;
+    if (drains && totals.switches == at_last_sync.switches && calls > hidden)
+        totals.exposed += calls - hidden;
+    at_last_sync = totals;
+}
+
 static void on_success(const Layout *layout, const CallData *call) {
     int is_sync = layout->kind >= SYNC_EVENT && layout->kind <= SYNC_ALL;
     if (layout->kind <= MEMSET && !self.own_since && !self.copy_blocks) {
@@ -377,7 +390,10 @@ static void on_success(const Layout *layout, const CallData *call) {
     append(&entry);
     if (!self.own_since && !(entry.flags & (POLL | IMPLIED))) {
         __atomic_add_fetch(&totals.waited, entry.c, __ATOMIC_RELAXED);
-        if (entry.kind != SYNC_EVENT) forget_uploads(entry.kind == SYNC_ALL ? 0 : entry.stream);
+        if (entry.kind != SYNC_EVENT) {
+            count_exposed(&entry);
+            forget_uploads(entry.kind == SYNC_ALL ? 0 : entry.stream);
+        }
     }
     pthread_mutex_unlock(&lock);
 }
@@ -464,8 +480,8 @@ static PyObject *mark(PyObject *module, PyObject *args) {
     append(&(Entry){.kind = kind, .flags = kind == CHECK ? OWN : 0, .a = serial});
     __typeof__(totals) copy = totals;
     pthread_mutex_unlock(&lock);
-    return Py_BuildValue("KKKKKKK", before, copy.entries, copy.new_pairs, copy.switches,
-                         copy.downloads, copy.changes, copy.waited);
+    return Py_BuildValue("KKKKKKKK", before, copy.entries, copy.new_pairs, copy.switches,
+                         copy.downloads, copy.changes, copy.waited, copy.exposed);
 }
 
 static PyObject *read_from(PyObject *module, PyObject *start) {

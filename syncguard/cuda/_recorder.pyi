@@ -18,7 +18,7 @@ def own_work(is_own: bool) -> bool:
 def note_host_access(address: int, size: int, writes: bool) -> None:
     """Record that the CPU uses this memory, if it is pinned."""
 
-def mark(kind: int, loop: int, serial: int) -> tuple[int, int, int, int, int, int, int]:
+def mark(kind: int, loop: int, serial: int) -> tuple[int, ...]:
     """Record a boundary. Returns the fields of `Totals`."""
 
 def read(position: int) -> bytes | None:

@@ -44,6 +44,8 @@ class Totals(NamedTuple):
     changed_sources: int = 0
     waited_ns: int = 0
     """The time that the host has spent ahead of the GPU, waiting."""
+    exposed_calls: int = 0
+    """Those between two syncs, with too little waiting among them to hide their cost."""
 
 
 class _Lazy(dict[int, _T]):

@@ -139,6 +139,6 @@ def _cost(report: Report) -> str:
 
 
 def overhead(report: Report) -> float:
-    """The share of wall time that went to checks."""
+    """The share of wall time that went to starting loops, to checks and to analyses."""
     coverage = report._coverage
     return coverage.check_seconds / coverage.wall_seconds if coverage.wall_seconds else 0.0

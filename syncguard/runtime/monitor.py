@@ -127,7 +127,7 @@ class Monitor:
         self.publisher.start_loop(run, loop)
         started = time.perf_counter()
         self._boundary.notify("start_loop", run, loop)
-        loop.schedule.charge(time.perf_counter() - started)
+        self.publisher.charge(loop, time.perf_counter() - started)
 
     def batch_fetched(self, step: Step, batch: Any) -> None:
         """The loader's batch, before hooks or handlers get it."""

@@ -51,6 +51,11 @@ class FindingPublisher:
                 "still watched, and so are crashes and hangs."
             )
 
+    def charge(self, loop: LoopState, seconds: float) -> None:
+        """Time that the guard took outside a check counts in the budget and in the summary."""
+        loop.schedule.charge(seconds)
+        self.report._coverage.check_seconds += seconds
+
     def log_progress(self, step: Step, check_seconds: float) -> None:
         self._count_wall_time()
         self.report._coverage.check_seconds += check_seconds

@@ -6,13 +6,13 @@ from syncguard.cuda.memory_history import history_from
 from syncguard.detectors.watching.stretches import OPENING, Stretches
 
 
-def simulate(steps, step_s, calls, waited_s=0.0, analysis_s=0.0):
+def simulate(steps, step_s, calls, waited_s=0.0, analysis_s=0.0, exposed=0):
     """Which steps are recorded, and the share of time that this costs."""
     stretches, recorded, cost = Stretches(0.01), [], 0.0
     for _ in range(steps):
         recorded.append(stretches.records)
         if stretches.records:
-            cost += stretches.recorded(calls, 0, waited_s) + analysis_s
+            cost += stretches.recorded(calls, exposed, 0, waited_s) + analysis_s
             stretches.analysed(analysis_s)
         stretches.count(step_s)
     return recorded, cost / (steps * step_s)
@@ -21,6 +21,12 @@ def simulate(steps, step_s, calls, waited_s=0.0, analysis_s=0.0):
 def test_every_iteration_is_recorded_while_the_host_waits_for_the_gpu():
     recorded, share = simulate(2000, 0.03, calls=1500, waited_s=0.01)
     assert all(recorded) and share == 0
+
+
+@pytest.mark.parametrize(("exposed", "is_whole"), [(10, True), (1000, False)])
+def test_long_wait_does_not_pay_for_the_calls_between_other_syncs(exposed, is_whole):
+    recorded, share = simulate(20_000, 0.03, calls=1500, waited_s=0.01, exposed=exposed)
+    assert all(recorded) == is_whole and 0 < share < 0.01
 
 
 @pytest.mark.parametrize("analysis_s", [0.0, 0.02])

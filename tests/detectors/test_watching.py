@@ -111,6 +111,26 @@ def test_race_on_a_rare_path_is_caught_on_its_step(fixed):
         assert_located(outside_the_step.rare_path, report)
 
 
+@pytest.mark.alone
+@pytest.mark.parametrize("syncs_between", [False, True])
+def test_many_small_kernels_are_free_to_watch_only_behind_a_long_one(syncs_between):
+    total = torch.zeros((), device="cuda")
+
+    def step(batch):
+        torch.cuda._sleep(60_000_000)
+        if syncs_between:
+            total.item()
+        for _ in range(500):
+            total.add_(batch)
+        return total.item()
+
+    with syncguard.Guard(every_n_steps=1000) as guard:
+        step = guard.wrap(step)
+        for _ in range(2 * OPENING):
+            step(1)
+    assert count_watched(guard.report) == (OPENING if syncs_between else 2 * OPENING)
+
+
 def fsdp1_and_its_twin():
     return [watched(outside_the_step.under_fsdp1, fixed)[0] for fixed in (False, True)]
 

@@ -159,7 +159,8 @@ class WatchDetector(StepObserver):
         if self._host is not None:
             operators, self._host.calls = self._host.calls, 0
         waited_s = (now.waited_ns - before.waited_ns) / 1e9
-        loop.schedule.charge(watched.stretches.recorded(calls, operators, waited_s))
+        exposed = now.exposed_calls - before.exposed_calls
+        loop.schedule.charge(watched.stretches.recorded(calls, exposed, operators, waited_s))
         is_new = window.has_news and now.stream_switches + now.downloads > (
             before.stream_switches + before.downloads
         )
@@ -192,8 +193,7 @@ class WatchDetector(StepObserver):
         publisher.report._coverage.suspects = len(self._verdicts.unconfirmed)
         seconds = time.perf_counter() - started
         loop.memory(_Watched).stretches.analysed(seconds)
-        loop.schedule.charge(seconds)
-        publisher.report._coverage.check_seconds += seconds
+        publisher.charge(loop, seconds)
         return True
 
     def _publish(self, step: Step, verdicts: list[Verdict]) -> None:

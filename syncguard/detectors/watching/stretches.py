@@ -27,11 +27,11 @@ class Stretches:
         self._balance = self._slack = self._cost = 0.0
         self._analysis_balance = _ANALYSIS_CREDIT_S
 
-    def recorded(self, calls: int, host_operators: int, waited_s: float) -> float:
-        """Returns what the iteration cost."""
+    def recorded(self, calls: int, exposed: int, host_operators: int, waited_s: float) -> float:
+        """Returns what the iteration cost. `exposed`: the calls that no wait can make up for."""
         cost = calls * _CALL_S + host_operators * _HOST_OPERATOR_S
         self._slack = min(self._slack + waited_s, WINDOW * cost)
-        hidden = min(cost, self._slack)
+        hidden = min(cost - min(exposed, calls) * _CALL_S, self._slack)
         self._slack -= hidden
         self._cost = cost - hidden
         self._balance -= self._cost
