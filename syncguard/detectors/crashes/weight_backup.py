@@ -64,14 +64,20 @@ class WeightBackup:
             return
         with memory.plain_torch(), kernel_overrides.bypassed():
             for key, tensor in wanted.items():
-                if key in self._copies:
-                    self._copies[key].copy_(tensor.detach())
-                else:
-                    self._copies[key] = tensor.detach().to("cpu", copy=True)
+                if key not in self._copies:
+                    self._copies[key] = _room_for(tensor.detach())
+                self._copies[key].copy_(tensor.detach())
         self.taken_at = step_number
 
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         return self._copies.get(_key(tensor)) if memory.storage_of(tensor) is not None else None
+
+
+def _room_for(tensor: torch.Tensor) -> torch.Tensor:
+    """A fill touches the new pages on many threads, where a copy from the GPU has one."""
+    room = torch.empty_like(tensor, device="cpu")
+    room.untyped_storage().fill_(0)  # type: ignore[attr-defined]
+    return room
 
 
 def _is_weight(path: str) -> bool:
