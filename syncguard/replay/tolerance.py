@@ -13,6 +13,7 @@ from syncguard.replay.sketch import NUMBER, ROUNDING, Values
 _MARGIN = 8.0
 _MEMORY = 0.7  # of the old level, kept at a new measurement: noise falls as training settles
 _TIME_DEPENDENT_NOISE = 0.01
+_FAMILIAR_UP_TO = 0.05
 _STRIKES = 2
 _MAX_NAMES = 200_000
 
@@ -35,6 +36,15 @@ class Noise:
             for name, distance in reference.distances(other).items()
             if name not in self.time_dependent and distance > self.tolerance(name)
         }
+
+    def is_familiar(self, reference: Values, other: Values) -> bool:
+        """Whether only noisy values are wrong, and by no more than the noisiest has varied.
+
+        Rounding noise comes in rare jumps, so of hundreds of values one is often beyond its own.
+        """
+        largest = min(max(self.levels.values(), default=0.0), _FAMILIAR_UP_TO)
+        wrong = self.wrong(reference, other)
+        return all(name in self.levels and each <= largest for name, each in wrong.items())
 
     def learn(self, synchronized: Sequence[Values]) -> None:
         fresh: dict[str, float] = {}

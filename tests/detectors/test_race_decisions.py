@@ -12,6 +12,7 @@ from syncguard.replay.operator_trace import Naming
 from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Launch, Trace, Work, Workaround
 from syncguard.replay.replayer import Outcome, ReplayHistory
 from syncguard.replay.sketch import sketch
+from syncguard.replay.tolerance import Noise
 
 MAIN, SIDE = 0, 1
 HANDLES = [0, 77]
@@ -206,3 +207,34 @@ def test_without_provoking_a_race_that_shows_by_itself_is_located_with_no_delay(
     assert sites_of(finding) == [("late", 30, "side stream 1"), ("overtook", 50, "default stream")]
     assert finding.evidence["without_delay"]
     assert not any(plan.delays or plan.idle_s for plan in replayer.plans)
+
+
+@pytest.mark.parametrize(
+    ("name", "error", "is_cleared", "is_pursued"),
+    [
+        ("quiet", 0.01, True, False),
+        ("quiet", 0.01, False, True),
+        ("quiet", 0.03, True, True),
+        ("exact", 0.01, True, True),
+    ],
+)
+def test_only_a_cleared_step_may_differ_by_familiar_noise(name, error, is_cleared, is_pursued):
+    right = {"quiet": 1.0, "exact": 1.0}
+    replayer = ScriptedReplayer(lambda plan: right | {name: 1 + error * (plan.end > 2 * 5)})
+    history = RaceHistory()
+    history.noise.levels.update(quiet=1e-5, loud=0.02)
+    finding = Search(replayer, history, provoke=False, is_cleared=is_cleared).run()
+    assert (finding is not None) == is_pursued
+    assert is_pursued or replayer.plans == [NORMAL, SYNCHRONIZED]
+
+
+def test_one_wild_value_does_not_make_a_large_error_familiar():
+    noise = Noise()
+    noise.levels.update(loss=1e-5, choice=1.0)
+    assert not noise.is_familiar(sketch(RIGHT.items()), sketch(WRONG.items()))
+
+
+def test_cleared_step_is_not_delayed():
+    replayer = ScriptedReplayer(lambda plan: RIGHT)
+    Search(replayer, RaceHistory(), provoke=True, is_cleared=True).run()
+    assert replayer.plans == [NORMAL, SYNCHRONIZED]

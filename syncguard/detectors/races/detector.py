@@ -29,9 +29,9 @@ class RaceDetector(ReplayAnalysis):
         unconfirmed = history.unconfirmed
         is_single = not loop.adapter.has_real_steps and loop.coordinator.size == 1
         is_cleared = loop.is_cleared and history.searches >= _EARLY_SEARCHES
-        provokes = check.options.provoke and not is_cleared
+        provokes = check.options.provoke
         for _ in range(_RACES_IN_A_SINGLE_CHECK if is_single else 1):
-            search = Search(check.replayer, history, provokes, loop.late_lines)
+            search = Search(check.replayer, history, provokes, loop.late_lines, is_cleared)
             finding = search.run()
             check.latest_normal = search.normal
             if finding is None:

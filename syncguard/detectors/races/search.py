@@ -43,10 +43,12 @@ class Search:
         history: RaceHistory,
         provoke: bool,
         late_lines: Collection[Hashable] = (),
+        is_cleared: bool = False,
     ) -> None:
-        self._late_lines = late_lines
+        """`is_cleared`: neither earlier searches nor a recording give cause to look closely."""
+        self._late_lines, self._is_cleared = late_lines, is_cleared
         self._replayer, self._history, self._noise = replayer, history, history.noise
-        self._provoke = provoke
+        self._provoke = provoke and not is_cleared
         self._suspects: list[tuple[Plan, Outcome]] = []
         self.normal: Outcome
         self.reference: Outcome
@@ -69,6 +71,8 @@ class Search:
         only_noise = coordinator.size == 1 and not can_race and not self.normal.trace.raised
         if only_noise and self._suspects:
             self._noise.learn([self.reference.values, self.normal.values])
+        if self._is_cleared and self._noise.is_familiar(self.reference.values, self.normal.values):
+            self._suspects.clear()
         if not any(coordinator.share(can_race and bool(self._suspects))):
             return None
         with replayer.phase():
