@@ -98,7 +98,7 @@ def _default_options(name, minutes):
     report, coverage = guard.report, guard.report._coverage
     return (
         f"{name}: {guarded / plain - 1:+.2%} (standard error {error:.2%}) over {guarded:.0f} s; "
-        f"{report.checks} checks and the analyses took {coverage.check_seconds:.2f} s; "
+        f"start-up, {report.checks} checks and the analyses took {coverage.check_seconds:.2f} s; "
         f"{watched(guard)}, {len(bugs(report))} alarms"
     )
 
