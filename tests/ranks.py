@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from syncguard.base import torch_private
 from tests.harness import in_new_process
 
 # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
@@ -23,6 +24,7 @@ _AS_SEPARATE_HOSTS = {
     "LOCAL_WORLD_SIZE": "1",
 }
 _LONGEST_S = float(os.environ.get("SYNCGUARD_TEST_RANK_TIMEOUT", "280"))
+_never_freed = []
 
 
 def in_ddp(case):
@@ -51,6 +53,10 @@ def _as_rank(rank, size, port, backend, function, args):
     )
     result = function(*args)
     dist.barrier()
+    if torch.__version__ < "2.8":
+        # It frees a group with the GIL held and joins gloo's threads, one of which may need the
+        # GIL to free the last collective's tensor. That deadlocks with no guard too.
+        _never_freed.append(torch_private.process_groups())
     dist.destroy_process_group()
     return result
 
