@@ -32,7 +32,10 @@ def results():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.stalls] * (name == "bad_index")) for name in KINDS],
+)
 def test_broken_example_gives_its_finding(name):
     done = example(name)
     (finding,) = bugs(results())

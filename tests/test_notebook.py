@@ -70,6 +70,7 @@ def cell(tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.stalls
 @pytest.mark.parametrize("framework", TRAINING)
 def test_crash_is_explained_with_the_cells_text(framework, cell):
     cell("DEVICE = 'cuda'")
