@@ -15,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import syncguard
 from benchmarks.timing import MODELS, NEVER, alone, seconds_per_step, training
+from tests import gpu_lock
 from tests.cases import correct, loaders, races, reported
 from tests.harness import GUARDS, bugs, run, seed, until_found
 
@@ -101,6 +102,15 @@ def _outcome(method, *program):
     return [each.double().norm().item() for each in _unguarded_tensors(*program, context)]
 
 
+def _outcome_in_turn(method, kind, *settings):
+    with gpu_lock.holding(exclusive=getattr(kind, "can_fault", False)):
+        faulthandler.dump_traceback_later(_LONGEST_RUN_S, exit=True, file=sys.__stderr__)
+        try:
+            return _outcome(method, kind, *settings)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+
+
 def _until_spoilt(method, programs, path):
     """A crash spoils the process. So do the sanitizer and a library's release, which stay."""
     gc.freeze()
@@ -108,9 +118,8 @@ def _until_spoilt(method, programs, path):
     with open(path, "w", buffering=1) as outcomes:
         for program in programs[: 1 if method == "stream sanitizer" else None]:
             gc.collect()  # after a crash, freeing an earlier run's pinned memory would abort
-            faulthandler.dump_traceback_later(_LONGEST_RUN_S, exit=True, file=sys.__stderr__)
             try:
-                print(json.dumps(_outcome(method, *program)), file=outcomes)
+                print(json.dumps(_outcome_in_turn(method, *program)), file=outcomes)
             except Exception as error:
                 reason = f"{type(error).__name__}: {error}".partition("\n")[0]
                 print(json.dumps(reason), file=outcomes)

@@ -4,6 +4,7 @@ import contextlib
 import time
 
 from benchmarks.timing import alone
+from tests import gpu_lock
 from tests.cases import crashes
 from tests.harness import FRAMEWORKS, GUARDS, bugs, lines_of, marked_lines, run
 
@@ -29,5 +30,7 @@ def _timed(batches, times):
 
 
 def crash_reports():
-    """One at a time, for the reason in scripts/gpu-tests."""
-    return (alone(_crash, each, kind) for kind in reversed(crashes.CASES) for each in FRAMEWORKS)
+    for kind in reversed(crashes.CASES):
+        for framework in FRAMEWORKS:
+            with gpu_lock.holding(exclusive=True):
+                yield alone(_crash, framework, kind)

@@ -14,7 +14,7 @@ import torch
 from syncguard.cuda.recorder import recorder
 from syncguard.detectors.watching.detector import WatchDetector
 from tests.cases import models
-from tests.harness import in_new_process
+from tests.processes import in_new_process
 
 MODELS = {"ResNet-50": models.ResNet50, "GPT-2": models.GPT2}
 NEVER = 10**9

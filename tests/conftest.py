@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -16,17 +17,21 @@ import torch
 
 from syncguard.cuda.availability import why_no_gpu
 
-SLOW = (
-    "crashes",
-    "examples",
-    "notebook",
-    "packaging",
-    "models",
-    "libraries",
-    "distributed",
-    "fallback",
-    "Process",
-)
+pytest_plugins = ["tests.gpu_lock"]
+SLOW = ("packaging", "notebook", "models", "libraries", "Process", "fallback", "release", "ranks")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+
+
+def pytest_collection():
+    gc.disable()  # collections are a good part of the time that imports take
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 def slow_ones_early(items):
@@ -39,13 +44,17 @@ def slow_ones_early(items):
 
 
 @pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    if torch.cuda.is_available():
-        items[:] = slow_ones_early(items)
-    else:
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason=f"needs CUDA, and {why_no_gpu()}"))
+def pytest_collection_modifyitems(config, items):
+    unwanted = {"full"} if not config.getoption("full") else set()
+    unwanted |= set() if torch.cuda.is_available() else {"gpu"}
+    left_out = {item for item in items if any(map(item.get_closest_marker, unwanted))}
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = slow_ones_early([item for item in items if item not in left_out])
+
+
+def pytest_terminal_summary(terminalreporter):
+    if reason := why_no_gpu():
+        terminalreporter.write_line(f"The GPU tests were left out, since {reason}.")
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,6 @@
 """How the planted cases are run, and what their findings must say."""
 
 import linecache
-import os
 import re
 
 import pytest
@@ -9,16 +8,14 @@ import torch
 
 from tests.cases import more_races, races
 from tests.harness import FRAMEWORKS, bugs, lines_of, marked_lines
+from tests.variants import each
 
-RUNS = int(os.environ.get("SYNCGUARD_TEST_RUNS", "1"))
 SMALL, LARGE = 256, 16384
 # The marked line calls a custom or compiled operator, and the site is that operator's own line.
 OVERTAKEN_IN_AN_OPERATOR = (races.RaceInsideOperator, more_races.RaceIntoCompiledCode)
-each_framework = pytest.mark.parametrize("framework", FRAMEWORKS)
-
-
-def each_case(cases):
-    return pytest.mark.parametrize("kind", cases, ids=lambda kind: kind.__name__)
+each_framework = each("framework", FRAMEWORKS)
+quick_under_lightning = each("framework", FRAMEWORKS, quick=["lightning"])
+quick_under_ignite = each("framework", FRAMEWORKS, quick=["ignite"])
 
 
 def marked_roles(kind):

@@ -8,17 +8,12 @@ import hashlib
 import importlib
 import inspect
 import logging
-import multiprocessing
 import os
-import pickle
 import queue
 import random
 import signal
-import subprocess
 import sys
-import textwrap
 import threading
-import traceback
 
 import ignite.handlers
 import lightning.pytorch as pl
@@ -31,6 +26,7 @@ from lightning_utilities import apply_to_collection
 import ignite_syncguard
 import lightning_syncguard
 import syncguard
+from syncguard.base import torch_private
 from syncguard.cuda import driver, kernel_overrides
 from syncguard.detectors.crashes.detector import CrashDetector
 from tests.cases.base import Loader
@@ -169,17 +165,6 @@ def crash_recorder(guard):
     return guard._monitor._boundary.enabled(CrashDetector)[0].recorder
 
 
-def call(*command, stdin="", **environment):
-    environment = os.environ | environment
-    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment)
-
-
-def python(code, **environment):
-    done = call(sys.executable, "-c", textwrap.dedent(code), **environment)
-    assert done.returncode == 0, done.stderr
-    return done
-
-
 def bugs(report):
     return [finding for finding in report.findings if finding.kind != "host-sync"]
 
@@ -224,30 +209,6 @@ def generator_states():
     return torch.get_rng_state(), on_gpu, random.getstate(), np.random.get_state()
 
 
-def _answer(pipe, function, args):
-    try:
-        pipe.send_bytes(pickle.dumps((function(*args), None)))
-    except BaseException:
-        pipe.send_bytes(pickle.dumps((None, traceback.format_exc())))
-
-
-def in_new_process(function, *args):
-    """For what spoils a process: a crash, a profiler, a process group."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.preloaded"])
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_answer, args=(theirs, function, args))
-    process.start()
-    theirs.close()
-    try:
-        result, failure = pickle.loads(ours.recv_bytes())
-    finally:
-        process.join(20)
-        process.kill()
-    assert failure is None, failure
-    return result
-
-
 @contextlib.contextmanager
 def thread_using_the_gpu():
     """It allocates, launches and waits on a stream of its own, all the time."""
@@ -284,6 +245,9 @@ def patchable():
         torch._C,
         torch.cuda.Event,
         torch.cuda.Stream,
+        torch.autograd.profiler,
+        torch.cuda.memory,
+        torch_private.LOADER_ASKS[0],
     )
     skipped = ("last_", "__warningregistry__")
     attributes = [
@@ -295,4 +259,6 @@ def patchable():
     overridden = [key for key, handlers in kernel_overrides._handlers.items() if handlers]
     threads = [each.name for each in threading.enumerate() if each.name == "syncguard"]
     handlers = signal.getsignal(signal.SIGINT), sys.gettrace(), sys.getprofile(), gc.isenabled()
-    return attributes, overridden, threads, handlers, syncguard.is_replaying()
+    on_abort = (ctypes.c_void_p * 32)()  # a sigaction, which begins with the handler
+    ctypes.CDLL(None).sigaction(int(signal.SIGABRT), None, on_abort)
+    return attributes, overridden, threads, handlers, on_abort[0], syncguard.is_replaying()

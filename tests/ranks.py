@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from syncguard.base import torch_private
-from tests.harness import in_new_process
+from syncguard.distributed.timeouts import timeouts
+from tests.processes import in_new_process
 
 # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
 _AS_SEPARATE_HOSTS = {
@@ -40,7 +41,8 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _as_rank(rank, size, port, backend, function, args):
+def _as_rank(rank, size, port, backend, speed, function, args):
+    vars(timeouts).update({name: seconds / speed for name, seconds in vars(timeouts).items()})
     faulthandler.dump_traceback_later(_LONGEST_S, exit=True, file=sys.__stderr__)
     os.environ |= {"MASTER_PORT": str(port), "WORLD_SIZE": str(size), "RANK": str(rank)}
     os.environ |= {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}
@@ -61,11 +63,12 @@ def _as_rank(rank, size, port, backend, function, args):
     return result
 
 
-def on_ranks(size, function, *args, backend="gloo"):
+def on_ranks(size, function, *args, backend="gloo", speed=1):
+    """The guard's clocks for ranks run `speed` times as fast as usual."""
     port = free_port()
     with ThreadPoolExecutor(size) as pool:
-        starts = [(_as_rank, rank, size, port, backend, function, args) for rank in range(size)]
-        runs = [pool.submit(in_new_process, *start) for start in starts]
+        settings = size, port, backend, speed, function, args
+        runs = [pool.submit(in_new_process, _as_rank, rank, *settings) for rank in range(size)]
     failures = [
         f"rank {rank}: {run.exception()!r}" for rank, run in enumerate(runs) if run.exception()
     ]

@@ -15,7 +15,8 @@ from benchmarks.__main__ import SECTIONS
 from lightning_syncguard import SyncGuard
 from syncguard.cli import make_parser
 from syncguard.reporting.files import read_folder
-from tests.harness import call, python
+from tests.processes import forked_python
+from tests.variants import each
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -33,8 +34,8 @@ def pages_with(language):
 @pages_with("python")
 def test_python_runs(page):
     Path("snippets.py").write_text("\n".join(blocks(page, "python")))
-    done = python("import runpy; runpy.run_path('snippets.py', run_name='__main__')")
-    assert "SyncGuard has failed" not in done.stderr
+    done = forked_python("snippets.py")
+    assert done.returncode == 0 and "SyncGuard has failed" not in done.stderr, done.stderr
 
 
 @pages_with("toml")
@@ -69,19 +70,19 @@ def test_commands_exist_and_take_their_arguments(page):
         assert all((ROOT / w).exists() for w in words if w.startswith(("scripts/", "examples/")))
 
 
-@pytest.mark.parametrize(
+@each(
     "page",
-    [page for page in PAGES if any(each.startswith("syncguard run") for each in commands(page))],
-    ids=lambda page: page.name,
+    [page for page in PAGES if any(line.startswith("syncguard run") for line in commands(page))],
+    quick=PAGES[:1],
 )
 def test_run_guards_a_script(page):
     Path("train.py").write_text(
         "import torch\nfor batch in torch.utils.data.DataLoader(range(5)):\n    print(batch)\n"
     )
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    for command in (each for each in commands(page) if each.startswith("syncguard ")):
-        words = [sys.executable, "-m", *shlex.split(command, comments=True)]
-        done = call(*words, PATH=path)
+    for command in (line for line in commands(page) if line.startswith("syncguard ")):
+        words = shlex.split(command, comments=True)
+        done = forked_python("-m", *words, PATH=path)
         if "run" in words:
             report = read_folder("guard" if "--dirpath" in words else "syncguard_logs")
             assert done.returncode == 0 and report._coverage.iterations, done.stderr

@@ -1,12 +1,14 @@
-import sys
 from pathlib import Path
 
 import pytest
+import tokenizers
+import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from syncguard.reporting.files import read_folder
 from tests.expectations import needs_flight_recorder
-from tests.harness import DEVICES, bugs, call
+from tests.harness import DEVICES, bugs
+from tests.processes import forked_python
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 KINDS = {
@@ -21,9 +23,8 @@ KINDS = {
 
 
 def example(name, *args, device="cuda"):
-    command = [sys.executable, EXAMPLES / f"{name}.py", *args]
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    return call(*command, **hidden)
+    return forked_python(EXAMPLES / f"{name}.py", *args, **hidden)
 
 
 def results():
@@ -61,6 +62,7 @@ def test_nan_example_needs_no_gpu():
     assert "dataset index 3214" in done.stderr
 
 
+@pytest.mark.full
 @needs_flight_recorder
 def test_rank_example_is_reported_once_before_gloo_aborts_and_its_twin_ends():
     done = example("one_rank_logs", device="cpu")
@@ -84,16 +86,20 @@ def assert_fine_tuned(done, steps):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_language_model_from_a_config(device, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HOME", "empty")
-    done = example("finetune_language_model", "--steps", "6", device=device)
+def test_language_model_from_a_config(device):
+    done = example(
+        "finetune_language_model", "--model", "./no/such/model", "--steps", "6", device=device
+    )
     assert "Building from a config" in done.stderr
     assert_fine_tuned(done, 6)
 
 
 def test_language_model_by_name():
-    done = example("finetune_language_model", "--steps", "2", device="cpu")
-    if "Building from a config" in done.stderr:
-        pytest.skip("distilbert/distilgpt2 could not be downloaded")
+    letters = tokenizers.Tokenizer(tokenizers.models.BPE({chr(i): i for i in range(128)}, []))
+    transformers.PreTrainedTokenizerFast(tokenizer_object=letters).save_pretrained("saved")
+    sizes = {"vocab_size": 128, "hidden_size": 16, "intermediate_size": 16}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, num_attention_heads=1)
+    transformers.LlamaForCausalLM(config).save_pretrained("saved")
+    done = example("finetune_language_model", "--model", "saved", "--steps", "2", device="cpu")
+    assert "Building from a config" not in done.stderr
     assert_fine_tuned(done, 2)

@@ -20,15 +20,17 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from tests.harness import (
     DEVICES,
+    FRAMEWORKS,
     GUARDS,
     QUIET,
     bugs,
     digest,
     generator_states,
     ignite_handlers,
-    in_new_process,
     seed,
 )
+from tests.processes import in_new_process
+from tests.variants import crossed
 
 STEPS, EVERY = 8, 2
 
@@ -231,8 +233,7 @@ def with_and_without(kind, framework, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("framework", ["lightning", "ignite"])
-@pytest.mark.parametrize("kind", [Lora, Averaged, Gan, Compiled])
+@crossed(kind=[Lora, Averaged, Gan, Compiled], framework=FRAMEWORKS)
 def test_job_is_replayed_at_every_check_and_unchanged(kind, framework, device):
     for name in kind.needs:
         pytest.importorskip(name)

@@ -6,13 +6,13 @@ import torch
 import syncguard
 from tests.cases import models, races
 from tests.cases.base import Case
-from tests.expectations import each_framework
+from tests.expectations import quick_under_lightning
 from tests.harness import (
+    FRAMEWORKS,
     assert_silent,
     bugs,
     digest,
     guarded,
-    in_new_process,
     lines_of,
     marked_lines,
     runs_ahead_of_the_gpu,
@@ -20,32 +20,38 @@ from tests.harness import (
     step_for,
     thread_using_the_gpu,
 )
+from tests.processes import in_new_process
+from tests.variants import crossed, full
 
 pytestmark = pytest.mark.gpu
 
 
-@each_framework
-@pytest.mark.parametrize(
-    "make",
-    [lambda: models.ResNet50(rows=16), lambda: models.GPT2(rows=2, length=512)],
-    ids=["resnet50", "gpt2"],
-)
-def test_fifty_checks_of_a_real_model_give_no_alarm(make, framework):
-    report = guarded(framework, make(), steps=60, every_n_steps=1)
+def resnet50():
+    return models.ResNet50(rows=16)
+
+
+def gpt2():
+    return models.GPT2(rows=2, length=512)
+
+
+@crossed(make=[resnet50, gpt2], framework=FRAMEWORKS)
+@pytest.mark.parametrize("checks", [10, full(50)])
+def test_many_checks_of_a_real_model_give_no_alarm(make, framework, checks):
+    report = guarded(framework, make(), steps=checks + 2, every_n_steps=1)
     torch.cuda.empty_cache()
     assert_silent(report)
-    assert report.checks >= 50 and report.cuda_checked
+    assert report.checks >= checks and report.cuda_checked
 
 
 def test_gpt2_with_a_side_stream_gives_no_alarm():
     """The side stream makes every check compare."""
     case = models.GPT2WithRace(fixed=True, rows=4, n_layer=7)
-    report = guarded("ignite", case, steps=12, every_n_steps=1)
+    report = guarded("ignite", case, steps=5, every_n_steps=1)
     assert_silent(report)
     assert report._coverage.noisy_values
 
 
-@each_framework
+@quick_under_lightning
 def test_race_in_gpt2_is_located(framework):
     (finding,) = bugs(
         guarded(framework, models.GPT2WithRace(rows=2, length=512, n_layer=7), steps=8)

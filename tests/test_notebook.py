@@ -7,6 +7,7 @@ from jupyter_client.manager import start_new_kernel
 
 from syncguard.reporting.files import read_folder
 from tests.harness import bugs
+from tests.variants import each
 
 LINE = "loss = torch.nn.functional.cross_entropy(model(inputs), labels)"
 MODEL = f"""
@@ -71,7 +72,7 @@ def cell(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.stalls
-@pytest.mark.parametrize("framework", TRAINING)
+@each("framework", TRAINING, quick=["ignite"])
 def test_crash_is_explained_with_the_cells_text(framework, cell):
     cell("DEVICE = 'cuda'")
     cell(MODEL)

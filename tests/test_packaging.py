@@ -10,8 +10,11 @@ from pathlib import Path
 import pytest
 
 from syncguard.base.stacks import PACKAGES
+from syncguard.cli import main
 from syncguard.cuda import availability
-from tests.harness import DEVICES, python
+from tests.harness import DEVICES
+from tests.processes import python
+from tests.variants import full
 
 ROOT = Path(__file__).parents[1]
 PIP = [
@@ -28,11 +31,14 @@ PIP = [
 
 def test_core_imports_no_framework_and_no_logger():
     code = """
-        import sys, {}
-        print([n for n in ("lightning", "ignite", "wandb", "tensorboard") if n in sys.modules])
+        import sys
+        for name in ("syncguard.cli", "ignite_syncguard"):
+            __import__(name)
+            print([name for name in {} if name in sys.modules])
     """
-    assert python(code.format("syncguard.cli")).stdout == "[]\n"
-    assert "ignite" in python(code.format("ignite_syncguard")).stdout
+    heavy = ("lightning", "pytorch_lightning", "ignite", "wandb", "tensorboard")
+    core, adapter = python(code.format(heavy), cold=True).stdout.splitlines()
+    assert core == "[]" and "ignite" in adapter
 
 
 @pytest.mark.parametrize(
@@ -46,7 +52,10 @@ def test_core_imports_no_framework_and_no_logger():
 def test_missing_extra_gives_the_install_command(extra, missing):
     code = f"""
         import sys
+        sys.modules.update({{n: None for n in sys.modules if n.partition(".")[0] in {missing}}})
         sys.modules.update(dict.fromkeys({missing}))
+        for name in [name for name in sys.modules if name.startswith("{extra}_syncguard")]:
+            del sys.modules[name]
         try:
             from {extra}_syncguard import SyncGuard
         except ImportError as error:
@@ -80,7 +89,7 @@ def from_a_git_url(source):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("built", [from_a_wheel, from_a_git_url])
+@pytest.mark.parametrize("built", [from_a_wheel, full(from_a_git_url)])
 def test_installed_demo_finds_its_bug(built, device, tmp_path):
     site = tmp_path / "site-packages"
     subprocess.run(
@@ -102,10 +111,8 @@ def test_installed_demo_finds_its_bug(built, device, tmp_path):
     assert syncguard("report", "syncguard_logs/demo/broken", "--html", "page.html").returncode == 1
     assert str(site) in Path("syncguard_logs/demo/broken/findings-rank0.jsonl").read_text()
     assert "programs.py" in Path("page.html").read_text()
-    assert syncguard("report", "syncguard_logs/demo/fixed").returncode == (
-        3 if device == "cpu" else 0
-    )
-    assert syncguard("report", "syncguard_logs/demo").returncode == 2
+    assert main(["report", "syncguard_logs/demo/fixed"]) == (3 if device == "cpu" else 0)
+    assert main(["report", "syncguard_logs/demo"]) == 2
     Path("train.py").write_text(
         "from ignite.engine import Engine\n"
         "Engine(lambda engine, batch: batch).run(range(3))\n"
@@ -115,7 +122,7 @@ def test_installed_demo_finds_its_bug(built, device, tmp_path):
     assert guarded.returncode == 7 and "3 iterations" in guarded.stderr, guarded
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", [full("cpu"), *DEVICES[1:]])
 def test_install_with_no_compiler_still_replays(device, tmp_path):
     site, source = tmp_path / "site-packages", copy_of_the_project(tmp_path / "src")
     subprocess.run([*PIP, "--target", site, source], env=os.environ | {"CC": "none"}, check=True)
@@ -127,7 +134,7 @@ def test_install_with_no_compiler_still_replays(device, tmp_path):
         main(["demo"])
     """
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
-    demo = python(code, PYTHONPATH=str(site), **hidden)
+    demo = python(code, cold=True, PYTHONPATH=str(site), **hidden)
     assert "1 in the broken program, 0 in the fixed one" in demo.stdout
     assert ("the recorder was not built" in demo.stderr) == (device == "cuda")
 

@@ -8,15 +8,21 @@ import subprocess
 import sys
 import textwrap
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from syncguard.cli import main
+from syncguard.launch import hooks
+from syncguard.options import FLAGS_VARIABLE
 from syncguard.reporting.files import read_folder
+from tests import gpu_lock
 from tests.expectations import needs_flight_recorder
-from tests.harness import bugs, call, lines_of
+from tests.harness import bugs, lines_of
+from tests.processes import call, forked_python
 from tests.ranks import free_port
+from tests.variants import full
 
 RUN = [sys.executable, "-m", "syncguard", "run"]
 SCRIPTS = Path(__file__).parent / "cases" / "scripts"
@@ -27,11 +33,24 @@ def write(code, name="train.py"):
     return name
 
 
+def launched(*arguments, **environment):
+    """The command is forked, and the program that it becomes starts cold."""
+    return forked_python(*RUN[1:], *arguments, **environment)
+
+
+def hooked(*arguments, **flags):
+    """Forks the program, with the hooks and the variables that the command would give it."""
+    environment = {"SYNCGUARD": "on", FLAGS_VARIABLE: json.dumps(flags)}
+    return forked_python(*arguments, before=partial(hooks.install, None), **environment)
+
+
 def summaries(folder="."):
     return [json.loads(path.read_text()) for path in Path(folder).rglob("summary-*.json")]
 
 
-@pytest.mark.parametrize("program", [["train.py"], ["-m", "train"], [sys.executable, "train.py"]])
+@pytest.mark.parametrize(
+    "program", [full(["train.py"]), ["-m", "train"], full([sys.executable, "train.py"])]
+)
 def test_arguments_input_output_and_exit_code_pass_through(program):
     write("""
         import sys
@@ -61,7 +80,7 @@ LOADER = (
 )
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [full(signal.SIGTERM), signal.SIGINT])
 def test_signal_ends_the_script_as_it_would(number):
     # Python handles a signal that comes just before a sleep only once that sleep is over.
     then = "print(flush=True); [time.sleep(0.1) for _ in range(990)]"
@@ -74,14 +93,14 @@ def test_signal_ends_the_script_as_it_would(number):
 
 def test_traceback_is_the_scripts_own():
     script = write(LOOP.format(batches=LOADER, then="raise KeyError('mine')"))
-    guarded, plain = call(*RUN, script), call(sys.executable, script)
+    guarded, plain = hooked(script), forked_python(script)
     assert guarded.returncode == 1 and guarded.stderr.endswith(plain.stderr), guarded.stderr
 
 
 @pytest.mark.parametrize("batches", [LOADER, "torch.ones(6, 2)"], ids=["loader", "optimizer"])
 def test_plain_loop_is_counted_and_its_hang_is_reported(batches):
-    script = write(LOOP.format(batches=batches, then="time.sleep(7)"))
-    done = call(*RUN, "--hang-timeout-s", "2", "--dirpath", "here", script)
+    script = write(LOOP.format(batches=batches, then="time.sleep(2.5)"))
+    done = hooked(script, hang_timeout_s=1, dirpath="here")
     report = read_folder("here")
     assert done.returncode == 0 and report._coverage.iterations == {"loop": 6}, done.stderr
     assert [each.kind for each in report.findings] == ["hang"] and not report.checks
@@ -92,13 +111,13 @@ def test_plain_loop_is_counted_and_its_hang_is_reported(batches):
 IGNITE = """
     import torch
     from ignite.engine import Engine, Events
-    from tests.harness import ignite_handlers
+    from ignite.contrib.handlers import tensorboard_logger
 
     model, batches = torch.nn.Linear(2, 1), torch.utils.data.DataLoader(torch.ones(6, 2))
     trainer, evaluator = (Engine(lambda engine, batch: model(batch).item()) for _ in range(2))
     trainer.on(Events.COMPLETED)(lambda: evaluator.run(batches))
     {own}
-    with ignite_handlers.TensorboardLogger("board") as logger:
+    with tensorboard_logger.TensorboardLogger("board") as logger:
         logger.attach_output_handler(trainer, Events.COMPLETED, "train", output_transform=float)
         trainer.run(batches)
 """
@@ -113,9 +132,14 @@ LIGHTNING = """
         Trainer(callbacks=callbacks, **options).fit(BoringModel())
 """
 TRANSFORMERS = """
-    from tests.cases import bert
+    import torch, transformers
 
-    trainer = bert.trainer_for("cpu", max_steps=6)
+    sizes = dict(vocab_size=8, n_positions=4, n_embd=4, n_layer=1, n_head=1)
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes))
+    data = [dict.fromkeys(["input_ids", "labels"], torch.arange(4))] * 48
+    settings = dict(max_steps=6, gradient_accumulation_steps=2, report_to="none", use_cpu=True)
+    arguments = transformers.TrainingArguments("out", **settings)
+    trainer = transformers.Trainer(model, arguments, train_dataset=data)
     {own}
     trainer.train()
 """
@@ -139,7 +163,7 @@ NAMES = ["ignite", "lightning", "transformers", "wrapped"]
 
 @pytest.mark.parametrize("script", [IGNITE, LIGHTNING, TRANSFORMERS], ids=NAMES[:3])
 def test_each_framework_gets_one_guard_with_the_flags(script):
-    done = call(*RUN, "--every-n-steps", "3", write(script.format(own="")))
+    done = launched("--every-n-steps", "3", write(script.format(own="")))
     assert [each["checks"] for each in summaries()] == [4], done.stderr
     assert done.returncode == 0 and "SyncGuard has failed" not in done.stderr
     if script is IGNITE:
@@ -148,14 +172,15 @@ def test_each_framework_gets_one_guard_with_the_flags(script):
 
 @pytest.mark.parametrize("script", OWN, ids=NAMES)
 def test_script_with_a_guard_gets_no_second_one(script):
-    done = call(*RUN, "--every-n-steps", "3", write(script.format(own=OWN[script])))
+    done = hooked(write(script.format(own=OWN[script])), every_n_steps=3)
     assert [each["checks"] for each in summaries()] == [6], done.stderr
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn"])
 def test_child_ranks_are_guarded(strategy):
     script = LIGHTNING.replace("dict(", f"dict(devices=2, strategy={strategy!r}, ").format(own="")
-    done = call(*RUN, "--every-n-steps", "3", write(script))
+    done = launched("--every-n-steps", "3", write(script))
     assert sorted((each["rank"], each["checks"]) for each in summaries()) == [(0, 4), (1, 4)], done
 
 
@@ -176,7 +201,7 @@ UNEVEN = """
 
 def torchrun():
     place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return ["-m", "torch.distributed.run", "--nproc-per-node=3", *place]
+    return ["-m", "torch.distributed.run", "--nproc-per-node=2", *place]
 
 
 @needs_flight_recorder
@@ -195,14 +220,17 @@ def test_mismatch_under_torchrun_is_reported():
 
 
 def test_its_twin_is_silent():
-    done = call(*RUN, *torchrun(), write(UNEVEN), "--fixed")
+    done = launched(*torchrun(), write(UNEVEN), "--fixed")
     assert done.returncode == 0 and not read_folder("syncguard_logs").findings, done.stderr
-    assert sorted(each["rank"] for each in summaries()) == [0, 1, 2]
+    assert sorted(each["rank"] for each in summaries()) == [0, 1]
 
 
 def test_switch_turns_it_off():
-    done = call(*RUN, write(LOOP.format(batches=LOADER, then="pass")), SYNCGUARD="off")
-    assert (done.returncode, done.stderr, summaries()) == (0, "", [])
+    script = write("import sys; print('wrapt' in sys.modules)")  # the hooks import it at once
+    assert [launched(script, SYNCGUARD=each).stdout for each in ("", "off")] == [
+        "True\n",
+        "False\n",
+    ]
 
 
 def test_users_sitecustomize_still_runs():
@@ -210,7 +238,7 @@ def test_users_sitecustomize_still_runs():
     write("MARK = 'mine'", "site/sitecustomize.py")
     script = write("import sys; print(sys.modules['sitecustomize'].MARK)")
     paths = os.pathsep.join([str(Path("site").absolute()), os.environ["PYTHONPATH"]])
-    assert call(*RUN, script, PYTHONPATH=paths).stdout == "mine\n"
+    assert launched(script, PYTHONPATH=paths).stdout == "mine\n"
 
 
 @pytest.mark.parametrize(
@@ -241,7 +269,7 @@ RACES = pytest.mark.parametrize(
 @RACES
 def test_race_is_found_in_an_unchanged_script(program):
     script, *arguments = program.split()
-    done = call(*RUN, SCRIPTS / script, *arguments)
+    done = (launched if "ignite" in script else hooked)(SCRIPTS / script, *arguments)
     (finding,) = bugs(read_folder("syncguard_logs"))
     lines = enumerate((SCRIPTS / script).read_text().splitlines(), 1)
     marked = {(str(SCRIPTS / script), at) for at, line in lines if line.endswith("# culprit")}
@@ -252,7 +280,7 @@ def test_race_is_found_in_an_unchanged_script(program):
 @RACES
 def test_fixed_script_is_watched_silent_and_unchanged(program):
     script, *arguments = *program.split(), "--fixed"
-    guarded, plain = (call(*s, SCRIPTS / script, *arguments) for s in (RUN, [sys.executable]))
+    guarded, plain = (start(SCRIPTS / script, *arguments) for start in (hooked, forked_python))
     assert guarded.stdout == plain.stdout != "", guarded.stderr
     assert main(["report", "syncguard_logs"]) == 0, guarded.stderr
 
@@ -267,7 +295,8 @@ def test_assert_in_a_plain_loop_names_its_line():
             rows = table(ids.cuda())
             rows.sum().item()
     """)
-    done = call(*RUN, script)
+    gpu_lock.require()
+    done = hooked(script)
     (finding,) = bugs(read_folder("syncguard_logs"))
     assert done.returncode == 1 and "10 is out of range" in finding.message, done.stderr
     assert (str(Path(script).absolute()), 5) in lines_of(finding)

@@ -20,7 +20,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
 _FRAMES = _C._dynamo.eval_frame
 
-# What older releases lack. `tests/test_older_torch.py` runs the other ways under a new one.
+# What older releases lack. `scripts/test-oldest` runs the other ways.
 HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")
 _MODES_SPARE_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
 _SKIPS_CALLEES = hasattr(_FRAMES, "_FrameAction")

@@ -21,9 +21,9 @@ import torch.distributed as dist
 from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay, GuardDisabled
 from syncguard.base.process import has_ranks, process
+from syncguard.distributed.timeouts import timeouts
 from syncguard.state import host_memory
 
-RENDEZVOUS_TIMEOUT_S = 30.0
 _SHARE_TIMEOUT_S = 1800.0
 _GO, _MISSED = b"go", b"missed"
 
@@ -99,7 +99,7 @@ class StoreCoordinator(Coordinator):
 
     def rendezvous(self, name: str) -> bool:
         """A rank that waits for this one in a collective will not come."""
-        _poll(lambda: self._join() or process.holds_up_a_rank(), RENDEZVOUS_TIMEOUT_S)
+        _poll(lambda: self._join() or process.holds_up_a_rank(), timeouts.rendezvous)
         if not self._join():
             return False
         store, verdict = self.store, f"{name}/verdict"
@@ -111,7 +111,7 @@ class StoreCoordinator(Coordinator):
             self._answer(answered)
             return bool(store.check([verdict])) or process.holds_up_a_rank()
 
-        self.wait(has_verdict, RENDEZVOUS_TIMEOUT_S)
+        self.wait(has_verdict, timeouts.rendezvous)
         if store.compare_set(verdict, "", _MISSED.decode()) != _GO:
             return False
         self._rendezvous, self._turn = name, 0

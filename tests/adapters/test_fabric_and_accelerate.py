@@ -9,17 +9,19 @@ from lightning.fabric.loggers import CSVLogger, TensorBoardLogger
 import syncguard
 from syncguard.reporting.files import read_folder
 from tests.cases import bert
-from tests.harness import DEVICES, bugs, digest, generator_states, in_new_process, python
+from tests.harness import DEVICES, bugs, digest, generator_states
+from tests.processes import in_new_process, python
 from tests.reporting.readback import TensorBoardLog, csv_rows
 
-BATCHES = bert.SIZE // bert.ROWS
+BATCHES, EVERY = bert.SIZE // bert.ROWS, 4
+CHECKS = BATCHES // EVERY
 
 
 def trained(host, device, folder, is_guarded, switch=""):
     os.mkdir(folder)
     os.chdir(folder)
     os.environ["SYNCGUARD"] = switch
-    guard = syncguard.Guard(every_n_steps=1) if is_guarded else None
+    guard = syncguard.Guard(every_n_steps=EVERY) if is_guarded else None
     loggers = "tensorboard"
     if host is bert.under_fabric:
         loggers = [TensorBoardLogger("out", "run", ""), CSVLogger("csv")]
@@ -37,14 +39,14 @@ def assert_same_logs(host):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("host", [bert.under_accelerate, bert.under_fabric])
-def test_every_step_is_checked_logged_and_unchanged(host, device):
+def test_steps_are_checked_logged_and_unchanged(host, device):
     guarded, report = in_new_process(trained, host, device, "guarded", True)
     assert guarded == in_new_process(trained, host, device, "plain", False)[0]
-    assert (report.checks, report.skipped) == (BATCHES, {}) and not bugs(report), report
+    assert (report.checks, report.skipped) == (CHECKS, {}) and not bugs(report), report
     board = assert_same_logs(host)
-    assert board.scalars["syncguard/checks"][-1][1] == BATCHES and board.texts["syncguard/summary"]
+    assert board.scalars["syncguard/checks"][-1][1] == CHECKS and board.texts["syncguard/summary"]
     if host is bert.under_fabric:
-        assert csv_rows("guarded/csv", "syncguard.csv")[-1]["syncguard/checks"] == str(BATCHES)
+        assert csv_rows("guarded/csv", "syncguard.csv")[-1]["syncguard/checks"] == str(CHECKS)
 
 
 def test_unknown_logger_is_refused():
@@ -71,4 +73,4 @@ def test_switch_watches_a_fabric_run(device):
 
 def test_switch_yields_to_a_guard_of_the_users():
     _, report = in_new_process(trained, bert.under_fabric, "cpu", "guarded", True, "on")
-    assert report.checks == BATCHES and len(list(Path("guarded").rglob("summary-*"))) == 1
+    assert report.checks == CHECKS and len(list(Path("guarded").rglob("summary-*"))) == 1

@@ -15,7 +15,8 @@ from lightning_syncguard import SyncGuard
 from syncguard.reporting.files import read_folder
 from tests.cases.base import Case, Loader
 from tests.cases.loaders import ThreadReusesHostBuffer
-from tests.harness import QUIET, Module, bugs, python
+from tests.harness import QUIET, Module, bugs
+from tests.processes import python
 
 ON_CPU = {**QUIET, "accelerator": "cpu", "max_epochs": 1}
 STATE_1 = {"format": 1, "checks": 7, "findings": 1, "noise": {"train": {"output['loss']": 0.002}}}
@@ -141,4 +142,5 @@ TRAIN = """
     ],
 )
 def test_environment_variable_adds_the_callback(switch, own, expected):
-    assert python(TRAIN.format(own=own), SYNCGUARD=switch).stdout.count(expected) == 2
+    is_cold = not switch  # it must not import the guard
+    assert python(TRAIN.format(own=own), is_cold, SYNCGUARD=switch).stdout.count(expected) == 2

@@ -15,7 +15,9 @@ from syncguard.detectors.crashes.weight_backup import WeightBackup
 from syncguard.runtime.detector import StepObserver
 from syncguard.state.snapshot import graph_from
 from tests.cases import bert
-from tests.harness import bugs, in_new_process
+from tests.harness import bugs
+from tests.processes import in_crashing_process, in_new_process
+from tests.variants import each, full
 
 HOSTS = {
     bert.under_the_trainer: transformers_syncguard.SyncGuard,
@@ -72,14 +74,12 @@ def crashed(host, options):
 
 @pytest.mark.gpu
 @pytest.mark.stalls
-@each_host
+@each("host", HOSTS, quick=[bert.under_the_trainer, bert.under_fabric])
 @pytest.mark.parametrize(
-    "options",
-    [{}, {"breadcrumbs": False}, {"retry_timeout_s": None}],
-    ids=["both", "retry", "crumb"],
+    "options", [{"retry_timeout_s": None}, full({}), full({"breadcrumbs": False})], ids=str
 )
 def test_bad_label_names_its_line_and_sample(host, options):
-    (finding,) = in_new_process(crashed, host, options)
+    (finding,) = in_crashing_process(crashed, host, options)
     assert_explained(finding)
 
 

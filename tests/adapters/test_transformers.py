@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import multiprocessing
 import os
 import threading
 import time
@@ -16,8 +15,10 @@ import syncguard
 from syncguard.reporting.console import render_findings
 from tests import releases
 from tests.cases import bert
-from tests.harness import DEVICES, bugs, digest, generator_states, in_new_process, patchable, seed
+from tests.harness import DEVICES, bugs, digest, generator_states, patchable, seed
+from tests.processes import in_new_process
 from tests.reporting.readback import TensorBoardLog, WandbLog, finish_wandb
+from tests.variants import full
 from transformers_syncguard import SyncGuard
 
 BATCHES = bert.SIZE // bert.ROWS
@@ -52,7 +53,6 @@ class Events(transformers.TrainerCallback):
 
 
 def with_and_without(device, kind, changes):
-    multiprocessing.set_start_method("fork", force=True)
     guard, ends = SyncGuard(every_n_steps=1), []
     for each in (guard, None):
         trainer = bert.trainer_for(
@@ -83,7 +83,7 @@ def with_and_without(device, kind, changes):
 @pytest.mark.parametrize(
     ("kind", "changes"),
     [
-        (transformers.Trainer, {}),
+        full(transformers.Trainer, {}),
         (transformers.Trainer, {"gradient_checkpointing": True, "dataloader_num_workers": 2}),
         (Subclass, {"gradient_accumulation_steps": 4, "eval_on_start": True}),
     ],
@@ -220,7 +220,7 @@ def under_trl(version, device, raises=False):
     return guard.report
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("device", [full("cpu"), *DEVICES[1:]])
 def test_trl_with_the_fix_is_checked_and_silent(device):
     pytest.importorskip("transformers", "5")
     report = in_new_process(under_trl, "1.14.2", device)
@@ -228,7 +228,8 @@ def test_trl_with_the_fix_is_checked_and_silent(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.alone
+@pytest.mark.stalls
+@pytest.mark.full
 def test_trls_activation_offloading_gives_its_race():
     """It stops at the finding, since on a busy GPU this job can end in a device-side assert."""
     report = in_new_process(under_trl, "1.13.0", "cuda", True)

@@ -21,6 +21,7 @@ from ignite_syncguard import SyncGuard
 from tests.adapters.test_unchanged_lightning import STEPS, loader
 from tests.cases import correct, more_correct
 from tests.harness import DEVICES, FRAMEWORKS, GUARDS, bugs, digest, generator_states, run, seed
+from tests.variants import each
 
 LOSS = nn.CrossEntropyLoss()
 settings = types.ModuleType("settings")
@@ -134,7 +135,7 @@ ON_GPU_ONLY = (
 )
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@each("framework", FRAMEWORKS, quick=["ignite"])
 @pytest.mark.parametrize(
     ("kind", "device"), [*on("cpu", *STATEFUL), *on("cuda", *STATEFUL, *ON_GPU_ONLY)]
 )

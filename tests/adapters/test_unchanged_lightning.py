@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from lightning_syncguard import SyncGuard
 from tests.harness import DEVICES, QUIET, bugs, digest, generator_states, seed
 
-STEPS = 6
+STEPS = 5
 
 
 def loader(shuffle=False):

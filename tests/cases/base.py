@@ -18,11 +18,14 @@ class Case(nn.Module):
 
     kind: str | None = None  # the finding to expect, None for correct code
     device = "cuda"
+    hidden = WIDTH  # a case for the CPU has few
 
     def __init__(self, fixed=False, rows=256):
         super().__init__()
         self.fixed, self.rows = fixed, rows
-        self.trunk = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH))
+        self.trunk = nn.Sequential(
+            nn.Linear(WIDTH, self.hidden), nn.GELU(), nn.Linear(self.hidden, WIDTH)
+        )
         self.head = nn.Linear(WIDTH, CLASSES)
         self.build()
 

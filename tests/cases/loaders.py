@@ -110,7 +110,7 @@ class ThreadReusesHostBuffer(Case):
     """A read-ahead thread refills the buffer that the step is using. Needs no GPU."""
 
     kind = "batch-overwritten"
-    device = "cpu"
+    device, hidden = "cpu", 16
 
     def batches(self, steps):
         slots = [torch.empty(self.rows, WIDTH) for _ in range(2 if self.fixed else 1)]

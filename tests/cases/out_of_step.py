@@ -17,10 +17,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torchmetrics import MeanMetric
 
+from syncguard.distributed.timeouts import timeouts
 from tests.harness import QUIET
 
 ODD = 1
-PAUSE_S = 7.5
+
+
+def pause(is_wanted=True):
+    """For longer than it takes the guard to notice a stall and to settle a proof."""
+    time.sleep(is_wanted * (timeouts.stall + timeouts.settling + 3 * timeouts.tick))
 
 
 def is_odd(fixed=False):
@@ -212,7 +217,7 @@ def stages_and_branches(guard_for, device):
     def step(index):
         if rank:
             dist.recv(values, rank - 1)
-        time.sleep(PAUSE_S * (is_odd() and index == 7))
+        pause(is_odd() and index == 7)
         if rank < last:
             dist.send(values, rank + 1)
         if rank == 0:
@@ -239,19 +244,19 @@ def joins(guard_for, device):
     model = DistributedDataParallel(nn.Linear(4, 1).to(device))
 
     def step(index):
-        time.sleep(PAUSE_S * (index == 13))
+        pause(index == 13)
         model(torch.ones(4, device=device)).sum().backward()
 
     with model.join():
         loop(guard_for("plain"), step, 12 + 3 * is_odd())
 
 
-def saves_for_a_minute(guard_for, device):
+def saves_slowly(guard_for, device):
     trainer, _ = trainer_for(guard_for("ignite"), device)
 
     @trainer.on(Events.EPOCH_COMPLETED(once=1))
     def save():
-        time.sleep(60 * (dist.get_rank() == 0))
+        time.sleep((timeouts.deputy + 2 * timeouts.settling) * (dist.get_rank() == 0))
         dist.barrier()
 
     trainer.run(batches(), max_epochs=2)
@@ -263,16 +268,16 @@ def barrier_in_a_handler_meets_one_after_the_run(guard_for, device):
         trainer.on(Events.EPOCH_COMPLETED)(lambda: dist.barrier())
     trainer.run(batches())
     if not is_odd():
-        time.sleep(PAUSE_S)
+        pause()
         dist.barrier()
 
 
 def runs_again_after_a_pause(guard_for, device):
     """The others wait in the next run's first step, while one rank's loop is over."""
     trainer, _ = trainer_for(guard_for("ignite"), device)
-    for pause in (PAUSE_S, 0):
-        trainer.run(batches())
-        time.sleep(pause * is_odd())
+    trainer.run(batches())
+    pause(is_odd())
+    trainer.run(batches())
 
 
 # What each finding must say, and whether it is of the silent form.
@@ -297,7 +302,7 @@ MISMATCHES = {
 HONEST = [
     stages_and_branches,
     joins,
-    saves_for_a_minute,
+    saves_slowly,
     barrier_in_a_handler_meets_one_after_the_run,
     runs_again_after_a_pause,
 ]

@@ -105,6 +105,8 @@ class GradientHookOnSideStream(SideCase):
 class RaceFeedsAnIndex(SideCase):
     """Read too early, the ids are out of range. Provoking this must not kill the run."""
 
+    can_fault = True
+
     def build(self):
         super().build()
         self.table = nn.Embedding(WIDTH, WIDTH)

@@ -189,6 +189,14 @@ FILES_AT_FAULT = {
     transformers_offloads_its_cache: "cache_utils.py",
 }
 IN_LIBRARIES = list(FILES_AT_FAULT)
+# Their races can reach labels or indices.
+for program in (
+    timm_prefetch_loader,
+    trl_offloads_activations,
+    trl_offloads_from_a_side_stream,
+    torchtune_offloads_activations,
+):
+    program.can_fault = True
 CASES = [
     *IN_LIBRARIES,
     outside_the_step.trainer_fetches_ahead,  # DALI, pull request 3239

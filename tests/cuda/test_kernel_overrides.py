@@ -14,7 +14,8 @@ from syncguard.base import torch_private
 from syncguard.cuda import kernel_overrides
 from syncguard.cuda.kernel_overrides import Overrides
 from syncguard.distributed import dummy_collectives
-from tests.harness import assert_silent, in_new_process
+from tests.harness import assert_silent
+from tests.processes import in_new_process
 from tests.ranks import on_ranks
 
 

@@ -1,7 +1,5 @@
 """What an assert's finding says of the sample, the layer, and the hook or handler."""
 
-import os
-import subprocess
 import sys
 from functools import partial
 from pathlib import Path
@@ -15,8 +13,10 @@ from ignite.metrics import Loss
 from syncguard.findings import BETWEEN_BATCHES
 from tests.cases import bad_values
 from tests.cases.bad_values import BAD, Classifier
-from tests.expectations import each_framework
-from tests.harness import GUARDS, QUIET, bugs, in_new_process
+from tests.expectations import quick_under_ignite, quick_under_lightning
+from tests.harness import GUARDS, QUIET, bugs
+from tests.processes import call, in_crashing_process
+from tests.variants import crossed, full
 
 pytestmark = [pytest.mark.gpu, pytest.mark.stalls]
 
@@ -30,25 +30,29 @@ def crashed(framework, job, **options):
     return finding
 
 
-def on_bad_sample(framework, make, spoil):
-    return crashed(
-        framework, lambda guard: bad_values.train(framework, guard, "cuda", make, spoil, 2)
-    )
+def on_bad_sample(framework, make, spoil, options):
+    def job(guard):
+        bad_values.train(framework, guard, "cuda", make, spoil, 2)
+
+    return crashed(framework, job, **options)
 
 
-@each_framework
+@quick_under_lightning
 def test_bad_label_names_its_sample(framework):
-    finding = in_new_process(on_bad_sample, framework, Classifier, bad_values.mislabelled)
+    options = {"retry_timeout_s": None}
+    finding = in_crashing_process(
+        on_bad_sample, framework, Classifier, bad_values.mislabelled, options
+    )
     assert finding.evidence["dataset_indices"] == [BAD], finding
 
 
-@each_framework
+@quick_under_ignite
 @pytest.mark.parametrize(
-    ("first", "origin"), [(bad_values.Standardize, "forward"), (bad_values.Length, "backward")]
+    ("first", "origin"), [full(bad_values.Standardize, "forward"), (bad_values.Length, "backward")]
 )
 def test_nan_that_reaches_an_assert_is_traced(framework, first, origin):
     make = partial(Classifier, first, loss=bad_values.binary)
-    finding = in_new_process(on_bad_sample, framework, make, bad_values.black)
+    finding = in_crashing_process(on_bad_sample, framework, make, bad_values.black, {})
     assert (finding.evidence.get("origin"), finding.evidence["dataset_indices"]) == (origin, [BAD])
     assert finding.sites[1].layer.endswith("first"), finding
 
@@ -110,19 +114,14 @@ def assert_blamed(finding, loop, batch_index):
         assert 1234 in torch.load(finding.evidence["batch_file"])["batch"]
 
 
-@pytest.mark.parametrize("breadcrumbs", [True, False])
-@pytest.mark.parametrize(
-    ("hook", "loop", "batch_index"),
-    [
-        ("train transfer", "train", 7),
-        ("validate transfer", "validate", 7),
-        ("batch start", "train", 7),
-        ("batch end", "train", 7),
-        ("epoch end", "train", BETWEEN_BATCHES),
-    ],
+@crossed(
+    hook=["train transfer", "validate transfer", "batch start", "batch end", "epoch end"],
+    breadcrumbs=[True, False],
 )
-def test_assert_in_a_hook_names_its_own_batch(hook, loop, batch_index, breadcrumbs):
-    assert_blamed(in_new_process(in_a_hook, hook, breadcrumbs), loop, batch_index)
+def test_assert_in_a_hook_names_its_own_batch(hook, breadcrumbs):
+    finding = in_crashing_process(in_a_hook, hook, breadcrumbs)
+    loop = "validate" if "validate" in hook else "train"
+    assert_blamed(finding, loop, BETWEEN_BATCHES if hook == "epoch end" else 7)
 
 
 def in_a_handler(event):
@@ -136,10 +135,14 @@ def in_a_handler(event):
 
 @pytest.mark.parametrize(
     ("event", "batch_index"),
-    [("ITERATION_STARTED", 7), ("ITERATION_COMPLETED", 7), ("EPOCH_COMPLETED", BETWEEN_BATCHES)],
+    [
+        ("ITERATION_STARTED", 7),
+        full("ITERATION_COMPLETED", 7),
+        ("EPOCH_COMPLETED", BETWEEN_BATCHES),
+    ],
 )
 def test_assert_in_a_handler_names_its_own_batch(event, batch_index):
-    assert_blamed(in_new_process(in_a_handler, event), "validate", batch_index)
+    assert_blamed(in_crashing_process(in_a_handler, event), "validate", batch_index)
 
 
 def in_a_metric():
@@ -151,16 +154,14 @@ def in_a_metric():
 
 
 def test_assert_in_a_metric_names_the_metrics_line():
-    finding = in_new_process(in_a_metric)
+    finding = in_crashing_process(in_a_metric)
     assert finding.sites[0].library.file.endswith("ignite/metrics/loss.py"), finding
     assert finding.evidence["dataset_indices"] == [BAD]
 
 
+@pytest.mark.full
 def test_assert_is_explained_once_under_the_asynchronous_allocator():
     example = Path(__file__).parents[2] / "examples" / "bad_index.py"
-    environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}
-    done = subprocess.run(
-        [sys.executable, example], capture_output=True, text=True, env=environment
-    )
+    done = call(sys.executable, example, PYTORCH_CUDA_ALLOC_CONF="backend:cudaMallocAsync")
     assert done.returncode and done.stderr.count("table(batch.cuda())") >= 1, done.stderr
     assert done.stderr.count("valid range") == 1, done.stderr

@@ -3,8 +3,6 @@ import gc
 import os
 import signal
 import stat
-import subprocess
-import sys
 import time
 from pathlib import Path
 
@@ -17,19 +15,21 @@ from syncguard.cuda import driver
 from syncguard.cuda.bounds import RULES
 from syncguard.reporting.files import read_folder
 from tests.cases import crashes, races
-from tests.expectations import each_case, each_framework
+from tests.expectations import quick_under_ignite, quick_under_lightning
 from tests.harness import (
+    FRAMEWORKS,
     GUARDS,
     assert_silent,
     crash_recorder,
     guarded,
-    in_new_process,
     lines_of,
     marked_lines,
     run,
 )
+from tests.processes import forked_python, in_crashing_process
+from tests.variants import crossed, each, each_case, full
 
-pytestmark = [pytest.mark.gpu, pytest.mark.stalls]
+pytestmark = pytest.mark.gpu
 DEPEND_ON_THE_BATCH = [each for each in crashes.CASES if issubclass(each, crashes.Crash)]
 
 
@@ -54,12 +54,26 @@ def assert_located(kind, finding):
     assert marked_lines(kind) & lines_of(finding), finding
 
 
-@each_case(crashes.CASES)
-@each_framework
+@pytest.mark.stalls
+@each_case(crashes.CASES, quick=[crashes.CompiledLookup])
+@quick_under_lightning
 def test_first_crash_names_the_batch_and_the_line(kind, framework):
-    finding = in_new_process(crash, framework, kind)
-    assert_located(kind, finding)
+    finding = in_crashing_process(crash, framework, kind)
     assert finding.evidence["tried"][-1].startswith("a retry with CUDA_LAUNCH_BLOCKING=1"), finding
+    assert_explained(kind, finding)
+
+
+@pytest.mark.stalls
+@crossed(
+    kind=[each for each in crashes.CASES if each is not crashes.CompiledLookup],
+    framework=FRAMEWORKS,
+)
+def test_breadcrumb_alone_locates_the_fault(kind, framework):
+    assert_explained(kind, in_crashing_process(crash, framework, kind, {"retry_timeout_s": None}))
+
+
+def assert_explained(kind, finding):
+    assert_located(kind, finding)
     if kind in (crashes.LabelOutOfRange, crashes.TokenOutOfRange):
         assert f"{kind.bad_label} is out of range" in finding.message
         assert f"(valid: 0 to {kind.bad_label - 1})" in finding.message
@@ -73,16 +87,16 @@ def test_first_crash_names_the_batch_and_the_line(kind, framework):
     assert stat.S_IMODE(path.stat().st_mode) == 0o600
 
 
-@each_case(crashes.CASES)
-@each_framework
+@crossed(kind=crashes.CASES, framework=FRAMEWORKS)
 def test_fixed_twin_is_silent(kind, framework):
     assert_silent(guarded(framework, kind(fixed=True)))
 
 
-@each_case(DEPEND_ON_THE_BATCH)
-@each_framework
+@pytest.mark.stalls
+@each_case(DEPEND_ON_THE_BATCH, quick=[crashes.IndexBeforeInnocentMask])
+@quick_under_ignite
 def test_retry_alone_locates_the_fault(kind, framework):
-    finding = in_new_process(crash, framework, kind, {"breadcrumbs": False})
+    finding = in_crashing_process(crash, framework, kind, {"breadcrumbs": False})
     assert_located(kind, finding)
     assert finding.evidence["found_by"] == "a retry with CUDA_LAUNCH_BLOCKING=1"
 
@@ -98,18 +112,23 @@ class FarBehind(crashes.LabelOutOfRange):
         return super().forward(batch)
 
 
-@pytest.mark.parametrize("framework", GUARDS)
-@pytest.mark.parametrize("steps", [8, 24], ids=["last step", "mid-run"])
+@pytest.mark.stalls
+@crossed(framework=GUARDS, steps=[8, 24])
 def test_crash_is_tied_to_its_batch_when_python_is_far_ahead(framework, steps):
     options = {"every_n_steps": 1000, "retry_timeout_s": None}
-    finding = in_new_process(crash, framework, FarBehind, options, steps)
+    finding = in_crashing_process(crash, framework, FarBehind, options, steps)
     assert_located(crashes.LabelOutOfRange, finding)
     assert finding.evidence["batch_place"] == "batch[1][5]"
 
 
-@each_case([crashes.TokenOutOfRange, crashes.CompiledLookup])
-def test_crash_on_a_checked_step(kind):
-    assert_located(kind, in_new_process(crash, "lightning", kind, {"every_n_steps": 4}))
+@pytest.mark.stalls
+@pytest.mark.parametrize(
+    ("kind", "retry_timeout_s"),
+    [(crashes.TokenOutOfRange, None), full(crashes.CompiledLookup, 120)],
+)
+def test_crash_on_a_checked_step(kind, retry_timeout_s):
+    options = {"every_n_steps": 4, "retry_timeout_s": retry_timeout_s}
+    assert_located(kind, in_crashing_process(crash, "lightning", kind, options))
 
 
 def test_batch_is_kept_until_the_gpu_itself_reports_its_step_done(monkeypatch):
@@ -136,8 +155,10 @@ class LateInALongRun(crashes.Crash):
         return super().host_batch(crashes.BAD_STEP if step == 80 else 0)
 
 
+@pytest.mark.stalls
+@pytest.mark.full
 def test_late_crash_in_a_tiny_step_still_has_its_value():
-    finding = in_new_process(crash, "ignite", LateInALongRun, {"every_n_steps": 1000}, 90, 8)
+    finding = in_crashing_process(crash, "ignite", LateInALongRun, {"every_n_steps": 1000}, 90, 8)
     assert (finding.batch_index, finding.evidence["bad_value"]) == (80, 16), finding
 
 
@@ -153,16 +174,17 @@ class HangsInTheRetry(crashes.LabelOutOfRange):
         return super().forward(batch)
 
 
+@pytest.mark.stalls
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
         (HoldsSomethingUnpicklable, "no retry ran: the step cannot be pickled"),
-        (HangsInTheRetry, "ended at the time limit of 15 s"),
+        (HangsInTheRetry, "ended at the time limit of 1 s"),
     ],
 )
-@each_framework
+@quick_under_ignite
 def test_breadcrumb_stands_when_the_retry_fails(kind, reason, framework):
-    finding = in_new_process(crash, framework, kind, {"retry_timeout_s": 15})
+    finding = in_crashing_process(crash, framework, kind, {"retry_timeout_s": 1})
     assert_located(crashes.LabelOutOfRange, finding)
     assert reason in finding.evidence["tried"][0]
 
@@ -174,8 +196,11 @@ class RaceKills(races.RaceFeedsAnIndex):
         return super().forward(batch)
 
 
+@pytest.mark.stalls
 def test_fault_that_needs_a_race_is_called_one():
-    finding = in_new_process(crash, "ignite", RaceKills, {"breadcrumbs": False, "provoke": False})
+    finding = in_crashing_process(
+        crash, "ignite", RaceKills, {"breadcrumbs": False, "provoke": False}
+    )
     assert not finding.sites
     assert "a race is likely" in finding.fix, finding
 
@@ -206,9 +231,9 @@ def provoked_crash():
     return finding
 
 
-@pytest.mark.alone
+@pytest.mark.stalls
 def test_crash_that_a_delay_provoked_says_so():
-    finding = in_new_process(provoked_crash)
+    finding = in_crashing_process(provoked_crash)
     assert any("provoke=False" in note for note in finding.evidence["notes"]), finding
 
 
@@ -229,9 +254,10 @@ class CustomKernel(crashes.Crash):
         return self.loss(self.trunk(inputs), labels % 16)
 
 
+@pytest.mark.stalls
 def test_retry_finds_a_fault_in_a_custom_kernel():
     pytest.importorskip("cupy")
-    assert_located(CustomKernel, in_new_process(crash, "ignite", CustomKernel))
+    assert_located(CustomKernel, in_crashing_process(crash, "ignite", CustomKernel))
 
 
 class TokenPastVocabulary(crashes.Crash):
@@ -247,9 +273,11 @@ class TokenPastVocabulary(crashes.Crash):
         return self.gpt2(input_ids=ids, labels=ids).loss  # culprit
 
 
-@each_framework
+@pytest.mark.stalls
+@pytest.mark.full
+@each("framework", FRAMEWORKS)
 def test_gpt2_given_a_token_past_its_vocabulary(framework):
-    finding = in_new_process(crash, framework, TokenPastVocabulary)
+    finding = in_crashing_process(crash, framework, TokenPastVocabulary)
     assert_located(TokenPastVocabulary, finding)
     assert finding.message == "Index 50257 is out of range for embedding (valid: 0 to 50256)."
     assert "could not run" not in finding.evidence["tried"][-1], finding
@@ -267,18 +295,20 @@ class KilledAfterTheCrash(crashes.LabelOutOfRange):
         return loss
 
 
+@pytest.mark.stalls
 def test_report_names_the_batch_of_a_killed_process(capsys):
     with contextlib.suppress(EOFError):
-        in_new_process(crash, "ignite", KilledAfterTheCrash)
+        in_crashing_process(crash, "ignite", KilledAfterTheCrash)
     assert main(["report", "syncguard_logs"]) == 1
     printed = capsys.readouterr().out
     assert "Label 16 is out of range" in printed and "batch 7" in printed
 
 
+@pytest.mark.stalls
+@pytest.mark.full
 def test_replay_command_brings_the_fault_back():
-    in_new_process(crash, "ignite", crashes.TokenOutOfRange, {"retry_timeout_s": 0.01})
-    command = [sys.executable, "-m", "syncguard", "replay", "syncguard_logs"]
-    done = subprocess.run(command, capture_output=True, text=True)
+    in_crashing_process(crash, "ignite", crashes.TokenOutOfRange, {"retry_timeout_s": 0.01})
+    done = forked_python("-m", "syncguard", "replay", "syncguard_logs")
     assert done.returncode == 1, done
     assert "self.tokens(ids)" in done.stdout and "batch[1][5]" in done.stdout
 
@@ -289,15 +319,16 @@ class Stalls(crashes.Crash):
     def forward(self, batch):
         self.calls += 1
         if self.calls == 3:
-            delay(5)
+            delay(3)
             torch.cuda.synchronize()  # culprit
         return super().forward(batch)
 
 
-@each_framework
+@pytest.mark.alone
+@quick_under_ignite
 def test_stalled_gpu_gives_one_hang_and_the_run_finishes(framework):
     guarded(framework, Stalls(fixed=True), steps=2)  # first use is slow
-    report = guarded(framework, case := Stalls(fixed=True), steps=8, hang_timeout_s=3)
+    report = guarded(framework, case := Stalls(fixed=True), steps=8, hang_timeout_s=1.5)
     (finding,) = [each for each in report.findings if each.kind == "hang"]
     assert finding.evidence["gpu_busy"] is True and finding.batch_index == 2
     assert marked_lines(Stalls) <= lines_of(finding)

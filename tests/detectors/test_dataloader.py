@@ -9,8 +9,9 @@ import syncguard
 from syncguard.base.patching import no_collections
 from tests.cases import loaders, more_loaders
 from tests.cases.base import CLASSES, WIDTH, Case
-from tests.expectations import RUNS, assert_found, each_case, each_framework
+from tests.expectations import assert_found, quick_under_ignite, quick_under_lightning
 from tests.harness import (
+    FRAMEWORKS,
     GUARDS,
     assert_silent,
     bugs,
@@ -20,21 +21,29 @@ from tests.harness import (
     seed,
     until_found,
 )
+from tests.variants import crossed, each, each_case, full
 
 pytestmark = pytest.mark.gpu
-each_loop = pytest.mark.parametrize("train", [True, False], ids=["train", "evaluate"])
 ALL = [*loaders.CASES, *more_loaders.CASES]
 
 
-@each_case(ALL)
-@each_framework
-@each_loop
-def test_loader_bug_is_found_every_time(kind, framework, train):
-    for number in range(RUNS if kind in loaders.CASES else 1):
-        report = until_found(framework, kind(), number > 0, train)
-        finding = assert_found(kind, report, located=kind.kind == "early-host-write")
-        assert finding.kind == "early-host-write" or finding.evidence["field"].startswith("batch")
-        assert any("loaders.py" in site.file for site in finding.sites), report
+def assert_bug_is_found(kind, report):
+    finding = assert_found(kind, report, located=kind.kind == "early-host-write")
+    assert finding.kind == "early-host-write" or finding.evidence["field"].startswith("batch")
+    assert any("loaders.py" in site.file for site in finding.sites), report
+
+
+@crossed(kind=ALL, framework=FRAMEWORKS)
+@each("train", [True, False], quick=[True])
+def test_loader_bug_is_found(kind, framework, train):
+    assert_bug_is_found(kind, until_found(framework, kind(), False, train))
+
+
+@each_case(loaders.CASES, quick=loaders.CASES[:3])
+@quick_under_ignite
+def test_loader_bug_is_found_every_time_in_evaluation(kind, framework):
+    for _ in range(5):
+        assert_bug_is_found(kind, until_found(framework, kind(), True, train=False))
 
 
 @pytest.mark.parametrize("every_n_steps", [2, 3, 5])
@@ -43,8 +52,7 @@ def test_host_write_is_located_wherever_a_check_falls(every_n_steps):
     assert_found(kind, guarded("ignite", kind(), every_n_steps=every_n_steps), located=True)
 
 
-@each_case([*ALL, *more_loaders.CORRECT])
-@each_framework
+@crossed(kind=[*ALL, *more_loaders.CORRECT], framework=FRAMEWORKS[::-1])
 def test_fixed_twin_is_silent_and_unchanged(kind, framework):
     weights = []
     for guard in (None, GUARDS[framework](every_n_steps=4)):
@@ -57,9 +65,11 @@ def test_fixed_twin_is_silent_and_unchanged(kind, framework):
     assert weights[0] == weights[1]
 
 
-@each_case([loaders.LoaderReusesDeviceBuffer, loaders.RingReleasedTooEarly])
-@each_framework
-@each_loop
+@crossed(
+    kind=[loaders.LoaderReusesDeviceBuffer, loaders.RingReleasedTooEarly],
+    framework=FRAMEWORKS,
+    train=[True, False],
+)
 def test_a_sync_at_the_end_of_the_step_makes_reuse_correct(kind, framework, train):
     assert_silent(guarded(framework, kind(), train=train, ends_with_item=True))
 
@@ -81,8 +91,14 @@ def wrong_batches(kind, framework, guard):
 
 
 @pytest.mark.alone
-@each_case([kind for kind in ALL if kind.device == "cuda"])
-@each_framework
+@crossed(
+    kind=[
+        full(kind) if kind is loaders.ProcessReusesSharedBuffer else kind
+        for kind in ALL
+        if kind.device == "cuda"
+    ],
+    framework=FRAMEWORKS,
+)
 def test_guard_gives_no_real_step_a_wrong_batch(kind, framework):
     guard = GUARDS[framework](every_n_steps=4)
     with_guard = wrong_batches(kind, framework, guard)
@@ -119,7 +135,7 @@ def dataset(*shape, dtype=torch.float32):
     return TensorDataset(inputs, torch.randint(CLASSES, (24 * 64,)))
 
 
-@each_framework
+@quick_under_lightning
 def test_data_loader_with_workers_and_pinning_is_silent(framework):
     loader = DataLoader(dataset(WIDTH), batch_size=64, num_workers=2, pin_memory=True)
     assert_silent(guarded(framework, Case(), loader=loader))
@@ -140,7 +156,8 @@ class Flattening(Case):
         return super().forward((batch[0].flatten(1)[:, :WIDTH], batch[1]))
 
 
-@each_framework
+@pytest.mark.stalls  # an old release has a race that reaches the labels
+@quick_under_ignite
 def test_timm_prefetch_loader_is_silent(framework):
     timm = pytest.importorskip("timm.data.loader")
     images = DataLoader(dataset(3, 32, 32, dtype=torch.uint8), batch_size=64, pin_memory=True)

@@ -6,8 +6,10 @@ import torch
 
 import syncguard
 from tests.cases import healthy, more_races, syncs
-from tests.expectations import LARGE, each_case, each_framework
-from tests.harness import bugs, guarded, in_new_process, lines_of, marked_lines, seed
+from tests.expectations import LARGE, quick_under_ignite, quick_under_lightning
+from tests.harness import FRAMEWORKS, bugs, guarded, lines_of, marked_lines, seed
+from tests.processes import in_new_process
+from tests.variants import crossed
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +33,7 @@ def assert_four_are_named(framework, kind=syncs.FourHiddenSyncs):
     return found
 
 
-@each_framework
+@quick_under_lightning
 def test_four_hidden_syncs_are_named(framework):
     assert_four_are_named(framework)
     fixed = guarded(framework, syncs.FourHiddenSyncs(fixed=True), steps=8)
@@ -47,7 +49,7 @@ class BehindABacklog(syncs.FourHiddenSyncs):
 
 
 @pytest.mark.alone
-@each_framework
+@quick_under_ignite
 def test_costly_syncs_are_printed_once_and_the_branch_comes_first(framework, capsys):
     longest, *_ = assert_four_are_named(framework, BehindABacklog)
     assert longest.sites[0].source.startswith("if features.min()")
@@ -64,8 +66,9 @@ def test_the_fallback_names_them_too():
     assert in_new_process(after_a_profiler) == 4
 
 
-@each_case([more_races.SyncHidesMissingJoin, more_races.ItemHidesMissingJoin])
-@each_framework
+@crossed(
+    kind=[more_races.SyncHidesMissingJoin, more_races.ItemHidesMissingJoin], framework=FRAMEWORKS
+)
 def test_sync_that_hides_a_race_is_marked(kind, framework):
     report = guarded(framework, kind())
     (finding,) = listed_in(report, "more_races.py")

@@ -8,7 +8,7 @@ from tests.harness import GUARDS, bugs, run
 
 
 class OnTheCpu(Case):
-    device = "cpu"
+    device, hidden = "cpu", 16
 
 
 class Pipeline:

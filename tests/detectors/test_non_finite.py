@@ -11,9 +11,10 @@ from syncguard.cli import main
 from syncguard.detectors.non_finite.vitals import Vitals
 from tests.cases import bad_values, loaders
 from tests.cases.bad_values import BAD, Classifier, black, damaged, train
-from tests.expectations import each_framework
+from tests.expectations import quick_under_ignite, quick_under_lightning
 from tests.harness import (
     DEVICES,
+    FRAMEWORKS,
     GUARDS,
     QUIET,
     bugs,
@@ -24,6 +25,7 @@ from tests.harness import (
     seed,
 )
 from tests.ranks import on_ranks
+from tests.variants import crossed, full
 
 each_device = pytest.mark.parametrize("device", DEVICES)
 
@@ -48,7 +50,7 @@ def assert_traced(finding, origin, kind, operator):
 
 
 @each_device
-@each_framework
+@quick_under_lightning
 def test_nan_of_the_forward_pass(framework, device, capsys):
     finding = found(
         framework, device, partial(Classifier, bad_values.Standardize), black, workers=2
@@ -61,7 +63,8 @@ def test_nan_of_the_forward_pass(framework, device, capsys):
 
 @each_device
 @pytest.mark.parametrize(
-    ("framework", "accumulate"), [("lightning", 1), ("lightning", 4), ("ignite", 1), ("plain", 1)]
+    ("framework", "accumulate"),
+    [full("lightning", 1), ("lightning", 4), full("ignite", 1), full("plain", 1)],
 )
 def test_nan_of_the_backward_pass(framework, accumulate, device):
     make = partial(Classifier, bad_values.Length)
@@ -107,8 +110,8 @@ def test_nan_that_a_weight_held(device):
 
 
 @each_device
-@each_framework
-@pytest.mark.parametrize("lr", [0.3, 100])
+@quick_under_ignite
+@pytest.mark.parametrize("lr", [0.3, full(100)])
 def test_diverging_weight(framework, device, lr):
     finding = found(framework, device, partial(Classifier, lr=lr, loss=bad_values.squared_error))
     assert finding.evidence["origin"] == "divergence" and "body." in finding.message, finding
@@ -148,8 +151,9 @@ def test_with_no_retry_it_says_only_what_is_known():
 
 
 @each_device
-@each_framework
-@pytest.mark.parametrize("first", [bad_values.Standardize, bad_values.Length, bad_values.Attention])
+@crossed(
+    first=[bad_values.Standardize, bad_values.Length, bad_values.Attention], framework=FRAMEWORKS
+)
 def test_twin_is_silent_and_unchanged(first, framework, device):
     guard, make = GUARDS[framework](), partial(Classifier, first)
     ends = [digest(train(framework, each, device, make).state_dict()) for each in (guard, None)]

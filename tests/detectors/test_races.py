@@ -8,55 +8,67 @@ import syncguard
 from tests.cases import correct, more_correct, more_races, races
 from tests.expectations import (
     LARGE,
-    RUNS,
     SMALL,
     assert_found,
     assert_roles,
-    each_case,
     each_framework,
+    quick_under_ignite,
 )
 from tests.harness import (
+    FRAMEWORKS,
     assert_silent,
     bugs,
     guarded,
-    in_new_process,
     lines_of,
     marked_lines,
     seed,
     step_for,
     until_found,
 )
+from tests.processes import in_new_process
+from tests.variants import crossed, each_case
 
 pytestmark = pytest.mark.gpu
+RACES = [*races.CASES, *more_races.CASES]
+CORRECT = [*correct.CASES, *more_correct.CASES]
 
 
-@each_case([*races.CASES, *more_races.CASES])
-@each_framework
-@pytest.mark.parametrize("rows", [SMALL, LARGE])
-def test_race_is_found_every_time(kind, framework, rows):
-    for number in range(RUNS if kind in races.CASES else 1):
+@crossed(kind=RACES, framework=FRAMEWORKS)
+def test_race_is_located(kind, framework):
+    seed()
+    assert_found(kind, until_found(framework, kind(rows=SMALL), stops=False), located=True)
+
+
+@crossed(kind=RACES, framework=FRAMEWORKS[::-1])
+def test_race_is_found_when_python_is_ahead_of_the_gpu(kind, framework):
+    seed()
+    assert_found(kind, until_found(framework, kind(rows=LARGE), stops=True), located=False)
+
+
+@each_case(races.CASES, quick=[races.MissingRecordStream, races.EarlyHostRead])
+@quick_under_ignite
+def test_race_is_found_every_time(kind, framework):
+    for number in range(1, 6):
         seed(number)
-        report = until_found(framework, kind(rows=rows), stops=number > 0)
-        assert_found(kind, report, located=rows == SMALL)
+        assert_found(kind, until_found(framework, kind(), stops=True), located=True)
 
 
-@each_case([*races.CASES, *more_races.CASES])
-@each_framework
-@pytest.mark.parametrize("rows", [SMALL, LARGE])
+@crossed(kind=RACES, framework=FRAMEWORKS, rows=[SMALL, LARGE])
 def test_fixed_twin_is_silent(kind, framework, rows):
     report = guarded(framework, kind(fixed=True, rows=rows))
     assert_silent(report)
     assert report.cuda_checked and report._coverage.methods == ["launches"]
 
 
-@each_case([*correct.CASES, *more_correct.CASES])
-@each_framework
-@pytest.mark.parametrize("rows", [SMALL, LARGE])
+@crossed(kind=CORRECT, framework=FRAMEWORKS, rows=[LARGE, SMALL])
 def test_correct_program_is_silent(kind, framework, rows):
     assert_silent(guarded(framework, kind(rows=rows)))
 
 
-@each_case([kind for kind in races.CASES if kind is not races.GradientHookOnSideStream])
+@each_case(
+    [kind for kind in races.CASES if kind is not races.GradientHookOnSideStream],
+    quick=[races.MissingJoin],
+)
 @each_framework
 def test_race_in_evaluation_is_found(kind, framework):
     finding = assert_found(kind, guarded(framework, kind(), train=False), located=True)
@@ -76,10 +88,17 @@ def after_a_profiler(framework, kinds):
     return outcomes
 
 
-@each_framework
-@pytest.mark.parametrize("part", range(3))
-def test_operator_fallback(framework, part):
-    kinds = [*races.CASES, *correct.CASES, *more_correct.CASES][part::3]
+FALLBACK = [kind for kind in (*races.CASES, *CORRECT) if kind is not races.RaceFeedsAnIndex]
+
+
+@crossed(
+    kinds=[
+        *(FALLBACK[part::3] for part in range(3)),
+        pytest.param([races.RaceFeedsAnIndex], marks=pytest.mark.stalls),
+    ],
+    framework=FRAMEWORKS,
+)
+def test_operator_fallback(framework, kinds):
     expected = {kind: ({kind.kind} - {None}, []) for kind in kinds}
     assert in_new_process(after_a_profiler, framework, kinds) == expected
 

@@ -1,8 +1,7 @@
-"""Real ranks that fall out of step, with default options."""
+"""Real ranks that fall out of step, with default options and, but for one test, faster clocks."""
 
 import json
 import os
-import sys
 import threading
 import time
 from pathlib import Path
@@ -13,16 +12,18 @@ import torch.distributed as dist
 
 import syncguard
 from syncguard.cli import main
+from syncguard.distributed.timeouts import timeouts
 from syncguard.reporting.console import render_finding
 from syncguard.reporting.files import read_folder
 from tests.cases import out_of_step
 from tests.cases.out_of_step import HONEST, MISMATCHES, ODD
-from tests.expectations import HAS_FLIGHT_RECORDER, each_case, needs_flight_recorder
-from tests.harness import GUARDS, bugs, call
-from tests.ranks import free_port, on_ranks
+from tests.expectations import HAS_FLIGHT_RECORDER, needs_flight_recorder
+from tests.harness import GUARDS, bugs
+from tests.ranks import on_ranks
+from tests.variants import crossed, each_case, full
 
 FOLDER = Path("syncguard_logs")
-ON_NCCL = pytest.param(2, "cuda", marks=[pytest.mark.gpu, pytest.mark.nccl])
+SPEED = 4
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
 
@@ -36,8 +37,8 @@ def until_reported(program, device, options):
     def watch():
         deadline = time.monotonic() + 30
         while time.monotonic() < deadline and not is_reported():
-            time.sleep(0.2)
-        time.sleep(1)
+            time.sleep(0.05)
+        time.sleep(2 * timeouts.tick)
         os._exit(0)
 
     (watcher := threading.Thread(target=watch, name="syncguard")).start()
@@ -47,14 +48,18 @@ def until_reported(program, device, options):
         watcher.join()
 
 
-def findings_of(program, size, device="cpu", **options):
+def findings_of(program, size, device="cpu", speed=SPEED, **options):
+    backend = BACKENDS[device]
     with pytest.raises(AssertionError, match="EOFError"):
-        on_ranks(size, until_reported, program, device, options, backend=BACKENDS[device])
+        on_ranks(size, until_reported, program, device, options, backend=backend, speed=speed)
     return bugs(read_folder(FOLDER))
 
 
-def assert_named(program, size, device):
-    (finding,), (phrases, is_silent) = findings_of(program, size, device), MISMATCHES[program]
+def assert_named(program, size, device, speed=SPEED):
+    (finding,), (phrases, is_silent) = (
+        findings_of(program, size, device, speed),
+        MISMATCHES[program],
+    )
     text = render_finding(finding)
     assert finding.kind == "rank-mismatch" and finding.evidence["odd_ranks"] == [ODD], text
     assert all(phrase in text for phrase in phrases), text
@@ -64,10 +69,14 @@ def assert_named(program, size, device):
 
 
 @needs_flight_recorder
-@pytest.mark.parametrize("size", [2, 3])
-@each_case(MISMATCHES)
+@crossed(kind=MISMATCHES, size=[2, 3])
 def test_odd_rank_is_named(kind, size):
     assert_named(kind, size, "cpu")
+
+
+@needs_flight_recorder
+def test_odd_rank_is_named_at_true_speed_before_gloo_aborts():
+    assert_named(out_of_step.one_rank_reduces, 2, "cpu", speed=1)
 
 
 @pytest.mark.gpu
@@ -101,7 +110,8 @@ def guarded(programs, arguments):
 
 
 def assert_all_silent(programs, size, *arguments):
-    for reports in on_ranks(size, guarded, programs, arguments, backend=BACKENDS[arguments[-1]]):
+    backend = BACKENDS[arguments[-1]]
+    for reports in on_ranks(size, guarded, programs, arguments, backend=backend, speed=SPEED):
         assert all(r.checks and not bugs(r) and not r._coverage.stood_down for r in reports), (
             reports
         )
@@ -111,15 +121,21 @@ def assert_all_silent(programs, size, *arguments):
     assert main(["report", str(FOLDER), "--fail-on", "rank-mismatch"]) != 1
 
 
-@pytest.mark.parametrize("size", [2, 3])
+@pytest.mark.parametrize("size", [2, full(3)])
 def test_twins_are_silent(size):
     assert_all_silent(list(MISMATCHES), size, True, "cpu")
 
 
-@pytest.mark.parametrize(("size", "device"), [(3, "cpu"), ON_NCCL])
 @each_case(HONEST)
-def test_honest_job_gives_no_alarm(kind, size, device):
-    assert_all_silent([kind], size, device)
+def test_honest_job_gives_no_alarm(kind):
+    assert_all_silent([kind], 3, "cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.nccl
+@each_case(HONEST, quick=[out_of_step.stages_and_branches, out_of_step.joins])
+def test_honest_job_gives_no_alarm_on_nccl(kind):
+    assert_all_silent([kind], 2, "cuda")
 
 
 def cut_off_by_a_rank_that_dies():
@@ -135,7 +151,7 @@ def cut_off_by_a_rank_that_dies():
 @needs_flight_recorder
 def test_rank_that_dies_is_no_mismatch_and_the_others_file_says_that_it_was_cut_off():
     with pytest.raises(AssertionError, match="EOFError"):
-        on_ranks(2, cut_off_by_a_rank_that_dies)
+        on_ranks(2, cut_off_by_a_rank_that_dies, speed=SPEED)
     assert not bugs(read_folder(FOLDER))
     assert json.loads((FOLDER / "position-rank0.json").read_text())["state"] == "cut off"
 
@@ -148,7 +164,7 @@ def stuck_in_a_handler(guard_for, fixed, device):
 
 @needs_flight_recorder
 def test_rank_that_is_only_stuck_is_a_hang_with_every_ranks_position():
-    findings = findings_of(stuck_in_a_handler, 3, hang_timeout_s=8)
+    findings = findings_of(stuck_in_a_handler, 3, hang_timeout_s=3)
     assert {each.kind for each in findings} == {"hang"}
     lanes = next(each.evidence["lanes"] for each in findings if "lanes" in each.evidence)
     assert [(each["ranks"], each["doing"]) for each in lanes] == [
@@ -159,7 +175,7 @@ def test_rank_that_is_only_stuck_is_a_hang_with_every_ranks_position():
 
 def checks_after_a_slow_step():
     def step(index):
-        time.sleep(5 * (index == 1 and out_of_step.is_odd() and not syncguard.is_replaying()))
+        out_of_step.pause(index == 1 and out_of_step.is_odd() and not syncguard.is_replaying())
         dist.barrier()
 
     out_of_step.loop(guard := syncguard.Guard(every_n_steps=1), step, 6)
@@ -167,7 +183,7 @@ def checks_after_a_slow_step():
 
 
 def test_rank_that_has_caught_up_is_checked_again():
-    assert on_ranks(2, checks_after_a_slow_step) == [6, 6]
+    assert on_ranks(2, checks_after_a_slow_step, speed=SPEED) == [6, 6]
 
 
 def collectives_added():
@@ -188,12 +204,7 @@ def without_the_recorder():
     return guard.report._coverage.limits
 
 
-def test_summary_says_when_the_flight_recorder_is_off():
-    Path("job.py").write_text(
-        "import torch.distributed as dist\nfrom tests.detectors import test_ranks\n"
-        "dist.init_process_group('gloo')\nprint(test_ranks.without_the_recorder())\n"
-    )
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", "job.py"]
-    done = call(*command, TORCH_FR_BUFFER_SIZE="0")
-    assert done.returncode == 0 and done.stdout.count("Flight Recorder is off") == 2, done
+def test_summary_says_when_the_flight_recorder_is_off(monkeypatch):
+    monkeypatch.setenv("TORCH_FR_BUFFER_SIZE", "0")
+    for limits in on_ranks(2, without_the_recorder):
+        assert any("Flight Recorder is off" in each for each in limits), limits

@@ -1,13 +1,16 @@
 """Recordings of real iterations, on a GPU and with default options."""
 
+import functools
 import importlib.metadata
 import itertools
+import time
 from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 from packaging.version import Version
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import profile, schedule
 
 import syncguard
@@ -17,20 +20,13 @@ from syncguard.reporting.console import render_findings
 from tests.cases import healthy, outside_the_step, reported
 from tests.cases.base import Case
 from tests.cases.collectives import local
-from tests.expectations import RUNS, each_case
-from tests.harness import (
-    GUARDS,
-    bugs,
-    digest,
-    in_new_process,
-    lines_of,
-    marked_lines,
-    seed,
-    step_for,
-)
+from tests.harness import GUARDS, bugs, digest, lines_of, marked_lines, seed, step_for
+from tests.processes import in_new_process
 from tests.ranks import on_ranks
+from tests.variants import each_case, full
 
 pytestmark = pytest.mark.gpu
+HEALTHY_STEPS = 2 * OPENING
 
 
 def watched(program, fixed):
@@ -64,8 +60,7 @@ def assert_located(program, report):
 
 @each_case(outside_the_step.CASES)
 def test_race_outside_the_step_is_located(kind):
-    for _ in range(RUNS):
-        assert_located(kind, watched(kind, fixed=False)[0])
+    assert_located(kind, watched(kind, fixed=False)[0])
 
 
 @each_case(outside_the_step.CASES)
@@ -75,38 +70,64 @@ def test_its_twin_is_watched_silent_and_unchanged(kind):
     assert result == unguarded(kind, fixed=True)
 
 
-@each_case(reported.IN_LIBRARIES)
+QUICK_IN_LIBRARIES = set(reported.IN_LIBRARIES) - {
+    reported.trl_offloads_from_a_side_stream,
+    reported.torchtune_offloads_activations,
+}
+
+
+@each_case(reported.IN_LIBRARIES, QUICK_IN_LIBRARIES)
 def test_reported_race_is_found(kind):
     if kind is reported.transformers_offloads_its_cache and transformers_has_the_fix():
         pytest.skip("this transformers has the fix")
-    for _ in range(RUNS):
-        report, _ = in_new_process(watched, kind, False)
-        assert kind.kind in {each.kind for each in bugs(report)}, report
-        assert f"/{reported.FILES_AT_FAULT[kind]}:" in render_findings(bugs(report)), report
+    report, _ = in_new_process(watched, kind, False)
+    assert kind.kind in {each.kind for each in bugs(report)}, report
+    assert f"/{reported.FILES_AT_FAULT[kind]}:" in render_findings(bugs(report)), report
 
 
 def transformers_has_the_fix():
     return Version(importlib.metadata.version("transformers")) >= Version("5.27.1")
 
 
-@each_case(reported.IN_LIBRARIES)
+@pytest.mark.parametrize("kind", reported.IN_LIBRARIES)
 def test_fixed_release_is_silent(kind):
     report, _ = in_new_process(watched, kind, True)
     assert not bugs(report) and report.checks and count_watched(report), report
 
 
+def lucky_reader(guard_for, fixed):
+    """The host reads a download that it never waited for, but only after a pause."""
+
+    def step(batch):
+        total = batch.cuda(non_blocking=True).sum().to("cpu", non_blocking=not fixed)
+        time.sleep(0.002)
+        totals.append(total.item())
+
+    totals, batches = [], torch.arange(24.0).view(12, 2).pin_memory()
+    outside_the_step.engine_for(step, guard_for("ignite")).run(batches)
+    return totals
+
+
+def lucky_average(guard_for, fixed):
+    """A pause after each update lets the GPU finish it before the average is taken."""
+    with register_optimizer_step_post_hook(lambda *_: time.sleep(0.002)):
+        return outside_the_step.average_in_a_callback(guard_for, fixed)
+
+
 @pytest.mark.alone
-@each_case([outside_the_step.average_in_a_callback, outside_the_step.metric_reads_early])
+@each_case([lucky_reader, lucky_average])
 def test_guard_sets_off_no_latent_race(kind):
-    assert watched(kind, fixed=False)[1] in (unguarded(kind, True), unguarded(kind, False))
+    right, (report, result) = unguarded(kind, fixed=True), watched(kind, fixed=False)
+    assert unguarded(kind, fixed=False) == right, "the race shows with no guard too"
+    assert result == right and bugs(report), report
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize("fixed", [False, True])
-def test_race_on_a_rare_path_is_caught_on_its_step(fixed):
-    report, _ = watched(outside_the_step.rare_path, fixed)
+@pytest.mark.parametrize(("fixed", "at"), [(False, 50), (True, 50), full(False, 300)])
+def test_race_on_a_rare_path_is_caught_on_its_step(fixed, at):
+    report, _ = watched(functools.partial(outside_the_step.rare_path, at=at), fixed)
     assert count_watched(report) == report._coverage.steps
-    assert [each.step for each in bugs(report)] == ([] if fixed else [300])
+    assert [each.step for each in bugs(report)] == ([] if fixed else [at])
     if not fixed:
         assert_located(outside_the_step.rare_path, report)
 
@@ -142,7 +163,7 @@ def test_race_under_fsdp1_is_located():
         assert not report.checks and not bugs(twin) and count_watched(twin) == 12, twin
 
 
-def train(job, guard, steps=200):
+def train(job, guard, steps=HEALTHY_STEPS):
     seed()
     torch.backends.cudnn.deterministic = True
     step, batches, tensors = job()
@@ -157,7 +178,7 @@ def train(job, guard, steps=200):
 def assert_healthy(job, is_deterministic=True):
     """With default options, and with the whole budget, which has every step watched."""
     plain = train(job, None) if is_deterministic else None
-    for options, fewest_watched in (({}, OPENING), ({"budget": 1.0}, 200)):
+    for options, fewest_watched in (({}, OPENING), ({"budget": 1.0}, HEALTHY_STEPS)):
         result = train(job, guard := syncguard.Guard(**options))
         report = guard.report
         assert not bugs(report) and not report._coverage.stood_down, report

@@ -1,7 +1,5 @@
 """Ranks that communicate in their steps end as they would have, on gloo and on real NCCL."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +10,7 @@ from syncguard.cuda.kernel_overrides import Overrides
 from syncguard.distributed import dummy_collectives
 from tests.cases import collectives as programs
 from tests.harness import DEVICES, bugs
+from tests.processes import forked_python
 from tests.ranks import free_port, on_ranks
 
 on_nccl = [pytest.mark.gpu, pytest.mark.nccl]
@@ -157,7 +156,8 @@ pathlib.Path(f"checks-{attempt}-{rank}").write_text(str(guard.report.checks))
 
 def test_job_that_torchrun_restarts_is_checked_as_a_new_one():
     Path("job.py").write_text(RESTARTED)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
     options = ["--max-restarts=1", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    subprocess.run([*launcher, *options, "job.py"], check=True, timeout=200)
+    done = forked_python(*launcher, *options, "job.py")
+    assert done.returncode == 0, done.stderr
     assert [Path(f"checks-1-{rank}").read_text() for rank in range(2)] == ["3", "3"]

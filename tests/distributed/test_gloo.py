@@ -15,14 +15,16 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import syncguard
-from syncguard.distributed import coordinator
+from syncguard.distributed.timeouts import timeouts
 from syncguard.replay import replayer
 from syncguard.reporting.files import read_folder
 from syncguard.state import host_memory
 from tests.cases.base import RaisesWhenWatched
 from tests.cases.loaders import ThreadReusesHostBuffer
 from tests.harness import GUARDS, QUIET, bugs, digest, generator_states, guarded, seed
+from tests.processes import in_new_process
 from tests.ranks import in_ddp, on_ranks
+from tests.variants import full
 
 STEPS = 8
 
@@ -105,28 +107,25 @@ SETUPS = {
 needs_fsdp2 = pytest.mark.skipif(
     not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 needs a GPU"
 )
-each_family = pytest.mark.parametrize("family", ["ddp", pytest.param("fsdp2", marks=needs_fsdp2)])
 
 
-def names_in(family, setups):
-    return [name for name in setups if (name == "fsdp2") == (family == "fsdp2")]
+def each_of(setups, quick=None):
+    marks = {name: [needs_fsdp2] * (name == "fsdp2") for name in setups}
+    for name in set(setups) - set(quick or setups):
+        marks[name].append(pytest.mark.full)
+    return pytest.mark.parametrize("name", [pytest.param(n, marks=m) for n, m in marks.items()])
 
 
-def with_and_without(family):
-    results = {}
-    for name in names_in(family, SETUPS):
-        framework, job, options = SETUPS[name]
-        guard = GUARDS[framework](every_n_steps=1)
-        results[name] = job(guard, **options) == job(None, **options), guard.report
-    return results
+def with_and_without(name):
+    framework, job, options = SETUPS[name]
+    guard = GUARDS[framework](every_n_steps=1)
+    return job(guard, **options) == job(None, **options), guard.report
 
 
-@each_family
-def test_three_ranks_end_bit_identical(family):
-    for results in on_ranks(3, with_and_without, family):
-        for name, (identical, report) in results.items():
-            assert identical, name
-            assert report.checks >= STEPS + 4 and not bugs(report), (name, report)
+@each_of(SETUPS, quick=["bucket views", "unused parameters", "ignite", "fsdp2"])
+def test_three_ranks_end_bit_identical(name):
+    for identical, report in on_ranks(3, with_and_without, name):
+        assert identical and report.checks >= STEPS + 4 and not bugs(report), report
 
 
 def with_an_error_on_rank_one():
@@ -185,9 +184,9 @@ def with_an_error_in_one_check(error, wrapper, hook, guard, device="cpu"):
     return digest((losses, weights))
 
 
-def with_errors_on_all_ranks(error, family):
+def with_errors_on_all_ranks(error, name):
     results, hooks = {}, ("register_forward_hook", "register_full_backward_hook")
-    for setup in itertools.product(names_in(family, WRAPPERS), hooks):
+    for setup in itertools.product([name], hooks):
         with syncguard.Guard(every_n_steps=1) as guard:
             ends = [with_an_error_in_one_check(error, *setup, each) for each in (guard, None)]
         results[setup] = ends[0] == ends[1], guard.report
@@ -198,24 +197,24 @@ def with_errors_on_all_ranks(error, family):
     ("error", "reason"),
     [
         (ValueError, "the step raised ValueError in a replay"),
-        (torch.OutOfMemoryError, "there is not enough free GPU memory"),
+        full(torch.OutOfMemoryError, "there is not enough free GPU memory"),
     ],
 )
-@each_family
-def test_error_that_all_ranks_meet_in_a_replay_only_skips_the_check(error, reason, family):
-    for results in on_ranks(3, with_errors_on_all_ranks, error, family):
+@each_of(WRAPPERS, quick=["ddp", "static graph"])
+def test_error_that_all_ranks_meet_in_a_replay_only_skips_the_check(error, reason, name):
+    for results in on_ranks(3, with_errors_on_all_ranks, error, name):
         for setup, (identical, report) in results.items():
             assert identical and report.skipped[reason] == 1 and report.checks >= 3, setup
 
 
-def with_errors_on_rank_one(error, family):
-    return with_errors_on_all_ranks(error if dist.get_rank() == 1 else None, family)
+def with_errors_on_rank_one(error, name):
+    return with_errors_on_all_ranks(error if dist.get_rank() == 1 else None, name)
 
 
-@pytest.mark.parametrize("error", [ValueError, torch.OutOfMemoryError])
-@each_family
-def test_error_on_one_rank_in_a_replay_only_skips_the_check(error, family):
-    for results in on_ranks(3, with_errors_on_rank_one, error, family):
+@pytest.mark.parametrize("error", [full(ValueError), torch.OutOfMemoryError])
+@each_of(WRAPPERS, quick=["bucket views", "fsdp2"])
+def test_error_on_one_rank_in_a_replay_only_skips_the_check(error, name):
+    for results in on_ranks(3, with_errors_on_rank_one, error, name):
         for setup, (identical, report) in results.items():
             assert identical and report.checks >= 3 and not report._coverage.stood_down, setup
             assert sum(n for reason, n in report.skipped.items() if "DDP" not in reason) == 1
@@ -271,7 +270,7 @@ def test_skip_on_one_rank_is_a_skip_on_all():
 
 
 def with_an_evaluator_on_rank_zero():
-    coordinator.RENDEZVOUS_TIMEOUT_S = 0.2
+    timeouts.rendezvous = 0.2
     guard = GUARDS["ignite"](every_n_steps=1)
     if dist.get_rank() == 0:
         guard.attach(evaluator := Engine(lambda engine, batch: batch))
@@ -330,13 +329,18 @@ def test_step_that_raises_when_its_operators_are_watched_costs_one_check():
         assert any("host syncs" in limit for limit in report._coverage.limits)
 
 
-def test_spawned_ranks_hand_their_report_back():
+def spawned(strategy):
     guard = GUARDS["lightning"](every_n_steps=4)
     trainer = pl.Trainer(
-        accelerator="cpu", devices=2, strategy="ddp_spawn", max_epochs=1, callbacks=guard, **QUIET
+        accelerator="cpu", devices=2, strategy=strategy, max_epochs=1, callbacks=guard, **QUIET
     )
     earlier = guard.report._coverage
     earlier.ignored, earlier.repeats = 3, 1
     trainer.fit(Classifier())
     assert guard.report.checks == 2
     assert (guard.report._coverage.ignored, guard.report._coverage.repeats) == (3, 1)
+
+
+@pytest.mark.parametrize("strategy", ["ddp_fork", full("ddp_spawn")])
+def test_ranks_that_the_trainer_starts_hand_their_report_back(strategy):
+    in_new_process(spawned, strategy)

@@ -17,6 +17,7 @@ from tests.cases.collectives import local
 from tests.distributed.test_gloo import Classifier, batches, network
 from tests.expectations import each_framework
 from tests.harness import (
+    FRAMEWORKS,
     GUARDS,
     QUIET,
     Module,
@@ -30,6 +31,7 @@ from tests.harness import (
     seed,
 )
 from tests.ranks import in_ddp, on_ranks
+from tests.variants import crossed
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nccl]
 SETUPS = ("ddp", "fsdp2", "sync batch norm", "bf16 hook", "zero")
@@ -139,8 +141,7 @@ def with_a_bug_on_rank_one(framework, kind):
     return reports
 
 
-@each_framework
-@pytest.mark.parametrize("kind", [races.MissingJoin, UnwaitedOnTwoRanks])
+@crossed(kind=[races.MissingJoin, UnwaitedOnTwoRanks], framework=FRAMEWORKS)
 def test_race_on_rank_one_is_located(framework, kind):
     for report, twin in on_ranks(2, with_a_bug_on_rank_one, framework, kind, backend="nccl"):
         assert len(bugs(report)) == 1, report

@@ -20,6 +20,7 @@ from tests.harness import (
     seed,
 )
 from tests.ranks import in_ddp, on_ranks
+from tests.variants import full
 
 pytestmark = pytest.mark.gpu
 
@@ -53,7 +54,7 @@ def race_on_rank_one(framework):
     return guard.report
 
 
-@pytest.mark.parametrize("framework", ["lightning", "ignite"])
+@pytest.mark.parametrize("framework", [full("lightning"), "ignite"])
 def test_race_on_rank_one_reaches_rank_zero(framework):
     for report in on_ranks(2, race_on_rank_one, framework):
         (finding,) = bugs(report)
@@ -84,7 +85,7 @@ def test_fsdp1_is_not_replayed_but_its_loader_is_watched():
     assert [each.kind for each in bugs(report)] == ["batch-not-ready"]
 
 
-@pytest.mark.parametrize("name", ["ddp", "fsdp2"])
+@pytest.mark.parametrize("name", [full("ddp"), "fsdp2"])
 def test_one_nccl_rank_is_silent_and_unchanged(name):
     ((identical, report),) = on_ranks(1, one_nccl_rank, name, backend="nccl")
     assert_silent(report)

@@ -7,7 +7,8 @@ from syncguard.base.patching import patched
 from syncguard.detectors.watching import detector
 from tests import recordings
 from tests.cases import healthy, outside_the_step, reported
-from tests.harness import GUARDS, in_new_process
+from tests.harness import GUARDS
+from tests.processes import in_new_process
 
 
 def _run(name, fixed):

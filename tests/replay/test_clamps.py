@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import syncguard
-from tests.harness import bugs, digest, in_new_process, seed
+from tests.harness import bugs, digest, seed
+from tests.processes import in_crashing_process, in_new_process
+from tests.variants import each
 
 pytestmark = pytest.mark.gpu
 
@@ -102,10 +104,12 @@ def crashed(name):
 
 
 @pytest.mark.stalls
-@pytest.mark.parametrize(
-    "name", ["bernoulli", "poisson", "embedding_bag", "multi_margin_loss", "max_unpool", "take"]
+@each(
+    "name",
+    ["bernoulli", "poisson", "embedding_bag", "multi_margin_loss", "max_unpool", "take"],
+    quick=["embedding_bag"],
 )
 def test_crash_is_explained_by_a_breadcrumb(name):
-    (finding,) = bugs(in_new_process(crashed, name))
+    (finding,) = bugs(in_crashing_process(crashed, name))
     assert (finding.kind, finding.batch_index) == ("device-assert", 2)
     assert name in finding.message and finding.sites[0].file == __file__

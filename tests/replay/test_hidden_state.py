@@ -8,7 +8,8 @@ import torch
 from torch.profiler import profile, schedule
 
 import syncguard
-from tests.harness import DEVICES, digest, in_new_process, seed
+from tests.harness import DEVICES, digest, seed
+from tests.processes import in_new_process
 
 each_device = pytest.mark.parametrize("device", DEVICES)
 

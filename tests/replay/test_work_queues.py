@@ -8,7 +8,8 @@ import torch
 import syncguard
 from syncguard.cuda import zero_free_memory
 from tests.cases import races
-from tests.harness import bugs, guarded, in_new_process
+from tests.harness import bugs, guarded
+from tests.processes import in_new_process
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,8 @@ import time
 import pytest
 import torch
 
-from tests.harness import ignite_handlers, python
+from tests.harness import ignite_handlers
+from tests.processes import python
 from tests.reporting.readback import (
     MLflowLog,
     TensorBoardLog,
@@ -18,6 +19,7 @@ from tests.reporting.readback import (
     served_by_tensorboard,
 )
 from tests.reporting.test_command import run as report_command
+from tests.variants import crossed
 
 HOSTS = ["lightning.pytorch", "pytorch_lightning", "ignite"]
 STEPS = 6
@@ -150,8 +152,7 @@ def train(host, backend, folder, guarded, buggy=True):
     return readers.get(backend, csv_rows)(folder)
 
 
-@pytest.mark.parametrize("backend", ["tensorboard", "mlflow"])
-@pytest.mark.parametrize("host", HOSTS)
+@crossed(host=HOSTS, backend=["tensorboard", "mlflow"])
 def test_scalars_and_text(host, backend, tmp_path, caplog):
     plain = train(host, backend, tmp_path / "plain", guarded=False)
     guarded = train(host, backend, tmp_path / "guarded", guarded=True)

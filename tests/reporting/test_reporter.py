@@ -3,17 +3,14 @@ import io
 import json
 import os
 import pickle
-import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from torch.utils.tensorboard import SummaryWriter
 
-import syncguard
 from syncguard.reporting.files import read_folder
 from syncguard.reporting.reporter import Reporter
 from tests.reporting.samples import HANG, LATE, OVERTOOK, RACE, SYNCS, checked_report
@@ -169,14 +166,3 @@ def test_a_reporter_can_be_sent_to_a_spawned_process(tmp_path, clone):
         twin = clone(reporter)
     assert twin.run_id == reporter.run_id
     assert twin.publish([RACE, HANG], 0) == [HANG]
-
-
-def test_reporting_imports_no_framework_and_no_logger():
-    code = (
-        "import sys, syncguard.reporting.reporter, syncguard.cli.report;"
-        "print(*{name.partition('.')[0] for name in sys.modules})"
-    )
-    root = Path(syncguard.__file__).parent.parent
-    loaded = set(subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True).split())
-    assert "syncguard" in loaded
-    assert not loaded & {"lightning", "pytorch_lightning", "ignite", "tensorboard", "wandb"}

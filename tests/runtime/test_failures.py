@@ -28,6 +28,7 @@ from tests.harness import (
     seed,
     signal_from_outside,
 )
+from tests.variants import crossed
 
 each_guard = pytest.mark.parametrize("framework", GUARDS)
 each_device = pytest.mark.parametrize("device", DEVICES)
@@ -35,6 +36,8 @@ each_device = pytest.mark.parametrize("device", DEVICES)
 
 class Eventful(Case):
     """Calls `event` in its third step, after it has changed some state."""
+
+    hidden = 16
 
     def __init__(self, device, event):
         seed()
@@ -92,9 +95,8 @@ def press_control_c_twice():
     time.sleep(600)
 
 
-@each_guard
 @each_device
-@pytest.mark.parametrize("event", [press_control_c, press_control_c_twice])
+@crossed(framework=GUARDS, event=[press_control_c, press_control_c_twice])
 @pytest.mark.usefixtures("_no_patch_left")
 def test_control_c_in_a_replay_arrives_after_the_rollback(framework, device, event):
     case = Eventful(device, event)
@@ -152,10 +154,9 @@ def test_running_out_of_memory_in_a_replay_skips_the_check(framework):
     assert digest(list(case.parameters())) == weights_after(4, framework, "cpu")
 
 
-@each_guard
-@pytest.mark.parametrize("train", [True, False])
+@crossed(framework=GUARDS, train=[True, False])
 def test_thread_that_refills_the_batch_is_found(framework, train):
-    (finding,) = bugs(guarded(framework, ThreadReusesHostBuffer(), train=train))
+    (finding,) = bugs(guarded(framework, ThreadReusesHostBuffer(), train=train, steps=12))
     assert (finding.kind, finding.evidence["field"]) == ("batch-overwritten", "batch[0]")
     assert finding.loop == ("train" if train else "validate")
     assert framework == "plain" or finding.sites[0].source.startswith("yield slots")
@@ -165,7 +166,7 @@ def test_thread_that_refills_the_batch_is_found(framework, train):
 class RefilledDuringChecks(Case):
     """Its loader's memory is written while a check runs, and at no other time."""
 
-    device = "cpu"
+    device, hidden = "cpu", 16
 
     def batches(self, steps):
         for step in range(steps):
@@ -212,7 +213,7 @@ def test_on_finding_stop_raises_where_the_loop_cannot_be_stopped(framework):
 
 @each_guard
 def test_stalled_step_gives_one_hang_and_the_run_finishes(framework):
-    guard = GUARDS[framework](every_n_steps=100, hang_timeout_s=1.5)
+    guard = GUARDS[framework](every_n_steps=100, hang_timeout_s=0.8)
 
     def stall():
         while not guard.report.findings:
@@ -227,7 +228,7 @@ def test_stalled_step_gives_one_hang_and_the_run_finishes(framework):
 
 @each_guard
 def test_stalled_loader_is_a_hang(framework):
-    guard, case = GUARDS[framework](every_n_steps=100, hang_timeout_s=1.5), Eventful("cpu", int)
+    guard, case = GUARDS[framework](every_n_steps=100, hang_timeout_s=0.8), Eventful("cpu", int)
 
     def stalling():
         yield from case.batches(2)
@@ -253,23 +254,23 @@ def test_watchdog_keeps_no_tensor_of_a_step_that_it_looked_at():
 def with_a_handler(handler):
     engine = Engine(lambda engine, batch: batch)
     engine.on(Events.EPOCH_COMPLETED(once=1))(handler)
-    guard = GUARDS["ignite"](every_n_steps=100, hang_timeout_s=1.5).attach(engine)
+    guard = GUARDS["ignite"](every_n_steps=100, hang_timeout_s=0.8).attach(engine)
     engine.run(range(2), max_epochs=2)
     return guard.report.findings
 
 
 def test_slow_handler_that_keeps_moving_is_no_hang():
     def evaluate():
-        for _ in range(4):
-            time.sleep(0.4)
-            time.sleep(0.4)
+        for _ in range(6):
+            time.sleep(0.15)
+            time.sleep(0.15)
 
     assert not with_a_handler(evaluate)
 
 
 def test_handler_that_is_stuck_is_a_hang():
-    (finding,) = with_a_handler(lambda: time.sleep(3.5))
-    assert finding.kind == "hang" and "time.sleep(3.5)" in finding.sites[0].source
+    (finding,) = with_a_handler(lambda: time.sleep(2))
+    assert finding.kind == "hang" and "time.sleep(2)" in finding.sites[0].source
 
 
 def test_plain_loop_can_hang_between_steps_but_not_once_it_is_over():
@@ -277,11 +278,11 @@ def test_plain_loop_can_hang_between_steps_but_not_once_it_is_over():
         for batch in map(guard.wrap(abs), range(2)):
             time.sleep(pause * batch)
 
-    with syncguard.Guard(every_n_steps=100, hang_timeout_s=1.5) as guard:
+    with syncguard.Guard(every_n_steps=100, hang_timeout_s=0.8) as guard:
         train(guard, 0)
-        time.sleep(2.5)
+        time.sleep(1.4)
         assert not guard.report.findings
-        train(guard, 3.5)
+        train(guard, 2)
     assert [each.sites[0].function for each in guard.report.findings] == ["train"]
 
 

@@ -21,18 +21,21 @@ from tests.harness import (
     Module,
     digest,
     guarded,
-    in_new_process,
     lines_of,
     marked_lines,
     run,
     runs_ahead_of_the_gpu,
     seed,
 )
+from tests.processes import in_crashing_process
+from tests.variants import crossed, each, full
 
 each_guard = pytest.mark.parametrize("framework", GUARDS)
 
 
 class Small(Case):
+    hidden = 1
+
     def __init__(self, device="cpu"):
         seed()
         super().__init__(rows=4)
@@ -76,7 +79,7 @@ def test_hang_in_a_late_step_names_it():
         while number == 40 and not guard.report.findings and time.monotonic() < deadline:
             time.sleep(0.05)
 
-    with syncguard.Guard(every_n_steps=1000, hang_timeout_s=2) as guard:
+    with syncguard.Guard(every_n_steps=1000, hang_timeout_s=0.5) as guard:
         guarded_step = guard.wrap(step)
         for number in range(45):
             guarded_step(number)
@@ -104,8 +107,7 @@ def test_batch_that_lightning_moved_is_not_kept(device):
 
 
 @pytest.mark.gpu
-@each_guard
-@pytest.mark.parametrize("method", ["begin", "review"])
+@crossed(framework=GUARDS, method=["begin", "review"])
 def test_guards_own_failure_in_a_late_step(framework, method, monkeypatch, capsys):
     def failing(self, *args):
         return original(self, *args) if self.ring.started < 40 else 1 / 0
@@ -135,10 +137,12 @@ def crash_in_a_late_step(framework, options):
 
 @pytest.mark.gpu
 @pytest.mark.stalls
-@each_guard
-@pytest.mark.parametrize("options", [{"breadcrumbs": False}, {"retry_timeout_s": None}], ids=str)
+@each("framework", GUARDS, quick=["plain"])
+@pytest.mark.parametrize(
+    "options", [full({"breadcrumbs": False}), {"retry_timeout_s": None}], ids=str
+)
 def test_crash_in_a_late_step_names_the_batch_and_the_line(framework, options):
-    finding = in_new_process(crash_in_a_late_step, framework, options)
+    finding = in_crashing_process(crash_in_a_late_step, framework, options)
     assert finding.batch_index == 50, finding
     assert marked_lines(crashes.LabelOutOfRange) <= lines_of(finding), finding
     saved = torch.load(finding.evidence["batch_file"], weights_only=True)

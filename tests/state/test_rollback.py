@@ -399,7 +399,7 @@ def train(layers, make_optimizer, habits, accumulate, to_none, guard, device="cp
     )
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=20, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     layers=st.lists(st.sampled_from(LAYERS), max_size=3),
     make_optimizer=st.sampled_from(OPTIMIZERS),

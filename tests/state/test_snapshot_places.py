@@ -6,7 +6,8 @@ import torch
 import syncguard
 from tests.cases.base import WIDTH, Case
 from tests.expectations import each_framework
-from tests.harness import assert_silent, digest, guarded, in_new_process, run, seed
+from tests.harness import assert_silent, digest, guarded, run, seed
+from tests.processes import in_new_process
 
 pytestmark = pytest.mark.gpu
 

@@ -11,13 +11,14 @@ from typing import Any
 from syncguard.base.patching import patched
 from syncguard.detectors.ranks.position import CUT_OFF, FAILED, RUNNING, Progress
 from syncguard.detectors.ranks.watcher import Watcher
+from syncguard.distributed.timeouts import timeouts
 from syncguard.findings import BETWEEN_BATCHES, Finding
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.detector import Run, StepObserver
 from syncguard.runtime.loop_state import LoopState
 
 _OF_A_COLLECTIVE = re.compile(r"gloo|nccl", re.IGNORECASE)
-_LAST_WORDS_S, _LOOKS = 0.5, 8
+_LOOKS = 8
 _NO_RECORDER = "whether ranks are in step, since torch's Flight Recorder is off"
 
 
@@ -110,7 +111,7 @@ class RankDetector(StepObserver):
             for look in range(_LOOKS):
                 if watcher.has_told:
                     return
-                time.sleep(_LAST_WORDS_S * (1 + watcher.rank * (not look)))
+                time.sleep(timeouts.after_an_error * (1 + watcher.rank * (not look)))
                 watcher.compare(is_final=True)
         if gaps := watcher.gaps():
             self._run.publisher.tell(" ".join(["No mismatch of ranks could be shown.", *gaps]))

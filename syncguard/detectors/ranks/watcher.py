@@ -27,18 +27,9 @@ from syncguard.detectors.ranks.exchange import Exchange
 from syncguard.detectors.ranks.lingering import aborts_delayed
 from syncguard.detectors.ranks.position import CUT_OFF, RUNNING, WAITING, Filler, Position, Progress
 from syncguard.distributed import labels
+from syncguard.distributed.timeouts import timeouts
 from syncguard.findings import Finding, Frame
 
-_TICK_S = 0.5
-_STALL_S, _LONGEST_STALL_S = 2.0, 10.0
-"""How long a rank's collectives must stand still. It grows with pauses that came to an end."""
-_LONGEST_ON_GLOO_S = 3.0  # see aborts_delayed
-_SETTLING_S = 4.0
-"""How long a proof that rests on where ranks are now must hold, since positions come late."""
-_STRAGGLERS_S = 1.0
-_DEPUTY_S = 20.0
-"""How long rank 1 waits in a collective before it compares too, in case rank 0 is gone."""
-_SOONEST_S, _LATEST_WHEN_STALLED_S = 5.0, 10.0
 _SHARE, _SHARE_WHEN_STALLED = 0.002, 0.01
 _NO_STORE = "The process group's store is gone, so only the files in this folder were compared."
 
@@ -50,9 +41,9 @@ class _Pace:
         self._ended, self._cost = time.monotonic(), 0.0
 
     def is_due(self, is_urgent: bool) -> bool:
-        wait = max(_SOONEST_S, self._cost / _SHARE)
+        wait = max(timeouts.between_posts, self._cost / _SHARE)
         if is_urgent:
-            wait = min(self._cost / _SHARE_WHEN_STALLED, _LATEST_WHEN_STALLED_S)
+            wait = min(self._cost / _SHARE_WHEN_STALLED, timeouts.between_urgent_posts)
         return time.monotonic() - self._ended >= wait
 
     def done(self, started: float) -> None:
@@ -91,10 +82,11 @@ class Watcher:
         self._born = time.time_ns()
         self._status: Any = None
         self._moved_at, self._has_posted_stall = time.monotonic(), False
-        self._stall_s, self._longest_stall_s, self._undo = _STALL_S, _LONGEST_STALL_S, ExitStack()
+        self._stall_s, self._longest_stall_s = timeouts.stall, timeouts.longest_stall
+        self._undo = ExitStack()
         if not torch_private.uses_nccl():
             self._undo.enter_context(aborts_delayed())
-            self._longest_stall_s = _LONGEST_ON_GLOO_S
+            self._longest_stall_s = timeouts.longest_stall_on_gloo
         self._posting, self._comparing = _Pace(), _Pace()
         self._alarm: Any = None
         self._suspected_at: float | None = None
@@ -116,9 +108,9 @@ class Watcher:
         self._undo.close()
         atexit.unregister(self._close)
         if threading.current_thread() is not self._thread:
-            self._thread.join(_STALL_S)
+            self._thread.join(timeouts.stall)
         if Watcher._current is self:
-            Watcher._current, Watcher._since = None, time.time() - _STALL_S
+            Watcher._current, Watcher._since = None, time.time() - timeouts.stall
 
     def _holds_up_a_rank(self) -> bool:
         """It may have caught up since the last tick."""
@@ -127,7 +119,7 @@ class Watcher:
     def _watch(self) -> None:
         own_work(True)
         try:
-            while not self._stop.wait(_TICK_S) and self._is_current:
+            while not self._stop.wait(timeouts.tick) and self._is_current:
                 with self._lock:
                     self._tick()
         except Exception as error:
@@ -161,7 +153,9 @@ class Watcher:
         is_waiting = self.own is not None and self.own.state == WAITING
         if self.rank == 1 and is_waiting and self.has_told:  # while the store is still there
             self._told.add(False)
-        if self.rank == 0 or (self.rank == 1 and is_waiting and now - self._moved_at > _DEPUTY_S):
+        if self.rank == 0 or (
+            self.rank == 1 and is_waiting and now - self._moved_at > timeouts.deputy
+        ):
             alarm = self.exchange.heard("waits")
             is_urgent = alarm != self._alarm or self._suspected_at is not None or is_waiting
             if (is_urgent or self.runs) and self._comparing.is_due(is_urgent):
@@ -219,9 +213,9 @@ class Watcher:
 
     def _patience_for(self, parting: comparison.Parting) -> float:
         if parting.proof in (Proof.ENDED, Proof.CROSSED):
-            return _SETTLING_S
+            return timeouts.settling
         lacks_ranks = sum(map(len, parting.sides)) < self._size
-        return _STRAGGLERS_S if lacks_ranks and not parting.is_silent else 0.0
+        return timeouts.stragglers if lacks_ranks and not parting.is_silent else 0.0
 
     @property
     def has_told(self) -> bool:
@@ -237,7 +231,7 @@ class Watcher:
 
     def whereabouts(self) -> dict[str, Any]:
         """Every rank's position, for a hang. Two ranks at most read them all."""
-        if self.rank > 1 or not self._lock.acquire(timeout=_SETTLING_S):
+        if self.rank > 1 or not self._lock.acquire(timeout=timeouts.settling):
             return {}
         try:
             self.post(WAITING)

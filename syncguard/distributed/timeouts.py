@@ -1,0 +1,34 @@
+"""How long ranks wait for one another. The values depend on each other, so they stand together."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Timeouts:
+    """All values are in seconds."""
+
+    rendezvous: float = 30.0
+    """A rank waits this long for the others to come to a check."""
+    tick: float = 0.5
+    """The thread that compares ranks looks at its own rank this often."""
+    stall: float = 2.0
+    """A rank whose collectives stand still for this long posts that it waits."""
+    longest_stall: float = 10.0
+    """`stall` grows with each pause that came to an end, up to this."""
+    longest_stall_on_gloo: float = 3.0
+    """This is shorter, since a process that gloo aborts has only 6 s to report why."""
+    settling: float = 4.0
+    """A proof that rests on where ranks are now must hold this long, since positions come late."""
+    stragglers: float = 1.0
+    """A mismatch is held back this long for the ranks that have not posted their positions."""
+    deputy: float = 20.0
+    """Rank 1 waits this long in a collective before it compares too, in case rank 0 is gone."""
+    between_posts: float = 5.0
+    """A rank that is making progress posts its position, or compares, at most this often."""
+    between_urgent_posts: float = 10.0
+    """During a stall, positions are posted and compared at least this often."""
+    after_an_error: float = 0.5
+    """A rank whose collective has failed waits this long between its looks at the others."""
+
+
+timeouts = Timeouts()
