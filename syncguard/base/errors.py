@@ -42,8 +42,9 @@ class UsersError(BaseException):
             raise cls(error) from None
 
 
-def exclude_it(path: str) -> str:
-    return f"If a replay does it no harm, pass exclude=[{path!r}]."
+def exclude_it(*names: str) -> str:
+    harmed = "it" if len(names) == 1 else "them"
+    return f"If a replay does {harmed} no harm, pass exclude={list(names)!r}."
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -1,11 +1,14 @@
-"""Which of a library's frames matters, and which release of the library it belongs to."""
+"""Tells which installed library and release a file belongs to, and which of its frames matter."""
 
 from __future__ import annotations
 
+import csv
 import functools
 import importlib.metadata
 import os
 import sys
+from contextlib import suppress
+from pathlib import Path, PurePath
 
 # Work under these belongs to whoever called them.
 _THIN = (
@@ -19,6 +22,26 @@ _THIN = (
 
 def is_thin(file: str) -> bool:
     return any(part in file.replace(os.sep, "/") for part in _THIN)
+
+
+def installed_package(file: str) -> str:
+    """Return the package that an installer's record lists a file under, or "" if none does."""
+    path = PurePath(file)
+    for entry in (path, *path.parents) if path.is_absolute() else ():
+        if entry.name in _installed_in(entry.parent):
+            return entry.name.partition(".")[0]
+    return ""
+
+
+@functools.lru_cache(maxsize=1024)
+def _installed_in(folder: PurePath) -> frozenset[str]:
+    """An editable install records no source, so a checkout of the user's is never among these."""
+    names: set[str] = set()
+    with suppress(OSError, ValueError):
+        for record in Path(folder).glob("*.dist-info/RECORD"):
+            rows = csv.reader(record.read_text("utf-8").splitlines())
+            names.update(row[0].partition("/")[0] for row in rows if row)
+    return frozenset(names)
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,7 +7,7 @@ import gc
 import operator
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 _INHERITED = object()
@@ -43,10 +43,14 @@ class Wrapper(functools.partial[Any]):
         return operator.getitem, ((self.original,), 0)
 
 
+def warnings_ignored() -> AbstractContextManager[None]:
+    return warning_filter("ignore")
+
+
 @contextmanager
-def warnings_ignored() -> Iterator[None]:
+def warning_filter(action: str, pattern: object = None) -> Iterator[None]:
     """Unlike `catch_warnings`, this does not make warnings that were shown once show again."""
-    rule = ("ignore", None, Warning, None, 0)
+    rule = (action, pattern, Warning, None, 0)
     filters: Any = warnings.filters
     filters.insert(0, rule)
     try:

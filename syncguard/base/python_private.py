@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import importlib
 import itertools
 import pathlib
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from ctypes import c_int, c_size_t, c_ssize_t, c_ulong, c_void_p, py_object
-from types import CodeType, FrameType
+from ctypes import c_int, c_ulong, c_void_p, py_object
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
+
+from syncguard.base.torch_private import never_compiled
 
 Watcher = Callable[..., None]
 """Its first argument is the frame, or else its caller is."""
-_SPARE_TOOL_IDS = (4, 3)
+_SPARE_TOOL_IDS = (4, 3, 2)
+_TP_CALL, _TP_DEALLOC, _TP_INIT, _TP_NEW, _TP_TRAVERSE = 50, 52, 60, 65, 71
+IMPORTS_A_MODULE = vars(importlib._bootstrap)["_load_unlocked"].__code__  # type: ignore[attr-defined]
+"""This runs a module's code, and takes its `spec`. An import that finds it loaded skips this."""
 PROFILES_PYBIND_METHODS = sys.version_info >= (3, 11)
 PATH_ACCESSOR = getattr(pathlib, "_normal_accessor", None)
 """Python 3.10's `Path` calls this object's own `open` and `mkdir`."""
@@ -26,9 +33,26 @@ def _api(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
-_allocate = _api("PyMem_Malloc", c_void_p, c_size_t)
-_add_reference = _api("Py_IncRef", None, py_object)
+function_address = _api("PyCFunction_GetFunction", c_void_p, py_object)
+_slot = _api("PyType_GetSlot", c_void_p, py_object, c_int)
 _set_async_error = _api("PyThreadState_SetAsyncExc", c_int, c_ulong, c_void_p)
+
+
+def is_native_class(kind: type) -> bool:
+    """Tell whether native code made a class. All that Python makes share one way to be traversed."""
+    return bool(_slot(kind, _TP_TRAVERSE) != _slot(InstructionWatcher, _TP_TRAVERSE))
+
+
+def addresses_in(kind: type) -> list[int]:
+    """Return the address of a native class, and those of the functions that it is made of."""
+    slots = (_slot(kind, each) for each in (_TP_DEALLOC, _TP_NEW, _TP_INIT, _TP_CALL))
+    return [id(kind), *filter(None, slots)]
+
+
+def has_lost_members(target: set[Any]) -> bool:
+    """Tell whether a set's table still marks removed members. Their count is its first field."""
+    taken = ctypes.c_ssize_t.from_address(id(target) + object.__basicsize__)
+    return taken.value != set.__len__(target)
 
 
 def raise_in_thread(ident: int, kind: type[BaseException]) -> None:
@@ -52,15 +76,21 @@ def can_watch_threads() -> bool:
     return sys.version_info >= (3, 12) or threading.gettrace() is None
 
 
-def _monitor(stack: ExitStack, on_event: Watcher, codes: set[CodeType]) -> None:
+def _take_tool(stack: ExitStack, on_event: Watcher, *events: int) -> int:
     monitoring = vars(sys)["monitoring"]
-    events = monitoring.events
     tool = next(each for each in _SPARE_TOOL_IDS if monitoring.get_tool(each) is None)
     monitoring.use_tool_id(tool, "syncguard")
     stack.callback(monitoring.free_tool_id, tool)
-    for event in (events.PY_START, events.PY_RESUME, events.INSTRUCTION):
+    for event in events:
         monitoring.register_callback(tool, event, on_event)
         stack.callback(monitoring.register_callback, tool, event, None)
+    return tool
+
+
+def _monitor(stack: ExitStack, on_event: Watcher, codes: set[CodeType]) -> None:
+    monitoring = vars(sys)["monitoring"]
+    events = monitoring.events
+    tool = _take_tool(stack, on_event, events.PY_START, events.PY_RESUME, events.INSTRUCTION)
     monitoring.set_events(tool, events.PY_START | events.PY_RESUME)
     stack.callback(monitoring.set_events, tool, 0)
     # Python 3.12 forgets instruction events that were set while there was one tool, as soon as
@@ -108,42 +138,75 @@ def _trace_running_threads(tracer: Watcher | None) -> None:
     deque(calls, maxlen=0)
 
 
-class _SetFields(ctypes.Structure):
-    """PySetObject, after the object's header."""
+class InstructionWatcher:
+    """Calls a function just before chosen instructions run. That function may raise."""
 
-    _fields_ = (
-        ("fill", c_ssize_t),
-        ("used", c_ssize_t),
-        ("mask", c_ssize_t),
-        ("table", c_void_p),
-        ("hash", c_ssize_t),
-        ("finger", c_ssize_t),
-    )
+    def __init__(self, on_instruction: Callable[[CodeType, int], None]) -> None:
+        self._on_instruction = on_instruction
+        self._undo = ExitStack()
+        self._tool: int | None = None
+        self._codes: set[int] = set()
+        self._tracer: Any = None
+
+    def watch(self, frame: FrameType, lines: Collection[int | None]) -> None:
+        """Report at least the instructions that a running frame has on some lines."""
+        if sys.version_info >= (3, 12):
+            self._monitor(frame.f_code)
+            return
+        if self._tracer is None:
+            outer = sys.gettrace()  # one that is written in C would not call a frame's `f_trace`
+            self._tracer = outer if isinstance(outer, FunctionType | MethodType) else _no_tracing
+            self._undo.callback(sys.settrace, outer)
+            sys.settrace(self._tracer)
+        self._attach(frame, lines, frame.f_trace)
+
+    def close(self) -> None:
+        self._undo.close()
+        self._codes.clear()
+        self._tool = self._tracer = None
+
+    def _monitor(self, code: CodeType) -> None:
+        monitoring = vars(sys)["monitoring"]
+        if self._tool is None:
+            self._tool = _take_tool(self._undo, self._on_instruction, monitoring.events.INSTRUCTION)
+        if id(code) not in self._codes:
+            self._codes.add(id(code))
+            monitoring.set_local_events(self._tool, code, monitoring.events.INSTRUCTION)
+            self._undo.callback(monitoring.set_local_events, self._tool, code, 0)
+
+    def _attach(self, frame: FrameType, lines: Collection[int | None], inner: Any) -> None:
+        frame.f_trace = _FrameTracer(self._trace, lines, inner)
+        frame.f_trace_opcodes = frame.f_lineno in lines
+
+    @never_compiled
+    def _trace(self, lines: Any, inner: Any, frame: Any, event: str, argument: object) -> None:
+        if event == "line":
+            frame.f_trace_opcodes = frame.f_lineno in lines
+        if event == "opcode":
+            try:
+                self._on_instruction(frame.f_code, frame.f_lasti)
+            except BaseException:
+                frame.f_trace.when_dropped = functools.partial(self._resume, frame, lines, inner)
+                raise
+        elif inner is not None:
+            inner(frame, event, argument)
+
+    @never_compiled
+    def _resume(self, frame: FrameType, lines: Collection[int | None], inner: Any) -> None:
+        sys.settrace(self._tracer)
+        self._attach(frame, lines, inner)
 
 
-_SET_ENTRY_BYTES, _SMALL_SET_MASK = 2 * ctypes.sizeof(c_void_p), 7
-SetLayout = tuple[int, int, bytes]
+class _FrameTracer(functools.partial[None]):
+    """Python stops tracing when this raises, and drops it. The `finally` blocks are yet to run."""
+
+    when_dropped: Callable[[], object] = bool
+
+    @never_compiled
+    def __del__(self) -> None:
+        self.when_dropped()
 
 
-def layout_of(target: set[Any]) -> SetLayout:
-    """A set's hash table. It decides the order of iteration and of `pop`, and refilling the set
-    with the same members gives another."""
-    fields = _SetFields.from_address(id(target) + object.__basicsize__)
-    table = ctypes.string_at(fields.table, (fields.mask + 1) * _SET_ENTRY_BYTES)
-    return fields.fill, fields.finger, table
-
-
-def restore_layout(target: set[Any], members: list[Any], layout: SetLayout) -> None:
-    """`members` are those that the set had when `layout` was taken, and have been kept alive."""
-    fill, finger, table = layout
-    fields = _SetFields.from_address(id(target) + object.__basicsize__)
-    mask = len(table) // _SET_ENTRY_BYTES - 1
-    set.clear(target)  # which leaves it with the small table that is part of the object
-    address = fields.table if mask == _SMALL_SET_MASK else _allocate(len(table))
-    if not address:
-        raise MemoryError
-    for member in members:
-        _add_reference(py_object(member))
-    ctypes.memmove(address, table, len(table))
-    fields.table, fields.mask = address, mask
-    fields.fill, fields.used, fields.finger = fill, len(members), finger
+@never_compiled
+def _no_tracing(*_: object) -> None:
+    pass

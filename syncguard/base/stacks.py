@@ -68,6 +68,8 @@ def library_of(file: str) -> str:
     for index in reversed(range(len(parts) - 1)):
         if parts[index] in _PACKAGE_FOLDERS:
             return parts[index + 1].removesuffix(".py")
+    if package := libraries.installed_package(file):
+        return package
     if file.startswith(_LIBRARIES):
         return "python"
     return next((name for name in FRAMEWORKS if _holds(name, file)), "")

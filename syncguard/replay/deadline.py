@@ -6,6 +6,7 @@ The fence stops the waits that it knows. This ends the rest: a loop that polls a
 from __future__ import annotations
 
 import dis
+import signal
 import sys
 import threading
 import time
@@ -13,14 +14,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
 
-from syncguard.base import python_private, stacks
+from syncguard.base import python_private
 from syncguard.base.errors import GUARD_IT, CannotReplay
 from syncguard.base.process import OWN_THREAD
+from syncguard.replay import calls
 from syncguard.replay.threads import HeldThreads
 
 _TICK_S = 0.1
 _SHORTEST_S, _STEPS, _UNTIMED_S = 3.0, 50, 30.0
 _LOCK_S = 1.0
+_WAKING = signal.SIGURG  # nothing happens if it arrives late
 
 
 class _Overdue(CannotReplay):
@@ -41,12 +44,21 @@ class Deadline:
         self._left_s, self._is_counting = 0.0, False
         self._place = ""
         self._lock, self._closed = threading.Lock(), threading.Event()
+        self._can_wake = threading.current_thread() is threading.main_thread()
+        self._can_wake &= signal.getsignal(_WAKING) == signal.SIG_DFL
+        if self._can_wake:
+            signal.signal(_WAKING, self._on_wake)
         self._thread = threading.Thread(target=self._watch, name=OWN_THREAD, daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
+        if self._can_wake:
+            signal.signal(_WAKING, signal.SIG_DFL)
+
+    def _on_wake(self, *_: object) -> None:
+        """A wait for a lock ends only if a signal's handler raises, as the pending error makes it."""
 
     @contextmanager
     def counting(self, delays_s: float) -> Iterator[None]:
@@ -83,10 +95,11 @@ class Deadline:
                         self._interrupt(sys._current_frames()[self._ident], -self._left_s)
 
     def _interrupt(self, frame: FrameType, overdue_s: float) -> None:
-        place = stacks.innermost(stacks.capture(frame))
-        self._place = self._place or (stacks.where(place) if place else "in its own code")
+        self._place = self._place or calls.place_in_step(frame) or "in its own code"
         python_private.raise_in_thread(self._ident, _Overdue)
-        if overdue_s > _LOCK_S and _is_taking_a_lock(frame):
+        if self._can_wake:
+            signal.pthread_kill(self._ident, _WAKING)
+        elif overdue_s > _LOCK_S and _is_taking_a_lock(frame):
             self._threads.let_go()  # one of them has it, and nothing else can end this wait
 
 

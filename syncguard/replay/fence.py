@@ -1,21 +1,27 @@
 """Lets a replay run only as far as it can be undone.
 
-The fence is a profile function, so it sees each call on the step's thread before it is made. It
-does one of three things: it lets the call pass, it first extends the snapshot by what the call can
-reach, or it gives the replay up by raising `CannotReplay` in the call's place.
+The fence is a profile function, so it sees most calls on the step's thread before they are made. It
+lets a call pass, or first extends the snapshot by what the call can reach, or gives the replay up by
+raising `CannotReplay` in the call's place.
+
+A profile function does not see Cython, nanobind or ctypes, a type's slots, or a call that C makes.
+But the step has to get hold of such code before it can run it. So the fence also stops it at the
+instruction that would load anything refused, or a container with that inside.
 """
 
 from __future__ import annotations
 
 import contextvars
+import ctypes
 import functools
-import gc
+import importlib
 import io
 import queue
+import re
 import sys
 import threading
 import time
-import types
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import CodeType, FrameType
@@ -23,25 +29,35 @@ from typing import Any, NoReturn
 
 import torch
 
-from syncguard.base import stacks, torch_private
+from syncguard.base import python_private, stacks, torch_private
 from syncguard.base.errors import GUARD_IT, CannotReplay
-from syncguard.base.process import OWN_WORK
-from syncguard.replay import irreversible
+from syncguard.base.process import OWN_WORK, is_replaying, replaying
+from syncguard.replay import calls
 from syncguard.replay.late_state import LateState
-from syncguard.state import files, stop_types
+from syncguard.state import files, natives, policy, stop_types
+from syncguard.state.gates import Obstacle
+from syncguard.state.natives import Native
+from syncguard.state.object_graph import obstacle_of
+from syncguard.state.snapshot import Mark
+
+Action = Callable[["Fence", FrameType], None]
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_WRITERS = ("_csv.writer", "_pickle.Pickler")
 _READS = ("read", "read1", "readinto", "readinto1", "readline", "readlines", "peek", "seek")
+_LOOKS_AT_A_FILE = re.compile(r"_?get|is|(fileno|tell|flush|readable|writable|seekable)$")
+_CHANGES_A_SET = re.compile(r"add|discard|remove|pop|clear|\w*update")
 _VIEWS_OF_ARRAYS = (torch.from_numpy, torch.as_tensor, torch.asarray, torch.frombuffer)
+_FINDS_A_FUNCTION = ctypes.CDLL.__getitem__.__code__
+_FINDS_A_MODULE = importlib.import_module.__code__
+_ADDS_A_FINALIZER = weakref.finalize.__init__.__code__
+_IMPURE_CACHE = "fills a bounded lru_cache from a function that draws or changes state"
 _FRAMES_OF_AN_ERROR = 2  # the one that it is raised in, or its caller
-_GETTER, _TRUSTED = "getter", "trusted"
 
-_HARMLESS_TYPES = frozenset((dict, list, str, tuple, set, torch.Tensor, torch.nn.Parameter))
+_HARMLESS_TYPES = frozenset((dict, list, str, tuple, torch.Tensor, torch.nn.Parameter))
 
 
 class Fence:
-    """One check's. `run` is one replay."""
+    """Carries out the policy on the replays of one check."""
 
     def __init__(self, state: LateState) -> None:
         self._state, self._graph = state, state.graph
@@ -52,26 +68,44 @@ class Fence:
         self._own_files: dict[int, object] = {}
         self._locks: list[Any] = []
         self._trusted: FrameType | None = None
-        self._getter: FrameType | None = None
-        self._is_running = False
-        self._actions: dict[int, str] = {}
-        """What to do at a call, by the id of the code."""
+        self._is_importing = False
+        self._returns: dict[FrameType, Callable[[Any], None]] = {}
+        """This has what to do with the value that a running function returns."""
+        self._is_running = self._has_run_python = False
+        self._actions: dict[int, Action | None] = {}
+        """This has what to do at a call, by the id of the code."""
         self._codes: list[CodeType] = []
         self._harmless: set[object] = set()
+        self._instructions: python_private.InstructionWatcher
 
     @property
     def is_in_own_work(self) -> bool:
         return self._trusted is not None
 
     def run(self, function: Callable[[Any], Any], batch: Any) -> Any:
-        self.refusal, self.may_wait_in_vain, self._trusted = None, False, None
+        """Run one replay of a step."""
+        self.refusal, self.may_wait_in_vain, self._state.seconds = None, False, 0.0
+        with torch.autograd.set_multithreading_enabled(False):  # hooks run where the fence is
+            return self._fenced(function, batch)
+
+    def dispose(self, *releases: Callable[[], object]) -> bool:
+        """Free a replay's objects, and tell whether that ran any finalizer written in Python."""
+        refusal, seconds, self._has_run_python = self.refusal, self._state.seconds, False
+        with replaying():
+            self._fenced(_call_each, releases)
+        self.refusal, self._state.seconds = refusal, seconds
+        return self._has_run_python
+
+    def _fenced(self, function: Callable[[Any], Any], argument: Any) -> Any:
+        self._trusted = None
+        self._instructions = python_private.InstructionWatcher(self._on_instruction)
         with ExitStack() as stack:
             stack.callback(self._forget_replay)
             stack.enter_context(self._state.watching(self.refuse))
             try:
                 self._is_running = True
                 sys.setprofile(self._on_event)
-                return contextvars.copy_context().run(function, batch)
+                return contextvars.copy_context().run(function, argument)
             finally:
                 self._is_running = False
                 sys.setprofile(None)
@@ -98,7 +132,9 @@ class Fence:
 
     def _forget_replay(self) -> None:
         self._own_files.clear()
-        self._getter = None
+        self._returns.clear()
+        self._instructions.close()
+        del self._instructions  # a cycle would keep the snapshot alive
         while self._locks:  # a replay that was given up did not get to release these
             try:
                 self._locks.pop().release()
@@ -115,83 +151,178 @@ class Fence:
         raise refusal
 
     def give_up(self, effect: str, subject: object, frame: FrameType | None) -> NoReturn:
-        place = stacks.innermost(stacks.capture(frame))
-        details = [self._graph.paths.get(id(subject)), stacks.where(place) if place else ""]
-        named = ", ".join(filter(None, details))
-        self.refuse(CannotReplay(f"the step {effect}" + (f" ({named})" if named else ""), GUARD_IT))
+        self._meet(Obstacle(effect, self._graph.paths.get(id(subject), ""), True, GUARD_IT), frame)
+
+    def _meet(self, obstacle: Obstacle, frame: FrameType | None) -> NoReturn:
+        self.refuse(self._graph.refusal([obstacle], calls.place_in_step(frame)))
 
     @torch_private.never_compiled
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         try:
             if self._trusted is not None:
-                if frame is self._trusted and event == "return":
-                    self._trusted = None
+                if event == "return" and frame is self._trusted:
+                    self._trusted, self._is_importing = None, False
                     self._state.resume()
+                    self._on_return(frame, argument)
+                elif self._is_importing and frame.f_code is python_private.IMPORTS_A_MODULE:
+                    self._on_import(frame, event)
             elif event == "call":
-                if (action := self._actions.get(id(frame.f_code))) != "":
-                    self._on_call(frame, action)
+                if action := self._actions.get(id(frame.f_code), Fence._on_first_call):
+                    action(self, frame)
+                self._has_run_python |= frame.f_code is not _call_each.__code__
             elif event == "c_call":
                 if type(argument.__self__) not in _HARMLESS_TYPES:
                     self._on_builtin(frame, argument)
-            elif frame is self._getter and event == "return":
-                self._getter = None
-                self._state.got(frame.f_code, argument)
+            elif event == "return" and self._returns:
+                self._on_return(frame, argument)
         except BaseException:
             self._come_back_after_error(frame)
             raise
 
-    def _on_call(self, frame: FrameType, action: str | None) -> None:
-        code, module = frame.f_code, frame.f_globals.get("__name__")
-        if action is None:
-            action = self._actions[id(code)] = self._action_for(code, module)
-            self._codes.append(code)
-            if action != _TRUSTED:
-                self._trusted = frame  # the time that this takes is not the step's
-                try:
-                    self._state.entered(frame)
-                except CannotReplay:
-                    del self._actions[id(code)]
-                    raise
-                finally:
-                    self._trusted = None
-        if action == _TRUSTED:
-            self._trusted = frame
-            if stop_types.in_packages(module, torch_private.COMPILING_MODULES[:1]):
-                self._state.suspend()
-        elif action == _GETTER:
+    @torch_private.never_compiled
+    def _on_instruction(self, code: CodeType, offset: int) -> None:
+        points = self._state.watchpoints[id(code)]
+        if (offset in points.gates or offset in points.sets) and is_replaying():
+            if self._trusted is None:
+                self._as_own_work(sys._getframe(), self._state.reached, points, offset)
+
+    def _as_own_work(self, frame: FrameType, work: Callable[..., None], *args: Any) -> None:
+        """The time that this takes is not the step's, and what it opens is really opened."""
+        before, self._trusted = self._trusted, frame
+        try:
+            work(*args)
+        finally:
+            self._trusted = before
+
+    def _on_return(self, frame: FrameType, value: Any) -> None:
+        if (react := self._returns.pop(frame, None)) is not None:
+            self._as_own_work(frame, react, value)
+
+    def _on_first_call(self, frame: FrameType) -> None:
+        code, rule = frame.f_code, calls.rule_for(frame)
+        action: Action | None = None
+        if id(code) in OWN_WORK:
+            action = Fence._trust
+        elif rule is policy.COMPILES:
+            action = Fence._on_compiler
+        elif rule.verdict is policy.Verdict.REFUSED:
+            action = Fence._on_effect
+        else:
+            self._as_own_work(frame, self._state.entered, frame)
+            is_watched = id(code) in self._state.watchpoints or self._reaction_to(frame)
+            action = Fence._on_watched if is_watched or code is _ADDS_A_FINALIZER else None
+        self._actions[id(code)] = action
+        self._codes.append(code)
+        if action is not None:
+            action(self, frame)
+
+    def _trust(self, frame: FrameType) -> None:
+        self._trusted = frame
+
+    def _on_compiler(self, frame: FrameType) -> None:
+        self._trusted, module = frame, calls.module_of(frame)
+        if stop_types.in_packages(module, torch_private.COMPILING_MODULES[:1]):
+            self._state.suspend()
+        self._is_importing = "importlib" in module
+        if frame.f_code is _FINDS_A_MODULE:
+            self._returns[frame] = functools.partial(self._state.got, frame.f_locals["name"])
+
+    def _on_import(self, frame: FrameType, event: str) -> None:
+        """An import stays, so what it registers in the step's state has to stay too."""
+        assert self._trusted is not None
+        if event == "return":
+            self._on_return(frame, None)
+        elif event == "call" and not any(f.f_code is frame.f_code for f in self._returns):
+            spec, importer = frame.f_locals["spec"], self._trusted.f_back
+            if spec.has_location and stacks.is_users(spec.origin):  # it may do anything
+                way_out = "It is checked once a real step has imported it."
+                self._meet(
+                    Obstacle("imports a module for the first time", spec.name, False, way_out),
+                    frame,
+                )
+            mark = self._state.snapshot.mark()
+            self._returns[frame] = functools.partial(self._after_import, mark, importer)
+
+    def _after_import(self, mark: Mark, importer: FrameType | None, _: object) -> None:
+        for holder, entries in mark.changes():
+            holder.keep(entries)
+        if importer is not None:
+            self._state.follow(importer)
+            if points := self._state.watchpoints.get(id(importer.f_code)):
+                self._actions[id(importer.f_code)] = Fence._on_watched
+                self._instructions.watch(importer, points.lines)
+
+    def _on_watched(self, frame: FrameType) -> None:
+        code = frame.f_code
+        if (points := self._state.watchpoints.get(id(code))) and (points.gates or points.sets):
+            self._instructions.watch(frame, points.lines)
+        if code is _ADDS_A_FINALIZER and self._graph.has_seen(frame.f_locals["obj"]):
             if frame.f_back is not None and stacks.runs_users_code(frame.f_back):
-                self._getter = frame
-        elif action:
-            self._on_effect(frame, action)
+                self.give_up("adds a finalizer to an object that outlives it", None, frame)
+        if (prepare := self._reaction_to(frame)) is not None:
+            prepare(frame)
 
-    def _action_for(self, code: CodeType, module: object) -> str:
-        if id(code) in OWN_WORK or irreversible.is_trusted(module):
-            return _TRUSTED
-        return (
-            _GETTER if id(code) in self._graph.getters else irreversible.of_function(code, module)
-        )
+    def _reaction_to(self, frame: FrameType) -> Callable[[FrameType], None] | None:
+        """Choose how to deal with the result of a function that hands out more than it names."""
+        code = frame.f_code
+        if id(code) in self._graph.bounded_caches:
+            return self._on_cache_miss
+        is_modules = code.co_name == "__getattr__" and code.co_argcount == 1
+        if id(code) in self._graph.getters or code is _FINDS_A_FUNCTION or is_modules:
+            return self._on_getter
+        return None
 
-    def _on_effect(self, frame: FrameType, effect: str) -> None:
-        code, caller = frame.f_code, frame.f_back
+    def _on_getter(self, frame: FrameType) -> None:
+        path = self._graph.getters.get(id(frame.f_code))
+        if path is None:
+            self._returns[frame] = self._refuse_if_native
+        elif frame.f_back is not None and stacks.runs_users_code(frame.f_back):
+            self._returns[frame] = functools.partial(self._state.got, path)
+
+    def _refuse_if_native(self, value: object) -> None:
+        if (found := natives.refused_code(value)) and not self._graph.vouches_for(found.name):
+            self._meet(obstacle_of(found), None)
+
+    def _on_cache_miss(self, frame: FrameType) -> None:
+        """The entry stays, and the real step will not call the function. That must not matter."""
+        mark, name = self._state.snapshot.mark(), frame.f_code.co_name
+
+        def on_result(value: object) -> None:
+            has_history = any(each.grad_fn for each in torch_private.tensors_in(value))
+            if has_history or any(mark.changes()):
+                self.refuse(self._graph.refusal([Obstacle(_IMPURE_CACHE, name, False, GUARD_IT)]))
+            self._state.got(f"{name}()", value)
+
+        self._returns[frame] = on_result
+
+    def _on_effect(self, frame: FrameType) -> None:
+        code, rule, module = frame.f_code, calls.rule_for(frame), calls.module_of(frame)
         subject = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        if id(subject) in self._graph.excluded or _is_progress_bars(caller):
+        is_allowed = id(subject) in self._graph.excluded or self._graph.vouches_for(module)
+        if is_allowed or _is_progress_bars(frame.f_back):
             self._trusted = frame
-        elif not (isinstance(subject, queue.Queue) and _finds_nothing(subject, frame, effect)):
-            self.give_up(effect, subject, frame)
+        elif not (rule is policy.TAKES and _finds_nothing(subject, frame)):
+            self._on_refused(Native(module, rule), subject, frame)
+
+    def _on_refused(self, found: Native, subject: object, frame: FrameType) -> NoReturn:
+        self._meet(obstacle_of(found, self._graph.paths.get(id(subject), "")), frame)
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
-        subject, name = function.__self__, function.__name__
-        is_method = not (subject is None or isinstance(subject, types.ModuleType))
-        is_method = is_method and function.__module__ is None
-        key = (type(subject), name) if is_method else function
+        subject, name, owner = function.__self__, function.__name__, natives.owner_of(function)
+        key = (owner, name) if owner else function
         if key in self._harmless or id(subject) in self._graph.excluded:
             return
         if stacks.is_guard(frame.f_code.co_filename) or _is_progress_bars(frame):
             return
-        if isinstance(subject, io.IOBase) or stop_types.descends_from(type(subject), *_WRITERS):
+        if isinstance(subject, io.IOBase):
             self._on_file(frame, subject, name)
         elif isinstance(subject, _LOCKS):
             self._on_lock(frame, subject, name)
+        elif isinstance(subject, set) and _CHANGES_A_SET.fullmatch(name):
+            if stacks.runs_users_code(frame) or stop_types.is_unknown_library(
+                calls.module_of(frame)
+            ):
+                self._state.changes_set(id(subject), name)
         elif function is time.sleep:
             self.may_wait_in_vain = True
         elif any(function is each for each in _VIEWS_OF_ARRAYS):
@@ -199,24 +330,17 @@ class Fence:
                 self.give_up(
                     "makes a tensor of an array, and reaches a writable memmap", None, frame
                 )
-        elif effect := _effect_of(type(subject) if is_method else None, function.__module__, name):
-            self.give_up(effect, subject, frame)
-        elif isinstance(subject, queue.SimpleQueue) and name.startswith("get"):
-            self.give_up(irreversible.TAKES, subject, frame)
+        elif (found := natives.refused_code(function)) and not self._graph.vouches_for(found.name):
+            self._on_refused(found, subject, frame)
         else:
             self._harmless.add(key)
 
     def _on_file(self, frame: FrameType, file: Any, name: str) -> None:
-        if not isinstance(file, io.IOBase):  # it has kept its file's `write`
-            methods = (
-                each for each in gc.get_referents(file) if isinstance(each, types.BuiltinMethodType)
-            )
-            file = next((each.__self__ for each in methods if each.__name__ == "write"), None)
         if not isinstance(raw := files.raw_file(file), io.FileIO) or id(raw) in self._own_files:
             return
         is_rewound = name in _READS and id(file) in self._graph.rewound_files
-        if not (is_rewound or irreversible.only_looks(name) or id(file) in self._graph.excluded):
-            self.give_up(irreversible.USES_A_FILE, file, frame)
+        if not (is_rewound or _LOOKS_AT_A_FILE.match(name) or id(file) in self._graph.excluded):
+            self.give_up(policy.FILE.detail, file, frame)
 
     def _on_lock(self, frame: FrameType, lock: Any, name: str) -> None:
         """A `with` block releases its lock on the way out, and so do Python's own modules."""
@@ -228,10 +352,12 @@ class Fence:
         elif name == "release" and lock in self._locks:
             self._locks.remove(lock)
         elif name in ("acquire", "release"):
-            self.give_up("waits for or signals another thread", lock, frame)
+            self.give_up(policy.THREAD.detail, lock, frame)
 
 
-_effect_of: Callable[..., str] = functools.lru_cache(maxsize=8192)(irreversible.of_builtin)
+def _call_each(releases: tuple[Callable[[], object], ...]) -> None:
+    for release in releases:
+        release()
 
 
 def _is_progress_bars(frame: FrameType | None) -> bool:
@@ -239,6 +365,6 @@ def _is_progress_bars(frame: FrameType | None) -> bool:
     return frame is not None and stop_types.in_packages(frame.f_globals.get("__name__"), ("tqdm",))
 
 
-def _finds_nothing(items: queue.Queue[Any], frame: FrameType, effect: str) -> bool:
-    """A poll of an empty queue."""
-    return effect == irreversible.TAKES and not frame.f_locals["block"] and items.empty()
+def _finds_nothing(items: object, frame: FrameType) -> bool:
+    """Tell whether a call polls an empty queue."""
+    return isinstance(items, queue.Queue) and not frame.f_locals["block"] and items.empty()

@@ -18,32 +18,49 @@ from syncguard.base import stacks, torch_private
 from syncguard.base.errors import CannotReplay
 from syncguard.base.process import own_work, replaying
 from syncguard.cuda import health
-from syncguard.state import stop_types
+from syncguard.replay import calls
+from syncguard.replay.threads import HeldThreads
+from syncguard.state import references, stop_types
 from syncguard.state.bytecode import names_in
-from syncguard.state.gates import Attribute, Call
+from syncguard.state.gates import Attribute, Call, Gate, Load, Obstacle
 from syncguard.state.snapshot import Snapshot
 
 _NAMES_ALL_ATTRIBUTES = frozenset(("vars", "__dict__"))
 _LENGTH_DEPTH = 3
 _RUNS_A_GRAPH = torch.cuda.CUDAGraph.replay.__code__
+_CHECKED_BY_CALL = ("torch", "numpy", *stacks.PACKAGES)
+"""These, like Python's own modules, use no native code of others that the fence cannot see."""
+
+
+class Watchpoints:
+    """Holds the instructions of one function at which the step would open a shut gate."""
+
+    def __init__(self) -> None:
+        self.gates: dict[int, list[Gate]] = {}
+        self.sets: dict[int, str] = {}
+        """These change in place a variable that has the name of a set."""
+        self.lines: set[int | None] = set()
 
 
 class LateState:
     """Saves state that a replay reaches only as it runs."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._snapshot, self.graph = snapshot, snapshot.graph
+    def __init__(self, snapshot: Snapshot, threads: HeldThreads) -> None:
+        self.snapshot, self.graph, self._threads = snapshot, snapshot.graph, threads
         self.seconds = 0.0
-        """Spent in the latest replay."""
+        """This much was spent here in the latest replay."""
+        self.watchpoints: dict[int, Watchpoints] = {}
+        """These are kept by the id of the code."""
         self._attributes: ExitStack | None = None
         self._shields, self._shielded = ExitStack(), 0
+        self._known_locks = len(self.graph.locks)
         self._refuse: Callable[[CannotReplay], NoReturn]
         self._nested: set[int] = set()
 
     @contextmanager
     def watching(self, refuse: Callable[[CannotReplay], NoReturn]) -> Iterator[None]:
-        """For one replay."""
-        self._refuse, self._shielded, self.seconds = refuse, 0, 0.0
+        """Watch the gates for one replay."""
+        self._refuse, self._shielded = refuse, 0
         try:
             self.resume()
             yield
@@ -66,43 +83,84 @@ class LateState:
             self._attributes = self.graph.gates.watching_attributes(self._read)
 
     def entered(self, frame: FrameType) -> None:
-        """The check's first call of this code is about to run."""
-        code, module, graph = frame.f_code, frame.f_globals.get("__name__"), self.graph
+        """Prepare for the check's first call of some code."""
+        code, module, graph = frame.f_code, calls.module_of(frame), self.graph
         graph.gates.open([Call(id(code))])
-        is_users = stacks.runs_users_code(frame)
         if code is _RUNS_A_GRAPH:  # it writes to tensors that Python does not touch
             self._extend(lambda value: isinstance(value, torch.Tensor | np.ndarray | list | dict))
-        elif is_users or stop_types.is_unknown_library(module):
-            self._follow(frame, is_users)
         elif module == torch_private.COMPILED_CALL_MODULE and code.co_name.startswith("compile"):
-            graph.gates.open_all(Call, str)
+            graph.gates.open_all(Call, Load, str)
             self._extend()
         elif Call(id(code)) in graph.gates.shut:
             self._extend()
+        self.follow(frame)
 
-    def _follow(self, frame: FrameType, is_users: bool) -> None:
-        code, graph = frame.f_code, self.graph
-        attributes = names_in(code).attributes
-        graph.gates.open(attributes)
-        if is_users and not _NAMES_ALL_ATTRIBUTES.isdisjoint(code.co_names):
+    def follow(self, frame: FrameType) -> None:
+        """Save what a running function names, and note where it would touch what is refused."""
+        code, module, graph = frame.f_code, calls.module_of(frame), self.graph
+        is_users = stacks.runs_users_code(frame)
+        is_checked = stop_types.is_standard(module) or stop_types.in_packages(
+            module, _CHECKED_BY_CALL
+        )
+        if is_checked and not is_users:
+            return
+        started = time.perf_counter()
+        if is_users:
+            self._find_closure(code)
+        has_state = is_users or stop_types.is_unknown_library(module)
+        cells = frame.f_locals if code.co_freevars else {}
+        places = references.follow(graph, code, frame.f_globals, cells, has_state)
+        graph.gates.name(places)
+        opens_all = is_users and not _NAMES_ALL_ATTRIBUTES.isdisjoint(code.co_names)
+        if opens_all:
             graph.gates.open_all(Attribute)
-        is_known = id(code) in graph.functions or id(code) in self._nested
+        self.seconds += time.perf_counter() - started
+        if opens_all or graph.has_pending or not graph.gates.shut.isdisjoint(places):
+            self._extend()
+        points = Watchpoints()
+        for gate in graph.gates.shut.intersection(places):
+            for offset, line in places[gate]:
+                points.gates.setdefault(offset, []).append(gate)
+                points.lines.add(line)
+        graph.gates.open(places.keys() - graph.gates.shut)
+        for name, augmented in names_in(code).augmented.items() if has_state else ():
+            points.sets.update((offset, name) for offset, _ in augmented if self._sets_named(name))
+            points.lines.update(line for offset, line in augmented if offset in points.sets)
+        if points.lines:
+            self.watchpoints[id(code)] = points
+
+    def _find_closure(self, code: CodeType) -> None:
+        is_known = id(code) in self.graph.functions or id(code) in self._nested
         self._nested.update(id(each) for each in code.co_consts if isinstance(each, CodeType))
-        if is_users and set(code.co_freevars) - {"__class__"} and not is_known:
+        if set(code.co_freevars) - {"__class__"} and not is_known:
             for function in gc.get_referrers(code):  # a hook that only C++ holds, say
                 if isinstance(function, FunctionType):
-                    graph.add(code.co_name, function)
-        graph.follow_code(code, frame.f_globals)
-        graph.in_library = not is_users
-        try:
-            self._extend()
-        finally:
-            graph.in_library = False
+                    self.graph.add(code.co_name, function)
 
-    def got(self, getter: CodeType, value: Any) -> None:
-        """A property of the trainer is about to hand this to the user's code."""
-        self.graph.add(self.graph.getters[id(getter)], value)
-        self._extend()
+    def _sets_named(self, name: str) -> list[int]:
+        return [
+            key for key, each in self.graph.sets.items() if each.path.rpartition(".")[2] == name
+        ]
+
+    def reached(self, points: Watchpoints, offset: int) -> None:
+        """Open the gates of an instruction that is about to run."""
+        if offset in points.gates:
+            self.graph.gates.open(points.gates[offset])
+            self._extend()
+            del points.gates[offset]
+        for key in self._sets_named(points.sets[offset]) if offset in points.sets else ():
+            self.changes_set(key, "update")
+
+    def changes_set(self, key: int, method: str) -> None:
+        if (saved := self.graph.sets.get(key)) is not None and not saved.survives(method):
+            obstacle = Obstacle("changes a set whose order cannot be put back", saved.path)
+            self._refuse(self.graph.refusal([obstacle]))
+
+    def got(self, path: str, value: Any) -> None:
+        """Save a value that a property, a cache or an import is about to hand to the step."""
+        self.graph.add(path, value)
+        if self.graph.has_pending:
+            self._extend()
 
     @own_work
     def _read(self, gate: Attribute) -> None:
@@ -112,14 +170,15 @@ class LateState:
             self._extend()
 
     def _extend(self, wanted: Callable[[Any], bool] | None = None) -> None:
-        started = time.perf_counter()
+        started, graph = time.perf_counter(), self.graph
         self.suspend()
         try:
             with replaying(False):
-                self.graph.finish(wanted)
-                if self.graph.skip_reasons:
-                    raise self.graph.skip_reasons[0]
-                if self._snapshot.is_behind:
+                if graph.finish(wanted).gates.met:
+                    raise graph.refusal(graph.gates.met, calls.place_in_step())
+                locks, self._known_locks = graph.locks[self._known_locks :], len(graph.locks)
+                self._threads.refuse_if_taken(locks)
+                if self.snapshot.is_behind:
                     self._save()
         except CannotReplay as refusal:
             self._refuse(refusal)
@@ -130,11 +189,11 @@ class LateState:
             self.seconds += time.perf_counter() - started
 
     def _save(self) -> None:
-        """On another thread, where none of the modes apply that the step has entered."""
-        device = self._snapshot.device
+        """Save on another thread, where none of the modes apply that the step has entered."""
+        device = self.snapshot.device
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise CannotReplay("the step captures a CUDA graph")
         if not health.becomes_idle(device):
             raise CannotReplay(health.NOT_IDLE, health.NOT_IDLE_WAY_OUT)
-        health.on_helper_thread(self._snapshot.extend, device).result()
-        health.becomes_idle(self._snapshot.device)
+        health.on_helper_thread(self.snapshot.extend, device).result()
+        health.becomes_idle(self.snapshot.device)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import time
 import traceback
@@ -31,7 +32,8 @@ from syncguard.replay.injector import DelayInjector
 from syncguard.replay.late_state import LateState
 from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Plan, Trace, Workaround
 from syncguard.replay.recorder import TraceRecorder
-from syncguard.replay.side_effects import isolated
+from syncguard.replay.said_once import SaidOnce
+from syncguard.replay.side_effects import Logged, isolated
 from syncguard.replay.signals import DeferredSignals
 from syncguard.replay.sketch import Values, sketch
 from syncguard.replay.threads import HeldThreads
@@ -50,6 +52,8 @@ _TIMED_OUT = (
     "one of the guard's own waits for a collective timed out",
     "Later checks do not wait for collectives.",
 )
+_MOST_ROLLBACKS = 4  # a finalizer may put a new object in the state, which has one too
+_collect_young = functools.partial(gc.collect, 0)
 _PROVOKED_CRASH = (
     "[syncguard] This error came from a replay in which a stream was delayed. The same step ran "
     "without it when it was not delayed, so it has a race. Pass provoke=False to train without "
@@ -117,13 +121,17 @@ class Replayer:
         self._overrides: Overrides | None = None
         self._last_streams: list[int | None] = []
         self.device: torch.device | None = None
-        self._late = LateState(snapshot)
+        self._late = LateState(snapshot, around.threads)
         self._fence = fence = Fence(self._late)
         self._collectives = collectives.for_check(coordinator)
+        self._said_once, self._whole_replays = SaidOnce(), 0
+        gc.collect(0)  # so that no finalizer of a real object is taken for a replay's
 
         def may_be_waiting() -> bool:
-            is_exposed = fence.may_wait_in_vain or around.threads.threads or around.signals.pending
-            return bool(is_exposed) and not fence.is_in_own_work
+            is_held = (
+                around.threads.threads or around.signals.pending or snapshot.has_private_copies
+            )
+            return bool(fence.may_wait_in_vain or is_held) and not fence.is_in_own_work
 
         self._deadline = Deadline(around.step_seconds, around.threads, may_be_waiting)
 
@@ -161,6 +169,7 @@ class Replayer:
             self._overrides.close()
         if self._interceptor is not None:
             self._interceptor.close()
+        self._said_once.say(has_repeated=self._whole_replays > 1)
 
     def replay(
         self, plan: Plan, observer: Observer | None = None, compare: Wanted = None
@@ -188,19 +197,26 @@ class Replayer:
 
     def _run_and_undo(self, plan: Plan, observer: Observer | None, compare: Wanted) -> Outcome:
         self._around.on_replay(plan)
-        try:
-            results, trace = self._execute(plan, observer)
-            self._last_streams = trace.handles
-            self.history.pinned_blocks |= trace.pinned_blocks
-            self.snapshot.settle()
-            observed = self.snapshot.observe(results) if compare is None or compare else ()
-            return Outcome(sketch(observed, compare), trace)
-        finally:
-            results = {}
-            self._restore()
-            gc.collect(0)  # collections are off during a check, and the step may leave cycles
+        with isolated(self.snapshot, self._fence) as logged, self._said_once.holding_back():
+            try:
+                return self._outcome(plan, observer, compare, logged)
+            finally:
+                self._undo(logged)
 
-    def _execute(self, plan: Plan, observer: Observer | None) -> tuple[dict[str, Any], Trace]:
+    def _outcome(
+        self, plan: Plan, observer: Observer | None, compare: Wanted, logged: Logged
+    ) -> Outcome:
+        results, trace = self._execute(plan, observer, logged)
+        self._whole_replays += not trace.raised
+        self._last_streams = trace.handles
+        self.history.pinned_blocks |= trace.pinned_blocks
+        self.snapshot.settle()
+        observed = self.snapshot.observe(results) if compare is None or compare else ()
+        return Outcome(sketch(observed, compare), trace)
+
+    def _execute(
+        self, plan: Plan, observer: Observer | None, logged: Logged
+    ) -> tuple[dict[str, Any], Trace]:
         recorder, injector = TraceRecorder(plan.describe, bool(self.workarounds)), None
         if self._interceptor is not None:
             injector = DelayInjector(
@@ -211,9 +227,10 @@ class Replayer:
             used, self._last_streams = self._last_streams, []
             if self.device is not None:
                 zero_free_memory.zero(self.device, self.history.pinned_blocks, used)
-            with isolated(self.snapshot, self._fence) as logged, replaying():
+            with replaying():
                 output, error, started = self._run_step(recorder, injector, observer, plan)
             results = {"output": output, "logger": logged}
+            self.snapshot.displaced.append(output)
         except (CannotReplay, torch.OutOfMemoryError) as refusal:
             error = refusal
         except Exception as own:  # the guard's own syncs are often the first to see a crash
@@ -265,7 +282,7 @@ class Replayer:
         own, report = None, None
         if error is not None:
             own, modules = _refusal_for(error), self.snapshot.graph.modules
-            traceback.clear_frames(error.__traceback__)
+            self._fence.dispose(functools.partial(traceback.clear_frames, error.__traceback__))
             raised = isinstance(own, StepRaised)
             report = [own.reason, own.way_out, raised, wrappers.interrupted(modules)]
         try:
@@ -293,10 +310,20 @@ class Replayer:
             add_note(error, _PROVOKED_CRASH)
         raise UsersError(error)
 
-    def _restore(self) -> None:
+    def _undo(self, logged: Logged) -> None:
+        """Roll back, and free what the replay made. Its finalizers count as part of the replay."""
         if health.crash(self.device) is not None:
-            health.leak((self, self.snapshot.restore_python()))
+            health.leak((self, logged, self.snapshot.restore_python()))
             return
+        self.snapshot.displaced.append(logged.copy())
+        logged.clear()
+        for _ in range(_MOST_ROLLBACKS):
+            self._restore()
+            # Collections are off during a check, and the step may leave cycles.
+            if not self._fence.dispose(self.snapshot.displaced.clear, _collect_young):
+                break
+
+    def _restore(self) -> None:
         try:
             self.snapshot.restore()
         except Exception as error:

@@ -9,7 +9,6 @@ import builtins
 import concurrent.futures
 import functools
 import io
-import logging
 import multiprocessing.queues
 import os
 import queue
@@ -22,11 +21,10 @@ from typing import Any
 import torch
 
 from syncguard.base import python_private, stacks, torch_private
-from syncguard.base.patching import patched, warnings_ignored
+from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying, own_work
-from syncguard.replay import irreversible
 from syncguard.replay.fence import Fence
-from syncguard.state import files, stop_types
+from syncguard.state import files, natives, policy, stop_types
 from syncguard.state.snapshot import Snapshot
 
 _KEEP_NO_FILES = ("pathlib", "os", "gzip", "bz2", "lzma", "zipfile", "codecs", "contextlib")
@@ -40,7 +38,7 @@ def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
     logged: Logged = {}
     patches = [
         *((sys, name, _MutedStream(getattr(sys, name))) for name in ("stdout", "stderr")),
-        _muted(logging.Logger, "handle"),
+        _muted(sys, "unraisablehook"),  # a finalizer that the fence has stopped
         _muted(torch.profiler.profile, "step"),
         *(_recorded(*method, logged) for method in _logger_methods(snapshot.graph.loggers)),
         *_file_writes_suppressed(fence),
@@ -54,9 +52,6 @@ def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
             stack.enter_context(patched(*patch))
         for stream in {sys.__stdout__, sys.__stderr__} - {None}:  # libraries keep these
             stack.enter_context(files.writes_dropped(stream, "the console"))
-        stack.enter_context(warnings_ignored())
-        # The fence sees one thread, and hooks run wherever the backward pass does.
-        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
         yield logged
 
 
@@ -129,7 +124,7 @@ def _is_logging_function(name: str) -> bool:
 def _writing_methods(kind: type) -> list[str]:
     """Less those that it inherits from another logger, which are patched there."""
     own = [base for base in kind.__mro__ if base is kind or not stop_types.is_logger(base)]
-    names = {name for base in own for name in vars(base) if name.startswith(irreversible.WRITING)}
+    names = {name for base in own for name in vars(base) if name.startswith(policy.WRITING)}
     found = {name: next(vars(b)[name] for b in kind.__mro__ if name in vars(b)) for name in names}
     return [name for name, member in found.items() if isinstance(member, FunctionType)]
 
@@ -148,8 +143,8 @@ def _file_writes_suppressed(fence: Fence) -> list[Patch]:
     def opening(original: Any, /, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if {"r", "+"} <= set(mode) or isinstance(file, int):
             if not fence.is_in_own_work:
-                fence.give_up(irreversible.USES_A_FILE, None, None)
-        elif "r" not in mode and suppress(irreversible.USES_A_FILE):
+                fence.give_up(policy.FILE.detail, None, None)
+        elif "r" not in mode and suppress(policy.FILE.detail):
             file, mode = os.devnull, mode.replace("x", "w")
             kwargs.pop("opener", None)
         opened = original(file, mode, *args, **kwargs)
@@ -160,7 +155,7 @@ def _file_writes_suppressed(fence: Fence) -> list[Patch]:
             original(*args, **kwargs)
 
     def saving(original: Any, /, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
-        if not (isinstance(f, str | os.PathLike) and suppress(irreversible.USES_A_FILE)):
+        if not (isinstance(f, str | os.PathLike) and suppress(policy.FILE.detail)):
             original(obj, f, *args, **kwargs)
 
     accessor = python_private.PATH_ACCESSOR
@@ -183,7 +178,7 @@ def _may_be_remembered() -> bool:
         is_standard = stop_types.is_standard(module) and not stop_types.in_packages(
             module, _KEEP_NO_FILES
         )
-        if is_standard or stop_types.in_packages(module, stop_types.SERVICES):
+        if is_standard or policy.is_service(module):
             return True
     return False
 
@@ -227,7 +222,7 @@ def _resolve(setter: Callable[[Any], None], outcome: object) -> None:
 
 
 def _native_methods_fenced(fence: Fence) -> Iterator[Patch]:
-    """Where the fence is not told of them. Other libraries' native objects stop a check anyway."""
+    """Refuse torch's methods that write, on a Python that does not show their calls to the fence."""
 
     def refuse(effect: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not fence.is_in_own_work:
@@ -235,9 +230,9 @@ def _native_methods_fenced(fence: Fence) -> Iterator[Patch]:
         return original(*args, **kwargs)
 
     for kind in torch_private.WRITING_CLASSES:
-        for name in list(vars(kind)):
-            if effect := irreversible.of_builtin(None, kind.__module__, name):
-                yield _in_replays(kind, name, functools.partial(refuse, effect))
+        for name, member in list(vars(kind).items()):
+            if (found := natives.refused_code(member)) is not None:
+                yield _in_replays(kind, name, functools.partial(refuse, found.rule.detail))
 
 
 def _scripts_interpreted(fence: Fence) -> list[Patch]:

@@ -24,12 +24,16 @@ from syncguard.base import python_private, stacks, torch_private
 from syncguard.base.errors import CannotReplay, exclude_it
 from syncguard.base.process import OWN_THREAD
 from syncguard.cuda import kernel_overrides
-from syncguard.replay import irreversible
-from syncguard.state import stop_types
+from syncguard.replay import calls
+from syncguard.state import policy, stop_types
+from syncguard.state.bytecode import names_in
 
-_SERVING = (*stop_types.SERVICES, *stop_types.GUARD, *torch_private.BACKGROUND_MODULES)
+_BACKGROUND = (*stacks.PACKAGES, *torch_private.BACKGROUND_MODULES)
 _PLUMBING = ("multiprocessing", "concurrent.futures.process")
 _WITH_LOCKS = ("logging", kernel_overrides.__name__)
+_FILLING = frozenset(
+    ("readinto", "readinto1", "recv_into", "recvfrom_into", "recvmsg_into", "readv")
+)
 _POOL = concurrent.futures.thread.__name__
 _LONGEST_HOLD_S, _SETTLING_S, _LOCK_WAIT_S, _GLANCE_S = 60.0, 2.0, 0.5, 0.001
 _LET_IT_RUN = "If it shares nothing with the step, pass the thread in exclude=."
@@ -59,7 +63,7 @@ class HeldThreads:
             time.sleep(_GLANCE_S)
         frames = _frames_of_others()
         innermost = (frames.get(each.ident or 0) for each in self.threads)
-        return any(frame and _module(frame) != _POOL for frame in innermost)
+        return any(frame and calls.module_of(frame) != _POOL for frame in innermost)
 
     def hold(self) -> None:
         """Returns when each thread is held, or is asleep and will be held as it wakes."""
@@ -78,7 +82,9 @@ class HeldThreads:
         deadline = time.monotonic() + _SETTLING_S
         while True:
             time.sleep(_GLANCE_S)
-            busy = [t for t in self.threads if t.ident not in self._waiting and _is_running(t)]
+            frames = _frames_of_others()
+            free = (each for each in self.threads if each.ident not in self._waiting)
+            busy = [t for t in free if _is_running(t) or _is_reading_into(frames.get(t.ident or 0))]
             if not busy:
                 return
             if time.monotonic() > deadline:
@@ -100,14 +106,19 @@ class HeldThreads:
             lock.release()
         return False
 
+    def refuse_if_taken(self, locks: Sequence[tuple[str, Any]]) -> None:
+        """Skip the check over locks that are found during a replay, if a held thread has one."""
+        for path, lock in locks:
+            if self.have_any_of([(path, lock)]):
+                raise _taken(path)
+
     def hold_again_without(self, locks: Sequence[tuple[str, Any]]) -> None:
         """While this thread has the locks, no other can be held with one."""
         self.release()
         with ExitStack() as stack:
             for path, lock in locks:
                 if not lock.acquire(timeout=_LOCK_WAIT_S):
-                    reason = f"a lock that the step reaches is taken ({path})"
-                    raise CannotReplay(reason, exclude_it(path))
+                    raise _taken(path)
                 stack.callback(lock.release)
             self.hold()
 
@@ -133,6 +144,10 @@ class HeldThreads:
             self._waiting.pop(ident, None)
 
 
+def _taken(path: str) -> CannotReplay:
+    return CannotReplay(f"a lock that the step reaches is taken ({path})", exclude_it(path))
+
+
 def _frames_of_others() -> dict[int, FrameType]:
     """With its own frame in a local variable, a caller would keep its whole stack alive."""
     frames = sys._current_frames()
@@ -140,8 +155,17 @@ def _frames_of_others() -> dict[int, FrameType]:
     return frames
 
 
-def _module(frame: FrameType) -> object:
-    return frame.f_globals.get("__name__")
+def _is_serving(module: object) -> bool:
+    return policy.is_service(module) or stop_types.in_packages(module, _BACKGROUND)
+
+
+def _is_reading_into(frame: FrameType | None) -> bool:
+    """Tell whether the job's code may be in a call that fills a buffer whenever its data comes."""
+    if frame is None or not _is_a_place_to_wait(frame):
+        return False
+    named = names_in(frame.f_code).attributes
+    places = (place for name in _FILLING.intersection(named) for place in named[name])
+    return any(line == frame.f_lineno for _, line in places)
 
 
 def _runs_the_job(frame: FrameType) -> bool:
@@ -149,32 +173,35 @@ def _runs_the_job(frame: FrameType) -> bool:
     stack = stacks.all_frames(frame)
     if any(map(stacks.runs_users_code, stack)):
         return True
-    owner = next((_module(each) for each in stack[::-1] if not _is_standard(each)), None)
+    owner = next((calls.module_of(each) for each in stack[::-1] if not _is_standard(each)), None)
     if owner is None:
-        return not any(stop_types.in_packages(_module(each), _PLUMBING) for each in stack)
-    return not stop_types.in_packages(owner, _SERVING)
+        return not any(stop_types.in_packages(calls.module_of(each), _PLUMBING) for each in stack)
+    return not _is_serving(owner)
 
 
 def _is_standard(frame: FrameType) -> bool:
-    return stop_types.is_standard(_module(frame)) and not stacks.runs_users_code(frame)
+    return stop_types.is_standard(calls.module_of(frame)) and not stacks.runs_users_code(frame)
 
 
 def _is_a_place_to_wait(frame: FrameType) -> bool:
-    module = _module(frame)
+    module = calls.module_of(frame)
     if module == "random" or (frame.f_code.co_name == "run" and module in ("threading", _POOL)):
         return True  # it is about to draw, or to call a task that may be written in C
-    return not (_is_standard(frame) or stop_types.in_packages(module, _SERVING))
+    return not (_is_standard(frame) or _is_serving(module))
 
 
 def _may_wait_in(frame: FrameType) -> bool:
     if not _is_a_place_to_wait(frame):
         return False
     stack = stacks.all_frames(frame)
-    if _module(stack[-1]) != "threading" and threading.get_ident() != threading.main_thread().ident:
+    if (
+        calls.module_of(stack[-1]) != "threading"
+        and threading.get_ident() != threading.main_thread().ident
+    ):
         return False  # a thread of C++ code, such as the one that completes a collective
     if threading.current_thread().name == OWN_THREAD:
         return False
-    return not any(irreversible.is_trusted(_module(f)) or _module(f) in _WITH_LOCKS for f in stack)
+    return not any(calls.is_compiling(f) or calls.module_of(f) in _WITH_LOCKS for f in stack)
 
 
 def _is_running(thread: threading.Thread) -> bool:

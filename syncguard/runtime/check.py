@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -196,7 +196,13 @@ class Check:
         if reason := wrappers.skip_reason(graph.modules, trains):
             raise CannotReplay(reason)
         collectives.wait_for_earlier(graph.collectives)
-        snapshot = Snapshot(graph, batch_copy, loop.placer)
+        with closing(Snapshot(graph, batch_copy, loop.placer)) as snapshot:
+            self._replay_from(snapshot, batch_copy, around, result)
+
+    def _replay_from(
+        self, snapshot: Snapshot, batch_copy: BatchCopy, around: Surroundings, result: CheckResult
+    ) -> None:
+        loop = self.loop
         replayer = Replayer(self.step, batch_copy, snapshot, loop.coordinator, loop.replays, around)
         try:
             replayer.start(warm_up=any(loop.coordinator.share(not loop.has_run)))
@@ -207,7 +213,7 @@ class Check:
             result.snapshot_bytes = snapshot.device_bytes
         finally:
             replayer.close()
-            wrappers.recover(graph.modules, replayer.cut_short)
+            wrappers.recover(snapshot.graph.modules, replayer.cut_short)
 
     def _analyze(self, check: CheckContext, result: CheckResult) -> None:
         for analysis in self.boundary.enabled(ReplayAnalysis):

@@ -39,8 +39,9 @@ class BatchCopy:
 
     def __init__(self, batch: Any) -> None:
         graph = graph_of_batch(batch)
-        if graph.skip_reasons:
-            raise CannotReplay(graph.skip_reasons[0].reason, "Give the step its values instead.")
+        if graph.gates.met:
+            reason = graph.refusal(graph.gates.met).reason
+            raise CannotReplay(reason, "Give the step its values instead.")
         tensors = [tensor for _, tensor in graph.tensors]
         if torch.cuda.is_initialized() and any(map(_may_be_in_flight, tensors)):
             torch.cuda.synchronize(next((t.device for t in tensors if t.is_cuda), None))
@@ -118,10 +119,7 @@ def _may_be_in_flight(tensor: torch.Tensor) -> bool:
 
 
 def _copy_span(span: memory.Span) -> dict[int, torch.Tensor]:
-    source = span.bytes()
-    pinned = source.is_cpu and torch.cuda.is_initialized() and source.is_pinned()
-    home = torch.empty(len(source), dtype=torch.uint8, device=source.device, pin_memory=pinned)
-    home.copy_(source)
+    home = span.copy()
     return {id(t): _like(t, memory.view_like(t, span, home)) for t in span.tensors}
 
 

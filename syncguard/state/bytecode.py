@@ -1,43 +1,138 @@
-"""The names that a function's bytecode uses."""
+"""Finds the names that a function's bytecode uses, and the instructions that use them."""
 
 from __future__ import annotations
 
 import dis
 import functools
+import itertools
+from collections import defaultdict
 from types import CodeType
 from typing import NamedTuple
 
-_GLOBAL_OPS = frozenset(("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"))
+_GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME")
+_GLOBAL_STORES = ("STORE_GLOBAL", "DELETE_GLOBAL")
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+_TYPE_TESTS = ("isinstance", "issubclass")
+_SET_OPERATORS = ("|=", "&=", "-=", "^=", "INPLACE_OR", "INPLACE_AND", "INPLACE_SUBTRACT")
+
+Place = tuple[int, int | None]
+"""This is an instruction's offset and its line."""
+
+
+class Reference(NamedTuple):
+    """One use of a name from outside the function, such as `os.path.join`."""
+
+    scope: str
+    """It starts from a "global", from a "cell" of the closure, or from an "import"."""
+    names: tuple[str, ...]
+    """An import's first name is the module's, with a dot for each level that it goes up."""
+    place: Place
+    is_type_test: bool = False
+    """It is only an argument of `isinstance`, so a class is not called."""
 
 
 class Names(NamedTuple):
-    globals: frozenset[str]
-    attributes: frozenset[str]
+    references: tuple[Reference, ...]
+    assigned: frozenset[str]
+    """These are the globals that it assigns to."""
+    attributes: dict[str, list[Place]]
     """String constants count too, since they may be given to `getattr`."""
-    imports: frozenset[str]
     stored: frozenset[str]
-    """The attributes that it assigns to."""
+    """These are the attributes that it assigns to."""
+    augmented: dict[str, list[Place]]
+    """These are the variables and attributes to which it applies an operator such as `|=`."""
+
+
+class _Instruction(NamedTuple):
+    operation: str
+    value: object
+    text: str
+    place: Place
+    stack_effect: int
 
 
 @functools.lru_cache(maxsize=8192)
 def names_in(code: CodeType) -> Names:
-    found: list[set[str]] = [set() for _ in Names._fields]
-    global_names, attributes, imports, stored = found
-    for instruction in dis.get_instructions(code):
-        value = instruction.argval
-        if isinstance(value, CodeType):
-            for names, inner in zip(found, names_in(value), strict=True):
-                names |= inner
-        elif instruction.opname in _GLOBAL_OPS:
-            global_names.add(value)
-        elif instruction.opname == "IMPORT_NAME":
-            imports |= {value, value.partition(".")[0]}
-        elif instruction.opcode in dis.hasname or (
-            instruction.opcode in dis.hasconst and isinstance(value, str) and value.isidentifier()
-        ):
-            attributes.add(value)
-            if instruction.opname == "STORE_ATTR":
-                stored.add(value)
-    if "globals" in global_names:
-        global_names |= attributes
-    return Names(*map(frozenset, found))
+    """List what one function names, without the functions that are defined in it."""
+    instructions = _instructions(code)
+    attributes, augmented = defaultdict(list), defaultdict(list)
+    assigned, stored = set(), set()
+    for index, (operation, value, text, place, _) in enumerate(instructions):
+        if operation in _GLOBAL_STORES:
+            assigned.add(str(value))
+        elif operation.endswith(("_ATTR", "_METHOD", "_CONST", "_FROM")):
+            if isinstance(value, str) and value.isidentifier():
+                attributes[value].append(place)
+                stored.update([value] if operation == "STORE_ATTR" else ())
+        elif (text if operation == "BINARY_OP" else operation) in (*_SET_OPERATORS, "INPLACE_XOR"):
+            targets = (each for each in instructions[index:] if each.operation.startswith("STORE"))
+            augmented[str(next(targets).value)].append(place)
+    references = _references(code, instructions)
+    if "globals" in code.co_names:
+        named = ((name, place) for name, places in attributes.items() for place in places)
+        references += [Reference("global", (name,), place) for name, place in named]
+    return Names(
+        tuple(references), frozenset(assigned), dict(attributes), frozenset(stored), dict(augmented)
+    )
+
+
+def _instructions(code: CodeType) -> list[_Instruction]:
+    """An instruction with a long argument takes the offset of its prefix, where tracing stops."""
+    found, start = [], None
+    lines = {at: line for first, stop, line in code.co_lines() for at in range(first, stop, 2)}
+    for each in dis.get_instructions(code):
+        start = each.offset if start is None else start
+        if each.opcode != dis.EXTENDED_ARG:
+            effect = dis.stack_effect(each.opcode, each.arg, jump=False)
+            place = (start, lines.get(start))
+            found.append(_Instruction(each.opname, each.argval, each.argrepr, place, effect))
+            start = None
+    return found
+
+
+def _references(code: CodeType, instructions: list[_Instruction]) -> list[Reference]:
+    found: list[Reference] = []
+    imported = _imported_names(instructions)
+    depth, test_starts_at = 0, None
+    for index, (operation, value, _, place, effect) in enumerate(instructions):
+        if operation in _GLOBAL_LOADS and value in _TYPE_TESTS:
+            test_starts_at = depth
+        depth += effect
+        if operation.startswith("CALL") and test_starts_at is not None:
+            test_starts_at = None if depth <= test_starts_at + 1 else test_starts_at
+        if "LOAD_" not in operation or operation.endswith((*_ATTRIBUTE_LOADS, "_CONST", "_ATTR")):
+            continue
+        # Since Python 3.13, one instruction may load two variables.
+        variables = value if isinstance(value, tuple) else (value,)
+        for variable in variables:
+            if operation in _GLOBAL_LOADS:
+                scope, names = "global", (str(variable),)
+            elif variable in code.co_freevars:
+                scope, names = "cell", (variable,)
+            elif variable in imported:
+                scope, names = "import", imported[variable]
+            else:
+                continue
+            following = itertools.islice(instructions, index + 1, None)
+            chain = itertools.takewhile(lambda each: each.operation in _ATTRIBUTE_LOADS, following)
+            names += tuple(str(each.value) for each in chain if variable is variables[-1])
+            found.append(Reference(scope, names, place, test_starts_at is not None))
+    return found
+
+
+def _imported_names(instructions: list[_Instruction]) -> dict[object, tuple[str, ...]]:
+    """Map each variable that an import statement sets to the module and the attributes it gets."""
+    found: dict[object, tuple[str, ...]] = {}
+    names: tuple[str, ...] = ()
+    is_from = False
+    for index, (operation, value, *_) in enumerate(instructions):
+        if operation == "IMPORT_NAME":
+            level, is_from = instructions[index - 2].value, bool(instructions[index - 1].value)
+            module = "." * level + str(value) if isinstance(level, int) else str(value)
+            names = (module if is_from else module.partition(".")[0],)
+        elif operation == "IMPORT_FROM":
+            names = (*(names[:1] if is_from else names), str(value))
+        elif operation.startswith("STORE") and index:
+            if instructions[index - 1].operation.startswith("IMPORT"):
+                found[value[0] if isinstance(value, tuple) else value] = names
+    return found

@@ -7,10 +7,13 @@ transformers' ModelOutput forbid or redefine the usual methods.
 from __future__ import annotations
 
 import itertools
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from operator import is_
 from typing import Any
+
+import torch
 
 from syncguard.base import python_private
 
@@ -29,7 +32,16 @@ class Holder:
         """The name and the new value of each compared entry that is no longer what was saved."""
         return iter(())
 
-    def restore(self) -> None: ...
+    def restore(self) -> object:
+        """Put it back, and return what that displaced, so that no finalizer runs yet."""
+        return None
+
+    def contents(self) -> dict[Any, Any]:
+        """Return what it holds now, by key, so that two moments can be compared."""
+        return {}
+
+    def keep(self, entries: dict[Any, Any]) -> None:
+        """Count some entries of `contents` as saved, so that no rollback takes them away."""
 
 
 def attribute_name(path: str, key: Any) -> str:
@@ -73,10 +85,10 @@ class Mapping(Holder):
                 if saved.get(key, MISSING) is not value:
                     yield self._namer(self._path, key), value
 
-    def restore(self) -> None:
+    def restore(self) -> object:
         if self._unchanged():
-            return
-        base, target = self._base, self._target
+            return None
+        base, target, displaced = self._base, self._target, self.contents()
         saved = dict(zip(self.keys, self.values, strict=True))
         for key in [key for key in base.keys(target) if key not in saved]:
             base.__delitem__(target, key)
@@ -84,6 +96,14 @@ class Mapping(Holder):
             base.clear(target)
         for key, value in saved.items():
             base.__setitem__(target, key, value)
+        return displaced
+
+    def contents(self) -> dict[Any, Any]:
+        return dict(self._base.items(self._target))
+
+    def keep(self, entries: dict[Any, Any]) -> None:
+        saved = dict(zip(self.keys, self.values, strict=True)) | entries
+        self.keys, self.values = list(saved), list(saved.values())
 
 
 class Empties(Holder):
@@ -92,6 +112,7 @@ class Empties(Holder):
     def __init__(self) -> None:
         self.targets: list[Any] = []
         self.places: list[tuple[Namer, str, Any]] = []
+        self._kept: dict[tuple[int, Any], Any] = {}
 
     def _filled(self) -> Iterator[int]:
         return itertools.compress(itertools.count(), self.targets)
@@ -101,9 +122,19 @@ class Empties(Holder):
             (namer, path, key), target = self.places[index], self.targets[index]
             yield namer(path, key), target.copy()
 
-    def restore(self) -> None:
+    def restore(self) -> object:
+        displaced = self.contents()
         for index in list(self._filled()):
             self.targets[index].clear()
+        for (index, key), value in self._kept.items():
+            self.targets[index][key] = value
+        return displaced or None
+
+    def contents(self) -> dict[Any, Any]:
+        return {(i, key): value for i in self._filled() for key, value in self.targets[i].items()}
+
+    def keep(self, entries: dict[Any, Any]) -> None:
+        self._kept |= entries
 
 
 class Sequence(Holder):
@@ -127,23 +158,68 @@ class Sequence(Holder):
                 elif value is not saved[index]:
                     yield f"{self._path}[{index}]", value
 
-    def restore(self) -> None:
-        if not _same(self._now(), self.values):
-            self._base.clear(self._target)
-            self._base.extend(self._target, self.values)
+    def restore(self) -> object:
+        if _same(now := self._now(), self.values):
+            return None
+        self._base.clear(self._target)
+        self._base.extend(self._target, self.values)
+        return now
+
+    def contents(self) -> dict[Any, Any]:
+        return dict(enumerate(self._now()))
+
+    def keep(self, entries: dict[Any, Any]) -> None:
+        for index, value in entries.items():
+            self.values[index : index + 1] = [value]
 
 
 class Set(Holder):
-    __slots__ = ("_layout", "_target", "values")
+    """A set is refilled with its members, which need not bring back its order."""
 
-    def __init__(self, target: set[Any]) -> None:
-        self._target = target
+    __slots__ = ("_has_gaps", "_size", "_target", "path", "values")
+
+    def __init__(self, path: str, target: set[Any]) -> None:
+        self.path, self._target = path, target
         self.values = list(set.__iter__(target))
-        self._layout = python_private.layout_of(target)
+        self._size = set.__sizeof__(target)
+        self._has_gaps = python_private.has_lost_members(target)
 
-    def restore(self) -> None:
-        if python_private.layout_of(self._target) != self._layout:
-            python_private.restore_layout(self._target, self.values, self._layout)
+    def survives(self, method: str) -> bool:
+        """Tell whether the job would go on as it was if this changed it and it were refilled."""
+        if not all(map(_has_fixed_hash, self.values)):
+            return True  # its order differs from run to run anyway
+        return method != "pop" and not self._has_gaps and self._exact_filling() is not None
+
+    def _exact_filling(self) -> Iterable[Any] | None:
+        """A list makes the table grow step by step, and a dict makes it grow at once."""
+        for members in (self.values, dict.fromkeys(self.values)):
+            twin = set(members)
+            if _same(twin, self.values) and twin.__sizeof__() == self._size:
+                return members
+        return None
+
+    def restore(self) -> object:
+        target, now = self._target, list(set.__iter__(self._target))
+        gained_gaps = python_private.has_lost_members(target) and not self._has_gaps
+        if _same(now, self.values) and not gained_gaps:
+            return None
+        set.clear(target)
+        set.update(target, self._exact_filling() or self.values)
+        return now
+
+    def contents(self) -> dict[Any, Any]:
+        return dict.fromkeys(set.__iter__(self._target))
+
+    def keep(self, entries: dict[Any, Any]) -> None:
+        self.values += entries
+
+
+def _has_fixed_hash(value: object) -> bool:
+    if isinstance(value, tuple | frozenset):
+        return all(map(_has_fixed_hash, value))
+    if isinstance(value, str | bytes):
+        return os.environ.get("PYTHONHASHSEED", "").isdigit()
+    return type(value).__hash__ not in (object.__hash__, torch.Tensor.__hash__)
 
 
 class Class(Holder):
@@ -192,6 +268,11 @@ class Binding(Holder):
             lambda: descriptor.__delete__(owner),
         )
 
+    @property
+    def is_stored(self) -> bool:
+        """Tell whether the value is kept somewhere, and not computed for each read."""
+        return self._now() is self.value and type(self.value) not in (int, float)
+
     def _now(self) -> Any:
         try:
             return self._get()
@@ -202,9 +283,17 @@ class Binding(Holder):
         if (now := self._now()) is not self.value and now is not MISSING:
             yield self._path, now
 
-    def restore(self) -> None:
-        if self._now() is not self.value:
-            self._delete() if self.value is MISSING else self._set(self.value)
+    def restore(self) -> object:
+        if (now := self._now()) is self.value:
+            return None
+        self._delete() if self.value is MISSING else self._set(self.value)
+        return now
+
+    def contents(self) -> dict[Any, Any]:
+        return {None: self._now()}
+
+    def keep(self, entries: dict[Any, Any]) -> None:
+        self.value = entries[None]
 
 
 class ClassAttributes(Holder):
@@ -217,12 +306,20 @@ class ClassAttributes(Holder):
             if self.saved.get(name, MISSING) is not value:
                 yield f"{self._target.__name__}.{name}", value
 
-    def restore(self) -> None:
-        for name in set(vars(self._target)) - set(self.saved):
+    def restore(self) -> object:
+        now = self.contents()
+        for name in now.keys() - self.saved.keys():
             type.__delattr__(self._target, name)
         for name, value in self.saved.items():
             if vars(self._target).get(name, MISSING) is not value:
                 type.__setattr__(self._target, name, value)
+        return None if _same(now.values(), list(self.saved.values())) else now
+
+    def contents(self) -> dict[Any, Any]:
+        return dict(vars(self._target))
+
+    def keep(self, entries: dict[Any, Any]) -> None:
+        self.saved |= entries
 
 
 class Opaque(Holder):

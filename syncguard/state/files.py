@@ -11,11 +11,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from syncguard.base.errors import GUARD_IT, CannotReplay
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying
+from syncguard.state import policy
 from syncguard.state.containers import Opaque
+from syncguard.state.natives import Native
+from syncguard.state.shared_memory import SharedMappings
 
 if TYPE_CHECKING:
     from syncguard.state.object_graph import ObjectGraph
@@ -42,6 +46,13 @@ def visit(graph: ObjectGraph, path: str, file: Any) -> None:
         graph.holders.append(holder)
     else:
         graph.refuse(path, file, "a file that cannot be rewound")
+
+
+def written_by(file: object, method: Any) -> Native | None:
+    """Identify a file's own `write`, which was taken before a replay could replace it."""
+    if isinstance(raw_file(file), io.FileIO) and method.__name__.startswith(("write", "truncate")):
+        return Native(f"io.{method.__name__}", policy.FILE)
+    return None
 
 
 def raw_file(file: object) -> object:
@@ -80,9 +91,9 @@ def writes_dropped(file: Any, path: str) -> Iterator[None]:
     write, writelines, fileno = file.write, file.writelines, file.fileno
 
     def descriptor() -> int:
-        """NumPy writes straight to it. Of a console, it is asked only for its width."""
-        if is_replaying() and file not in (sys.__stdout__, sys.__stderr__) and _is_numpy_asking():
-            raise CannotReplay(f"the step writes an array to a file ({path})", GUARD_IT)
+        """NumPy and Pillow write straight to it. A console is asked only for its width."""
+        if is_replaying() and file not in (sys.__stdout__, sys.__stderr__):
+            raise CannotReplay(f"the step writes through a file's descriptor ({path})", GUARD_IT)
         return int(fileno())
 
     with ExitStack() as stack:
@@ -96,14 +107,16 @@ def writes_dropped(file: Any, path: str) -> Iterator[None]:
         yield
 
 
-def _is_numpy_asking() -> bool:
-    return "tofile" in sys._getframe(2).f_code.co_names
-
-
-def is_mapped(values: Any) -> bool:
-    while isinstance(values, np.ndarray):
-        values = values.base
-    return isinstance(values.obj if isinstance(values, memoryview) else values, mmap.mmap)
+def is_mapped(values: np.ndarray, mappings: SharedMappings) -> bool:
+    """Tell whether an array lies in a file, or in memory that another process may write to."""
+    owner: Any = values
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, torch.Tensor):
+        return mappings.holds_storage(owner.untyped_storage())
+    if isinstance(owner.obj if isinstance(owner, memoryview) else owner, mmap.mmap):
+        return True
+    return owner is not None and mappings.holds(values.ctypes.data)
 
 
 def visit_mapped(graph: ObjectGraph, values: np.ndarray) -> None:

@@ -1,9 +1,11 @@
 """Defers saving what is large or cannot be saved, until the step is seen to touch it.
 
 A *gate* is an edge of the object graph whose use can be observed in a replay: reading an attribute,
-calling a function that names a global or a closure's variable, or running code that names an
-attribute of a module or a trainer. An object is *parked* if every way to it leads through a gate
-that is still shut. When one opens, the object is visited and saved before the step gets it.
+loading a global or a closure's variable, or naming an attribute of a module or a trainer. An object
+is *parked* if every way to it leads through a gate that is still shut.
+
+What can be saved is saved as soon as a function that names its gate is called. An *obstacle*, which
+cannot, waits until the very instruction is about to run, since the step may well not get there.
 
 Each value behind a gate starts a region, which also holds what lies between it and the next gates.
 """
@@ -35,7 +37,24 @@ class Call(NamedTuple):
     code_id: int
 
 
-Gate = Attribute | Call | str
+class Load(NamedTuple):
+    code_id: int
+    name: str
+
+
+class Obstacle(NamedTuple):
+    """Something that a replay must not touch, since no rollback would undo that."""
+
+    what: str
+    """This is worded to follow "the step"."""
+    name: str
+    """This lets the step touch it, if it is given in `exclude=`."""
+    is_code: bool = False
+    way_out: str = ""
+    """This is the advice where `exclude=` is not."""
+
+
+Gate = Attribute | Call | Load | str
 Way = Gate | int | None
 """How a value was reached: through a gate, from inside a region, or by an open way."""
 
@@ -47,10 +66,15 @@ class Gates:
         self._region_of: dict[int, int] = {}
         self._ways_into: dict[int, list[Way]] = {}
         self._parked: dict[int, list[tuple[str, Any]]] = defaultdict(list)
+        self._obstacles: dict[int, list[Obstacle]] = defaultdict(list)
         self._opened: set[Hashable] = set()
+        self._named: set[Hashable] = set()
         self._open_kinds: tuple[type, ...] = ()
+        self._barred: set[Gate] = set()
         self.shut: set[Gate] = set()
-        """Those that something is parked behind."""
+        """Something is parked behind each of these."""
+        self.met: list[Obstacle] = []
+        """These are the obstacles whose gates have opened."""
 
     def enter(self, value: object, way: Way) -> int | None:
         """The region of a value that is reached for the first time."""
@@ -71,9 +95,20 @@ class Gates:
     def park(self, region: int, path: str, value: object) -> None:
         self._parked[region].append((path, value))
 
+    def bar(self, region: int, obstacle: Obstacle) -> None:
+        self._obstacles[region].append(obstacle)
+
     @property
     def parked(self) -> list[object]:
         return [value for entries in self._parked.values() for _, value in entries]
+
+    @property
+    def obstacles_ahead(self) -> list[Obstacle]:
+        return [each for obstacles in self._obstacles.values() for each in obstacles]
+
+    def name(self, gates: Iterable[Gate]) -> None:
+        """Note that a function which may open these is about to run."""
+        self._named.update(gates)
 
     def open(self, gates: Iterable[Gate]) -> None:
         self._opened.update(gates)
@@ -88,17 +123,30 @@ class Gates:
     def release(self, wanted: Callable[[Any], bool] | None = None) -> list[tuple[str, Any]]:
         """Unpark what can now be reached, and the `wanted` values whatever their gates."""
         released: list[tuple[str, Any]] = []
-        self.shut = set()
+        self.shut = set(self._barred)
         for region, entries in list(self._parked.items()):
             gates = list(self._gates_of(region))
-            if not all(map(self._is_shut, gates)):
+            if not (self._named.isdisjoint(gates) and all(map(self._is_shut, gates))):
                 released += self._parked.pop(region)
                 continue
             if wanted is not None:
                 released += [entry for entry in entries if wanted(entry[1])]
                 entries[:] = [entry for entry in entries if not wanted(entry[1])]
             self.shut.update(filter(None, gates))
+        for region in list(self._obstacles):
+            self._review_obstacles(region)
         return released
+
+    def _review_obstacles(self, region: int) -> None:
+        """A gate stays watched once it has stopped a replay, for the step's `finally` blocks."""
+        gates = list(self._gates_of(region))
+        self.shut.update(each for each in gates if each is not None and _can_see(each))
+        # Compiled code loads its globals unseen, but it leaves unknown code for Python to call.
+        is_code = all(each.is_code for each in self._obstacles[region])
+        assumed = tuple(kind for kind in self._open_kinds if kind is Attribute or not is_code)
+        if any(not _can_see(g) or g in self._opened or isinstance(g, assumed) for g in gates):
+            self.met += self._obstacles.pop(region)
+            self._barred |= self.shut.intersection(gates)
 
     def _gates_of(self, region: int) -> Iterator[Gate | None]:
         pending, seen = [region], {region}
@@ -111,9 +159,9 @@ class Gates:
                     pending.append(way)
 
     def _is_shut(self, gate: Gate | None) -> bool:
-        if gate is None or gate in self._opened or isinstance(gate, self._open_kinds):
-            return False
-        return not isinstance(gate, Attribute) or _can_watch(gate.owner, gate.name)
+        return (
+            _can_see(gate) and gate not in self._opened and not isinstance(gate, self._open_kinds)
+        )
 
     def watching_attributes(self, on_read: Callable[[Attribute], None]) -> ExitStack:
         """Until the stack is closed, a replay's read of a shut attribute is told to `on_read`."""
@@ -122,6 +170,10 @@ class Gates:
         for owner, name in {(gate.owner, gate.name) for gate in attributes}:
             stack.enter_context(patched(owner, name, _Watched(owner, name, self, on_read)))
         return stack
+
+
+def _can_see(gate: Gate | None) -> bool:
+    return _can_watch(gate.owner, gate.name) if isinstance(gate, Attribute) else gate is not None
 
 
 def _on_class(owner: type, name: str) -> Any:

@@ -39,6 +39,13 @@ class Span:
         view = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
         return view.set_(self.storage, self.start, (self.size,), (1,))
 
+    def copy(self) -> torch.Tensor:
+        """Return a copy of its bytes on the same device, pinned if they are."""
+        source = self.bytes()
+        pinned = source.is_cpu and torch.cuda.is_initialized() and source.is_pinned()
+        home = torch.empty(len(source), dtype=torch.uint8, device=source.device, pin_memory=pinned)
+        return home.copy_(source)
+
 
 @contextmanager
 def plain_torch() -> Iterator[None]:

@@ -4,27 +4,30 @@ Objects are followed through their attributes, and functions through their closu
 own functions are also followed to the globals that they name. Other libraries' functions are
 followed when a replay calls them, so the graph can grow while one runs. That is safe because
 whatever a replay has changed was visited before it did, and nothing is visited twice.
-`visitors.py` says what is done with each type, and `gates.py` what is left for later.
+`policy.py` says what is done with each type, `visitors.py` does it, and `gates.py` says what is left
+for later.
 """
 
 from __future__ import annotations
 
 import functools
-import sys
+import re
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from types import CodeType
+from types import BuiltinFunctionType
 from typing import Any
 
 import numpy as np
 import torch
 
-from syncguard.base.errors import CannotReplay, exclude_it
-from syncguard.state import containers, visitors
-from syncguard.state.bytecode import names_in
+from syncguard.base import stacks
+from syncguard.base.errors import GUARD_IT, CannotReplay, exclude_it
+from syncguard.state import containers, natives, policy, stop_types, visitors
 from syncguard.state.containers import PLAIN, Binding, Holder, attribute_name, item_name
-from syncguard.state.gates import Attribute, Call, Gates, Way
+from syncguard.state.gates import Attribute, Gates, Obstacle, Way
+from syncguard.state.natives import Native
+from syncguard.state.shared_memory import SharedMappings
 
 _MAX_OBJECTS = 5_000_000
 
@@ -68,15 +71,19 @@ class ObjectGraph:
         self.rewound_files: set[int] = set()
         self.shields: list[Callable[[], AbstractContextManager[object]]] = []
         """To be entered for each replay. Each keeps it from changing what is not saved."""
-        self.skip_reasons: list[CannotReplay] = []
-        """Reasons why what was reached cannot be rolled back."""
+        self.sets: dict[int, containers.Set] = {}
+        self.bounded_caches: set[int] = set()
+        """The code, by id, of the functions whose results cannot be taken out of their cache."""
+        self.libraries: set[str] = set()
+        """The packages that the user's code names, or whose objects were reached."""
+        self.shared_mappings = SharedMappings()
         self.getters: dict[int, str] = {}
         """The properties of trainers and engines, by the id of their code."""
         self.functions: set[int] = set()
         """The code, by id, of the functions whose closures have been followed."""
-        self.compiled = self.maps_files = self.in_library = False
+        self.compiled = self.maps_files = False
         self.excluded: dict[int, object] = dict(known.excluded) if known else {}
-        self._excluded_paths = {each for each in exclude if isinstance(each, str)}
+        self._excluded_names = tuple(each for each in exclude if isinstance(each, str))
         self._seen: dict[int, object] = {}
         self._known = known._seen if known else {}
         self.tensor_names: dict[int, str] = dict(known.tensor_names) if known else {}
@@ -88,7 +95,7 @@ class ObjectGraph:
         self._empties = containers.Empties()
         self._attributes: set[str] = set()
         self._stored: set[str] = set()
-        self._by_name: list[tuple[str, dict[str, Any]]] = []
+        self._by_name: list[tuple[str, dict[str, Any], set[str]]] = []
         self._bound: dict[tuple[int, str], Any] = {}
         self._new_names = False
         for each in exclude:
@@ -125,7 +132,7 @@ class ObjectGraph:
         pending, seen, known, gates = self._pending, self._seen, self._known, self.gates
         while pending:
             path, value, way = pending.popleft()
-            if path in self._excluded_paths:
+            if path in self._excluded_names:
                 self._exclude(value)
             elif id(value) in seen:
                 gates.add_way(value, way)
@@ -136,8 +143,8 @@ class ObjectGraph:
                 stops = issubclass(kind, self._stop_at_types)
                 (visitors.outside if stops else visitors.visitor_for(kind))(self, path, value)
             if len(seen) > _MAX_OBJECTS:
-                reason = f"the step reaches over {_MAX_OBJECTS:,} objects"
-                self.skip_reasons.append(CannotReplay(reason, exclude_it(path.partition("[")[0])))
+                what = f"reaches over {_MAX_OBJECTS:,} objects"
+                self.gates.met.append(Obstacle(what, path.partition("[")[0]))
                 pending.clear()
         self.way = None
 
@@ -154,10 +161,54 @@ class ObjectGraph:
         return self.way is not None
 
     def refuse(self, path: str, value: object, what: str, way_out: str = "") -> None:
-        """The value cannot be rolled back, so a step that touches it cannot be replayed."""
-        if not self.parks(path, value):
-            reason = f"the step reaches {what} ({path})"
-            self.skip_reasons.append(CannotReplay(reason, way_out or exclude_it(path)))
+        """Keep any replay from touching the value that is being visited."""
+        if (name := re.sub(r"\[-?\d+\]", "[*]", path)) in self._excluded_names:
+            self._exclude(value)
+        else:
+            self.bar(Obstacle(f"reaches {what}", name, way_out=way_out))
+
+    def refuse_code(self, native: Native) -> None:
+        """Keep any replay from getting hold of the native code that is being visited."""
+        if not self.vouches_for(native.name):
+            self.bar(obstacle_of(native))
+
+    def bar(self, obstacle: Obstacle) -> None:
+        if isinstance(self.way, int):
+            self.gates.bar(self.way, obstacle)
+        else:
+            self.gates.met.append(obstacle)
+
+    def vouches_for(self, name: str) -> bool:
+        """Tell whether `exclude=` names this function, or a package that it is in."""
+        return bool(self._excluded_names) and stop_types.in_packages(name, self._excluded_names)
+
+    def raise_if_refused(self) -> None:
+        if self.gates.met:
+            raise self.refusal(self.gates.met)
+
+    def refusal(self, obstacles: Sequence[Obstacle], place: str = "") -> CannotReplay:
+        """Word a skip. It also names what else the step may reach, so that one change is enough."""
+        met = list(dict.fromkeys(obstacles))
+        details = (filter(None, (each.name, place if each.is_code else "")) for each in met)
+        said = (f"{e.what} ({', '.join(d)})" for e, d in zip(met, details, strict=True))
+        reason = "the step " + "; it ".join(said).replace(" ()", "")
+        advice = [each.way_out or (GUARD_IT if each.is_code else "") for each in met]
+        if names := [each.name for each in met if each.name and not each.way_out]:
+            ahead = [each for each in self._obstacles_ahead() if each.name not in names]
+            if ahead:
+                others = "; ".join(f"{each.what} ({each.name})" for each in ahead)
+                advice.insert(0, f"Further on, it may be that it {others}.")
+            names = [*self._excluded_names, *names, *(each.name for each in ahead)]
+            advice.append(exclude_it(*dict.fromkeys(names)))
+        return CannotReplay(reason, " ".join(filter(None, dict.fromkeys(advice))))
+
+    def _obstacles_ahead(self) -> list[Obstacle]:
+        unknown = (each for each in sorted(self.libraries) if not self.vouches_for(each))
+        found = [
+            *self.gates.obstacles_ahead,
+            *(obstacle_of(Native(p, policy.UNKNOWN)) for p in unknown if natives.is_unknown(p)),
+        ]
+        return list({each.name: each for each in found if each.name and not each.way_out}.values())
 
     def has_seen(self, value: object) -> bool:
         return id(value) in self._seen
@@ -181,42 +232,45 @@ class ObjectGraph:
         self.holders.append(binding)
         self.add(path, binding.value, gate)
 
-    def _bind_name(self, path: str, namespace: dict[str, Any], name: str, gate: Way) -> None:
+    def bind_name(self, path: str, namespace: dict[str, Any], name: str) -> Any:
+        """Save one entry of a namespace, and return the value that was saved."""
         key = (id(namespace), name)
         if key not in self._bound:
             binding = Binding.in_namespace(path, namespace, name)
             self.holders.append(binding)
             self._bound[key] = binding.value
-        self.add(path, self._bound[key], gate)
+        return self._bound[key]
 
-    def follow_code(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """The globals, the modules and the attributes that a function names."""
-        names, gate = names_in(code), Call(id(code))
-        self._new_names |= not (names.attributes <= self._attributes)
-        self._new_names |= not (names.stored <= self._stored)
-        self._attributes |= names.attributes
-        self._stored |= names.stored
-        for name in sorted(names.globals):
-            self._bind_name(name, namespace, name, gate)
-        for name in sorted(names.imports):
-            self.add(name, sys.modules.get(name))
+    def note_attributes(self, read: Iterable[str], stored: Iterable[str]) -> None:
+        """Note names that the step's code uses, to look for them in modules and trainers."""
+        before = len(self._attributes) + len(self._stored)
+        self._attributes.update(read)
+        self._stored.update(stored)
+        self._new_names |= len(self._attributes) + len(self._stored) > before
+
+    @property
+    def has_pending(self) -> bool:
+        return bool(self._pending) or (self._new_names and bool(self._by_name))
 
     def by_name(self, path: str, namespace: dict[str, Any]) -> None:
         """Follow into a module, a trainer or an engine only the names that the step's code uses."""
-        self._by_name.append((path, namespace))
+        self._by_name.append((path, namespace, set()))
         self._new_names = True
 
     def _follow_names(self) -> None:
         if not self._new_names:
             return
         self._new_names = False
-        for path, namespace in self._by_name:
+        for path, namespace, followed in self._by_name:
             names = self._attributes.intersection(list(namespace))
             if "__name__" in namespace:  # what a module gains is not taken away with the rest
                 names |= self._stored
-            for name in sorted(names):
-                if (id(namespace), name) not in self._bound and not name.startswith("__"):
-                    self._bind_name(attribute_name(path, name), namespace, name, name)
+            for name in sorted(each for each in names - followed if not each.startswith("__")):
+                followed.add(name)
+                value = self.bind_name(inner := attribute_name(path, name), namespace, name)
+                # Any object may have a method of that name, and the fence sees this one's calls.
+                if not ("__name__" in namespace and isinstance(value, BuiltinFunctionType)):
+                    self.add(inner, value, name)
 
     def mapping(
         self, path: str, target: dict[Any, Any], namer: Any = None, owner: type | None = None
@@ -228,7 +282,7 @@ class ObjectGraph:
         for key, value in zip(holder.keys, holder.values, strict=True):
             if type(key) not in PLAIN:
                 self.add(f"{path}.keys()", key)
-            if type(value) is OrderedDict and not value and not self._excluded_paths:
+            if type(value) is OrderedDict and not value and not self._excluded_names:
                 if self.is_new(value):
                     self._empties.targets.append(value)
                     self._empties.places.append((namer, path, key))
@@ -245,6 +299,19 @@ class ObjectGraph:
         elif self.keeps_plain or not containers.are_constant(values, kinds):
             for index, value in enumerate(values):
                 self.add(f"{path}[{index}]", value)
+
+
+def obstacle_of(native: Native, subject: str = "") -> Obstacle:
+    """A library can be vouched for. What Python's own modules do to the outside is no guess."""
+    what = (policy.FILE if native.rule is policy.REPLACED else native.rule).detail
+    is_certain = native.rule is not policy.UNKNOWN and (
+        stop_types.is_standard(native.name) or native.package in stacks.FRAMEWORKS
+    )
+    return (
+        Obstacle(what, subject, True, GUARD_IT)
+        if is_certain
+        else Obstacle(what, native.package, True)
+    )
 
 
 def _item_name(tensor_names: dict[int, str], path: str, key: Any) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import pickle
 import random
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,19 +15,29 @@ from syncguard.state.containers import Holder, Opaque
 KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 
 
+class _State(Opaque):
+    def __init__(self, get: Callable[[], Any], set: Callable[[Any], object]) -> None:
+        super().__init__(get, set)
+        self._get = get
+
+    def contents(self) -> dict[Any, Any]:
+        state = self._get()
+        return {pickle.dumps(state.tolist() if isinstance(state, torch.Tensor) else state): None}
+
+
 def holder_of(generator: Any) -> Holder:
     if isinstance(generator, torch.Generator):
         return _torch_holder(generator)
     if isinstance(generator, random.Random):
-        return Opaque(generator.getstate, generator.setstate)
+        return _State(generator.getstate, generator.setstate)
     if isinstance(generator, np.random.RandomState):
-        return Opaque(lambda: generator.get_state(legacy=False), generator.set_state)
-    return Opaque(lambda: generator.state, lambda state: setattr(generator, "state", state))
+        return _State(lambda: generator.get_state(legacy=False), generator.set_state)
+    return _State(lambda: generator.state, lambda state: setattr(generator, "state", state))
 
 
 def _torch_holder(generator: torch.Generator) -> Holder:
     if generator.device.type != "cuda":
-        return Opaque(generator.get_state, generator.set_state)
+        return _State(generator.get_state, generator.set_state)
 
     # Setting a generator's offset makes cuDNN's RNNs draw a new dropout state. Setting it
     # through another generator that shares its state does not.
@@ -35,14 +47,14 @@ def _torch_holder(generator: torch.Generator) -> Holder:
         generator.graphsafe_set_state(twin)
         twin.manual_seed(state[0]).set_offset(state[1])
 
-    return Opaque(lambda: (twin.initial_seed(), twin.get_offset()), restore)
+    return _State(lambda: (twin.initial_seed(), twin.get_offset()), restore)
 
 
 def global_holders() -> list[Holder]:
     holders = [
         holder_of(torch.default_generator),
-        Opaque(random.getstate, random.setstate),
-        Opaque(lambda: np.random.get_state(legacy=False), np.random.set_state),
+        _State(random.getstate, random.setstate),
+        _State(lambda: np.random.get_state(legacy=False), np.random.set_state),
     ]
     if torch.cuda.is_initialized():
         holders += map(holder_of, torch.cuda.default_generators)

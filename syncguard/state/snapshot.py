@@ -15,9 +15,10 @@ import torch
 
 from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay
-from syncguard.state import memory, rng, settings
+from syncguard.state import host_memory, memory, rng, settings, shared_memory
 from syncguard.state.arrays import SavedArray, distinct_arrays
-from syncguard.state.containers import Holder
+from syncguard.state.containers import MISSING, Holder
+from syncguard.state.memory import Span
 from syncguard.state.object_graph import ObjectGraph
 from syncguard.state.placement import Placer
 from syncguard.state.tensors import SavedTensor, SavedValues
@@ -52,10 +53,20 @@ class Snapshot:
         self.device: torch.device | None = None
         self.earlier_nodes: set[Any] = set()
         """Autograd nodes made before the step. A replay must not free what they have saved."""
+        self.displaced: list[object] = []
         self._layers: list[_Layer] = []
         self._saved_tensors = self._saved_arrays = 0
-        self.extend()
-        self._process = [*rng.global_holders(), *settings.holders(self.device is not None)]
+        self.has_private_copies = False
+        self._private_copies = contextlib.ExitStack()
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self.close)
+            self.extend()
+            self._process = [*rng.global_holders(), *settings.holders(self.device is not None)]
+            on_failure.pop_all()
+
+    def close(self) -> None:
+        """Give the tensors in shared memory their own memory back, after the last rollback."""
+        self._private_copies.close()
 
     @property
     def is_behind(self) -> bool:
@@ -65,14 +76,14 @@ class Snapshot:
 
     def extend(self) -> None:
         graph = self.graph
-        if graph.skip_reasons:
-            raise graph.skip_reasons[0]
+        graph.raise_if_refused()
         tensors, arrays = graph.tensors[self._saved_tensors :], graph.arrays[self._saved_arrays :]
         self.device = _only_gpu([tensor for _, tensor in tensors], self.device)
         if self.device is not None:
             torch.cuda.synchronize(self.device)
         try:
-            layer = _Layer(graph, tensors, arrays, self._batch, self._placer)
+            spans = self._unshared(memory.spans_of(tensor for _, tensor in tensors), tensors)
+            layer = _Layer(graph, tensors, spans, arrays, self._batch, self._placer)
         except (MemoryError, RuntimeError) as error:
             if isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error):
                 raise _no_room([*tensors, *arrays]) from None
@@ -80,6 +91,23 @@ class Snapshot:
         self._layers.append(layer)
         self._saved_tensors, self._saved_arrays = len(graph.tensors), len(graph.arrays)
         self.earlier_nodes.update(each.node for each in layer.tensors if each.node is not None)
+
+    def _unshared(self, spans: dict[int, Span], tensors: Named) -> dict[int, Span]:
+        """Another process may write to shared memory meanwhile, and must not see a replay's."""
+        shared = [
+            span
+            for key, span in spans.items()
+            if key not in self._batch.loader_storages
+            and self.graph.shared_mappings.holds_storage(span.storage)
+        ]
+        if not shared:
+            return spans
+        if not host_memory.has_room(2 * sum(span.size for span in shared)):
+            raise _no_room(tensors)
+        self.has_private_copies = True
+        for span in shared:
+            self._private_copies.enter_context(shared_memory.private_copy(span))
+        return memory.spans_of(tensor for _, tensor in tensors)
 
     @property
     def device_bytes(self) -> int:
@@ -115,20 +143,25 @@ class Snapshot:
     def _holders(self) -> list[Holder]:
         return [*reversed(self.graph.holders), *self._process]
 
+    def mark(self) -> Mark:
+        """Note the Python state as it is now, in the middle of a replay."""
+        return Mark(self._holders())
+
     def restore_python(self) -> list[object]:
         """All that can still be put back once CUDA has failed. Returns what that displaced."""
         displaced: list[object] = []
         for holder in self._holders():
             with contextlib.suppress(RuntimeError):
-                displaced.extend(holder.changes())
-                holder.restore()
+                displaced.append(holder.restore())
         return displaced
 
     def restore(self) -> None:
+        """Roll back. What the replay had put in the state is kept alive in `displaced`."""
         if self.device is not None:
             torch.cuda.synchronize(self.device)
         for holder in self._holders():
-            holder.restore()
+            if (displaced := holder.restore()) is not None:
+                self.displaced.append(displaced)
         for layer in reversed(self._layers):
             self.written_on_host |= layer.restore()
         torch.clear_autocast_cache()
@@ -136,15 +169,37 @@ class Snapshot:
             torch.cuda.synchronize(self.device)
 
 
+class Mark:
+    """Tells what has changed in some Python state since it was made."""
+
+    def __init__(self, holders: list[Holder]) -> None:
+        self._earlier = [(holder, holder.contents()) for holder in holders]
+
+    def changes(self) -> Iterator[tuple[Holder, dict[Any, Any]]]:
+        """Yield each holder that has changed, with its new and its replaced entries."""
+        for holder, earlier in self._earlier:
+            now = holder.contents()
+            new = {
+                key: value for key, value in now.items() if earlier.get(key, MISSING) is not value
+            }
+            if new or len(now) != len(earlier):
+                yield holder, new
+
+
 class _Layer:
     """The values of some tensors and arrays."""
 
     def __init__(
-        self, graph: ObjectGraph, tensors: Named, arrays: Named, batch: BatchCopy, placer: Placer
+        self,
+        graph: ObjectGraph,
+        tensors: Named,
+        spans: dict[int, Span],
+        arrays: Named,
+        batch: BatchCopy,
+        placer: Placer,
     ) -> None:
         """The state may refer to the real batch, but the loader may be writing there, so that
         is put back only if a replay has written to it."""
-        spans = memory.spans_of(tensor for _, tensor in tensors)
         self._shared = {key: spans[key] for key in batch.loader_storages if key in spans}
         arrays = distinct_arrays(arrays)
         array_bytes = sum(values.nbytes for _, values in arrays)

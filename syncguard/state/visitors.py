@@ -1,14 +1,13 @@
-"""What ObjectGraph does with each type: save it, follow it, stop at it, or refuse to replay."""
+"""Carries out the policy on each type: saves it, follows it, stops at it, or refuses it."""
 
 from __future__ import annotations
 
-import array
-import contextvars
 import ctypes
+import enum
 import functools
 import gc
-import io
 import random
+import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
@@ -18,21 +17,32 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from syncguard.base import layers, stacks, torch_private
+from syncguard.base import layers, python_private, stacks, torch_private, torch_private_isolation
+from syncguard.base.errors import GUARD_IT
 from syncguard.base.patching import patched
-from syncguard.state import containers, files, frameworks, memory, rng, stop_types
+from syncguard.state import (
+    containers,
+    files,
+    frameworks,
+    memory,
+    natives,
+    policy,
+    references,
+    rng,
+    stop_types,
+)
 from syncguard.state.containers import Binding, attribute_name
-from syncguard.state.gates import Attribute, Call
+from syncguard.state.gates import Attribute, Call, Load
 
 if TYPE_CHECKING:
     from syncguard.state.object_graph import ObjectGraph
 
 Visitor = Callable[["ObjectGraph", str, Any], None]
 
+_HEAP_TYPE = 1 << 9
 _MANY_ITEMS, _MANY_BYTES = 256, 1 << 20
 _CELL = vars(types.CellType)["cell_contents"]
-_CACHED = type(functools.cache(len))
-_C_DATA = (ctypes.Array, ctypes.Structure, ctypes.Union, ctypes.c_int.__base__)
+_STATELESS_SCRIPT_CLASSES = ("quantized", "sparse", "c10d", "profiler", "rnn", "mkldnn", "xnnpack")
 
 
 def _dict(graph: ObjectGraph, path: str, target: dict[Any, Any]) -> None:
@@ -49,7 +59,11 @@ def _collection(graph: ObjectGraph, path: str, target: Any) -> None:
     base: Any = next(kind for kind in (list, deque, set) if isinstance(target, kind))
     if base.__len__(target) > _MANY_ITEMS and graph.parks(path, target):
         return
-    holder = containers.Set(target) if base is set else containers.Sequence(path, target, base)
+    holder: containers.Set | containers.Sequence
+    if base is set:
+        holder = graph.sets[id(target)] = containers.Set(path, target)
+    else:
+        holder = containers.Sequence(path, target, base)
     graph.holders.append(holder)
     graph.items(path, holder.values)
     if type(target) is not base:
@@ -60,22 +74,26 @@ def _frozen(graph: ObjectGraph, path: str, target: Any) -> None:
     base: Any = tuple if isinstance(target, tuple) else frozenset
     if base.__len__(target) <= _MANY_ITEMS or not graph.parks(path, target):
         graph.items(path, list(base.__iter__(target)))
+        _subclass(graph, path, target)
 
 
 def _buffer(graph: ObjectGraph, path: str, target: Any) -> None:
     if len(target) <= _MANY_BYTES or not graph.parks(path, target):
         refill = functools.partial(target.__setitem__, slice(None))
         graph.holders.append(containers.Opaque(lambda: target[:], refill))
+        _subclass(graph, path, target)
 
 
 def _c_data(graph: ObjectGraph, path: str, target: Any) -> None:
     def refill(saved: bytes) -> None:
         ctypes.memmove(ctypes.addressof(target), saved, len(saved))
 
-    if target._b_needsfree_:
+    if graph.shared_mappings.holds(ctypes.addressof(target)):
+        graph.refuse(path, target, "memory that is shared with another process")
+    elif target._b_needsfree_:
         graph.holders.append(containers.Opaque(lambda: bytes(target), refill))
     else:
-        graph.refuse(path, target, "memory that may be shared with another process")
+        graph.refuse(path, target, "memory that native code owns")
 
 
 def _object(graph: ObjectGraph, path: str, target: Any) -> None:
@@ -89,14 +107,90 @@ def _object(graph: ObjectGraph, path: str, target: Any) -> None:
     for name, descriptor in slots:
         graph.bind(f"{path}.{name}", Binding.through(f"{path}.{name}", descriptor, target))
     for each in classes:
+        graph.libraries.add(str(each.__module__).partition(".")[0])
         graph.add(each.__name__, each)
 
 
-def _extension(graph: ObjectGraph, path: str, target: Any) -> None:
-    if graph.data_only or graph.in_library:
+def _subclass(graph: ObjectGraph, path: str, target: Any) -> None:
+    """Save what a subclass adds to a known type, such as a masked array's mask."""
+    if not (graph.data_only or python_private.is_native_class(type(target))):
+        _object(graph, path, target)
+
+
+def _hidden_state(graph: ObjectGraph, path: str, target: Any) -> None:
+    found = natives.of_class(type(target))
+    if graph.data_only or any(graph.vouches_for(each.name) for each in found):
         _object(graph, path, target)
     else:
         graph.refuse(path, target, f"a {type(target).__name__}, whose state Python cannot see")
+
+
+def _native_object(graph: ObjectGraph, path: str, target: Any) -> None:
+    """Its slots run when it is indexed or added to, and no profile function sees that."""
+    found = next(each for each in natives.of_class(type(target)) if each.is_refused)
+    if graph.data_only or graph.vouches_for(found.name):
+        _object(graph, path, target)
+    else:
+        graph.refuse_code(found)
+
+
+def _native_function(graph: ObjectGraph, path: str, function: Any) -> None:
+    if graph.data_only:
+        outside(graph, path, function)
+        return
+    is_builtin = isinstance(function, types.BuiltinFunctionType)
+    subject = function.__self__ if is_builtin and natives.owner_of(function) else None
+    if id(subject) in graph.excluded:
+        return
+    if found := natives.refused_code(function) or files.written_by(subject, function):
+        graph.refuse_code(found)
+    graph.add(path, subject if is_builtin else getattr(function, "__self__", None))
+
+
+def _refused_python_object(graph: ObjectGraph, path: str, target: Any) -> None:
+    """The fence refuses its methods, so it is not looked into."""
+    graph.libraries.add(type(target).__module__.partition(".")[0])
+    outside(graph, path, target)
+
+
+def _fields(graph: ObjectGraph, path: str, target: Any) -> None:
+    """Save a Cython object whose whole state is in fields that Python can read."""
+    for base in natives.native_bases(type(target)):
+        for name, field in vars(base).items():
+            is_field = isinstance(field, types.GetSetDescriptorType) and not name.startswith("__")
+            binding = Binding.through(f"{path}.{name}", field, target) if is_field else None
+            if binding is not None and binding.is_stored:
+                graph.bind(f"{path}.{name}", binding)
+    _object(graph, path, target)
+
+
+def _tokenizer(graph: ObjectGraph, path: str, tokenizer: Any) -> None:
+    """Transformers sets its padding and its truncation anew for each call."""
+
+    def holder(name: str) -> containers.Holder:
+        def assign(saved: dict[str, Any] | None) -> None:
+            if getattr(tokenizer, name) != saved:
+                getattr(tokenizer, f"enable_{name}" if saved else f"no_{name}")(**saved or {})
+
+        return containers.Opaque(lambda: getattr(tokenizer, name), assign)
+
+    graph.holders += map(holder, ("padding", "truncation"))
+
+
+def _script_object(graph: ObjectGraph, path: str, target: Any) -> None:
+    """Torch's own such classes are packed weights and handles. Anyone else's may count."""
+    names = torch_private_isolation.script_class_name(target).split(".")
+    is_native = names[1:3] == ["torch", "classes"]
+    if graph.data_only or not is_native or names[3] in _STATELESS_SCRIPT_CLASSES:
+        _object(graph, path, target)
+    else:
+        graph.refuse(path, target, f"a {names[-1]}, whose state Python cannot see")
+
+
+def _storage(graph: ObjectGraph, path: str, storage: Any) -> None:
+    if not graph.data_only and storage.nbytes():
+        with torch_private.no_modes():
+            graph.add(path, memory.Span(storage, 0, storage.nbytes(), []).bytes())
 
 
 def _module(graph: ObjectGraph, path: str, module: torch.nn.Module) -> None:
@@ -134,9 +228,6 @@ def _tensor(graph: ObjectGraph, path: str, tensor: torch.Tensor) -> None:
         graph.refuse(path, tensor, "a lazy module", "It is checked once a real step has built it.")
         return
     is_parameter = isinstance(tensor, torch.nn.Parameter)
-    if is_parameter and _is_shared_with_processes(tensor):
-        graph.refuse(path, tensor, "a parameter in shared memory, where other processes may write")
-        return
     is_data = not (is_parameter or tensor.requires_grad) and graph.parks_tensors
     is_large_data = is_data and tensor.numel() * tensor.element_size() > _MANY_BYTES
     if is_large_data and graph.parks(path, tensor):
@@ -160,19 +251,15 @@ def _building_gate(graph: ObjectGraph, tensor: torch.Tensor) -> int | None:
     return None if graph.gates.is_open(gate) else graph.gates.enter(tensor, gate)
 
 
-def _is_shared_with_processes(tensor: torch.Tensor) -> bool:
-    is_plain = tensor.layout == torch.strided and not torch_private.wraps_tensors(tensor)
-    return tensor.is_cpu and is_plain and tensor.is_shared()
-
-
 def _array(graph: ObjectGraph, path: str, values: np.ndarray) -> None:
     is_large = values.nbytes > _MANY_BYTES or (values.dtype == object and values.size > _MANY_ITEMS)
-    if files.is_mapped(values) and not graph.data_only:
+    if not graph.data_only and files.is_mapped(values, graph.shared_mappings):
         files.visit_mapped(graph, values)
     elif not (is_large and graph.parks(path, values)):
         graph.arrays.append((path, values))
         if values.dtype == object:
             graph.items(path, values.ravel().tolist())
+        _subclass(graph, path, values)
 
 
 def _foreign_array(graph: ObjectGraph, path: str, values: Any) -> None:
@@ -181,8 +268,19 @@ def _foreign_array(graph: ObjectGraph, path: str, values: Any) -> None:
 
 
 def _generator(graph: ObjectGraph, path: str, generator: Any) -> None:
-    if not isinstance(generator, random.SystemRandom):
+    if isinstance(generator, np.random.Generator):
+        graph.add(path, generator.bit_generator)
+    elif isinstance(generator, rng.KINDS) and not isinstance(generator, random.SystemRandom):
         graph.holders.append(rng.holder_of(generator))
+    _subclass(graph, path, generator)
+    if (
+        isinstance(generator, np.random.BitGenerator | np.random.SeedSequence)
+        and not graph.data_only
+    ):
+        spawning = object()  # it counts its children where nothing can set the count
+        graph.is_new(spawning)
+        graph.way = graph.gates.enter(spawning, "spawn")
+        graph.refuse(path, generator, "a random generator that it spawns others from", GUARD_IT)
 
 
 def _function(graph: ObjectGraph, path: str, function: types.FunctionType) -> None:
@@ -190,36 +288,60 @@ def _function(graph: ObjectGraph, path: str, function: types.FunctionType) -> No
         return
     if (source := torch_private.uncompiled(function)) is not None:
         graph.compiled = True
-        graph.gates.open_all(Call, str)  # compiled code does not call the functions that it inlines
+        graph.gates.open_all(Call, Load, str)  # it does not call the functions that it inlines
         graph.add(path, source)
         return
     code = function.__code__
     if stop_types.in_packages(function.__module__, torch_private.COMPILER_PACKAGES):
         return
     graph.functions.add(id(code))
-    gate = Call(id(code))
+    is_users = stacks.is_users(code.co_filename)
+    is_followed = is_users or stop_types.is_unknown_library(function.__globals__.get("__name__"))
+    cells = {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        graph.add(name, cell, gate)
+        graph.add(name, cell, Load(id(code), name) if is_followed else Call(id(code)))
+        cells[name] = Binding.through(name, _CELL, cell).value
     for part in (function.__defaults__, function.__kwdefaults__):
         if part:
-            graph.add(f"{function.__name__}(defaults)", part, gate)
+            graph.add(f"{function.__name__}(defaults)", part, Call(id(code)))
     graph.mapping(function.__name__, function.__dict__, attribute_name)
-    if stacks.is_users(code.co_filename):
-        graph.follow_code(code, function.__globals__)
+    if is_users:
+        references.follow_with_nested(graph, code, function.__globals__, cells)
+
+
+def _cell(graph: ObjectGraph, path: str, cell: types.CellType) -> None:
+    """Of a module, only what the function names is followed."""
+    binding = Binding.through(path, _CELL, cell)
+    graph.holders.append(binding)
+    if not isinstance(binding.value, types.ModuleType):
+        graph.add(path, binding.value)
 
 
 def _class(graph: ObjectGraph, path: str, kind: type) -> None:
-    if graph.data_only or not _has_state(kind) or stop_types.is_outside(type(kind)):
+    if graph.data_only:
+        return
+    if (found := natives.of_constructor(kind)) and not graph.vouches_for(found.name):
+        graph.refuse_code(found)
+        return
+    is_frozen = not kind.__flags__ & _HEAP_TYPE or isinstance(kind, enum.EnumMeta)
+    if is_frozen or not _has_state(kind):
         return
     graph.way = None  # every instance leads here
     holder = containers.ClassAttributes(kind)
     is_users = stop_types.is_users_class(kind)
     graph.holders.append(holder)
     for name, value in holder.saved.items():
-        if is_users if callable(value) else not name.startswith("__"):
-            graph.add(f"{kind.__name__}.{name}", value, None if callable(value) else name)
+        if natives.refused_code(getattr(value, "__func__", value) if _wraps(value) else value):
+            graph.add(f"{kind.__name__}.{name}", value, None if name.startswith("__") else name)
+        elif is_users if callable(value) else not name.startswith("__"):
+            is_plain = isinstance(value, types.FunctionType) or name.startswith("__")
+            graph.add(f"{kind.__name__}.{name}", value, None if is_plain or _wraps(value) else name)
     for base in kind.__bases__:
         graph.add(base.__name__, base)
+
+
+def _wraps(member: object) -> bool:
+    return type(member) in (staticmethod, classmethod)
 
 
 def _has_state(kind: type) -> bool:
@@ -228,11 +350,11 @@ def _has_state(kind: type) -> bool:
 
 
 def _python_module(graph: ObjectGraph, path: str, module: types.ModuleType) -> None:
-    namespace = stop_types.namespace_of(module)
-    name = namespace.get("__name__")
-    has_state = stop_types.is_users_module(module) or stop_types.is_unknown_library(name)
-    if has_state and not graph.data_only:
-        graph.by_name(path, namespace)
+    """Visit a module that the step holds as a value, so that any of its names may be used."""
+    if graph.data_only or not stop_types.has_state(module):
+        return
+    if stop_types.is_users_module(module) or not graph.parks(path, module):
+        graph.by_name(path, stop_types.namespace_of(module))
 
 
 def _framework(graph: ObjectGraph, path: str, root: Any) -> None:
@@ -281,21 +403,9 @@ def _cached_function(graph: ObjectGraph, path: str, function: Any) -> None:
         graph.holders.append(containers.Opaque(lambda: None, lambda _: function.cache_clear()))
     elif function.cache_info().maxsize is None:
         graph.items(path, [each for each in held if type(each) is dict])
-    else:  # a bounded cache's own table belongs to C code, so a miss must not happen
+    else:
         graph.items(path, [each for each in held if type(each) is not dict])
-        if not graph.data_only:
-            miss = _CacheMiss()
-            graph.is_new(miss)
-            graph.way = graph.gates.enter(miss, Call(id(code)))
-            _cache_miss(graph, path, miss)
-
-
-class _CacheMiss:
-    """Stands for the entry that a bounded cache would gain."""
-
-
-def _cache_miss(graph: ObjectGraph, path: str, miss: _CacheMiss) -> None:
-    graph.refuse(path, miss, "a bounded lru_cache that lacks the entry")
+        graph.bounded_caches.add(id(code))
 
 
 def _iterator(graph: ObjectGraph, path: str, iterator: Any) -> None:
@@ -321,11 +431,13 @@ def _logger(graph: ObjectGraph, path: str, logger: object) -> None:
 def _queue(graph: ObjectGraph, path: str, queue: object) -> None:
     _signal(graph, path, queue)
     graph.paths[id(queue)] = path
+    if python_private.is_native_class(type(queue)) and not graph.data_only:
+        graph.refuse(path, queue, "a queue, which cannot be rewound")
 
 
 def _lock(graph: ObjectGraph, path: str, lock: object) -> None:
     graph.locks.append((path, lock))
-    (_signal if stop_types.is_signal(type(lock)) else outside)(graph, path, lock)
+    (_signal if isinstance(lock, threading.Condition) else outside)(graph, path, lock)
 
 
 def _collective(graph: ObjectGraph, path: str, work: object) -> None:
@@ -344,19 +456,12 @@ def outside(graph: ObjectGraph, path: str, value: object) -> None:
         graph.items(path, [each for each in vars(value).values() if callable(each)])
 
 
-def _through(*names: str) -> Visitor:
-    def visit(graph: ObjectGraph, path: str, value: Any) -> None:
-        for name in names:
-            graph.add(path, getattr(value, name, None))
-
-    return visit
-
-
-def _proxy(graph: ObjectGraph, path: str, proxy: Any) -> None:
+def _weak(graph: ObjectGraph, path: str, reference: Any) -> None:
     try:
-        graph.add(path, proxy.__repr__.__self__)
+        is_proxy = type(reference) in weakref.ProxyTypes
+        graph.add(path, reference.__repr__.__self__ if is_proxy else reference())
     except (ReferenceError, AttributeError):
-        graph.outside.append(proxy)
+        graph.outside.append(reference)
 
 
 def _referents(graph: ObjectGraph, path: str, value: object) -> None:
@@ -364,61 +469,68 @@ def _referents(graph: ObjectGraph, path: str, value: object) -> None:
         graph.add(path, each)
 
 
-_BY_TYPE: tuple[tuple[Any, Visitor], ...] = (
-    (weakref.ProxyTypes, _proxy),
-    (weakref.ref, lambda graph, path, reference: graph.add(path, reference())),
-    (torch.Tensor, _tensor),
-    (torch.nn.Module, _module),
-    (torch.Stream, _stream),
-    (np.ndarray, _array),
-    (rng.KINDS, _generator),
-    (np.random.Generator, _through("bit_generator")),
-    (dict, _dict),
-    ((list, deque, set), _collection),
-    ((tuple, frozenset), _frozen),
-    ((bytearray, array.array), _buffer),
-    (_C_DATA, _c_data),
-    (type, _class),
-    (types.ModuleType, _python_module),
-    (types.FunctionType, _function),
-    (types.MethodType, _through("__self__", "__func__")),
-    ((types.BuiltinMethodType, types.MethodWrapperType), _through("__self__")),
-    ((staticmethod, classmethod), _through("__func__")),
-    (property, _through("fget", "fset")),
-    (functools.partial, _through("func", "args", "keywords")),
-    (
-        types.CellType,
-        lambda graph, path, cell: graph.bind(path, Binding.through(path, _CELL, cell)),
-    ),
-    (contextvars.ContextVar, lambda graph, path, variable: graph.add(path, variable.get(None))),
-    (memoryview, _referents),
-    (type({}.values()), _referents),
-    (types.MappingProxyType, _referents),
-    (_CACHED, _cached_function),
-    (_CacheMiss, _cache_miss),
-    (io.IOBase, files.visit),
-    (torch.utils.data.DataLoader, _loader),
-)
+_VISITORS: dict[str, Visitor] = {
+    "array": _array,
+    "buffer": _buffer,
+    "c data": _c_data,
+    "cache": _cached_function,
+    "cell": _cell,
+    "class": _class,
+    "collection": _collection,
+    "collective": _collective,
+    "context variable": lambda graph, path, variable: graph.add(path, variable.get(None)),
+    "dict": _dict,
+    "engine state": _engine_state,
+    "fields": _fields,
+    "file": files.visit,
+    "foreign array": _foreign_array,
+    "frozen": _frozen,
+    "function": _function,
+    "generator": _generator,
+    "loader": _loader,
+    "lock": _lock,
+    "logger": _logger,
+    "module": _module,
+    "opaque": outside,
+    "python module": _python_module,
+    "queue": _queue,
+    "referents": _referents,
+    "script object": _script_object,
+    "signal": _signal,
+    "storage": _storage,
+    "stream": _stream,
+    "tensor": _tensor,
+    "tokenizer": _tokenizer,
+    "weak": _weak,
+}
+_NOT_LOOKED_INTO = (policy.OPAQUE, policy.SERVICE, policy.COMPILES, policy.TRACKER)
 
 
 @functools.lru_cache(maxsize=4096)
 def visitor_for(kind: type) -> Visitor:
-    for kinds, visitor in _BY_TYPE:
-        if issubclass(kind, kinds):
-            return visitor
+    """Choose by the policy's row for the nearest of a class's bases, or else for its package."""
+    if natives.is_function_type(kind):
+        return _native_function
+    if issubclass(kind, type):
+        return _class
+    inside = natives.of_class(kind)
+    if any(each.is_refused for each in inside):
+        return _native_object
+    names = [*map(stop_types.name_of, kind.__mro__), *(each.name for each in inside)]
+    rules = filter(None, map(policy.own_rule, names))
+    known = [_VISITORS[rule.detail] for rule in rules if rule.detail in _VISITORS]
+    if known:
+        return _module if _module in known else known[0]
+    rule = None if stop_types.is_users_class(kind) else policy.rule_for(names[0])
+    is_opaque = stop_types.descends_from(kind, *frameworks.named("opaque_types"))
+    is_part = stop_types.descends_from(kind, *frameworks.named("part_types"))
     by_name: tuple[tuple[bool, Visitor], ...] = (
         (stop_types.is_logger(kind), _logger),
-        (stop_types.is_queue(kind), _queue),
-        (stop_types.is_lock(kind), _lock),
-        (stop_types.is_collective(kind), _collective),
-        (stop_types.is_signal(kind), _signal),
-        (stop_types.is_framework(kind) or stop_types.is_framework_part(kind), _framework),
-        (stop_types.descends_from(kind, "ignite.engine.events.State"), _engine_state),
-        (stop_types.descends_from(kind, "_csv.writer", "builtins.managedbuffer"), _referents),
-        (stop_types.is_outside(kind), outside),
-        (stop_types.descends_from(kind, "cupy.ndarray"), _foreign_array),
+        (stop_types.is_framework(kind) or is_part, _framework),
+        (is_opaque or rule in _NOT_LOOKED_INTO, outside),
+        (rule is not None and rule.verdict is policy.Verdict.REFUSED, _refused_python_object),
         (_cannot_rewind(kind), _iterator),
-        (stop_types.hides_state(kind), _extension),
+        (any(each.rule is policy.COMPUTES for each in inside), _hidden_state),
     )
     return next((visitor for applies, visitor in by_name if applies), _object)
 

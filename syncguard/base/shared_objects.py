@@ -1,0 +1,66 @@
+"""Finds the shared object that holds some machine code, and tells what it was built against."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import os
+from contextlib import suppress
+
+# A handle finds the symbols of its own object and of all that it links, and no others.
+_TENSOR_SYMBOLS = (
+    "_ZN3c1015GetCPUAllocatorEv",
+    "aoti_torch_get_data_ptr",
+    "cuLaunchKernel",
+    "cudaLaunchKernel",
+    "cublasCreate_v2",
+    "ncclAllReduce",
+    "hipLaunchKernel",
+)
+_KERNELS_SECTION = b"\0.nv_fatbin\0"
+
+
+class _Location(ctypes.Structure):
+    """This is the `Dl_info` that `dladdr` fills in."""
+
+    _fields_ = (
+        ("file", ctypes.c_char_p),
+        ("base", ctypes.c_void_p),
+        ("symbol", ctypes.c_char_p),
+        ("start", ctypes.c_void_p),
+    )
+
+
+_locate = ctypes.CDLL(None)["dladdr"]
+_locate.argtypes = (ctypes.c_void_p, ctypes.POINTER(_Location))
+
+
+@functools.lru_cache(maxsize=8192)
+def file_at(address: int | None) -> str:
+    """Return the file that is loaded at an address, or "" for the heap and for generated code."""
+    found = _Location()
+    return os.fsdecode(found.file or b"") if address and _locate(address, found) else ""
+
+
+def is_pythons(file: str) -> bool:
+    """Tell whether a file is the interpreter, or an extension of the standard library."""
+    return file == file_at(id(object)) or os.path.dirname(file).endswith("lib-dynload")
+
+
+@functools.cache
+def links_tensor_library(file: str) -> bool:
+    """Tell whether a loaded shared object is, or links, torch or one of the GPU's libraries."""
+    with suppress(OSError):
+        loaded = ctypes.CDLL(file, os.RTLD_NOLOAD | os.RTLD_LAZY)
+        return any(hasattr(loaded, symbol) for symbol in _TENSOR_SYMBOLS)
+    return False
+
+
+@functools.cache
+def holds_kernels(file: str) -> bool:
+    """Tell whether nvcc built a file. By default it links CUDA's runtime statically."""
+    with suppress(OSError, ValueError), open(file, "rb") as opened:
+        with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+            return contents.rfind(_KERNELS_SECTION) >= 0
+    return False

@@ -1,0 +1,281 @@
+"""The isolation policy: one table that says what a replay does with each call and each object.
+
+A row names a package, a module, a class or a function, and the longest name that matches decides.
+Its last part may be a pattern. Nothing has to be imported to be named. What has no row:
+
+- Python code runs, and its objects and globals are saved. The guard sees each call that it makes.
+- Native code is refused, unless it is built against torch or CUDA. Then it counts as `COMPUTES`.
+"""
+
+from __future__ import annotations
+
+import enum
+import fnmatch
+import functools
+from collections import defaultdict
+from dataclasses import dataclass
+
+from syncguard.base import stacks, torch_private
+
+
+class Verdict(enum.Enum):
+    PASSES = enum.auto()
+    SAVED = enum.auto()
+    MUTED = enum.auto()
+    REFUSED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Rule:
+    verdict: Verdict
+    detail: str
+    """What is refused does, worded to follow "the step". Otherwise, how its objects are visited."""
+
+
+def saved(visitor: str) -> Rule:
+    return Rule(Verdict.SAVED, visitor)
+
+
+def refused(effect: str) -> Rule:
+    return Rule(Verdict.REFUSED, effect)
+
+
+PURE = Rule(Verdict.PASSES, "object")
+"""Its code runs and its native objects do not change. Its globals are caches, and are not saved."""
+COMPUTES = Rule(Verdict.PASSES, "hidden state")
+"""This is like `PURE`, but a native object that is older than the replay is refused."""
+OPAQUE = Rule(Verdict.PASSES, "opaque")
+"""Its code runs, and its objects hold nothing of the step's, so they are not looked into."""
+SERVICE = Rule(Verdict.PASSES, "service")
+"""This is like `OPAQUE`, but it talks to the outside: its native code is refused."""
+COMPILES = Rule(Verdict.PASSES, "compiler")
+"""It runs with all that it calls. It fills caches, on disk too, as the real step would."""
+QUEUE = Rule(Verdict.PASSES, "queue")
+TRACKER = Rule(Verdict.MUTED, "tracker")
+"""It is a service whose writing functions are muted, and refused where muting misses them."""
+LOGGER = Rule(Verdict.MUTED, "logger")
+REPLACED = Rule(Verdict.MUTED, "replaced")
+"""A replay gets a stand-in for this function. The original is refused."""
+
+UNKNOWN = refused("uses native code whose effects cannot be undone")
+TAKES = refused("takes from a queue, which cannot be rewound")
+FILE = refused("uses a file")
+THREAD = refused("waits for or signals another thread")
+LOGS = refused("writes to a logger")
+_PROCESS = refused("starts or talks to another process")
+_NETWORK = refused("uses the network")
+_PROFILER = refused("starts or stops a profiler")
+_SYSTEM = refused("changes a file, a folder or the process")
+
+WRITING = (
+    *("add_", "log", "_log", "alert", "save", "update", "set_", "write", "refresh", "watch"),
+    *("advance", "reset", "close", "finalize", "finish", "define_metric", "report_", "track"),
+)
+"""The methods of loggers and progress bars that write begin with one of these."""
+_TRACKING = (*WRITING, "init", "start_run", "end_run", "append", "upload", "__set")
+_WATCHING = ("log_track_update", "log_tensor_stats")
+"""The hooks of `wandb.watch` count in a closure, and send through a method that is muted."""
+_PROFILING = "start stop step prepare_trace start_trace toggle_collection_dynamic"
+_STORE_WRITES = "set add append compare_set delete_key multi_set queue_push"
+
+
+def _in(owner: str, names: str) -> str:
+    return " ".join(f"{owner}.{name}" for name in names.split())
+
+
+TABLE: dict[Rule, tuple[str, ...]] = {
+    PURE: (
+        "builtins types abc _abc _operator operator _functools functools itertools collections",
+        "_collections _heapq _bisect math cmath _statistics _struct binascii _codecs unicodedata",
+        "_string _sre _json _locale _stat errno time datetime _datetime zoneinfo _zoneinfo decimal",
+        "_decimal _weakref weakref _contextvars _warnings _ast ast _symtable _opcode _tokenize",
+        "marshal sys gc _imp _typing _uuid pwd grp array _random _thread _ctypes ctypes _io io",
+        "_tracemalloc.get* _tracemalloc.is_tracing resource.get* _signal.get* os",
+        "_queue.SimpleQueue.empty _queue.SimpleQueue.qsize _socket.gethostname resource.struct_*",
+        _in(
+            "posix", "get* _get* *stat *statvfs *path* is* listdir scandir access readlink urandom"
+        ),
+        _in("posix", "cpu_count uname times"),
+        _in("posix", "sysconf confstr strerror device_encoding listxattr sched_get* W[A-Z]*"),
+        _in("posix", "DirEntry ScandirIterator *_result"),
+        "torch functorch numpy ml_dtypes optree sympy packaging typing_extensions markupsafe",
+        "lightning_utilities pydantic_core tokenizers tiktoken regex _regex pandas wrapt",
+        "cupy cupyx cupy_backends cuda nvidia nvtx cudnn cutlass tvm_ffi bitsandbytes",
+        "transformer_engine_torch libnvidia-ml libnvToolsExt libnvrtc",
+    ),
+    COMPUTES: (
+        "scipy sklearn PIL safetensors xxhash yaml google._upb _pickle _csv pyexpat",
+        "_elementtree _hashlib _hmac _md5 _sha1 _sha2 _sha256 _sha512 _sha3 _blake2 zlib _bz2",
+        "_lzma _zstd zstandard _multibytecodec",
+        "tokenizers.decoders.DecodeStream pandas._libs.parsers",
+    ),
+    OPAQUE: (
+        *stacks.PACKAGES,
+        *torch_private.COMPILER_PACKAGES,
+        "concurrent multiprocessing threading socket ssl logging pathlib enum typing inspect re",
+        "torch.profiler torch.autograd.profiler torch.distributed.distributed_c10d psutil",
+        "torch.fx.graph.Graph torch.cuda.graphs.CUDAGraph torch.distributed.device_mesh.DeviceMesh",
+        "torch.distributed.tensor._dtensor_spec.DTensorSpec",
+        _in("matplotlib.pyplot", "get_cmap"),
+        # Arrow's tables cannot be changed.
+        "pyarrow.compute pyarrow._compute pyarrow.types pyarrow.pandas_compat pyarrow.util",
+        _in("pyarrow.lib", "*Array *Type *Scalar *Table _Tabular RecordBatch Schema *Field Buffer"),
+        _in("pyarrow.lib", "_PandasConvertible _Weakrefable _PandasAPIShim KeyValueMetadata"),
+        _in("pyarrow.lib", "array chunked_array table record_batch scalar schema field concat_*"),
+        _in("pyarrow.lib", "*int[0-9]* float* bool_ *string *list* struct null table_to_* is_*"),
+    ),
+    SERVICE: (
+        "tqdm rich IPython ipykernel jupyter_client tornado debugpy sentry_sdk matplotlib",
+        "_pytest pytest_timeout execnet xdist",
+    ),
+    COMPILES: (
+        *torch_private.COMPILING_MODULES,
+        "importlib _frozen_importlib _frozen_importlib_external linecache triton numba.cuda",
+        "cupy.cuda.compiler torch.utils.cpp_extension",
+    ),
+    saved("tensor"): ("torch.Tensor",),
+    saved("module"): ("torch.nn.modules.module.Module",),
+    saved("storage"): ("torch._C.StorageBase",),
+    saved("stream"): ("torch.Stream",),
+    saved("array"): ("numpy.ndarray",),
+    saved("foreign array"): ("cupy.ndarray",),
+    saved("generator"): (
+        "torch._C.Generator random.Random numpy.random.mtrand.RandomState",
+        "numpy.random.bit_generator.BitGenerator numpy.random.bit_generator.SeedSequence",
+        "numpy.random._generator.Generator",
+    ),
+    saved("dict"): ("builtins.dict",),
+    saved("collection"): ("builtins.list builtins.set collections.deque",),
+    saved("frozen"): ("builtins.tuple builtins.frozenset",),
+    saved("buffer"): ("builtins.bytearray array.array",),
+    saved("c data"): ("_ctypes._CData",),
+    saved("class"): ("builtins.type",),
+    saved("python module"): ("builtins.module",),
+    saved("function"): ("builtins.function",),
+    saved("cell"): ("builtins.cell",),
+    saved("cache"): ("functools._lru_cache_wrapper",),
+    saved("context variable"): ("_contextvars.ContextVar",),
+    saved("file"): ("_io._IOBase",),
+    saved("loader"): ("torch.utils.data.dataloader.DataLoader",),
+    saved("engine state"): ("ignite.engine.events.State",),
+    saved("tokenizer"): ("tokenizers.Tokenizer",),
+    saved("script object"): ("torch.ScriptObject",),
+    saved("fields"): (
+        _in("pandas._libs.internals", "*Block BlockManager"),
+        "pandas._libs.arrays.NDArrayBacked",
+    ),
+    saved("weak"): ("weakref.ReferenceType weakref.*ProxyType builtins.weak*",),
+    saved("referents"): (
+        _in("builtins", "method method-wrapper staticmethod classmethod property memoryview"),
+        _in("builtins", "managedbuffer mappingproxy dict_values dict_items odict_values"),
+        "builtins.odict_items functools.partial operator.methodcaller _csv.writer _pickle.Pickler",
+        "wrapt.*Proxy wrapt._wrappers.*Proxy",
+    ),
+    QUEUE: (
+        "queue.Queue _queue.SimpleQueue multiprocessing.queues.Queue",
+        "multiprocessing.queues.SimpleQueue",
+    ),
+    Rule(Verdict.PASSES, "lock"): ("_thread.lock _thread.RLock threading.Condition",),
+    Rule(Verdict.PASSES, "collective"): (
+        "torch.distributed.distributed_c10d.Work torch._C._distributed_c10d.Work",
+    ),
+    Rule(Verdict.PASSES, "signal"): (
+        "threading.Event threading.Thread threading.Semaphore concurrent.futures._base.Future",
+        "multiprocessing.synchronize.Event multiprocessing.synchronize.SemLock torch.Event",
+    ),
+    TRACKER: ("wandb tensorboard tensorboardX mlflow comet_ml neptune clearml aim dvclive",),
+    LOGGER: (
+        _in("torch.utils.tensorboard.writer", "SummaryWriter FileWriter"),
+        "tensorboardX.writer.SummaryWriter wandb.sdk.wandb_run.Run tqdm.std.tqdm",
+        "mlflow.tracking.client.MlflowClient rich.progress.Progress",
+    ),
+    REPLACED: ("io.open _io.open posix.mkdir",),
+    UNKNOWN: ("numba cupy.random",),  # these keep random generators in native globals
+    refused("starts a thread"): ("threading.Thread.start _thread.start_*",),
+    THREAD: (
+        _in("threading", "Thread.join Condition.wait Condition.notify Event.set Event.clear"),
+        _in("threading", "Semaphore.acquire Semaphore.release BoundedSemaphore.release"),
+        _in("threading.Barrier", "wait reset abort"),
+        "queue.Queue.put queue.Queue.task_done _queue.SimpleQueue.put* _thread.interrupt_main",
+        "concurrent.futures.thread.ThreadPoolExecutor.submit",
+        _in("concurrent.futures._base.Future", "set_result set_exception cancel add_done_callback"),
+    ),
+    TAKES: ("queue.Queue.get multiprocessing.queues.Queue.get _queue.SimpleQueue.get*",),
+    _PROCESS: (
+        "subprocess _posixsubprocess _multiprocessing _posixshmem concurrent.futures.process ray",
+        _in("multiprocessing", "connection managers pool queues shared_memory sharedctypes"),
+        "multiprocessing.synchronize multiprocessing.queues.*Queue.* torch.distributed.rpc",
+        "multiprocessing.synchronize.Event.* multiprocessing.synchronize.SemLock.*",
+        _in("multiprocessing.process.BaseProcess", "start join terminate kill"),
+    ),
+    _NETWORK: ("_socket _ssl select http smtplib urllib3 requests httpx grpc zmq",),
+    refused("runs an asyncio event loop"): ("asyncio _asyncio",),
+    refused("uses a database"): ("sqlite3 _sqlite3 dbm _dbm _gdbm shelve sqlalchemy redis",),
+    FILE: (
+        "_io.FileIO.__init__ mmap h5py zarr fsspec filelock scipy.io torch.distributed.checkpoint",
+        "torch.from_file torch.serialization._open_zipfile_writer_file.__init__",
+        "torch._C.save safetensors.*.serialize_file",
+        "torchvision.io.image.write_file tokenizers.Tokenizer.save",
+    ),
+    _SYSTEM: ("posix fcntl _signal resource atexit sys.settrace sys.addaudithook",),
+    refused("changes a tokenizer"): (_in("tokenizers.Tokenizer", "add_* train*"),),
+    refused("resizes a NumPy array in place"): ("numpy.ndarray.resize",),
+    refused("reads from the console"): ("builtins.input",),
+    refused("enters the debugger"): ("bdb.Bdb.set_trace",),
+    refused("draws a figure"): (_in("matplotlib", "pyplot figure axes"),),
+    refused("shows something in a notebook"): ("IPython.core.display_functions ipywidgets",),
+    refused("sets up logging"): (
+        _in("logging", "Logger.addHandler Logger.removeHandler Logger.setLevel Handler.__init__"),
+    ),
+    _PROFILER: (
+        _in("torch.profiler.profiler.*rofile", _PROFILING),
+        "torch.cuda.profiler.start torch.cuda.profiler.stop cProfile _lsprof sys.setprofile",
+        "torch.autograd.profiler.profile._prepare_trace",
+    ),
+    refused("makes or ends a process group"): (
+        _in("torch.distributed.distributed_c10d", "*_process_group new_group split_group"),
+    ),
+    refused("writes to the process group's store"): tuple(
+        _in(module, _STORE_WRITES) for module in torch_private.STORE_MODULES
+    ),
+}
+
+
+def names_of(rule: Rule) -> list[str]:
+    return " ".join(TABLE[rule]).split()
+
+
+@functools.cache
+def _rows_by_package_and_depth() -> dict[tuple[str, int], list[tuple[str, Rule]]]:
+    rows = [(name, rule) for rule in TABLE for name in names_of(rule)]
+    found = defaultdict(list)
+    for name, rule in sorted(rows, key=lambda row: "*" in row[0]):
+        found[name.partition(".")[0], name.count(".")].append((name, rule))
+    return found
+
+
+def own_rule(name: str) -> Rule | None:
+    """Return the rule of the row that has just this name."""
+    candidates = _rows_by_package_and_depth().get((name.partition(".")[0], name.count(".")), ())
+    return next((rule for pattern, rule in candidates if fnmatch.fnmatchcase(name, pattern)), None)
+
+
+@functools.lru_cache(maxsize=16384)
+def rule_for(name: str) -> Rule | None:
+    """Return the rule of the longest row that matches a dotted name or its start."""
+    if not name or name.startswith("syncguard.demo."):
+        return None
+    return own_rule(name) or rule_for(name.rpartition(".")[0])
+
+
+def rule_for_function(module: str, qualified_name: str) -> Rule:
+    """Return the rule for a call of a library's function that is written in Python."""
+    rule, name = rule_for(f"{module}.{qualified_name}") or PURE, qualified_name.rpartition(".")[2]
+    if rule_for(module) is TRACKER and name.startswith(_TRACKING) and name not in _WATCHING:
+        return LOGS
+    return rule
+
+
+def is_service(module: object) -> bool:
+    """Tell whether a module talks to the outside, and so keeps no state of the step's."""
+    return rule_for(str(module).partition(".")[0]) in (SERVICE, TRACKER, _NETWORK, FILE)

@@ -1,0 +1,108 @@
+"""Follows what a function names: globals, variables of its closure, imports and modules' members."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from types import CodeType, FunctionType, ModuleType
+from typing import TYPE_CHECKING, Any
+
+from syncguard.base import stacks
+from syncguard.state import natives, policy, stop_types
+from syncguard.state.bytecode import Place, Reference, names_in
+from syncguard.state.containers import MISSING
+from syncguard.state.gates import Gate, Load
+
+if TYPE_CHECKING:
+    from syncguard.state.object_graph import ObjectGraph
+
+Namespace = dict[str, Any]
+
+
+def follow_with_nested(
+    graph: ObjectGraph, code: CodeType, namespace: Namespace, cells: Mapping[str, Any]
+) -> None:
+    follow(graph, code, namespace, cells, has_state=True)
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            follow_with_nested(graph, inner, namespace, cells)
+
+
+def follow(
+    graph: ObjectGraph,
+    code: CodeType,
+    namespace: Namespace,
+    cells: Mapping[str, Any],
+    has_state: bool,
+) -> dict[Gate, list[Place]]:
+    """Add what a function names to the graph, and return the instructions that open each gate.
+
+    Without `has_state` its globals are caches, and only the native code among them is added.
+    """
+    names, places = names_in(code), defaultdict[Gate, list[Place]](list)
+    for reference in names.references:
+        path, value, is_state = _resolve(graph, reference, namespace, cells, has_state)
+        if value is MISSING or (reference.is_type_test and isinstance(value, type | tuple)):
+            continue
+        places[gate := Load(id(code), path)].append(reference.place)
+        if is_state or _is_refused(value, path):
+            graph.add(path, value, gate)
+    if has_state:
+        for name in names.assigned:
+            graph.bind_name(name, namespace, name)
+        graph.note_attributes(names.attributes, names.stored)
+        places.update(names.attributes)  # type: ignore[arg-type]
+    return places
+
+
+def _resolve(
+    graph: ObjectGraph,
+    reference: Reference,
+    namespace: Namespace,
+    cells: Mapping[str, Any],
+    has_state: bool,
+) -> tuple[str, Any, bool]:
+    """Go along a dotted name for as long as it leads through modules, and save its bindings.
+
+    Returns the part that was used, its value, and whether that value may be the step's state.
+    """
+    path, *attributes = reference.names
+    is_users = has_state and stacks.is_users(str(namespace.get("__file__", "")))
+    if reference.scope == "import":
+        is_relative = path.startswith(".")
+        name = importlib.util.resolve_name(path, namespace["__package__"]) if is_relative else path
+        value = sys.modules.get(name, MISSING)
+    elif reference.scope == "cell":
+        value = cells.get(path, MISSING)
+    else:
+        value = (
+            graph.bind_name(path, namespace, path) if has_state else namespace.get(path, MISSING)
+        )
+    for name in attributes:
+        if not issubclass(type(value), ModuleType) or name not in (inner := vars(value)):
+            break
+        if is_users:
+            _note_library(graph, value)
+        path, has_state = f"{path}.{name}", has_state and stop_types.has_state(value)
+        value = graph.bind_name(path, inner, name) if has_state else inner[name]
+    if is_users:
+        _note_library(graph, value)
+    return path, value, has_state
+
+
+def _note_library(graph: ObjectGraph, value: object) -> None:
+    if issubclass(type(value), ModuleType):
+        graph.libraries.add(str(vars(value).get("__name__")).partition(".")[0])
+    elif issubclass(type(value), type | FunctionType):
+        graph.libraries.add(str(getattr(value, "__module__", "")).partition(".")[0])
+
+
+def _is_refused(value: object, path: str) -> bool:
+    """In a replay, `os.mkdir` is a stand-in. Only a name that was bound earlier is the original."""
+    if (found := natives.refused_code(value)) is not None:
+        return found.rule is not policy.REPLACED or "." not in path
+    return any(each.is_refused for each in natives.of_class(type(value))) and not (
+        natives.is_function_type(type(value)) or issubclass(type(value), type)
+    )

@@ -1,0 +1,50 @@
+"""Keeps replays and rollbacks away from memory that another process may be using."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from syncguard.state import memory
+
+
+class SharedMappings:
+    """Knows which addresses are mapped as shared. It asks the kernel at most once."""
+
+    @functools.cached_property
+    def _ranges(self) -> list[range]:
+        rows = (line.split() for line in Path("/proc/self/maps").read_bytes().splitlines())
+        shared = (row[0].split(b"-") for row in rows if row[1].endswith(b"s"))
+        return [range(int(start, 16), int(stop, 16)) for start, stop in shared]
+
+    def holds(self, address: int) -> bool:
+        return any(address in each for each in self._ranges)
+
+    def holds_storage(self, storage: torch.UntypedStorage) -> bool:
+        if storage.device.type != "cpu":
+            return False
+        if storage.is_shared() or storage.resizable():
+            return storage.is_shared()
+        return self.holds(storage.data_ptr()) and not _is_pinned(storage)  # CUDA maps that so too
+
+
+def _is_pinned(storage: torch.UntypedStorage) -> bool:
+    return torch.cuda.is_initialized() and bool(storage.is_pinned())
+
+
+@contextmanager
+def private_copy(span: memory.Span) -> Iterator[None]:
+    """Move some tensors to a copy of their memory, and back to where they were."""
+    with memory.plain_torch():
+        originals, home = [tensor.data for tensor in span.tensors], span.copy()
+        for tensor in span.tensors:
+            tensor.data = memory.view_like(tensor, span, home)
+    try:
+        yield
+    finally:
+        for tensor, original in zip(span.tensors, originals, strict=True):
+            tensor.data = original
