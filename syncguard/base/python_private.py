@@ -39,7 +39,7 @@ _set_async_error = _api("PyThreadState_SetAsyncExc", c_int, c_ulong, c_void_p)
 
 
 def is_native_class(kind: type) -> bool:
-    """Tell whether native code made a class. All that Python makes share one way to be traversed."""
+    """Tell whether native code made a class. All that Python makes are traversed alike."""
     return bool(_slot(kind, _TP_TRAVERSE) != _slot(InstructionWatcher, _TP_TRAVERSE))
 
 

@@ -60,7 +60,10 @@ def links_tensor_library(file: str) -> bool:
 @functools.cache
 def holds_kernels(file: str) -> bool:
     """Tell whether nvcc built a file. By default it links CUDA's runtime statically."""
-    with suppress(OSError, ValueError), open(file, "rb") as opened:
-        with mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as contents:
-            return contents.rfind(_KERNELS_SECTION) >= 0
+    with (
+        suppress(OSError, ValueError),
+        open(file, "rb") as opened,
+        mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ) as contents,
+    ):
+        return contents.rfind(_KERNELS_SECTION) >= 0
     return False

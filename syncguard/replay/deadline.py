@@ -58,7 +58,7 @@ class Deadline:
             signal.signal(_WAKING, signal.SIG_DFL)
 
     def _on_wake(self, *_: object) -> None:
-        """A wait for a lock ends only if a signal's handler raises, as the pending error makes it."""
+        """Raise the error that is pending. Nothing but a handler's error ends a lock's wait."""
 
     @contextmanager
     def counting(self, delays_s: float) -> Iterator[None]:

@@ -1,8 +1,8 @@
 """Lets a replay run only as far as it can be undone.
 
-The fence is a profile function, so it sees most calls on the step's thread before they are made. It
-lets a call pass, or first extends the snapshot by what the call can reach, or gives the replay up by
-raising `CannotReplay` in the call's place.
+The fence is a profile function, so it sees most calls on the step's thread before they are made.
+It lets a call pass, or first extends the snapshot by what the call can reach, or gives the replay
+up by raising `CannotReplay` in the call's place.
 
 A profile function does not see Cython, nanobind or ctypes, a type's slots, or a call that C makes.
 But the step has to get hold of such code before it can run it. So the fence also stops it at the
@@ -12,9 +12,6 @@ instruction that would load anything refused, or a container with that inside.
 from __future__ import annotations
 
 import contextvars
-import ctypes
-import functools
-import importlib
 import io
 import queue
 import re
@@ -31,14 +28,14 @@ import torch
 
 from syncguard.base import python_private, stacks, torch_private
 from syncguard.base.errors import GUARD_IT, CannotReplay
-from syncguard.base.process import OWN_WORK, is_replaying, replaying
+from syncguard.base.process import OWN_WORK, replaying
 from syncguard.replay import calls
 from syncguard.replay.late_state import LateState
+from syncguard.replay.results import Results
 from syncguard.state import files, natives, policy, stop_types
 from syncguard.state.gates import Obstacle
 from syncguard.state.natives import Native
 from syncguard.state.object_graph import obstacle_of
-from syncguard.state.snapshot import Mark
 
 Action = Callable[["Fence", FrameType], None]
 
@@ -47,10 +44,9 @@ _READS = ("read", "read1", "readinto", "readinto1", "readline", "readlines", "pe
 _LOOKS_AT_A_FILE = re.compile(r"_?get|is|(fileno|tell|flush|readable|writable|seekable)$")
 _CHANGES_A_SET = re.compile(r"add|discard|remove|pop|clear|\w*update")
 _VIEWS_OF_ARRAYS = (torch.from_numpy, torch.as_tensor, torch.asarray, torch.frombuffer)
-_FINDS_A_FUNCTION = ctypes.CDLL.__getitem__.__code__
-_FINDS_A_MODULE = importlib.import_module.__code__
 _ADDS_A_FINALIZER = weakref.finalize.__init__.__code__
-_IMPURE_CACHE = "fills a bounded lru_cache from a function that draws or changes state"
+_FORGETS_A_REFERENCE = ("remove", "_remove")
+"""These are the callbacks of weak containers."""
 _FRAMES_OF_AN_ERROR = 2  # the one that it is raised in, or its caller
 
 _HARMLESS_TYPES = frozenset((dict, list, str, tuple, torch.Tensor, torch.nn.Parameter))
@@ -69,14 +65,13 @@ class Fence:
         self._locks: list[Any] = []
         self._trusted: FrameType | None = None
         self._is_importing = False
-        self._returns: dict[FrameType, Callable[[Any], None]] = {}
-        """This has what to do with the value that a running function returns."""
+        self._results = Results(state)
         self._is_running = self._has_run_python = False
         self._actions: dict[int, Action | None] = {}
         """This has what to do at a call, by the id of the code."""
         self._codes: list[CodeType] = []
         self._harmless: set[object] = set()
-        self._instructions: python_private.InstructionWatcher
+        self._profile: Callable[..., None]
 
     @property
     def is_in_own_work(self) -> bool:
@@ -86,25 +81,27 @@ class Fence:
         """Run one replay of a step."""
         self.refusal, self.may_wait_in_vain, self._state.seconds = None, False, 0.0
         with torch.autograd.set_multithreading_enabled(False):  # hooks run where the fence is
-            return self._fenced(function, batch)
+            return self._fenced(self._on_event, function, batch)
 
     def dispose(self, *releases: Callable[[], object]) -> bool:
         """Free a replay's objects, and tell whether that ran any finalizer written in Python."""
         refusal, seconds, self._has_run_python = self.refusal, self._state.seconds, False
         with replaying():
-            self._fenced(_call_each, releases)
+            self._fenced(self._on_finalizers_event, _call_each, releases)
         self.refusal, self._state.seconds = refusal, seconds
         return self._has_run_python
 
-    def _fenced(self, function: Callable[[Any], Any], argument: Any) -> Any:
-        self._trusted = None
-        self._instructions = python_private.InstructionWatcher(self._on_instruction)
+    def _fenced(
+        self, profile: Callable[..., None], function: Callable[[Any], Any], argument: Any
+    ) -> Any:
+        self._trusted, self._profile = None, profile
         with ExitStack() as stack:
             stack.callback(self._forget_replay)
             stack.enter_context(self._state.watching(self.refuse))
+            stack.enter_context(self._state.watchpoints.active(self._visit))
             try:
                 self._is_running = True
-                sys.setprofile(self._on_event)
+                sys.setprofile(self._profile)
                 return contextvars.copy_context().run(function, argument)
             finally:
                 self._is_running = False
@@ -124,7 +121,7 @@ class Fence:
             frames.clear()
             local_tracers.clear()
             if self._is_running:
-                sys.setprofile(self._on_event)
+                sys.setprofile(self._profile)
 
         for each in frames:
             each.f_trace = come_back
@@ -132,9 +129,8 @@ class Fence:
 
     def _forget_replay(self) -> None:
         self._own_files.clear()
-        self._returns.clear()
-        self._instructions.close()
-        del self._instructions  # a cycle would keep the snapshot alive
+        self._results.awaited.clear()
+        del self._profile  # a cycle would keep the snapshot alive
         while self._locks:  # a replay that was given up did not get to release these
             try:
                 self._locks.pop().release()
@@ -151,10 +147,8 @@ class Fence:
         raise refusal
 
     def give_up(self, effect: str, subject: object, frame: FrameType | None) -> NoReturn:
-        self._meet(Obstacle(effect, self._graph.paths.get(id(subject), ""), True, GUARD_IT), frame)
-
-    def _meet(self, obstacle: Obstacle, frame: FrameType | None) -> NoReturn:
-        self.refuse(self._graph.refusal([obstacle], calls.place_in_step(frame)))
+        path = self._graph.paths.get(id(subject), "")
+        self._state.meet(Obstacle(effect, path, is_code=True, way_out=GUARD_IT), frame)
 
     @torch_private.never_compiled
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
@@ -165,26 +159,29 @@ class Fence:
                     self._state.resume()
                     self._on_return(frame, argument)
                 elif self._is_importing and frame.f_code is python_private.IMPORTS_A_MODULE:
-                    self._on_import(frame, event)
+                    self._on_import(frame, event, self._trusted.f_back)
             elif event == "call":
                 if action := self._actions.get(id(frame.f_code), Fence._on_first_call):
                     action(self, frame)
-                self._has_run_python |= frame.f_code is not _call_each.__code__
             elif event == "c_call":
                 if type(argument.__self__) not in _HARMLESS_TYPES:
                     self._on_builtin(frame, argument)
-            elif event == "return" and self._returns:
+            elif event == "return" and self._results.awaited:
                 self._on_return(frame, argument)
         except BaseException:
             self._come_back_after_error(frame)
             raise
 
     @torch_private.never_compiled
-    def _on_instruction(self, code: CodeType, offset: int) -> None:
-        points = self._state.watchpoints[id(code)]
-        if (offset in points.gates or offset in points.sets) and is_replaying():
-            if self._trusted is None:
-                self._as_own_work(sys._getframe(), self._state.reached, points, offset)
+    def _on_finalizers_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call" and frame.f_code.co_name not in _FORGETS_A_REFERENCE:
+            self._has_run_python |= frame.f_code is not _call_each.__code__
+        self._on_event(frame, event, argument)
+
+    def _visit(self, visit: Callable[[], None]) -> bool:
+        if counts := self._trusted is None:
+            self._as_own_work(sys._getframe(), visit)
+        return counts
 
     def _as_own_work(self, frame: FrameType, work: Callable[..., None], *args: Any) -> None:
         """The time that this takes is not the step's, and what it opens is really opened."""
@@ -195,7 +192,7 @@ class Fence:
             self._trusted = before
 
     def _on_return(self, frame: FrameType, value: Any) -> None:
-        if (react := self._returns.pop(frame, None)) is not None:
+        if (react := self._results.awaited.pop(frame, None)) is not None:
             self._as_own_work(frame, react, value)
 
     def _on_first_call(self, frame: FrameType) -> None:
@@ -209,7 +206,7 @@ class Fence:
             action = Fence._on_effect
         else:
             self._as_own_work(frame, self._state.entered, frame)
-            is_watched = id(code) in self._state.watchpoints or self._reaction_to(frame)
+            is_watched = self._state.watchpoints.are_in(code) or self._results.matter_for(code)
             action = Fence._on_watched if is_watched or code is _ADDS_A_FINALIZER else None
         self._actions[id(code)] = action
         self._codes.append(code)
@@ -224,76 +221,22 @@ class Fence:
         if stop_types.in_packages(module, torch_private.COMPILING_MODULES[:1]):
             self._state.suspend()
         self._is_importing = "importlib" in module
-        if frame.f_code is _FINDS_A_MODULE:
-            self._returns[frame] = functools.partial(self._state.got, frame.f_locals["name"])
+        self._results.called(frame)
 
-    def _on_import(self, frame: FrameType, event: str) -> None:
-        """An import stays, so what it registers in the step's state has to stay too."""
-        assert self._trusted is not None
-        if event == "return":
+    def _on_import(self, frame: FrameType, event: str, importer: FrameType | None) -> None:
+        if event == "call":
+            self._results.importing(frame, importer)
+        elif event == "return":
             self._on_return(frame, None)
-        elif event == "call" and not any(f.f_code is frame.f_code for f in self._returns):
-            spec, importer = frame.f_locals["spec"], self._trusted.f_back
-            if spec.has_location and stacks.is_users(spec.origin):  # it may do anything
-                way_out = "It is checked once a real step has imported it."
-                self._meet(
-                    Obstacle("imports a module for the first time", spec.name, False, way_out),
-                    frame,
-                )
-            mark = self._state.snapshot.mark()
-            self._returns[frame] = functools.partial(self._after_import, mark, importer)
-
-    def _after_import(self, mark: Mark, importer: FrameType | None, _: object) -> None:
-        for holder, entries in mark.changes():
-            holder.keep(entries)
-        if importer is not None:
-            self._state.follow(importer)
-            if points := self._state.watchpoints.get(id(importer.f_code)):
+            if importer is not None and self._state.watchpoints.are_in(importer.f_code):
                 self._actions[id(importer.f_code)] = Fence._on_watched
-                self._instructions.watch(importer, points.lines)
 
     def _on_watched(self, frame: FrameType) -> None:
-        code = frame.f_code
-        if (points := self._state.watchpoints.get(id(code))) and (points.gates or points.sets):
-            self._instructions.watch(frame, points.lines)
-        if code is _ADDS_A_FINALIZER and self._graph.has_seen(frame.f_locals["obj"]):
-            if frame.f_back is not None and stacks.runs_users_code(frame.f_back):
-                self.give_up("adds a finalizer to an object that outlives it", None, frame)
-        if (prepare := self._reaction_to(frame)) is not None:
-            prepare(frame)
-
-    def _reaction_to(self, frame: FrameType) -> Callable[[FrameType], None] | None:
-        """Choose how to deal with the result of a function that hands out more than it names."""
-        code = frame.f_code
-        if id(code) in self._graph.bounded_caches:
-            return self._on_cache_miss
-        is_modules = code.co_name == "__getattr__" and code.co_argcount == 1
-        if id(code) in self._graph.getters or code is _FINDS_A_FUNCTION or is_modules:
-            return self._on_getter
-        return None
-
-    def _on_getter(self, frame: FrameType) -> None:
-        path = self._graph.getters.get(id(frame.f_code))
-        if path is None:
-            self._returns[frame] = self._refuse_if_native
-        elif frame.f_back is not None and stacks.runs_users_code(frame.f_back):
-            self._returns[frame] = functools.partial(self._state.got, path)
-
-    def _refuse_if_native(self, value: object) -> None:
-        if (found := natives.refused_code(value)) and not self._graph.vouches_for(found.name):
-            self._meet(obstacle_of(found), None)
-
-    def _on_cache_miss(self, frame: FrameType) -> None:
-        """The entry stays, and the real step will not call the function. That must not matter."""
-        mark, name = self._state.snapshot.mark(), frame.f_code.co_name
-
-        def on_result(value: object) -> None:
-            has_history = any(each.grad_fn for each in torch_private.tensors_in(value))
-            if has_history or any(mark.changes()):
-                self.refuse(self._graph.refusal([Obstacle(_IMPURE_CACHE, name, False, GUARD_IT)]))
-            self._state.got(f"{name}()", value)
-
-        self._returns[frame] = on_result
+        self._state.watchpoints.watch(frame)
+        self._results.called(frame)
+        is_finalizer = frame.f_code is _ADDS_A_FINALIZER and stacks.runs_users_code(frame.f_back)  # type: ignore[arg-type]
+        if is_finalizer and self._graph.has_seen(frame.f_locals["obj"]):
+            self.give_up("adds a finalizer to an object that outlives it", None, frame)
 
     def _on_effect(self, frame: FrameType) -> None:
         code, rule, module = frame.f_code, calls.rule_for(frame), calls.module_of(frame)
@@ -305,7 +248,7 @@ class Fence:
             self._on_refused(Native(module, rule), subject, frame)
 
     def _on_refused(self, found: Native, subject: object, frame: FrameType) -> NoReturn:
-        self._meet(obstacle_of(found, self._graph.paths.get(id(subject), "")), frame)
+        self._state.meet(obstacle_of(found, self._graph.paths.get(id(subject), "")), frame)
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
         subject, name, owner = function.__self__, function.__name__, natives.owner_of(function)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import gc
 import itertools
 import sys
@@ -20,6 +21,7 @@ from syncguard.base.process import own_work, replaying
 from syncguard.cuda import health
 from syncguard.replay import calls
 from syncguard.replay.threads import HeldThreads
+from syncguard.replay.watchpoints import Watchpoints
 from syncguard.state import references, stop_types
 from syncguard.state.bytecode import names_in
 from syncguard.state.gates import Attribute, Call, Gate, Load, Obstacle
@@ -32,16 +34,6 @@ _CHECKED_BY_CALL = ("torch", "numpy", *stacks.PACKAGES)
 """These, like Python's own modules, use no native code of others that the fence cannot see."""
 
 
-class Watchpoints:
-    """Holds the instructions of one function at which the step would open a shut gate."""
-
-    def __init__(self) -> None:
-        self.gates: dict[int, list[Gate]] = {}
-        self.sets: dict[int, str] = {}
-        """These change in place a variable that has the name of a set."""
-        self.lines: set[int | None] = set()
-
-
 class LateState:
     """Saves state that a replay reaches only as it runs."""
 
@@ -49,8 +41,7 @@ class LateState:
         self.snapshot, self.graph, self._threads = snapshot, snapshot.graph, threads
         self.seconds = 0.0
         """This much was spent here in the latest replay."""
-        self.watchpoints: dict[int, Watchpoints] = {}
-        """These are kept by the id of the code."""
+        self.watchpoints = Watchpoints()
         self._attributes: ExitStack | None = None
         self._shields, self._shielded = ExitStack(), 0
         self._known_locks = len(self.graph.locks)
@@ -117,17 +108,18 @@ class LateState:
         self.seconds += time.perf_counter() - started
         if opens_all or graph.has_pending or not graph.gates.shut.isdisjoint(places):
             self._extend()
-        points = Watchpoints()
         for gate in graph.gates.shut.intersection(places):
-            for offset, line in places[gate]:
-                points.gates.setdefault(offset, []).append(gate)
-                points.lines.add(line)
+            for place in places[gate]:
+                self.watchpoints.add(code, place, functools.partial(self._open, gate))
         graph.gates.open(places.keys() - graph.gates.shut)
         for name, augmented in names_in(code).augmented.items() if has_state else ():
-            points.sets.update((offset, name) for offset, _ in augmented if self._sets_named(name))
-            points.lines.update(line for offset, line in augmented if offset in points.sets)
-        if points.lines:
-            self.watchpoints[id(code)] = points
+            named = (
+                key for key, each in graph.sets.items() if f".{each.path}".endswith(f".{name}")
+            )
+            for key, place in itertools.product(named, augmented):
+                self.watchpoints.add(
+                    code, place, functools.partial(self.changes_set, key, "update")
+                )
 
     def _find_closure(self, code: CodeType) -> None:
         is_known = id(code) in self.graph.functions or id(code) in self._nested
@@ -137,24 +129,17 @@ class LateState:
                 if isinstance(function, FunctionType):
                     self.graph.add(code.co_name, function)
 
-    def _sets_named(self, name: str) -> list[int]:
-        return [
-            key for key, each in self.graph.sets.items() if each.path.rpartition(".")[2] == name
-        ]
-
-    def reached(self, points: Watchpoints, offset: int) -> None:
-        """Open the gates of an instruction that is about to run."""
-        if offset in points.gates:
-            self.graph.gates.open(points.gates[offset])
-            self._extend()
-            del points.gates[offset]
-        for key in self._sets_named(points.sets[offset]) if offset in points.sets else ():
-            self.changes_set(key, "update")
+    def _open(self, gate: Gate) -> None:
+        self.graph.gates.open([gate])
+        self._extend()
 
     def changes_set(self, key: int, method: str) -> None:
         if (saved := self.graph.sets.get(key)) is not None and not saved.survives(method):
-            obstacle = Obstacle("changes a set whose order cannot be put back", saved.path)
-            self._refuse(self.graph.refusal([obstacle]))
+            self.meet(Obstacle("changes a set whose order cannot be put back", saved.path))
+
+    def meet(self, obstacle: Obstacle, frame: FrameType | None = None) -> NoReturn:
+        """Give the replay up."""
+        self._refuse(self.graph.refusal([obstacle], calls.place_in_step(frame)))
 
     def got(self, path: str, value: Any) -> None:
         """Save a value that a property, a cache or an import is about to hand to the step."""
@@ -166,8 +151,7 @@ class LateState:
     def _read(self, gate: Attribute) -> None:
         callers = itertools.islice(stacks.frames(sys._getframe()), _LENGTH_DEPTH)
         if all(frame.f_code.co_name != "__len__" for frame in callers):
-            self.graph.gates.open([gate])
-            self._extend()
+            self._open(gate)
 
     def _extend(self, wanted: Callable[[Any], bool] | None = None) -> None:
         started, graph = time.perf_counter(), self.graph

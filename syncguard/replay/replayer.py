@@ -164,6 +164,7 @@ class Replayer:
 
     def close(self) -> None:
         self._deadline.close()
+        self._late.watchpoints.clear()  # they refer back to it, and would keep the snapshot alive
         self._collectives.close()
         if self._overrides is not None:
             self._overrides.close()

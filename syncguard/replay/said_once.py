@@ -63,9 +63,12 @@ class SaidOnce:
                 (category, file, line), str(message), functools.partial(again, module or file)
             )
 
-        with patched(logging.Logger, "handle", log), patched(warnings, "showwarning", warn):
-            with warning_filter("always", _InReplays):
-                yield
+        with (
+            patched(logging.Logger, "handle", log),
+            patched(warnings, "showwarning", warn),
+            warning_filter("always", _InReplays),
+        ):
+            yield
 
     def _hold(self, source: Hashable, text: str, say: Callable[[], object]) -> None:
         if self._replays == 1:

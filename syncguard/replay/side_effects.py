@@ -222,7 +222,7 @@ def _resolve(setter: Callable[[Any], None], outcome: object) -> None:
 
 
 def _native_methods_fenced(fence: Fence) -> Iterator[Patch]:
-    """Refuse torch's methods that write, on a Python that does not show their calls to the fence."""
+    """Refuse torch's methods that write, on a Python that hides their calls from the fence."""
 
     def refuse(effect: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not fence.is_in_own_work:

@@ -56,7 +56,8 @@ def names_in(code: CodeType) -> Names:
     """List what one function names, without the functions that are defined in it."""
     instructions = _instructions(code)
     attributes, augmented = defaultdict(list), defaultdict(list)
-    assigned, stored = set(), set()
+    assigned: set[str] = set()
+    stored: set[str] = set()
     for index, (operation, value, text, place, _) in enumerate(instructions):
         if operation in _GLOBAL_STORES:
             assigned.add(str(value))
@@ -94,6 +95,7 @@ def _references(code: CodeType, instructions: list[_Instruction]) -> list[Refere
     found: list[Reference] = []
     imported = _imported_names(instructions)
     depth, test_starts_at = 0, None
+    names: tuple[str, ...]
     for index, (operation, value, _, place, effect) in enumerate(instructions):
         if operation in _GLOBAL_LOADS and value in _TYPE_TESTS:
             test_starts_at = depth
@@ -132,7 +134,6 @@ def _imported_names(instructions: list[_Instruction]) -> dict[object, tuple[str,
             names = (module if is_from else module.partition(".")[0],)
         elif operation == "IMPORT_FROM":
             names = (*(names[:1] if is_from else names), str(value))
-        elif operation.startswith("STORE") and index:
-            if instructions[index - 1].operation.startswith("IMPORT"):
-                found[value[0] if isinstance(value, tuple) else value] = names
+        elif operation.startswith("STORE") and "IMPORT" in instructions[index - 1].operation:
+            found[value[0] if isinstance(value, tuple) else value] = names
     return found

@@ -58,7 +58,7 @@ def of_function(function: Any) -> Native:
     module, name = getattr(function, "__module__", None), getattr(function, "__name__", "")
     if not isinstance(function, types.BuiltinFunctionType):
         return _judge(f"{module}.{getattr(function, '__qualname__', name)}", _file_of(module))
-    if (owner := owner_of(function)) is not None:
+    if (owner := owner_of(function)) is not None and hasattr(owner, name):
         return of_method(owner, name)
     return _judge(f"{module}.{name}", _file_of_builtin(function))
 
@@ -72,9 +72,9 @@ def owner_of(function: Any) -> type | None:
     return subject if is_class_method else type(subject)
 
 
-def of_method(owner: type, name: str) -> Native:
+def of_method(owner: Any, name: str) -> Native:
     having = (base for base in native_bases(owner) if name in vars(base))
-    module, qualified_name, file = _origin(next(having, owner))
+    module, qualified_name, file = _origin(next(having, owner.__mro__[-1]))
     return _judge(f"{module}.{qualified_name}.{name}", file)
 
 
@@ -89,7 +89,8 @@ def native_bases(kind: type) -> list[type]:
     ]
 
 
-def of_class(kind: type) -> list[Native]:
+@functools.lru_cache(maxsize=4096)
+def of_class(kind: Any) -> list[Native]:
     """Identify the native code that a class's objects run in their slots, where no call is seen."""
     is_enumeration = any("__members__" in vars(each) for each in (kind, *type(kind).__mro__))
     if is_enumeration or issubclass(kind, BaseException):
@@ -106,9 +107,9 @@ def of_constructor(kind: type) -> Native | None:
     return next((each for each in found if each.is_refused), None) if of_class(kind) else None
 
 
-def refused_code(value: object) -> Native | None:
+def refused_code(value: Any) -> Native | None:
     """Identify a function or a class that would run refused native code if it were called."""
-    kind = type(value)
+    kind: Any = type(value)
     if issubclass(kind, type):
         return of_constructor(value)
     found = of_function(value) if is_function_type(kind) else None

@@ -4,8 +4,8 @@ Objects are followed through their attributes, and functions through their closu
 own functions are also followed to the globals that they name. Other libraries' functions are
 followed when a replay calls them, so the graph can grow while one runs. That is safe because
 whatever a replay has changed was visited before it did, and nothing is visited twice.
-`policy.py` says what is done with each type, `visitors.py` does it, and `gates.py` says what is left
-for later.
+`policy.py` says what is done with each type, `visitors.py` does it, and `gates.py` says what is
+left for later.
 """
 
 from __future__ import annotations

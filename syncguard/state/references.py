@@ -1,4 +1,4 @@
-"""Follows what a function names: globals, variables of its closure, imports and modules' members."""
+"""Follows what a function names: globals, its closure's variables, imports and their members."""
 
 from __future__ import annotations
 
@@ -101,8 +101,8 @@ def _note_library(graph: ObjectGraph, value: object) -> None:
 
 def _is_refused(value: object, path: str) -> bool:
     """In a replay, `os.mkdir` is a stand-in. Only a name that was bound earlier is the original."""
-    if (found := natives.refused_code(value)) is not None:
-        return found.rule is not policy.REPLACED or "." not in path
-    return any(each.is_refused for each in natives.of_class(type(value))) and not (
-        natives.is_function_type(type(value)) or issubclass(type(value), type)
-    )
+    kind: type = type(value)
+    if natives.is_function_type(kind) or issubclass(kind, type):
+        found = natives.refused_code(value)
+        return found is not None and (found.rule is not policy.REPLACED or "." not in path)
+    return any(each.is_refused for each in natives.of_class(kind))

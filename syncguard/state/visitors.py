@@ -155,7 +155,10 @@ def _refused_python_object(graph: ObjectGraph, path: str, target: Any) -> None:
 
 def _fields(graph: ObjectGraph, path: str, target: Any) -> None:
     """Save a Cython object whose whole state is in fields that Python can read."""
-    for base in natives.native_bases(type(target)):
+    if graph.parks(path, target):
+        return
+    kind: type = type(target)
+    for base in natives.native_bases(kind):
         for name, field in vars(base).items():
             is_field = isinstance(field, types.GetSetDescriptorType) and not name.startswith("__")
             binding = Binding.through(f"{path}.{name}", field, target) if is_field else None

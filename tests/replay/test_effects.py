@@ -1,7 +1,9 @@
 """The world outside sees each step once, with no change to the step's code."""
 
+import asyncio
 import contextlib
 import csv
+import functools
 import gzip
 import io
 import json
@@ -14,6 +16,7 @@ import sqlite3
 import subprocess
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -27,6 +30,7 @@ from tqdm import tqdm
 
 import syncguard
 from tests.harness import GUARDS, QUIET
+from tests.variants import full
 
 STEPS = 4
 
@@ -231,7 +235,37 @@ def with_a_new_log_file(stack):
     return step, list
 
 
+def from_a_finalizer(_):
+    class Span:
+        ended = 0
+
+        def __del__(self):
+            Span.ended += 1
+            with open("spans", "a") as file:
+                file.write(".")
+
+    latest = {}
+    return lambda _: latest.update(span=Span()), lambda: (latest.clear(), Span.ended)
+
+
+def through_a_call_that_c_makes(_):
+    for index in range(STEPS):
+        Path(f"old{index}").touch()
+    return lambda index: list(map(os.remove, [f"old{index}"])), list
+
+
+def through_a_kept_method(stack):
+    write = stack.enter_context(open("rows", "w")).write  # noqa: SIM115
+    return lambda index: list(map(write, str(index))), list
+
+
+def by_adding_a_finalizer(_):
+    held, ended = [torch.nn.Identity()], []
+    return lambda _: weakref.finalize(held[0], ended.append, 1), lambda: (held.clear(), ended)
+
+
 HELD_BACK = [
+    from_a_finalizer,
     appending,
     making_folders,
     saving_arrays,
@@ -242,6 +276,9 @@ HELD_BACK = [
     with_progress_bars,
 ]
 GIVEN_UP = [
+    through_a_call_that_c_makes,
+    through_a_kept_method,
+    by_adding_a_finalizer,
     through_a_csv_writer,
     array_to_an_open_file,
     through_a_descriptor,
@@ -302,7 +339,7 @@ def test_replay_is_given_up_before_an_effect_that_first_happens_in_a_checked_ste
     assert all("test_effects.py:" in reason or "(file" in reason for reason in report.skipped)
 
 
-@each(GIVEN_UP)
+@pytest.mark.parametrize("effect", [through_a_descriptor, *map(full, GIVEN_UP)])
 def test_step_that_guards_its_effects_is_checked(effect):
     assert report_of(effect, lambda _: not syncguard.is_replaying()).checks == STEPS
 
@@ -332,8 +369,55 @@ def test_predictions_are_written_once():
     assert guard.report.checks == 5
 
 
-def test_module_that_a_replay_imports_is_whole(monkeypatch):
-    Path("fresh.py").write_text("import os\nos.mkdir('cache')\nopen('cache/made', 'w').close()")
-    monkeypatch.syspath_prepend(".")
-    assert syncguard.check(lambda: __import__("fresh")).checks == 1
-    assert Path("cache/made").exists() and sys.modules.pop("fresh")
+REGISTERS = "import registry, os\nregistry.LOSSES['new'] = 1\nos.mkdir('cache')"
+
+
+@pytest.mark.parametrize(("folder", "checks"), [("site-packages", 2), ("project", 1)])
+def test_module_is_imported_once_and_stays_registered(folder, checks, monkeypatch):
+    (home := Path(folder).absolute()).mkdir()
+    (home / "registry.py").write_text("LOSSES = {}")
+    (home / "fresh.py").write_text(REGISTERS)
+    monkeypatch.syspath_prepend(home)
+    import registry
+
+    def step():
+        registry.LOSSES["calls"] = registry.LOSSES.get("calls", 0) + 1
+        import fresh  # noqa: F401
+
+    with syncguard.Guard(every_n_steps=1) as guard:
+        step = guard.wrap(step)
+        step(), step()
+    del sys.modules["fresh"], sys.modules["registry"]
+    assert registry.LOSSES == {"new": 1, "calls": 2} and guard.report.checks == checks
+
+
+def test_messages_that_are_said_once_are_neither_lost_nor_repeated(caplog):
+    logger, calls = logging.getLogger("job"), []
+    warning_once = functools.cache(logger.warning)  # as in transformers, and out of reach
+
+    def step():
+        calls.append(1)
+        logger.warning("step %d", len(calls))
+        if len(calls) >= 2:
+            warning_once("careful")
+
+    with syncguard.Guard(every_n_steps=1, exclude=[warning_once]) as guard:
+        step = guard.wrap(step)
+        step(), step(), step()
+    assert sorted(caplog.messages) == ["careful", "step 1", "step 2", "step 3"]
+    assert guard.report.checks == 3
+
+
+def test_reason_says_what_the_step_really_does():
+    async def reward():
+        return 1
+
+    report = syncguard.check(lambda: asyncio.run(reward()))
+    assert "runs an asyncio event loop" in next(iter(report.skipped))
+
+
+@pytest.mark.full
+def test_colormap_draws_no_figure():
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    assert syncguard.check(lambda: pyplot.get_cmap("viridis")(np.zeros(3))).checks == 1
+    assert "draws a figure" in next(iter(syncguard.check(lambda: pyplot.figure()).skipped))

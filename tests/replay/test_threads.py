@@ -5,6 +5,7 @@ import os
 import queue
 import random
 import signal
+import socket
 import sys
 import threading
 import time
@@ -17,7 +18,7 @@ import torch
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 import syncguard
-from syncguard.replay import deadline
+from syncguard.replay import deadline, threads
 from tests.harness import GUARDS, QUIET, patchable, seed, signal_from_outside
 
 STEPS = 6
@@ -25,11 +26,11 @@ STEPS = 6
 
 @contextlib.contextmanager
 def beside(*actions):
-    threads = [threading.Thread(target=action, daemon=True) for action in actions]
-    for thread in threads:
+    started = [threading.Thread(target=action, daemon=True) for action in actions]
+    for thread in started:
         thread.start()
-    yield threads
-    for thread in threads:
+    yield started
+    for thread in started:
         thread.join(30)
         assert not thread.is_alive()
 
@@ -130,8 +131,8 @@ def test_excluded_thread_runs_on():
         time.sleep(0.05)
         during.append(len(ticks) > before)
 
-    with beside(heartbeat) as threads:
-        assert guarded_steps(step, exclude=[*threads, ticks, during]).checks == STEPS
+    with beside(heartbeat) as started:
+        assert guarded_steps(step, exclude=[*started, ticks, during]).checks == STEPS
         stop.set()
     assert all(during)
 
@@ -236,6 +237,41 @@ def test_lock_that_a_replay_took_is_free_after_it_was_given_up():
     assert guarded_steps(step).checks == 0
 
 
+def test_wait_for_a_lock_that_the_guard_cannot_find_loses_no_write(monkeypatch):
+    monkeypatch.setattr(deadline, "_SHORTEST_S", 0.1)
+    monkeypatch.setattr(deadline, "_STEPS", 1)
+    monkeypatch.setattr(torch, "hidden_lock", threading.Lock(), raising=False)
+    rows, has_it = [], threading.Event()
+
+    def writer():
+        with torch.hidden_lock:
+            has_it.set()
+            time.sleep(0.05)
+            rows.append("thread")
+
+    def step(is_late):
+        if is_late:
+            with torch.hidden_lock:
+                rows.append("step")
+
+    with syncguard.Guard(every_n_steps=2) as guard:
+        step = guard.wrap(step)
+        step(False)
+        with beside(writer):
+            has_it.wait()
+            step(True)
+    assert rows == ["thread", "step"] and "waits for" in next(iter(guard.report.skipped))
+
+
+def test_buffer_that_a_thread_is_reading_into_is_not_rolled_back(monkeypatch):
+    monkeypatch.setattr(threads, "_SETTLING_S", 0.02)
+    buffer, (ours, theirs) = bytearray(1), socket.socketpair()
+    with ours, theirs, beside(lambda: theirs.recv_into(buffer)):
+        report = syncguard.check(lambda: buffer[0])
+        ours.send(b"x")
+    assert buffer == b"x" and "another thread is busy" in next(iter(report.skipped))
+
+
 def test_poll_of_an_empty_queue_is_checked():
     commands = queue.Queue()
 
@@ -256,7 +292,7 @@ def test_what_a_signal_handler_writes_is_kept():
 
     before = signal.signal(signal.SIGVTALRM, lambda *_: ticks.append("signal"))
     try:
-        assert guarded_steps(step, exclude=[sent]).checks == STEPS
+        assert guarded_steps(step, exclude=[sent, "libc"]).checks == STEPS
     finally:
         signal.signal(signal.SIGVTALRM, before)
     assert (ticks.count("step"), ticks.count("signal")) == (STEPS, len(sent))

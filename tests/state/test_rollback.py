@@ -292,7 +292,65 @@ def thread_that_fills_a_buffer():
     return lambda x: x + 0 * len(rows), lambda: (thread.join(), rows)
 
 
+def masked_array():
+    values = np.ma.masked_array(np.arange(9.0), np.zeros(9, bool))
+
+    def use(x):
+        values[values.argmax()] = np.ma.masked
+        return x
+
+    return use, values.count
+
+
+def frame_that_gains_columns():
+    import pandas
+
+    frame = pandas.DataFrame({"seen": [0.0, 0.0], "name": ["cat", "dog"]})
+
+    def use(x):
+        frame.loc[frame["name"] == "cat", "seen"] += 1
+        frame[f"column {frame.shape[1]}"] = frame["seen"] * 2
+        frame.loc[len(frame)] = frame.loc[0]
+        return x
+
+    return use, frame.to_dict
+
+
+def bounded_cache_of_masks():
+    mask, calls = functools.lru_cache(2)(lambda size: torch.ones(size)), []
+    return lambda x: (calls.append(1), x + mask(len(calls)).add_(1).sum())[1], lambda: mask(4)
+
+
+def attributes_of_subclasses():
+    kinds = (random.Random, bytearray, tuple)
+    counting = [type("Counting", (kind,), {"calls": 0})() for kind in kinds]
+
+    def use(x):
+        for each in counting:
+            each.calls += 1
+        return x
+
+    return use, lambda: [each.calls for each in counting]
+
+
 # With these, a step cannot be replayed.
+def set_with_gaps():
+    window = set(range(0, 400, 8))
+    window -= set(range(0, 300, 8))
+
+    def use(x):
+        nonlocal window
+        window |= {max(window) + 8}
+        return x
+
+    return use, lambda: list(window)
+
+
+def spawned_generators():
+    parent = np.random.default_rng(0)
+    return lambda x: x + parent.spawn(1)[0].random(), parent.random
+
+
 def numbering_of_names():
     numbers = defaultdict(itertools.count().__next__)
     return lambda x: x + numbers[len(numbers)], lambda: dict(numbers)
@@ -327,6 +385,9 @@ def worker_that_answers():
 
 
 UNREPLAYABLE = [
+    set_that_is_popped,
+    set_with_gaps,
+    spawned_generators,
     numbering_of_names,
     running_hash,
     bounded_cache_of_draws,
@@ -334,7 +395,10 @@ UNREPLAYABLE = [
     worker_that_answers,
 ]
 HABITS = [
-    set_that_is_popped,
+    masked_array,
+    frame_that_gains_columns,
+    bounded_cache_of_masks,
+    attributes_of_subclasses,
     context_variable_and_text,
     packed_tensors,
     parametrized_in_the_step,

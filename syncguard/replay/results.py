@@ -1,0 +1,85 @@
+"""Deals with the few functions that hand a step more than any code names.
+
+These are a trainer's properties, imports, lookups in a C library, and bounded caches.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib
+from collections.abc import Callable
+from types import CodeType, FrameType
+from typing import Any
+
+from syncguard.base import stacks, torch_private
+from syncguard.base.errors import GUARD_IT
+from syncguard.replay.late_state import LateState
+from syncguard.state import natives
+from syncguard.state.gates import Obstacle
+from syncguard.state.object_graph import obstacle_of
+from syncguard.state.snapshot import Mark
+
+_FINDS_A_FUNCTION = ctypes.CDLL.__getitem__.__code__
+_FINDS_A_MODULE = importlib.import_module.__code__
+_IMPURE_CACHE = "fills a bounded lru_cache from a function that draws or changes state"
+_FIRST_IMPORT = "imports a module for the first time"
+_ONCE_IMPORTED = "It is checked once a real step has imported it."
+
+
+class Results:
+    """Notes, as such a function is called, what to do with the value that it returns."""
+
+    def __init__(self, state: LateState) -> None:
+        self._state, self._graph = state, state.graph
+        self.awaited: dict[FrameType, Callable[[Any], None]] = {}
+
+    def matter_for(self, code: CodeType) -> bool:
+        is_lookup = code is _FINDS_A_FUNCTION or _is_modules_getattr(code)
+        return (
+            is_lookup or id(code) in self._graph.getters or id(code) in self._graph.bounded_caches
+        )
+
+    def called(self, frame: FrameType) -> None:
+        code, caller = frame.f_code, frame.f_back
+        if code is _FINDS_A_FUNCTION or _is_modules_getattr(code):
+            self.awaited[frame] = self._refuse_if_native
+        elif code is _FINDS_A_MODULE:
+            self.awaited[frame] = functools.partial(self._state.got, frame.f_locals["name"])
+        elif id(code) in self._graph.bounded_caches:
+            mark = self._state.snapshot.mark()
+            self.awaited[frame] = functools.partial(self._after_cache_miss, mark, code.co_name)
+        elif id(code) in self._graph.getters and caller and stacks.runs_users_code(caller):
+            self.awaited[frame] = functools.partial(self._state.got, self._graph.getters[id(code)])
+
+    def importing(self, frame: FrameType, importer: FrameType | None) -> None:
+        """Prepare for the code of a module, which runs only once. The user's may do anything."""
+        if any(each.f_code is frame.f_code for each in self.awaited):
+            return  # it is part of another import
+        spec = frame.f_locals["spec"]
+        if spec.has_location and stacks.is_users(spec.origin):
+            self._state.meet(Obstacle(_FIRST_IMPORT, spec.name, way_out=_ONCE_IMPORTED))
+        mark = self._state.snapshot.mark()
+        self.awaited[frame] = functools.partial(self._after_import, mark, importer)
+
+    def _after_import(self, mark: Mark, importer: FrameType | None, _: object) -> None:
+        """The import stays, so what it has registered in the step's state has to stay too."""
+        for holder, entries in mark.changes():
+            holder.keep(entries)
+        if importer is not None:
+            self._state.follow(importer)
+            self._state.watchpoints.watch(importer)
+
+    def _after_cache_miss(self, mark: Mark, name: str, value: object) -> None:
+        """The entry stays, and the real step will not call the function. That must not matter."""
+        if any(each.grad_fn for each in torch_private.tensors_in(value)) or any(mark.changes()):
+            self._state.meet(Obstacle(_IMPURE_CACHE, name, way_out=GUARD_IT))
+        self._state.got(f"{name}()", value)
+
+    def _refuse_if_native(self, value: object) -> None:
+        if (found := natives.refused_code(value)) and not self._graph.vouches_for(found.name):
+            self._state.meet(obstacle_of(found))
+
+
+def _is_modules_getattr(code: CodeType) -> bool:
+    return code.co_name == "__getattr__" and code.co_argcount == 1

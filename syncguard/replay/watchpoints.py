@@ -1,0 +1,57 @@
+"""Stops a replay at chosen instructions of the step's functions, just before they run."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import CodeType, FrameType
+
+from syncguard.base import python_private, torch_private
+from syncguard.base.process import is_replaying
+from syncguard.state.bytecode import Place
+
+Visit = Callable[[], None]
+
+
+class Watchpoints:
+    """Holds one check's watchpoints. Each lasts until a replay has got past it."""
+
+    def __init__(self) -> None:
+        self._visits: dict[int, dict[int, list[Visit]]] = {}
+        """These are kept by the id of the code, and then by the instruction's offset."""
+        self._lines: dict[int, set[int | None]] = defaultdict(set)
+        self._watcher: python_private.InstructionWatcher
+        self._run: Callable[[Visit], bool]
+
+    def add(self, code: CodeType, place: Place, visit: Visit) -> None:
+        offset, line = place
+        self._visits.setdefault(id(code), {}).setdefault(offset, []).append(visit)
+        self._lines[id(code)].add(line)
+
+    def are_in(self, code: CodeType) -> bool:
+        return bool(self._visits.get(id(code)))
+
+    def watch(self, frame: FrameType) -> None:
+        """Have a running function stop at its watchpoints."""
+        if self.are_in(frame.f_code):
+            self._watcher.watch(frame, self._lines[id(frame.f_code)])
+
+    @contextmanager
+    def active(self, run: Callable[[Visit], bool]) -> Iterator[None]:
+        """Be ready for one replay. `run` makes a visit, or returns False if it does not count."""
+        self._run, self._watcher = run, python_private.InstructionWatcher(self._on_instruction)
+        try:
+            yield
+        finally:
+            self._watcher.close()
+            del self._run, self._watcher  # a cycle would keep the snapshot alive
+
+    def clear(self) -> None:
+        self._visits.clear()
+
+    @torch_private.never_compiled
+    def _on_instruction(self, code: CodeType, offset: int) -> None:
+        visits = self._visits[id(code)]
+        if offset in visits and is_replaying() and all(map(self._run, visits[offset])):
+            del visits[offset]
