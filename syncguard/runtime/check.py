@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import sys
 import time
+import traceback
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -141,7 +142,9 @@ class Check:
                 self._replay(batch_copy, around, result)
             self.loop.coordinator.share(True)  # or a rank that skips at the very end is alone
         except CannotReplay as skip:
-            result.skipped = CannotReplay(skip.reason, skip.way_out)  # without its traceback
+            result.skipped = CannotReplay(skip.reason, skip.way_out)
+            traceback.clear_frames(skip.__traceback__)  # they would keep the snapshot in a cycle
+            skip.__traceback__ = None
         except torch.OutOfMemoryError:
             result.skipped = CannotReplay(OUT_OF_MEMORY, OUT_OF_MEMORY_WAY_OUT)
         finally:

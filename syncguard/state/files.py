@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import mmap
 import sys
@@ -24,6 +25,8 @@ from syncguard.state.shared_memory import SharedMappings
 if TYPE_CHECKING:
     from syncguard.state.object_graph import ObjectGraph
 
+_FLAGS_OFFSET = object.__basicsize__ + 6 * ctypes.sizeof(ctypes.c_void_p)
+"""This is where `PyArray_FLAGS` reads, which is part of NumPy's stable ABI."""
 IN_MEMORY = (io.BytesIO, io.StringIO)
 ON_DISK = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
@@ -107,11 +110,15 @@ def writes_dropped(file: Any, path: str) -> Iterator[None]:
         yield
 
 
+def _owner_of(values: Any) -> Any:
+    while isinstance(values, np.ndarray):
+        values = values.base
+    return values
+
+
 def is_mapped(values: np.ndarray, mappings: SharedMappings) -> bool:
     """Tell whether an array lies in a file, or in memory that another process may write to."""
-    owner: Any = values
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
+    owner = _owner_of(values)
     if isinstance(owner, torch.Tensor):
         return mappings.holds_storage(owner.untyped_storage())
     if isinstance(owner.obj if isinstance(owner, memoryview) else owner, mmap.mmap):
@@ -122,14 +129,18 @@ def is_mapped(values: np.ndarray, mappings: SharedMappings) -> bool:
 def visit_mapped(graph: ObjectGraph, values: np.ndarray) -> None:
     """A mapped array is a file, and may be larger than memory. A replay may read it."""
     if values.flags.writeable:
-        graph.maps_files = True
+        graph.maps_files |= not isinstance(_owner_of(values), torch.Tensor)
         graph.shields.append(lambda: _read_only(values))
 
 
 @contextmanager
 def _read_only(values: np.ndarray) -> Iterator[None]:
+    """NumPy's Python API would not make the array of a tensor writable again. Its C API does."""
+    flags, before = ctypes.c_int.from_address(id(values) + _FLAGS_OFFSET), values.flags.num
+    if flags.value != before:
+        raise CannotReplay("the step reaches a mapped array that cannot be protected")
     values.flags.writeable = False
     try:
         yield
     finally:
-        values.flags.writeable = True
+        flags.value = before

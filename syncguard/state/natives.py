@@ -24,6 +24,8 @@ _FUNCTION_TYPES = frozenset(
     ("cython_function_or_method", "fused_cython_function", "instancemethod")
 ) | {"nb_func", "nb_method", "nb_bound_method"}
 """Cython, pybind11 and nanobind share these types among all the libraries that they build."""
+_INERT_TYPES = ("pybind11_object", "pybind11_type", "SwigPyObject", "SwigPyPacked")
+"""These are shared too, and do nothing without the functions of a library."""
 
 
 class Native(NamedTuple):
@@ -85,7 +87,7 @@ def native_bases(kind: type) -> list[type]:
         base
         for base in kind.__mro__[:-1]
         if python_private.is_native_class(base) or "thisown" in vars(base)
-        if getattr(base, "__module__", "") != "pybind11_builtins"
+        if base.__name__ not in _INERT_TYPES
     ]
 
 

@@ -108,6 +108,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
         "_elementtree _hashlib _hmac _md5 _sha1 _sha2 _sha256 _sha512 _sha3 _blake2 zlib _bz2",
         "_lzma _zstd zstandard _multibytecodec",
         "tokenizers.decoders.DecodeStream pandas._libs.parsers",
+        "pyarrow.lib.*Builder pyarrow.lib.ResizableBuffer",
     ),
     OPAQUE: (
         *stacks.PACKAGES,
@@ -118,11 +119,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
         "torch.distributed.tensor._dtensor_spec.DTensorSpec",
         _in("matplotlib.pyplot", "get_cmap"),
         # Arrow's tables cannot be changed.
-        "pyarrow.compute pyarrow._compute pyarrow.types pyarrow.pandas_compat pyarrow.util",
-        _in("pyarrow.lib", "*Array *Type *Scalar *Table _Tabular RecordBatch Schema *Field Buffer"),
-        _in("pyarrow.lib", "_PandasConvertible _Weakrefable _PandasAPIShim KeyValueMetadata"),
-        _in("pyarrow.lib", "array chunked_array table record_batch scalar schema field concat_*"),
-        _in("pyarrow.lib", "*int[0-9]* float* bool_ *string *list* struct null table_to_* is_*"),
+        _in("pyarrow", "lib compute _compute types pandas_compat util"),
     ),
     SERVICE: (
         "tqdm rich IPython ipykernel jupyter_client tornado debugpy sentry_sdk matplotlib",
@@ -213,6 +210,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
     refused("uses a database"): ("sqlite3 _sqlite3 dbm _dbm _gdbm shelve sqlalchemy redis",),
     FILE: (
         "_io.FileIO.__init__ mmap h5py zarr fsspec filelock scipy.io torch.distributed.checkpoint",
+        _in("pyarrow.lib", "*File* *Stream *Writer *Reader *memory_map *put_stream write_*"),
         "torch.from_file torch.serialization._open_zipfile_writer_file.__init__",
         "torch._C.save safetensors.*.serialize_file",
         "torchvision.io.image.write_file tokenizers.Tokenizer.save",

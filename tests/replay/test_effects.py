@@ -260,7 +260,7 @@ def through_a_kept_method(stack):
 
 
 def by_adding_a_finalizer(_):
-    held, ended = [torch.nn.Identity()], []
+    held, ended = [type("Resource", (), {})()], []
     return lambda _: weakref.finalize(held[0], ended.append, 1), lambda: (held.clear(), ended)
 
 

@@ -10,6 +10,7 @@ import torch
 
 import syncguard
 from syncguard.state import policy
+from tests.replay.test_native_code import suggested
 from tests.variants import each
 
 STEPS = 4
@@ -116,9 +117,13 @@ def outcome(job, guard, monkeypatch):
 
 
 @each("job", [*JOBS, numba], quick=JOBS[:3])
-def test_job_ends_as_it_does_unguarded(job, monkeypatch):
+def test_job_ends_as_it_does_unguarded_and_one_exclude_has_it_replayed(job, monkeypatch, capsys):
     assert job is numba or policy.rule_for(job.__name__) is None
-    with syncguard.Guard(every_n_steps=1, dirpath=Path("guard").absolute()) as guard:
+    options = {"every_n_steps": 1, "dirpath": Path("guard").absolute()}
+    with syncguard.Guard(**options) as guard:
         assert outcome(job, guard, monkeypatch) == outcome(job, None, monkeypatch)
     assert not guard.report._coverage.stood_down
-    assert [f"({job.__name__}," in reason for reason in guard.report.skipped] == [True]
+    assert guard.report.checks == 0
+    with syncguard.Guard(**options, exclude=suggested(capsys)) as guard:
+        outcome(job, guard, monkeypatch)
+    assert guard.report.checks == STEPS, guard.report.skipped

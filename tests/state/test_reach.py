@@ -19,6 +19,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import syncguard
+from syncguard.base import stacks
 from syncguard.state import host_memory
 from syncguard.state.snapshot import graph_from
 from tests.harness import GUARDS, QUIET
@@ -47,12 +48,13 @@ def frame():
     return pandas.DataFrame({"seen": [0.0]})
 
 
-UNSAVEABLE = [itertools.count, hashlib.md5, frame, lambda: iter(DataLoader([1]))]
+UNSAVEABLE = [itertools.count, hashlib.md5, lambda: iter(DataLoader([1]))]
 LARGE = [
     lambda: [Sample() for _ in range(1000)],
     lambda: {index: [index] for index in range(1000)},
     lambda: np.zeros(1 << 20),
     lambda: {"nested": (torch.zeros(1 << 20),)},
+    frame,
 ]
 
 
@@ -208,6 +210,23 @@ def test_globals_of_an_installed_package_are_restored(way, monkeypatch):
     assert guard.report.checks == lab.STEPS == len(lab.SEEN) == lab.counters.total == 2
     assert model.calls == 2 * (way == "subclass")
     del sys.modules[name]
+
+
+def test_library_is_known_by_its_record_whatever_its_folder_is_called():
+    (record := Path("deps/lab-1.0.dist-info/RECORD").absolute()).parent.mkdir(parents=True)
+    record.write_text("lab/models.py,,\nsingle.py,,\nlab-1.0.dist-info/RECORD,,\n")
+    names = ("lab/models.py", "single.py", "train.py")
+    assert [stacks.library_of(str(record.parents[1] / each)) for each in names] == ["lab", "single", ""]
+
+
+def test_tables_that_the_step_reads_stop_nothing():
+    import datasets
+    import pyarrow
+
+    rows = datasets.Dataset(pyarrow.table({"text": ["a", "b"]}), fingerprint="rows")
+    labels = frame()
+    report = syncguard.check(lambda: (rows[1]["text"], rows[:2], labels.iloc[0]["seen"]))
+    assert (report.checks, report.skipped) == (1, {})
 
 
 def test_numpy_buffer_costs_one_copy():

@@ -553,6 +553,14 @@ def test_replays_free_what_they_make_at_once():
         assert first() is None and guard.report.checks == 2
 
 
+def test_skipped_check_keeps_nothing_alive():
+    held = [Stats()]
+    reference = weakref.ref(held[0])
+    with syncguard.Guard(every_n_steps=1) as guard, no_collections():
+        guard.wrap(lambda: (held.clear(), Path().touch()))()
+        assert reference() is None and guard.report.skipped
+
+
 def test_check_keeps_no_batch_alive():
     with syncguard.Guard(every_n_steps=1) as guard, no_collections():
         batch = torch.ones(2)
