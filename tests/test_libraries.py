@@ -18,6 +18,7 @@ from torch import nn
 from torch._inductor import config as inductor_config
 from torch.utils.data import DataLoader, TensorDataset
 
+from tests.cases.words import word_tokenizer
 from tests.harness import (
     DEVICES,
     FRAMEWORKS,
@@ -87,12 +88,16 @@ class Lora(Job):
         self.model = peft.get_peft_model(
             model, peft.LoraConfig("SEQ_CLS", lora_dropout=0.1)
         ).train()
+        self.tokenizer = word_tokenizer(50)
         self.accuracy = torchmetrics.Accuracy("multiclass", num_classes=3)
 
     def data(self):
         return torch.randint(1, 50, (4 * STEPS, 12)), torch.randint(3, (4 * STEPS,))
 
     def loss_of(self, tokens, labels):
+        texts = self.tokenizer.batch_decode(tokens)
+        options = {"padding": True, "truncation": True, "max_length": 10, "return_tensors": "pt"}
+        tokens = self.tokenizer(texts, **options).to(tokens.device)["input_ids"]
         output = self.model(input_ids=tokens, labels=labels)
         return output.loss + 0 * self.accuracy(output.logits, labels)
 

@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import CodeType, FrameType
@@ -49,7 +50,7 @@ _FORGETS_A_REFERENCE = ("remove", "_remove")
 """These are the callbacks of weak containers."""
 _FRAMES_OF_AN_ERROR = 2  # the one that it is raised in, or its caller
 
-_HARMLESS_TYPES = frozenset((dict, list, str, tuple, torch.Tensor, torch.nn.Parameter))
+_HARMLESS_TYPES = frozenset((dict, OrderedDict, list, str, tuple, torch.Tensor, torch.nn.Parameter))
 
 
 class Fence:
@@ -164,7 +165,8 @@ class Fence:
                 if action := self._actions.get(id(frame.f_code), Fence._on_first_call):
                     action(self, frame)
             elif event == "c_call":
-                if type(argument.__self__) not in _HARMLESS_TYPES:
+                is_harmless = type(argument.__self__) in _HARMLESS_TYPES
+                if not (is_harmless or argument in self._harmless):
                     self._on_builtin(frame, argument)
             elif event == "return" and self._results.awaited:
                 self._on_return(frame, argument)

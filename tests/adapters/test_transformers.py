@@ -2,7 +2,9 @@
 
 import contextlib
 import copy
+import importlib.util
 import os
+import re
 import threading
 import time
 from pathlib import Path
@@ -15,6 +17,7 @@ import syncguard
 from syncguard.reporting.console import render_findings
 from tests import releases
 from tests.cases import bert
+from tests.cases.words import sentences, word_tokenizer
 from tests.harness import DEVICES, bugs, digest, generator_states, patchable, seed
 from tests.processes import in_new_process
 from tests.reporting.readback import TensorBoardLog, WandbLog, finish_wandb
@@ -84,7 +87,7 @@ def with_and_without(device, kind, changes):
     ("kind", "changes"),
     [
         full(transformers.Trainer, {}),
-        (transformers.Trainer, {"gradient_checkpointing": True, "dataloader_num_workers": 2}),
+        full(transformers.Trainer, {"gradient_checkpointing": True, "dataloader_num_workers": 2}),
         (Subclass, {"gradient_accumulation_steps": 4, "eval_on_start": True}),
     ],
     ids=["plain", "checkpointing", "subclass"],
@@ -96,6 +99,64 @@ def test_healthy_bert_is_checked_silent_and_unchanged(kind, changes, device):
     assert report._coverage.replayed["train"] == BATCHES, report
     assert report._coverage.replayed.keys() == {"train", "validate", "predict"}
     assert report.cuda_checked == (device == "cuda")
+
+
+def trl_trainer(method, device):
+    import peft
+    import trl
+
+    seed()
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = transformers.Qwen2Config(
+        vocab_size=50, num_hidden_layers=1, num_key_value_heads=1, pad_token_id=0, **sizes
+    )
+    config._attn_implementation = "eager"  # the fused backward pass is not deterministic
+    options = {"max_steps": 4, "per_device_train_batch_size": 4, "bf16": False}
+    options |= {"use_cpu": device == "cpu", "report_to": ["tensorboard", "wandb"]}
+    parts = {
+        "model": transformers.Qwen2ForCausalLM(config),
+        "processing_class": word_tokenizer(50),
+        "peft_config": peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"),
+    }
+    if method == "sft":
+        args = trl.SFTConfig("out", save_strategy="no", **options)
+        return trl.SFTTrainer(args=args, train_dataset=sentences("text"), **parts)
+
+    def reward(completions, **_):
+        return [text.count("1") / 10 for text in completions]
+
+    args = trl.GRPOConfig(
+        "out", save_strategy="no", num_generations=2, max_completion_length=3, **options
+    )
+    return trl.GRPOTrainer(
+        args=args, reward_funcs=reward, train_dataset=sentences("prompt"), **parts
+    )
+
+
+def trl_with_and_without(method, device):
+    guard, ends = SyncGuard(every_n_steps=2), []
+    for each in (guard, None):
+        trainer = trl_trainer(method, device)
+        if each:
+            each.attach(trainer)
+        trainer.train()
+        logged = [
+            {key: value for key, value in row.items() if not re.search("time|second", key)}
+            for row in trainer.state.log_history
+        ]
+        states = trainer.model.state_dict(), trainer.optimizer.state_dict(), generator_states()
+        ends.append((digest(states), digest(logged)))
+    return ends, guard.report
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("method", ["grpo", full("sft")])
+def test_trl_with_lora_is_replayed_at_every_check_and_unchanged(method, device):
+    if not importlib.util.find_spec("trl"):
+        pytest.skip("needs TRL")
+    (guarded, plain), report = in_new_process(trl_with_and_without, method, device)
+    assert guarded == plain and not bugs(report)
+    assert (report.checks, report.skipped) == (2, {}), report
 
 
 class Refilled:

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import pytorch_lightning
 import torch
@@ -14,9 +15,10 @@ from ignite.engine import Engine, Events
 from ignite_syncguard import private as ignite_private
 from lightning_syncguard import private as lightning_private
 from syncguard.base import python_private, torch_private
+from syncguard.base.torch_private_isolation import script_class_name
 from syncguard.cuda.bounds import RULES
 from syncguard.cuda.memory_history import history_from
-from syncguard.state import stop_types
+from syncguard.state import policy, stop_types
 from tests.expectations import needs_flight_recorder
 from tests.harness import QUIET
 
@@ -45,20 +47,40 @@ def test_torch_modules_that_the_fence_knows():
     ):
         __import__(name)
     assert torch.distributed.Store.set.__module__ == store
-    assert torch_private.SAVING_TO_PATH in inspect.getsource(torch.serialization)
+    assert "PyTorchFileWriter" in inspect.getsource(torch.serialization._open_zipfile_writer_file)
     assert not torch_private.is_profiling()
 
 
-def test_layout_of_a_set():
-    numbers = set(range(0, 700, 7))
-    numbers.pop()
-    members, layout, twin = list(numbers), python_private.layout_of(numbers), []
-    for _ in range(2):
-        numbers.update(range(1000, 1500))
-        python_private.restore_layout(numbers, members, layout)
-        assert list(numbers) == members and 700 - 7 in numbers and 1000 not in numbers
-        twin.append(numbers.pop())
-    assert twin == members[:1] * 2
+def test_python_internals():
+    numbers = {1, 2}
+    assert not python_private.has_lost_members(numbers)
+    numbers.remove(1)
+    assert python_private.has_lost_members(numbers)
+    assert python_private.is_native_class(dict) and python_private.is_native_class(torch.Generator)
+    assert not python_private.is_native_class(type("Empty", (), {"__slots__": ()}))
+    assert python_private.IMPORTS_A_MODULE.co_varnames[0] == "spec"
+
+
+def test_name_of_a_script_objects_class():
+    weight = torch.quantize_per_tensor(torch.ones(2, 2), 0.1, 0, torch.qint8)
+    name = script_class_name(torch.ops.quantized.linear_prepack(weight))
+    assert name.startswith("__torch__.torch.classes.quantized.")
+
+
+def test_each_class_that_the_policy_saves_still_has_its_name():
+    import pandas
+    import tokenizers
+
+    frame = pandas.DataFrame({"kind": pandas.Categorical(["a"])})
+    samples = [
+        *(torch.ones(1), torch.nn.Identity(), torch.Generator(), torch.ones(1).untyped_storage()),
+        *(np.ones(1), np.random.default_rng(), np.random.PCG64(), np.random.RandomState()),
+        *(frame._mgr, frame._mgr.blocks[0], frame["kind"].array),
+        tokenizers.Tokenizer(tokenizers.models.BPE()),
+    ]
+    for sample in samples:
+        rules = (policy.own_rule(stop_types.name_of(each)) for each in type(sample).__mro__)
+        assert any(rule and rule.verdict is policy.Verdict.SAVED for rule in rules), type(sample)
 
 
 def test_torch_cuda_calls_what_is_patched():

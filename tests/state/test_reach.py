@@ -216,7 +216,11 @@ def test_library_is_known_by_its_record_whatever_its_folder_is_called():
     (record := Path("deps/lab-1.0.dist-info/RECORD").absolute()).parent.mkdir(parents=True)
     record.write_text("lab/models.py,,\nsingle.py,,\nlab-1.0.dist-info/RECORD,,\n")
     names = ("lab/models.py", "single.py", "train.py")
-    assert [stacks.library_of(str(record.parents[1] / each)) for each in names] == ["lab", "single", ""]
+    assert [stacks.library_of(str(record.parents[1] / each)) for each in names] == [
+        "lab",
+        "single",
+        "",
+    ]
 
 
 def test_tables_that_the_step_reads_stop_nothing():
