@@ -24,7 +24,6 @@ _SPARE_TOOL_IDS = (4, 3, 2)
 _TP_CALL, _TP_DEALLOC, _TP_INIT, _TP_NEW, _TP_TRAVERSE = 50, 52, 60, 65, 71
 IMPORTS_A_MODULE = vars(importlib._bootstrap)["_load_unlocked"].__code__  # type: ignore[attr-defined]
 """This runs a module's code, and takes its `spec`. An import that finds it loaded skips this."""
-PROFILES_PYBIND_METHODS = sys.version_info >= (3, 11)
 PATH_ACCESSOR = getattr(pathlib, "_normal_accessor", None)
 """Python 3.10's `Path` calls this object's own `open` and `mkdir`."""
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
+import itertools
 from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
@@ -43,7 +44,8 @@ class Results:
     def called(self, frame: FrameType) -> None:
         code, caller = frame.f_code, frame.f_back
         if code is _FINDS_A_FUNCTION or _is_modules_getattr(code):
-            self.awaited[frame] = self._refuse_if_native
+            if not _is_for_the_guard(frame):
+                self.awaited[frame] = self._refuse_if_native
         elif code is _FINDS_A_MODULE:
             self.awaited[frame] = functools.partial(self._state.got, frame.f_locals["name"])
         elif id(code) in self._graph.bounded_caches:
@@ -79,6 +81,11 @@ class Results:
     def _refuse_if_native(self, value: object) -> None:
         if (found := natives.refused_code(value)) and not self._graph.vouches_for(found.name):
             self._state.meet(obstacle_of(found))
+
+
+def _is_for_the_guard(frame: FrameType) -> bool:
+    callers = (each for each in stacks.all_frames(frame) if each.f_globals is not frame.f_globals)
+    return any(stacks.is_guard(each.f_code.co_filename) for each in itertools.islice(callers, 1))
 
 
 def _is_modules_getattr(code: CodeType) -> bool:

@@ -43,7 +43,7 @@ def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
         *(_recorded(*method, logged) for method in _logger_methods(snapshot.graph.loggers)),
         *_file_writes_suppressed(fence),
         *_threads_kept_out(fence, snapshot),
-        *(() if python_private.PROFILES_PYBIND_METHODS else _native_methods_fenced(fence)),
+        *_native_methods_fenced(fence, snapshot),
         *_scripts_interpreted(fence),
         *(_sparing(name, snapshot.earlier_nodes) for name in ("backward", "grad")),
     ]
@@ -221,18 +221,27 @@ def _resolve(setter: Callable[[Any], None], outcome: object) -> None:
     setter(outcome)
 
 
-def _native_methods_fenced(fence: Fence) -> Iterator[Patch]:
-    """Refuse torch's methods that write, on a Python that hides their calls from the fence."""
+def _native_methods_fenced(fence: Fence, snapshot: Snapshot) -> list[Patch]:
+    """Refuse torch's methods that write. Some Pythons hide pybind11's methods from the fence."""
 
-    def refuse(effect: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not fence.is_in_own_work:
+    def refuse(effect: str, original: Any, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not (fence.is_in_own_work or id(subject) in snapshot.graph.excluded):
             fence.give_up(effect, None, None)
-        return original(*args, **kwargs)
+        return original(subject, *args, **kwargs)
 
-    for kind in torch_private.WRITING_CLASSES:
-        for name, member in list(vars(kind).items()):
-            if (found := natives.refused_code(member)) is not None:
-                yield _in_replays(kind, name, functools.partial(refuse, found.rule.detail))
+    methods = _refused_methods()
+    return [
+        _in_replays(kind, name, functools.partial(refuse, what)) for kind, name, what in methods
+    ]
+
+
+@functools.cache
+def _refused_methods() -> list[tuple[type, str, str]]:
+    members = (
+        (kind, *pair) for kind in torch_private.WRITING_CLASSES for pair in vars(kind).items()
+    )
+    found = ((kind, name, natives.refused_code(member)) for kind, name, member in members)
+    return [(kind, name, native.rule.detail) for kind, name, native in found if native]
 
 
 def _scripts_interpreted(fence: Fence) -> list[Patch]:

@@ -24,7 +24,13 @@ _FUNCTION_TYPES = frozenset(
     ("cython_function_or_method", "fused_cython_function", "instancemethod")
 ) | {"nb_func", "nb_method", "nb_bound_method"}
 """Cython, pybind11 and nanobind share these types among all the libraries that they build."""
-_INERT_TYPES = ("pybind11_object", "pybind11_type", "SwigPyObject", "SwigPyPacked")
+_INERT_TYPES = (
+    "pybind11_object",
+    "pybind11_type",
+    "pybind11_static_property",
+    "SwigPyObject",
+    "SwigPyPacked",
+)
 """These are shared too, and do nothing without the functions of a library."""
 
 
@@ -118,22 +124,21 @@ def refused_code(value: Any) -> Native | None:
     return found if found is not None and found.is_refused else None
 
 
-def is_unknown(package: str) -> bool:
-    """Tell whether a package has loaded any native code that the policy does not know."""
+def of_package(package: str) -> Native | None:
+    """Identify a package that is refused, or that has loaded unknown native code."""
     if (rule := policy.rule_for(package)) is not None:
-        return rule.verdict is Verdict.REFUSED
+        return Native(package, rule) if rule.verdict is Verdict.REFUSED else None
     names = [name for name in list(sys.modules) if name.partition(".")[0] == package]
-    return any(
-        _judge(name, file).rule is policy.UNKNOWN for name in names if (file := _file_of(name))
-    )
+    found = (_judge(name, file) for name in names if (file := _file_of(name)))
+    return next((each for each in found if each.rule is policy.UNKNOWN), None)
 
 
 def _of_pointer(function: Any) -> Native:
     if function is ctypes.memmove or function is ctypes.memset:
         return Native("ctypes.memmove", policy.PURE)
     file = shared_objects.file_at(ctypes.cast(function, ctypes.c_void_p).value)
-    if file == shared_objects.file_at(id(ctypes.Array.__base__)) or not file:
-        return Native("ctypes", policy.PURE if file else policy.UNKNOWN)
+    if not file:
+        return Native("ctypes", policy.UNKNOWN)
     return _judge(f"{_package_of(file)}.{getattr(function, '__name__', '')}", file)
 
 

@@ -203,11 +203,9 @@ class ObjectGraph:
         return CannotReplay(reason, " ".join(filter(None, dict.fromkeys(advice))))
 
     def _obstacles_ahead(self) -> list[Obstacle]:
-        unknown = (each for each in sorted(self.libraries) if not self.vouches_for(each))
-        found = [
-            *self.gates.obstacles_ahead,
-            *(obstacle_of(Native(p, policy.UNKNOWN)) for p in unknown if natives.is_unknown(p)),
-        ]
+        refused = filter(None, map(natives.of_package, sorted(self.libraries)))
+        found = self.gates.obstacles_ahead
+        found += [obstacle_of(each) for each in refused if not self.vouches_for(each.name)]
         return list({each.name: each for each in found if each.name and not each.way_out}.values())
 
     def has_seen(self, value: object) -> bool:

@@ -85,8 +85,9 @@ def _in(owner: str, names: str) -> str:
 
 TABLE: dict[Rule, tuple[str, ...]] = {
     PURE: (
-        "builtins types abc _abc _operator operator _functools functools itertools collections",
-        "_collections _heapq _bisect math cmath _statistics _struct binascii _codecs unicodedata",
+        "builtins types _types abc _abc _operator operator _functools functools itertools",
+        "collections _collections",
+        "_heapq _bisect math cmath _statistics _struct binascii _codecs unicodedata",
         "_string _sre _json _locale _stat errno time datetime _datetime zoneinfo _zoneinfo decimal",
         "_decimal _weakref weakref _contextvars _warnings _ast ast _symtable _opcode _tokenize",
         "marshal sys gc _imp _typing _uuid pwd grp array _random _thread _ctypes ctypes _io io",
@@ -98,6 +99,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
         _in("posix", "cpu_count uname times"),
         _in("posix", "sysconf confstr strerror device_encoding listxattr sched_get* W[A-Z]*"),
         _in("posix", "DirEntry ScandirIterator *_result"),
+        "asyncio.coroutines asyncio.tasks.current_task _asyncio.current_task _asyncio.*get_run*",
         "torch functorch numpy ml_dtypes optree sympy packaging typing_extensions markupsafe",
         "lightning_utilities pydantic_core tokenizers tiktoken regex _regex pandas wrapt",
         "cupy cupyx cupy_backends cuda nvidia nvtx cudnn cutlass tvm_ffi bitsandbytes",
@@ -105,7 +107,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
     ),
     COMPUTES: (
         "scipy sklearn PIL safetensors xxhash yaml google._upb _pickle _csv pyexpat",
-        "_elementtree _hashlib _hmac _md5 _sha1 _sha2 _sha256 _sha512 _sha3 _blake2 zlib _bz2",
+        "xml _elementtree _hashlib _hmac _md5 _sha1 _sha2 _sha256 _sha512 _sha3 _blake2 zlib _bz2",
         "_lzma _zstd zstandard _multibytecodec",
         "tokenizers.decoders.DecodeStream pandas._libs.parsers",
         "pyarrow.lib.*Builder pyarrow.lib.ResizableBuffer",
@@ -231,7 +233,8 @@ TABLE: dict[Rule, tuple[str, ...]] = {
         "torch.autograd.profiler.profile._prepare_trace",
     ),
     refused("makes or ends a process group"): (
-        _in("torch.distributed.distributed_c10d", "*_process_group new_group split_group"),
+        _in("torch.distributed.distributed_c10d", "init_process_group destroy_process_group"),
+        _in("torch.distributed.distributed_c10d", "new_group split_group"),
     ),
     refused("writes to the process group's store"): tuple(
         _in(module, _STORE_WRITES) for module in torch_private.STORE_MODULES
