@@ -125,7 +125,6 @@ class Replayer:
         self._fence = fence = Fence(self._late)
         self._collectives = collectives.for_check(coordinator)
         self._said_once, self._whole_replays = SaidOnce(), 0
-        gc.collect(0)  # so that no finalizer of a real object is taken for a replay's
 
         def may_be_waiting() -> bool:
             is_held = (

@@ -13,7 +13,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from syncguard.base import stacks
+from syncguard.base import stacks, torch_private
 from syncguard.base.patching import patched, warning_filter
 from syncguard.base.process import is_replaying, own_work
 
@@ -22,6 +22,7 @@ class _InReplays:
     """Takes the place of a warning filter's pattern, so that other threads warn as ever."""
 
     @staticmethod
+    @torch_private.never_compiled
     @own_work
     def match(_: str) -> bool:
         return is_replaying()
@@ -41,6 +42,7 @@ class SaidOnce:
         self._replays += 1
         handle, show = logging.Logger.handle, warnings.showwarning
 
+        @torch_private.never_compiled
         @own_work
         def log(logger: logging.Logger, record: logging.LogRecord) -> None:
             if not is_replaying():
@@ -50,6 +52,7 @@ class SaidOnce:
                 key = (logger.name, record.pathname, record.lineno)
                 self._hold(key, record.msg, functools.partial(logger.handle, record))
 
+        @torch_private.never_compiled
         @own_work
         def warn(
             message: Any, category: Any, file: str, line: int, *rest: Any, **more: Any

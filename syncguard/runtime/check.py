@@ -135,6 +135,7 @@ class Check:
                 raise CannotReplay(reason)
             if threads.are_at_work:  # once they are held, they cannot refill the batch
                 self._let_a_writer_show(batch_copy, result)
+            gc.collect(0)  # or the finalizer of a real object would be taken for a replay's
             threads.hold()
             with adapter.replay_context(batch_copy.batch):
                 on_replay = partial(self.boundary.notify, "before_replay")

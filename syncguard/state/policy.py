@@ -110,7 +110,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
         "xml _elementtree _hashlib _hmac _md5 _sha1 _sha2 _sha256 _sha512 _sha3 _blake2 zlib _bz2",
         "_lzma _zstd zstandard _multibytecodec",
         "tokenizers.decoders.DecodeStream pandas._libs.parsers",
-        "pyarrow.lib.*Builder pyarrow.lib.ResizableBuffer",
+        "decimal.Context pyarrow.lib.*Builder pyarrow.lib.ResizableBuffer",
     ),
     OPAQUE: (
         *stacks.PACKAGES,
