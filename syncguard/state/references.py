@@ -47,7 +47,9 @@ def follow(
         if value is MISSING or (reference.is_type_test and isinstance(value, type | tuple)):
             continue
         places[gate := Load(id(code), path)].append(reference.place)
-        if is_state or _is_refused(value, path):
+        # A cell may hold what the replay has made. Older ones are reached through their function.
+        is_in_cell = reference.scope == "cell" and "." not in path
+        if (is_state and (not is_in_cell or type(value) is ModuleType)) or _is_refused(value, path):
             graph.add(path, value, gate)
     if has_state:
         for name in names.assigned:

@@ -123,8 +123,8 @@ def blocks_that_run_after_the_refusal(native):
 
 
 def a_compiled_function(native):
-    counter = native.Counter()
-    compiled = torch.compile(lambda values: values.sin() + counter[0], backend="eager")
+    counters = [native.Counter()]
+    compiled = torch.compile(lambda values: values.sin() + counters[0][0], backend="eager")
     return lambda: compiled(torch.ones(1))
 
 

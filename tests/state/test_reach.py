@@ -233,6 +233,14 @@ def test_tables_that_the_step_reads_stop_nothing():
     assert (report.checks, report.skipped) == (1, {})
 
 
+def test_what_a_replay_puts_in_a_closure_is_not_taken_for_state():
+    def step():
+        numbers = iter(range(3))
+        return (lambda: next(numbers))()
+
+    assert syncguard.check(step).checks == 1
+
+
 def test_numpy_buffer_costs_one_copy():
     buffer = np.ones((64, 1 << 18), np.float32)
     syncguard.check(lambda: torch.ones(1))
