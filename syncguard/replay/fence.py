@@ -27,7 +27,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from syncguard.base import python_private, stacks, torch_private
+from syncguard.base import python_private, stacks, torch_private, torch_private_isolation
 from syncguard.base.errors import GUARD_IT, CannotReplay
 from syncguard.base.process import OWN_WORK, replaying
 from syncguard.replay import calls
@@ -65,7 +65,10 @@ class Fence:
         self._own_files: dict[int, object] = {}
         self._locks: list[Any] = []
         self._trusted: FrameType | None = None
-        self._is_importing = False
+        self._is_importing = self._is_generated = False
+        """These say what the trusted frame is doing."""
+        self._back_to: dict[FrameType, FrameType] = {}
+        """This has the trusted frame above each of the user's that generated code has called."""
         self._results = Results(state)
         self._is_running = self._has_run_python = False
         self._actions: dict[int, Action | None] = {}
@@ -131,6 +134,8 @@ class Fence:
     def _forget_replay(self) -> None:
         self._own_files.clear()
         self._results.awaited.clear()
+        self._back_to.clear()
+        self._is_importing = self._is_generated = False
         del self._profile  # a cycle would keep the snapshot alive
         while self._locks:  # a replay that was given up did not get to release these
             try:
@@ -156,11 +161,15 @@ class Fence:
         try:
             if self._trusted is not None:
                 if event == "return" and frame is self._trusted:
-                    self._trusted, self._is_importing = None, False
+                    self._trusted, self._is_importing, self._is_generated = None, False, False
                     self._state.resume()
                     self._on_return(frame, argument)
                 elif self._is_importing and frame.f_code is python_private.IMPORTS_A_MODULE:
                     self._on_import(frame, event, self._trusted.f_back)
+                elif self._is_generated and event == "call" and _is_custom_operator(frame):
+                    self._back_to[frame], self._trusted = self._trusted, None
+                    self._is_generated = False
+                    self._on_event(frame, event, argument)
             elif event == "call":
                 if action := self._actions.get(id(frame.f_code), Fence._on_first_call):
                     action(self, frame)
@@ -168,7 +177,7 @@ class Fence:
                 is_harmless = type(argument.__self__) in _HARMLESS_TYPES
                 if not (is_harmless or argument in self._harmless):
                     self._on_builtin(frame, argument)
-            elif event == "return" and self._results.awaited:
+            elif event == "return" and (self._results.awaited or self._back_to):
                 self._on_return(frame, argument)
         except BaseException:
             self._come_back_after_error(frame)
@@ -196,6 +205,8 @@ class Fence:
     def _on_return(self, frame: FrameType, value: Any) -> None:
         if (react := self._results.awaited.pop(frame, None)) is not None:
             self._as_own_work(frame, react, value)
+        if frame in self._back_to:
+            self._trusted, self._is_generated = self._back_to.pop(frame), True
 
     def _on_first_call(self, frame: FrameType) -> None:
         code, rule = frame.f_code, calls.rule_for(frame)
@@ -223,6 +234,7 @@ class Fence:
         if stop_types.in_packages(module, torch_private.COMPILING_MODULES[:1]):
             self._state.suspend()
         self._is_importing = "importlib" in module
+        self._is_generated = module.startswith(torch_private_isolation.GENERATED_MODULES)
         self._results.called(frame)
 
     def _on_import(self, frame: FrameType, event: str, importer: FrameType | None) -> None:
@@ -236,7 +248,8 @@ class Fence:
     def _on_watched(self, frame: FrameType) -> None:
         self._state.watchpoints.watch(frame)
         self._results.called(frame)
-        is_finalizer = frame.f_code is _ADDS_A_FINALIZER and stacks.runs_users_code(frame.f_back)  # type: ignore[arg-type]
+        caller = frame.f_back
+        is_finalizer = frame.f_code is _ADDS_A_FINALIZER and caller and _is_users_or_unknown(caller)
         if is_finalizer and self._graph.has_seen(frame.f_locals["obj"]):
             self.give_up("adds a finalizer to an object that outlives it", None, frame)
 
@@ -264,9 +277,7 @@ class Fence:
         elif isinstance(subject, _LOCKS):
             self._on_lock(frame, subject, name)
         elif isinstance(subject, set) and _CHANGES_A_SET.fullmatch(name):
-            if stacks.runs_users_code(frame) or stop_types.is_unknown_library(
-                calls.module_of(frame)
-            ):
+            if _is_users_or_unknown(frame):
                 self._state.changes_set(id(subject), name)
         elif function is time.sleep:
             self.may_wait_in_vain = True
@@ -303,6 +314,16 @@ class Fence:
 def _call_each(releases: tuple[Callable[[], object], ...]) -> None:
     for release in releases:
         release()
+
+
+def _is_custom_operator(frame: FrameType) -> bool:
+    """Tell whether generated code has come back to the user's. Its own files may lie anywhere."""
+    is_users = stacks.runs_users_code(frame) and not calls.is_compiling(frame)
+    return is_users and calls.module_of(frame) in sys.modules
+
+
+def _is_users_or_unknown(frame: FrameType) -> bool:
+    return stacks.runs_users_code(frame) or stop_types.is_unknown_library(calls.module_of(frame))
 
 
 def _is_progress_bars(frame: FrameType | None) -> bool:

@@ -267,7 +267,7 @@ class ObjectGraph:
                 followed.add(name)
                 value = self.bind_name(inner := attribute_name(path, name), namespace, name)
                 # Any object may have a method of that name, and the fence sees this one's calls.
-                if not ("__name__" in namespace and isinstance(value, BuiltinFunctionType)):
+                if not ("__name__" in namespace and issubclass(type(value), BuiltinFunctionType)):
                     self.add(inner, value, name)
 
     def mapping(

@@ -44,12 +44,13 @@ def follow(
     names, places = names_in(code), defaultdict[Gate, list[Place]](list)
     for reference in names.references:
         path, value, is_state = _resolve(graph, reference, namespace, cells, has_state)
-        if value is MISSING or (reference.is_type_test and isinstance(value, type | tuple)):
+        if value is MISSING or (reference.is_type_test and issubclass(type(value), type | tuple)):
             continue
         places[gate := Load(id(code), path)].append(reference.place)
         # A cell may hold what the replay has made. Older ones are reached through their function.
         is_in_cell = reference.scope == "cell" and "." not in path
-        if (is_state and (not is_in_cell or type(value) is ModuleType)) or _is_refused(value, path):
+        is_in_cell &= not issubclass(type(value), ModuleType)
+        if (is_state and not is_in_cell) or _is_refused(value, path):
             graph.add(path, value, gate)
     if has_state:
         for name in names.assigned:
@@ -73,9 +74,7 @@ def _resolve(
     path, *attributes = reference.names
     is_users = has_state and stacks.is_users(str(namespace.get("__file__", "")))
     if reference.scope == "import":
-        is_relative = path.startswith(".")
-        name = importlib.util.resolve_name(path, namespace["__package__"]) if is_relative else path
-        value = sys.modules.get(name, MISSING)
+        value = _imported(path, namespace)
     elif reference.scope == "cell":
         value = cells.get(path, MISSING)
     else:
@@ -83,7 +82,8 @@ def _resolve(
             graph.bind_name(path, namespace, path) if has_state else namespace.get(path, MISSING)
         )
     for name in attributes:
-        if not issubclass(type(value), ModuleType) or name not in (inner := vars(value)):
+        inner = stop_types.namespace_of(value) if issubclass(type(value), ModuleType) else {}
+        if name not in inner:
             break
         if is_users:
             _note_library(graph, value)
@@ -94,9 +94,16 @@ def _resolve(
     return path, value, has_state
 
 
+def _imported(name: str, namespace: Namespace) -> object:
+    try:
+        return sys.modules[importlib.util.resolve_name(name, namespace.get("__package__"))]
+    except (ImportError, KeyError):  # it is not loaded yet, or the statement would fail
+        return MISSING
+
+
 def _note_library(graph: ObjectGraph, value: object) -> None:
     if issubclass(type(value), ModuleType):
-        graph.libraries.add(str(vars(value).get("__name__")).partition(".")[0])
+        graph.libraries.add(str(stop_types.namespace_of(value).get("__name__")).partition(".")[0])
     elif issubclass(type(value), type | FunctionType):
         graph.libraries.add(str(getattr(value, "__module__", "")).partition(".")[0])
 

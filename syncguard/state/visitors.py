@@ -316,7 +316,7 @@ def _cell(graph: ObjectGraph, path: str, cell: types.CellType) -> None:
     """Of a module, only what the function names is followed."""
     binding = Binding.through(path, _CELL, cell)
     graph.holders.append(binding)
-    if not isinstance(binding.value, types.ModuleType):
+    if not issubclass(type(binding.value), types.ModuleType):
         graph.add(path, binding.value)
 
 
@@ -337,7 +337,7 @@ def _class(graph: ObjectGraph, path: str, kind: type) -> None:
         if natives.refused_code(getattr(value, "__func__", value) if _wraps(value) else value):
             graph.add(f"{kind.__name__}.{name}", value, None if name.startswith("__") else name)
         elif is_users if callable(value) else not name.startswith("__"):
-            is_plain = isinstance(value, types.FunctionType) or name.startswith("__")
+            is_plain = type(value) is types.FunctionType or name.startswith("__")
             graph.add(f"{kind.__name__}.{name}", value, None if is_plain or _wraps(value) else name)
     for base in kind.__bases__:
         graph.add(base.__name__, base)

@@ -128,6 +128,18 @@ def a_compiled_function(native):
     return lambda: compiled(torch.ones(1))
 
 
+def an_operator_in_generated_code(native):
+    counter = native.Counter()
+
+    @torch.library.custom_op("counting::enter", mutates_args=())
+    def enter(values: torch.Tensor) -> torch.Tensor:
+        return values + counter[0]
+
+    enter.register_fake(torch.empty_like)
+    compiled = torch.compile(lambda values: torch.ops.counting.enter(values))
+    return lambda keep=enter: compiled(torch.ones(1))
+
+
 WAYS = [
     a_function,
     a_call_that_c_makes,
@@ -145,6 +157,7 @@ WAYS = [
     ctypes_with_a_kept_function,
     blocks_that_run_after_the_refusal,
     pytest.param(a_compiled_function, marks=pytest.mark.full),
+    pytest.param(an_operator_in_generated_code, marks=pytest.mark.full),
 ]
 
 
