@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 
 import lightning.pytorch as pl
+import numpy as np
 import pytest
 import torch
 import torchmetrics
@@ -169,9 +170,11 @@ class Compiled(Job):
         super().__init__()
         self.net = Counting(nn.Linear(16, 32), nn.GELU(), nn.Dropout(0.1), nn.Linear(32, 3))
         self.net.sizes, self.net.totals = [0] * 300, [0.0] * 300
+        self.noise = np.random.default_rng(0)
         self.model = torch.compile(self.net, backend=os.environ["BACKEND"])
 
     def loss_of(self, inputs, labels):
+        inputs = inputs + self.noise.random()
         return nn.functional.cross_entropy(self.model(inputs), labels) + self.net.totals[0] * 1e-3
 
 

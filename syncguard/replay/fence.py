@@ -34,9 +34,8 @@ from syncguard.replay import calls
 from syncguard.replay.late_state import LateState
 from syncguard.replay.results import Results
 from syncguard.state import files, natives, policy, stop_types
-from syncguard.state.gates import Obstacle
 from syncguard.state.natives import Native
-from syncguard.state.object_graph import obstacle_of
+from syncguard.state.obstacles import Obstacle, obstacle_of
 
 Action = Callable[["Fence", FrameType], None]
 

@@ -24,7 +24,8 @@ from syncguard.replay.threads import HeldThreads
 from syncguard.replay.watchpoints import Watchpoints
 from syncguard.state import references, stop_types
 from syncguard.state.bytecode import names_in
-from syncguard.state.gates import Attribute, Call, Gate, Load, Obstacle
+from syncguard.state.gates import Attribute, Call, Gate, Load
+from syncguard.state.obstacles import Obstacle
 from syncguard.state.snapshot import Snapshot
 
 _NAMES_ALL_ATTRIBUTES = frozenset(("vars", "__dict__"))

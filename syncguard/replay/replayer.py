@@ -8,7 +8,7 @@ import time
 import traceback
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -282,7 +282,7 @@ class Replayer:
         own, report = None, None
         if error is not None:
             own, modules = _refusal_for(error), self.snapshot.graph.modules
-            self._fence.dispose(functools.partial(traceback.clear_frames, error.__traceback__))
+            self._dispose(functools.partial(traceback.clear_frames, error.__traceback__))
             raised = isinstance(own, StepRaised)
             report = [own.reason, own.way_out, raised, wrappers.interrupted(modules)]
         try:
@@ -320,8 +320,14 @@ class Replayer:
         for _ in range(_MOST_ROLLBACKS):
             self._restore()
             # Collections are off during a check, and the step may leave cycles.
-            if not self._fence.dispose(self.snapshot.displaced.clear, _collect_young):
+            if not self._dispose(self.snapshot.displaced.clear, _collect_young):
                 break
+
+    def _dispose(self, *releases: Callable[[], object]) -> bool:
+        """Tell whether a finalizer ran. One that waits for too long is ended."""
+        with suppress(CannotReplay), self._deadline.counting(0):
+            return self._fence.dispose(*releases)
+        return True
 
     def _restore(self) -> None:
         try:

@@ -17,8 +17,7 @@ from syncguard.base import stacks, torch_private
 from syncguard.base.errors import GUARD_IT
 from syncguard.replay.late_state import LateState
 from syncguard.state import natives
-from syncguard.state.gates import Obstacle
-from syncguard.state.object_graph import obstacle_of
+from syncguard.state.obstacles import Obstacle, obstacle_of
 from syncguard.state.snapshot import Mark
 
 _FINDS_A_FUNCTION = ctypes.CDLL.__getitem__.__code__

@@ -237,11 +237,12 @@ def _native_methods_fenced(fence: Fence, snapshot: Snapshot) -> list[Patch]:
 
 @functools.cache
 def _refused_methods() -> list[tuple[type, str, str]]:
-    members = (
-        (kind, *pair) for kind in torch_private.WRITING_CLASSES for pair in vars(kind).items()
-    )
-    found = ((kind, name, natives.refused_code(member)) for kind, name, member in members)
-    return [(kind, name, native.rule.detail) for kind, name, native in found if native]
+    return [
+        (kind, name, found.rule.detail)
+        for kind in torch_private.WRITING_CLASSES
+        for name, member in vars(kind).items()
+        if (found := natives.refused_code(member))
+    ]
 
 
 def _scripts_interpreted(fence: Fence) -> list[Patch]:

@@ -23,6 +23,7 @@ from syncguard.base import torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying
 from syncguard.state.containers import MISSING
+from syncguard.state.obstacles import Obstacle
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
@@ -40,18 +41,6 @@ class Call(NamedTuple):
 class Load(NamedTuple):
     code_id: int
     name: str
-
-
-class Obstacle(NamedTuple):
-    """Something that a replay must not touch, since no rollback would undo that."""
-
-    what: str
-    """This is worded to follow "the step"."""
-    name: str
-    """This lets the step touch it, if it is given in `exclude=`."""
-    is_code: bool = False
-    way_out: str = ""
-    """This is the advice where `exclude=` is not."""
 
 
 Gate = Attribute | Call | Load | str

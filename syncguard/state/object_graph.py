@@ -13,7 +13,7 @@ from __future__ import annotations
 import functools
 import re
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import BuiltinFunctionType
 from typing import Any
@@ -21,12 +21,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from syncguard.base import stacks
-from syncguard.base.errors import GUARD_IT, CannotReplay, exclude_it
-from syncguard.state import containers, natives, policy, stop_types, visitors
+from syncguard.base.errors import CannotReplay
+from syncguard.state import containers, natives, stop_types, visitors
 from syncguard.state.containers import PLAIN, Binding, Holder, attribute_name, item_name
-from syncguard.state.gates import Attribute, Gates, Obstacle, Way
+from syncguard.state.gates import Attribute, Gates, Way
+from syncguard.state.instances import outside
 from syncguard.state.natives import Native
+from syncguard.state.obstacles import Obstacle, obstacle_of, refusal_for
 from syncguard.state.shared_memory import SharedMappings
 
 _MAX_OBJECTS = 5_000_000
@@ -141,7 +142,7 @@ class ObjectGraph:
                 self.way = None if self.data_only else gates.enter(value, way)
                 kind: type = type(value)
                 stops = issubclass(kind, self._stop_at_types)
-                (visitors.outside if stops else visitors.visitor_for(kind))(self, path, value)
+                (outside if stops else visitors.visitor_for(kind))(self, path, value)
             if len(seen) > _MAX_OBJECTS:
                 what = f"reaches over {_MAX_OBJECTS:,} objects"
                 self.gates.met.append(Obstacle(what, path.partition("[")[0]))
@@ -188,25 +189,12 @@ class ObjectGraph:
 
     def refusal(self, obstacles: Sequence[Obstacle], place: str = "") -> CannotReplay:
         """Word a skip. It also names what else the step may reach, so that one change is enough."""
-        met = list(dict.fromkeys(obstacles))
-        details = (filter(None, (each.name, place if each.is_code else "")) for each in met)
-        said = (f"{e.what} ({', '.join(d)})" for e, d in zip(met, details, strict=True))
-        reason = "the step " + "; it ".join(said).replace(" ()", "")
-        advice = [each.way_out or (GUARD_IT if each.is_code else "") for each in met]
-        if names := [each.name for each in met if each.name and not each.way_out]:
-            ahead = [each for each in self._obstacles_ahead() if each.name not in names]
-            if ahead:
-                others = "; ".join(f"{each.what} ({each.name})" for each in ahead)
-                advice.insert(0, f"Further on, it may be that it {others}.")
-            names = [*self._excluded_names, *names, *(each.name for each in ahead)]
-            advice.append(exclude_it(*dict.fromkeys(names)))
-        return CannotReplay(reason, " ".join(filter(None, dict.fromkeys(advice))))
+        return refusal_for(obstacles, place, self._obstacles_ahead(), self._excluded_names)
 
-    def _obstacles_ahead(self) -> list[Obstacle]:
+    def _obstacles_ahead(self) -> Iterator[Obstacle]:
+        yield from self.gates.obstacles_ahead
         refused = filter(None, map(natives.of_package, sorted(self.libraries)))
-        found = self.gates.obstacles_ahead
-        found += [obstacle_of(each) for each in refused if not self.vouches_for(each.name)]
-        return list({each.name: each for each in found if each.name and not each.way_out}.values())
+        yield from (obstacle_of(each) for each in refused if not self.vouches_for(each.name))
 
     def has_seen(self, value: object) -> bool:
         return id(value) in self._seen
@@ -297,19 +285,6 @@ class ObjectGraph:
         elif self.keeps_plain or not containers.are_constant(values, kinds):
             for index, value in enumerate(values):
                 self.add(f"{path}[{index}]", value)
-
-
-def obstacle_of(native: Native, subject: str = "") -> Obstacle:
-    """A library can be vouched for. What Python's own modules do to the outside is no guess."""
-    what = (policy.FILE if native.rule is policy.REPLACED else native.rule).detail
-    is_certain = native.rule is not policy.UNKNOWN and (
-        stop_types.is_standard(native.name) or native.package in stacks.FRAMEWORKS
-    )
-    return (
-        Obstacle(what, subject, True, GUARD_IT)
-        if is_certain
-        else Obstacle(what, native.package, True)
-    )
 
 
 def _item_name(tensor_names: dict[int, str], path: str, key: Any) -> str:

@@ -86,20 +86,19 @@ def _in(owner: str, names: str) -> str:
 TABLE: dict[Rule, tuple[str, ...]] = {
     PURE: (
         "builtins types _types abc _abc _operator operator _functools functools itertools",
-        "collections _collections",
-        "_heapq _bisect math cmath _statistics _struct binascii _codecs unicodedata",
+        "collections _collections _heapq _bisect math cmath _statistics _struct binascii _codecs",
         "_string _sre _json _locale _stat errno time datetime _datetime zoneinfo _zoneinfo decimal",
         "_decimal _weakref weakref _contextvars _warnings _ast ast _symtable _opcode _tokenize",
-        "marshal sys gc _imp _typing _uuid pwd grp array _random _thread _ctypes ctypes _io io",
-        "_tracemalloc.get* _tracemalloc.is_tracing resource.get* _signal.get* os",
-        "_queue.SimpleQueue.empty _queue.SimpleQueue.qsize _socket.gethostname resource.struct_*",
-        _in(
-            "posix", "get* _get* *stat *statvfs *path* is* listdir scandir access readlink urandom"
-        ),
-        _in("posix", "cpu_count uname times"),
-        _in("posix", "sysconf confstr strerror device_encoding listxattr sched_get* W[A-Z]*"),
-        _in("posix", "DirEntry ScandirIterator *_result"),
+        "marshal sys gc _imp _typing _uuid pwd grp array _random _thread _ctypes ctypes _io io os",
+        "unicodedata",
+        # These only look, in modules that are refused otherwise.
+        "_tracemalloc.get* _tracemalloc.is_tracing resource.get* resource.struct_* _signal.get*",
+        "_queue.SimpleQueue.empty _queue.SimpleQueue.qsize _socket.gethostname",
+        _in("posix", "get* _get* *stat *statvfs *path* is* listdir scandir access readlink"),
+        _in("posix", "urandom cpu_count uname times sysconf confstr strerror device_encoding"),
+        _in("posix", "listxattr sched_get* W[A-Z]* DirEntry ScandirIterator *_result"),
         "asyncio.coroutines asyncio.tasks.current_task _asyncio.current_task _asyncio.*get_run*",
+        # These are installed libraries.
         "torch functorch numpy ml_dtypes optree sympy packaging typing_extensions markupsafe",
         "lightning_utilities pydantic_core tokenizers tiktoken regex _regex pandas wrapt",
         "cupy cupyx cupy_backends cuda nvidia nvtx cudnn cutlass tvm_ffi bitsandbytes",
@@ -108,9 +107,8 @@ TABLE: dict[Rule, tuple[str, ...]] = {
     COMPUTES: (
         "scipy sklearn PIL safetensors xxhash yaml google._upb _pickle _csv pyexpat",
         "xml _elementtree _hashlib _hmac _md5 _sha1 _sha2 _sha256 _sha512 _sha3 _blake2 zlib _bz2",
-        "_lzma _zstd zstandard _multibytecodec",
-        "tokenizers.decoders.DecodeStream pandas._libs.parsers",
-        "decimal.Context pyarrow.lib.*Builder pyarrow.lib.ResizableBuffer",
+        "_lzma _zstd zstandard _multibytecodec decimal.Context tokenizers.decoders.DecodeStream",
+        "pandas._libs.parsers pyarrow.lib.*Builder pyarrow.lib.ResizableBuffer",
     ),
     OPAQUE: (
         *stacks.PACKAGES,
@@ -119,7 +117,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
         "torch.profiler torch.autograd.profiler torch.distributed.distributed_c10d psutil",
         "torch.fx.graph.Graph torch.cuda.graphs.CUDAGraph torch.distributed.device_mesh.DeviceMesh",
         "torch.distributed.tensor._dtensor_spec.DTensorSpec",
-        _in("matplotlib.pyplot", "get_cmap"),
+        "matplotlib.pyplot.get_cmap",
         # Arrow's tables cannot be changed.
         _in("pyarrow", "lib compute _compute types pandas_compat util"),
     ),

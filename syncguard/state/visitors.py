@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from syncguard.base import layers, python_private, stacks, torch_private, torch_private_isolation
+from syncguard.base import layers, python_private, stacks, torch_private
 from syncguard.base.errors import GUARD_IT
 from syncguard.base.patching import patched
 from syncguard.state import (
@@ -25,6 +25,7 @@ from syncguard.state import (
     files,
     frameworks,
     memory,
+    native_visitors,
     natives,
     policy,
     references,
@@ -33,6 +34,8 @@ from syncguard.state import (
 )
 from syncguard.state.containers import Binding, attribute_name
 from syncguard.state.gates import Attribute, Call, Load
+from syncguard.state.instances import as_subclass, by_attributes, has_class_state, outside
+from syncguard.state.obstacles import Obstacle
 
 if TYPE_CHECKING:
     from syncguard.state.object_graph import ObjectGraph
@@ -42,7 +45,6 @@ Visitor = Callable[["ObjectGraph", str, Any], None]
 _HEAP_TYPE = 1 << 9
 _MANY_ITEMS, _MANY_BYTES = 256, 1 << 20
 _CELL = vars(types.CellType)["cell_contents"]
-_STATELESS_SCRIPT_CLASSES = ("quantized", "sparse", "c10d", "profiler", "rnn", "mkldnn", "xnnpack")
 
 
 def _dict(graph: ObjectGraph, path: str, target: dict[Any, Any]) -> None:
@@ -52,7 +54,7 @@ def _dict(graph: ObjectGraph, path: str, target: dict[Any, Any]) -> None:
     if isinstance(target, defaultdict):
         graph.add(f"{path}.default_factory", target.default_factory)
     if type(target) not in (dict, OrderedDict):
-        _object(graph, path, target)
+        by_attributes(graph, path, target)
 
 
 def _collection(graph: ObjectGraph, path: str, target: Any) -> None:
@@ -67,21 +69,21 @@ def _collection(graph: ObjectGraph, path: str, target: Any) -> None:
     graph.holders.append(holder)
     graph.items(path, holder.values)
     if type(target) is not base:
-        _object(graph, path, target)
+        by_attributes(graph, path, target)
 
 
 def _frozen(graph: ObjectGraph, path: str, target: Any) -> None:
     base: Any = tuple if isinstance(target, tuple) else frozenset
     if base.__len__(target) <= _MANY_ITEMS or not graph.parks(path, target):
         graph.items(path, list(base.__iter__(target)))
-        _subclass(graph, path, target)
+        as_subclass(graph, path, target)
 
 
 def _buffer(graph: ObjectGraph, path: str, target: Any) -> None:
     if len(target) <= _MANY_BYTES or not graph.parks(path, target):
         refill = functools.partial(target.__setitem__, slice(None))
         graph.holders.append(containers.Opaque(lambda: target[:], refill))
-        _subclass(graph, path, target)
+        as_subclass(graph, path, target)
 
 
 def _c_data(graph: ObjectGraph, path: str, target: Any) -> None:
@@ -96,106 +98,6 @@ def _c_data(graph: ObjectGraph, path: str, target: Any) -> None:
         graph.refuse(path, target, "memory that native code owns")
 
 
-def _object(graph: ObjectGraph, path: str, target: Any) -> None:
-    kind: type = type(target)
-    has_dict, slots, classes = _layout(kind)
-    if issubclass(kind, torch.optim.Optimizer):
-        graph.optimizers.append(target)
-    if has_dict and graph.is_new(namespace := stop_types.namespace_of(target)):
-        graph.mapping(path, namespace, attribute_name, kind)
-        graph.holders.append(containers.Class(target))
-    for name, descriptor in slots:
-        graph.bind(f"{path}.{name}", Binding.through(f"{path}.{name}", descriptor, target))
-    for each in classes:
-        graph.libraries.add(str(each.__module__).partition(".")[0])
-        graph.add(each.__name__, each)
-
-
-def _subclass(graph: ObjectGraph, path: str, target: Any) -> None:
-    """Save what a subclass adds to a known type, such as a masked array's mask."""
-    if not (graph.data_only or python_private.is_native_class(type(target))):
-        _object(graph, path, target)
-
-
-def _hidden_state(graph: ObjectGraph, path: str, target: Any) -> None:
-    found = natives.of_class(type(target))
-    if graph.data_only or any(graph.vouches_for(each.name) for each in found):
-        _object(graph, path, target)
-    else:
-        graph.refuse(path, target, f"a {type(target).__name__}, whose state Python cannot see")
-
-
-def _native_object(graph: ObjectGraph, path: str, target: Any) -> None:
-    """Its slots run when it is indexed or added to, and no profile function sees that."""
-    found = next(each for each in natives.of_class(type(target)) if each.is_refused)
-    if graph.data_only or graph.vouches_for(found.name):
-        _object(graph, path, target)
-    else:
-        graph.refuse_code(found)
-
-
-def _native_function(graph: ObjectGraph, path: str, function: Any) -> None:
-    if graph.data_only:
-        outside(graph, path, function)
-        return
-    is_builtin = isinstance(function, types.BuiltinFunctionType)
-    subject = function.__self__ if is_builtin and natives.owner_of(function) else None
-    if id(subject) in graph.excluded:
-        return
-    if found := natives.refused_code(function) or files.written_by(subject, function):
-        graph.refuse_code(found)
-    graph.add(path, subject if is_builtin else getattr(function, "__self__", None))
-
-
-def _refused_python_object(graph: ObjectGraph, path: str, target: Any) -> None:
-    """The fence refuses its methods, so it is not looked into."""
-    graph.libraries.add(type(target).__module__.partition(".")[0])
-    outside(graph, path, target)
-
-
-def _fields(graph: ObjectGraph, path: str, target: Any) -> None:
-    """Save a Cython object whose whole state is in fields that Python can read."""
-    if graph.parks(path, target):
-        return
-    kind: type = type(target)
-    for base in natives.native_bases(kind):
-        for name, field in vars(base).items():
-            is_field = isinstance(field, types.GetSetDescriptorType) and not name.startswith("__")
-            binding = Binding.through(f"{path}.{name}", field, target) if is_field else None
-            if binding is not None and binding.is_stored:
-                graph.bind(f"{path}.{name}", binding)
-    _object(graph, path, target)
-
-
-def _tokenizer(graph: ObjectGraph, path: str, tokenizer: Any) -> None:
-    """Transformers sets its padding and its truncation anew for each call."""
-
-    def holder(name: str) -> containers.Holder:
-        def assign(saved: dict[str, Any] | None) -> None:
-            if getattr(tokenizer, name) != saved:
-                getattr(tokenizer, f"enable_{name}" if saved else f"no_{name}")(**saved or {})
-
-        return containers.Opaque(lambda: getattr(tokenizer, name), assign)
-
-    graph.holders += map(holder, ("padding", "truncation"))
-
-
-def _script_object(graph: ObjectGraph, path: str, target: Any) -> None:
-    """Torch's own such classes are packed weights and handles. Anyone else's may count."""
-    names = torch_private_isolation.script_class_name(target).split(".")
-    is_native = names[1:3] == ["torch", "classes"]
-    if graph.data_only or not is_native or names[3] in _STATELESS_SCRIPT_CLASSES:
-        _object(graph, path, target)
-    else:
-        graph.refuse(path, target, f"a {names[-1]}, whose state Python cannot see")
-
-
-def _storage(graph: ObjectGraph, path: str, storage: Any) -> None:
-    if not graph.data_only and storage.nbytes():
-        with torch_private.no_modes():
-            graph.add(path, memory.Span(storage, 0, storage.nbytes(), []).bytes())
-
-
 def _module(graph: ObjectGraph, path: str, module: torch.nn.Module) -> None:
     graph.modules.append(module)
     graph.layers.setdefault(id(module), layers.name_of(path))
@@ -206,7 +108,7 @@ def _module(graph: ObjectGraph, path: str, module: torch.nn.Module) -> None:
     if isinstance(module, torch.jit.ScriptModule):
         _scripted(graph, path, module)
         return
-    _object(graph, path, module)
+    by_attributes(graph, path, module)
     if torch.nn.utils.parametrize.is_parametrized(module):  # it has a class of its own
         graph.holders.append(containers.ClassAttributes(type(module)))
     has_rnn_dropout = isinstance(module, torch.nn.RNNBase) and module.dropout
@@ -245,7 +147,7 @@ def _tensor(graph: ObjectGraph, path: str, tensor: torch.Tensor) -> None:
             graph.add(f"{path}.{name}", hooks)
     if tensor.is_nested and tensor.layout == torch.strided and not graph.data_only:
         graph.add(f"{path}.values()", tensor.detach().values())
-    _object(graph, path, tensor)
+    by_attributes(graph, path, tensor)
 
 
 def _building_gate(graph: ObjectGraph, tensor: torch.Tensor) -> int | None:
@@ -262,7 +164,7 @@ def _array(graph: ObjectGraph, path: str, values: np.ndarray) -> None:
         graph.arrays.append((path, values))
         if values.dtype == object:
             graph.items(path, values.ravel().tolist())
-        _subclass(graph, path, values)
+        as_subclass(graph, path, values)
 
 
 def _foreign_array(graph: ObjectGraph, path: str, values: Any) -> None:
@@ -275,15 +177,12 @@ def _generator(graph: ObjectGraph, path: str, generator: Any) -> None:
         graph.add(path, generator.bit_generator)
     elif isinstance(generator, rng.KINDS) and not isinstance(generator, random.SystemRandom):
         graph.holders.append(rng.holder_of(generator))
-    _subclass(graph, path, generator)
-    if (
-        isinstance(generator, np.random.BitGenerator | np.random.SeedSequence)
-        and not graph.data_only
-    ):
-        spawning = object()  # it counts its children where nothing can set the count
-        graph.is_new(spawning)
-        graph.way = graph.gates.enter(spawning, "spawn")
-        graph.refuse(path, generator, "a random generator that it spawns others from", GUARD_IT)
+    as_subclass(graph, path, generator)
+    has_children = isinstance(generator, np.random.BitGenerator | np.random.SeedSequence)
+    if has_children and not graph.data_only:  # it counts them where nothing can set the count
+        graph.is_new(count := object())
+        graph.way = graph.gates.enter(count, "spawn")
+        graph.bar(Obstacle("spawns random generators", path, is_code=True, way_out=GUARD_IT))
 
 
 def _function(graph: ObjectGraph, path: str, function: types.FunctionType) -> None:
@@ -327,7 +226,7 @@ def _class(graph: ObjectGraph, path: str, kind: type) -> None:
         graph.refuse_code(found)
         return
     is_frozen = not kind.__flags__ & _HEAP_TYPE or isinstance(kind, enum.EnumMeta)
-    if is_frozen or not _has_state(kind):
+    if is_frozen or not has_class_state(kind):
         return
     graph.way = None  # every instance leads here
     holder = containers.ClassAttributes(kind)
@@ -345,11 +244,6 @@ def _class(graph: ObjectGraph, path: str, kind: type) -> None:
 
 def _wraps(member: object) -> bool:
     return type(member) in (staticmethod, classmethod)
-
-
-def _has_state(kind: type) -> bool:
-    module = getattr(kind, "__module__", None)
-    return stop_types.is_users_class(kind) or stop_types.is_unknown_library(module)
 
 
 def _python_module(graph: ObjectGraph, path: str, module: types.ModuleType) -> None:
@@ -385,7 +279,7 @@ def _engine_state(graph: ObjectGraph, path: str, state: Any) -> None:
         region = graph.gates.enter(loader, Attribute(type(state), "dataloader", id(loader)))
         assert region is not None
         graph.gates.park(region, f"{path}.dataloader", loader)
-    _object(graph, path, state)
+    by_attributes(graph, path, state)
 
 
 def _loader(graph: ObjectGraph, path: str, loader: Any) -> None:
@@ -393,7 +287,7 @@ def _loader(graph: ObjectGraph, path: str, loader: Any) -> None:
     if graph.data_only:
         outside(graph, path, loader)
     elif not graph.parks(path, loader):
-        _object(graph, path, loader)
+        by_attributes(graph, path, loader)
 
 
 def _cached_function(graph: ObjectGraph, path: str, function: Any) -> None:
@@ -453,12 +347,6 @@ def _signal(graph: ObjectGraph, path: str, signal: object) -> None:
     graph.signals.append(signal)
 
 
-def outside(graph: ObjectGraph, path: str, value: object) -> None:
-    graph.outside.append(value)
-    if isinstance(value, torch.library.CustomOpDef):
-        graph.items(path, [each for each in vars(value).values() if callable(each)])
-
-
 def _weak(graph: ObjectGraph, path: str, reference: Any) -> None:
     try:
         is_proxy = type(reference) in weakref.ProxyTypes
@@ -484,7 +372,7 @@ _VISITORS: dict[str, Visitor] = {
     "context variable": lambda graph, path, variable: graph.add(path, variable.get(None)),
     "dict": _dict,
     "engine state": _engine_state,
-    "fields": _fields,
+    "fields": native_visitors.visit_fields,
     "file": files.visit,
     "foreign array": _foreign_array,
     "frozen": _frozen,
@@ -498,12 +386,12 @@ _VISITORS: dict[str, Visitor] = {
     "python module": _python_module,
     "queue": _queue,
     "referents": _referents,
-    "script object": _script_object,
+    "script object": native_visitors.visit_script_object,
     "signal": _signal,
-    "storage": _storage,
+    "storage": native_visitors.visit_storage,
     "stream": _stream,
     "tensor": _tensor,
-    "tokenizer": _tokenizer,
+    "tokenizer": native_visitors.visit_tokenizer,
     "weak": _weak,
 }
 _NOT_LOOKED_INTO = (policy.OPAQUE, policy.SERVICE, policy.COMPILES, policy.TRACKER)
@@ -513,12 +401,12 @@ _NOT_LOOKED_INTO = (policy.OPAQUE, policy.SERVICE, policy.COMPILES, policy.TRACK
 def visitor_for(kind: type) -> Visitor:
     """Choose by the policy's row for the nearest of a class's bases, or else for its package."""
     if natives.is_function_type(kind):
-        return _native_function
+        return native_visitors.visit_native_function
+    inside = natives.of_class(kind)
     if issubclass(kind, type):
         return _class
-    inside = natives.of_class(kind)
     if any(each.is_refused for each in inside):
-        return _native_object
+        return native_visitors.visit_native_object
     names = [*map(stop_types.name_of, kind.__mro__), *(each.name for each in inside)]
     rules = filter(None, map(policy.own_rule, names))
     known = [_VISITORS[rule.detail] for rule in rules if rule.detail in _VISITORS]
@@ -531,11 +419,14 @@ def visitor_for(kind: type) -> Visitor:
         (stop_types.is_logger(kind), _logger),
         (stop_types.is_framework(kind) or is_part, _framework),
         (is_opaque or rule in _NOT_LOOKED_INTO, outside),
-        (rule is not None and rule.verdict is policy.Verdict.REFUSED, _refused_python_object),
+        (
+            rule is not None and rule.verdict is policy.Verdict.REFUSED,
+            native_visitors.visit_refused_python_object,
+        ),
         (_cannot_rewind(kind), _iterator),
-        (any(each.rule is policy.COMPUTES for each in inside), _hidden_state),
+        (any(each.rule is policy.COMPUTES for each in inside), native_visitors.visit_hidden_state),
     )
-    return next((visitor for applies, visitor in by_name if applies), _object)
+    return next((visitor for applies, visitor in by_name if applies), by_attributes)
 
 
 frameworks.on_change.append(visitor_for.cache_clear)
@@ -546,9 +437,3 @@ def _cannot_rewind(kind: type) -> bool:
     advance = getattr(kind, "__next__", None)
     is_native = advance is not None and not isinstance(advance, types.FunctionType)
     return is_native or stop_types.descends_from(kind, torch_private.LOADER_ITERATOR)
-
-
-@functools.lru_cache(maxsize=4096)
-def _layout(kind: type) -> tuple[bool, list[tuple[str, Any]], list[type]]:
-    has_dict = kind.__dictoffset__ != 0 or stop_types.descends_from(kind, "_thread._local")
-    return has_dict, stop_types.slots_of(kind), list(filter(_has_state, kind.__mro__))

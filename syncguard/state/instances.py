@@ -1,0 +1,53 @@
+"""Visits an object that keeps its state in attributes, or that is not looked into."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from syncguard.base import python_private
+from syncguard.state import containers, stop_types
+from syncguard.state.containers import Binding, attribute_name
+
+if TYPE_CHECKING:
+    from syncguard.state.object_graph import ObjectGraph
+
+
+def by_attributes(graph: ObjectGraph, path: str, target: Any) -> None:
+    kind: type = type(target)
+    has_dict, slots, classes = _layout(kind)
+    if issubclass(kind, torch.optim.Optimizer):
+        graph.optimizers.append(target)
+    if has_dict and graph.is_new(namespace := stop_types.namespace_of(target)):
+        graph.mapping(path, namespace, attribute_name, kind)
+        graph.holders.append(containers.Class(target))
+    for name, descriptor in slots:
+        graph.bind(f"{path}.{name}", Binding.through(f"{path}.{name}", descriptor, target))
+    for each in classes:
+        graph.libraries.add(str(each.__module__).partition(".")[0])
+        graph.add(each.__name__, each)
+
+
+def as_subclass(graph: ObjectGraph, path: str, target: Any) -> None:
+    """Save what a subclass adds to a known type, such as a masked array's mask."""
+    if not (graph.data_only or python_private.is_native_class(type(target))):
+        by_attributes(graph, path, target)
+
+
+def outside(graph: ObjectGraph, path: str, value: object) -> None:
+    graph.outside.append(value)
+    if isinstance(value, torch.library.CustomOpDef):
+        graph.items(path, [each for each in vars(value).values() if callable(each)])
+
+
+def has_class_state(kind: type) -> bool:
+    module = getattr(kind, "__module__", None)
+    return stop_types.is_users_class(kind) or stop_types.is_unknown_library(module)
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(kind: type) -> tuple[bool, list[tuple[str, Any]], list[type]]:
+    has_dict = kind.__dictoffset__ != 0 or stop_types.descends_from(kind, "_thread._local")
+    return has_dict, stop_types.slots_of(kind), list(filter(has_class_state, kind.__mro__))

@@ -1,0 +1,58 @@
+"""Says what keeps a step from being replayed, and what its user can do about that."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from syncguard.base import stacks
+from syncguard.base.errors import GUARD_IT, CannotReplay, exclude_it
+from syncguard.state import policy, stop_types
+from syncguard.state.natives import Native
+
+
+class Obstacle(NamedTuple):
+    """Something that a replay must not touch, since no rollback would undo that."""
+
+    what: str
+    """This is worded to follow "the step"."""
+    name: str
+    """This lets the step touch it, if it is given in `exclude=`."""
+    is_code: bool = False
+    """Code is reported with the line that would have run it."""
+    way_out: str = ""
+    """This is the advice where `exclude=` is not."""
+
+    @property
+    def can_be_excluded(self) -> bool:
+        return bool(self.name) and not self.way_out
+
+    def described(self, place: str = "") -> str:
+        details = ", ".join(filter(None, (self.name, place if self.is_code else "")))
+        return f"{self.what} ({details})" if details else self.what
+
+
+def obstacle_of(native: Native, subject: str = "") -> Obstacle:
+    """A library can be vouched for. What Python and the frameworks do outside is no guess."""
+    what = (policy.FILE if native.rule is policy.REPLACED else native.rule).detail
+    is_known = stop_types.is_standard(native.name) or native.package in stacks.FRAMEWORKS
+    if is_known and native.rule is not policy.UNKNOWN:
+        return Obstacle(what, subject, is_code=True, way_out=GUARD_IT)
+    return Obstacle(what, native.package, is_code=True)
+
+
+def refusal_for(
+    met: Sequence[Obstacle], place: str, ahead: Iterable[Obstacle], excluded: Sequence[str]
+) -> CannotReplay:
+    """Word a skip for the obstacles that a replay has met at a place.
+
+    Its `exclude=` also has those that may lie ahead, and the names that are excluded already.
+    """
+    reason = "the step " + "; it ".join(dict.fromkeys(each.described(place) for each in met))
+    advice = [each.way_out or (GUARD_IT if each.is_code else "") for each in met]
+    if names := [each.name for each in met if each.can_be_excluded]:
+        others = {e.name: e.described() for e in ahead if e.can_be_excluded and e.name not in names}
+        if others:
+            advice.insert(0, f"Further on, it may be that it {'; it '.join(others.values())}.")
+        advice.append(exclude_it(*dict.fromkeys([*excluded, *names, *others])))
+    return CannotReplay(reason, " ".join(filter(None, dict.fromkeys(advice))))
