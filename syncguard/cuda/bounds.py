@@ -51,8 +51,6 @@ class BoundsRule:
     leaves_crumbs: bool = True
     keywords: tuple[tuple[str, Any], ...] = ()
     """Keyword-only arguments, with their defaults, that count as if they followed the others."""
-    may_wait: Callable[[Arguments], bool] | None = None
-    """Whether a call can make the CPU wait for the GPU. None if no call does."""
 
     def clamp(self, args: Arguments) -> Arguments:
         if self.repair is not None:
@@ -114,15 +112,6 @@ def _flat(args: Arguments) -> Iterator[Limit]:
 
 def _is_mask(index: Tensor | None) -> bool:
     return index is not None and index.dtype in (torch.bool, torch.uint8)
-
-
-def _uploads(args: Arguments) -> bool:
-    """Whether an operand must first be copied to the device of the first."""
-    return any(isinstance(each, Tensor) and each.device != args[0].device for each in args[1:])
-
-
-def _has_mask_or_uploads(args: Arguments) -> bool:
-    return any(map(_is_mask, args[1])) or _uploads((*args, *args[1]))
 
 
 def _subscripts(args: Arguments) -> Iterator[Limit]:
@@ -260,16 +249,13 @@ _REPEATS = BoundsRule(
     _repeats,
     _valid_repeats,
     keywords=(("output_size", None),),
-    may_wait=lambda args: True,
 )
 _SEGMENTS = BoundsRule(
     "segment_reduce",
     _segments,
     _valid_segments,
     keywords=(("lengths", None), ("offsets", None), ("axis", 0)),
-    may_wait=lambda args: True,
 )
-_INDEXING = BoundsRule("indexing", _subscripts, may_wait=_has_mask_or_uploads)
 
 # cross_entropy arrives here as nll_loss, and one_hot as scatter.
 RULES: dict[str, BoundsRule] = {
@@ -279,8 +265,8 @@ RULES: dict[str, BoundsRule] = {
         BoundsRule("embedding_bag", _bags, _valid_bags),
     ),
     **_each("nll_loss_forward nll_loss2d_forward", BoundsRule("nll_loss", _labels(0))),
-    **_each("index.Tensor index.Tensor_out", _INDEXING),
-    "_index_put_impl_": BoundsRule("index_put", _subscripts, may_wait=_has_mask_or_uploads),
+    **_each("index.Tensor index.Tensor_out", BoundsRule("indexing", _subscripts)),
+    "_index_put_impl_": BoundsRule("index_put", _subscripts),
     **_each("index_select index_select.out", BoundsRule("index_select", _along_dim)),
     **_each("index_add index_add_ index_add.out", BoundsRule("index_add", _along_dim)),
     **_each("index_copy index_copy_ index_copy.out", BoundsRule("index_copy", _along_dim)),
@@ -299,7 +285,7 @@ RULES: dict[str, BoundsRule] = {
     **_each("multinomial multinomial.out", BoundsRule("multinomial", _weights, _positive_weights)),
     **_each("masked_scatter_", BoundsRule("masked_scatter", _selected, _padded_source)),
     **_each("_assert_async _assert_async.msg", BoundsRule("assert", _true, _always_true)),
-    "bernoulli_.Tensor": BoundsRule("bernoulli", _probabilities, may_wait=_uploads),
+    "bernoulli_.Tensor": BoundsRule("bernoulli", _probabilities),
     "poisson": BoundsRule("poisson", _rates),
     "repeat_interleave.Tensor": _REPEATS,
     "segment_reduce": _SEGMENTS,
@@ -318,3 +304,10 @@ RULES: dict[str, BoundsRule] = {
     "_embedding_bag_per_sample_weights_backward": _backward(_rows(2, 1)),
     **_each("nll_loss_backward nll_loss2d_backward", _backward(_labels(1))),
 }
+CALLERS = {
+    **dict.fromkeys(("index_put", "index_put_", "_unsafe_index_put"), "_index_put_impl_"),
+    "index_fill.int_Scalar": "index_fill_.int_Scalar",
+    "masked_scatter": "masked_scatter_",
+    "put": "put_",
+}
+"""These operators pass their arguments on to one in `RULES`, where no dispatch mode sees it."""

@@ -2,10 +2,14 @@
 
 Unlike a dispatch mode, this applies to every thread and changes no operator's choice of kernel.
 
-There are two ways in. Replacing a backend's kernel costs other backends nothing, but torch then
-runs the original without releasing the GIL. An operator that waits would stop every other thread,
-and deadlock if it waits for one of them. Such an operator is preceded instead, which releases the
-GIL but takes its calls on all backends through Python.
+An overridden operator needs the GIL, which must never hang the job:
+
+- An operator that may wait for the GPU or for another rank is preceded by the handler, and runs
+  with the GIL released. Its calls on all backends then pass through Python.
+- The CPU's arithmetic waits for nothing, and is too common on the GPU for that. Its CPU kernel is
+  replaced, and torch runs the original with the GIL held.
+- Beside an extension whose own threads may call operators, only collectives are overridden. Replays
+  and retries then use a dispatch mode, which such threads never see.
 """
 
 from __future__ import annotations
@@ -16,15 +20,16 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from syncguard.base import torch_private
 from syncguard.base.patching import warnings_ignored
-from syncguard.base.process import is_replaying
-from syncguard.cuda.bounds import RULES, Arguments
+from syncguard.base.process import is_replaying, own_work
+from syncguard.cuda import threaded_extensions
+from syncguard.cuda.bounds import CALLERS, RULES, Arguments
 
 Kernel = Callable[..., Any]
 Handler = Callable[[str, Arguments, Kernel], Any]
@@ -37,31 +42,61 @@ _Key = tuple[str, str]
 _handlers: dict[_Key, list[Handler]] = {}
 _thread = threading.local()
 _registering = threading.RLock()
-_seen_waiting: set[_Key] = set()
 _open: weakref.WeakSet[Overrides] = weakref.WeakSet()
+_while_any_is_open = ExitStack()
+_threaded_extension = ""
 
 
 class Overrides:
-    """While this is open, its handler replaces those of the ones opened before it."""
+    """While this is open, its handler replaces those of the ones opened before it.
 
-    def __init__(self, handler: Handler, operators: Iterable[str] = RULES, backend: str = "CUDA"):
+    Args:
+        handler: It is called in place of each operator's kernel.
+        operators: Their names, such as "index.Tensor" or "c10d::allreduce_".
+        backend: The dispatch key whose calls the handler gets.
+        in_real_steps: Real steps must not run under a dispatch mode, so they do without the handler
+            where operators cannot be overridden. `obstacle` then says why.
+    """
+
+    def __init__(
+        self,
+        handler: Handler,
+        operators: Iterable[str] = RULES,
+        backend: str = "CUDA",
+        in_real_steps: bool = False,
+    ) -> None:
         self._handler, self._backend = handler, backend
         self._operators: set[str] = set()
-        _open.add(self)
-        try:
-            for name in operators:
-                self._add(name)
-        except BaseException:
-            self.close()
-            raise
+        self._mode = ExitStack()
+        with _registering:
+            if not _open:
+                _while_any_is_open.close()
+                _while_any_is_open.enter_context(threaded_extensions.calling_on_import(_step_aside))
+                _step_aside()
+            _open.add(self)
+        left_out = [name for name in operators if not self._add(name)]
+        if left_out and not in_real_steps:
+            self._mode.enter_context(_OnThisThread(handler, left_out, backend))
 
-    def _add(self, operator: str) -> None:
+    @property
+    def obstacle(self) -> str:
+        """This says why operators are not overridden, and is empty if they are."""
+        return _threaded_extension and f"{_threaded_extension} may call operators from its threads"
+
+    def _add(self, operator: str) -> bool:
         key = (operator, self._backend)
         with _registering:
-            if not _handlers.setdefault(key, []):
-                _way_of(key).register(key)
+            if _threaded_extension and not _is_collective(operator):
+                return False
+            try:
+                if not _handlers.setdefault(key, []):
+                    _way_of(key).register(key)
+            except BaseException:
+                self.close()
+                raise
             _handlers[key].append(self._handler)
             self._operators.add(operator)
+        return True
 
     def drop(self, operator: str) -> None:
         key = (operator, self._backend)
@@ -78,14 +113,54 @@ class Overrides:
         taken = {name: counts.pop(_qualified(name), 0) for name in self._operators}
         return +Counter(taken)
 
-    def _drop_what_slows_the_cpu(self) -> None:
-        for operator in list(self._operators):
-            if self._backend == "CPU" or _way_of((operator, self._backend)) is _preceding:
-                self.drop(operator)
+    def _drop_all_but_collectives(self) -> None:
+        for operator in [name for name in self._operators if not _is_collective(name)]:
+            self.drop(operator)
 
     def close(self) -> None:
-        for operator in list(self._operators):
-            self.drop(operator)
+        self._mode.close()
+        with _registering:
+            for operator in list(self._operators):
+                self.drop(operator)
+            _open.discard(self)
+            if not _open:
+                _while_any_is_open.close()
+
+
+@own_work
+def _step_aside() -> None:
+    """Stop overriding for good, if an extension is loaded that could deadlock on it."""
+    global _threaded_extension
+    with _registering:
+        _threaded_extension = _threaded_extension or threaded_extensions.find()
+        for each in list(_open) if _threaded_extension else ():
+            each._drop_all_but_collectives()
+
+
+class _OnThisThread(torch_private.OperatorMode):
+    """Gives a handler the calls of this thread, and those of its backward passes."""
+
+    def __init__(self, handler: Handler, operators: list[str], backend: str) -> None:
+        super().__init__()
+        self._device = backend.lower()
+        self._kernels = {name: _kernel_for(name, [handler], _call) for name in operators}
+
+    def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = operator.name().removeprefix("aten::")
+        kernel = self._kernels.get(CALLERS.get(name, name))
+        tensors = torch_private.tensors_in(args) if kernel else ()
+        is_plain = not any(map(torch_private.wraps_tensors, tensors))
+        if kernel and is_plain and any(each.device.type == self._device for each in tensors):
+            return kernel(operator, *args, **kwargs)
+        return operator(*args, **kwargs)
+
+
+def _call(operator: Any, *args: Any, **kwargs: Any) -> Any:
+    return operator(*args, **kwargs)
+
+
+def _is_collective(operator: str) -> bool:
+    return operator.startswith("c10d::")
 
 
 @contextmanager
@@ -102,9 +177,8 @@ def _qualified(name: str) -> str:
     return name if "::" in name else f"aten::{name}"
 
 
-def _kernel_for(key: _Key, original: Kernel) -> Kernel:
-    """Both take the dispatch keys first."""
-    name, handlers = key[0], _handlers[key]
+def _kernel_for(name: str, handlers: list[Handler], original: Kernel) -> Kernel:
+    """Return a kernel that calls the last handler. Its first argument is for `original` alone."""
     keywords = RULES[name].keywords if name in RULES else ()
     is_arithmetic = name.partition(".")[0].rstrip("_") in _ARITHMETIC
     tensor_places = () if is_arithmetic else torch_private.tensor_places(_qualified(name))
@@ -141,9 +215,7 @@ class _Replacing:
     def register(self, key: _Key) -> None:
         name, backend = _qualified(key[0]), key[1]
         original = torch.library.get_kernel(name, backend).call_boxed
-        if key[0] in RULES and (may_wait := RULES[key[0]].may_wait) is not None:
-            original = functools.partial(_unless_it_waits, key, may_wait, original)
-        kernel = _kernel_for(key, original)
+        kernel = _kernel_for(key[0], _handlers[key], original)
         namespace, _, operator = name.partition("::")
         library = self._libraries[key] = torch.library.Library(namespace, "IMPL")
         with warnings_ignored():  # torch warns about any override
@@ -155,28 +227,8 @@ class _Replacing:
         torch_private.unregister(self._libraries.pop(key))
 
 
-def _unless_it_waits(
-    key: _Key,
-    may_wait: Callable[[Arguments], bool],
-    original: Kernel,
-    keys: Any,
-    *args: Any,
-    **kwargs: Any,
-) -> Any:
-    """The first call that may wait changes the operator's way in, for the rest of the process."""
-    if not may_wait(args):
-        return original(keys, *args, **kwargs)
-    with _registering:
-        if _handlers[key] and key not in _seen_waiting:
-            _preceding.register(key)
-            _replacing.unregister(key)
-        _seen_waiting.add(key)
-    return torch_private.redispatch(_qualified(key[0]), keys, *args, **kwargs)
-
-
 class _Preceding:
-    """Goes one key above all backends. Before torch 2.9 this is the only way, since a kernel cannot
-    be called once it is replaced.
+    """Goes one dispatch key above all backends, and passes each call on from there.
 
     Another thread may be inside it, so it is never removed: a fallthrough covers it.
     """
@@ -201,7 +253,7 @@ class _Preceding:
                 return by_backend.get(backend, original)(keys, *args, **kwargs)
 
             self._registrations.append(torch_private.register_at_backend_select(name, select))
-        self._kernels[name][backend] = _kernel_for(key, original)
+        self._kernels[name][backend] = _kernel_for(key[0], _handlers[key], original)
         if name in self._uncover:
             self._uncover.pop(name)()
 
@@ -217,16 +269,16 @@ _replacing, _preceding = _Replacing(), _Preceding()
 
 
 def _way_of(key: _Key) -> _Replacing | _Preceding:
-    """Any collective may wait: gloo's threads ask for the GIL with the lock of its queue held."""
-    waits = key[0].startswith("c10d::") or key in _seen_waiting
-    return _replacing if torch_private.HAS_GET_KERNEL and not waits else _preceding
+    """Any launch may wait, and gloo's threads ask for the GIL with the lock of its queue held."""
+    may_wait = key[0] in RULES or _is_collective(key[0])
+    return _replacing if torch_private.HAS_GET_KERNEL and not may_wait else _preceding
 
 
 def _after_fork() -> None:
     """A loader's worker has no use for any of them."""
     _registering.release()
     for each in list(_open):
-        each._drop_what_slows_the_cpu()
+        each._drop_all_but_collectives()
 
 
 if hasattr(os, "register_at_fork"):

@@ -1,5 +1,6 @@
 """An overridden operator that waits must leave the GIL to the other threads."""
 
+import faulthandler
 import sys
 import threading
 import time
@@ -10,8 +11,6 @@ import torch.distributed as dist
 from torch.utils.data import DataLoader
 
 import syncguard
-from syncguard.base import torch_private
-from syncguard.cuda import kernel_overrides
 from syncguard.cuda.kernel_overrides import Overrides
 from syncguard.distributed import dummy_collectives
 from tests.harness import assert_silent
@@ -69,19 +68,16 @@ def other_threads_turns(device, names):
         turns.append(len(ticks) - before)
         return result
 
-    size, ticks, most = 10_000_000 if device == "cpu" else 8, [], {}
+    size, ticks, most = 4_000_000 if device == "cpu" else 8, [], {}
     operands = torch.rand(size, device=device), torch.ones(size, dtype=torch.long, device=device)
     sys.setswitchinterval(60)  # the GIL changes hands only where it is released
     threading.Thread(target=tick, daemon=True).start()
     for name in names:
         call, turns = (WAITING | UPLOADING)[name], []
         expected = call(*operands)
-        kernel_overrides._seen_waiting.clear()
         overrides = Overrides(handler, backend=device.upper())
-        for time_ in ("first", "again"):
-            turns.clear()
-            assert torch.equal(call(*operands), expected)
-            most[name, time_] = max(turns)
+        assert torch.equal(call(*operands), expected)
+        most[name] = max(turns)
         overrides.close()
     return most
 
@@ -95,26 +91,37 @@ def test_other_threads_run_while_an_operator_waits(device, names):
     assert all(count > 1 for count in turns.values()), turns
 
 
-def calls_of_another_backend():
+def test_calls_on_other_backends_are_counted():
     """The CPU stands for the backend that is overridden, and the meta device for any other."""
-
-    def after_indexing_twice():
-        for _ in range(2):
-            torch.ones(3, device="meta")[torch.zeros(1, dtype=torch.long, device="meta")]
-        return dict(overrides.take_other_backends_calls())
-
-    overrides = Overrides(passing_on([]), ["index.Tensor"], "CPU")
-    torch.ones(3)[torch.tensor([1])]
-    before = after_indexing_twice()
-    torch.ones(3)[torch.ones(3, dtype=torch.bool)]
-    after = after_indexing_twice()
+    overrides = Overrides(passing_on(calls := []), ["index.Tensor"], "CPU")
+    for device in ("cpu", "meta", "meta"):
+        torch.ones(3, device=device)[torch.zeros(1, dtype=torch.long, device=device)]
+    passed_on = overrides.take_other_backends_calls()
     overrides.close()
-    return before, after
+    assert (calls, passed_on) == (["index.Tensor"], {"index.Tensor": 2})
 
 
-@pytest.mark.skipif(not torch_private.HAS_GET_KERNEL, reason="all operators are preceded")
-def test_other_backends_pay_only_once_a_call_has_waited_and_are_counted():
-    assert in_new_process(calls_of_another_backend) == ({}, {"index.Tensor": 2})
+def launches_behind_a_host_function():
+    """The queue fills up behind a Python callback, which needs the GIL to let the GPU go on."""
+    import cupy
+
+    faulthandler.dump_traceback_later(60, exit=True)
+    values, rows = torch.ones(8, device="cuda"), torch.arange(8, device="cuda")
+    overrides, done = Overrides(passing_on(calls := [])), []
+    values.index_select(0, rows).sum().item()
+    torch.cuda._sleep(2_000_000_000)
+    cupy.cuda.Stream.null.launch_host_func(done.append, None)
+    for _ in range(3000):
+        values.index_select(0, rows)
+    torch.cuda.synchronize()
+    overrides.close()
+    return len(done), len(calls) > 3000
+
+
+@pytest.mark.gpu
+def test_launch_into_a_full_queue_leaves_the_gil_to_a_host_function():
+    pytest.importorskip("cupy")
+    assert in_new_process(launches_behind_a_host_function) == (1, True)
 
 
 def calls_here_and_in_a_worker():
@@ -122,7 +129,6 @@ def calls_here_and_in_a_worker():
         torch.ones(3)[torch.tensor([1])]
         return overrides.take_other_backends_calls().total()
 
-    kernel_overrides._seen_waiting.add(("index.Tensor", "CUDA"))
     overrides = Overrides(passing_on([]), ["index.Tensor"])
     loader = DataLoader([0], num_workers=1, collate_fn=count, multiprocessing_context="fork")
     return [*loader, count()]
@@ -132,7 +138,7 @@ def test_loaders_worker_does_not_pay():
     assert in_new_process(calls_here_and_in_a_worker) == [0, 1]
 
 
-def first_mask_in_a_replay():
+def masks_in_replays():
     def step(batch):
         total.add_(batch[batch > 0].sum() if len(steps) else 0)
         steps.append(None)
@@ -147,7 +153,7 @@ def first_mask_in_a_replay():
     return total.item(), len(calls), guard.report
 
 
-def test_operator_that_first_waits_in_a_replay_is_still_handled_and_the_step_checked():
-    total, calls, report = in_new_process(first_mask_in_a_replay)
+def test_step_with_an_overridden_operator_is_checked():
+    total, calls, report = in_new_process(masks_in_replays)
     assert (total, calls, report.checks) == (14, 7, 4)  # a replay's calls are rolled back
     assert_silent(report)

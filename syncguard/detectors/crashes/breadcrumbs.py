@@ -38,7 +38,15 @@ class Breadcrumbs:
         self.thinned = self._masks_exempt = False
         self.dropped: set[str] = set()
         operators = [name for name, rule in RULES.items() if rule.leaves_crumbs]
-        self._overrides = Overrides(self._handle, operators)
+        self._overrides = Overrides(self._handle, operators, in_real_steps=True)
+
+    @property
+    def left_out(self) -> str:
+        """This says which operators leave no breadcrumbs and why, and is empty if all do."""
+        if obstacle := self._overrides.obstacle:
+            return f"breadcrumbs, since {obstacle}"
+        names = ", ".join(sorted(self.dropped))
+        return names and f"breadcrumbs for {names}, which cost too much of a step"
 
     def review(self, step_seconds: float) -> None:
         """Fit the number of breadcrumbs to the length of a step."""

@@ -1,0 +1,72 @@
+"""Finds the extensions that would deadlock on an operator which passes through Python.
+
+Such an operator needs the GIL. An extension's function keeps the GIL unless it was told otherwise,
+so if it waits for a thread of its own that calls the operator, neither can go on.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+import re
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from importlib.machinery import ExtensionFileLoader
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from syncguard.base.patching import patched
+
+# These are the entry points of pthreads, C11, std::thread, Boost, OpenMP, TBB and torch's pools.
+_STARTS_THREADS = re.compile(
+    rb"pthread_create|thrd_create|start_thread|GOMP_parallel|__kmpc_fork_call|_ZN3tbb"
+    rb"|invoke_parallel|intraop_launch|_ZN2at6launch|ThreadPool"
+)
+_TORCH_SYMBOL = "_ZN3c1015GetCPUAllocatorEv"
+_TORCH_FOLDER = os.path.join(os.path.realpath(os.path.dirname(torch.__file__)), "")
+
+
+def find() -> str:
+    """Return the file name of a loaded extension that links torch and starts threads, or ""."""
+    mapped = re.findall(rb" (/.*\.so[.\d]*)$", Path("/proc/self/maps").read_bytes(), re.MULTILINE)
+    symbols = {
+        os.path.basename(file): names
+        for file in map(os.fsdecode, set(mapped))
+        if (names := _symbols_if_it_links_torch(file))
+    }
+    threaded = [name for name, names in symbols.items() if _STARTS_THREADS.search(names)]
+    for name, names in symbols.items():
+        links_one = any(os.fsencode(library) in names for library in threaded)
+        if b"PyInit_" in names and b"libtorch_python" in names and (name in threaded or links_one):
+            return name
+    return ""
+
+
+@functools.cache
+def _symbols_if_it_links_torch(file: str) -> bytes:
+    """Return the names that a shared object exports and imports, with those of its libraries."""
+    with suppress(OSError):
+        loaded = ctypes.CDLL(file, os.RTLD_NOLOAD | os.RTLD_LAZY)
+        if not file.startswith(_TORCH_FOLDER) and hasattr(loaded, _TORCH_SYMBOL):
+            from elftools.elf.elffile import ELFFile
+
+            with open(file, "rb") as opened:
+                section = ELFFile(opened).get_section_by_name(".dynstr")
+                return bytes(section.data()) if section else b""
+    return b""
+
+
+def calling_on_import(listener: Callable[[], None]) -> AbstractContextManager[None]:
+    """Call `listener` whenever an extension module has been loaded, before any of it is used."""
+    create = ExtensionFileLoader.create_module
+
+    def create_module(loader: ExtensionFileLoader, spec: Any) -> Any:
+        module = create(loader, spec)
+        if _symbols_if_it_links_torch(os.path.realpath(spec.origin)):
+            listener()
+        return module
+
+    return patched(ExtensionFileLoader, "create_module", create_module)
