@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import pickle
 import sys
 import traceback
@@ -421,7 +422,12 @@ _FLIGHT_RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 
 
 def _flight_dump(backend: str, entries: bool, frames: bool = False) -> dict[str, Any]:
+    """Before torch 2.14, reading NCCL's entries can query an event that is being freed, unless
+    torch keeps its events in a cache, as it does by default."""
     dump = getattr(torch._C._distributed_c10d, _FLIGHT_RECORDERS[backend], None)
+    frees_events = os.environ.get("TORCH_NCCL_CUDA_EVENT_CACHE", "1").lower()[:1] in ("0", "n", "f")
+    if entries and backend == "nccl" and frees_events and torch.__version__ < "2.14":
+        return {}
     return dict(pickle.loads(dump(entries, frames, False))) if dump else {}
 
 

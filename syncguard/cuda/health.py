@@ -16,12 +16,20 @@ import torch
 
 from syncguard.base import torch_private
 from syncguard.base.process import OWN_THREAD, has_ranks
+from syncguard.cuda import driver
 from syncguard.cuda.native import own_work
 
 PATIENCE_S = 20.0
 """The longest that the guard waits for GPU work which depends on another rank."""
 NOT_IDLE = "the GPU is in a collective that cannot finish yet"
 NOT_IDLE_WAY_OUT = "A step is checked if every rank starts that collective in the same step."
+
+
+def start_own_thread() -> None:
+    """Hide this thread's CUDA calls from the recorder, and from other threads' graph captures."""
+    own_work(True)
+    if driver.available():
+        driver.allow_calls_during_captures()
 
 
 def on_helper_thread(action: Callable[[], Any], device: torch.device | None) -> Future[Any]:
@@ -32,7 +40,7 @@ def on_helper_thread(action: Callable[[], Any], device: torch.device | None) -> 
     )
 
     def run() -> None:
-        own_work(True)
+        start_own_thread()
         try:
             with nullcontext() if index is None else torch.cuda.device(index):
                 future.set_result(action())

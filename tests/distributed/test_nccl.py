@@ -1,5 +1,7 @@
 """Two NCCL ranks under a real Trainer and a real Engine."""
 
+import time
+
 import lightning.pytorch as pl
 import pytest
 import torch
@@ -11,7 +13,9 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import bf16_compr
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
-from tests.cases import races
+import syncguard
+from syncguard.distributed.timeouts import timeouts
+from tests.cases import out_of_step, races
 from tests.cases.base import Loader
 from tests.cases.collectives import local
 from tests.distributed.test_gloo import Classifier, batches, network
@@ -111,6 +115,31 @@ def test_two_ranks_end_bit_identical_checked_and_silent(framework):
             assert identical and report.cuda_checked and not report._coverage.stood_down, setup
             assert all("rebuilt" in reason for reason in report.skipped), (setup, report)
             assert_silent(report)
+
+
+def captures_while_a_collective_waits():
+    """Rank 0's capture, in CUDA's default mode, lasts until the guard has seen a stall."""
+    shared, own, graph = torch.ones(8).cuda(), torch.ones(8).cuda(), torch.cuda.CUDAGraph()
+    dist.all_reduce(shared)
+    own.add_(1).sum().item()
+    with syncguard.Guard() as guard:
+        guard.wrap(torch.sum)(own)
+        out_of_step.pause(dist.get_rank() == 1)
+        work = dist.all_reduce(shared, async_op=True)
+        if dist.get_rank() == 0:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                graph.capture_begin()
+                own.add_(1)
+                time.sleep(timeouts.stall + timeouts.settling)
+                graph.capture_end()
+            graph.replay()
+        work.wait()
+    return own[0].item(), bugs(guard.report)
+
+
+def test_graph_is_captured_while_the_guard_reads_the_flight_recorder():
+    results = on_ranks(2, captures_while_a_collective_waits, backend="nccl", speed=4)
+    assert results == [(3, []), (2, [])]
 
 
 class UnwaitedOnTwoRanks(races.UnwaitedCollective):

@@ -20,8 +20,9 @@ import torch.distributed as dist
 from syncguard.base import stacks, torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import OWN_THREAD, has_ranks, process
-from syncguard.cuda.native import own_work
+from syncguard.cuda import health
 from syncguard.detectors.ranks import comparison, messages
+from syncguard.detectors.ranks.captures import Captures
 from syncguard.detectors.ranks.comparison import Proof
 from syncguard.detectors.ranks.exchange import Exchange
 from syncguard.detectors.ranks.lingering import aborts_delayed
@@ -84,7 +85,10 @@ class Watcher:
         self._moved_at, self._has_posted_stall = time.monotonic(), False
         self._stall_s, self._longest_stall_s = timeouts.stall, timeouts.longest_stall
         self._undo = ExitStack()
-        if not torch_private.uses_nccl():
+        self._captures = Captures()
+        if torch_private.uses_nccl():
+            self._undo.enter_context(self._captures.followed())
+        else:
             self._undo.enter_context(aborts_delayed())
             self._longest_stall_s = timeouts.longest_stall_on_gloo
         self._posting, self._comparing = _Pace(), _Pace()
@@ -117,7 +121,7 @@ class Watcher:
         return self._is_behind and torch_private.flight_status() == self._status
 
     def _watch(self) -> None:
-        own_work(True)
+        health.start_own_thread()
         try:
             while not self._stop.wait(timeouts.tick) and self._is_current:
                 with self._lock:
@@ -145,8 +149,8 @@ class Watcher:
         may_post = self.runs or (is_news and any(issued > done for issued, done in status))
         is_busy = self.is_checking or self.is_cut_off
         if may_post and not is_busy and self._posting.is_due(is_urgent=is_news):
-            self.post(WAITING if is_stalled else RUNNING, to_file=is_news)
-            self._has_posted_stall = is_stalled
+            has_posted = self.post(WAITING if is_stalled else RUNNING, to_file=is_news)
+            self._has_posted_stall = is_stalled and (has_posted or self._has_posted_stall)
         if self.runs and self._has_posted_stall and self.own is not None:
             _, (group, number) = self.exchange.heard("waits") or (0, ("", 0))
             self._is_behind = group in self.own.groups and self.own.groups[group].last < number
@@ -162,11 +166,17 @@ class Watcher:
                 self._alarm = alarm
                 self.compare()
 
-    def post(self, state: str, to_file: bool = False) -> None:
-        """`WAITING` holds only if a collective is unfinished."""
+    def post(self, state: str, to_file: bool = False) -> bool:
+        """Post this rank's position and return True, unless a CUDA graph is being captured.
+
+        `WAITING` holds only if a collective is unfinished.
+        """
         with self._lock:
             started = time.monotonic()
-            position = self.own = self._position(state)
+            with self._captures.held_back() as is_capturing:
+                if is_capturing:
+                    return False
+                position = self.own = self._position(state)
             waits = [(n, g.waits_in) for n, g in position.groups.items() if g.waits_in is not None]
             if state == WAITING and not waits:
                 position.state = RUNNING
@@ -174,6 +184,7 @@ class Watcher:
             if position.state in (WAITING, CUT_OFF):
                 self.exchange.say("waits", waits[0] if waits else ("", 0))
             self._posting.done(started)
+        return True
 
     def _position(self, state: str) -> Position:
         now, ended = self.marks[-1][1], dict(self.ended)
