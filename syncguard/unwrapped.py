@@ -24,6 +24,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from syncguard import options
 from syncguard.base import stacks, torch_private
+from syncguard.base.control_flow import PlainLoops
 from syncguard.base.process import has_ranks, process
 from syncguard.guard import BaseGuard
 from syncguard.runtime.adapter import LoopAdapter, Step
@@ -48,6 +49,7 @@ class _Watch(BaseGuard):
         super().__init__(**flags)
         self._loggers: list[object] = []
         self._adapter = _Loop("loop", loop="train", loggers=self._loggers)
+        self._adapter.plain_loops = self._loops = PlainLoops()
         self._dirpath = self._folder().absolute()
         self._pid, self._had_ranks = os.getpid(), False
         self._iterations, self._has_batch, self._is_marking = 0, False, False
@@ -112,6 +114,7 @@ class _Watch(BaseGuard):
 
     def _mark(self) -> None:
         self._start()
+        self._loops.note(next(stacks.frames(), None))
         number, self._iterations = self._iterations, self._iterations + 1
         self._monitor.run_step(Step(self._adapter, _nothing, number, number, number), None)
 

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from syncguard.base import stacks, torch_private
+from syncguard.base.control_flow import PlainLoops
 from syncguard.findings import Finding
 from syncguard.state.frameworks import FrameworkProfile
 
@@ -42,6 +43,8 @@ class LoopAdapter:
     """The framework takes a fetched batch to the device, and its standalone step does so too."""
     caller: CodeType | None = None
     """Of a plain loop: the code that calls the step."""
+    plain_loops: PlainLoops | None = None
+    """No event ends a plain loop, so these tell whether the program is still in it."""
 
     def __init__(
         self, name: str, function: object = None, loop: str = "", loggers: Sequence[object] = ()
