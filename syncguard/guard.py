@@ -14,6 +14,7 @@ from types import TracebackType
 from typing import Any, ParamSpec, TypeVar
 
 from syncguard.base import stacks
+from syncguard.base.control_flow import PlainLoops
 from syncguard.base.process import process
 from syncguard.detectors import built_in
 from syncguard.options import DEFAULT_FOLDER, OnFinding, Options
@@ -42,6 +43,7 @@ class BaseGuard:
         retry_timeout_s: float | None = 120.0,
         hang_timeout_s: float | None = 480.0,
         exclude: Sequence[Any] = (),
+        disable: Sequence[str] = (),
     ) -> None:
         """Finds CUDA ordering bugs by replaying steps, and explains crashes and hangs.
 
@@ -57,6 +59,8 @@ class BaseGuard:
             retry_timeout_s: The time limit for retrying a crashed step. None: no retry.
             hang_timeout_s: How long a run may make no progress. None: hangs are not watched.
             exclude: Objects, or their names in messages, that replays may use with no rollback.
+            disable: Parts to turn off: "replays", "recordings", "loaders", "host-syncs", "crashes",
+                "non-finite", "hangs" or "ranks". With "replays" off, the guard only watches.
         """
         options = Options(
             every_n_steps,
@@ -70,6 +74,7 @@ class BaseGuard:
             retry_timeout_s,
             hang_timeout_s,
             exclude,
+            disable,
         )
         self._monitor = Monitor(options, _callers_line(), built_in)
         self._announce()
@@ -149,6 +154,7 @@ class Guard(BaseGuard):
         if not self._wrapped:
             weakref.finalize(self, _end_quietly, self._monitor, os.getpid())
         self._wrapped += 1
+        adapter.plain_loops = loops = PlainLoops()
         self._monitor.prepare()
         folder = self._folder().absolute()
 
@@ -159,6 +165,7 @@ class Guard(BaseGuard):
             self._monitor.start_loop(adapter, folder)
             count += 1
             adapter.caller = sys._getframe(1).f_code
+            loops.note(sys._getframe(1))
             try:
                 return self._monitor.run_step(
                     Step(adapter, call, count - 1, count - 1, count), batch

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from syncguard.reporting.ignore import parse_rule
 
@@ -17,6 +17,17 @@ OnFinding = Literal["warn", "stop", "raise"]
 DEFAULT_FOLDER = "syncguard_logs"
 FLAGS_VARIABLE = "SYNCGUARD_FLAGS"
 """How `syncguard run` passes its options to every process of the job."""
+PARTS = {
+    "replays": "replays of steps",
+    "recordings": "recordings of real iterations",
+    "loaders": "batches that change during their step",
+    "host-syncs": "host syncs",
+    "crashes": "device-side asserts",
+    "non-finite": "NaNs and infinities",
+    "hangs": "hangs",
+    "ranks": "whether ranks are in step",
+}
+"""These are the names that `disable=` takes, each with what the summary then calls not checked."""
 _SWITCH = {"": None, "on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
 
 
@@ -33,6 +44,7 @@ class Options:
     retry_timeout_s: float | None
     hang_timeout_s: float | None
     exclude: Sequence[Any] = ()
+    disable: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         every = self.every_n_steps
@@ -64,6 +76,19 @@ class Options:
             if not isinstance(rule, str):
                 _refuse("each rule in ignore", rule, "a string, such as 'host-sync:transformers/*'")
             parse_rule(rule)
+        object.__setattr__(self, "disable", self._checked_parts(self.disable))
+
+    @staticmethod
+    def _checked_parts(parts: object) -> tuple[str, ...]:
+        if isinstance(parts, str | Mapping) or not isinstance(parts, Iterable):
+            _refuse("disable", parts, "a list of parts, such as disable=['replays']")
+        chosen = list(parts)
+        for part in chosen:
+            if not (isinstance(part, str) and part in PARTS):
+                _refuse("each part in disable", part, f"one of {', '.join(map(repr, PARTS))}")
+        if "crashes" in chosen:  # a NaN is traced with the batches that are kept for a crash
+            chosen.append("non-finite")
+        return tuple(dict.fromkeys(chosen))
 
     @staticmethod
     def _check_dirpath(dirpath: object) -> None:
@@ -77,7 +102,7 @@ def _is_number(value: object, kind: type = Real) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
-def _refuse(name: str, value: object, rule: str) -> None:
+def _refuse(name: str, value: object, rule: str) -> NoReturn:
     shown = repr(value)
     shown = shown if len(shown) <= 80 and "\n" not in shown else f"a {type(value).__name__}"
     raise ValueError(f"SyncGuard: {name} must be {rule}, but got {shown}.")

@@ -108,6 +108,32 @@ def test_plain_loop_is_counted_and_its_hang_is_reported(batches):
     assert len(summaries()) == 1
 
 
+def test_wait_after_a_plain_loop_is_no_hang():
+    script = write(LOOP.format(batches=LOADER, then="pass") + "    time.sleep(1.5)\n")
+    done = hooked(script, hang_timeout_s=0.5)
+    report = read_folder("syncguard_logs")
+    assert report._coverage.iterations == {"loop": 6} and not report.findings, done.stderr
+
+
+def test_finished_engines_models_are_freed():
+    script = write("""
+        import gc, weakref, torch
+        from ignite.engine import create_supervised_trainer
+
+        def trial():
+            optimizer = torch.optim.Adam((model := torch.nn.Linear(2, 2)).parameters())
+            trainer = create_supervised_trainer(model, optimizer, torch.nn.MSELoss())
+            trainer.run([(torch.ones(2, 2),) * 2] * 3)
+            return weakref.ref(model.weight)
+
+        weights = [trial() for _ in range(3)]
+        gc.collect()
+        print([each() for each in weights])
+    """)
+    done = hooked(script)
+    assert done.stdout == "[None, None, None]\n" and summaries()[0]["checks"] == 3, done.stderr
+
+
 IGNITE = """
     import torch
     from ignite.engine import Engine, Events

@@ -27,6 +27,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "provoke": {**_OFF_OR_ON, "help": "run delayed replays"},
     "ignore": {"action": "append", "metavar": "RULE", "help": "findings to leave out"},
     "exclude": {"action": "append", "metavar": "NAME", "help": "not to be rolled back"},
+    "disable": {"action": "append", "choices": options.PARTS, "help": "a part to turn off"},
     "dirpath": {"metavar": "DIR", "help": "where the files go"},
     "breadcrumbs": {**_OFF_OR_ON, "help": "note the extremes of indices and labels"},
     "retry_timeout_s": {"type": _seconds, "metavar": "S", "help": "for a retry, or none"},

@@ -35,7 +35,7 @@ _IN_A_CHECK = (
 class HangDetector(StepObserver):
     """Notes each sign of progress, for a thread that looks at it now and then."""
 
-    name = "hang reports"
+    name, part = "hang reports", "hangs"
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
@@ -106,7 +106,8 @@ class HangDetector(StepObserver):
         adapters = [loop.adapter for loop in list(run.loops.values())]
         fetch = next(filter(None, (each.fetch_in(stack) for each in adapters)), None)
         codes = [each.f_code for each in stack]
-        is_in_loop = any(each.caller is None or each.caller in codes for each in adapters)
+        loops = [each.plain_loops for each in adapters]
+        is_in_loop = any(each is None or each.are_running_in(stack) for each in loops)
         lines = process.batches_loaded, [(each.f_code, each.f_lineno) for each in stack]
         files = [each.co_filename.replace(os.sep, "/") for each in codes]
         return files, (None if self._progress[1] else fetch, lines if is_in_loop else None)

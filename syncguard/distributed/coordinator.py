@@ -10,10 +10,12 @@ that rank 0 draws, and each other rank asks for that under a random name of its 
 from __future__ import annotations
 
 import json
+import math
 import socket
 import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
@@ -27,14 +29,23 @@ from syncguard.state import host_memory
 _SHARE_TIMEOUT_S = 1800.0
 _GO, _MISSED = b"go", b"missed"
 
+Place = tuple[float, float]
+"""A place in a loop is the number of its restarts, and of its steps since the latest."""
+LOOP_END: Place = (math.inf, math.inf)
+
 
 class Coordinator:
     """How ranks agree on a check. This base class serves a single process."""
 
     rank, size = 0, 1
+    long_waits = 0
+    """This counts the latest rendezvous in a row that failed although the ranks were expected."""
 
-    def rendezvous(self, name: str) -> bool:
-        """Whether all ranks have come to this point. They all get the same answer."""
+    def announce(self, place: Place | None) -> None:
+        """Tell the others the earliest place where this rank can meet them, or that it has left."""
+
+    def rendezvous(self, place: Place) -> bool:
+        """Return whether all ranks have come to this place. They all get the same answer."""
         return True
 
     def share(self, value: Any) -> list[Any]:
@@ -71,6 +82,7 @@ class StoreCoordinator(Coordinator):
         self._keys = dist.PrefixStore(self._token, self._lobby) if self.rank == 0 else None
         self._rendezvous, self._turn, self._skipped = "", 0, False
         self._stale_keys: list[str] = []
+        self._has_waited_for_latecomers = False
 
     @property
     def is_current(self) -> bool:
@@ -97,9 +109,38 @@ class StoreCoordinator(Coordinator):
                 self._lobby.set(f"answer/{token.decode()}", self._token)
                 answered.add(token)
 
-    def rendezvous(self, name: str) -> bool:
-        """A rank that waits for this one in a collective will not come."""
-        _poll(lambda: self._join() or process.holds_up_a_rank(), timeouts.rendezvous)
+    def announce(self, place: Place | None) -> None:
+        with suppress(RuntimeError):  # the store's host may have exited
+            self._lobby.set(f"at/{self.rank}", json.dumps(place))
+
+    def _can_come_to(self, place: Place) -> bool:
+        """Rank 0 looks at all ranks, and the others at rank 0. An earlier job's stale places can
+        only make a rank wait longer, or skip a check together with all the others."""
+        keys = [f"at/{rank}" for rank in range(self.size if self.rank == 0 else 1)]
+        places = map(json.loads, self._lobby.multi_get(keys)) if self._lobby.check(keys) else [None]
+        return all(each is not None and tuple(each) <= place for each in places)
+
+    def rendezvous(self, place: Place) -> bool:
+        self.announce(place)
+        patience = 0.0 if self._has_waited_for_latecomers else timeouts.latecomers
+        started = time.monotonic()
+
+        def is_hopeless() -> bool:
+            """A rank that waits for this one in a collective will not come either."""
+            is_late = time.monotonic() - started >= patience
+            return process.holds_up_a_rank() or (is_late and not self._can_come_to(place))
+
+        name = f"{self._rendezvous} end" if place == LOOP_END else str(place)
+        if self._meet(name, is_hopeless):
+            self._has_waited_for_latecomers, self.long_waits = False, 0
+            return True
+        self._has_waited_for_latecomers = True
+        self.long_waits += self._can_come_to(place)
+        self.announce((place[0], place[1] + 1))
+        return False
+
+    def _meet(self, name: str, is_hopeless: Callable[[], bool]) -> bool:
+        _poll(lambda: self._join() or is_hopeless(), timeouts.rendezvous)
         if not self._join():
             return False
         store, verdict = self.store, f"{name}/verdict"
@@ -109,7 +150,7 @@ class StoreCoordinator(Coordinator):
 
         def has_verdict() -> bool:
             self._answer(answered)
-            return bool(store.check([verdict])) or process.holds_up_a_rank()
+            return bool(store.check([verdict])) or is_hopeless()
 
         self.wait(has_verdict, timeouts.rendezvous)
         if store.compare_set(verdict, "", _MISSED.decode()) != _GO:

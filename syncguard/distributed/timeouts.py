@@ -8,7 +8,9 @@ class Timeouts:
     """All values are in seconds."""
 
     rendezvous: float = 30.0
-    """A rank waits this long for the others to come to a check."""
+    """A rank waits this long for the others to come to a check, if they are in the same loop."""
+    latecomers: float = 0.5
+    """It waits this long, once, for a rank that is not in the loop or is past the check."""
     tick: float = 0.5
     """The thread that compares ranks looks at its own rank this often."""
     stall: float = 2.0

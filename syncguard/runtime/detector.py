@@ -47,6 +47,8 @@ class Detector:
 
     name: str
     """For messages, such as "crash reports"."""
+    part = ""
+    """This is the name in `options.PARTS` by which `disable=` turns it off."""
 
 
 class StepObserver(Detector):

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from syncguard.base import torch_private
-from syncguard.base.errors import CannotReplay, GuardDisabled
+from syncguard.base.errors import CannotReplay
 from syncguard.cuda import health
 from syncguard.findings import SyncGuardError
 from syncguard.runtime.detector import Detector, Run, StepObserver
-from syncguard.runtime.publisher import FindingPublisher
+from syncguard.runtime.publisher import FindingPublisher, reason_of
 
 
 class ErrorBoundary:
@@ -64,12 +64,10 @@ class ErrorBoundary:
         is_cudas = isinstance(error, torch_private.AcceleratorError)
         if self.gpu_has_failed or (is_cudas and health.crash()):
             raise error
-        is_elsewhere = isinstance(error, GuardDisabled)
-        reason = str(error) if is_elsewhere else f"{type(error).__name__}: {error}"
         failed = [each for each in self.enabled(StepObserver) if each.name == part]
-        self.disabled[part] = self._publisher.report._coverage.stood_down = reason
+        self.disabled[part] = self._publisher.report._coverage.stood_down = reason_of(error)
         self._hooks = {}
-        self._publisher.tell_disabled(part, reason)
+        self._publisher.tell_failure(f"its {part} are disabled", error)
         for observer in failed:
             with suppress(Exception):
                 observer.close(False)

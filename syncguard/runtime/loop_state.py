@@ -19,7 +19,7 @@ from syncguard.state import frameworks
 from syncguard.state.placement import Placer
 
 _T = TypeVar("_T")
-_MAX_MISSES = 2
+_MOST_LONG_WAITS = 2
 
 
 class CheckRequest(enum.Enum):
@@ -50,7 +50,7 @@ class LoopState:
         self.started_at: float | None = None
         """Of the latest real step, after any check of it."""
         self._in_step = 0.0
-        self._misses = self._restarts = 0
+        self._restarts = 0
         name = f"{guard}/{adapter.name}"
         process.loops_made[name] += 1
         self._name = f"{name}/{process.loops_made[name]}"
@@ -74,7 +74,7 @@ class LoopState:
     def restart(self, same_model: bool) -> None:
         self.schedule.restart()
         self._restarts += 1
-        self._misses = 0
+        self.coordinator.long_waits = 0
         if not same_model:
             self._forget_model()
 
@@ -83,8 +83,17 @@ class LoopState:
         self.adapter = adapter
         if not self.coordinator.is_current:
             self.coordinator = coordinator.current(self._name)
+        self.coordinator.announce(self._place)
         self.has_met = False
         self.started_at = None
+
+    def forget_step(self) -> None:
+        """Let go of the adapter, which holds the user's model, until the loop starts again."""
+        self.adapter = LoopAdapter(self.adapter.name, loop=self.adapter.loop)
+
+    @property
+    def _place(self) -> coordinator.Place:
+        return self._restarts, self.schedule.steps
 
     def arrived(self, now: float, follows_on: bool) -> None:
         """`follows_on`: the time since the last step belongs to this loop, not to another."""
@@ -105,12 +114,13 @@ class LoopState:
         is_wanted = self.coordinator.size == 1 and self.check_request is CheckRequest.NOW
         if not (is_wanted or self.is_scheduled(step)) or step.adapter.is_sanity_checking:
             return False
-        return step.adapter.has_step_function and self.is_checked and self._misses < _MAX_MISSES
+        may_wait = self.coordinator.long_waits < _MOST_LONG_WAITS
+        return step.adapter.has_step_function and self.is_checked and may_wait
 
-    def rendezvous(self, occasion: str = "") -> bool:
-        name = f"{self._restarts}/{self.schedule.steps}{occasion}"
-        self.has_met = self.coordinator.rendezvous(name)
-        self._misses = 0 if self.has_met else self._misses + 1
+    def rendezvous(self, at_the_end: bool = False) -> bool:
+        self.has_met = self.coordinator.rendezvous(
+            coordinator.LOOP_END if at_the_end else self._place
+        )
         return self.has_met
 
     def disable_checks(self, reason: str) -> None:

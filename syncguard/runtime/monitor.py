@@ -62,7 +62,8 @@ class Monitor:
     def forget_model(self) -> None:
         """The model is about to move, so the detectors' copies of it fit no more."""
         if self._run is None:
-            self._boundary.use(self._make_detectors())
+            detectors = self._make_detectors()
+            self._boundary.use(each for each in detectors if each.part not in self.options.disable)
 
     def start_afresh(self, same_model: bool) -> None:
         """Another fit gets early checks of its own. Another model has its own noise and races."""
@@ -184,7 +185,12 @@ class Monitor:
         publisher, schedule = self.publisher, loop.schedule
         if not loop.rendezvous():
             publisher.skipped(_APART, loop.coordinator.rank)
-            schedule.checked(0.0)
+            schedule.rest()
+            return None
+        if "replays" in self.options.disable:  # the ranks still meet, to act on findings together
+            publisher.log_progress(step, 0.0)
+            schedule.rest()
+            publisher.act(step, publisher.exchange(loop, step, []))
             return None
         by_budget = step.due is None and loop.check_request is not CheckRequest.NOW
         own = [schedule.steps_to_wait(), schedule.steps_to_rest() * loop.is_cleared]
@@ -251,7 +257,7 @@ class Monitor:
                 self._boundary.call(_CHECKS, self._exchange_at_the_end, loop)
 
     def _exchange_at_the_end(self, loop: LoopState) -> None:
-        if self._run and (step := self._run.step) and loop.rendezvous(" end"):
+        if self._run and (step := self._run.step) and loop.rendezvous(at_the_end=True):
             bugs = self.publisher.exchange(loop, step, [])
             if self.options.on_finding == "raise":
                 self.publisher.act(step, bugs)
@@ -266,11 +272,14 @@ class Monitor:
         if (run := self._run) is None:
             return
         for adapter in adapters:
-            run.loops.pop(adapter.name, None)
+            if (loop := run.loops.pop(adapter.name, None)) is not None:
+                loop.coordinator.announce(None)
         if not run.loops:
             self._run = self._boundary.run = None
             self._close_observers(gpu_idle)
             self.publisher.close(run)
+            for loop in self.loops.values():
+                loop.forget_step()
 
     def _close_observers(self, gpu_idle: bool) -> None:
         for observer in self._boundary.enabled(StepObserver):
@@ -283,4 +292,4 @@ class Monitor:
             try:
                 observer.on_error(error)
             except Exception as own:
-                self.publisher.tell(f"Its {observer.name} could not look at the error ({own!r}).")
+                self.publisher.tell_failure(f"its {observer.name} could not look at the error", own)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import sys
 import time
+import traceback
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
-from syncguard.base.errors import CannotReplay, UsersError
+from syncguard.base.errors import CannotReplay, GuardDisabled, UsersError
 from syncguard.cuda import availability, streams
 from syncguard.findings import Finding, SyncGuardError, is_lenient
-from syncguard.options import Options
+from syncguard.options import PARTS, Options
 from syncguard.report import Report
 from syncguard.reporting import console, files
 from syncguard.reporting.reporter import Reporter, identity
-from syncguard.reporting.text import printable
+from syncguard.reporting.text import printable, printable_lines
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.check import CheckResult
 from syncguard.runtime.detector import Run
@@ -28,6 +30,8 @@ _MAX_REASONS = 20
 
 class FindingPublisher:
     """One guard's way to the console, the files, the loggers and the other ranks."""
+
+    _tracebacks: Path | None = None
 
     def __init__(self, options: Options) -> None:
         self.report = Report()
@@ -44,7 +48,11 @@ class FindingPublisher:
         if len(run.loops) == 1:
             self._clock = time.perf_counter()
         self.reporter.open(run.dirpath, run.loggers(), loop.coordinator.rank)
-        if (reason := loop.adapter.skip_reason()) and run.rank == 0:
+        self._tracebacks = run.dirpath and run.dirpath / f"errors-rank{run.rank}.txt"
+        for part in self._options.disable:
+            self.note_limit(f"{PARTS[part]} (disabled)")
+        replays = "replays" not in self._options.disable
+        if replays and (reason := loop.adapter.skip_reason()) and run.rank == 0:
             self.told.add(reason)
             self.tell(
                 f"No {loop.adapter.loop} step will be replayed: {reason}. Real iterations are "
@@ -76,10 +84,18 @@ class FindingPublisher:
         with suppress(Exception):
             sys.stderr.write(f"\n{console.PREFIX} {printable(text)}\n")
 
-    def tell_disabled(self, part: str, reason: str) -> None:
-        self.tell(
-            f"SyncGuard has failed, and its {part} are disabled ({reason}). The job carries on."
-        )
+    def tell_failure(self, outcome: str, error: BaseException) -> None:
+        """Say that the guard itself has failed, and leave the traceback in its folder."""
+        said = f"SyncGuard has failed, and {outcome} ({reason_of(error)}). The job carries on."
+        text = "".join(traceback.format_exception(error))
+        if (path := self._tracebacks) is not None:
+            with suppress(OSError), path.open("a", encoding="utf-8", errors="replace") as file:
+                print(time.ctime(), said, text, sep="\n", file=file, flush=True)
+                self.tell(f"{said} The traceback is in {path}")
+                return
+        self.tell(said)
+        with suppress(Exception):
+            print(printable_lines(text), file=sys.stderr)
 
     def note_limit(self, limit: str) -> None:
         if limit not in self.report._coverage.limits:
@@ -183,6 +199,11 @@ class FindingPublisher:
         if bugs and policy != "warn" and not (policy == "stop" and step.adapter.stop()):
             distinct = tuple({identity(bug): bug for bug in bugs}.values())
             raise SyncGuardError("\n\n".join(map(console.render_finding, distinct)), distinct)
+
+
+def reason_of(error: BaseException) -> str:
+    """Return one line on a failure of the guard, on this rank or on another."""
+    return str(error) if isinstance(error, GuardDisabled) else f"{type(error).__name__}: {error}"
 
 
 def _count(counts: dict[str, int], loop: LoopState) -> None:

@@ -58,6 +58,12 @@ class Schedule:
     def postpone(self, steps: int) -> None:
         self._next = self.steps + steps
 
+    def rest(self) -> None:
+        """Pass over a check that was due and did not start. Without a fixed schedule, the pauses
+        between such checks double."""
+        every = self._every
+        self.postpone(every - self.steps % every if every else min(self.steps, _LONGEST_PAUSE))
+
     def checked(self, seconds: float, retry: bool = False) -> None:
         """`retry`: the check was skipped for a reason that may be gone by the next step."""
         self._spent += seconds

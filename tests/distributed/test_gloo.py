@@ -269,18 +269,41 @@ def test_skip_on_one_rank_is_a_skip_on_all():
         assert (report.checks, count) == (0, 2) and "an iterator" in reason
 
 
-def with_an_evaluator_on_rank_zero():
-    timeouts.rendezvous = 0.2
-    guard = GUARDS["ignite"](every_n_steps=1)
-    if dist.get_rank() == 0:
-        guard.attach(evaluator := Engine(lambda engine, batch: batch))
-        evaluator.run(range(5))
-    return guard.report.skipped
+def evaluating(batches_by_rank):
+    """A wait for the full timeout would outlast the test."""
+    timeouts.rendezvous, timeouts.latecomers = 3600, 0.2
+    guard = GUARDS["ignite"](every_n_steps=2)
+    guard.attach(evaluator := Engine(lambda engine, batch: batch))
+    if count := batches_by_rank[dist.get_rank()]:
+        evaluator.run(range(count))
+    (done := dist.FileStore("done", -1)).set(str(dist.get_rank()), "")
+    done.wait(["0", "1"])
+    return guard.report.checks, guard.report.skipped.get(APART, 0)
 
 
-def test_loop_that_runs_on_one_rank_alone_does_not_hang():
-    skipped = on_ranks(2, with_an_evaluator_on_rank_zero)
-    assert skipped == [{"the ranks did not reach the step together": 2}, {}]
+APART = "the ranks did not reach the step together"
+
+
+@pytest.mark.parametrize("batches_by_rank", [(6, 0), (0, 6), (8, 4), (5, 8)], ids=str)
+def test_rank_does_not_wait_for_one_that_is_not_in_its_loop(batches_by_rank):
+    results = on_ranks(2, evaluating, batches_by_rank)
+    assert results[0][0] == results[1][0] <= min(batches_by_rank) // 2
+    assert [sum(each) for each in results] == [count // 2 for count in batches_by_rank]
+
+
+def starting_late(late_rank):
+    timeouts.rendezvous, timeouts.latecomers = 3600, 0.05
+    time.sleep(0.5 * (dist.get_rank() == late_rank))
+    with syncguard.Guard(every_n_steps=1) as guard:
+        step = guard.wrap(dist.all_reduce)
+        for batch in torch.ones(4, 1):
+            step(batch)
+    return guard.report.checks
+
+
+@pytest.mark.parametrize("late_rank", [0, 1])
+def test_rank_that_starts_its_loop_late_costs_one_check(late_rank):
+    assert on_ranks(2, starting_late, late_rank) in ([3, 3], [4, 4])  # a busy host can even it out
 
 
 class SlowReader(ThreadReusesHostBuffer):

@@ -4,6 +4,7 @@ import ctypes
 import signal
 import time
 import weakref
+from pathlib import Path
 
 import lightning
 import pytest
@@ -130,7 +131,9 @@ def test_guards_own_failure_warns_once_and_the_job_carries_on(
     monkeypatch.setattr(replayer, "sketch", lambda *_: 1 / 0)
     case, guard = Eventful(device, lambda: None), GUARDS[framework](every_n_steps=1)
     run(framework, case, guard, steps=4)
-    assert capsys.readouterr().err.count("SyncGuard has failed") == 1
+    printed, errors = capsys.readouterr().err, Path("syncguard_logs/errors-rank0.txt").absolute()
+    assert printed.count("SyncGuard has failed") == 1 and f"traceback is in {errors}" in printed
+    assert "lambda *_: 1 / 0" in errors.read_text()
     assert "ZeroDivisionError" in guard.report._coverage.stood_down
     assert digest(list(case.parameters())) == weights_after(4, framework, device)
 
@@ -280,6 +283,8 @@ def test_plain_loop_can_hang_between_steps_but_not_once_it_is_over():
 
     with syncguard.Guard(every_n_steps=100, hang_timeout_s=0.8) as guard:
         train(guard, 0)
+        for batch in range(2):
+            guard.wrap(abs)(batch)
         time.sleep(1.4)
         assert not guard.report.findings
         train(guard, 2)

@@ -6,6 +6,7 @@ import re
 import threading
 import time
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from syncguard.base.patching import patched
@@ -23,7 +24,7 @@ _NO_RECORDER = "whether ranks are in step, since torch's Flight Recorder is off"
 
 
 class RankDetector(StepObserver):
-    name = "comparisons of ranks"
+    name, part = "comparisons of ranks", "ranks"
 
     def __init__(self) -> None:
         self._watcher: Watcher | None = None
@@ -48,7 +49,7 @@ class RankDetector(StepObserver):
 
         if watcher.runs == 1:
             watcher.publish = publish
-            watcher.on_failure = lambda error: publisher.tell_disabled(self.name, repr(error))
+            watcher.on_failure = partial(publisher.tell_failure, f"its {self.name} are disabled")
         earlier = self._latest(loop)
         self._counts[earlier.loop] = earlier._replace(run=earlier.run + 1, is_in_step=False)
         self.between_batches(loop)
