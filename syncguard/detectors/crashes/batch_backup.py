@@ -15,11 +15,14 @@ import torch
 
 from syncguard.base import torch_private
 from syncguard.cuda import kernel_overrides
+from syncguard.detectors.crashes import shared_tensors
+from syncguard.detectors.crashes.background_copy import BackgroundCopy
 from syncguard.state import memory
 from syncguard.state.batch import same_bits
 
 MAX_BATCH_BYTES = 1 << 30
 _CLONED_BYTES = 1 << 16  # a loader may refill a host buffer, and labels and tokens are cheap
+_CLONED_SHARED_BYTES = 1 << 20  # below this, starting a thread costs as much
 _IN_STREAM_BYTES = 2 << 20
 _SIDE_COPY_BYTES_PER_S = 4e9
 _DEEPEST = 8
@@ -28,18 +31,22 @@ _SIMPLE = frozenset((int, float, bool, str, type(None)))
 
 
 @dataclass(slots=True)
-class OnDevice:
-    """The host copy of a GPU tensor of the batch."""
+class TensorCopy:
+    """Stands for a tensor of the batch that is on the GPU, or large and in shared memory."""
 
     shape: torch.Size
     dtype: torch.dtype
-    buffer: torch.Tensor | None
+    buffer: torch.Tensor | None = None
     """None if a copy would have cost too much."""
+    is_cuda: bool = True
+    strides: tuple[int, ...] = ()
+    filling: BackgroundCopy | None = None
 
-    def values(self) -> torch.Tensor:
-        if self.buffer is None:
-            return torch.zeros(self.shape, dtype=self.dtype)
-        return _typed(self.buffer, self.shape, self.dtype).clone()
+    def values(self) -> torch.Tensor | None:
+        if self.buffer is None or (self.filling is not None and not self.filling.wait()):
+            return None
+        values = _typed(self.buffer, self.shape, self.dtype)
+        return (values.as_strided(self.shape, self.strides) if self.strides else values).clone()
 
 
 @dataclass(slots=True)
@@ -47,7 +54,8 @@ class BatchBackup:
     batch: Any = None
     size: int = 0
     """Bytes of host memory that it keeps alive."""
-    copies: list[OnDevice] = field(default_factory=list)
+    copies: list[TensorCopy] = field(default_factory=list)
+    had_shared_memory: bool = False
     trial: _Trial | None = None
 
 
@@ -67,18 +75,29 @@ class _Trial:
         )
 
 
+class _CannotCopy(Exception):
+    """The batch holds shared memory that no copy is rid of, so it is not kept."""
+
+
 class BatchBackups:
-    """Copies batches to the host within a memory cap, and reuses its pinned buffers."""
+    """Copies batches to the host within a memory cap, and reuses its buffers.
+
+    A loader's workers hand over tensors in shared memory, each with a file descriptor. A job may
+    have little of either to spare, so no such tensor is kept beyond its own step.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._spare: dict[int, list[torch.Tensor]] = defaultdict(list)
+        self._spare: dict[tuple[int, bool], list[torch.Tensor]] = defaultdict(list)
+        """By size, and by whether they are pinned."""
+        self._filling: list[BackgroundCopy] = []
+        self._finder = shared_tensors.Finder()
         self._views: dict[Hashable, torch.Tensor] = {}
         self._side: torch.cuda.Stream | None = None
         self._sizes: dict[Hashable, int] = {}
-        self.held = self._pinned = 0
+        self.held = self._buffered = 0
         self._large_allowance = 0.0
-        self._in_stream = False
+        self._in_stream = self._is_timed = False
         self._trials_left: dict[Hashable, float] = defaultdict(lambda: _TRIALS)
         """Copying is much of a short step, so it ends once this many batches did not need it."""
 
@@ -86,17 +105,23 @@ class BatchBackups:
         self, batch: Any, source: Hashable, step_seconds: float, in_stream: bool
     ) -> BatchBackup | None:
         """`in_stream`: the step is about to be checked, which waits for the copy anyway."""
+        while self._filling:  # the job is done with its last batch, and so the guard must be
+            self._filling.pop().give_up()
         if self.held > MAX_BATCH_BYTES:
             return None  # the GPU is far behind, and it fails at the oldest batch first
         trials = self._trials_left[source] if step_seconds < _SHORT_STEP_S else math.inf
-        if trials <= 0:
+        if trials <= 0 and not shared_tensors.is_from_a_worker(batch):
             return BatchBackup(batch, self._sizes[source])
         self._large_allowance = _SIDE_COPY_BYTES_PER_S * step_seconds
-        self._in_stream = in_stream
+        self._in_stream, self._is_timed = in_stream, step_seconds > 0
         backup = BatchBackup()
-        backup.batch = self._copy(batch, backup, _DEEPEST)
+        try:
+            backup.batch = self._copy(batch, backup, _DEEPEST)
+        except _CannotCopy:
+            self._recycle(backup)
+            return None
         self._sizes[source] = backup.size
-        if backup.copies:
+        if backup.copies or backup.had_shared_memory:
             self._trials_left[source] = math.inf
         elif trials < math.inf:
             backup.trial = _Trial(source, batch, torch_private.leaves_of(batch))
@@ -108,11 +133,17 @@ class BatchBackups:
     def release(self, backup: BatchBackup) -> None:
         """The GPU has got through its step."""
         self.held -= backup.size
-        for each in backup.copies:
-            if each.buffer is not None:
-                self._spare[len(each.buffer)].append(each.buffer)
+        self._recycle(backup)
         if (trial := backup.trial) is not None:
             self._trials_left[trial.source] += -1 if trial.is_intact(backup.batch) else math.inf
+
+    def _recycle(self, backup: BatchBackup) -> None:
+        for each in backup.copies:
+            if each.filling is not None:
+                each.filling.give_up()
+                each.filling.wait()
+            if each.buffer is not None:
+                self._spare[len(each.buffer), each.is_cuda].append(each.buffer)
 
     def _copy(self, value: Any, backup: BatchBackup, depth: int) -> Any:
         """Containers are copied, because steps and frameworks replace their entries."""
@@ -122,7 +153,7 @@ class BatchBackups:
         if kind in _SIMPLE or not depth:
             return value
         if kind is tuple or kind is list:
-            if value and type(value[0]) in _SIMPLE and len(value) > 64:
+            if value and type(value[0]) in _SIMPLE and value[0] is not None and len(value) > 64:
                 return value
             return kind([self._copy(each, backup, depth - 1) for each in value])
         if isinstance(value, tuple) and hasattr(kind, "_make"):
@@ -133,41 +164,83 @@ class BatchBackups:
                 twin[key] = self._copy(each, backup, depth - 1)
             return twin
         if isinstance(value, np.ndarray):
-            backup.size += value.nbytes
-            return value
+            backup.size += 0 if isinstance(value, np.memmap) else value.nbytes
+            is_shared = shared_tensors.is_shared(value)
+            backup.had_shared_memory |= is_shared
+            return value.copy() if is_shared else value
         return self._copy_object(value, backup, depth)
 
     def _copy_object(self, value: Any, backup: BatchBackup, depth: int) -> Any:
+        kind = type(value)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
             names = [each.name for each in dataclasses.fields(value) if hasattr(value, each.name)]
-        elif isinstance(value, torch.nn.Module | type) or not hasattr(value, "__dict__"):
+        elif isinstance(value, torch.nn.Module | type):
             return value
-        elif isinstance(value, UserDict) or hasattr(type(value), "to"):
+        elif isinstance(value, UserDict) or (hasattr(kind, "to") and hasattr(value, "__dict__")):
             names = list(vars(value))
+        elif self._finder.holds_one(value):
+            return self._copy_holder(value, backup, depth)
         else:
             return value
+        return self._copy_attributes(value, names, backup, depth)
+
+    def _copy_attributes(
+        self, value: Any, names: list[str], backup: BatchBackup, depth: int
+    ) -> Any:
         twin = copy.copy(value)
         for name in names:
             object.__setattr__(twin, name, self._copy(getattr(value, name), backup, depth - 1))
         return twin
 
+    def _copy_holder(self, value: Any, backup: BatchBackup, depth: int) -> Any:
+        """Copy an object of an unknown class, because it holds shared memory."""
+        if hasattr(type(value), "__del__"):  # a copy's end might close what the original uses
+            raise _CannotCopy
+        backup.had_shared_memory = True
+        try:
+            if getattr(value, "__dict__", None) and not isinstance(value, list | tuple):
+                return self._copy_attributes(value, list(vars(value)), backup, depth)
+            return copy.deepcopy(value)
+        except Exception as error:
+            raise _CannotCopy from error
+
     def _copy_tensor(self, tensor: torch.Tensor, backup: BatchBackup) -> Any:
-        if type(tensor) is torch.nn.Parameter or not memory.is_dense(tensor):
+        if type(tensor) is torch.nn.Parameter:
             return tensor
+        if not memory.is_dense(tensor):
+            is_shared = shared_tensors.is_shared(tensor)
+            backup.had_shared_memory |= is_shared
+            return tensor.detach().clone() if is_shared else tensor
         size = tensor.nbytes
         tensor = tensor.detach() if tensor.requires_grad else tensor
         if not tensor.is_cuda:
             backup.size += size
+            if tensor.is_cpu and tensor.is_shared():
+                return self._copy_shared(tensor, backup)
             return tensor.clone() if size <= _CLONED_BYTES else tensor
-        saved = OnDevice(tensor.shape, tensor.dtype, None)
+        saved = TensorCopy(tensor.shape, tensor.dtype)
         backup.copies.append(saved)
         small = size <= _IN_STREAM_BYTES
         self._large_allowance -= 0 if small else size
         if size and (small or self._large_allowance >= 0):
-            saved.buffer = self._buffer(size)
+            saved.buffer = self._buffer(size, pinned=True)
         if saved.buffer is not None:
             with kernel_overrides.bypassed():
                 self._download(tensor, self._view(saved), small or self._in_stream)
+        return saved
+
+    def _copy_shared(self, tensor: torch.Tensor, backup: BatchBackup) -> Any:
+        backup.had_shared_memory, size = True, tensor.nbytes
+        if size <= _CLONED_SHARED_BYTES:
+            return tensor.clone()
+        saved = TensorCopy(tensor.shape, tensor.dtype, is_cuda=False)
+        backup.copies.append(saved)
+        self._large_allowance -= size
+        if memory.fills_extent(tensor) and (self._large_allowance >= 0 or not self._is_timed):
+            saved.buffer, saved.strides = self._buffer(size, pinned=False), tensor.stride()
+        if saved.buffer is not None:
+            saved.filling = BackgroundCopy(tensor, saved.buffer)
+            self._filling.append(saved.filling)
         return saved
 
     def _download(self, tensor: torch.Tensor, target: torch.Tensor, in_stream: bool) -> None:
@@ -180,17 +253,17 @@ class BatchBackups:
             target.copy_(tensor, non_blocking=True)
         tensor.record_stream(self._side)
 
-    def _buffer(self, size: int) -> torch.Tensor | None:
+    def _buffer(self, size: int, pinned: bool) -> torch.Tensor | None:
         size = max(512, 1 << (size - 1).bit_length())
-        if self._spare[size]:
-            return self._spare[size].pop()
-        if self._pinned + size > MAX_BATCH_BYTES:
+        if spare := self._spare[size, pinned]:
+            return spare.pop()
+        if self._buffered + size > MAX_BATCH_BYTES:
             return None
-        self._pinned += size
+        self._buffered += size
         with memory.plain_torch():
-            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
 
-    def _view(self, saved: OnDevice) -> torch.Tensor:
+    def _view(self, saved: TensorCopy) -> torch.Tensor:
         assert saved.buffer is not None
         key = (id(saved.buffer), saved.shape, saved.dtype)
         if (view := self._views.get(key)) is None:

@@ -62,7 +62,9 @@ class CrashDetector(StepObserver):
         if self.recorder is None and torch.cuda.is_initialized():
             log.open(adapter, run.options)
             with torch.cuda.device(log.weights.device):  # it need not be the current one
-                self.recorder = Recorder(run.options, log, run.dirpath, run.rank)
+                self.recorder = Recorder(
+                    run.options, log, run.dirpath, run.rank, run.publisher.tell
+                )
             run.stream, self._fetched_for = self.recorder.stream, None
         elif log.history is None and adapter.has_real_steps:
             log.open(adapter, run.options)
@@ -138,7 +140,8 @@ class CrashDetector(StepObserver):
     def close(self, gpu_idle: bool) -> None:
         samples.tracker.leave(self)
         recorder, self.recorder = self.recorder, None
-        self.log.history = self._fetched_for = self._stepping = None
+        self.log.clear()
+        self._fetched_for = self._stepping = None
         run = vars(self).pop("_run", None)  # or a cycle would keep the latest step
         if recorder is not None:
             if recorder.breadcrumbs is not None and recorder.breadcrumbs.dropped:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -30,9 +30,14 @@ class Recorder:
     """One run's record of the steps that the GPU may not have finished."""
 
     def __init__(
-        self, options: Options, log: step_log.StepLog, dirpath: Path | None, rank: int
+        self,
+        options: Options,
+        log: step_log.StepLog,
+        dirpath: Path | None,
+        rank: int,
+        tell: Callable[[str], None],
     ) -> None:
-        self._options, self._dirpath, self._rank = options, dirpath, rank
+        self._options, self._dirpath, self._rank, self._tell = options, dirpath, rank, tell
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.stream = torch.cuda.current_stream()
         self.stream.query()  # makes the context current for the driver
@@ -133,11 +138,13 @@ class Recorder:
             return launcher.Retry(["no retry ran: retry_timeout_s is None"])
         timeout_s = min(timeout_s, _CONFIRMING_S) if confirms and not traces else timeout_s
         try:
-            path = self._log.write_capsule(folder, record, traces)
+            path = capsule.write(
+                folder, self._log.contents(record, traces), self._log.weights, self._log.layers
+            )
         except Exception as cause:
             return launcher.Retry.unpicklable(cause)
         try:
-            attempts = launcher.run(path, self.device.index, timeout_s)
+            attempts = launcher.run(path, self.device.index, timeout_s, self._tell)
         except KeyboardInterrupt:
             return launcher.Retry(["a retry: ended by Ctrl-C"])
         if attempts.fault is None:

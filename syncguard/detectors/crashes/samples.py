@@ -87,7 +87,7 @@ class _Delivery(NamedTuple):
 
     @classmethod
     def of(cls, samples: Samples, batch: Any) -> _Delivery:
-        ends = _ends(batch)
+        ends = ends_of(batch)
         references = [None if each is None else weakref.ref(each) for each in ends]
         return cls(samples, references, _shapes(ends))
 
@@ -158,7 +158,7 @@ class SampleTracker:
         """Some batches move in place, so it is looked up first."""
         samples = None
         with suppress(Exception):
-            samples = None if is_replaying() else self._holding(_ends(batch))
+            samples = None if is_replaying() else self._holding(ends_of(batch))
         moved = move(batch, *args, **kwargs)
         with suppress(Exception):
             if samples is not None:
@@ -204,7 +204,7 @@ class SampleTracker:
         if not self._delivered:
             return None
         ends, fresh = (
-            _ends(batch),
+            ends_of(batch),
             [each for each in list(self._iterators.values()) if each.unclaimed],
         )
         for each in fresh:
@@ -221,8 +221,8 @@ class SampleTracker:
         return None
 
 
-def _ends(batch: Any) -> list[torch.Tensor | None]:
-    """Its first and its last field, where those are tensors."""
+def ends_of(batch: Any) -> list[torch.Tensor | None]:
+    """Return the first and the last field of a batch, where those are tensors."""
     ends = []
     for place in (0, -1):
         value = batch

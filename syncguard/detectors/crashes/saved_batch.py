@@ -12,13 +12,14 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import torch
 
-from syncguard.detectors.crashes.batch_backup import OnDevice
+from syncguard.detectors.crashes.batch_backup import MAX_BATCH_BYTES, TensorCopy
 from syncguard.detectors.crashes.ring_buffer import StepRecord
 from syncguard.state import memory
 from syncguard.state.containers import item_name
 
 FORMAT = 1
 FILE = "batch.pt"
+_LARGEST_MAPPED_BYTES = 16 << 20
 Fields = Iterable[tuple[str, torch.Tensor]]
 
 
@@ -29,8 +30,11 @@ def private_file(path: Path) -> IO[bytes]:
 
 def plain(value: Any, depth: int = 16) -> Any:
     """Only what `torch.load(weights_only=True)` accepts. Objects become dicts of their fields."""
-    if isinstance(value, OnDevice):
-        return value.values() if value.buffer is not None else f"<{value.dtype} on the GPU>"
+    if isinstance(value, TensorCopy):
+        missing = f"<{value.dtype} {'on the GPU' if value.is_cuda else 'in shared memory'}>"
+        return missing if (values := value.values()) is None else values
+    if _is_a_data_set(value):
+        return f"<{type(value).__name__} of shape {tuple(value.shape)}>"
     if isinstance(value, torch.Tensor):  # a view would take its whole storage along
         return value.detach().as_subclass(torch.Tensor).clone() if value.is_cpu else "<GPU tensor>"
     if isinstance(value, np.ndarray | np.generic):
@@ -44,6 +48,14 @@ def plain(value: Any, depth: int = 16) -> Any:
     if depth > 0 and (named := _fields(value)) is not None:
         return {_key(key): plain(each, depth - 1) for key, each in named.items()}
     return str(value) if isinstance(value, str | os.PathLike) else f"<{type(value).__name__}>"
+
+
+def _is_a_data_set(value: Any) -> bool:
+    """A step may be given all the data, and the place in it to read from."""
+    if isinstance(value, np.memmap):
+        return value.nbytes > _LARGEST_MAPPED_BYTES
+    is_dense = isinstance(value, torch.Tensor) and memory.is_dense(value)
+    return (is_dense or isinstance(value, np.ndarray)) and value.nbytes > MAX_BATCH_BYTES
 
 
 def _key(key: object) -> object:

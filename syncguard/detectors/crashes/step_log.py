@@ -23,10 +23,13 @@ from syncguard.state.snapshot import graph_from
 
 
 class StepLog:
-    """The crash detector keeps it, with or without a GPU. Its weights outlive a run, because an
-    evaluator starts one after every epoch."""
+    """The crash detector keeps it for the length of a run, with or without a GPU."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Let go of every copy, and of the model."""
         self.weights = WeightBackup()
         self.layers: dict[int, str] = {}
         self.tensor_names: dict[int, str] = {}
@@ -73,13 +76,13 @@ class StepLog:
     def running_layer(self) -> str:
         return self.layers.get(layers.running_module(), "")
 
-    def write_capsule(
-        self, folder: Path, record: Record, traces: Sequence[tuple[Record, Sequence[str]]] = ()
-    ) -> Path:
-        """`traces`: the steps to look for a NaN in, each with the phases in which one counts."""
+    def contents(
+        self, record: Record, traces: Sequence[tuple[Record, Sequence[str]]]
+    ) -> capsule.Contents:
+        """`traces` has the steps to look for a NaN in, each with the phases in which one counts."""
         contents = self._contents(record)
         contents.traces = tuple((self._contents(each), tuple(phases)) for each, phases in traces)
-        return capsule.write(folder, contents, self.weights, self.layers)
+        return contents
 
     def _contents(self, record: Record) -> capsule.Contents:
         assert record.backup is not None

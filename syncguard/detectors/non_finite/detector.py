@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+import time
+import traceback
 from dataclasses import replace
+from types import FrameType
 from typing import Any, NamedTuple
 
 from syncguard.base import torch_private
@@ -45,6 +49,7 @@ class NonFiniteDetector(StepObserver):
         self._readings: Readings[_Tag] | None = None
         self._loop: LoopState | None = None
         self._latest: _Tag | None = None
+        self._unfinished: tuple[LoopState, _Tag] | None = None
         self._inquiry: Inquiry | None = None
         self._vitals = Vitals()
         self._serials: dict[LoopState, int] = {}
@@ -55,16 +60,19 @@ class NonFiniteDetector(StepObserver):
 
     def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
         self._serials[loop] = self._log.serial  # another loop may run inside the step
+        tag = _Tag(self._log.serial, step, None)
+        self._unfinished = loop, tag
         may_train = step.adapter.loop == "train" or not loop.has_run
         if self._readings is None and may_train and not self._has_reported:
             self._open()
-            self._request_weights(_Tag(self._serials[loop], step, None), loop)
+            self._request_weights(tag, loop)
 
     def _open(self) -> None:
         recorder = self._crashes.recorder
         self._readings = Readings(recorder.mapped.spare if recorder else None)
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+        self._unfinished = None
         if self._has_reported or step.adapter.loop != "train" or self._log.history is None:
             return
         if self._readings is None or (self._crashes.recorder and not self._readings.has_cells):
@@ -121,18 +129,21 @@ class NonFiniteDetector(StepObserver):
             first = first or (None if is_finite else tag)
         return first
 
-    def _inquire(self, first: _Tag) -> None:
+    def _inquire(self, first: _Tag, exited: bool = False) -> None:
         self._inquiries += 1
         if self._read_weights_now():
             self._take_answers()
         step = first.step
         record = StepRecord(first.serial, "train", step.number, step.batch_index)
-        self._inquiry = Inquiry(self._run, self._log, self._vitals, record)
+        self._inquiry = Inquiry(self._run, self._log, self._vitals, record, exited)
 
-    def _conclude(self) -> None:
-        inquiry, self._inquiry = self._inquiry, None
+    def _conclude(self, is_fatal: bool = False) -> None:
+        """Wait for the retry, and report. `is_fatal` means that the job stops at a bad loss."""
+        inquiry, started = self._inquiry, time.perf_counter()
         assert inquiry is not None and self._loop is not None and self._latest is not None
-        if inquiry.retry.result().origin is None and not self._vitals.is_lasting:
+        origin, self._inquiry = inquiry.wait().origin, None
+        self._run.publisher.charge(self._loop, time.perf_counter() - started)
+        if origin is None and not (is_fatal or self._vitals.is_lasting):
             return
         self._has_reported = True
         finding, loop = inquiry.finding(), self._loop
@@ -148,13 +159,44 @@ class NonFiniteDetector(StepObserver):
             self._conclude()
 
     def on_error(self, error: BaseException) -> None:
-        """The error may be the program's own answer to a NaN."""
-        if isinstance(error, Exception) and not health.known_crash(self._run.stream):
-            if self._latest is not None and not self._has_reported:
-                self._look()
-            if self._inquiry is not None:
-                self._conclude()
+        """The error may be the program's own answer to a NaN, as `sys.exit` often is."""
+        unfinished, self._unfinished = self._unfinished, None
+        if self._has_reported or _is_from_outside(error) or health.known_crash(self._run.stream):
+            return
+        if self._latest is not None:
+            self._look()
+        if self._inquiry is not None:
+            self._conclude(is_fatal=self._vitals.has_bad_loss)
+        if self._has_reported:
+            return
+        if self._vitals.has_bad_loss and self._latest is not None:
+            self._inquire(self._latest)
+            self._conclude(is_fatal=True)
+        elif unfinished and isinstance(error, SystemExit) and error.code not in (0, None):
+            self._loop, self._latest = unfinished
+            self._inquire(self._latest, exited=True)
+            self._conclude()
 
     def close(self, gpu_idle: bool) -> None:
+        inquiry = self._inquiry
         self._forget_run()
         vars(self).pop("_run", None)
+        if inquiry is not None:
+            inquiry.cancel()
+
+
+def _is_from_outside(error: BaseException) -> bool:
+    """Return whether Ctrl-C or a scheduler is ending the job, which must then not wait."""
+    if not isinstance(error, SystemExit):
+        return not isinstance(error, Exception)
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    is_lightnings = type(error).__name__ == "SIGTERMException"  # raised after its handler ends
+    return is_lightnings or any(map(_handles_a_signal, frames))
+
+
+def _handles_a_signal(frame: FrameType) -> bool:
+    """A handler is known by its last argument, which is the frame that was interrupted."""
+    arguments = inspect.getargvalues(frame)
+    values = [arguments.locals.get(name) for name in arguments.args]
+    values += arguments.locals.get(arguments.varargs or "") or ()
+    return bool(values) and isinstance(values[-1], FrameType)

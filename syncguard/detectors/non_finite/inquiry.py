@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 import tempfile
 from concurrent.futures import Future
-from contextlib import suppress
-from pathlib import Path
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -32,19 +31,30 @@ _UNKNOWN = (
 
 
 class Inquiry:
-    """Into the step at which a loss or the weights were first seen not to be finite."""
+    """Looks into the step at which a loss or the weights were first seen not to be finite."""
 
-    def __init__(self, run: Run, log: step_log.StepLog, vitals: Vitals, step: StepRecord) -> None:
+    def __init__(
+        self,
+        run: Run,
+        log: step_log.StepLog,
+        vitals: Vitals,
+        step: StepRecord,
+        exited: bool = False,
+    ) -> None:
+        """`exited` means that the step ended the program before it returned a loss."""
         self._run, self._evidence = run, vitals.evidence()
         self._divergence = vitals.divergence()
         loss = vitals.losses.get(step.serial, 0.0)
         self._symptom = "The weights stopped being finite."
-        if not math.isfinite(loss):
+        if exited:
+            self._symptom = "The step exited on a value that was not finite."
+        elif not math.isfinite(loss):
             self._symptom = f"The loss became {'NaN' if math.isnan(loss) else 'infinite'}."
         record = log.history.find(step.serial) if log.history else None
         self._subject = Subject.of(record) if record else Subject(step)
         self._traced: list[Subject] = []
         self._notes: list[str] = []
+        self._limit = launcher.TimeLimit(run.options.retry_timeout_s or 0.0)
         self.retry: Future[launcher.Retry] = Future()
         try:
             self._start(log, _traces(log, vitals, step.serial))
@@ -52,30 +62,41 @@ class Inquiry:
             self.retry.set_result(launcher.Retry.unpicklable(cause))
 
     def _start(self, log: step_log.StepLog, traces: list[tuple[Record, tuple[str, ...]]]) -> None:
-        timeout_s, reason = self._run.options.retry_timeout_s, ""
-        gpu = _gpu_with_room(log.weights.device)
-        if timeout_s is None:
+        gpu, reason = _gpu_with_room(log.weights.device), ""
+        if self._run.options.retry_timeout_s is None:
             reason = "retry_timeout_s is None"
         elif not traces or log.weights.taken_at is None:
             reason = "there is no copy of that step's batch or weights"
         elif not host_memory.has_room(_SPARE_BYTES + 6 * log.weights.nbytes):
             reason = "the host has too little free memory"
-        if reason or timeout_s is None:
+        if reason:
             self.retry.set_result(launcher.Retry([f"no retry ran: {reason}"]))
             return
-        folder = tempfile.TemporaryDirectory(prefix="syncguard-")
         self._traced = [Subject.of(record) for record, _ in traces]
-        path = log.write_capsule(Path(folder.name), traces[0][0], traces)
-        self._notes.append(capsule.about_weights(path, log.weights.taken_at))
+        with ExitStack() as stack:
+            file = stack.enter_context(tempfile.TemporaryFile())  # it cannot outlive the job
+            capsule.dump(file, log.contents(traces[0][0], traces), log.weights, log.layers)
+            path, limit = capsule.path_of(file.fileno()), self._limit
+            self._notes.append(capsule.about_weights(path, log.weights.taken_at))
+            stack.pop_all()
 
         def retry() -> launcher.Retry:
-            with folder:
-                return launcher.trace(path, gpu, timeout_s)
+            with file:
+                return launcher.trace(path, gpu, limit)
 
         self.retry = health.on_helper_thread(retry, log.weights.device)
 
+    def wait(self) -> launcher.Retry:
+        """Wait for the retry. If that takes long, the user is told why."""
+        self._limit.announce(self._run.publisher.tell, "where a NaN or an infinity began")
+        return self.retry.result()
+
+    def cancel(self) -> None:
+        """End the retry, and wait until its processes and files are gone."""
+        self._limit.cancel()
+        self.retry.exception()
+
     def finding(self) -> Finding:
-        """Waits for the retry."""
         retry, subject = self.retry.result(), self._subject
         evidence: dict[str, Any] = {**self._evidence}
         sites: tuple[Site, ...] = ()

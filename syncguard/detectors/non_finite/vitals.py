@@ -65,6 +65,11 @@ class Vitals:
         """One bad loss may be skipped, as a gradient scaler does."""
         return bool(self.bad_weights) or self._bad_in_a_row >= _LASTING
 
+    @property
+    def has_bad_loss(self) -> bool:
+        """Whether the latest loss was not finite."""
+        return self._bad_in_a_row > 0
+
     def divergence(self) -> tuple[Largest, Largest] | None:
         """The largest weight before and after, if that has grown out of all proportion."""
         if self._first is None:

@@ -7,10 +7,10 @@ for its owner's own use, with the same Python and torch.
 from __future__ import annotations
 
 import importlib
-import io
 import json
 import linecache
 import marshal
+import os
 import pickle
 import platform
 import sys
@@ -22,18 +22,23 @@ from pathlib import Path
 from typing import IO, Any
 
 import cloudpickle
+import numpy as np
 import torch
 
 from syncguard.base import stacks
-from syncguard.detectors.crashes.batch_backup import OnDevice
-from syncguard.detectors.crashes.retry import frameworks, reducers
-from syncguard.detectors.crashes.saved_batch import private_file
-from syncguard.detectors.crashes.weight_backup import WeightBackup
+from syncguard.base.patching import warnings_ignored
+from syncguard.detectors.crashes import saved_batch
+from syncguard.detectors.crashes.batch_backup import MAX_BATCH_BYTES, TensorCopy
+from syncguard.detectors.crashes.retry import frameworks, large_data, reducers
+from syncguard.detectors.crashes.weight_backup import MAX_WEIGHT_BYTES, WeightBackup
 from syncguard.state import memory
 
 FORMAT = 1
 FILE = "capsule.pkl"
-_LONGEST_HEADER = 1 << 20
+MAX_OTHER_BYTES = 256 << 20
+"""The most that a capsule holds besides weights and batches."""
+_ALWAYS_COPIED_BYTES = 1 << 20
+_LONGEST_HEADER = 1 << 24
 # Names that stored capsules hold, and where those things are.
 _MOVED = {
     "syncguard.crashes.capsule": "syncguard.detectors.crashes.retry.capsule",
@@ -70,28 +75,48 @@ def _versions() -> dict[str, str]:
 def write(
     folder: Path, contents: Contents, weights: WeightBackup, layers: Mapping[int, str] | None = None
 ) -> Path:
-    """`layers` names modules by id."""
-    body = io.BytesIO()
-    pickler = _Pickler(body, weights)
+    """Write a capsule into a folder, whole or not at all. `layers` names modules by id."""
+    file = saved_batch.private_file(folder / FILE)
+    try:
+        with file:
+            dump(file, contents, weights, layers or {})
+    except BaseException:
+        (folder / FILE).unlink()
+        raise
+    return folder / FILE
+
+
+def dump(
+    file: IO[bytes], contents: Contents, weights: WeightBackup, layers: Mapping[int, str]
+) -> None:
+    """Write a capsule to an empty file. Raises `PicklingError` as soon as it outgrows its cap."""
+    header = {
+        "format": FORMAT,
+        **_versions(),
+        "path": [entry for entry in sys.path if isinstance(entry, str)],
+        "argv": list(map(str, sys.argv)),
+        "modules": True,
+    }
+    # The last two fields are known only at the end, so they are given room now.
+    width = file.write(json.dumps(header | {"compiled": False, "zeroed": sys.maxsize}).encode())
+    file.write(b"\n")
+    pickle.dump(_cell_sources(), file)
+    pickler = _Pickler(_CappedFile(file), weights, contents)
     with ExitStack() as stack:
         for module in _running_modules():
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         pickler.dump(contents)
-        pickler.dump([(each, (layers or {}).get(id(each), "")) for each in pickler.modules])
-    header = {
-        "format": FORMAT,
-        **_versions(),
-        "path": [entry for entry in sys.path if isinstance(entry, str)],
-        "compiled": pickler.compiled,
-        "zeroed": pickler.zeroed,
-        "modules": True,
-    }
-    with private_file(folder / FILE) as file:
-        file.write(json.dumps(header).encode() + b"\n")
-        pickle.dump(_cell_sources(), file)
-        file.write(body.getbuffer())
-    return folder / FILE
+        pickler.dump([(each, layers.get(id(each), "")) for each in pickler.modules])
+    header |= {"compiled": pickler.compiled, "zeroed": pickler.zeroed}
+    file.seek(0)
+    file.write(json.dumps(header).encode().ljust(width))
+    file.flush()
+
+
+def path_of(descriptor: int) -> Path:
+    """Return a path by which this process can open a file that may have no name."""
+    return Path(f"/proc/self/fd/{descriptor}")
 
 
 def read_header(path: Path) -> dict[str, Any]:
@@ -129,6 +154,7 @@ def load(path: Path, device: torch.device) -> tuple[Contents, dict[torch.nn.Modu
             has_adapters = Path(entry, "lightning_syncguard").is_dir()
             sys.path.insert(len(sys.path) if has_adapters else 0, entry)
     reducers.device = device
+    sys.argv = header.get("argv", sys.argv)  # for a module that parses them as it is imported
     with path.open("rb") as file:
         file.readline()
         linecache.cache.update(pickle.load(file))
@@ -173,22 +199,56 @@ def _cell_sources() -> dict[str, Any]:
     return {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}
 
 
+class _CappedFile:
+    """Counts what is written. It never takes more than half of the disk's free space."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        disk = os.fstatvfs(file.fileno())
+        self._disk_room = disk.f_bavail * disk.f_frsize // 2 if disk.f_blocks else sys.maxsize
+        self._extra_room = MAX_WEIGHT_BYTES + 2 * MAX_BATCH_BYTES
+        self.room = MAX_OTHER_BYTES
+
+    def can_add(self, size: int) -> bool:
+        return size <= self._extra_room
+
+    def add(self, size: int) -> None:
+        """Make room for a weight or a field of a batch."""
+        self._extra_room -= size
+        self.room += size
+
+    def write(self, data: Any) -> int:
+        size = memoryview(data).nbytes
+        self.room, self._disk_room = self.room - size, self._disk_room - size
+        if self.room < 0:
+            raise pickle.PicklingError(
+                f"it reaches over {MAX_OTHER_BYTES >> 20} MiB besides its weights and its batch"
+            )
+        if self._disk_room < 0:
+            raise pickle.PicklingError("it would take over half of the disk's free space")
+        return self._file.write(data)
+
+
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: IO[bytes], weights: WeightBackup) -> None:
+    def __init__(self, file: _CappedFile, weights: WeightBackup, contents: Contents) -> None:
         super().__init__(file)
-        self._weights = weights
+        self._file, self._weights = file, weights
+        self._mapped = large_data.MappedFiles()
+        batches = [contents.batch, *(each.batch for each, _ in contents.traces)]
+        with warnings_ignored():  # of arrays that are read-only
+            self._needed = {large_data.extent_of(each) for _, each in saved_batch.fields(batches)}
         self.compiled = False
         self.modules: list[torch.nn.Module] = []
         self.zeroed = 0
-        """Parameters and fields of the batch of which there was no copy."""
+        """How many parameters, fields of the batch and large arrays the retry gets zeros for."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:  # cloudpickle would drop the file's name
             return marshal.loads, (marshal.dumps(value),)
-        if type(value) is OnDevice:
-            self.zeroed += value.buffer is None
-            values = None if value.buffer is None else value.values()
-            return reducers.tensor, (values, value.shape, value.dtype, False, False)
+        if type(value) is TensorCopy:
+            return self._reduce_copy(value)
+        if type(value) in (np.ndarray, np.memmap) and not value.dtype.hasobject:
+            return self._reduce_data(value)
         if issubclass(type(value), torch.Tensor):
             return self._reduce_tensor(value)
         if issubclass(type(value), torch.nn.Module):
@@ -198,16 +258,52 @@ class _Pickler(cloudpickle.Pickler):
             return reduced
         return super().reducer_override(value)
 
+    def _need(self, values: torch.Tensor | None) -> torch.Tensor | None:
+        """Mark a tensor as a weight or a field of a batch, which is copied even if it is large."""
+        if values is not None:
+            self._needed.add(large_data.extent_of(values))
+        return values
+
+    def _reduce_copy(self, copy: TensorCopy) -> Any:
+        values = self._need(copy.values())
+        self.zeroed += values is None
+        if copy.is_cuda:
+            return reducers.tensor, (values, copy.shape, copy.dtype, False, False)
+        if values is None:
+            return large_data.zero_tensor, (copy.shape, copy.dtype)
+        return reducers.same, (values,)
+
+    def _reduce_data(self, data: large_data.Data) -> Any:
+        is_needed = large_data.extent_of(data) in self._needed
+        is_large = data.nbytes > _ALWAYS_COPIED_BYTES
+        if is_large and (reduced := self._mapped.reduce(data)):
+            return reduced
+        size = data.nbytes if isinstance(data, np.ndarray) else data.untyped_storage().nbytes()
+        wanted = min(size, data.nbytes)
+        fits = self._file.can_add(wanted) if is_needed else wanted <= self._file.room // 4
+        if is_large and not fits:
+            self.zeroed += 1
+            zeros = np.zeros if isinstance(data, np.ndarray) else large_data.zero_tensor
+            return zeros, (data.shape, data.dtype)
+        if isinstance(data, torch.Tensor) and size - wanted > _ALWAYS_COPIED_BYTES:
+            part = data.clone()  # or its whole storage would come along
+            return reducers.same, (self._need(part) if is_needed else part,)
+        if is_needed and fits:
+            self._file.add(wanted)
+        return NotImplemented
+
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        values = self._weights.values_of(tensor)
+        values = self._need(self._weights.values_of(tensor))
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        is_parameter = isinstance(tensor, torch.nn.Parameter)
         if not tensor.is_cuda and not (is_plain and values is not None):
-            if memory.is_leaf(tensor):
-                return NotImplemented
-            return reducers.same, (tensor.detach(),)
+            if not memory.is_leaf(tensor):
+                return reducers.same, (tensor.detach(),)
+            if is_parameter and is_plain and large_data.is_plain(tensor.data):
+                self._need(tensor.data)
+            return self._reduce_data(tensor) if large_data.is_plain(tensor) else NotImplemented
         if not is_plain:
             raise pickle.PicklingError(f"a {type(tensor).__name__} on the GPU cannot be rebuilt")
-        is_parameter = isinstance(tensor, torch.nn.Parameter)
         self.zeroed += is_parameter and values is None
         learns = tensor.requires_grad and memory.is_leaf(tensor)
         if not tensor.is_cuda:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from syncguard.detectors.crashes.retry import capsule
 
@@ -20,10 +21,41 @@ _JOB_VARIABLES = (
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     *("ACCELERATE_", "MASTER_", "TORCHELASTIC_", "SLURM_", "OMPI_", "PMI", "CUDA_LAUNCH_BLOCKING"),
 )
-# Imports are most of a retry, and collections are a good part of those.
+# Inductor's pool of compilers needs /dev/shm, and the Hub is out of reach.
+_CONFINED = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+# The sandbox is imported under a name of its own, since importing `syncguard` imports torch.
 _START = (
-    "import gc; gc.disable(); from syncguard.detectors.crashes.retry.worker import main; main()"
+    "sys.modules['_syncguard_sandbox'] = package = type(sys)('_syncguard_sandbox'); "
+    "package.__path__ = [sys.argv[1]]; from _syncguard_sandbox import keeper; "
+    "keeper.main(int(sys.argv[2]), sys.argv[3:])"
 )
+_SILENT_S, _LOOKS_EVERY_S, _CLEARING_UP_S = 2.0, 0.05, 10.0
+_LAST_OUTPUT_BYTES = 4096
+
+
+class TimeLimit:
+    """The time that a retry's attempts share. Any thread may cut it short, or say that it waits."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds, self._ends_at = seconds, time.monotonic() + seconds
+        self._notice: tuple[float, Callable[[str], object], str] | None = None
+
+    def announce(self, tell: Callable[[str], object], purpose: str) -> None:
+        """Have `tell` say what is being waited for, if the retry still runs in two seconds."""
+        self._notice = time.monotonic() + _SILENT_S, tell, purpose
+
+    def cancel(self) -> None:
+        self._ends_at = 0.0
+
+    def has_time(self) -> bool:
+        now = time.monotonic()
+        if self._notice is not None and self._notice[0] <= now < self._ends_at:
+            (_, tell, purpose), self._notice = self._notice, None
+            tell(
+                f"Waiting up to {self._ends_at - now:.0f} s for another process to run the step "
+                f"again, to find {purpose}."
+            )
+        return now < self._ends_at
 
 
 @dataclass
@@ -45,17 +77,13 @@ class Retry:
         return cls([f"no retry ran: the step cannot be pickled ({type(cause).__name__}: {cause})"])
 
 
-def trace(path: Path, gpu: int | None, timeout_s: float) -> Retry:
+def trace(path: Path, gpu: int | None, limit: TimeLimit) -> Retry:
     """Look for the origin of a NaN in a capsule's traces."""
-    retry, deadline = Retry(), time.monotonic() + timeout_s
+    retry = Retry()
     for device in dict.fromkeys((gpu, None)):
-        result = _attempt(path, device, True, "trace", deadline - time.monotonic())
+        result = _attempt(path, device, True, "trace", limit)
         retry.how = f"a retry on the {'CPU' if device is None else 'GPU'}"
-        said = (
-            "it did not come back"
-            if result["outcome"] == "passed"
-            else _describe(result, timeout_s)
-        )
+        said = "it did not come back" if result["outcome"] == "passed" else _describe(result, limit)
         retry.tried.append(f"{retry.how}: {said}")
         retry.origin = result.get("origin")
         if result["outcome"] != "no device":
@@ -63,15 +91,21 @@ def trace(path: Path, gpu: int | None, timeout_s: float) -> Retry:
     return retry
 
 
-def run(path: Path, gpu: int | None, timeout_s: float) -> Retry:
-    """Eager code goes first even for a compiled step: it starts sooner, and shows the value."""
+def run(
+    path: Path, gpu: int | None, timeout_s: float, tell: Callable[[str], object] | None = None
+) -> Retry:
+    """Look for the line at which a capsule's step fails. `tell` is told of a long wait.
+
+    Eager code goes first even for a compiled step: it starts sooner, and shows the value.
+    """
     compiled = capsule.read_header(path)["compiled"]
-    retry = Retry()
-    deadline = time.monotonic() + timeout_s
+    retry, limit = Retry(), TimeLimit(timeout_s)
+    if tell is not None:
+        limit.announce(tell, "the line at which the GPU failed")
 
     def attempt(name: str, gpu: int | None, blocking: bool, mode: str = "eager") -> str:
-        result = _attempt(path, gpu, blocking, mode, deadline - time.monotonic())
-        retry.tried.append(f"{name}: {_describe(result, timeout_s)}")
+        result = _attempt(path, gpu, blocking, mode, limit)
+        retry.tried.append(f"{name}: {_describe(result, limit)}")
         retry.passed |= result["outcome"] == "passed"
         retry.origin = retry.origin or result.get("origin")
         if result["outcome"] == "failed":
@@ -94,49 +128,63 @@ def run(path: Path, gpu: int | None, timeout_s: float) -> Retry:
     return retry
 
 
-def _describe(result: dict[str, Any], timeout_s: float) -> str:
+def _describe(result: dict[str, Any], limit: TimeLimit) -> str:
+    error = result.get("error")
     return {
         "failed": "the fault came back",
         "passed": "the step ran without a fault",
-        "timed out": f"ended at the time limit of {timeout_s:g} s",
-        "no device": f"could not get the GPU or its memory ({result.get('error')})",
-        "broke": f"could not run the step ({result.get('error')})",
+        "timed out": f"ended at the time limit of {limit.seconds:g} s",
+        "unconfined": f"not run, since this system cannot keep it from the job's files ({error})",
+        "no device": f"could not get the GPU or its memory ({error})",
+        "broke": f"could not run the step ({error})",
     }[result["outcome"]]
 
 
-def _attempt(path: Path, gpu: int | None, blocking: bool, mode: str, seconds: float) -> Any:
-    with tempfile.TemporaryDirectory(prefix="syncguard-") as scratch:
-        result, log = Path(scratch, "result.json"), Path(scratch, "log")
-        device = "cpu" if gpu is None else "cuda:0"
-        with log.open("wb") as output:
-            child = subprocess.Popen(
-                python_command(_START, path, result, device, mode),
-                env=environment(gpu, blocking),
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
+def _attempt(path: Path, gpu: int | None, blocking: bool, mode: str, limit: TimeLimit) -> Any:
+    arguments = "cpu" if gpu is None else "cuda:0", mode
+    with (
+        path.open("rb") as source,
+        tempfile.TemporaryFile() as results,
+        tempfile.TemporaryFile() as output,
+    ):
+        variables = environment(gpu, blocking) | _CONFINED
+        keeper = start_keeper(arguments, variables, (source, results, output))
         try:
-            child.wait(max(seconds, 0.0))
-        except subprocess.TimeoutExpired:
-            if not result.exists():
-                return {"outcome": "timed out"}
+            while keeper.poll() is None and limit.has_time():
+                with suppress(subprocess.TimeoutExpired):
+                    keeper.wait(_LOOKS_EVERY_S)
+            status = keeper.poll()
         finally:
-            _end(child)
-        if result.exists():
-            return json.loads(result.read_text())
-        last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        return {"outcome": "broke", "error": f"exit status {child.returncode}: {last}"}
+            _end(keeper)
+        results.seek(0)
+        for line in reversed(results.readlines()):
+            if line.startswith(b'{"outcome"') and line.endswith(b"\n"):
+                return json.loads(line)
+        if status is None:
+            return {"outcome": "timed out"}
+        output.seek(max(0, output.seek(0, os.SEEK_END) - _LAST_OUTPUT_BYTES))
+        last = output.read().decode(errors="replace").strip().rpartition("\n")[2]
+        return {"outcome": "broke", "error": f"exit status {status}: {last}"}
 
 
-def _end(child: subprocess.Popen[bytes]) -> None:
-    """Whatever the step has started goes with it, such as the compiler's workers."""
-    try:
-        os.killpg(child.pid, signal.SIGKILL)
-    except (AttributeError, OSError):
-        child.kill()
-    child.wait()
+def start_keeper(
+    arguments: Sequence[str], variables: dict[str, str], streams: Sequence[IO[bytes]]
+) -> subprocess.Popen[bytes]:
+    """Start the process that runs one attempt. A signal to the job's process group spares it."""
+    command = python_command(_START, Path(__file__).with_name("sandbox"), os.getpid(), *arguments)
+    stdin, stdout, stderr = streams
+    return subprocess.Popen(
+        command, env=variables, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True
+    )
+
+
+def _end(keeper: subprocess.Popen[bytes]) -> None:
+    """The signal is repeated, since a keeper that is just starting may still ignore it."""
+    gives_up_at = time.monotonic() + _CLEARING_UP_S
+    while keeper.poll() is None and time.monotonic() < gives_up_at:
+        keeper.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            keeper.wait(_LOOKS_EVERY_S)
 
 
 def python_command(code: str, *arguments: object) -> list[str]:

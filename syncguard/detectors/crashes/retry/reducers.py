@@ -24,6 +24,7 @@ compiler = "inductor"
 _ABSORBED = (
     "torch.utils.data.dataloader.DataLoader",
     "torch.utils.data.dataset.Dataset",
+    "datasets.arrow_dataset.Dataset",
     "torch.distributed.distributed_c10d.ProcessGroup",
     "lightning.pytorch.core.datamodule.LightningDataModule",
     "pytorch_lightning.core.datamodule.LightningDataModule",

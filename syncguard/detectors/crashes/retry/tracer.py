@@ -65,6 +65,8 @@ class Tracer(torch_private.OperatorMode):
         self._has_gradients = False
         self.last_read: Origin | None = None
         """Of the latest number that Python took from a tensor, if that was not finite."""
+        self.last_number: Origin | None = None
+        """Of the latest single number that was not finite, such as a loss that the step tests."""
         for module, name in modules.items():
             own = [*module.named_parameters(name, False), *module.named_buffers(name, False)]
             for path, tensor in own:
@@ -129,10 +131,10 @@ class Tracer(torch_private.OperatorMode):
                 if origin is None:
                     self._origins.pop(output.untyped_storage(), None)
                 else:
-                    is_new = not origin.row_count
-                    self._origins[output.untyped_storage()] = (
-                        _with_rows(origin, output) if is_new else origin
-                    )
+                    origin = origin if origin.row_count else _with_rows(origin, output)
+                    self._origins[output.untyped_storage()] = origin
+                    if output.numel() == 1 and not origin.may_be_a_mask:
+                        self.last_number = origin
         return result
 
     def _explain(

@@ -1,16 +1,14 @@
 """The retry's process: runs a capsule and writes down where it failed, and then why.
 
-Its arguments are CAPSULE RESULT DEVICE eager|compiled|trace. Each run starts from a fresh load.
+The keeper imports it once the process is confined. Each run starts from a fresh load.
 """
 
 from __future__ import annotations
 
 import gc
-import json
 import math
 import os
 import random
-import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -76,7 +74,7 @@ class _Attempt:
             return {"outcome": "passed", "origin": reached.origin, "is_spoilt": True}
         except torch.OutOfMemoryError as error:
             return {"outcome": "no device", "error": _describe(error)}
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             is_cpu = self.device.type == "cpu"
             crashed = health.crash() is not None or (is_cpu and _is_bounds_error(error))
             outcome = "failed" if crashed else "broke"
@@ -95,7 +93,12 @@ class _Attempt:
                 stack.enter_context(torch.autocast(self.device.type, contents.autocast))
             if self._tracer is not None:
                 stack.enter_context(self._tracer.tracing())
-            loss = loss_in(contents.run(contents.batch))
+            try:
+                loss = loss_in(contents.run(contents.batch))
+            except SystemExit:
+                if self._tracer is None or self._tracer.last_number is None:
+                    raise
+                raise tracer.Reached(self._tracer.last_number) from None
         if self._tracer is not None:
             if isinstance(loss, float) and not math.isfinite(loss):
                 raise tracer.Reached(self._tracer.last_read)
@@ -211,12 +214,14 @@ def _describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
 
 
-def _is_bounds_error(error: Exception) -> bool:
+def _is_bounds_error(error: BaseException) -> bool:
     """What the CPU raises where the GPU asserts. A Python list's IndexError is not one."""
     return "out of bounds" in str(error) or "index out of range in self" in str(error)
 
 
-def _results(path: Path, device: torch.device, mode: str) -> Iterator[Result]:
+def results(descriptor: int, device_name: str, mode: str) -> Iterator[Result]:
+    """Run the capsule that is open as `descriptor`. The mode is "eager", "compiled" or "trace"."""
+    path, device = capsule.path_of(descriptor), torch.device(device_name)
     try:
         torch.zeros(1, device=device)
     except (RuntimeError, AssertionError) as error:
@@ -227,11 +232,3 @@ def _results(path: Path, device: torch.device, mode: str) -> Iterator[Result]:
         reducers.compiler = "eager"
     is_blocking = device.type == "cpu" or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
     yield from _Attempt(path, device, is_blocking).results(only_traces=mode == "trace")
-
-
-def main() -> None:
-    path, result, device, mode = sys.argv[1:]
-    for found in _results(Path(path), torch.device(device), mode):
-        Path(f"{result}.new").write_text(json.dumps(found))
-        os.replace(f"{result}.new", result)
-    os._exit(0)  # tearing down a dead CUDA context can abort or hang

@@ -1,0 +1,79 @@
+"""Finds tensors in shared memory, which is how a loader's workers hand over their batches."""
+
+from __future__ import annotations
+
+import gc
+import types
+import weakref
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from syncguard.base import torch_private
+from syncguard.base.torch_private_retry import sparse_values
+from syncguard.detectors.crashes.samples import ends_of
+from syncguard.state import memory
+
+_SEARCHES, _MOST_OBJECTS = 16, 512
+# A step may be given its state as an argument. That is no part of the loader's batch.
+_NOT_DATA = (
+    *(type, types.ModuleType, types.FunctionType, types.MethodType, types.FrameType),
+    *(torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer),
+    *(torch.utils.data.Dataset, torch.utils.data.DataLoader),
+)
+
+
+def is_shared(value: torch.Tensor | np.ndarray) -> bool:
+    """Return whether a tensor, or the one that an array was made from, lies in shared memory."""
+    owner: Any = value
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if not (isinstance(owner, torch.Tensor) and owner.is_cpu):
+        return False
+    if "sparse" in str(owner.layout):
+        owner = sparse_values(owner)
+    parts = torch_private.parts_of(owner)
+    return any(memory.storage_of(each) is not None and each.is_shared() for each in parts)
+
+
+def is_from_a_worker(batch: Any) -> bool:
+    """Answer quickly, from the first and the last field alone."""
+    return any(each is not None and is_shared(each) for each in ends_of(batch))
+
+
+class Finder:
+    """Tells which objects of a batch hold shared tensors, from the first few of each class."""
+
+    def __init__(self) -> None:
+        self._searches: Counter[type] = Counter()
+        self._holders: set[type] = set()
+        self._seen: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+    def holds_one(self, value: object) -> bool:
+        """An object that comes again does not count, since the job keeps it alive anyway."""
+        kind = type(value)
+        if kind not in self._holders and self._searches[kind] < _SEARCHES:
+            self._searches[kind] += 1
+            if _reaches_one(value):
+                self._holders.add(kind)
+        if kind not in self._holders or id(value) in self._seen:
+            return False
+        with suppress(TypeError):
+            self._seen[id(value)] = value
+        return True
+
+
+def _reaches_one(root: object) -> bool:
+    found = [root]
+    for value in found:
+        if issubclass(type(value), _NOT_DATA):
+            continue
+        if issubclass(type(value), torch.Tensor | np.ndarray):
+            if is_shared(value):  # type: ignore[arg-type]
+                return True
+        elif len(found) < _MOST_OBJECTS:
+            found += gc.get_referents(value)[:_MOST_OBJECTS]
+    return False
