@@ -17,6 +17,7 @@ from syncguard.state.snapshot import graph_from
 from tests.cases import bert
 from tests.harness import bugs
 from tests.processes import in_crashing_process, in_new_process
+from tests.retries import forked_retries  # noqa: F401
 from tests.variants import each, full
 
 HOSTS = {
@@ -24,7 +25,6 @@ HOSTS = {
     bert.under_accelerate: syncguard.Guard,
     bert.under_fabric: syncguard.Guard,
 }
-each_host = pytest.mark.parametrize("host", HOSTS)
 
 
 def assert_explained(finding):
@@ -45,7 +45,7 @@ class Keeper(StepObserver):
         self.samples = samples.tracker._holding(samples.ends_of(batch))
 
 
-def retried_on_the_cpu(host):
+def failed_on_the_cpu(host):
     guard, keeper = HOSTS[host](), Keeper()
     monitor = guard._monitor
     detectors = [keeper, *monitor._make_detectors()]
@@ -56,13 +56,15 @@ def retried_on_the_cpu(host):
     adapter = keeper.step.adapter
     contents = capsule.Contents(adapter.standalone_step(keeper.step), keeper.batch)
     path = capsule.write(Path(), contents, WeightBackup(), graph_from(adapter.roots()).layers)
-    subject = messages.Subject(StepRecord(8, "train", 7, 7), keeper.batch, keeper.samples)
-    return messages.crash_finding(subject, None, launcher.run(path, None, 120))
+    return path, messages.Subject(StepRecord(8, "train", 7, 7), keeper.batch, keeper.samples)
 
 
-@each_host
-def test_step_is_rebuilt(host):
-    assert_explained(in_new_process(retried_on_the_cpu, host))
+@pytest.mark.parametrize(
+    ("host", "cold"), [(host, host is bert.under_the_trainer) for host in HOSTS]
+)
+def test_step_is_rebuilt(host, cold):
+    path, subject = in_new_process(failed_on_the_cpu, host)
+    assert_explained(messages.crash_finding(subject, None, launcher.run(path, None, 120)))
 
 
 def crashed(host, options):

@@ -1,5 +1,7 @@
 """Where a NaN began, through a real Trainer, a real Engine and a real retry."""
 
+import gc
+import weakref
 from functools import partial
 
 import lightning.pytorch as pl
@@ -8,6 +10,7 @@ import torch
 
 import syncguard
 from syncguard.cli import main
+from syncguard.detectors.crashes.detector import CrashDetector
 from syncguard.detectors.non_finite.vitals import Vitals
 from tests.cases import bad_values, loaders
 from tests.cases.bad_values import BAD, Classifier, black, damaged, train
@@ -25,6 +28,7 @@ from tests.harness import (
     seed,
 )
 from tests.ranks import on_ranks
+from tests.retries import forked_retries  # noqa: F401
 from tests.variants import crossed, full
 
 each_device = pytest.mark.parametrize("device", DEVICES)
@@ -213,6 +217,49 @@ def on_one_rank_of_two():
 def test_rank_whose_sample_it_was_names_it():
     (finding,) = (each for each in on_ranks(2, on_one_rank_of_two)[0] if each.sites)
     assert (finding.rank, finding.evidence["dataset_indices"]) == (BAD % 2, [BAD])
+
+
+def test_large_batch_from_a_worker_is_traced():
+    class Wide(bad_values.Images):
+        def __getitem__(self, index):
+            image, label = super().__getitem__(index)
+            return image.repeat(1024), label
+
+    model, loader = Classifier(bad_values.Standardize), torch.utils.data.DataLoader
+    optimizer = model.configure_optimizers()
+
+    def step(batch):
+        (loss := model([batch[0][:, : bad_values.WIDTH], batch[1]])).backward()
+        optimizer.step()
+        return loss
+
+    with syncguard.Guard() as guard:
+        guarded = guard.wrap(step)
+        for batch in loader(Wide(black), 16, sampler=range(BAD - 40, BAD + 8), num_workers=1):
+            guarded(batch)
+    (finding,) = bugs(guard.report)
+    assert finding.evidence["dataset_indices"] == [BAD], finding
+
+
+@each_device
+def test_no_copy_outlives_the_run(device):
+    model, guard = Classifier().to(device), syncguard.Guard()
+    optimizer, batch = model.configure_optimizers(), (torch.ones(4, 32), torch.arange(4))
+
+    def step(batch):
+        model([each.to(device) for each in batch]).backward()
+        optimizer.step()
+
+    guarded = guard.wrap(step)
+    for _ in range(2):
+        with guard:
+            guarded(batch)
+            log = guard._monitor._boundary.enabled(CrashDetector)[0].log
+            weights = weakref.ref(log.weights.values_of(model.body[0].weight))
+            inputs = weakref.ref(log.history.find(log.serial).backup.batch[0])
+            del log
+        gc.collect()
+        assert weights() is None and inputs() is None
 
 
 def test_other_numbers_that_a_step_returns_may_be_nan():

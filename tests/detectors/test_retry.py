@@ -3,8 +3,6 @@
 import json
 import os
 import stat
-import subprocess
-import sys
 import textwrap
 import time
 from collections import UserDict, namedtuple
@@ -41,6 +39,8 @@ from syncguard.state.snapshot import graph_from
 from tests.cases import bad_values, crashes
 from tests.cases.base import Loader
 from tests.harness import QUIET, Module, lines_of, marked_lines, step_for
+from tests.processes import forked_python
+from tests.retries import forked_retries  # noqa: F401
 
 STEP = StepRecord(8, "train", 7, 7)
 
@@ -66,7 +66,8 @@ def test_lightning_step_is_rebuilt(loop):
     assert marked_lines(type(case)) <= lines_of(finding)
 
 
-def test_file_in_the_working_directory_hides_no_module():
+@pytest.mark.parametrize("cold", [True])
+def test_file_in_the_working_directory_hides_no_module(cold):
     Path("torch.py").write_text("raise SystemExit('not the real torch')")
     finding = retried(torch.nn.Embedding(4, 2), torch.tensor([1, 4]))
     assert finding.message.startswith("Index 4 is out of range"), finding
@@ -169,8 +170,8 @@ def test_retry_that_passes_names_no_line():
 
 
 def test_retry_that_hangs_is_ended():
-    finding = retried(time.sleep, 600, timeout_s=1)
-    assert finding.evidence["tried"] == ["a retry on the CPU: ended at the time limit of 1 s"]
+    finding = retried(time.sleep, 600, timeout_s=0.2)
+    assert finding.evidence["tried"] == ["a retry on the CPU: ended at the time limit of 0.2 s"]
 
 
 def test_unrelated_error_is_not_taken_for_the_fault():
@@ -204,10 +205,11 @@ SCRIPT = """
 """
 
 
-@pytest.mark.parametrize("start", [["train.py"], ["-c", "import train"]])
+@pytest.mark.parametrize("start", ["train.py", "main.py"])
 def test_replay_command_never_runs_the_users_script_again(start, capsys):
     Path("train.py").write_text(textwrap.dedent(SCRIPT))
-    subprocess.run([sys.executable, *start], check=True)
+    Path("main.py").write_text("import train")
+    forked_python(start).check_returncode()
     assert main(["replay", "."]) == 1
     printed = capsys.readouterr().out
     assert "Index 8 is out of range" in printed and "train.py:18" in printed

@@ -61,7 +61,7 @@ class NonFiniteDetector(StepObserver):
     def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
         self._serials[loop] = self._log.serial  # another loop may run inside the step
         tag = _Tag(self._log.serial, step, None)
-        self._unfinished = loop, tag
+        self._unfinished = (loop, tag) if step.adapter.loop == "train" else None
         may_train = step.adapter.loop == "train" or not loop.has_run
         if self._readings is None and may_train and not self._has_reported:
             self._open()

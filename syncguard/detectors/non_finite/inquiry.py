@@ -56,8 +56,11 @@ class Inquiry:
         self._notes: list[str] = []
         self._limit = launcher.TimeLimit(run.options.retry_timeout_s or 0.0)
         self.retry: Future[launcher.Retry] = Future()
+        traces = _traces(log, vitals, step.serial)
+        if exited:
+            traces = [(record, (FORWARD,))] if record and record.backup else []
         try:
-            self._start(log, _traces(log, vitals, step.serial))
+            self._start(log, traces)
         except Exception as cause:
             self.retry.set_result(launcher.Retry.unpicklable(cause))
 

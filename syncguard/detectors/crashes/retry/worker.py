@@ -29,6 +29,7 @@ from syncguard.runtime.adapter import loss_in
 
 _RUNS_WITHOUT_BLOCKING = 4
 _MOST_FIELDS = 4
+_SMALL_BYTES = 16 << 20
 Result = dict[str, Any]
 
 
@@ -46,9 +47,10 @@ class _Attempt:
     def run(self, trace: int | None = None, edit: Callable[[Any], None] | None = None) -> Result:
         """`trace`: which of the capsule's traces to run. `edit` changes the batch in place."""
         try:
-            gc.unfreeze()
             self._tracer = None
-            if gc.isenabled():  # an earlier run's model
+            is_small = self.device.type == "cpu" and self.path.stat().st_size < _SMALL_BYTES
+            if gc.isenabled() and not is_small:  # free an earlier run's model, which is slow
+                gc.unfreeze()
                 gc.collect()
             with tracer.no_loss_scale():
                 contents, self._modules = capsule.load(self.path, self.device)
