@@ -42,7 +42,7 @@ class Keeper(StepObserver):
 
     def before_step(self, loop, step, batch):
         self.step, self.batch = step, saved_batch.plain(batch)
-        self.samples = samples.tracker._holding(samples.ends_of(batch))
+        self.samples = samples.tracker._holding(samples._ends(batch))
 
 
 def failed_on_the_cpu(host):

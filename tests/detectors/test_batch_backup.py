@@ -107,11 +107,6 @@ def test_kept_batch_holds_no_shared_memory(name, size):
     assert all(kept) == (name != "finalizer")
 
 
-def test_loop_that_stopped_copying_starts_again_for_a_loader_with_workers():
-    backups, labels = after_many_steps(fresh, len), torch.arange(4).share_memory_()
-    assert not backups.keep([labels], "train", SHORT_S, False).batch[0].is_shared()
-
-
 @pytest.mark.parametrize(("step_seconds", "is_kept"), [(LONG_S, True), (1e-5, False)])
 def test_large_shared_field_is_copied_if_the_step_is_long_enough(step_seconds, is_kept):
     images = torch.rand(8, 3, 128, 128).to(memory_format=torch.channels_last).share_memory_()
@@ -120,17 +115,21 @@ def test_large_shared_field_is_copied_if_the_step_is_long_enough(step_seconds, i
     assert torch.equal(saved, images) if is_kept else saved == "<torch.float32 in shared memory>"
 
 
-def test_guarded_loop_holds_none_of_a_loaders_descriptors():
-    model, before = torch.nn.Linear(1 << 16, 1), shared_files()
+@pytest.mark.parametrize("width", [4, 1 << 16])
+def test_guarded_loop_holds_none_of_a_loaders_descriptors(width):
+    """A short step has stopped copying its batches by the time that the loader starts."""
+    model, before = torch.nn.Linear(width, 1), shared_files()
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
 
     def step(batch):
         model(batch[0]).mean().backward()
         optimizer.step()
 
-    data = torch.utils.data.TensorDataset(torch.ones(1, 1 << 16).expand(96, -1), torch.arange(96))
+    data = torch.utils.data.TensorDataset(torch.ones(1, width).expand(96, -1), torch.arange(96))
     with syncguard.Guard() as guard:
         guarded = guard.wrap(step)
+        for _ in range(40):
+            guarded(data[:2])
         for batch in torch.utils.data.DataLoader(data, 8, num_workers=1):
             guarded(batch)
             wait_for_shared_files(before + len(batch))

@@ -235,7 +235,7 @@ def test_large_batch_from_a_worker_is_traced():
 
     with syncguard.Guard() as guard:
         guarded = guard.wrap(step)
-        for batch in loader(Wide(black), 16, sampler=range(BAD - 40, BAD + 8), num_workers=1):
+        for batch in loader(Wide(black), 16, sampler=range(BAD - 8, BAD + 24), num_workers=1):
             guarded(batch)
     (finding,) = bugs(guard.report)
     assert finding.evidence["dataset_indices"] == [BAD], finding

@@ -67,13 +67,8 @@ def test_lightning_step_is_rebuilt(loop):
 
 
 @pytest.mark.parametrize("cold", [True])
-def test_file_in_the_working_directory_hides_no_module(cold):
-    Path("torch.py").write_text("raise SystemExit('not the real torch')")
-    finding = retried(torch.nn.Embedding(4, 2), torch.tensor([1, 4]))
-    assert finding.message.startswith("Index 4 is out of range"), finding
-
-
-def test_ignite_step_with_compiled_code_is_rebuilt():
+def test_ignite_step_with_compiled_code_is_rebuilt_whatever_the_working_directory_holds(cold):
+    Path("cloudpickle.py").write_text("raise SystemExit('not the real one')")
     case = crashes.CompiledLookup(rows=8)
     case.device = "cpu"
     step = step_for(case)

@@ -110,7 +110,7 @@ class BatchBackups:
         if self.held > MAX_BATCH_BYTES:
             return None  # the GPU is far behind, and it fails at the oldest batch first
         trials = self._trials_left[source] if step_seconds < _SHORT_STEP_S else math.inf
-        if trials <= 0 and not shared_tensors.is_from_a_worker(batch):
+        if trials <= 0:
             return BatchBackup(batch, self._sizes[source])
         self._large_allowance = _SIDE_COPY_BYTES_PER_S * step_seconds
         self._in_stream, self._is_timed = in_stream, step_seconds > 0

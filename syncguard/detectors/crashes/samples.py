@@ -16,6 +16,7 @@ from torch.utils.data import Subset, default_collate
 from syncguard.base import torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying, process
+from syncguard.detectors.crashes.shared_tensors import is_shared
 
 _LOOKS_BACK, _DEEPEST = 72, 8  # Hugging Face's Trainer fetches all that it accumulates at once
 _MOVERS = {
@@ -87,7 +88,7 @@ class _Delivery(NamedTuple):
 
     @classmethod
     def of(cls, samples: Samples, batch: Any) -> _Delivery:
-        ends = ends_of(batch)
+        ends = _ends(batch)
         references = [None if each is None else weakref.ref(each) for each in ends]
         return cls(samples, references, _shapes(ends))
 
@@ -115,6 +116,8 @@ class SampleTracker:
         self._patches = ExitStack()
         self._iterators: weakref.WeakKeyDictionary[Any, _Iterator] = weakref.WeakKeyDictionary()
         self._delivered: list[_Delivery] = []
+        self.has_seen_shared_memory = False
+        """Whether any loader's first batch was in shared memory."""
 
     def join(self, user: object) -> None:
         """Before the loader's iterator is made, since that is when workers get their indices."""
@@ -128,6 +131,7 @@ class SampleTracker:
             self._patches.close()
             self._delivered.clear()
             self._iterators.clear()
+            self.has_seen_shared_memory = False
 
     def _listen(self) -> None:
         kind, asks = torch_private.LOADER_ASKS
@@ -158,7 +162,7 @@ class SampleTracker:
         """Some batches move in place, so it is looked up first."""
         samples = None
         with suppress(Exception):
-            samples = None if is_replaying() else self._holding(ends_of(batch))
+            samples = None if is_replaying() else self._holding(_ends(batch))
         moved = move(batch, *args, **kwargs)
         with suppress(Exception):
             if samples is not None:
@@ -171,6 +175,8 @@ class SampleTracker:
     def _note(self, iterator: Any, batch: Any) -> None:
         known, latest = self._of(iterator), torch_private.latest_batch(iterator)
         known.may_be_ahead |= latest.position > 0 and known.latest is None
+        if known.latest is None:
+            self.has_seen_shared_memory |= any(map(is_shared, _ends(batch)))
         known.unclaimed += 1
         process.batches_loaded += 1
         index = known.asked.pop(latest.position, None)
@@ -204,7 +210,7 @@ class SampleTracker:
         if not self._delivered:
             return None
         ends, fresh = (
-            ends_of(batch),
+            _ends(batch),
             [each for each in list(self._iterators.values()) if each.unclaimed],
         )
         for each in fresh:
@@ -221,8 +227,8 @@ class SampleTracker:
         return None
 
 
-def ends_of(batch: Any) -> list[torch.Tensor | None]:
-    """Return the first and the last field of a batch, where those are tensors."""
+def _ends(batch: Any) -> list[torch.Tensor | None]:
+    """Its first and its last field, where those are tensors."""
     ends = []
     for place in (0, -1):
         value = batch

@@ -14,7 +14,6 @@ import torch
 
 from syncguard.base import torch_private
 from syncguard.base.torch_private_retry import sparse_values
-from syncguard.detectors.crashes.samples import ends_of
 from syncguard.state import memory
 
 _SEARCHES, _MOST_OBJECTS = 16, 512
@@ -26,7 +25,7 @@ _NOT_DATA = (
 )
 
 
-def is_shared(value: torch.Tensor | np.ndarray) -> bool:
+def is_shared(value: object) -> bool:
     """Return whether a tensor, or the one that an array was made from, lies in shared memory."""
     owner: Any = value
     while isinstance(owner, np.ndarray):
@@ -37,11 +36,6 @@ def is_shared(value: torch.Tensor | np.ndarray) -> bool:
         owner = sparse_values(owner)
     parts = torch_private.parts_of(owner)
     return any(memory.storage_of(each) is not None and each.is_shared() for each in parts)
-
-
-def is_from_a_worker(batch: Any) -> bool:
-    """Answer quickly, from the first and the last field alone."""
-    return any(each is not None and is_shared(each) for each in ends_of(batch))
 
 
 class Finder:
@@ -72,7 +66,7 @@ def _reaches_one(root: object) -> bool:
         if issubclass(type(value), _NOT_DATA):
             continue
         if issubclass(type(value), torch.Tensor | np.ndarray):
-            if is_shared(value):  # type: ignore[arg-type]
+            if is_shared(value):
                 return True
         elif len(found) < _MOST_OBJECTS:
             found += gc.get_referents(value)[:_MOST_OBJECTS]

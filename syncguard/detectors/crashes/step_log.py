@@ -69,7 +69,8 @@ class StepLog:
         may_train = step.adapter.loop == "train" or step.adapter.guesses_loop
         is_wanted = self.weights.device is not None or (may_train and self.optimizers)
         if is_wanted and step.adapter.has_step_function and not torch_private.is_profiling():
-            backup = self.history.backups.keep(batch, loop, seconds, is_due)
+            source = loop, samples.tracker.has_seen_shared_memory  # such batches are always copied
+            backup = self.history.backups.keep(batch, source, seconds, is_due)
         origin = samples.tracker.claim(batch)
         self.history.add(self.serial, step, backup, self.weights.own_modules, origin)
 
