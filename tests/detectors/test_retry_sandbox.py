@@ -25,6 +25,7 @@ import torch
 import syncguard
 from syncguard.cli import main
 from syncguard.detectors.crashes.retry import launcher
+from syncguard.detectors.crashes.retry.sandbox import keeper
 from tests.cases import bad_values, crashes
 from tests.harness import GUARDS, bugs, lines_of, marked_lines, run
 from tests.processes import forked_python, in_crashing_process, in_new_process
@@ -227,6 +228,20 @@ def test_replay_command_is_confined_and_says_why_it_waits(capsys, monkeypatch):
     assert "Waiting up to 600 s for another process" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("cold", [full(True)])
+def test_retry_gets_none_of_the_jobs_open_files(cold):
+    def effect():
+        with contextlib.suppress(OSError):
+            os.write(descriptor, b"again")
+
+    with open("log", "wb") as log:
+        descriptor = fcntl.fcntl(log, fcntl.F_DUPFD, 200)  # inheritable, as native code leaves it
+        try:
+            assert_explained_after(effect)
+        finally:
+            os.close(descriptor)
+
+
 def processes_in(folder):
     found = []
     for process in Path("/proc").glob("[0-9]*"):
@@ -273,6 +288,18 @@ def test_processes_and_files_end_with_a_killed_job(calls, tmp_path):
     done = forked_python("train.py", before=partial(take_away, calls), TMPDIR=str(tmp_path / "tmp"))
     assert done.returncode == -signal.SIGKILL, done.stderr
     wait_until(lambda: not processes_in(tmp_path / "job") and not os.listdir("tmp"))
+
+
+def test_folder_of_a_killed_keeper_goes_with_the_next_retry(tmp_path, monkeypatch):
+    for name in ("abandoned", "running"):
+        os.makedirs(f"tmp/syncguard-retry-{name}/held")
+        os.utime(f"tmp/syncguard-retry-{name}", (0, 0))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
+    running = os.open("tmp/syncguard-retry-running", os.O_RDONLY)
+    fcntl.flock(running, fcntl.LOCK_EX)
+    keeper._sweep()
+    os.close(running)
+    assert os.listdir("tmp") == ["syncguard-retry-running"]
 
 
 def preempted():
@@ -334,7 +361,6 @@ def test_job_that_is_ended_from_outside_does_not_wait(end):
 
 def use_the_gpus_compilers(values):
     import cupy
-    import triton  # noqa: F401
 
     assert int((cupy.arange(4) * 2).sum()) == 12
     on_gpu = values.pin_memory().cuda(non_blocking=True)

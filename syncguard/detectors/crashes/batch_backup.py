@@ -215,7 +215,7 @@ class BatchBackups:
         tensor = tensor.detach() if tensor.requires_grad else tensor
         if not tensor.is_cuda:
             backup.size += size
-            if tensor.is_cpu and tensor.is_shared():
+            if tensor.is_cpu and shared_tensors.is_in_shared_storage(tensor):
                 return self._copy_shared(tensor, backup)
             return tensor.clone() if size <= _CLONED_BYTES else tensor
         saved = TensorCopy(tensor.shape, tensor.dtype)

@@ -34,8 +34,12 @@ def is_shared(value: object) -> bool:
         return False
     if "sparse" in str(owner.layout):
         owner = sparse_values(owner)
-    parts = torch_private.parts_of(owner)
-    return any(memory.storage_of(each) is not None and each.is_shared() for each in parts)
+    return any(map(is_in_shared_storage, torch_private.parts_of(owner)))
+
+
+def is_in_shared_storage(tensor: torch.Tensor) -> bool:
+    storage = memory.storage_of(tensor)
+    return storage is not None and storage.is_shared()
 
 
 class Finder:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import os
 import time
 import traceback
 from dataclasses import replace
@@ -42,7 +43,7 @@ class NonFiniteDetector(StepObserver):
 
     def __init__(self, crashes: CrashDetector) -> None:
         self._crashes, self._log = crashes, crashes.log
-        self._has_reported, self._inquiries = False, 0
+        self._has_reported, self._inquiries, self._pid = False, 0, os.getpid()
         self._forget_run()
 
     def _forget_run(self) -> None:
@@ -55,8 +56,13 @@ class NonFiniteDetector(StepObserver):
         self._serials: dict[LoopState, int] = {}
         self._steps = self._next_weights = 0
 
+    @property
+    def _is_in_a_fork(self) -> bool:
+        """A forked process has no thread that runs the retry, so it would wait for ever."""
+        return os.getpid() != self._pid
+
     def start_loop(self, run: Run, loop: LoopState) -> None:
-        self._run = run
+        self._run, self._pid = run, os.getpid()
 
     def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
         self._serials[loop] = self._log.serial  # another loop may run inside the step
@@ -161,7 +167,9 @@ class NonFiniteDetector(StepObserver):
     def on_error(self, error: BaseException) -> None:
         """The error may be the program's own answer to a NaN, as `sys.exit` often is."""
         unfinished, self._unfinished = self._unfinished, None
-        if self._has_reported or _is_from_outside(error) or health.known_crash(self._run.stream):
+        if self._has_reported or self._is_in_a_fork or _is_from_outside(error):
+            return
+        if health.known_crash(self._run.stream):
             return
         if self._latest is not None:
             self._look()
@@ -181,7 +189,7 @@ class NonFiniteDetector(StepObserver):
         inquiry = self._inquiry
         self._forget_run()
         vars(self).pop("_run", None)
-        if inquiry is not None:
+        if inquiry is not None and not self._is_in_a_fork:
             inquiry.cancel()
 
 

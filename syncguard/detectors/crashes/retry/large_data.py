@@ -14,6 +14,7 @@ import torch
 from syncguard.state import memory
 
 Data = torch.Tensor | np.ndarray
+_TORCHS_OWN = "/dev/shm/torch_"  # these files end with their tensors
 
 
 class _Mapping(NamedTuple):
@@ -42,7 +43,7 @@ class MappedFiles:
         """Return how to map the same values again, or None if they are not in a file."""
         address, _ = extent_of(data)
         home = next((each for each in self._mappings if address in each.addresses), None)
-        if home is None or not os.path.isfile(home.path):
+        if home is None or home.path.startswith(_TORCHS_OWN) or not os.path.isfile(home.path):
             return None
         place = home.path, home.offset + address - home.addresses.start
         if isinstance(data, torch.Tensor):

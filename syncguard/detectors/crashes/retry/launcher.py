@@ -27,7 +27,7 @@ _CONFINED = {"TORCHINDUCTOR_COMPILE_THREADS": "1", "HF_HUB_OFFLINE": "1"}
 _START = (
     "sys.modules['_syncguard_sandbox'] = package = type(sys)('_syncguard_sandbox'); "
     "package.__path__ = [sys.argv[1]]; from _syncguard_sandbox import keeper; "
-    "keeper.main(int(sys.argv[2]), sys.argv[3:])"
+    "keeper.detach(); keeper.main(int(sys.argv[2]), sys.argv[3:])"
 )
 _SILENT_S, _LOOKS_EVERY_S, _CLEARING_UP_S = 2.0, 0.05, 10.0
 _LAST_OUTPUT_BYTES = 4096
@@ -170,11 +170,15 @@ def _attempt(path: Path, gpu: int | None, blocking: bool, mode: str, limit: Time
 def start_keeper(
     arguments: Sequence[str], variables: dict[str, str], streams: Sequence[IO[bytes]]
 ) -> subprocess.Popen[bytes]:
-    """Start the process that runs one attempt. A signal to the job's process group spares it."""
+    """Start the process that runs one attempt.
+
+    With these options `Popen` uses `posix_spawn`. Otherwise it would wait for a pipe to close,
+    which a loader's worker keeps open if another thread forks it at that moment.
+    """
     command = python_command(_START, Path(__file__).with_name("sandbox"), os.getpid(), *arguments)
     stdin, stdout, stderr = streams
     return subprocess.Popen(
-        command, env=variables, stdin=stdin, stdout=stdout, stderr=stderr, start_new_session=True
+        command, env=variables, stdin=stdin, stdout=stdout, stderr=stderr, close_fds=False
     )
 
 

@@ -40,6 +40,12 @@ _SET_DEATH_SIGNAL, _ADOPT_ORPHANS = 1, 36
 _LOOKS_EVERY_S, _STALE_S = 0.05, 60
 
 
+def detach() -> None:
+    """Close the job's files and sockets, and get out of reach of signals to its process group."""
+    os.setsid()
+    os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+
+
 def main(job: int, arguments: Sequence[str]) -> NoReturn:
     """Run the worker with `arguments`, for as long as `job` is this process's parent."""
     signal.pthread_sigmask(signal.SIG_SETMASK, _HANDLED)
