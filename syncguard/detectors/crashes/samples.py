@@ -16,6 +16,7 @@ from torch.utils.data import Subset, default_collate
 from syncguard.base import torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying, process
+from syncguard.detectors.crashes.shared_tensors import is_shared
 
 _LOOKS_BACK, _DEEPEST = 72, 8  # Hugging Face's Trainer fetches all that it accumulates at once
 _MOVERS = {
@@ -115,6 +116,8 @@ class SampleTracker:
         self._patches = ExitStack()
         self._iterators: weakref.WeakKeyDictionary[Any, _Iterator] = weakref.WeakKeyDictionary()
         self._delivered: list[_Delivery] = []
+        self.has_seen_shared_memory = False
+        """Whether any loader's first batch was in shared memory."""
 
     def join(self, user: object) -> None:
         """Before the loader's iterator is made, since that is when workers get their indices."""
@@ -128,6 +131,7 @@ class SampleTracker:
             self._patches.close()
             self._delivered.clear()
             self._iterators.clear()
+            self.has_seen_shared_memory = False
 
     def _listen(self) -> None:
         kind, asks = torch_private.LOADER_ASKS
@@ -171,6 +175,8 @@ class SampleTracker:
     def _note(self, iterator: Any, batch: Any) -> None:
         known, latest = self._of(iterator), torch_private.latest_batch(iterator)
         known.may_be_ahead |= latest.position > 0 and known.latest is None
+        if known.latest is None:
+            self.has_seen_shared_memory |= any(map(is_shared, _ends(batch)))
         known.unclaimed += 1
         process.batches_loaded += 1
         index = known.asked.pop(latest.position, None)

@@ -23,10 +23,13 @@ from syncguard.state.snapshot import graph_from
 
 
 class StepLog:
-    """The crash detector keeps it, with or without a GPU. Its weights outlive a run, because an
-    evaluator starts one after every epoch."""
+    """The crash detector keeps it for the length of a run, with or without a GPU."""
 
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        """Let go of every copy, and of the model."""
         self.weights = WeightBackup()
         self.layers: dict[int, str] = {}
         self.tensor_names: dict[int, str] = {}
@@ -66,20 +69,21 @@ class StepLog:
         may_train = step.adapter.loop == "train" or step.adapter.guesses_loop
         is_wanted = self.weights.device is not None or (may_train and self.optimizers)
         if is_wanted and step.adapter.has_step_function and not torch_private.is_profiling():
-            backup = self.history.backups.keep(batch, loop, seconds, is_due)
+            source = loop, samples.tracker.has_seen_shared_memory  # such batches are always copied
+            backup = self.history.backups.keep(batch, source, seconds, is_due)
         origin = samples.tracker.claim(batch)
         self.history.add(self.serial, step, backup, self.weights.own_modules, origin)
 
     def running_layer(self) -> str:
         return self.layers.get(layers.running_module(), "")
 
-    def write_capsule(
-        self, folder: Path, record: Record, traces: Sequence[tuple[Record, Sequence[str]]] = ()
-    ) -> Path:
-        """`traces`: the steps to look for a NaN in, each with the phases in which one counts."""
+    def contents(
+        self, record: Record, traces: Sequence[tuple[Record, Sequence[str]]]
+    ) -> capsule.Contents:
+        """`traces` has the steps to look for a NaN in, each with the phases in which one counts."""
         contents = self._contents(record)
         contents.traces = tuple((self._contents(each), tuple(phases)) for each, phases in traces)
-        return capsule.write(folder, contents, self.weights, self.layers)
+        return contents
 
     def _contents(self, record: Record) -> capsule.Contents:
         assert record.backup is not None
