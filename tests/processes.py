@@ -18,7 +18,7 @@ _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["tests.preloaded"])
 
 
-def _forked(function, *args):
+def fork(function, *args):
     """The server has its environment from when it started, so each child gets the present one."""
     process = _SERVER.Process(target=_start, args=(dict(os.environ), function, args))
     process.start()
@@ -43,7 +43,7 @@ def _answer(pipe, function, args):
 def in_new_process(function, *args):
     """For what spoils a process, such as a profiler or a process group."""
     ours, theirs = _SERVER.Pipe()
-    process = _forked(_answer, theirs, function, args)
+    process = fork(_answer, theirs, function, args)
     theirs.close()
     try:
         result, failure, has_faulted = pickle.loads(ours.recv_bytes())
@@ -105,7 +105,7 @@ def forked_python(*arguments, before=bool, **environment):
     with contextlib.ExitStack() as stack:
         files = [stack.enter_context(tempfile.NamedTemporaryFile("r")) for _ in range(2)]
         outputs = [each.name for each in files]
-        process = _forked(_as_python, arguments, environment, outputs, before)
+        process = fork(_as_python, arguments, environment, outputs, before)
         stack.callback(process.kill)
         process.join()
         texts = [each.read() for each in files]

@@ -11,7 +11,7 @@ import pytest
 from syncguard.detectors.crashes.retry import capsule, launcher
 from syncguard.detectors.crashes.retry.sandbox import keeper, landlock, seccomp
 from syncguard.detectors.crashes.weight_backup import WeightBackup
-from tests.processes import _forked
+from tests.processes import fork
 
 LANDLOCK, PTRACE = 444, 101
 """The numbers of the system calls."""
@@ -39,7 +39,7 @@ class _ForkedKeeper:
 
     def __init__(self, lacking, arguments, variables, streams):
         paths = [f"/proc/{os.getpid()}/fd/{each.fileno()}" for each in streams]
-        self._process = _forked(_keep, lacking, arguments, variables, paths)
+        self._process = fork(_keep, lacking, arguments, variables, paths)
         self.terminate = self._process.terminate
 
     def poll(self):

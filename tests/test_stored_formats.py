@@ -34,6 +34,9 @@ FORMAT_1 = Path(__file__).parent / "format1"
 # A capsule opens only under the Python and torch that wrote it, so its names stand in for a sample.
 # Each function comes with the number of arguments that the pickle calls it with.
 FUNCTIONS = {
+    "syncguard.detectors.crashes.retry.large_data:zero_tensor": 2,
+    "syncguard.detectors.crashes.retry.large_data:_mapped_array": 7,
+    "syncguard.detectors.crashes.retry.large_data:_mapped_tensor": 5,
     "syncguard.crashes.stand_ins:Absorber": 0,
     "syncguard.crashes.stand_ins:_blank": 1,
     "syncguard.crashes.stand_ins:_dereferenced": 1,

@@ -210,6 +210,11 @@ def set_version(tensor: torch.Tensor, number: int) -> None:
     _C._autograd._unsafe_set_version_counter(*arguments)
 
 
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the values of a sparse tensor of any layout, without coalescing it."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
@@ -286,6 +291,27 @@ def buckets_are_final(ddp: Any) -> bool:
     """Whether DDP is past the one rebuild of its buckets, which changes the order of sums."""
     never_rebuilds = ddp.find_unused_parameters and not ddp.static_graph
     return bool(ddp._has_rebuilt_buckets or never_rebuilds)
+
+
+def has_run_forward(ddp: Any) -> bool:
+    return bool(ddp._lazy_init_ran or ddp._has_rebuilt_buckets)
+
+
+def managed_by(ddp: Any) -> list[torch.Tensor]:
+    """Return the parameters whose gradients a DDP wrapper averages, less those that it ignores."""
+    return list(ddp._module_parameters)
+
+
+def comm_hooks(ddp: Any) -> list[Any]:
+    return [hook for hook, _ in ddp._comm_hooks]
+
+
+def issued_in(group: Any) -> int:
+    """Return how many collectives this rank has issued in a group, or -1 if that is not counted."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return -1
 
 
 def default_store() -> dist.Store:
@@ -419,22 +445,39 @@ def uses_nccl() -> bool:
 
 
 _FLIGHT_RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+_FLIGHT_RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+FLIGHT_RECORDER_VARIABLE = _FLIGHT_RECORDER_VARIABLES[torch.__version__ < "2.8"]
+
+
+def turn_on_flight_recorder() -> None:
+    """Give it the size that torch 2.11 gives it. Torch reads this as its first group is made."""
+    if torch.__version__ < "2.11" and not any(map(os.getenv, _FLIGHT_RECORDER_VARIABLES)):
+        os.environ[FLIGHT_RECORDER_VARIABLE] = "2000"
+
+
+def _flight_recorder_is_on() -> bool:
+    """This is known only where it is on by default, since a variable may have been set too late."""
+    size = next(filter(None, map(os.getenv, _FLIGHT_RECORDER_VARIABLES)), "2000")
+    return torch.__version__ >= "2.11" and size != "0" and not _reading_nccl_is_unsafe()
+
+
+def _reading_nccl_is_unsafe() -> bool:
+    """Before torch 2.14 it can query an event that is being freed, unless torch caches those."""
+    frees_events = os.environ.get("TORCH_NCCL_CUDA_EVENT_CACHE", "1").lower()[:1] in ("0", "n", "f")
+    return frees_events and torch.__version__ < "2.14"
 
 
 def _flight_dump(backend: str, entries: bool, frames: bool = False) -> dict[str, Any]:
-    """Before torch 2.14, reading NCCL's entries can query an event that is being freed, unless
-    torch keeps its events in a cache, as it does by default."""
     dump = getattr(torch._C._distributed_c10d, _FLIGHT_RECORDERS[backend], None)
-    frees_events = os.environ.get("TORCH_NCCL_CUDA_EVENT_CACHE", "1").lower()[:1] in ("0", "n", "f")
-    if entries and backend == "nccl" and frees_events and torch.__version__ < "2.14":
+    if entries and backend == "nccl" and _reading_nccl_is_unsafe():
         return {}
     return dict(pickle.loads(dump(entries, frames, False))) if dump else {}
 
 
 def nccl_history() -> list[str] | None:
-    """The names of this rank's NCCL operations. None once the Flight Recorder has lost some."""
+    """The names of this rank's NCCL operations. None if the Flight Recorder lacks some."""
     entries = _flight_dump("nccl", entries=True).get("entries", [])
-    is_whole = not entries or entries[0]["record_id"] == 0
+    is_whole = entries[0]["record_id"] == 0 if entries else _flight_recorder_is_on()
     return [entry["profiling_name"] for entry in entries] if is_whole else None
 
 
@@ -475,32 +518,36 @@ def flight_status() -> list[tuple[int, int]]:
     ]
 
 
-def has_issued_collectives() -> bool:
-    try:
-        world: Any = dist.group.WORLD
-        return bool(world._get_sequence_number_for_group())
-    except RuntimeError:  # a backend that does not count
-        return True
-
-
 def flight_records() -> list[FlightRecord]:
-    """Without sends and receives. A gloo record's `state` stays "scheduled" when it is done."""
-    return [
-        FlightRecord(
-            f"{backend} {each['process_group'][0]}",
-            each["collective_seq_id"],
-            operator,
-            each["input_sizes"],
-            "".join(each["input_dtypes"][:1]).lower(),
-            [(frame["filename"], frame["line"], frame["name"]) for frame in each["frames"]],
-            each["time_created_ns"],
-            each["retired"] or each["state"] == "completed",
-        )
-        for backend in _recording_backends()
-        for each in _flight_dump(backend, entries=True, frames=True).get("entries", [])
-        if (operator := each["profiling_name"].partition(":")[2].partition(" ")[0])
-        and not (each["is_p2p"] or operator in ("coalesced", "send", "recv"))
-    ]
+    """Return the collectives in the Flight Recorder, without sends and receives."""
+    dumps = {each: _flight_dump(each, entries=True, frames=True) for each in _recording_backends()}
+    return [record for each in dumps for record in records_in(each, dumps[each].get("entries", []))]
+
+
+def records_in(backend: str, entries: list[dict[str, Any]]) -> Iterator[FlightRecord]:
+    """A gloo entry's `state` stays "scheduled" when it is done. An entry inside one of NCCL's
+    coalesced launches never ends at all, but NCCL finishes a group's collectives in order."""
+
+    def is_done(entry: dict[str, Any]) -> bool:
+        return bool(entry["retired"] or entry["state"] == "completed")
+
+    collectives = [each for each in entries if not each["is_p2p"]]
+    ended = (each for each in collectives if backend == "nccl" and is_done(each))
+    latest = {each["process_group"][0]: each["collective_seq_id"] for each in ended}
+    for each in collectives:
+        group, number = each["process_group"][0], each["collective_seq_id"]
+        operator = each["profiling_name"].partition(":")[2].partition(" ")[0]
+        if operator not in ("", "coalesced", "send", "recv"):
+            yield FlightRecord(
+                f"{backend} {group}",
+                number,
+                operator,
+                each["input_sizes"],
+                "".join(each["input_dtypes"][:1]).lower(),
+                [(frame["filename"], frame["line"], frame["name"]) for frame in each["frames"]],
+                each["time_created_ns"],
+                is_done(each) or number <= latest.get(group, 0),
+            )
 
 
 @functools.cache

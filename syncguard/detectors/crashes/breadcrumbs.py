@@ -36,7 +36,7 @@ class Breadcrumbs:
         self._serial = self._reviewed = 0
         self._each_step = self._left = 0.0
         self.thinned = self._masks_exempt = False
-        self.dropped: set[str] = set()
+        self._dropped: set[str] = set()
         operators = [name for name, rule in RULES.items() if rule.leaves_crumbs]
         self._overrides = Overrides(self._handle, operators, in_real_steps=True)
 
@@ -45,7 +45,7 @@ class Breadcrumbs:
         """This says which operators leave no breadcrumbs and why, and is empty if all do."""
         if obstacle := self._overrides.obstacle:
             return f"breadcrumbs, since {obstacle}"
-        names = ", ".join(sorted(self.dropped))
+        names = ", ".join(sorted(self._dropped))
         return names and f"breadcrumbs for {names}, which cost too much of a step"
 
     def review(self, step_seconds: float) -> None:
@@ -68,7 +68,7 @@ class Breadcrumbs:
             operator = self._calls.most_common(1)[0][0]
             del self._calls[operator]
             self._overrides.drop(operator)
-            self.dropped.add(RULES[operator].name)
+            self._dropped.add(RULES[operator].name)
         self._calls.clear()
 
     def close(self) -> None:

@@ -26,7 +26,7 @@ from syncguard.runtime.loop_state import LoopState
 class CrashDetector(StepObserver):
     """A batch's turn lasts until the next batch's, so that it takes in hooks and metrics."""
 
-    name = "crash reports"
+    name, part = "crash reports", "crashes"
 
     def __init__(self) -> None:
         self.log = StepLog()
@@ -144,7 +144,6 @@ class CrashDetector(StepObserver):
         self._fetched_for = self._stepping = None
         run = vars(self).pop("_run", None)  # or a cycle would keep the latest step
         if recorder is not None:
-            if recorder.breadcrumbs is not None and recorder.breadcrumbs.dropped:
-                names = ", ".join(sorted(recorder.breadcrumbs.dropped))
-                run.publisher.note_limit(f"breadcrumbs for {names}, which cost too much of a step")
+            if recorder.breadcrumbs is not None and recorder.breadcrumbs.left_out:
+                run.publisher.note_limit(recorder.breadcrumbs.left_out)
             recorder.close(gpu_idle)

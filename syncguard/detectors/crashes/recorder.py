@@ -123,7 +123,7 @@ class Recorder:
     def _about_breadcrumbs(self) -> str:
         if self.breadcrumbs is None:
             return "breadcrumbs: turned off"
-        partial = self.breadcrumbs.thinned or self.breadcrumbs.dropped
+        partial = self.breadcrumbs.thinned or self.breadcrumbs.left_out
         return "breadcrumbs: all in range" + (", but some calls left none" if partial else "")
 
     def _retry(

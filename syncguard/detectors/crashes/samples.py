@@ -41,12 +41,16 @@ class Samples(NamedTuple):
     is_in_order: bool
     """Row `i` is known to be the sample at `indices[i]`."""
 
+    @property
+    def plain_indices(self) -> list[Any] | None:
+        """These are the indices as Python's own numbers, whatever the sampler made."""
+        return None if self.indices is None else [_plain(each) for each in self.indices]
+
     def evidence(self, rows: Sequence[int], row_count: int) -> dict[str, Any]:
         """`rows` are the bad ones among `row_count`, and may be empty."""
-        if self.indices is None:
+        if (everyone := self.plain_indices) is None:
             where = f", row {_joined(rows)}" if rows else ""
             return {"sample": f"batch {self.position} of an iterable dataset{where}"}
-        everyone = [_plain(each) for each in self.indices]
         bad = [everyone[row] for row in rows] if row_count == len(everyone) else []
         if len(everyone) == 1:
             return {"sample": self._named(everyone), "dataset_indices": everyone}
@@ -206,7 +210,7 @@ class SampleTracker:
         return None
 
     def claim(self, batch: Any) -> Samples | None:
-        """For each batch that a loop gets."""
+        """Return where a batch that a loop has got came from. Asking again gives the same."""
         if not self._delivered:
             return None
         ends, fresh = (
@@ -223,7 +227,8 @@ class SampleTracker:
         if len(fresh) == 1 and fresh[0].latest and not fresh[0].may_be_ahead:
             samples, _, shapes = fresh[0].latest
             if shapes == _shapes(ends):
-                return samples._replace(is_in_order=False)
+                self._keep(_Delivery.of(samples._replace(is_in_order=False), batch))
+                return self._delivered[-1].samples
         return None
 
 

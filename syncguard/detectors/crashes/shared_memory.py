@@ -19,7 +19,6 @@ from syncguard.detectors.crashes import ring_buffer
 from syncguard.state import memory
 
 SHARED_FOLDER, PREFIX = "/dev/shm", "syncguard-ring-"  # a file on disk cannot be pinned
-_SPARE_CELLS = 1 << 15
 _KEPT_S, _KEPT_WITH_A_FAULT_S = 3600, 7 * 86400
 
 
@@ -45,10 +44,6 @@ class MappedRing:
         with memory.plain_torch():
             self._on_device = streams.bytes_at(address, ring_buffer.SIZE)
             self._finished = self._on_device.view(torch.int64)[ring_buffer.FINISHED_AT // 8]
-            spare = torch.zeros(_SPARE_CELLS, dtype=torch.float64, device="cpu", pin_memory=True)
-            on_device = streams.bytes_at(spare.data_ptr(), spare.nbytes).view(torch.float64)
-        self.spare = spare.numpy(), on_device
-        """More memory that kernels may write to for as long as the ring lives."""
 
     def _map(self) -> mmap.mmap:
         try:

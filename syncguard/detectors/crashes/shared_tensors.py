@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from syncguard.base import torch_private
-from syncguard.base.torch_private_retry import sparse_values
+from syncguard.base.torch_private import sparse_values
 from syncguard.state import memory
 
 _SEARCHES, _MOST_OBJECTS = 16, 512

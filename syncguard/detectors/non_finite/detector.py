@@ -8,16 +8,17 @@ import os
 import time
 import traceback
 from dataclasses import replace
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
 from syncguard.base import torch_private
 from syncguard.cuda import health
-from syncguard.detectors.crashes.detector import CrashDetector
+from syncguard.cuda.readings import Readings
 from syncguard.detectors.crashes.ring_buffer import StepRecord
+from syncguard.detectors.crashes.step_log import StepLog
 from syncguard.detectors.non_finite import weights
 from syncguard.detectors.non_finite.inquiry import Inquiry
-from syncguard.detectors.non_finite.readings import Readings
 from syncguard.detectors.non_finite.vitals import Vitals
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.check import CheckResult
@@ -39,15 +40,18 @@ class _Tag(NamedTuple):
 class NonFiniteDetector(StepObserver):
     """Reports once for a model. Its copies of batches and weights are the crash detector's."""
 
-    name = "checks for NaNs"
+    name, part = "checks for NaNs", "non-finite"
 
-    def __init__(self, crashes: CrashDetector) -> None:
-        self._crashes, self._log = crashes, crashes.log
+    def __init__(self, log: StepLog) -> None:
+        self._log = log
         self._has_reported, self._inquiries, self._pid = False, 0, os.getpid()
+        self._readings = Readings()
         self._forget_run()
 
     def _forget_run(self) -> None:
-        self._readings: Readings[_Tag] | None = None
+        self._readings.close()
+        self._has_started = False
+        self._first_bad: _Tag | None = None
         self._loop: LoopState | None = None
         self._latest: _Tag | None = None
         self._unfinished: tuple[LoopState, _Tag] | None = None
@@ -68,36 +72,30 @@ class NonFiniteDetector(StepObserver):
         self._serials[loop] = self._log.serial  # another loop may run inside the step
         tag = _Tag(self._log.serial, step, None)
         self._unfinished = (loop, tag) if step.adapter.loop == "train" else None
-        may_train = step.adapter.loop == "train" or not loop.has_run
-        if self._readings is None and may_train and not self._has_reported:
-            self._open()
+        if loop.may_train and not (self._has_started or self._has_reported):
+            self._has_started = True
             self._request_weights(tag, loop)
-
-    def _open(self) -> None:
-        recorder = self._crashes.recorder
-        self._readings = Readings(recorder.mapped.spare if recorder else None)
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         self._unfinished = None
         if self._has_reported or step.adapter.loop != "train" or self._log.history is None:
             return
-        if self._readings is None or (self._crashes.recorder and not self._readings.has_cells):
-            self._open()
-        assert self._readings is not None
         self._loop, self._latest = loop, _Tag(self._serials[loop], step, None)
         self._steps += 1
-        if step.loss is not None and not torch_private.is_profiling():
-            self._readings.request(self._latest, step.loss)
+        if step.loss is not None:
+            self._readings.request(step.loss, partial(self._receive, self._latest))
         if self._steps >= self._next_weights or self._vitals.is_rising:
             self._request_weights(self._latest, loop)
         self._look()
 
     def _request_weights(self, tag: _Tag, loop: LoopState) -> None:
-        if self._readings is None or torch_private.is_profiling():
+        if torch_private.is_profiling():
             return
         optimizers = (each() for each in self._log.optimizers)
         if (sizes := weights.measure(optimizers, self._log.tensor_names)) is not None:
-            self._readings.request(tag._replace(names=sizes.names), sizes.values)
+            self._readings.request(
+                sizes.values, partial(self._receive, tag._replace(names=sizes.names))
+            )
             steps = sizes.seconds / (_SHARE * max(loop.schedule.step_seconds, 1e-4))
             self._next_weights = self._steps + (0 if self._steps < _OPENING else math.ceil(steps))
 
@@ -123,16 +121,18 @@ class NonFiniteDetector(StepObserver):
         if self._inquiry is not None and self._inquiry.retry.done():
             self._conclude()
 
+    def _receive(self, tag: _Tag, values: list[float]) -> None:
+        if tag.names is None:
+            is_finite = self._vitals.note_loss(tag.serial, values[0])
+        else:
+            sizes = dict(zip(tag.names, values, strict=True))
+            is_finite = self._vitals.note_weights(tag.serial, tag.step.number, sizes)
+        self._first_bad = self._first_bad or (None if is_finite else tag)
+
     def _take_answers(self) -> _Tag | None:
-        """Returns the first that is not finite."""
-        first, vitals = None, self._vitals
-        for tag, values in self._readings.answers() if self._readings else ():
-            if tag.names is None:
-                is_finite = vitals.note_loss(tag.serial, values[0])
-            else:
-                sizes = dict(zip(tag.names, values, strict=True))
-                is_finite = vitals.note_weights(tag.serial, tag.step.number, sizes)
-            first = first or (None if is_finite else tag)
+        """Return the first of the readings since the last call that is not finite."""
+        self._readings.deliver()
+        first, self._first_bad = self._first_bad, None
         return first
 
     def _inquire(self, first: _Tag, exited: bool = False) -> None:

@@ -1,0 +1,99 @@
+"""Takes the digests of a real step's tensors, and hands them over once the GPU has made them."""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from syncguard.base import torch_private
+from syncguard.cuda import kernel_overrides
+from syncguard.cuda.readings import Readings
+from syncguard.state import memory
+from syncguard.state.digest import digest
+
+Digests = dict[str, int | None]
+"""These are digests by name. None stands for one that could not be taken or has not arrived."""
+
+# Larger tensors are sampled. The first holds 8 x 2,048 tokens, and the second takes a CPU 2 ms.
+_MOST_OF_A_BATCH, _MOST_OF_A_WEIGHT_ON_THE_CPU = 1 << 14, 1 << 20
+_MOST_FIELDS, _DEEPEST, _LONGEST_NAME = 8, 4, 40
+_PLAIN = (str, bytes, int, float)
+
+
+def of_plain(value: object) -> int:
+    """Return a digest of numbers and strings, and of lists and tuples of those."""
+    return zlib.crc32(ascii(value).encode())
+
+
+def of_weights(tensors: Mapping[str, torch.Tensor], readings: Readings) -> Digests:
+    return _of_tensors(tensors, readings, _MOST_OF_A_WEIGHT_ON_THE_CPU, None)
+
+
+def of_batch(batch: Any, readings: Readings, with_plain: bool = True) -> Digests:
+    """Return a digest for each of the batch's first fields, under names such as "batch[0]".
+
+    Without `with_plain`, only its tensors count.
+    """
+    tensors, plain = {}, {}
+    for _, (path, value) in zip(range(_MOST_FIELDS), _fields("batch", batch, 0), strict=False):
+        if isinstance(value, torch.Tensor):
+            tensors[path[:_LONGEST_NAME]] = value
+        elif with_plain:
+            plain[path[:_LONGEST_NAME]] = of_plain(value)
+    digests = _of_tensors(tensors, readings, _MOST_OF_A_BATCH, _MOST_OF_A_BATCH)
+    digests.update(plain)
+    return digests
+
+
+def _fields(path: str, value: Any, depth: int) -> Iterator[tuple[str, object]]:
+    """This runs in every step, so it looks at containers only, unlike an `ObjectGraph`."""
+    if isinstance(value, (torch.Tensor, *_PLAIN)):
+        yield path, value
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield path, zlib.crc32(value.flat[:: value.size // _MOST_OF_A_BATCH | 1].tobytes())
+    elif depth == _DEEPEST:
+        return
+    elif isinstance(value, list | tuple):
+        if len(value) > _MOST_FIELDS and all(isinstance(each, _PLAIN) for each in value):
+            yield path, value
+            return
+        for index, each in enumerate(value):
+            yield from _fields(f"{path}[{index}]", each, depth + 1)
+    elif isinstance(value, Mapping):
+        for key, each in value.items():
+            if isinstance(key, _PLAIN):
+                yield from _fields(f"{path}[{key!r}]", each, depth + 1)
+    else:
+        for name, each in getattr(value, "__dict__", {}).items():
+            if not isinstance(each, _PLAIN):  # an object's own numbers may be ids or times
+                yield from _fields(f"{path}.{name}", each, depth + 1)
+
+
+def _of_tensors(
+    tensors: Mapping[str, torch.Tensor], readings: Readings, on_cpu: int, on_gpu: int | None
+) -> Digests:
+    digests: Digests = dict.fromkeys(tensors)
+    if torch_private.is_profiling():  # a profile is to hold none of the guard's operators
+        return digests
+    taken: dict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
+    with memory.plain_torch(), kernel_overrides.bypassed(), suppress(torch.OutOfMemoryError):
+        for name, tensor in tensors.items():
+            if (found := digest(tensor, on_cpu if tensor.is_cpu else on_gpu)) is None:
+                continue
+            if found.is_cpu:
+                digests[name] = int(found.item())
+            else:
+                taken[found.device][name] = found
+        for group in taken.values():
+            readings.request(torch.stack([*group.values()]), _filling(digests, list(group)))
+    return digests
+
+
+def _filling(digests: Digests, names: list[str]) -> Callable[[list[float]], None]:
+    return lambda values: digests.update(zip(names, map(int, values), strict=True))
