@@ -1,6 +1,7 @@
 """Finds CUDA ordering bugs and explains device-side asserts. Only these names are public."""
 
-from syncguard import moved
+from syncguard import moved, options
+from syncguard.base import torch_private
 from syncguard.base.process import is_replaying
 from syncguard.findings import Finding, Frame, Site, SyncGuardError
 from syncguard.guard import Guard
@@ -20,3 +21,7 @@ __all__ = [
 ]
 
 moved.register_guard_modules()
+if (
+    not options.is_switched_off()
+):  # a guard is often made after the process group, which is too late
+    torch_private.turn_on_flight_recorder()

@@ -25,7 +25,8 @@ PARTS = {
     "crashes": "device-side asserts",
     "non-finite": "NaNs and infinities",
     "hangs": "hangs",
-    "ranks": "whether ranks are in step",
+    "ranks": "whether ranks are in step, and hold the same weights",
+    "journal": "the journal for `syncguard compare`",
 }
 """These are the names that `disable=` takes, each with what the summary then calls not checked."""
 _SWITCH = {"": None, "on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
@@ -119,3 +120,8 @@ def switch() -> bool | None:
 def from_flags() -> dict[str, Any]:
     """The keywords for a guard that the script did not make itself."""
     return dict(json.loads(os.environ.get(FLAGS_VARIABLE, "{}")))
+
+
+def is_switched_off() -> bool:
+    """Unlike `switch`, this leaves a bad value for a guard to refuse."""
+    return _SWITCH.get(os.environ.get("SYNCGUARD", "").strip().lower()) is False

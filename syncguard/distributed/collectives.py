@@ -34,6 +34,10 @@ from syncguard.distributed.dummy_collectives import Entry
 
 IN_FLIGHT = "a send or a receive is in flight between steps"
 IN_FLIGHT_WAY_OUT = "A step is checked if each message is received in the step that sends it."
+_UNKNOWN_HISTORY = (
+    "the step sends or receives, and a message of an earlier step may be in flight",
+    f"Set {torch_private.FLIGHT_RECORDER_VARIABLE}=20000 before the job starts, to rule that out.",
+)
 _LOOK_EVERY = 64
 _PENDING_S = 5.0
 _HISTORIES_READ = 3
@@ -47,6 +51,8 @@ class RankMemory:
     """False once a sync after a collective has timed out."""
     in_flight: bool = False
     histories_read: int = 0
+    knows_history: bool = False
+    """Every rank's Flight Recorder has held all of its NCCL operations, sends among them."""
     has_counted_hosts: bool = False
 
 
@@ -69,7 +75,7 @@ def are_in_flight(coordinator: Coordinator, memory: RankMemory) -> bool:
         surplus = names and sum((":send" in name) - (":recv" in name) for name in names)
         everyone = coordinator.share(None if names is None else surplus or 0)
         if None not in everyone:
-            memory.in_flight = sum(everyone) != 0
+            memory.in_flight, memory.knows_history = sum(everyone) != 0, True
     return memory.in_flight
 
 
@@ -89,7 +95,8 @@ class Collectives:
 class RankCollectives(Collectives):
     """Posts this rank's collectives to the store, and issues those that it lacks on zeros."""
 
-    def __init__(self, coordinator: StoreCoordinator) -> None:
+    def __init__(self, coordinator: StoreCoordinator, memory: RankMemory) -> None:
+        self._may_send = memory.knows_history or not torch_private.uses_nccl()
         self._coordinator, self._store = coordinator, coordinator.store
         self._status_keys = coordinator.keys_for("status")
         self._log_keys = coordinator.keys_for("log")
@@ -126,6 +133,8 @@ class RankCollectives(Collectives):
             raise CannotReplay("the step receives from any rank", f"Name the source. {GUARD_IT}")
         entry = dummy_collectives.describe(operator, args)
         self.latest_is_pairwise = entry["pair"] is not None
+        if self.latest_is_pairwise and not self._may_send:
+            raise CannotReplay(*_UNKNOWN_HISTORY)
         # The others' zeros could keep a loop going for ever. A grouped launch must not be cut.
         may_stop = not entry["coalesced"] and self._counts.total() % _LOOK_EVERY == _LOOK_EVERY - 1
         if may_stop and any(self._has_failed(status) for status in self._statuses()):
@@ -229,7 +238,9 @@ def _numbered(lines: list[str]) -> dict[tuple[str, int], Entry]:
     }
 
 
-def for_check(coordinator: Coordinator) -> Collectives:
+def for_check(coordinator: Coordinator, memory: RankMemory) -> Collectives:
     return (
-        RankCollectives(coordinator) if isinstance(coordinator, StoreCoordinator) else Collectives()
+        RankCollectives(coordinator, memory)
+        if isinstance(coordinator, StoreCoordinator)
+        else Collectives()
     )

@@ -29,6 +29,8 @@ class Timeouts:
     """A rank that is making progress posts its position, or compares, at most this often."""
     between_urgent_posts: float = 10.0
     """During a stall, positions are posted and compared at least this often."""
+    last_sample: float = 1.0
+    """At a loop's end, rank 0 waits this long for the others' digests of their weights."""
     after_an_error: float = 0.5
     """A rank whose collective has failed waits this long between its looks at the others."""
 

@@ -119,7 +119,7 @@ class Replayer:
         self.device: torch.device | None = None
         self._late = LateState(snapshot)
         self._fence = fence = Fence(self._late)
-        self._collectives = collectives.for_check(coordinator)
+        self._collectives = collectives.for_check(coordinator, history.ranks)
 
         def may_be_waiting() -> bool:
             is_exposed = fence.may_wait_in_vain or around.threads.threads or around.signals.pending

@@ -289,7 +289,7 @@ MISMATCHES = {
     one_rank_reduces: (("dist.all_reduce(loss.detach())", "another path"), False),
     one_rank_computes_in_the_last_hook: (("ended the loop", "mean.compute()"), False),
     one_rank_reduces_in_the_last_handler: (("ended the loop", "idist.all_reduce("), False),
-    one_batch_more: (("has more batches", "limit_train_batches"), False),
+    one_batch_more: (("has more batches", "25 train", "24 train", "limit_train_batches"), False),
     engine_with_one_batch_more: (
         ("has more batches", "13 train", "12 train", "epoch_length"),
         False,

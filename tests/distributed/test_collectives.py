@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from syncguard.base import torch_private
 from syncguard.cuda.kernel_overrides import Overrides
 from syncguard.distributed import dummy_collectives
 from tests.cases import collectives as programs
@@ -28,6 +29,12 @@ COMMUNICATING = [
     programs.pending_across_steps,
 ]
 each_program = pytest.mark.parametrize("program", COMMUNICATING, ids=lambda each: each.__name__)
+
+
+@pytest.fixture(autouse=True)
+def _room_in_the_flight_recorder(monkeypatch):
+    """Several jobs share a process here, and each must find all the earlier sends recorded."""
+    monkeypatch.setenv(torch_private.FLIGHT_RECORDER_VARIABLE, "20000")
 
 
 def assert_unchanged(results, checks, device):
@@ -133,6 +140,16 @@ def test_operator_fallback_waits_for_no_collective_that_cannot_finish():
     for results in on_ranks(2, after_a_profiler, backend="nccl"):
         assert_unchanged(results, CHECKS, "cuda")
         assert all(report._coverage.methods == ["operators"] for _, report in results)
+
+
+@pytest.mark.gpu
+@pytest.mark.nccl
+def test_step_that_sends_is_not_replayed_with_the_flight_recorder_off(monkeypatch):
+    monkeypatch.setenv(torch_private.FLIGHT_RECORDER_VARIABLE, "0")
+    program = programs.message_for_the_next_step
+    results = on_ranks(2, with_a_shorter_wait, program, "cuda", backend="nccl")
+    assert_unchanged(results, 0, "cuda")
+    assert all("in flight" in next(iter(report.skipped)) for _, report in results)
 
 
 RESTARTED = """

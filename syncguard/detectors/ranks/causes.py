@@ -59,6 +59,8 @@ class Cause(NamedTuple):
     text: str
     """What that side does."""
     fix: str
+    is_uneven: bool = False
+    """Some ranks have more batches than the others."""
 
 
 def _in(place: Place, *functions: str) -> bool:
@@ -78,7 +80,7 @@ def _saves(place: Place) -> bool:
     )
 
 
-def _is_past_its_batches(place: Place) -> bool:
+def is_past_its_batches(place: Place) -> bool:
     return place.call is None or place.progress.batch_index < 0
 
 
@@ -97,7 +99,8 @@ def cause_of(parting: Parting) -> Cause:
         framework = "lightning" if packages & {"lightning", "pytorch_lightning"} else ""
         framework = framework or "ignite" * ("ignite" in packages)
         fixes = _FIXES[topic]
-        return Cause(candidates[-1] if odd is None else odd, text, fixes.get(framework, fixes[""]))
+        side, fix = candidates[-1] if odd is None else odd, fixes.get(framework, fixes[""])
+        return Cause(side, text, fix, topic == "uneven")
 
     if parting.proof is Proof.KEYS:
         return cause(None, "reduces other keys, or the same ones in another order", "keys")
@@ -107,11 +110,11 @@ def cause_of(parting: Parting) -> Cause:
         return cause(None, "takes two process groups in another order", "groups")
     if len({each.progress.loop for each in firsts}) == 1:
         most = max(each.progress.batches for each in firsts)
-        goes_on = [each for each in firsts if not _is_past_its_batches(each)]
+        goes_on = [each for each in firsts if not is_past_its_batches(each)]
         has_more = [each for each in goes_on if each.progress.batches == most]
         is_one_epoch = parting.proof is Proof.ENDED or not _has_run_on(firsts)
         if has_more and len(goes_on) < len(firsts) and is_one_epoch:
-            odd = only(lambda each: not _is_past_its_batches(each))
+            odd = only(lambda each: not is_past_its_batches(each))
             return cause(odd, f"has {'fewer' if odd is None else 'more'} batches", "uneven")
     if (
         odd := only(lambda each: each.progress.kind != "train" and each.progress.is_in_step)

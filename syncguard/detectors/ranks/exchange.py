@@ -60,18 +60,30 @@ class Exchange:
 
     def heard(self, topic: str) -> Any:
         """The time and the value of the latest word on a topic, or None."""
+        return self.heard_of_each([topic])[0]
+
+    def heard_of_each(self, topics: list[str]) -> list[Any]:
+        """Return what `heard` would for each topic, in two round trips once all have been said."""
         with self._surviving():
-            if self._store is not None and self._store.check([topic]):
-                when, value = json.loads(self._store.get(topic))
-                return (when, value) if when >= self._since else None
-        return None
+            if self._store is not None:
+                said = {topic: json.loads(text) for topic, text in self._values(topics).items()}
+                recent = {
+                    topic: tuple(each) for topic, each in said.items() if each[0] >= self._since
+                }
+                return [recent.get(topic) for topic in topics]
+        return [None] * len(topics)
+
+    def _values(self, keys: list[str]) -> dict[str, bytes]:
+        store = self._store
+        if not store.check(keys):
+            keys = [key for key in keys if len(keys) > 1 and store.check([key])]
+        return dict(zip(keys, store.multi_get(keys) if keys else (), strict=True))
 
     def positions(self) -> list[Position]:
         with self._surviving():
-            if (store := self._store) is not None:
-                keys = list(map(str, range(self._size)))
-                keys = keys if store.check(keys) else [key for key in keys if store.check([key])]
-                found = map(Position.from_json, store.multi_get(keys) if keys else ())
+            if self._store is not None:
+                posted = self._values(list(map(str, range(self._size))))
+                found = map(Position.from_json, posted.values())
                 return [each for each in found if each.time >= self._since]
         stored = stored_positions(self.dirpath, []) if self.dirpath else []
         return [each for each in stored if each.time >= self._since]

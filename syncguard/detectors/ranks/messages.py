@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from syncguard.base import stacks
+from syncguard.base import stacks, torch_private
 from syncguard.detectors.ranks import causes
 from syncguard.detectors.ranks.comparison import Parting, Place, Proof, sides_of
 from syncguard.detectors.ranks.position import FAILED, WAITING, Position
@@ -48,11 +48,15 @@ def _doing(place: Place) -> str:
     return call.operator + (f" of {what}" if what else f" of {call.size}" if call.size else "")
 
 
-def _batches(side: Sequence[Place]) -> str:
-    counts, progress = [each.progress.batches for each in side], side[0].progress
+def _batches(side: Sequence[Place], is_uneven: bool) -> str:
+    """A framework's own collective can come between two steps, for the batch that it starts."""
+    progress = side[0].progress
+    is_starting = is_uneven and not (progress.is_in_step or causes.is_past_its_batches(side[0]))
+    counts = [each.progress.batches + is_starting for each in side]
     span = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else f"{counts[0]}"
     noun = "batch" if max(counts) == 1 else "batches"
-    return f"{span} {progress.kind} {noun}{', counting this one' * progress.is_in_step}"
+    counting = ", counting this one" * (progress.is_in_step or is_starting)
+    return f"{span} {progress.kind} {noun}{counting}"
 
 
 def _site(side: Sequence[Place]) -> Site:
@@ -69,13 +73,13 @@ def _site(side: Sequence[Place]) -> Site:
     )
 
 
-def _lane(side: Sequence[Place], is_odd: bool = False) -> dict[str, Any]:
+def _lane(side: Sequence[Place], is_odd: bool = False, is_uneven: bool = False) -> dict[str, Any]:
     site = _site(side)
     return {
         "ranks": _name(side),
         "doing": _doing(side[0]),
         "where": stacks.where(site),
-        "batches": _batches(side),
+        "batches": _batches(side, is_uneven),
         "odd": is_odd,
     }
 
@@ -87,7 +91,7 @@ def mismatch(parting: Parting, gaps: Sequence[str]) -> Finding:
     shown, rest = sides[:_MOST_SIDES], [each for side in sides[_MOST_SIDES:] for each in side]
     evidence: dict[str, Any] = {
         "odd_ranks": [each.position.rank for each in odd],
-        "lanes": [_lane(side, side is odd) for side in shown],
+        "lanes": [_lane(side, side is odd, cause.is_uneven) for side in shown],
         "silent": parting.is_silent,
         "notes": [*([f"Elsewhere again: {_name(rest)}."] if rest else []), *gaps],
     }
@@ -118,7 +122,8 @@ def gaps(positions: Sequence[Position]) -> list[str]:
     notes = {
         f"Not compared: {ranks_named(missing)}, from which nothing has come.": missing,
         f"Not compared: the collectives of {ranks_named(blind)}, whose Flight Recorder is off. "
-        "Set TORCH_FR_BUFFER_SIZE=2000.": blind,
+        f"Set {torch_private.FLIGHT_RECORDER_VARIABLE}=2000 before the job starts. That does not "
+        "help a backend that has none, such as nccl2 or an older torch's gloo.": blind,
     }
     return [note for note, ranks in notes.items() if ranks]
 

@@ -195,7 +195,7 @@ class Watcher:
         )
         frames.clear()  # or their tensors would live until this thread's next look
         records = torch_private.flight_records()
-        position.has_recorder = bool(records) or not torch_private.has_issued_collectives()
+        position.has_recorder = bool(records) or not torch_private.issued_in(self._world)
         recent = (each for each in records if each.time >= self._born)
         groups, spans = torch_private.flight_groups(), list(labels.spans)
         Filler(position, stack).add(recent, groups, list(self.marks), spans)
