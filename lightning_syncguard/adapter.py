@@ -45,6 +45,7 @@ class TrainerAdapter(LoopAdapter):
         self._stopping = ExitStack()
         hook = getattr(trainer.lightning_module, STEP_HOOKS[loop])
         self.has_batches = "dataloader_iter" not in inspect.signature(hook).parameters
+        self.drives_ddp = not trainer.lightning_module.automatic_optimization
         self.loader_gives_device_memory = not self.has_batches
         self.step_arguments: tuple[Any, ...] = ()
         """The latest step's, after the batch."""

@@ -68,6 +68,8 @@ class SyncGuard(BaseGuard, _Callback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._release()
+        for name in ("log", "log_dict"):  # Lightning binds these to the module for every run
+            vars(self).pop(name, None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._monitor.gpu_has_failed:

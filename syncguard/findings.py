@@ -12,8 +12,10 @@ RACE_KINDS = ("stream-race", "early-host-read", "early-host-write")
 KINDS = (
     *RACE_KINDS,
     *("batch-not-ready", "batch-overwritten", "device-assert", "non-finite", "hang"),
-    *("rank-mismatch", "host-sync"),
+    *("rank-mismatch", "rank-drift", "host-sync"),
 )
+EXPLAIN_VARIATION = (*RACE_KINDS, "batch-not-ready", "batch-overwritten")
+"""These kinds can make two runs with the same inputs give different results."""
 BETWEEN_BATCHES = -1
 """The `batch_index` of what happens in no batch's turn, such as an epoch's end."""
 

@@ -35,6 +35,8 @@ class Coverage:
     """Differences that repeated but failed their control, and so gave no finding."""
     limits: list[str] = field(default_factory=list)
     """What this run could not look at, a short phrase each."""
+    notes: list[str] = field(default_factory=list)
+    """These are whole sentences on things that are worth knowing, and may well be meant."""
     repeats: int = 0
     """Times that a finding which was already reported came back."""
     ignored: int = 0

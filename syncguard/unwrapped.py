@@ -13,7 +13,8 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from types import TracebackType
 from typing import Any
@@ -39,6 +40,15 @@ _NO_LOOP = (
 class _Loop(LoopAdapter):
     has_step_function = False
 
+    def __init__(self, loggers: Sequence[object]) -> None:
+        super().__init__("loop", loop="train", loggers=loggers)
+        self.made: list[weakref.ref[Any]] = []
+        """These are the program's optimizers and DDP wrappers."""
+
+    def model_roots(self) -> Mapping[str, object]:
+        alive = (made for each in self.made if (made := each()) is not None)
+        return {f"{type(each).__name__} {index}": each for index, each in enumerate(alive)}
+
 
 class _Watch(BaseGuard):
     """A process has at most one, and only until it makes any other guard."""
@@ -48,7 +58,7 @@ class _Watch(BaseGuard):
         flags["retry_timeout_s"] = None
         super().__init__(**flags)
         self._loggers: list[object] = []
-        self._adapter = _Loop("loop", loop="train", loggers=self._loggers)
+        self._adapter = _Loop(self._loggers)
         self._adapter.plain_loops = self._loops = PlainLoops()
         self._dirpath = self._folder().absolute()
         self._pid, self._had_ranks = os.getpid(), False
@@ -70,7 +80,8 @@ class _Watch(BaseGuard):
 
     def _listen(self) -> None:
         self._after(torch_private.LOADER_ASKS[0], "__next__", self._on_batch)
-        self._after(torch.optim.Optimizer, "__init__", self._start)
+        self._after(torch.optim.Optimizer, "__init__", self._on_made)
+        self._after(torch.nn.parallel.DistributedDataParallel, "__init__", self._on_made)
         self._after(torch.cuda.StreamContext, "__exit__", self._on_stream)
         for module in (dist, dist.distributed_c10d) if dist.is_available() else ():
             self._after(module, "init_process_group", self._start)
@@ -78,7 +89,7 @@ class _Watch(BaseGuard):
         self._excepthook, sys.excepthook = sys.excepthook, self._on_uncaught
         atexit.register(self._at_exit)
 
-    def _after(self, owner: object, name: str, listener: Callable[[], None]) -> None:
+    def _after(self, owner: object, name: str, listener: Callable[..., None]) -> None:
         """The wrapper stays for good, since other patches may have been put on top of it."""
         original = getattr(owner, name)
 
@@ -86,13 +97,13 @@ class _Watch(BaseGuard):
         def listening(*args: Any, **kwargs: Any) -> Any:
             result = original(*args, **kwargs)
             if not torch.compiler.is_compiling():
-                self._tell(listener)
+                self._tell(listener, *args[:1])
             return result
 
         setattr(owner, name, listening)
 
     @torch_private.never_compiled
-    def _tell(self, listener: Callable[[], None]) -> None:
+    def _tell(self, listener: Callable[..., None], *owner: object) -> None:
         is_main = threading.current_thread() is threading.main_thread()
         if process.has_guard or self._is_marking or not is_main or os.getpid() != self._pid:
             return
@@ -100,11 +111,11 @@ class _Watch(BaseGuard):
             return
         self._is_marking = True
         try:
-            listener()
+            listener(*owner)
         finally:
             self._is_marking = False
 
-    def _start(self) -> None:
+    def _start(self, *_: object) -> None:
         if torch.utils.data.get_worker_info() is not None:
             return
         if has_ranks() and not self._had_ranks:  # each rank has files of its own
@@ -112,13 +123,18 @@ class _Watch(BaseGuard):
             self._end_unseen()
         self._monitor.start_loop(self._adapter, self._dirpath)
 
+    def _on_made(self, made: object) -> None:
+        self._adapter.made = [each for each in self._adapter.made if each() is not None]
+        self._adapter.made.append(weakref.ref(made))
+        self._start()
+
     def _mark(self) -> None:
         self._start()
         self._loops.note(next(stacks.frames(), None))
         number, self._iterations = self._iterations, self._iterations + 1
         self._monitor.run_step(Step(self._adapter, _nothing, number, number, number), None)
 
-    def _on_batch(self) -> None:
+    def _on_batch(self, _: object) -> None:
         self._has_batch, self._stream_site = True, False
         self._mark()
 
@@ -132,7 +148,7 @@ class _Watch(BaseGuard):
             self._iterations = max(self._iterations, 1)
             self._mark()
 
-    def _on_stream(self) -> None:
+    def _on_stream(self, _: object) -> None:
         if self._stream_site is False or not torch.cuda.is_initialized():
             return
         frame = next(stacks.frames())

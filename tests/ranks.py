@@ -44,6 +44,7 @@ def free_port():
 def _as_rank(rank, size, port, backend, speed, function, args):
     vars(timeouts).update({name: seconds / speed for name, seconds in vars(timeouts).items()})
     timeouts.latecomers = timeouts.rendezvous  # busy cores make ranks start their loops far apart
+    timeouts.last_sample *= 3
     faulthandler.dump_traceback_later(_LONGEST_S, exit=True, file=sys.__stderr__)
     os.environ |= {"MASTER_PORT": str(port), "WORLD_SIZE": str(size), "RANK": str(rank)}
     os.environ |= {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}

@@ -5,6 +5,7 @@ import tokenizers
 import transformers
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from syncguard.cli import main
 from syncguard.reporting.files import read_folder
 from tests.expectations import needs_flight_recorder
 from tests.harness import DEVICES, bugs
@@ -70,6 +71,19 @@ def test_rank_example_is_reported_once_before_gloo_aborts_and_its_twin_ends():
     assert "rank-mismatch" in str(EventAccumulator("lightning_logs/version_0").Reload().Tags())
     twin = example("one_rank_logs", "--fixed", device="cpu")
     assert twin.returncode == 0 and "rank-mismatch" not in twin.stderr, twin.stderr
+
+
+def test_drift_example_names_its_line_and_its_twin_is_silent():
+    said = [example("bypassed_wrapper", *twin, device="cpu") for twin in ([], ["--fixed"])]
+    assert [each.stderr.count("[syncguard] rank-drift") for each in said] == [1, 0], said
+    assert "head.module(features)" in said[0].stderr and not any(e.returncode for e in said)
+
+
+def test_example_of_two_runs_prints_what_the_manual_shows_and_its_twin_agrees(capsys):
+    assert not example("two_runs").returncode and main(["compare", "first", "second"]) == 1
+    assert capsys.readouterr().out in (EXAMPLES.parent / "docs" / "comparing.md").read_text()
+    assert not example("two_runs", "--fixed").returncode
+    assert main(["compare", "first", "second"]) == 0
 
 
 def test_example_says_when_there_is_no_gpu():

@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         kinds = _parse_kinds(args.fail_on)
         folder = _load(args.dirpath)
         if args.html:
-            _write_html(folder, args.html)
+            html.write(args.html, html.render_page(folder.report, len(folder.ranks)))
     except (OSError, ValueError) as error:
         _say(f"error: {error}")
         return BAD_USAGE
@@ -106,17 +106,6 @@ def _where_to_look(dirpath: Path) -> str:
     if found:
         return f"There are some in {listed(found, 5)}."
     return "The guard writes to syncguard/ under the trainer's log folder, or to ./syncguard_logs/."
-
-
-def _write_html(folder: files.Folder, path: Path) -> None:
-    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
-        raise ValueError(f"--html: {path} exists and is not an .html file. Choose another name.")
-    page = html.render_page(folder.report, len(folder.ranks))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(page, encoding="utf-8")
-    except OSError as error:
-        raise ValueError(f"--html: cannot write {path}: {error}") from None
 
 
 def _exit_code(folder: files.Folder, kinds: set[str] | None) -> int:

@@ -2,8 +2,10 @@
 
 from syncguard.detectors.crashes.detector import CrashDetector
 from syncguard.detectors.dataloader import LoaderDetector
+from syncguard.detectors.drift.detector import DriftDetector
 from syncguard.detectors.hangs import HangDetector
 from syncguard.detectors.host_syncs.detector import HostSyncDetector
+from syncguard.detectors.journaling.detector import JournalKeeper
 from syncguard.detectors.non_finite.detector import NonFiniteDetector
 from syncguard.detectors.races.accumulation import OptimizerStepFinder
 from syncguard.detectors.races.detector import RaceDetector
@@ -19,7 +21,9 @@ def built_in() -> list[Detector]:
         HangDetector(),
         RankDetector(),
         LoaderDetector(),
-        NonFiniteDetector(crashes),
+        NonFiniteDetector(crashes.log),
         crashes,
+        JournalKeeper(),
+        DriftDetector(),
     ]
     return [*observers, WatchDetector(), OptimizerStepFinder(), RaceDetector(), HostSyncDetector()]

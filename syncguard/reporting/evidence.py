@@ -29,6 +29,7 @@ _FORMATTED_KEYS = frozenset(
     | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
     | {"count", "wait_ms", "step_ms", "cause", "library", "library_function", "verdict"}
     | {"dataset_indices", "origin", "lanes", "odd_ranks", "silent"}
+    | {"tensors", "tensor_count", "steps"}
 )
 METHODS = {"launches": "CUDA launches", "operators": "PyTorch operators"}
 _OTHER_VALUE_CHARS = 200
@@ -98,6 +99,8 @@ def fact_rows(finding: Finding) -> list[Row]:
     total = int(amount(finding, "value_count") or 0)
     if values := items(finding, "values"):
         rows.append(("reached", listed(values, 8, total)))
+    if tensors := items(finding, "tensors"):
+        rows.append(("differ", listed(tensors, 8, int(amount(finding, "tensor_count") or 0))))
     rows.append(("tried", "\n".join(map(printable, items(finding, "tried")))))
     if (seconds := amount(finding, "seconds")) is not None:
         rows.append(("stalled", f"{number(round(seconds, 1))} s with no progress"))

@@ -6,6 +6,7 @@ import functools
 import linecache
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
 import jinja2
 
@@ -26,7 +27,7 @@ class SourceLine:
 
 def render_page(report: Report, ranks: int = 1, whole_page: bool = True) -> str:
     """Without `whole_page`, one element whose styles reach nothing outside it."""
-    page = _template().render(
+    page = template("report.html").render(
         whole_page=whole_page,
         state={"findings": "found", "clean": "clean"}.get(summary.status(report), "unchecked"),
         headline=summary.headline(report, ranks),
@@ -37,8 +38,19 @@ def render_page(report: Report, ranks: int = 1, whole_page: bool = True) -> str:
     return page.lstrip()
 
 
+def write(path: Path, page: str) -> None:
+    """Write a page that `--html` asked for, and never over a file of another kind."""
+    if path.exists() and path.suffix.lower() not in (".html", ".htm"):
+        raise ValueError(f"--html: {path} exists and is not an .html file. Choose another name.")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise ValueError(f"--html: cannot write {path}: {error}") from None
+
+
 @functools.cache
-def _template() -> jinja2.Template:
+def template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("syncguard.reporting", ""),
         autoescape=True,
@@ -56,7 +68,7 @@ def _template() -> jinja2.Template:
         excerpt=excerpt,
         race_picture=_race_picture,
     )
-    return environment.get_template("report.html")
+    return environment.get_template(name)
 
 
 def _race_picture(finding: Finding) -> race_diagram.Picture | None:

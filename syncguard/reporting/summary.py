@@ -64,7 +64,7 @@ def rows(report: Report) -> list[Row]:
     skipped = (f"{counted(n, 'check')}: {printable(why)}" for why, n in report.skipped.items())
     all_rows = [
         ("warning", blind_spot(report) if found and not report.cuda_checked else ""),
-        ("found", "\n".join(map(_brief, found))),
+        ("found", "\n".join(map(brief, found))),
         ("checked" if report.cuda_checked else "replayed", _checked(report)),
         ("loops", _loops(report)),
         ("loader probes", f"{coverage.probes:,}" if coverage.probes else ""),
@@ -74,6 +74,7 @@ def rows(report: Report) -> list[Row]:
         ("unconfirmed", suspects if coverage.suspects else ""),
         ("skipped", "\n".join(skipped)),
         ("not checked", "\n".join(map(printable, coverage.limits))),
+        ("note", "\n".join(map(printable, coverage.notes))),
         ("disabled", coverage.stood_down),
         ("host syncs", sync_table.totals(syncs) if syncs else ""),
         ("repeats", f"{coverage.repeats:,}, not shown again" if coverage.repeats and found else ""),
@@ -84,7 +85,7 @@ def rows(report: Report) -> list[Row]:
     return [(label, text) for label, text in all_rows if text]
 
 
-def _brief(finding: Finding) -> str:
+def brief(finding: Finding) -> str:
     lines = (origin(finding, site) for site in finding.sites if site.line)
     places = " and ".join(map(file_and_line, lines))
     return printable(f"{finding.kind} at step {finding.step}" + (f": {places}" if places else ""))

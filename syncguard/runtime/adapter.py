@@ -41,6 +41,8 @@ class LoopAdapter:
     """False where steps only mark the iterations of a loop, so that none can be run again."""
     moves_batches = False
     """The framework takes a fetched batch to the device, and its standalone step does so too."""
+    drives_ddp = False
+    """The framework turns DDP's `no_sync` on by itself, and starts each reduction by hand."""
     caller: CodeType | None = None
     """Of a plain loop: the code that calls the step."""
     plain_loops: PlainLoops | None = None
@@ -61,6 +63,10 @@ class LoopAdapter:
     def roots(self) -> Mapping[str, object]:
         """Where to start looking for the step's state, by the names that findings use."""
         return {"step": self.function}
+
+    def model_roots(self) -> Mapping[str, object]:
+        """Return where to start looking for the modules and the optimizers that the loop trains."""
+        return self.roots()
 
     def skip_reason(self) -> str:
         """Why steps cannot be replayed, if the framework knows of a reason."""

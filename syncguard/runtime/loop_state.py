@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from syncguard.base.errors import CannotReplay
 from syncguard.base.process import process
 from syncguard.distributed import coordinator
 from syncguard.findings import Finding
@@ -14,9 +16,12 @@ from syncguard.options import Options
 from syncguard.replay.replayer import ReplayHistory
 from syncguard.replay.tolerance import Noise
 from syncguard.runtime.adapter import LoopAdapter, Step
+from syncguard.runtime.model import Model
 from syncguard.runtime.schedule import Schedule
 from syncguard.state import frameworks
+from syncguard.state.object_graph import ObjectGraph
 from syncguard.state.placement import Placer
+from syncguard.state.snapshot import graph_from
 
 _T = TypeVar("_T")
 _MOST_LONG_WAITS = 2
@@ -53,7 +58,11 @@ class LoopState:
         self._restarts = 0
         name = f"{guard}/{adapter.name}"
         process.loops_made[name] += 1
-        self._name = f"{name}/{process.loops_made[name]}"
+        self.name = f"{name}/{process.loops_made[name]}"
+        """This is the same on every rank, and no other loop of the process has it."""
+        self.epoch_orders: dict[int, int] = {}
+        """These are digests of the indices that each epoch began with, by its first step."""
+        self._exclude = options.exclude
         self._forget_model()
 
     def _forget_model(self) -> None:
@@ -82,7 +91,7 @@ class LoopState:
         frameworks.register(adapter.profile)
         self.adapter = adapter
         if not self.coordinator.is_current:
-            self.coordinator = coordinator.current(self._name)
+            self.coordinator = coordinator.current(self.name)
         self.coordinator.announce(self._place)
         self.has_met = False
         self.started_at = None
@@ -90,6 +99,23 @@ class LoopState:
     def forget_step(self) -> None:
         """Let go of the adapter, which holds the user's model, until the loop starts again."""
         self.adapter = LoopAdapter(self.adapter.name, loop=self.adapter.loop)
+        vars(self).pop("model", None)
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """This is what the step reached when it was first asked for in this run."""
+        try:
+            roots = self.adapter.model_roots()
+            return Model(graph_from(roots, exclude=self._exclude, parks_tensors=False))
+        except CannotReplay:  # there is too much of it
+            return Model(ObjectGraph())
+
+    @property
+    def may_train(self) -> bool:
+        """A loop that guesses its kind is known not to train only after its first step."""
+        adapter = self.adapter
+        is_unknown = adapter.guesses_loop and not self.has_run
+        return adapter.has_real_steps and (adapter.loop == "train" or is_unknown)
 
     @property
     def _place(self) -> coordinator.Place:

@@ -118,6 +118,8 @@ class Monitor:
             self.loops[adapter.name] = LoopState(adapter, self.options, self._name)
             levels = self.resumed.get("noise", {}).get(adapter.name, {})
             self.loops[adapter.name].noise.levels.update(levels)
+            orders = self.resumed.get("epochs", {}).get(adapter.name, {})
+            self.loops[adapter.name].epoch_orders.update(orders)
         loop = self.loops[adapter.name]
         loop.start(adapter)
         if self._run is None:

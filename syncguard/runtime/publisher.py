@@ -101,6 +101,13 @@ class FindingPublisher:
         if limit not in self.report._coverage.limits:
             self.report._coverage.limits.append(limit)
 
+    def note(self, text: str, aloud: bool = False) -> None:
+        """Add a line to the summary. With `aloud`, print it now too."""
+        if text not in self.report._coverage.notes:
+            self.report._coverage.notes.append(text)
+            if aloud:
+                self.tell(text)
+
     def skipped(self, refusal: CannotReplay, rank: int) -> None:
         """The first of each reason is printed."""
         skipped, reason = self.report.skipped, refusal.reason

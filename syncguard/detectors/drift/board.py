@@ -1,0 +1,124 @@
+"""Passes samples of the replicas to rank 0 through the store, and compares them there."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import msgspec
+
+from syncguard.detectors.drift import samples
+from syncguard.detectors.drift.samples import Brief, Details, Drift
+from syncguard.detectors.ranks.exchange import Exchange
+
+_KEPT = 4
+"""Each rank's latest samples stay in the store, so that ranks may be this many samples apart."""
+_SAME_BATCHES = 3
+
+_Posted = list[tuple[int, dict[str, tuple[int, Brief]]]]
+"""These are a rank's samples, each with its slot and, by group, that group's size and its brief."""
+
+
+@dataclass
+class History:
+    """This is what the samples of one process group have shown."""
+
+    compared: int = -1
+    agreed_at: int | None = None
+    first: Drift | None = None
+    latest: Drift | None = None
+    is_settled: bool = False
+    same_batches: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    latest_batch: int | None = None
+
+    @property
+    def is_suspected(self) -> bool:
+        return self.latest is not None and self.latest.is_material
+
+    @property
+    def is_proven(self) -> bool:
+        """A second sample tells a wrapper that has not reduced yet from one that never does."""
+        if self.latest is None or not (self.is_suspected and self.is_settled):
+            return False
+        return self.latest is not self.first or self.latest.moment.is_last
+
+
+class Board:
+    """One loop's samples. Each rank writes two keys a sample, and only rank 0 reads them."""
+
+    def __init__(self, exchange: Exchange, name: str, rank: int, size: int) -> None:
+        self._exchange, self._name, self._rank, self._size = exchange, f"drift/{name}", rank, size
+        self._posted: _Posted = []
+        self._turn = 0
+        self.histories: dict[str, History] = defaultdict(History)
+
+    def post(self, briefs: dict[str, tuple[int, Brief]], details: dict[str, Details]) -> None:
+        slot, self._turn = self._turn % _KEPT, self._turn + 1
+        self._posted = [*self._posted[1 - _KEPT :], (slot, briefs)]
+        self._exchange.say(f"{self._name}/{self._rank}/{slot}", msgspec.to_builtins(details))
+        self._exchange.say(f"{self._name}/{self._rank}", msgspec.to_builtins(self._posted))
+
+    @property
+    def is_compared(self) -> bool:
+        """This rank's latest sample has been compared in each of its groups."""
+        briefs = self._posted[-1][1] if self._posted else {}
+        return all(
+            self.histories[group].compared >= each.moment.count
+            for group, (_, each) in briefs.items()
+        )
+
+    @property
+    def is_suspected(self) -> bool:
+        """Rank 0 has asked for samples that are taken with the GPU idle."""
+        return self._exchange.heard(f"{self._name}/suspected") is not None
+
+    def compare(self) -> None:
+        """Bring `histories` up to the latest sample that all of a group's ranks have posted."""
+        topics = [f"{self._name}/{rank}" for rank in range(self._size)]
+        found: dict[tuple[int, str, int], dict[int, Brief]] = defaultdict(dict)
+        slots: dict[tuple[int, int], int] = {}
+        for rank, heard in enumerate(self._exchange.heard_of_each(topics)):
+            for slot, briefs in msgspec.convert(heard[1], _Posted) if heard else ():
+                for group, (size, brief) in briefs.items():
+                    count = brief.moment.count
+                    found[count, group, size][rank], slots[rank, count] = brief, slot
+        for (count, group, size), briefs_by_rank in sorted(found.items()):
+            history = self.histories[group]
+            if count > history.compared and len(briefs_by_rank) == size and not history.is_proven:
+                history.compared = count
+                if len({each.collectives for each in briefs_by_rank.values()}) == 1:
+                    self._add(history, briefs_by_rank, partial(self._details, slots, group, count))
+        if any(each.is_suspected for each in self.histories.values()):
+            self._exchange.say(f"{self._name}/suspected", True)
+
+    def _details(
+        self, slots: dict[tuple[int, int], int], group: str, count: int, rank: int
+    ) -> Details | None:
+        _, by_group = self._exchange.heard(f"{self._name}/{rank}/{slots[rank, count]}") or (0, {})
+        details = msgspec.convert(by_group[group], Details) if group in by_group else None
+        return details if details is not None and details.count == count else None
+
+    @staticmethod
+    def _add(
+        history: History, briefs: dict[int, Brief], details_of: partial[Details | None]
+    ) -> None:
+        brief = briefs[min(briefs)]
+        history.latest = samples.drift_in(briefs, details_of)
+        history.is_settled = all(each.moment.is_settled for each in briefs.values())
+        if history.latest is None:
+            history.agreed_at, history.first = brief.moment.step, None
+        history.first = history.first or history.latest
+        if brief.batch not in (None, history.latest_batch):  # a benchmark repeats one batch
+            sides = samples.sides_by(briefs, lambda each: each.batch)
+            history.same_batches.update(tuple(side) for side in sides if len(side) > 1)
+            history.same_batches[()] += 1
+        history.latest_batch = brief.batch
+
+    def ranks_with_the_same_batches(self) -> Iterator[list[int]]:
+        """Yield the sets of ranks whose batches were equal in every sample."""
+        for history in self.histories.values():
+            if (total := history.same_batches[()]) >= _SAME_BATCHES:
+                sets = history.same_batches.items()
+                yield from (list(ranks) for ranks, count in sets if ranks and count == total)

@@ -1,0 +1,163 @@
+"""Has each rank take digests of its replicas before some steps. It adds no collective."""
+
+from __future__ import annotations
+
+import time
+from contextlib import ExitStack
+from typing import Any
+
+from syncguard.base import stacks, torch_private
+from syncguard.base.stacks import Stack
+from syncguard.cuda import health
+from syncguard.cuda.readings import Readings
+from syncguard.detectors.drift import messages, replicas
+from syncguard.detectors.drift.board import Board
+from syncguard.detectors.drift.samples import Moment
+from syncguard.detectors.drift.sampling import Sample
+from syncguard.detectors.ranks.watcher import Watcher
+from syncguard.distributed.timeouts import timeouts
+from syncguard.findings import BETWEEN_BATCHES
+from syncguard.runtime import digests
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.detector import Run, StepObserver
+from syncguard.runtime.loop_state import LoopState
+
+# A sample costs about half a step, so later ones take 0.2% of the time.
+_EARLY_SAMPLES, _STEPS_BETWEEN_SAMPLES = (0, 2, 8, 16, 32, 64, 128), 256
+_STEPS_TO_POST = (2, 8, 64)
+"""Rank 0 compares this many steps after a sample. A GPU that is far behind posts it late."""
+_MOST_STEPS_NOTING_REDUCTIONS = 64
+
+
+class _Sampled:
+    """This is what is kept for one loop, across its runs."""
+
+    def __init__(self, loop: LoopState) -> None:
+        watcher = Watcher.current()
+        assert watcher is not None
+        self.board = Board(
+            watcher.exchange, loop.name, loop.coordinator.rank, loop.coordinator.size
+        )
+        self.finder = replicas.ReplicaFinder()
+        self.count, self.sampled, self.latest_step = 0, -1, 0
+        self.first_versions: dict[int, int] = {}
+        self.bypass: Stack = ()
+        self.has_reported = False
+
+    def note_bypass(self, *_: object) -> None:
+        self.bypass = self.bypass or stacks.capture()
+
+
+class DriftDetector(StepObserver):
+    """A difference is reported from a sample taken with the GPU idle, which only a suspicion or a
+    loop's end brings about. Until then another stream might be in the middle of an update."""
+
+    name, part = "comparisons of replicas", "ranks"
+
+    def __init__(self) -> None:
+        self._readings = Readings()
+        self._in_this_step, self._in_this_run = ExitStack(), ExitStack()
+
+    def start_loop(self, run: Run, loop: LoopState) -> None:
+        self._run = run
+
+    @staticmethod
+    def _state_of(loop: LoopState) -> _Sampled | None:
+        if loop.coordinator.size == 1 or not (loop.may_train and loop.coordinator.is_current):
+            return None
+        return None if (state := loop.memory(_Sampled)).has_reported else state
+
+    def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
+        if (state := self._state_of(loop)) is None:
+            return
+        started, finder = time.perf_counter(), state.finder
+        if not finder.is_following:
+            finder.follow(loop.model, heeds_no_sync=not loop.adapter.drives_ddp)
+            self._in_this_run.callback(finder.stop)
+        if finder.optimizer_steps or state.count >= _MOST_STEPS_NOTING_REDUCTIONS:
+            finder.stop_noting_reductions()
+        if state.count in _EARLY_SAMPLES or not state.count % _STEPS_BETWEEN_SAMPLES:
+            is_settled = state.board.is_suspected and health.becomes_idle()
+            self._sample(
+                loop, state, Moment(state.count, step.number, step.batch_index, is_settled), batch
+            )
+        for ddp in replicas.wrappers_in(loop.model) if state.count == 1 else ():
+            if not torch_private.has_run_forward(ddp):
+                self._in_this_step.enter_context(
+                    ddp.module.register_forward_pre_hook(state.note_bypass)
+                )
+        self._run.publisher.charge(loop, time.perf_counter() - started)
+
+    def _sample(self, loop: LoopState, state: _Sampled, moment: Moment, batch: Any) -> None:
+        state.sampled = state.count
+        groups = {} if torch_private.is_profiling() else state.finder.find(loop.model)
+        moment.is_settled |= all(
+            w.is_cpu for each in groups.values() for w in each.weights.values()
+        )
+        fields = digests.of_batch(batch, self._readings, with_plain=False) if groups else {}
+        taken = {
+            name: Sample(each, loop.model, state.finder, state.first_versions, self._readings)
+            for name, each in groups.items()
+        }
+
+        def post() -> None:
+            is_known = fields and None not in fields.values()
+            whole = digests.of_plain([*fields.values()]) if is_known else None
+            posts = {name: each.posted(moment, whole) for name, each in taken.items()}
+            briefs = {name: (taken[name].size, brief) for name, (brief, _) in posts.items()}
+            state.board.post(briefs, {name: details for name, (_, details) in posts.items()})
+
+        self._readings.then(post)
+        self._readings.deliver()
+
+    def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+        self._in_this_step.close()
+        if (state := self._state_of(loop)) is None:
+            if loop.coordinator.size > 1 and not loop.may_train and loop.schedule.steps == 1:
+                loop.memory(_Sampled).finder.stop()
+            return
+        state.count, state.latest_step = state.count + 1, step.number
+        self._readings.deliver()
+        if state.count - state.sampled in _STEPS_TO_POST and self._run.rank == 0:
+            self._compare(loop, state, step)
+
+    def _compare(self, loop: LoopState, state: _Sampled, step: Step) -> None:
+        started, publisher = time.perf_counter(), self._run.publisher
+        state.board.compare()
+        for history in state.board.histories.values():
+            if history.is_proven and not state.has_reported:
+                assert history.latest is not None and history.first is not None
+                state.has_reported, stack = True, state.bypass or state.finder.stack
+                finding = messages.finding(history.latest, history.first, history.agreed_at, stack)
+                publisher.found_alone(loop, step, [finding], is_stamped=True)
+        publisher.charge(loop, time.perf_counter() - started)
+
+    def end_loop(self, loops: list[LoopState]) -> None:
+        """A last sample catches what began since the one before, if the others post it in time."""
+        for loop in loops:
+            if (state := self._state_of(loop)) is None or not state.count:
+                continue
+            moment = Moment(
+                state.count, state.latest_step + 1, BETWEEN_BATCHES, False, is_last=True
+            )
+            moment.is_settled = health.becomes_idle()
+            self._sample(loop, state, moment, None)
+            health.becomes_idle()
+            self._readings.deliver()
+            if self._run.rank == 0 and self._run.step is not None:
+                self._compare_the_last(loop, state, self._run.step)
+
+    def _compare_the_last(self, loop: LoopState, state: _Sampled, step: Step) -> None:
+        deadline = time.monotonic() + timeouts.last_sample
+        self._compare(loop, state, step)
+        while not (state.has_reported or state.board.is_compared) and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self._compare(loop, state, step)
+        for ranks in state.board.ranks_with_the_same_batches():
+            self._run.publisher.note(messages.same_batches(ranks))
+
+    def close(self, gpu_idle: bool) -> None:
+        self._in_this_step.close()
+        self._in_this_run.close()
+        self._readings.close()
+        vars(self).pop("_run", None)

@@ -1,0 +1,126 @@
+"""Turns a drift into a finding, with its cause where the evidence rules the others out."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from syncguard.base import stacks
+from syncguard.base.stacks import Stack
+from syncguard.detectors.drift import samples
+from syncguard.detectors.drift.samples import Drift
+from syncguard.detectors.ranks.messages import ranks_named
+from syncguard.findings import Finding
+from syncguard.reporting.text import listed, number
+
+_MOST_SIDES, _MOST_NAMES = 4, 50
+
+
+class Cause(NamedTuple):
+    name: str
+    text: str
+    fix: str
+
+
+AT_THE_START = Cause(
+    "initial state",
+    "They differed before the first step.",
+    "Load or initialize the model and the optimizer alike on every rank, or broadcast them.",
+)
+BYPASS = Cause(
+    "bypassed DDP",
+    "The forward pass never goes through their DistributedDataParallel wrapper, so it does not "
+    "average their gradients.",
+    "Call the wrapper itself, not its .module or a method of that.",
+)
+UNREDUCED = Cause(
+    "unreduced gradients",
+    "The forward pass goes through DDP, but no backward pass has averaged their gradients.",
+    "Under Lightning's manual optimization, call self.manual_backward(loss), not loss.backward().",
+)
+ORDER = Cause(
+    "order of reductions",
+    "The ranks all-reduce their gradients in different orders, so different weights' are mixed.",
+    "Reduce them in a fixed order, such as sorted(names). The order of a set differs by process.",
+)
+RATES = Cause(
+    "learning rates",
+    "Their learning rates differ.",
+    "Step the scheduler alike on every rank. If it follows a metric, as ReduceLROnPlateau does, "
+    "reduce that across ranks first: in Lightning, with self.log(..., sync_dist=True).",
+)
+UPDATES = Cause(
+    "update on some ranks",
+    "Some ranks have updated them more often than others.",
+    "Run optimizer.step() and any other write to these weights on every rank, or on none. To skip "
+    "a step, all-reduce the decision first.",
+)
+UNKNOWN = Cause(
+    "",
+    "",
+    "Look for a write to these weights or to their gradients on some ranks only, for a forward "
+    "pass through .module, and for a last backward pass under no_sync().",
+)
+
+
+def cause_of(drift: Drift, first: Drift) -> Cause:
+    """`first` is the earliest sample at which the ranks differed."""
+    ours, theirs = (each.weights for each in drift.details)
+    pairs = [(ours[name], theirs[name]) for name in drift.gaps]
+    reductions = {each.reduction for pair in pairs for each in pair}
+    if not first.moment.count and not first.learning_rates:
+        return AT_THE_START
+    if reductions == {samples.NEVER_CALLED}:
+        return BYPASS
+    if reductions == {samples.NEVER_REDUCED}:
+        return UNREDUCED
+    if any(one.reduction.isdecimal() and one.reduction != other.reduction for one, other in pairs):
+        return ORDER
+    if drift.learning_rates:
+        return RATES
+    return UPDATES if any(one.writes != other.writes for one, other in pairs) else UNKNOWN
+
+
+def finding(drift: Drift, first: Drift, agreed_at: int | None, stack: Stack) -> Finding:
+    """`agreed_at` is the last step before which the ranks were seen to agree."""
+    cause, step = cause_of(drift, first), first.moment.step
+    names = sorted(drift.gaps, key=drift.gaps.__getitem__, reverse=True)
+    sides = " against ".join(map(ranks_named, drift.sides[:_MOST_SIDES]))
+    more = len(drift.sides) - _MOST_SIDES
+    evidence: dict[str, Any] = {
+        "apart": sides + (f", and {more} more sets" if more > 0 else ""),
+        "tensors": names[:_MOST_NAMES],
+        "tensor_count": len(names),
+        "began": f"before step {step}" if agreed_at is None else _between(agreed_at, step - 1),
+        "steps": [agreed_at, step],
+        "odd_ranks": sorted(rank for side in drift.sides[1:] for rank in side),
+        "cause": cause.name,
+    }
+    if names:
+        evidence["largest_gap"] = f"{drift.gaps[names[0]]:.2g} of the norm of {names[0]}"
+    if drift.learning_rates:
+        rates = (listed([*map(number, each)], 4) for each in drift.learning_rates)
+        evidence["learning_rates"] = " against ".join(rates)
+    if first.optimizer_state:
+        evidence["optimizer_state"] = listed(first.optimizer_state, 4)
+    what = "weights" if names else "learning rates"
+    role = "bypasses DDP" if cause is BYPASS else "reduces"
+    return Finding(
+        kind="rank-drift",
+        step=drift.moment.step,
+        batch_index=drift.moment.batch_index,
+        message=f"Ranks that should hold the same {what} do not.\n{cause.text}".strip(),
+        fix=cause.fix,
+        sites=(stacks.site_of(role, stack),) if stack and cause in (BYPASS, ORDER) else (),
+        evidence=evidence,
+    )
+
+
+def _between(first: int, last: int) -> str:
+    return f"in step {first}" if first >= last else f"between steps {first} and {last}"
+
+
+def same_batches(ranks: list[int]) -> str:
+    return (
+        f"{ranks_named(ranks).capitalize()} average their gradients, and train on the same "
+        "batches. Unless that is meant, give the DataLoader a DistributedSampler."
+    )

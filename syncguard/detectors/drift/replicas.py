@@ -1,0 +1,164 @@
+"""Which weights a rank shares with which others.
+
+A weight counts as a replica only on evidence: DDP manages it, or the program all-reduces its
+gradient. Equal values are no evidence, since shards and experts can start from one seed.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from syncguard.base import stacks, torch_private
+from syncguard.base.process import is_replaying
+from syncguard.base.stacks import Stack
+from syncguard.cuda.bounds import Arguments
+from syncguard.cuda.kernel_overrides import Kernel, Overrides
+from syncguard.runtime.model import Model
+from syncguard.state import memory
+
+_ALL_REDUCE = "c10d::allreduce_"
+_AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks")
+"""These modules of torch have the comm hooks that give every rank the same gradients."""
+
+
+@dataclass
+class Replicas:
+    """These are the weights that this rank shares with one process group."""
+
+    group: Any
+    weights: dict[str, torch.Tensor] = field(default_factory=dict)
+    wrappers: dict[str, DistributedDataParallel] = field(default_factory=dict)
+    """These manage the weights, by the weights' names."""
+
+
+class _AllReduce(NamedTuple):
+    storage: StorageWeakRef
+    """A weak reference keeps a later storage from being taken for this one once it is freed."""
+    start: int
+    stop: int
+    group: Any
+    stack: Stack
+
+
+class ReplicaFinder:
+    """Follows a loop's optimizers and first all-reduces, to learn which weights are replicas."""
+
+    def __init__(self) -> None:
+        self.optimizer_steps = 0
+        self.turns: dict[int, int] = {}
+        """These count the all-reduces before each gradient's own, by the id of its weight."""
+        self.stack: Stack = ()
+        """This is where the program all-reduces a gradient by hand."""
+        self._groups: dict[int, Any] = {}
+        self._local: set[int] = set()
+        self._wrappers: list[DistributedDataParallel] = []
+        self._calls: list[_AllReduce] = []
+        self._hook, self._overrides = ExitStack(), ExitStack()
+        self.is_following = False
+
+    def follow(self, model: Model, heeds_no_sync: bool) -> None:
+        """Start, until `stop`. Lightning's manual optimization looks like `no_sync`, but is not."""
+        self.is_following, wrappers = True, wrappers_in(model)
+        self._wrappers = wrappers if heeds_no_sync else []
+        self._hook.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
+        managed = {each for ddp in wrappers for each in torch_private.managed_by(ddp)}
+        if not (self.optimizer_steps or managed.issuperset(_trained_weights(model).values())):
+            for backend in ("CPU", "CUDA") if torch.cuda.is_initialized() else ("CPU",):
+                self._overrides.callback(Overrides(self._note, [_ALL_REDUCE], backend).close)
+
+    def stop_noting_reductions(self) -> None:
+        self._overrides.close()
+        self._calls.clear()
+
+    def stop(self) -> None:
+        self.stop_noting_reductions()
+        self._hook.close()
+        self.is_following, self._wrappers = False, []
+
+    def find(self, model: Model) -> dict[str, Replicas]:
+        """Return the replicas by the name of their process group."""
+        managed = {
+            weight: ddp
+            for ddp in wrappers_in(model)
+            if id(ddp) not in self._local and _averages_gradients(ddp)
+            for weight in torch_private.managed_by(ddp)
+        }
+        found: dict[str, Replicas] = {}
+        for name, weight in _trained_weights(model).items():
+            ddp = managed.get(weight)
+            group = self._groups.get(id(weight)) if ddp is None else ddp.process_group
+            if group is not None and dist.get_world_size(group) > 1:
+                replicas = found.setdefault(torch_private.name_of_group(group), Replicas(group))
+                replicas.weights[name] = weight
+                replicas.wrappers.update({} if ddp is None else {name: ddp})
+        return found
+
+    def _note(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
+        for tensor in () if is_replaying() else args[0]:
+            if memory.is_dense(tensor) and (storage := memory.storage_of(tensor)) is not None:
+                place = StorageWeakRef(storage), *memory.extent(tensor)
+                group = torch_private.unboxed(args[1], "ProcessGroup")
+                self._calls.append(_AllReduce(*place, group, stacks.capture()))
+        return kernel(*args)
+
+    def _after_optimizer_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._look_at(optimizer)
+
+    @torch_private.never_compiled
+    def _look_at(self, optimizer: torch.optim.Optimizer) -> None:
+        """An update after a pass that stayed under `no_sync` is local SGD's."""
+        if is_replaying():
+            return
+        self.optimizer_steps += 1
+        unsynced = [
+            each
+            for each in self._wrappers
+            if not each.require_forward_param_sync and id(each) not in self._local
+        ]
+        if unsynced or self._calls:
+            weights = {each for group in optimizer.param_groups for each in group["params"]}
+            self._local.update(
+                id(each)
+                for each in unsynced
+                if not weights.isdisjoint(torch_private.managed_by(each))
+            )
+            self._match_gradients(weights)
+
+    def _match_gradients(self, weights: set[torch.Tensor]) -> None:
+        turns = defaultdict(list)
+        for turn, call in enumerate(self._calls):
+            turns[call.storage].append(turn)
+        for weight in weights:
+            if (gradient := weight.grad) is None or not memory.is_dense(gradient):
+                continue
+            start, stop = memory.extent(gradient)
+            for turn in turns[StorageWeakRef(gradient.untyped_storage())]:
+                if (call := self._calls[turn]).start <= start and stop <= call.stop:
+                    self._groups[id(weight)], self.turns[id(weight)] = call.group, turn
+                    self.stack = self.stack or call.stack
+
+
+def wrappers_in(model: Model) -> list[DistributedDataParallel]:
+    return [each for _, each in model.modules() if isinstance(each, DistributedDataParallel)]
+
+
+def _trained_weights(model: Model) -> dict[str, torch.Tensor]:
+    """Return the whole weights that an optimizer updates. A DTensor is only a shard."""
+    trained = {each for group in model.groups() for each in group["params"] if each.requires_grad}
+    weights = model.weights().items()
+    return {name: each for name, each in weights if each in trained and memory.is_dense(each)}
+
+
+def _averages_gradients(ddp: DistributedDataParallel) -> bool:
+    modules = (getattr(hook, "__module__", "") or "" for hook in torch_private.comm_hooks(ddp))
+    return all(each.startswith("torch.") and each.endswith(_AVERAGING_HOOKS) for each in modules)

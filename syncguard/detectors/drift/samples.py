@@ -1,0 +1,115 @@
+"""What each rank posts of its replicas now and then, and the comparison of those posts."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+
+import msgspec
+
+# Smaller gaps are rounding, as when each rank perturbs its weights and takes that back (SAM).
+_SMALLEST_GAP = 1e-4
+
+
+class Moment(msgspec.Struct, array_like=True):
+    """This says when a sample was taken: before this step, with `count` steps run."""
+
+    count: int
+    step: int
+    batch_index: int
+    is_settled: bool
+    """The GPU was idle, so no other stream can have been updating the weights."""
+    is_last: bool = False
+
+
+class Brief(msgspec.Struct, array_like=True):
+    """This is all that rank 0 reads of a rank while the replicas agree."""
+
+    moment: Moment
+    collectives: int
+    """Ranks that have run as many steps, and not as many collectives, are at different points."""
+    weights: int
+    learning_rates: list[float]
+    batch: int | None
+
+
+class Weight(msgspec.Struct, array_like=True):
+    digest: int
+    norm: float | None
+    writes: int
+    """This counts its updates in place since the first sample."""
+    reduction: str
+    """This is one of the constants below, or the turn of its all-reduce by hand."""
+
+
+NEVER_CALLED, NEVER_REDUCED, REDUCED = "never called", "never reduced", "reduced"
+
+
+class Details(msgspec.Struct, array_like=True):
+    count: int
+    weights: dict[str, Weight]
+    optimizer_state: dict[str, int | None]
+
+
+@dataclass(frozen=True)
+class Drift:
+    """The ranks of one group differ at one sample."""
+
+    sides: list[list[int]]
+    """These are the sets of ranks that agree, the largest first."""
+    moment: Moment
+    details: list[Details]
+    """These are from the first rank of each of the first two sides."""
+    gaps: dict[str, float]
+    """These are the relative gaps between the norms of each weight that differs."""
+    learning_rates: list[list[float]]
+    """These are those two ranks', if they differ."""
+    optimizer_state: list[str]
+    """These name its tensors that differ, at a loop's first sample."""
+
+    @property
+    def is_material(self) -> bool:
+        return bool(self.learning_rates) or max(self.gaps.values(), default=0.0) > _SMALLEST_GAP
+
+
+def sides_by(briefs: Mapping[int, Brief], key: Callable[[Brief], Hashable]) -> list[list[int]]:
+    sides = defaultdict(list)
+    for rank, brief in sorted(briefs.items()):
+        sides[key(brief)].append(rank)
+    return sorted(sides.values(), key=len, reverse=True)
+
+
+def drift_in(
+    briefs: Mapping[int, Brief], details_of: Callable[[int], Details | None]
+) -> Drift | None:
+    """Return how the ranks differ, or None if they agree. Only two ranks' details are read."""
+    sides = sides_by(briefs, lambda each: (each.weights, *each.learning_rates))
+    if len(sides) == 1:
+        return None
+    ranks = [side[0] for side in sides[:2]]
+    ours, theirs = map(details_of, ranks)
+    if ours is None or theirs is None:
+        return None
+    gaps = {
+        name: _gap(weight.norm, theirs.weights[name].norm)
+        for name, weight in ours.weights.items()
+        if theirs.weights.get(name, weight).digest != weight.digest
+    }
+    # Stages of a pipeline that share one weight have other groups and other rates besides.
+    share_all = ours.weights.keys() == theirs.weights.keys()
+    rates = [briefs[rank].learning_rates for rank in ranks]
+    differing = rates if share_all and rates[0] != rates[1] else []
+    state = [
+        n for n, each in ours.optimizer_state.items() if theirs.optimizer_state.get(n, each) != each
+    ]
+    if not (gaps or differing or state):
+        return None
+    return Drift(sides, briefs[ranks[0]].moment, [ours, theirs], gaps, differing, state)
+
+
+def _gap(one: float | None, other: float | None) -> float:
+    """A norm that is not finite arrives as None."""
+    if one is None or other is None:
+        return float(one is not other)
+    return abs(one - other) / (max(one, other) or 1)

@@ -1,0 +1,1 @@
+"""Keeps the journal of each run, which `syncguard compare` reads."""

@@ -1,0 +1,221 @@
+"""Writes down digests of what each training step was given, and of what it returned."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from syncguard.cuda import health
+from syncguard.cuda.readings import Readings
+from syncguard.detectors.crashes import samples
+from syncguard.detectors.journaling import surroundings
+from syncguard.detectors.journaling.epochs import EpochOrders
+from syncguard.journal import entries, files, thinning
+from syncguard.journal.thinning import Batch, Span
+from syncguard.runtime import digests
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.detector import Run, StepObserver
+from syncguard.runtime.loop_state import LoopState
+
+_MOST_NAMED_TENSORS, _MOST_RATES, _MOST_STATES = 4096, 4, 256
+_EARLY_STEPS, _STEPS_BETWEEN_STATES = 64, 256  # a digest of the state costs about half a step
+_REPEATS = (
+    "From step {}, this resumed run takes its samples in the order of the epoch that began at "
+    "step {}. To shuffle anew, save the sampler's generator in the checkpoint, or seed it by epoch."
+)
+
+
+class _Kept:
+    """This is what the journal knows of one loop in one run."""
+
+    def __init__(self, number: int, loop: LoopState, is_resumed: bool) -> None:
+        self.number, self.span = number, Span(number)
+        self.epochs = EpochOrders(loop.epoch_orders, is_resumed)
+        self.step, self.turn = -1, 0
+        self.states, self.latest_state = 0, 0
+        self.has_loss = False
+        self.fetched: tuple[Sequence[Any] | None, digests.Digests, dict[str, int]] | None = None
+        self.running: Batch | None = None
+
+
+class JournalKeeper(StepObserver):
+    """It adds no sync: what the GPU computes is written down a few steps later."""
+
+    name, part = "journals", "journal"
+
+    def __init__(self) -> None:
+        self._readings = Readings()
+        self._loops: dict[LoopState, _Kept] = {}
+        self._writer: files.Writer | None = None
+        self._early: list[entries.Entry] = []
+
+    def prepare(self) -> None:
+        samples.tracker.join(self)
+
+    def start_loop(self, run: Run, loop: LoopState) -> None:
+        self._run = run
+        self.prepare()
+
+    def _kept_for(self, loop: LoopState, step: Step) -> _Kept | None:
+        if not (loop.may_train and step.adapter.has_step_function):
+            return None
+        if loop not in self._loops and self._run.dirpath is not None:
+            is_resumed = not loop.has_run and step.number > 1
+            if is_resumed:
+                self._recall_epochs(loop)
+            self._loops[loop] = _Kept(len(self._loops), loop, is_resumed)
+        return self._loops.get(loop)
+
+    def _recall_epochs(self, loop: LoopState) -> None:
+        """A checkpoint may lack the guard's state, so the folder's journal is read too."""
+        assert self._run.dirpath is not None
+        with suppress(files.JournalError):
+            earlier = files.latest_of(self._run.dirpath, self._run.rank)
+            for each in earlier.entries if earlier else ():
+                if isinstance(each, entries.EpochOrder) and each.loop == len(self._loops):
+                    loop.epoch_orders.setdefault(each.step, each.digest)
+
+    def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
+        """A batch that is still on the host costs no launch, and no hook has drawn for it."""
+        if step.adapter.moves_batches and (kept := self._kept_for(loop, step)) is not None:
+            started = time.perf_counter()
+            if kept.running is None:  # or the step is moving data of its own
+                kept.fetched = self._look_at(batch, self._is_kept(kept, step))
+            self._run.publisher.charge(loop, time.perf_counter() - started)
+
+    @staticmethod
+    def _is_kept(kept: _Kept, step: Step) -> bool:
+        turn = kept.turn + 1 if step.number == kept.step else 0
+        return thinning.is_kept(step.number, turn, kept.step)
+
+    def _look_at(
+        self, batch: Any, is_kept: bool
+    ) -> tuple[Sequence[Any] | None, digests.Digests, dict[str, int]]:
+        origin = samples.tracker.claim(batch)
+        generators = surroundings.generator_states() if is_kept else {}
+        return origin and origin.plain_indices, digests.of_batch(batch, self._readings), generators
+
+    def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
+        started = time.perf_counter()
+        if (kept := self._kept_for(loop, step)) is None:
+            return
+        is_kept = self._is_kept(kept, step)
+        indices, fields, generators = kept.fetched or self._look_at(batch, is_kept)
+        kept.turn = kept.turn + 1 if step.number == kept.step else 0
+        kept.step, kept.fetched = step.number, None
+        if self._wants_state(kept, step):
+            self._note_state(kept, loop, step)
+        settings = loop.model.hyperparameters()
+        rates = [value for name, value in settings.items() if name.partition(" ")[0] == "lr"]
+        kept.running = Batch(
+            step.number,
+            kept.turn,
+            step.batch_index,
+            is_kept,
+            order=None if indices is None else digests.of_plain(indices),
+            fields=fields,
+            generators=generators,
+            hyperparameters=digests.of_plain([*settings.values()]),
+            learning_rates=[each for each in rates[:_MOST_RATES] if isinstance(each, float)],
+        )
+        if indices and (epoch := kept.epochs.add(step.number, step.batch_index, indices)):
+            self._note_epoch(kept, *epoch)
+        self._run.publisher.charge(loop, time.perf_counter() - started)
+
+    @staticmethod
+    def _wants_state(kept: _Kept, step: Step) -> bool:
+        """Runs resume at the start of an epoch. With no loss, only the state shows a difference."""
+        if not kept.states or kept.turn or kept.states >= _MOST_STATES:
+            return not kept.states
+        is_rested = step.number - kept.latest_state >= _STEPS_BETWEEN_STATES
+        if step.batch_index == 0 and (is_rested or step.number < _EARLY_STEPS):
+            return True
+        return not kept.has_loss and step.number.bit_count() == 1
+
+    def _note_state(self, kept: _Kept, loop: LoopState, step: Step) -> None:
+        model, is_first = loop.model, not kept.states
+        kept.states, kept.latest_state = kept.states + 1, step.number
+        parts = {
+            entries.WEIGHTS: model.weights(with_buffers=True),
+            entries.OPTIMIZER_STATE: model.optimizer_state(model.optimizers(), model.weights()),
+        }
+        taken = {name: digests.of_weights(part, self._readings) for name, part in parts.items()}
+        state = entries.State(kept.number, step.number, step.batch_index, {}, is_first=is_first)
+        state.hyperparameters = model.hyperparameters() if is_first else {}
+
+        def arrived() -> None:
+            for whole, part in taken.items():
+                known = {name: each for name, each in part.items() if each is not None}
+                if known or not part:
+                    state.digests[whole] = digests.of_plain(sorted(known.values()))
+                state.digests.update([*known.items()][: _MOST_NAMED_TENSORS * is_first])
+            self._early.append(state)
+
+        self._readings.then(arrived)
+
+    def _note_epoch(self, kept: _Kept, start: int, digest: int) -> None:
+        self._readings.then(
+            partial(self._early.append, entries.EpochOrder(kept.number, start, digest))
+        )
+        if (earlier := kept.epochs.repeated_by(start, digest)) is not None and self._run.rank == 0:
+            self._run.publisher.note(_REPEATS.format(start, earlier), aloud=True)
+
+    def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+        started = time.perf_counter()
+        if (kept := self._loops.get(loop)) is None or (running := kept.running) is None:
+            return
+        kept.running = None
+        if step.adapter.loop != "train":
+            del self._loops[loop]
+            self._readings.then(partial(self._forget_loop, kept.number))
+            return
+        if running.is_kept:
+            before, after = running.generators, surroundings.generator_states()
+            running.generators = {
+                name: now for name, now in after.items() if before.get(name, now) != now
+            }
+        if (loss := step.loss) is not None:
+            kept.has_loss = True
+            self._readings.request(loss, running.set_loss)
+        self._readings.then(partial(self._fold, kept, running, loop.coordinator.size))
+        self._readings.deliver()
+        self._run.publisher.charge(loop, time.perf_counter() - started)
+
+    def _forget_loop(self, number: int) -> None:
+        self._early = [each for each in self._early if each.loop != number]
+
+    def _fold(self, kept: _Kept, batch: Batch, ranks: int) -> None:
+        """The file is made here, so that a run which never trains has none."""
+        if self._writer is None:
+            assert self._run.dirpath is not None
+            settings = surroundings.settings(ranks)
+            header = entries.Header(entries.FORMAT, self._run.rank, ranks, time.time(), settings)
+            self._writer = files.Writer(self._run.dirpath, header)
+        kept.span.add(batch)
+        self._write(kept.span.take() if batch.is_kept else None)
+
+    def _write(self, steps: entries.Steps | None) -> None:
+        assert self._writer is not None
+        early, self._early = self._early, []
+        for entry in early if steps is None else (*early, steps):
+            self._writer.add(entry)
+
+    def end_loop(self, loops: list[LoopState]) -> None:
+        if any(loop in self._loops for loop in loops):
+            health.becomes_idle()
+
+    def close(self, gpu_idle: bool) -> None:
+        samples.tracker.leave(self)
+        try:
+            self._readings.deliver()
+            if self._writer is not None:
+                for kept in self._loops.values():
+                    self._write(kept.span.take())
+                self._writer.write()
+        finally:
+            self._readings.close()
+            self._loops, self._writer, self._early = {}, None, []
+            vars(self).pop("_run", None)

@@ -1,0 +1,49 @@
+"""Notices a resumed run that takes its samples in the order of an earlier epoch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from syncguard.runtime import digests
+
+_INDICES = 16  # two shuffles that begin with this many equal indices are the same shuffle
+_MOST_EPOCHS = 256
+
+
+class EpochOrders:
+    """Takes a digest of the first dataset indices of each epoch, and of a resumed run."""
+
+    def __init__(self, known: dict[int, int], is_resumed: bool) -> None:
+        """`known` has the digests of earlier epochs by their first step, and is added to."""
+        self._known, self._earlier = known, dict(known) if is_resumed else {}
+        self._start: int | None = None
+        self._indices: list[Any] = []
+        self._is_first = True
+
+    def add(self, step: int, batch_index: int, indices: Sequence[Any]) -> tuple[int, int] | None:
+        """Return an epoch's first step and its digest, once that is known."""
+        if (batch_index == 0 or self._is_first) and len(self._known) < _MOST_EPOCHS:
+            self._start, self._indices, self._is_first = step, [], False
+        if self._start is None:
+            return None
+        self._indices += indices
+        if len(self._indices) < _INDICES:
+            return None
+        start, self._start, first = self._start, None, self._indices[:_INDICES]
+        if not all(type(each) is int for each in first) or first == sorted(first):
+            return None
+        self._known[start] = digests.of_plain(first)
+        return start, self._known[start]
+
+    def repeated_by(self, start: int, digest: int) -> int | None:
+        """Return the first step of the epoch before the resume that had this order, if one had.
+
+        A job whose epochs all had one order before the resume does not shuffle, and gives None.
+        """
+        before = {step: each for step, each in self._earlier.items() if step < start}
+        if len(before) > 1 and len(set(before.values())) == 1:
+            return None
+        found = min((step for step, each in before.items() if each == digest), default=None)
+        self._earlier = {} if found is not None else self._earlier
+        return found

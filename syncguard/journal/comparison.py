@@ -1,0 +1,192 @@
+"""Finds where two runs part, and why.
+
+A generator or a field of the batch may differ and do no harm, as an unseeded one that only a logger
+uses does. So each is a cause only at a step whose loss differs too, or that has no loss.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from syncguard.journal.entries import OPTIMIZER_STATE, WEIGHTS, State, Steps
+from syncguard.journal.files import Journal, JournalError
+
+CAUSES = (
+    "initial state",
+    "sample order",
+    "batch contents",
+    "random state",
+    "hyperparameters",
+    "computation",
+)
+"""Where several differ at one step, the earliest in this list explains the others."""
+INITIAL_STATE, SAMPLE_ORDER, BATCH_CONTENTS, RANDOM_STATE, HYPERPARAMETERS, COMPUTATION = CAUSES
+
+
+@dataclass(frozen=True)
+class Difference:
+    cause: str
+    step: int
+    batch_index: int
+    differs: list[str]
+    """These name the fields, tensors, generators or settings."""
+    after_step: int | None = None
+    """Where the journal was thinned, the difference began after this step, and by `step`."""
+    rank: int = 0
+    loop: int = 0
+    turn: int = 0
+
+    @property
+    def sort_key(self) -> tuple[int, ...]:
+        return self.step, self.turn, CAUSES.index(self.cause), self.rank
+
+
+@dataclass
+class Comparison:
+    first: Difference | None = None
+    """This is where the runs part. It is None if they agree as far as both go."""
+    later: list[Difference] = field(default_factory=list)
+    """These are the first differences in the data and the generators, which weights do not move."""
+    compared: tuple[int, int] = (0, 0)
+    """These are the first and the last step that both journals have."""
+    agree_through: int | None = None
+    last_steps: tuple[int, int] = (0, 0)
+    settings: dict[str, tuple[str, str]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+
+def compare(one: Mapping[int, Journal], other: Mapping[int, Journal]) -> Comparison:
+    """Compare two runs, each given as its journals by rank."""
+    ranks = sorted(one.keys() & other.keys())
+    pairs = [_Pair(one[rank], other[rank], rank) for rank in ranks]
+    shared = sorted(ours.step for pair in pairs for ours, _ in pair.steps)
+    if not shared:
+        raise JournalError(f"The runs have no step in common: {_extent(one)} and {_extent(other)}.")
+    found = sorted((each for pair in pairs for each in pair.differences()), key=_sort_key)
+    result = Comparison(found[0] if found else None, compared=(shared[0], shared[-1]))
+    for cause in (SAMPLE_ORDER, BATCH_CONTENTS, RANDOM_STATE):
+        first = next((each for each in found if each.cause == cause), None)
+        result.later += [first] if first is not None and first is not result.first else []
+    agreeing = [step for step in shared if not found or step < found[0].step]
+    if found and found[0].after_step is not None:
+        agreeing = [step for step in agreeing if step <= found[0].after_step]
+    result.agree_through = agreeing[-1] if agreeing else None
+    result.last_steps = _last_step(one), _last_step(other)
+    ours, theirs = one[ranks[0]].header.settings, other[ranks[0]].header.settings
+    result.settings = {
+        name: (ours.get(name, "not set"), theirs.get(name, "not set"))
+        for name in ours | theirs
+        if ours.get(name) != theirs.get(name)
+    }
+    if lone := sorted(one.keys() ^ other.keys()):
+        result.notes.append(f"Only one of the runs has rank {', '.join(map(str, lone))}.")
+    result.notes += dict.fromkeys(note for pair in pairs for note in pair.notes(result.first))
+    return result
+
+
+def _sort_key(difference: Difference) -> tuple[int, ...]:
+    return difference.sort_key
+
+
+def _last_step(run: Mapping[int, Journal]) -> int:
+    return max((each.step for journal in run.values() for each in journal.steps), default=0)
+
+
+def _extent(run: Mapping[int, Journal]) -> str:
+    numbers = [each.step for journal in run.values() for each in journal.steps]
+    return f"steps {min(numbers)} to {max(numbers)}" if numbers else "no finished step"
+
+
+class _Pair:
+    """These are one rank's journals of the two runs."""
+
+    def __init__(self, one: Journal, other: Journal, rank: int) -> None:
+        self._rank = rank
+        theirs = {each.place: each for each in other.steps}
+        self.steps = [(each, theirs[each.place]) for each in one.steps if each.place in theirs]
+        self._states = [
+            {(each.loop, each.step): each for each in run.entries if isinstance(each, State)}
+            for run in (one, other)
+        ]
+        self._harmless: set[str] = set()
+
+    def differences(self) -> Iterator[Difference]:
+        earlier: dict[int, int] = {}
+        for ours, theirs in self.steps:
+            after = earlier.get(ours.loop) if max(ours.count, theirs.count) > 1 else None
+            for cause, names in self._between(ours, theirs).items():
+                if names:
+                    place = ours.step, ours.batch_index
+                    yield Difference(cause, *place, names, after, self._rank, ours.loop, ours.turn)
+            earlier[ours.loop] = ours.step
+        yield from self._between_states()
+
+    def _between(self, ours: Steps, theirs: Steps) -> dict[str, list[str]]:
+        """Running digests are comparable only if they cover the same batches."""
+        is_alike = ours.count == theirs.count
+        has_loss = bool(ours.loss and theirs.loss)
+        loss_differs = has_loss and ours.loss != theirs.loss
+        loss_differs |= is_alike and _differ(ours.losses, theirs.losses)
+        fields = _differing(ours.fields, theirs.fields) if is_alike else []
+        drawn = ours.generators | theirs.generators
+        generators = [n for n in drawn if ours.generators.get(n) != theirs.generators.get(n)]
+        if has_loss and not loss_differs:
+            self._harmless.update(fields, generators)
+        order = ["the dataset indices"] * (is_alike and _differ(ours.order, theirs.order))
+        settings = ["lr"] * (ours.learning_rates != theirs.learning_rates)
+        if is_alike and not settings and _differ(ours.hyperparameters, theirs.hyperparameters):
+            settings = self._first_settings(ours.loop) or ["a setting of the optimizer"]
+        return {
+            SAMPLE_ORDER: order or ["the batch index"] * (ours.batch_index != theirs.batch_index),
+            BATCH_CONTENTS: [name for name in fields if name not in self._harmless],
+            RANDOM_STATE: [name for name in generators if name not in self._harmless],
+            HYPERPARAMETERS: settings,
+            COMPUTATION: ["the loss"] * loss_differs,
+        }
+
+    def _first_settings(self, loop: int) -> list[str]:
+        firsts = [
+            next((each.hyperparameters for each in run.values() if each.loop == loop), {})
+            for run in self._states
+        ]
+        return _differing(*firsts)
+
+    def _between_states(self) -> Iterator[Difference]:
+        """A state in the middle of both runs counts only in a loop that gives no loss."""
+        with_loss = {ours.loop for ours, theirs in self.steps if ours.loss and theirs.loss}
+        earlier: dict[int, int] = {}
+        for key, ours in self._states[0].items():
+            if (theirs := self._states[1].get(key)) is None:
+                continue
+            names = _differing(ours.digests, theirs.digests)
+            names = [name for name in names if name not in (WEIGHTS, OPTIMIZER_STATE)] or names
+            found = Difference(INITIAL_STATE, ours.step, ours.batch_index, names, None, self._rank)
+            if names and (ours.is_first or theirs.is_first):
+                yield found
+            elif names and ours.loop not in with_loss:
+                start = earlier.get(ours.loop)
+                yield replace(found, cause=COMPUTATION, after_step=start and start - 1)
+            earlier[ours.loop] = ours.step
+
+    def notes(self, first: Difference | None) -> Iterator[str]:
+        if self._harmless:
+            yield f"These differ with no effect on the loss: {', '.join(sorted(self._harmless))}."
+        if first is None or first.cause != COMPUTATION:
+            return
+        for name, ours, theirs in (("A", *self._states), ("B", *self._states[::-1])):
+            starts = [each for key, each in ours.items() if each.is_first and key not in theirs]
+            for start in (each for each in starts if 1 < each.step <= first.step):
+                yield (
+                    f"Run {name} was resumed at step {start.step}. The other has no digest of its "
+                    "state there, so a checkpoint that lacks some state is not ruled out."
+                )
+
+
+def _differ(ours: int | None, theirs: int | None) -> bool:
+    return None not in (ours, theirs) and ours != theirs
+
+
+def _differing(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    return [name for name, value in ours.items() if theirs.get(name, value) != value]

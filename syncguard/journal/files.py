@@ -1,0 +1,128 @@
+"""Writes a run's journal, and reads the journals of a folder."""
+
+from __future__ import annotations
+
+import codecs
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from syncguard.journal.entries import FORMAT, Entry, Header, Steps
+
+_PATTERN = "journal-rank*.jsonl"
+_BESIDE_LOGS = ("", "syncguard", "_syncguard", "syncguard_logs")
+_LARGEST = 64 << 20  # several times what the longest run writes
+_WRITE_EVERY_S = 5.0
+_ENTRY = msgspec.json.Decoder(Entry)
+
+
+class JournalError(ValueError):
+    """A journal is missing or cannot be read. The message says which, and why."""
+
+
+class Writer:
+    """Appends entries every few seconds, and keeps no file open for a fork to inherit."""
+
+    def __init__(self, folder: Path, header: Header) -> None:
+        self._path = folder / f"journal-rank{header.rank}-{time.time_ns()}.jsonl"
+        self._waiting: list[Header | Entry] = [header]
+        self._written_at = time.monotonic()
+
+    def add(self, entry: Entry) -> None:
+        self._waiting.append(entry)
+        if time.monotonic() - self._written_at > _WRITE_EVERY_S:
+            self.write()
+
+    def write(self) -> None:
+        waiting, self._waiting, self._written_at = self._waiting, [], time.monotonic()
+        if waiting:
+            with self._path.open("ab") as file:
+                file.write(msgspec.json.Encoder().encode_lines(waiting))
+
+
+@dataclass
+class Journal:
+    """One rank's entries. Those of a resumed run follow those of the run that it continues."""
+
+    header: Header
+    entries: list[Entry] = field(default_factory=list)
+
+    @property
+    def steps(self) -> list[Steps]:
+        return [each for each in self.entries if isinstance(each, Steps)]
+
+
+def folder_with_journals(folder: Path) -> Path:
+    """Return the folder itself, or the guard's own inside a logger's folder."""
+    if not folder.is_dir():
+        problem = "is a file" if folder.exists() else "does not exist"
+        raise JournalError(f"{folder} {problem}. Give the folder that the guard wrote to.")
+    for name in _BESIDE_LOGS:
+        if any((folder / name).glob(_PATTERN)):
+            return folder / name
+    raise JournalError(
+        f"{folder} holds no journal. One is kept for each training loop whose step the guard "
+        'wraps, unless disable=["journal"].'
+    )
+
+
+def runs_in(folder: Path, most: int = 1) -> list[dict[int, Journal]]:
+    """Return the journals of a folder's latest runs by rank, the latest run first."""
+    by_rank: dict[int, list[tuple[float, Path]]] = defaultdict(list)
+    for path in folder.glob(_PATTERN):
+        header = _header_of(path)
+        by_rank[header.rank].append((header.started, path))
+    left = {rank: [path for _, path in sorted(each)] for rank, each in sorted(by_rank.items())}
+    runs: list[dict[int, Journal]] = []
+    while len(runs) < most and (ranks := [rank for rank, paths in left.items() if paths]):
+        first = _take_latest(left[ranks[0]])
+        others = (rank for rank in ranks[1:] if rank < first.header.ranks)
+        runs.append({ranks[0]: first} | {rank: _take_latest(left[rank]) for rank in others})
+    return runs
+
+
+def latest_of(folder: Path, rank: int) -> Journal | None:
+    """Return one rank's latest journal, without opening those of the other ranks."""
+    paths = sorted(folder.glob(_PATTERN.replace("*", f"{rank}-*")))
+    return _take_latest(paths) if paths else None
+
+
+def _take_latest(paths: list[Path]) -> Journal:
+    """A run that starts past step 1 was resumed, and continues the runs before it."""
+    journal = _read(paths.pop())
+    while paths and journal.entries and (start := journal.entries[0].step) > 1:
+        journal.entries[:0] = [each for each in _read(paths.pop()).entries if each.step < start]
+    return journal
+
+
+def _header_of(path: Path) -> Header:
+    try:
+        if (size := path.stat().st_size) > _LARGEST:
+            raise JournalError(f"{path} is too large for a journal: {size >> 20} MiB.")
+        with path.open("rb") as file:
+            fields = msgspec.json.decode(file.readline().removeprefix(codecs.BOM_UTF8), type=dict)
+        if fields.get("type") == "journal" and fields.get("format") != FORMAT:
+            raise JournalError(
+                f"{path} has format {fields.get('format')!r}, and this version reads format "
+                f"{FORMAT}. Upgrade syncguard."
+            )
+        return msgspec.convert(fields, Header)
+    except OSError as error:
+        raise JournalError(f"{path} cannot be read: {error.strerror}.") from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise JournalError(f"{path} is not a SyncGuard journal in UTF-8: {error}.") from None
+
+
+def _read(path: Path) -> Journal:
+    """A last line with no end is one that a killed job did not finish, and is passed over."""
+    journal = Journal(_header_of(path))
+    for number, line in enumerate(path.read_bytes().splitlines(keepends=True)[1:], start=2):
+        try:
+            journal.entries += [_ENTRY.decode(line)] if line.strip() else []
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            if line.endswith((b"\n", b"\r")):
+                raise JournalError(f"{path} is damaged at line {number}: {error}.") from None
+    return journal

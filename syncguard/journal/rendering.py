@@ -1,0 +1,155 @@
+"""A comparison of two runs in words, as JSON, and as a page with both loss curves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from syncguard.journal import comparison
+from syncguard.journal.comparison import Comparison, Difference
+from syncguard.journal.files import Journal
+from syncguard.reporting import html
+from syncguard.reporting.console import PREFIX
+from syncguard.reporting.text import Row, labelled, listed, number, paragraphs, printable
+
+JSON_FORMAT = 1
+_WIDTH, _HEIGHT = 720, 280
+_ADVICE = {
+    comparison.INITIAL_STATE: (
+        "They start from different values.",
+        "Seed before the model is built. After a resume, check that the checkpoint has these.",
+    ),
+    comparison.SAMPLE_ORDER: (
+        "Their loaders give other samples.",
+        "Seed the sampler or the DataLoader's generator. A resumed run must restore that too.",
+    ),
+    comparison.BATCH_CONTENTS: (
+        "The batch holds other values.",
+        "Look in the dataset, its transforms and the collate function for a generator with no "
+        "seed, such as numpy.random.default_rng(), or for files that have changed.",
+    ),
+    comparison.RANDOM_STATE: (
+        "The step draws other random numbers.",
+        "Seed that generator, and look for a callback or an evaluation that draws from it in one "
+        "run only. A resumed run must restore it.",
+    ),
+    comparison.HYPERPARAMETERS: (
+        "The optimizer has other settings.",
+        "Compare the optimizers and their schedulers. A resumed run must restore both.",
+    ),
+    comparison.COMPUTATION: (
+        "The same inputs give another result, in this step or in the update before it.",
+        "If the code and the settings are the same, look for a nondeterministic operator, as with "
+        "torch.use_deterministic_algorithms(True), or for a generator of the program's own.",
+    ),
+}
+
+
+def headline(result: Comparison) -> str:
+    if (first := result.first) is None:
+        return (
+            f"The runs agree as far as both go: steps {result.compared[0]} to {result.compared[1]}."
+        )
+    return f"The runs part {_when(first)}: {first.cause}. {_ADVICE[first.cause][0]}"
+
+
+def _when(difference: Difference) -> str:
+    rank = f", rank {difference.rank}" if difference.rank else ""
+    if difference.after_step is not None and difference.after_step != difference.step:
+        return f"after step {difference.after_step} and by step {difference.step}{rank}"
+    return f"at step {difference.step} (batch {difference.batch_index}{rank})"
+
+
+def rows(result: Comparison, explanations: Sequence[str]) -> list[Row]:
+    """`explanations` name the runs' own findings that can make the same inputs give two results."""
+    first, through = result.first, result.agree_through
+    later = (f"{each.cause} {_when(each)}: {listed(each.differs, 4)}" for each in result.later)
+    settings = (
+        f"{name}: {ours} in A, {theirs} in B" for name, (ours, theirs) in result.settings.items()
+    )
+    lengths = "A ends at step {}, and B at step {}".format(*result.last_steps)
+    found = [
+        ("differs", listed(first.differs, 8) if first else ""),
+        ("agree", f"through step {through}" if first and through is not None else ""),
+        ("also", "\n".join(later)),
+        ("lengths", lengths if len(set(result.last_steps)) > 1 else ""),
+        ("settings", "\n".join(map(printable, settings))),
+        ("found", "\n".join(map(printable, explanations))),
+        ("note", "\n".join(map(printable, result.notes))),
+        ("Try", _ADVICE[first.cause][1] if first else ""),
+    ]
+    return [(label, text) for label, text in found if text]
+
+
+def as_text(result: Comparison, explanations: Sequence[str]) -> str:
+    return paragraphs(f"{PREFIX} {headline(result)}", labelled(rows(result, explanations)))
+
+
+def as_record(result: Comparison, explanations: Sequence[str]) -> dict[str, Any]:
+    keys = ("cause", "step", "batch_index", "rank", "after_step", "differs")
+    first = asdict(result.first) if result.first else {"differs": []}
+    return {
+        "format": JSON_FORMAT,
+        "summary": headline(result),
+        **{key: first.get(key) for key in keys},
+        "agree_through": result.agree_through,
+        "last_steps": result.last_steps,
+        "also": [{key: getattr(each, key) for key in keys} for each in result.later],
+        "settings": result.settings,
+        "findings": explanations,
+        "notes": result.notes,
+    }
+
+
+@dataclass(frozen=True)
+class _Plot:
+    """It maps steps and losses to the picture's coordinates."""
+
+    curves: list[list[tuple[int, float]]]
+    steps: tuple[int, int]
+    losses: tuple[float, float]
+
+    def x(self, step: int) -> float:
+        return round(_WIDTH * (step - self.steps[0]) / (self.steps[1] - self.steps[0] or 1), 1)
+
+    def points(self, curve: list[tuple[int, float]]) -> str:
+        low, span = self.losses[0], self.losses[1] - self.losses[0] or 1
+        return " ".join(f"{self.x(x)},{_HEIGHT * (1 - (y - low) / span):.1f}" for x, y in curve)
+
+
+def _curve(journal: Journal, loop: int) -> list[tuple[int, float]]:
+    curve = []
+    for each in journal.steps:
+        with suppress(ValueError):
+            if each.loop == loop and math.isfinite(loss := float(each.loss)):
+                curve.append((each.step, loss))
+    return curve
+
+
+def as_page(
+    result: Comparison,
+    explanations: Sequence[str],
+    names: Sequence[object],
+    runs: Sequence[Mapping[int, Journal]],
+) -> str:
+    """Return a page with no script and no link. It draws the rank on which the runs part."""
+    first = result.first
+    rank, loop = (first.rank, first.loop) if first else (min(runs[0].keys() & runs[1].keys()), 0)
+    curves = [_curve(run[rank], loop) for run in runs]
+    plot = None
+    if points := [*curves[0], *curves[1]]:
+        steps, losses = zip(*points, strict=True)
+        plot = _Plot(curves, (min(steps), max(steps)), (min(losses), max(losses)))
+    return html.template("comparison.html").render(
+        headline=headline(result),
+        rows=rows(result, explanations),
+        names=names,
+        plot=plot,
+        first=first,
+        width=_WIDTH,
+        height=_HEIGHT,
+        number=number,
+    )
