@@ -1,21 +1,25 @@
 """Lets a replay run only as far as it can be undone.
 
-The fence is a profile function, so it sees each call on the step's thread before it is made. It
-does one of three things: it lets the call pass, it first extends the snapshot by what the call can
-reach, or it gives the replay up by raising `CannotReplay` in the call's place.
+The fence is a profile function, so it sees most calls on the step's thread before they are made.
+It lets a call pass, or first extends the snapshot by what the call can reach, or gives the replay
+up by raising `CannotReplay` in the call's place.
+
+A profile function does not see Cython, nanobind or ctypes, a type's slots, or a call that C makes.
+But the step has to get hold of such code before it can run it. So the fence also stops it at the
+instruction that would load anything refused, or a container with that inside.
 """
 
 from __future__ import annotations
 
 import contextvars
-import functools
-import gc
 import io
 import queue
+import re
 import sys
 import threading
 import time
-import types
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import ExitStack
 from types import CodeType, FrameType
@@ -23,25 +27,34 @@ from typing import Any, NoReturn
 
 import torch
 
-from syncguard.base import stacks, torch_private
+from syncguard.base import python_private, stacks, torch_private
 from syncguard.base.errors import GUARD_IT, CannotReplay
-from syncguard.base.process import OWN_WORK
-from syncguard.replay import irreversible
+from syncguard.base.process import OWN_WORK, replaying
+from syncguard.replay import calls
 from syncguard.replay.late_state import LateState
-from syncguard.state import files, stop_types
+from syncguard.replay.results import Results
+from syncguard.state import files, natives, policy, stop_types
+from syncguard.state.gates import Obstacle
+from syncguard.state.natives import Native
+from syncguard.state.object_graph import obstacle_of
+
+Action = Callable[["Fence", FrameType], None]
 
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
-_WRITERS = ("_csv.writer", "_pickle.Pickler")
 _READS = ("read", "read1", "readinto", "readinto1", "readline", "readlines", "peek", "seek")
+_LOOKS_AT_A_FILE = re.compile(r"_?get|is|(fileno|tell|flush|readable|writable|seekable)$")
+_CHANGES_A_SET = re.compile(r"add|discard|remove|pop|clear|\w*update")
 _VIEWS_OF_ARRAYS = (torch.from_numpy, torch.as_tensor, torch.asarray, torch.frombuffer)
+_ADDS_A_FINALIZER = weakref.finalize.__init__.__code__
+_FORGETS_A_REFERENCE = ("remove", "_remove")
+"""These are the callbacks of weak containers."""
 _FRAMES_OF_AN_ERROR = 2  # the one that it is raised in, or its caller
-_GETTER, _TRUSTED = "getter", "trusted"
 
-_HARMLESS_TYPES = frozenset((dict, list, str, tuple, set, torch.Tensor, torch.nn.Parameter))
+_HARMLESS_TYPES = frozenset((dict, OrderedDict, list, str, tuple, torch.Tensor, torch.nn.Parameter))
 
 
 class Fence:
-    """One check's. `run` is one replay."""
+    """Carries out the policy on the replays of one check."""
 
     def __init__(self, state: LateState) -> None:
         self._state, self._graph = state, state.graph
@@ -52,26 +65,45 @@ class Fence:
         self._own_files: dict[int, object] = {}
         self._locks: list[Any] = []
         self._trusted: FrameType | None = None
-        self._getter: FrameType | None = None
-        self._is_running = False
-        self._actions: dict[int, str] = {}
-        """What to do at a call, by the id of the code."""
+        self._is_importing = False
+        self._results = Results(state)
+        self._is_running = self._has_run_python = False
+        self._actions: dict[int, Action | None] = {}
+        """This has what to do at a call, by the id of the code."""
         self._codes: list[CodeType] = []
         self._harmless: set[object] = set()
+        self._profile: Callable[..., None]
 
     @property
     def is_in_own_work(self) -> bool:
         return self._trusted is not None
 
     def run(self, function: Callable[[Any], Any], batch: Any) -> Any:
-        self.refusal, self.may_wait_in_vain, self._trusted = None, False, None
+        """Run one replay of a step."""
+        self.refusal, self.may_wait_in_vain, self._state.seconds = None, False, 0.0
+        with torch.autograd.set_multithreading_enabled(False):  # hooks run where the fence is
+            return self._fenced(self._on_event, function, batch)
+
+    def dispose(self, *releases: Callable[[], object]) -> bool:
+        """Free a replay's objects, and tell whether that ran any finalizer written in Python."""
+        refusal, seconds, self._has_run_python = self.refusal, self._state.seconds, False
+        with replaying():
+            self._fenced(self._on_finalizers_event, _call_each, releases)
+        self.refusal, self._state.seconds = refusal, seconds
+        return self._has_run_python
+
+    def _fenced(
+        self, profile: Callable[..., None], function: Callable[[Any], Any], argument: Any
+    ) -> Any:
+        self._trusted, self._profile = None, profile
         with ExitStack() as stack:
             stack.callback(self._forget_replay)
             stack.enter_context(self._state.watching(self.refuse))
+            stack.enter_context(self._state.watchpoints.active(self._visit))
             try:
                 self._is_running = True
-                sys.setprofile(self._on_event)
-                return contextvars.copy_context().run(function, batch)
+                sys.setprofile(self._profile)
+                return contextvars.copy_context().run(function, argument)
             finally:
                 self._is_running = False
                 sys.setprofile(None)
@@ -90,7 +122,7 @@ class Fence:
             frames.clear()
             local_tracers.clear()
             if self._is_running:
-                sys.setprofile(self._on_event)
+                sys.setprofile(self._profile)
 
         for each in frames:
             each.f_trace = come_back
@@ -98,7 +130,8 @@ class Fence:
 
     def _forget_replay(self) -> None:
         self._own_files.clear()
-        self._getter = None
+        self._results.awaited.clear()
+        del self._profile  # a cycle would keep the snapshot alive
         while self._locks:  # a replay that was given up did not get to release these
             try:
                 self._locks.pop().release()
@@ -115,83 +148,126 @@ class Fence:
         raise refusal
 
     def give_up(self, effect: str, subject: object, frame: FrameType | None) -> NoReturn:
-        place = stacks.innermost(stacks.capture(frame))
-        details = [self._graph.paths.get(id(subject)), stacks.where(place) if place else ""]
-        named = ", ".join(filter(None, details))
-        self.refuse(CannotReplay(f"the step {effect}" + (f" ({named})" if named else ""), GUARD_IT))
+        path = self._graph.paths.get(id(subject), "")
+        self._state.meet(Obstacle(effect, path, is_code=True, way_out=GUARD_IT), frame)
 
     @torch_private.never_compiled
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         try:
             if self._trusted is not None:
-                if frame is self._trusted and event == "return":
-                    self._trusted = None
+                if event == "return" and frame is self._trusted:
+                    self._trusted, self._is_importing = None, False
                     self._state.resume()
+                    self._on_return(frame, argument)
+                elif self._is_importing and frame.f_code is python_private.IMPORTS_A_MODULE:
+                    self._on_import(frame, event, self._trusted.f_back)
             elif event == "call":
-                if (action := self._actions.get(id(frame.f_code))) != "":
-                    self._on_call(frame, action)
+                if action := self._actions.get(id(frame.f_code), Fence._on_first_call):
+                    action(self, frame)
             elif event == "c_call":
-                if type(argument.__self__) not in _HARMLESS_TYPES:
+                is_harmless = type(argument.__self__) in _HARMLESS_TYPES
+                if not (is_harmless or argument in self._harmless):
                     self._on_builtin(frame, argument)
-            elif frame is self._getter and event == "return":
-                self._getter = None
-                self._state.got(frame.f_code, argument)
+            elif event == "return" and self._results.awaited:
+                self._on_return(frame, argument)
         except BaseException:
             self._come_back_after_error(frame)
             raise
 
-    def _on_call(self, frame: FrameType, action: str | None) -> None:
-        code, module = frame.f_code, frame.f_globals.get("__name__")
-        if action is None:
-            action = self._actions[id(code)] = self._action_for(code, module)
-            self._codes.append(code)
-            if action != _TRUSTED:
-                self._trusted = frame  # the time that this takes is not the step's
-                try:
-                    self._state.entered(frame)
-                except CannotReplay:
-                    del self._actions[id(code)]
-                    raise
-                finally:
-                    self._trusted = None
-        if action == _TRUSTED:
-            self._trusted = frame
-            if stop_types.in_packages(module, torch_private.COMPILING_MODULES[:1]):
-                self._state.suspend()
-        elif action == _GETTER:
-            if frame.f_back is not None and stacks.runs_users_code(frame.f_back):
-                self._getter = frame
-        elif action:
-            self._on_effect(frame, action)
+    @torch_private.never_compiled
+    def _on_finalizers_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call" and frame.f_code.co_name not in _FORGETS_A_REFERENCE:
+            self._has_run_python |= frame.f_code is not _call_each.__code__
+        self._on_event(frame, event, argument)
 
-    def _action_for(self, code: CodeType, module: object) -> str:
-        if id(code) in OWN_WORK or irreversible.is_trusted(module):
-            return _TRUSTED
-        return (
-            _GETTER if id(code) in self._graph.getters else irreversible.of_function(code, module)
-        )
+    def _visit(self, visit: Callable[[], None]) -> bool:
+        if counts := self._trusted is None:
+            self._as_own_work(sys._getframe(), visit)
+        return counts
 
-    def _on_effect(self, frame: FrameType, effect: str) -> None:
-        code, caller = frame.f_code, frame.f_back
+    def _as_own_work(self, frame: FrameType, work: Callable[..., None], *args: Any) -> None:
+        """The time that this takes is not the step's, and what it opens is really opened."""
+        before, self._trusted = self._trusted, frame
+        try:
+            work(*args)
+        finally:
+            self._trusted = before
+
+    def _on_return(self, frame: FrameType, value: Any) -> None:
+        if (react := self._results.awaited.pop(frame, None)) is not None:
+            self._as_own_work(frame, react, value)
+
+    def _on_first_call(self, frame: FrameType) -> None:
+        code, rule = frame.f_code, calls.rule_for(frame)
+        action: Action | None = None
+        if id(code) in OWN_WORK:
+            action = Fence._trust
+        elif rule is policy.COMPILES:
+            action = Fence._on_compiler
+        elif rule.verdict is policy.Verdict.REFUSED:
+            action = Fence._on_effect
+        else:
+            self._as_own_work(frame, self._state.entered, frame)
+            is_watched = self._state.watchpoints.are_in(code) or self._results.matter_for(code)
+            action = Fence._on_watched if is_watched or code is _ADDS_A_FINALIZER else None
+        self._actions[id(code)] = action
+        self._codes.append(code)
+        if action is not None:
+            action(self, frame)
+
+    def _trust(self, frame: FrameType) -> None:
+        self._trusted = frame
+
+    def _on_compiler(self, frame: FrameType) -> None:
+        self._trusted, module = frame, calls.module_of(frame)
+        if stop_types.in_packages(module, torch_private.COMPILING_MODULES[:1]):
+            self._state.suspend()
+        self._is_importing = "importlib" in module
+        self._results.called(frame)
+
+    def _on_import(self, frame: FrameType, event: str, importer: FrameType | None) -> None:
+        if event == "call":
+            self._results.importing(frame, importer)
+        elif event == "return":
+            self._on_return(frame, None)
+            if importer is not None and self._state.watchpoints.are_in(importer.f_code):
+                self._actions[id(importer.f_code)] = Fence._on_watched
+
+    def _on_watched(self, frame: FrameType) -> None:
+        self._state.watchpoints.watch(frame)
+        self._results.called(frame)
+        is_finalizer = frame.f_code is _ADDS_A_FINALIZER and stacks.runs_users_code(frame.f_back)  # type: ignore[arg-type]
+        if is_finalizer and self._graph.has_seen(frame.f_locals["obj"]):
+            self.give_up("adds a finalizer to an object that outlives it", None, frame)
+
+    def _on_effect(self, frame: FrameType) -> None:
+        code, rule, module = frame.f_code, calls.rule_for(frame), calls.module_of(frame)
         subject = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-        if id(subject) in self._graph.excluded or _is_progress_bars(caller):
+        is_allowed = id(subject) in self._graph.excluded or self._graph.vouches_for(module)
+        if is_allowed or _is_progress_bars(frame.f_back):
             self._trusted = frame
-        elif not (isinstance(subject, queue.Queue) and _finds_nothing(subject, frame, effect)):
-            self.give_up(effect, subject, frame)
+        elif not (rule is policy.TAKES and _finds_nothing(subject, frame)):
+            self._on_refused(Native(module, rule), subject, frame)
+
+    def _on_refused(self, found: Native, subject: object, frame: FrameType) -> NoReturn:
+        self._state.meet(obstacle_of(found, self._graph.paths.get(id(subject), "")), frame)
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
-        subject, name = function.__self__, function.__name__
-        is_method = not (subject is None or isinstance(subject, types.ModuleType))
-        is_method = is_method and function.__module__ is None
-        key = (type(subject), name) if is_method else function
+        subject, name, owner = function.__self__, function.__name__, natives.owner_of(function)
+        key = (owner, name) if owner else function
         if key in self._harmless or id(subject) in self._graph.excluded:
             return
         if stacks.is_guard(frame.f_code.co_filename) or _is_progress_bars(frame):
             return
-        if isinstance(subject, io.IOBase) or stop_types.descends_from(type(subject), *_WRITERS):
+        if isinstance(subject, io.IOBase):
             self._on_file(frame, subject, name)
         elif isinstance(subject, _LOCKS):
             self._on_lock(frame, subject, name)
+        elif isinstance(subject, set) and _CHANGES_A_SET.fullmatch(name):
+            if stacks.runs_users_code(frame) or stop_types.is_unknown_library(
+                calls.module_of(frame)
+            ):
+                self._state.changes_set(id(subject), name)
         elif function is time.sleep:
             self.may_wait_in_vain = True
         elif any(function is each for each in _VIEWS_OF_ARRAYS):
@@ -199,24 +275,17 @@ class Fence:
                 self.give_up(
                     "makes a tensor of an array, and reaches a writable memmap", None, frame
                 )
-        elif effect := _effect_of(type(subject) if is_method else None, function.__module__, name):
-            self.give_up(effect, subject, frame)
-        elif isinstance(subject, queue.SimpleQueue) and name.startswith("get"):
-            self.give_up(irreversible.TAKES, subject, frame)
+        elif (found := natives.refused_code(function)) and not self._graph.vouches_for(found.name):
+            self._on_refused(found, subject, frame)
         else:
             self._harmless.add(key)
 
     def _on_file(self, frame: FrameType, file: Any, name: str) -> None:
-        if not isinstance(file, io.IOBase):  # it has kept its file's `write`
-            methods = (
-                each for each in gc.get_referents(file) if isinstance(each, types.BuiltinMethodType)
-            )
-            file = next((each.__self__ for each in methods if each.__name__ == "write"), None)
         if not isinstance(raw := files.raw_file(file), io.FileIO) or id(raw) in self._own_files:
             return
         is_rewound = name in _READS and id(file) in self._graph.rewound_files
-        if not (is_rewound or irreversible.only_looks(name) or id(file) in self._graph.excluded):
-            self.give_up(irreversible.USES_A_FILE, file, frame)
+        if not (is_rewound or _LOOKS_AT_A_FILE.match(name) or id(file) in self._graph.excluded):
+            self.give_up(policy.FILE.detail, file, frame)
 
     def _on_lock(self, frame: FrameType, lock: Any, name: str) -> None:
         """A `with` block releases its lock on the way out, and so do Python's own modules."""
@@ -228,10 +297,12 @@ class Fence:
         elif name == "release" and lock in self._locks:
             self._locks.remove(lock)
         elif name in ("acquire", "release"):
-            self.give_up("waits for or signals another thread", lock, frame)
+            self.give_up(policy.THREAD.detail, lock, frame)
 
 
-_effect_of: Callable[..., str] = functools.lru_cache(maxsize=8192)(irreversible.of_builtin)
+def _call_each(releases: tuple[Callable[[], object], ...]) -> None:
+    for release in releases:
+        release()
 
 
 def _is_progress_bars(frame: FrameType | None) -> bool:
@@ -239,6 +310,6 @@ def _is_progress_bars(frame: FrameType | None) -> bool:
     return frame is not None and stop_types.in_packages(frame.f_globals.get("__name__"), ("tqdm",))
 
 
-def _finds_nothing(items: queue.Queue[Any], frame: FrameType, effect: str) -> bool:
-    """A poll of an empty queue."""
-    return effect == irreversible.TAKES and not frame.f_locals["block"] and items.empty()
+def _finds_nothing(items: object, frame: FrameType) -> bool:
+    """Tell whether a call polls an empty queue."""
+    return isinstance(items, queue.Queue) and not frame.f_locals["block"] and items.empty()

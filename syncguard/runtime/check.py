@@ -5,7 +5,8 @@ from __future__ import annotations
 import gc
 import sys
 import time
-from contextlib import suppress
+import traceback
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -134,6 +135,7 @@ class Check:
                 raise CannotReplay(reason)
             if threads.are_at_work:  # once they are held, they cannot refill the batch
                 self._let_a_writer_show(batch_copy, result)
+            gc.collect(0)  # or the finalizer of a real object would be taken for a replay's
             threads.hold()
             with adapter.replay_context(batch_copy.batch):
                 on_replay = partial(self.boundary.notify, "before_replay")
@@ -141,7 +143,9 @@ class Check:
                 self._replay(batch_copy, around, result)
             self.loop.coordinator.share(True)  # or a rank that skips at the very end is alone
         except CannotReplay as skip:
-            result.skipped = CannotReplay(skip.reason, skip.way_out)  # without its traceback
+            result.skipped = CannotReplay(skip.reason, skip.way_out)
+            traceback.clear_frames(skip.__traceback__)  # they would keep the snapshot in a cycle
+            skip.__traceback__ = None
         except torch.OutOfMemoryError:
             result.skipped = CannotReplay(OUT_OF_MEMORY, OUT_OF_MEMORY_WAY_OUT)
         finally:
@@ -196,7 +200,13 @@ class Check:
         if reason := wrappers.skip_reason(graph.modules, trains):
             raise CannotReplay(reason)
         collectives.wait_for_earlier(graph.collectives)
-        snapshot = Snapshot(graph, batch_copy, loop.placer)
+        with closing(Snapshot(graph, batch_copy, loop.placer)) as snapshot:
+            self._replay_from(snapshot, batch_copy, around, result)
+
+    def _replay_from(
+        self, snapshot: Snapshot, batch_copy: BatchCopy, around: Surroundings, result: CheckResult
+    ) -> None:
+        loop = self.loop
         replayer = Replayer(self.step, batch_copy, snapshot, loop.coordinator, loop.replays, around)
         try:
             replayer.start(warm_up=any(loop.coordinator.share(not loop.has_run)))
@@ -207,7 +217,7 @@ class Check:
             result.snapshot_bytes = snapshot.device_bytes
         finally:
             replayer.close()
-            wrappers.recover(graph.modules, replayer.cut_short)
+            wrappers.recover(snapshot.graph.modules, replayer.cut_short)
 
     def _analyze(self, check: CheckContext, result: CheckResult) -> None:
         for analysis in self.boundary.enabled(ReplayAnalysis):

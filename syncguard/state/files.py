@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import io
 import mmap
 import sys
@@ -11,15 +12,21 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import torch
 
 from syncguard.base.errors import GUARD_IT, CannotReplay
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying
+from syncguard.state import policy
 from syncguard.state.containers import Opaque
+from syncguard.state.natives import Native
+from syncguard.state.shared_memory import SharedMappings
 
 if TYPE_CHECKING:
     from syncguard.state.object_graph import ObjectGraph
 
+_FLAGS_OFFSET = object.__basicsize__ + 6 * ctypes.sizeof(ctypes.c_void_p)
+"""This is where `PyArray_FLAGS` reads, which is part of NumPy's stable ABI."""
 IN_MEMORY = (io.BytesIO, io.StringIO)
 ON_DISK = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
@@ -42,6 +49,13 @@ def visit(graph: ObjectGraph, path: str, file: Any) -> None:
         graph.holders.append(holder)
     else:
         graph.refuse(path, file, "a file that cannot be rewound")
+
+
+def written_by(file: object, method: Any) -> Native | None:
+    """Identify a file's own `write`, which was taken before a replay could replace it."""
+    if isinstance(raw_file(file), io.FileIO) and method.__name__.startswith(("write", "truncate")):
+        return Native(f"io.{method.__name__}", policy.FILE)
+    return None
 
 
 def raw_file(file: object) -> object:
@@ -80,9 +94,9 @@ def writes_dropped(file: Any, path: str) -> Iterator[None]:
     write, writelines, fileno = file.write, file.writelines, file.fileno
 
     def descriptor() -> int:
-        """NumPy writes straight to it. Of a console, it is asked only for its width."""
-        if is_replaying() and file not in (sys.__stdout__, sys.__stderr__) and _is_numpy_asking():
-            raise CannotReplay(f"the step writes an array to a file ({path})", GUARD_IT)
+        """NumPy and Pillow write straight to it. A console is asked only for its width."""
+        if is_replaying() and file not in (sys.__stdout__, sys.__stderr__):
+            raise CannotReplay(f"the step writes through a file's descriptor ({path})", GUARD_IT)
         return int(fileno())
 
     with ExitStack() as stack:
@@ -96,27 +110,37 @@ def writes_dropped(file: Any, path: str) -> Iterator[None]:
         yield
 
 
-def _is_numpy_asking() -> bool:
-    return "tofile" in sys._getframe(2).f_code.co_names
-
-
-def is_mapped(values: Any) -> bool:
+def _owner_of(values: Any) -> Any:
     while isinstance(values, np.ndarray):
         values = values.base
-    return isinstance(values.obj if isinstance(values, memoryview) else values, mmap.mmap)
+    return values
+
+
+def is_mapped(values: np.ndarray, mappings: SharedMappings) -> bool:
+    """Tell whether an array lies in a file, or in memory that another process may write to."""
+    owner = _owner_of(values)
+    if isinstance(owner, torch.Tensor):
+        return mappings.holds_storage(owner.untyped_storage())
+    if isinstance(owner.obj if isinstance(owner, memoryview) else owner, mmap.mmap):
+        return True
+    return owner is not None and mappings.holds(values.ctypes.data)
 
 
 def visit_mapped(graph: ObjectGraph, values: np.ndarray) -> None:
     """A mapped array is a file, and may be larger than memory. A replay may read it."""
     if values.flags.writeable:
-        graph.maps_files = True
+        graph.maps_files |= not isinstance(_owner_of(values), torch.Tensor)
         graph.shields.append(lambda: _read_only(values))
 
 
 @contextmanager
 def _read_only(values: np.ndarray) -> Iterator[None]:
+    """NumPy's Python API would not make the array of a tensor writable again. Its C API does."""
+    flags, before = ctypes.c_int.from_address(id(values) + _FLAGS_OFFSET), values.flags.num
+    if flags.value != before:
+        raise CannotReplay("the step reaches a mapped array that cannot be protected")
     values.flags.writeable = False
     try:
         yield
     finally:
-        values.flags.writeable = True
+        flags.value = before
