@@ -30,10 +30,10 @@ typedef uint32_t u32;
 /* The same numbers as `Kind` and `Flag` in driver_calls.py. */
 enum { KERNEL = 1, OPAQUE, COPY, MEMSET, RECORD, WAIT, WAIT_ALL, SYNC_EVENT, SYNC_STREAM, SYNC_ALL,
        CAPTURE_BEGIN, CAPTURE_END, FREE_ASYNC, UNLOAD, SOURCE_CHANGED, OWN_WORK, HOST_READ,
-       HOST_WRITE, STEP_START, STEP_END, CHECK };
+       HOST_WRITE, STEP_START, STEP_END, CHECK, SIGNAL, DESTROY_STREAM };
 enum { OWN = 1, POLL = 2, IMPLIED = 4, LEGACY = 8, BLOCKING = 16, AUTOGRAD = 32, BACKGROUND = 64,
        TO_PINNED = 128, TO_PAGEABLE = 256, FROM_PINNED = 512, FROM_PAGEABLE = 1024,
-       PER_THREAD = 2048, CONFIGURED = 4096 };
+       GRAPH = 2048, PER_THREAD = 1 << 16, CONFIGURED = 1 << 17 };
 enum { RING_BYTES = 32 << 20, CALL_IDS = 1024, SLOTS = 1 << 16, SEEN_BITS = 1 << 23, MAX_DEPTH = 128,
        MAX_PARAMS = 256, MAX_PARAM_BYTES = 32768, UPLOADS = 8, SAMPLES = 32, LAUNCH_NS = 20000,
        CALL_NS = 4000 /* What recording adds to a call, as in stretches.py. */ };
@@ -233,7 +233,7 @@ static void append(Entry *entry) {
     entry->flags |= self.flags;
     entry->thread = self.number;
     entry->time = now();
-    if (kind != OWN_WORK && kind < STEP_START) entry->stack = stack_id();
+    if (kind != OWN_WORK && (kind < STEP_START || kind > CHECK)) entry->stack = stack_id();
     write_at(position, entry, sizeof *entry);
     position += entry->bytes;
     syncs += kind >= SYNC_EVENT && kind <= SYNC_ALL && !(entry->flags & OWN);
@@ -296,7 +296,7 @@ static Entry entry_for(const Layout *layout, const CallData *call) {
                    .a = word(params, layout->a), .b = word(params, layout->b),
                    .c = word(params, layout->c) * layout->unit};
     unsigned flags = 1;
-    entry.flags = (layout->flags & (POLL | IMPLIED)) | (self.own_since ? OWN : 0);
+    entry.flags = (layout->flags & (POLL | IMPLIED | GRAPH)) | (self.own_since ? OWN : 0);
     if (entry.stream == 2 || (!entry.stream && layout->flags & PER_THREAD)) {
         entry.stream = (u64)&self;
         entry.flags |= BLOCKING;
@@ -336,7 +336,9 @@ static void record_kernel(Entry *entry, const Layout *layout, const CallData *ca
 static void on_enter(const Layout *layout, const CallData *call) {
     int kind = layout->kind, is_sync = kind >= SYNC_EVENT && kind <= SYNC_ALL;
     self.copy_blocks = 0;
-    if (self.own_since && (kind <= MEMSET || kind == WAIT || kind == WAIT_ALL)) return;
+    if (kind == DESTROY_STREAM) return;
+    if (self.own_since && (kind <= MEMSET || kind == WAIT || kind == WAIT_ALL || kind == SIGNAL))
+        return;
     Entry entry = is_sync ? (Entry){0} : entry_for(layout, call);
     if (kind == KERNEL) {
         record_kernel(&entry, layout, call);
@@ -383,6 +385,7 @@ static void on_success(const Layout *layout, const CallData *call) {
     }
     if (!is_sync && !self.copy_blocks) return;
     if (self.own_since && !(layout->flags & (POLL | IMPLIED))) return;  /* It orders nothing. */
+    if (self.own_since && layout->kind == SYNC_STREAM) return;  /* Nor do a replay's polls. */
     Entry entry = entry_for(layout, call);
     entry.kind = is_sync ? layout->kind : SYNC_STREAM;
     entry.c = now() - self.entered;

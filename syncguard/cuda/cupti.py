@@ -6,7 +6,7 @@ import ctypes
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from pathlib import Path
@@ -17,84 +17,72 @@ import torch
 from syncguard.base import torch_private
 from syncguard.base.process import is_replaying, own_work
 from syncguard.cuda import driver, events
+from syncguard.cuda.driver_calls import LAYOUTS, Flag, Kind, Layout
 from syncguard.cuda.events import CudaListener, HostSync, StreamLaunch, StreamWait, Work
+from syncguard.cuda.kernel_names import Maker, maker_of
 
 _DRIVER_DOMAIN = 1
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _SETTLE_S = 0.02  # unsubscribing while another thread is inside a callback crashes the process
 
-_Decoded = tuple[int, Work, int, int]
-"""The stream, the kind of work, the size of the pinned block that it uses, and what it uploads."""
+_LAUNCHES = (Kind.KERNEL, Kind.OPAQUE, Kind.COPY, Kind.MEMSET, Kind.WAIT_ALL)
+_HOST_SYNCS = (Kind.SYNC_EVENT, Kind.SYNC_STREAM, Kind.SYNC_ALL)
+_OTHERS = (Kind.WAIT, Kind.CAPTURE_BEGIN, Kind.CAPTURE_END, Kind.DESTROY_STREAM)
+# Allocators record, poll and free under their lock, where a callback must not ask for the GIL.
+_REPORTED = tuple(
+    number
+    for number, layout in LAYOUTS.items()
+    if layout.kind in (*_LAUNCHES, *_HOST_SYNCS, *_OTHERS)
+    and not layout.flags & (Flag.POLL | Flag.IMPLIED)
+)
 
 
 def _word(address: int, offset: int = 0) -> int:
     return c_uint64.from_address(address + offset).value
 
 
-def _stream_at(offset: int, work: Work = Work.KERNEL) -> Callable[[int], _Decoded]:
-    return lambda params: (_word(params, offset), work, 0, 0)
+def _stream_of(layout: Layout, params: int) -> int:
+    holder = _word(params) if layout.flags & Flag.CONFIGURED else params
+    stream = _word(holder, layout.stream) if layout.stream >= 0 else 0
+    if stream == 0 and layout.flags & Flag.PER_THREAD:
+        return _PER_THREAD_STREAM
+    return 0 if stream == _LEGACY_STREAM else stream
 
 
-def _configured_kernel(params: int) -> _Decoded:
-    return _word(_word(params), 32), Work.KERNEL, 0, 0
+def _launch_of(layout: Layout, data: int) -> StreamLaunch:
+    """Reads a call from its CUpti_CallbackData."""
+    params = _word(data, 16)
+    stream = _stream_of(layout, params)
+    if layout.kind is Kind.KERNEL:
+        name = ctypes.c_char_p.from_address(data + 32).value or b""
+        maker = maker_of(name.decode(errors="replace"))
+        is_nccl, is_custom = maker is Maker.NCCL, maker is Maker.CUSTOM
+        return StreamLaunch(stream, stream, is_collective=is_nccl, may_await_signal=is_custom)
+    if layout.kind is Kind.COPY:
+        target, source = _word(params, layout.a), _word(params, layout.b)
+    elif layout.flags & Flag.PITCHED:
+        target, source = _pitched_pointer(_word(params) + 56), _pitched_pointer(_word(params))
+    else:
+        work = Work.GRAPH if layout.flags & Flag.GRAPH else Work.KERNEL
+        return StreamLaunch(stream, stream, work, may_await_signal=layout.kind is Kind.WAIT_ALL)
+    return StreamLaunch(stream, stream, *_between(target, source, is_async=layout.stream >= 0))
 
 
-def _kernel_name(data: int) -> bytes:
-    return ctypes.c_char_p.from_address(data + 32).value or b""
+def _pitched_pointer(side: int) -> int:
+    is_host = c_uint32.from_address(side + 16).value == 1
+    return _word(side, 24 if is_host else 32)
 
 
-def _between(target: int, source: int) -> tuple[Work, int, int]:
+def _between(target: int, source: int, is_async: bool) -> tuple[Work, int, int]:
+    """Returns a copy's kind of work, the size of its pinned block, and what it uploads."""
     if driver.on_device(target) == driver.on_device(source):
         return Work.KERNEL, 0, 0
     if driver.on_device(target):
-        pinned = driver.pinned_block_bytes(source)
+        pinned = driver.pinned_block_bytes(source) if is_async else 0
         return Work.UPLOAD if pinned else Work.BLOCKING_UPLOAD, pinned, source
-    pinned = driver.pinned_block_bytes(target)
+    pinned = driver.pinned_block_bytes(target) if is_async else 0
     return Work.DOWNLOAD if pinned else Work.BLOCKING_DOWNLOAD, pinned, 0
 
-
-def _copy(params: int) -> _Decoded:
-    return _word(params, 24), *_between(_word(params), _word(params, 8))
-
-
-def _copy_2d(params: int) -> _Decoded:
-    def pointer(side: int) -> int:
-        is_host = c_uint32.from_address(side + 16).value == 1
-        return _word(side, 24 if is_host else 32)
-
-    source = _word(params)
-    return _word(params, 8), *_between(pointer(source + 56), pointer(source))
-
-
-# Callback ids from cupti_driver_cbid.h, each beside that of its per-thread-stream form.
-# Offsets are those of the parameter structs in generated_cuda_meta.h.
-_LAUNCH_PAIRS: dict[tuple[int, int], Callable[[int], _Decoded]] = {
-    (307, 442): _stream_at(40),  # cuLaunchKernel
-    (477, 478): _stream_at(40),  # cuLaunchCooperativeKernel
-    (652, 653): _configured_kernel,  # cuLaunchKernelEx
-    (514, 515): _stream_at(8, Work.GRAPH),  # cuGraphLaunch
-    (306, 418): _copy,  # cuMemcpyAsync
-    (277, 421): _copy,  # cuMemcpyHtoDAsync_v2
-    (279, 422): _copy,  # cuMemcpyDtoHAsync_v2
-    (281, 423): _stream_at(24),  # cuMemcpyDtoDAsync_v2
-    (289, 424): _copy_2d,  # cuMemcpy2DAsync_v2
-    (291, 425): _stream_at(8),  # cuMemcpy3DAsync_v2
-    (216, 428): _stream_at(24),  # cuMemsetD8Async
-    (218, 429): _stream_at(24),  # cuMemsetD16Async
-    (220, 430): _stream_at(24),  # cuMemsetD32Async
-    (222, 431): _stream_at(40),  # cuMemsetD2D8Async
-    (224, 432): _stream_at(40),  # cuMemsetD2D16Async
-    (226, 433): _stream_at(40),  # cuMemsetD2D32Async
-}
-_LAUNCHES = {number: decode for pair, decode in _LAUNCH_PAIRS.items() for number in pair}
-_KERNELS = frozenset((307, 442, 477, 478, 652, 653))
-_PER_THREAD = frozenset(pair[1] for pair in _LAUNCH_PAIRS)
-# cuCtx-, cuEvent- and cuStreamSynchronize, and the copies that have no stream
-_HOST_SYNCS = frozenset((17, 800, 121, 126, 440, 276, 278, 305))
-_STREAM_WAITS = frozenset((295, 436))  # cuStreamWaitEvent
-_CAPTURE_BEGINS = frozenset((495, 496, 539, 540, 720, 721))
-_CAPTURE_ENDS = frozenset((497, 498))
-_ALL = (*_LAUNCHES, *_HOST_SYNCS, *_STREAM_WAITS, *_CAPTURE_BEGINS, *_CAPTURE_ENDS)
 
 _subscriber: LaunchInterceptor | None = None
 
@@ -169,7 +157,6 @@ class LaunchInterceptor:
     method = "launches"
     delay = staticmethod(driver.delay)
     wait_stream = staticmethod(driver.wait_stream)
-    is_idle = staticmethod(driver.is_idle)
 
     def __init__(self, source: CallSource) -> None:
         global _subscriber
@@ -180,12 +167,13 @@ class LaunchInterceptor:
         self._captures = 0
         self._entered = 0.0
         self._blocking = False
+        self._destroyed: set[object] = set()
 
     @contextmanager
     def listening(self, *listeners: CudaListener) -> Iterator[None]:
         self._listeners, self._error, self._captures = listeners, None, 0
         try:
-            self._source.enable(_ALL)
+            self._source.enable(_REPORTED)
             with events.reporting_records(listeners):
                 yield
         finally:
@@ -207,44 +195,37 @@ class LaunchInterceptor:
             self._inside.discard(thread)
 
     def _report(self, listeners: Sequence[CudaListener], number: int, data: int) -> None:
-        entering = c_int.from_address(data).value == 0
-        if number in _CAPTURE_BEGINS:
+        layout, entering = LAYOUTS[number], c_int.from_address(data).value == 0
+        kind = layout.kind
+        if kind is Kind.DESTROY_STREAM:
+            self._destroyed.add(_stream_of(layout, _word(data, 16)))
+        elif kind is Kind.CAPTURE_BEGIN:
             self._captures += entering
-        elif number in _CAPTURE_ENDS:
+        elif kind is Kind.CAPTURE_END:
             self._captures -= not entering
         elif self._captures:
             pass  # nothing runs during a graph capture, and a sync would break it
-        elif number in _STREAM_WAITS:
+        elif kind is Kind.WAIT:
             if entering:
                 events.emit(listeners, StreamWait())
         elif entering:
-            if number in _LAUNCHES:
-                stream, work, pinned, source = _LAUNCHES[number](_word(data, 16))
-                if stream == 0 and number in _PER_THREAD:
-                    stream = _PER_THREAD_STREAM
-                stream = 0 if stream == _LEGACY_STREAM else stream
-                is_nccl = number in _KERNELS and b"nccl" in _kernel_name(data)
-                launch = StreamLaunch(stream, stream, work, pinned, source, is_nccl)
+            if kind in _LAUNCHES:
+                launch = _launch_of(layout, data)
+                self._destroyed.discard(launch.stream)
                 for listener in listeners:
                     listener.before_launch(launch)
-                self._blocking = work in (Work.BLOCKING_UPLOAD, Work.BLOCKING_DOWNLOAD)
+                self._blocking = launch.work in (Work.BLOCKING_UPLOAD, Work.BLOCKING_DOWNLOAD)
             self._entered = time.perf_counter()
         else:
-            if number in _HOST_SYNCS or self._blocking:
+            if kind in _HOST_SYNCS or self._blocking:
                 events.emit(listeners, HostSync(time.perf_counter() - self._entered))
-            if number in _LAUNCHES:
+            if kind in _LAUNCHES:
                 for listener in listeners:
                     listener.after_launch()
 
-    def synchronize(self, stream: int | None = None) -> None:
-        thread = threading.get_ident()
-        outside = thread not in self._inside
-        self._inside.add(thread)
-        try:
-            driver.synchronize() if stream is None else driver.synchronize_stream(stream)
-        finally:
-            if outside:
-                self._inside.discard(thread)
+    def is_idle(self, stream: int) -> bool:
+        """A stream that the step has destroyed can no longer be asked."""
+        return stream in self._destroyed or driver.is_idle(stream)
 
     def close(self) -> None:
         global _subscriber

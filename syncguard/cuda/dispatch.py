@@ -13,7 +13,7 @@ import torch
 from syncguard.base import torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying
-from syncguard.cuda import events, streams
+from syncguard.cuda import events, health, streams
 from syncguard.cuda.events import CudaListener, HostSync, StreamLaunch, StreamWait, Work
 
 _NO_LAUNCH = frozenset(
@@ -60,8 +60,6 @@ class OperatorInterceptor(torch_private.OperatorMode):
         self._is_collective = False
         self._detour: torch.cuda.Stream | None = None
         # Taken now, before replays patch them.
-        self._wait_for_device = getattr(*torch_private.DEVICE_SYNCS[0])
-        self._wait_for_stream = torch.cuda.Stream.synchronize
         self._wait_for_event = torch.cuda.Event.wait
         self._is_idle = torch.cuda.Stream.query
 
@@ -132,22 +130,19 @@ class OperatorInterceptor(torch_private.OperatorMode):
             self._detour.wait_stream(stream.stream)
             streams.spin(self._detour, seconds)
         else:
-            self._wait_for_stream(stream.stream)  # or the delay could end before its turn
+            self._drain(stream._replace(hidden=False))  # or the delay could end before its turn
             for each in streams.pool():
                 if each != self._main:
                     streams.spin(each, seconds)
 
     def wait_stream(self, waiter: _Stream, awaited: _Stream) -> None:
         if waiter.hidden or awaited.hidden or waiter == awaited:
-            self.synchronize()
+            self._drain(awaited._replace(hidden=True))
         else:
             waiter.stream.wait_stream(awaited.stream)
 
-    def synchronize(self, stream: _Stream | None = None) -> None:
-        if stream is None or stream.hidden:
-            self._wait_for_device()
-        else:
-            self._wait_for_stream(stream.stream)
+    def _drain(self, stream: _Stream) -> None:
+        streams.wait_until(lambda: self.is_idle(stream), health.PATIENCE_S)
 
     def is_idle(self, stream: _Stream) -> bool:
         return all(map(self._is_idle, (stream.stream, *(streams.pool() if stream.hidden else ()))))

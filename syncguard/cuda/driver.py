@@ -60,14 +60,6 @@ def _call(name: str, *args: object) -> None:
         raise DriverError(f"CUDA error {status} from {name}")
 
 
-def synchronize() -> None:
-    _call("cuCtxSynchronize")
-
-
-def synchronize_stream(stream: int) -> None:
-    _call("cuStreamSynchronize", c_void_p(stream))
-
-
 def is_idle(stream: int) -> bool:
     status = _library().cuStreamQuery(c_void_p(stream))
     if status not in (0, _NOT_READY):

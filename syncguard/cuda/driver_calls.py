@@ -1,4 +1,4 @@
-"""The driver calls that the recorder notes, and where their parameters lie.
+"""The driver calls that recordings and replays see, and where their parameters lie.
 
 The ids are those of cupti_driver_cbid.h, and the offsets those of generated_cuda_meta.h.
 """
@@ -33,6 +33,8 @@ class Kind(enum.IntEnum):
     STEP_START = 19  # the step's serial number
     STEP_END = 20
     CHECK = 21
+    SIGNAL = 22  # a stream writes a value or signals a semaphore, which others may wait for
+    DESTROY_STREAM = 23  # is not recorded
 
 
 class Flag:
@@ -49,8 +51,10 @@ class Flag:
     TO_PAGEABLE = 256
     FROM_PINNED = 512
     FROM_PAGEABLE = 1024
-    PER_THREAD = 2048  # of a layout: no stream means the thread's own
-    CONFIGURED = 4096  # of a layout: the stream is in a launch configuration
+    GRAPH = 2048
+    PER_THREAD = 1 << 16  # of a layout: no stream means the thread's own
+    CONFIGURED = 1 << 17  # of a layout: the stream is in a launch configuration
+    PITCHED = 1 << 18  # of a layout: the first parameter describes a 2D copy
 
 
 class Layout(NamedTuple):
@@ -88,22 +92,30 @@ _BY_IDS: dict[tuple[int, ...], Layout] = {
     (249, 411): _MEMSET,  # cuMemsetD8
     (250, 412): _MEMSET._replace(unit=2),
     (251, 413): _MEMSET._replace(unit=4),
-    (514, 515): _opaque(8),  # cuGraphLaunch
-    (289, 424, 291, 425, 321, 427): _opaque(8),  # cuMemcpy2DAsync and 3DAsync
+    (837, 838): _COPY._replace(stream=32),  # cuMemcpyWithAttributesAsync
+    (514, 515): Layout(Kind.OPAQUE, Flag.GRAPH, 8),  # cuGraphLaunch
+    (289, 424): Layout(Kind.OPAQUE, Flag.PITCHED, 8),  # cuMemcpy2DAsync
+    (291, 425, 321, 427): _opaque(8),  # cuMemcpy3DAsync, cuMemcpy3DPeerAsync
+    (839, 840): _opaque(16),  # cuMemcpy3DWithAttributesAsync
+    (320, 410): _opaque(),  # cuMemcpy3DPeer
     (287, 405, 288, 406, 290, 407, 252, 414, 253, 415, 254, 416): _opaque(),  # 2D and 3D
     (222, 431, 224, 432, 226, 433): _opaque(40),  # cuMemsetD2D*Async
     (776, 777): _opaque(64),  # cuMemcpyBatchAsync
     (796, 797): _opaque(56),
+    (778, 779): _opaque(32),  # cuMemcpy3DBatchAsync
     (798, 799): _opaque(24),
     (119, 441, 587, 588): Layout(Kind.RECORD, stream=8, a=0),  # cuEventRecord
     (295, 436): Layout(Kind.WAIT, stream=0, a=8),  # cuStreamWaitEvent
     (458, 459, 473, 474, 659, 660, 661, 662): Layout(Kind.WAIT_ALL, stream=0),  # cuStreamWaitValue
     (462, 463, 667, 668): Layout(Kind.WAIT_ALL, stream=0),  # cuStreamBatchMemOp
+    (492, 493): Layout(Kind.WAIT_ALL, stream=24),  # cuWaitExternalSemaphoresAsync
+    (460, 461, 475, 476, 663, 664, 665, 666): Layout(Kind.SIGNAL, stream=0),  # cuStreamWriteValue
+    (490, 491): Layout(Kind.SIGNAL, stream=24),  # cuSignalExternalSemaphoresAsync
     (120, 0): Layout(Kind.SYNC_EVENT, Flag.POLL, a=0),  # cuEventQuery
     (121, 0): Layout(Kind.SYNC_EVENT, a=0),
     (125, 439): Layout(Kind.SYNC_STREAM, Flag.POLL, 0),  # cuStreamQuery
     (126, 440): Layout(Kind.SYNC_STREAM, 0, 0),
-    (527, 528, 346, 437): Layout(Kind.SYNC_STREAM, Flag.IMPLIED, 0),  # host functions
+    (527, 528, 831, 832, 346, 437): Layout(Kind.SYNC_STREAM, Flag.IMPLIED, 0),  # host functions
     (17, 0, 800, 0): Layout(Kind.SYNC_ALL),  # cuCtxSynchronize
     # cuMemFree, cuMemFreeHost, cuMemHostUnregister, cuCtxDestroy, cuDevicePrimaryCtxReset
     (245, 0, 38, 0, 302, 0, 322, 0, 545, 0): Layout(Kind.SYNC_ALL, Flag.IMPLIED),
@@ -111,6 +123,7 @@ _BY_IDS: dict[tuple[int, ...], Layout] = {
     (495, 496, 539, 540, 720, 721): Layout(Kind.CAPTURE_BEGIN, stream=0),
     (497, 498): Layout(Kind.CAPTURE_END, stream=0),
     (22, 0, 680, 0): Layout(Kind.UNLOAD),  # cuModuleUnload, cuLibraryUnload
+    (326, 0): Layout(Kind.DESTROY_STREAM, stream=0),
 }
 LAYOUTS = {
     number: layout._replace(flags=layout.flags | Flag.PER_THREAD * (place % 2))

@@ -1,8 +1,10 @@
-"""Delaying torch's streams, and reading memory by its address."""
+"""Delaying and waiting for torch's streams, and reading memory by its address."""
 
 from __future__ import annotations
 
 import os
+import time
+from collections.abc import Callable
 
 import torch
 
@@ -31,6 +33,15 @@ def spin(stream: torch.cuda.Stream, seconds: float) -> None:
         torch_private.spin(int(seconds * _CYCLES_PER_SECOND))
     finally:
         torch.cuda.set_stream(before)
+
+
+def wait_until(is_done: Callable[[], bool], seconds: float) -> bool:
+    """Polls until the answer is yes, and returns False if the time runs out first."""
+    deadline = time.perf_counter() + seconds
+    while not is_done():
+        if time.perf_counter() > deadline:
+            return is_done()
+    return True
 
 
 def pool() -> list[torch.cuda.Stream]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import FrameType
@@ -15,21 +14,27 @@ import torch
 from syncguard.base import stacks, torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying, own_work
-from syncguard.cuda import health
+from syncguard.cuda import health, streams
 from syncguard.cuda.events import Interceptor, StreamLaunch, SyncEvent, Work
 from syncguard.replay.plan import Plan, Workaround
 from syncguard.replay.recorder import TraceRecorder
+
+_SIGNAL_S = 0.01  # how long a kernel may overrun before it is taken to wait for a later launch
 
 
 class DelayInjector:
     """A listener that delays streams inside a plan's window, and synchronizes outside it.
 
+    Every wait is a poll with a limit, and after one has run out there are no more.
+
+    A custom kernel may wait for a flag that a later launch sets. While one is unfinished, a stream
+    that stays busy for longer than the whole step is left running, and the replay goes on.
+
     Once a replay has launched a collective, the GPU depends on other ranks, and so:
 
     - nothing is waited for until the next launch that is not NCCL's, because NCCL starts its
       transfers only when its launches have returned;
-    - a send or a receive is never waited for, because its partner may need what comes after it;
-    - every wait has a limit, and after one has run out there are no more.
+    - a send or a receive is never waited for, because its partner may need what comes after it.
     """
 
     def __init__(
@@ -44,8 +49,11 @@ class DelayInjector:
         self.timed_out = False
         self._interceptor, self._recorder, self._trace = interceptor, recorder, recorder.trace
         self._plan, self._workarounds, self._may_wait = plan, workarounds, may_wait
-        self._has_collectives = self._in_collective = self._sync_is_put_off = False
+        self._in_collective = self._sync_is_put_off = False
         self._not_waited_for: set[Hashable] = set()
+        self._busy: dict[Hashable, bool] = {}
+        """The streams not yet seen to be idle, each with whether it may be awaiting a signal."""
+        self._left_running: set[Hashable] = set()
         self._last_stream: Hashable = None
         # A stream keeps its own order, so bisection syncs only where another stream or the host
         # comes next. The reference takes no such short cut, nor do operators, which hide streams.
@@ -90,15 +98,17 @@ class DelayInjector:
                 workaround.awaited is not None
                 and workaround.place == self._trace.launches[-1].place
             ):
-                streams = list(self._recorder.streams)
-                if workaround.awaited < len(streams):
-                    self._interceptor.wait_stream(stream, streams[workaround.awaited])
+                used = list(self._recorder.streams)
+                if workaround.awaited < len(used):
+                    self._interceptor.wait_stream(stream, used[workaround.awaited])
         self._in_collective &= is_collective
         owes_sync = self._sync_is_put_off or (self._owes_sync and (switches or index == plan.start))
         if 2 * index == plan.end or owes_sync:
             self._synchronize()
         self._in_collective = is_collective
-        self._has_collectives |= is_collective
+        self._busy[stream] = self._busy.get(stream, False) or event.may_await_signal
+        if switches:  # the signal may have been given since
+            self._left_running.discard(stream)
         if is_collective and not self._may_wait():
             self._not_waited_for.add(stream)
         elif not is_collective:
@@ -112,6 +122,7 @@ class DelayInjector:
         if plan.idle_s and index == plan.start - 1:
             self._synchronize()
             self._interceptor.delay(self._last_stream, plan.idle_s)
+            self._busy.setdefault(self._last_stream, False)
         elif index < plan.start or 2 * index + 1 >= plan.end:
             is_kernel = launches[index].work is Work.KERNEL
             self._owes_sync = self._defers_syncs and is_kernel and 2 * index + 1 != plan.end
@@ -126,17 +137,29 @@ class DelayInjector:
     def _synchronize(self, stream: Hashable = None) -> None:
         """Wait for one stream, or for all."""
         self._owes_sync, self._sync_is_put_off = False, self._in_collective
-        if not self._has_collectives:
-            self._interceptor.synchronize(stream)
-        elif not self._in_collective:
-            for each in self._recorder.streams if stream is None else (stream,):
-                if each not in self._not_waited_for:
-                    self._wait_until(functools.partial(self._interceptor.is_idle, each))
+        if self._in_collective:
+            return
+        for each in list(self._busy):
+            is_wanted = stream in (None, each) and each not in self._not_waited_for
+            if is_wanted and not self.timed_out and self._becomes_idle(each):
+                del self._busy[each]
+                self._left_running.discard(each)
 
-    def _wait_until(self, is_done: Callable[[], bool]) -> None:
-        deadline = time.perf_counter() + health.PATIENCE_S
-        while not self.timed_out and not is_done():
-            self.timed_out = time.perf_counter() > deadline
+    def _becomes_idle(self, stream: Hashable) -> bool:
+        is_idle = functools.partial(self._interceptor.is_idle, stream)
+        if stream in self._left_running:
+            return is_idle()
+        if not any(self._busy.values()):
+            return self._wait_until(is_idle)
+        if not streams.wait_until(is_idle, _SIGNAL_S + self._plan.longest_wait_s):
+            self._left_running.add(stream)
+            self._trace.left_running = True
+        return stream not in self._left_running
+
+    def _wait_until(self, is_done: Callable[[], bool]) -> bool:
+        patience_s = health.PATIENCE_S + self._plan.longest_wait_s
+        self.timed_out = self.timed_out or not streams.wait_until(is_done, patience_s)
+        return not self.timed_out
 
     @torch_private.never_compiled
     def _on_trace_event(self, frame: FrameType, event: str, _: object) -> Any:

@@ -37,6 +37,13 @@ class Plan:
     """Delay the stream of the launch before `start` for this long, once that launch is done."""
     describe: bool = False
     """Record stacks."""
+    step_s: float = 0.0
+    """How long the step takes undisturbed, if that is known. No launch should take longer."""
+
+    @property
+    def longest_wait_s(self) -> float:
+        """How long the GPU may stay busy, unless it waits for something that is yet to come."""
+        return 1.25 * self.step_s + sum(self.delays.values()) + self.idle_s
 
 
 NORMAL = Plan()
@@ -95,6 +102,8 @@ class Trace:
     pinned_blocks: Counter[int] = field(default_factory=Counter)
     """How many downloads went to a pinned block of each size."""
     raised: bool = False
+    left_running: bool = False
+    """A kernel seemed to wait for a later launch, so the replay went on without it."""
     host_seconds: float = 0.0
     seconds: float = 0.0
 

@@ -46,11 +46,9 @@ class ScriptedInterceptor:
     def wait_stream(self, waiter, awaited):
         self.calls.append(f"{waiter} waits for {awaited}")
 
-    def synchronize(self, stream=None):
-        self.calls.append(f"sync {stream}" if stream else "sync")
-
     def is_idle(self, stream):
-        self.calls.append(f"poll {stream}")
+        if self.calls[-1] != f"poll {stream}":
+            self.calls.append(f"poll {stream}")
         return stream not in self.busy
 
 
@@ -79,35 +77,35 @@ def test_a_normal_replay_is_left_alone():
 
 def test_a_synchronized_replay_waits_for_every_launch():
     calls = Replay(SYNCHRONIZED, [MAIN, MAIN, SIDE]).calls
-    assert calls == ["sync", "main", "sync", "main", "sync", "side", "sync"]
+    assert calls == ["main", "poll main", "main", "poll main", "side", "poll side"]
 
 
 def test_delays_are_inside_the_window_and_syncs_outside_it():
     plan = Plan(delays=dict.fromkeys(range(4), 0.5), start=1, end=6)
     assert Replay(plan, [MAIN, SIDE, MAIN, SIDE], method="operators").calls == [
-        *("main", "sync"),
+        *("main", "poll main"),
         *("delay side 0.5", "side", "delay main 0.5", "main"),
-        *("sync", "side", "sync"),
+        *("poll side", "poll main", "side", "poll side"),
     ]
 
 
 def test_a_window_closes_just_before_or_just_after_a_launch():
-    assert Replay(Plan(end=2), [SIDE, MAIN]).calls == ["side", "sync", "main"]
-    assert Replay(Plan(end=3), [SIDE, MAIN]).calls == ["side", "main", "sync"]
+    assert Replay(Plan(end=2), [SIDE, MAIN]).calls == ["side", "poll side", "main"]
+    assert Replay(Plan(end=3), [SIDE, MAIN]).calls == ["side", "main", "poll side", "poll main"]
 
 
 def test_kernels_of_one_stream_share_a_sync_outside_the_window():
     calls = Replay(Plan(start=4), [MAIN, MAIN, SIDE, SIDE, SIDE]).calls
-    assert calls == ["main", "main", "sync", "side", "side", "sync", "side"]
+    assert calls == ["main", "main", "poll main", "side", "side", "poll side", "side"]
 
 
 def test_a_copy_outside_the_window_is_done_before_the_host_goes_on():
-    assert Replay(Plan(start=2), [MAIN, DOWNLOAD]).calls == ["main", "main", "sync"]
+    assert Replay(Plan(start=2), [MAIN, DOWNLOAD]).calls == ["main", "main", "poll main"]
 
 
 def test_an_idle_delay_starts_once_its_launch_is_done():
     calls = Replay(Plan(start=1, idle_s=0.5), [SIDE, MAIN]).calls
-    assert calls == ["side", "sync", "delay side 0.5", "main"]
+    assert calls == ["side", "poll side", "delay side 0.5", "main"]
 
 
 def test_a_workaround_waits_for_its_stream_once_that_has_been_used(place):
@@ -116,7 +114,7 @@ def test_a_workaround_waits_for_its_stream_once_that_has_been_used(place):
 
 
 def test_a_workaround_with_no_stream_syncs_after_the_launch(place):
-    assert Replay(NORMAL, [SIDE], [Workaround(place)]).calls == ["side", "sync side"]
+    assert Replay(NORMAL, [SIDE], [Workaround(place)]).calls == ["side", "poll side"]
 
 
 def test_a_workaround_for_another_line_does_nothing():
@@ -126,21 +124,34 @@ def test_a_workaround_for_another_line_does_nothing():
 
 def test_nothing_is_waited_for_until_the_launches_of_nccl_are_over():
     assert Replay(SYNCHRONIZED, [MAIN, NCCL, NCCL, MAIN]).calls == [
-        *("sync", "main", "sync", "nccl", "nccl"),
-        *("poll main", "poll nccl", "main", "poll main", "poll nccl"),
+        *("main", "poll main", "nccl", "nccl"),
+        *("poll nccl", "main", "poll main"),
     ]
 
 
 def test_a_send_or_receive_is_never_waited_for():
     calls = Replay(SYNCHRONIZED, [MAIN, NCCL, MAIN], may_wait=False).calls
-    assert calls == ["sync", "main", "sync", "nccl", "poll main", "main", "poll main"]
+    assert calls == ["main", "poll main", "nccl", "main", "poll main"]
 
 
-def test_there_are_no_more_waits_after_one_has_timed_out(monkeypatch):
+@pytest.mark.parametrize("stuck", [NCCL, SIDE], ids=["collective", "kernel"])
+def test_there_are_no_more_waits_after_one_has_timed_out(monkeypatch, stuck):
     monkeypatch.setattr(health, "PATIENCE_S", -1.0)
-    replay = Replay(SYNCHRONIZED, [NCCL, MAIN, MAIN], busy=["nccl"])
+    replay = Replay(SYNCHRONIZED, [stuck, MAIN, MAIN], busy=[stuck.stream])
     assert replay.timed_out
-    assert replay.calls == ["sync", "nccl", "poll nccl", "main", "main"]
+    assert replay.calls == [stuck.stream, f"poll {stuck.stream}", "main", "main"]
+
+
+def test_a_kernel_that_waits_for_a_later_launch_is_left_running():
+    replay = Replay(SYNCHRONIZED, [MAIN._replace(may_await_signal=True), SIDE], busy=["main"])
+    assert replay.trace.left_running and not replay.timed_out
+    assert replay.calls == ["main", "poll main", "side", "poll main", "poll side"]
+
+
+def test_a_custom_kernel_that_ends_by_itself_is_waited_for():
+    replay = Replay(SYNCHRONIZED, [MAIN._replace(may_await_signal=True), SIDE])
+    assert not replay.trace.left_running
+    assert replay.calls == ["main", "poll main", "side", "poll side"]
 
 
 def test_a_poll_waits_until_it_succeeds_and_is_no_host_sync(monkeypatch):

@@ -83,7 +83,7 @@ def _until_queue_is_full(own: list[tuple[int, Launch]], delayed: int) -> float:
 
 
 def stretched(plan: Plan, factor: float) -> Plan:
-    return Plan(delays={index: factor * seconds for index, seconds in plan.delays.items()})
+    return replace(plan, delays={index: factor * each for index, each in plan.delays.items()})
 
 
 def shortened(plan: Plan, synchronized: Trace) -> Plan:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from syncguard.cuda import streams, zero_free_memory
 from syncguard.detectors.races.search import RaceHistory, Search
-from syncguard.replay.plan import Work
+from syncguard.replay.plan import Trace, Work
 from syncguard.runtime.check import CheckContext
 from syncguard.runtime.detector import AnalysisResult, ReplayAnalysis
 from syncguard.runtime.loop_state import LoopState
@@ -38,10 +38,12 @@ class RaceDetector(ReplayAnalysis):
                 break
             check.results.append(AnalysisResult((finding,)))
             loop.has_race = True
-        return AnalysisResult((), _blind(check), history.unconfirmed - unconfirmed)
+        return AnalysisResult(
+            (), _blind(check, search.reference.trace), history.unconfirmed - unconfirmed
+        )
 
 
-def _blind(check: CheckContext) -> tuple[str, ...]:
+def _blind(check: CheckContext, synchronized: Trace) -> tuple[str, ...]:
     trace, queues = check.normal().trace, streams.work_queues()
     if not trace.launches or streams.launches_block():
         return ()
@@ -52,6 +54,7 @@ def _blind(check: CheckContext) -> tuple[str, ...]:
         "launches inside CUDA graphs": any(each.work is Work.GRAPH for each in trace.launches),
         "races between streams that share a work queue (the step has more streams than "
         f"CUDA_DEVICE_MAX_CONNECTIONS, which is {queues})": len(trace.handles) > queues,
+        "races with a kernel that seems to wait for a later launch": synchronized.left_running,
         "races that need a delay to show (provoke=False)": not check.options.provoke,
         "races hidden by stale memory (this allocator's free memory cannot be zeroed)": (
             not zero_free_memory.is_possible()

@@ -65,7 +65,8 @@ class Search:
             if not self._provoke and replayer.history.pinned_blocks.total() > zeroed:
                 self.normal = replayer.replay(NORMAL)
         with replayer.phase():
-            self.reference = replayer.replay(replace(SYNCHRONIZED, describe=bool(self._late_lines)))
+            plan = replace(self._timed(SYNCHRONIZED), describe=bool(self._late_lines))
+            self.reference = replayer.replay(plan)
         with replayer.phase():
             can_race = self._screen()
         only_noise = coordinator.size == 1 and not can_race and not self.normal.trace.raised
@@ -79,13 +80,16 @@ class Search:
             self._measure_noise()
         return self._diagnose_in_turn(can_race and bool(self._suspects))
 
+    def _timed(self, plan: Plan) -> Plan:
+        return replace(plan, step_s=self.normal.trace.seconds)
+
     def _plans(self, trace: Trace, seconds: float) -> list[Plan]:
         replayer, turn = self._replayer, self._history.searches
         sees_all = replayer.method != "operators"
         is_batch, late_lines = replayer.is_batch, self._late_lines
         plans = delays.delayed_plans(trace, seconds, turn, sees_all, is_batch, late_lines)
         first = turn * _MAX_STREAMS % len(plans) if len(plans) > _MAX_STREAMS else 0
-        return (plans[first:] + plans[:first])[:_MAX_STREAMS]
+        return [self._timed(each) for each in (plans[first:] + plans[:first])[:_MAX_STREAMS]]
 
     def _screen(self) -> bool:
         """Returns whether the step does anything that could race."""
@@ -95,7 +99,7 @@ class Search:
         for plan in plans if self._provoke else ():
             self._suspects.append((plan, self._replayer.replay(plan)))
         if self.normal.values.names:
-            self._suspects.append((NORMAL, self.normal))
+            self._suspects.append((self._timed(NORMAL), self.normal))
         self._drop_the_innocent()
         return bool(plans)
 
@@ -106,7 +110,8 @@ class Search:
         return bool(self._noise.wrong(self.reference.values, outcome.values))
 
     def _measure_noise(self) -> None:
-        more = [self._replayer.replay(SYNCHRONIZED).values for _ in range(_NOISE_REPLAYS)]
+        plan = self._timed(SYNCHRONIZED)
+        more = [self._replayer.replay(plan).values for _ in range(_NOISE_REPLAYS)]
         self._noise.learn([self.reference.values, *more])
         self._drop_the_innocent()
 

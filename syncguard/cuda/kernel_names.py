@@ -1,0 +1,27 @@
+"""Tells from a kernel's name who wrote it, which decides what may be assumed about it."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import re
+
+
+class Maker(enum.Enum):
+    """Each value matches the mangled names of that maker's kernels. The first match counts."""
+
+    TORCH = r"^_ZN2at|^_ZN14at_cuda_detail|softmax_warp_|pytorch_flash|PyTorchMemEffAttention"
+    INDUCTOR = r"^triton_((poi|red|per|tem|for)_|$)"
+    NCCL = r"nccl"
+    MATH_LIBRARY = (
+        r"cublas|cudnn|xmma|^nvjet|cutlass_\d\d_|^(maxwell|volta|turing|ampere|hopper)_"
+        r"|\dsgemm_largek|implicit_convolve"
+    )
+    """cuBLAS and cuDNN."""
+    CUSTOM = ""
+    """Nothing is known of it. It may even wait for a flag that a later launch sets."""
+
+
+@functools.lru_cache(maxsize=16384)
+def maker_of(name: str) -> Maker:
+    return next(maker for maker in Maker if re.search(maker.value, name))
