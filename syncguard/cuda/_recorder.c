@@ -4,6 +4,10 @@
  * called under the allocator's lock, where waiting for the GIL can deadlock. A thread reads only
  * its own Python frames, which cannot change while it is in a driver call. `lock` guards all that
  * threads share, and no driver or Python call that can block is made under it.
+ *
+ * CUPTI does not support calling the driver from a callback. Three read-only queries have no
+ * substitute: a kernel's parameters, whether an address is pinned, and a stream's flags. Their
+ * answers are kept, so an iteration that repeats an earlier one makes none of them.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -30,12 +34,13 @@ typedef uint32_t u32;
 /* The same numbers as `Kind` and `Flag` in driver_calls.py. */
 enum { KERNEL = 1, OPAQUE, COPY, MEMSET, RECORD, WAIT, WAIT_ALL, SYNC_EVENT, SYNC_STREAM, SYNC_ALL,
        CAPTURE_BEGIN, CAPTURE_END, FREE_ASYNC, UNLOAD, SOURCE_CHANGED, OWN_WORK, HOST_READ,
-       HOST_WRITE, STEP_START, STEP_END, CHECK, SIGNAL, DESTROY_STREAM };
+       HOST_WRITE, STEP_START, STEP_END, CHECK, SIGNAL, DESTROY_STREAM, MAP };
 enum { OWN = 1, POLL = 2, IMPLIED = 4, LEGACY = 8, BLOCKING = 16, AUTOGRAD = 32, BACKGROUND = 64,
        TO_PINNED = 128, TO_PAGEABLE = 256, FROM_PINNED = 512, FROM_PAGEABLE = 1024,
        GRAPH = 2048, PER_THREAD = 1 << 16, CONFIGURED = 1 << 17 };
 enum { RING_BYTES = 32 << 20, CALL_IDS = 1024, SLOTS = 1 << 16, SEEN_BITS = 1 << 23, MAX_DEPTH = 128,
-       MAX_PARAMS = 256, MAX_PARAM_BYTES = 32768, UPLOADS = 8, SAMPLES = 32, LAUNCH_NS = 20000,
+       MAX_PARAMS = 256, MAX_PARAM_BYTES = 32768, ANSWERS = 1 << 14,
+       UPLOADS = 8, SAMPLES = 32, LAUNCH_NS = 20000,
        CALL_NS = 4000 /* What recording adds to a call, as in stretches.py. */ };
 
 typedef struct {  /* The start of CUpti_CallbackData. */
@@ -61,16 +66,19 @@ typedef struct { int depth; u32 lines[]; } Stack;
 typedef struct { char *name; u64 epoch; int count; u32 spans[MAX_PARAMS][2]; } Kernel;
 typedef struct { u64 keys[SLOTS]; void *values[SLOTS]; int count; } Table;
 typedef struct { u64 source, bytes, sum, stream, syncs, time; u32 stack; } Upload;
+typedef struct { u64 subject, generation; int flags; } Answer;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Layout layouts[CALL_IDS];
 static Table lines, stacks, kernels;
 static Upload uploads[UPLOADS];
+static Answer answers[ANSWERS];
+static u64 generation = 1;  /* Of the answers. It ends when an address or a stream may change. */
 static char ring[RING_BYTES], seen[SEEN_BITS / 8], forwarded[CALL_IDS];
 static volatile int is_on, is_first_step, captures;
 static u64 position, epoch, salt, last_stream, next_upload, syncs, threads;
-static struct { u64 entries, new_pairs, switches, downloads, changes, waited, exposed; } totals,
-    at_last_sync;
+static struct { u64 entries, new_pairs, switches, downloads, changes, waited, exposed, questions; }
+    totals, at_last_sync;
 static int (*function_param)(u64, size_t, size_t *, size_t *);
 static int (*kernel_param)(u64, size_t, size_t *, size_t *);
 static int (*pointer_attribute)(void *, int, u64);
@@ -178,6 +186,7 @@ static u32 kernel_id(u64 function, const char *name) {
         u32 slot = slot_of(&kernels, key);
         Kernel *known = kernels.values[slot];
         int is_current = known && known->epoch == epoch;
+        totals.questions += slot && !is_current;
         pthread_mutex_unlock(&lock);
         if (!slot || is_current) return slot;
         Kernel found = {0};
@@ -283,10 +292,39 @@ static void forget_uploads(u64 stream) {  /* Of one stream, or with 0 of all. */
         if (!stream || upload->stream == stream) upload->bytes = 0;
 }
 
-static int host_flags(u64 address, int pinned, int pageable) {
+static int ask_about_address(u64 address) {
     unsigned type = 0;
-    if (!pointer_attribute || pointer_attribute(&type, 2, address)) return pageable;
-    return type == 1 ? pinned : 0;
+    if (!pointer_attribute || pointer_attribute(&type, 2, address))
+        return TO_PAGEABLE | FROM_PAGEABLE;
+    return type == 1 ? TO_PINNED | FROM_PINNED : 0;
+}
+
+static int ask_about_stream(u64 stream) {
+    unsigned flags = 1;
+    return stream_flags && !stream_flags(stream, &flags) && !(flags & 1) ? BLOCKING : 0;
+}
+
+/* The flags of an address or a stream. The driver is asked only if its last answer is stale. */
+static int flags_of(u64 subject, int (*ask)(u64)) {
+    Answer *kept = &answers[mix(0, subject) % ANSWERS];
+    pthread_mutex_lock(&lock);
+    Answer answer = *kept;
+    u64 current = generation;
+    int is_known = answer.subject == subject && answer.generation == current;
+    totals.questions += !is_known;
+    pthread_mutex_unlock(&lock);
+    if (is_known) return answer.flags;
+    answer = (Answer){subject, current, ask(subject)};
+    pthread_mutex_lock(&lock);
+    *kept = answer;
+    pthread_mutex_unlock(&lock);
+    return answer.flags;
+}
+
+static void forget_answers(void) {
+    pthread_mutex_lock(&lock);
+    generation++;
+    pthread_mutex_unlock(&lock);
 }
 
 static Entry entry_for(const Layout *layout, const CallData *call) {
@@ -295,7 +333,6 @@ static Entry entry_for(const Layout *layout, const CallData *call) {
     Entry entry = {.kind = layout->kind, .stream = word(config, layout->stream),
                    .a = word(params, layout->a), .b = word(params, layout->b),
                    .c = word(params, layout->c) * layout->unit};
-    unsigned flags = 1;
     entry.flags = (layout->flags & (POLL | IMPLIED | GRAPH)) | (self.own_since ? OWN : 0);
     if (entry.stream == 2 || (!entry.stream && layout->flags & PER_THREAD)) {
         entry.stream = (u64)&self;
@@ -303,8 +340,8 @@ static Entry entry_for(const Layout *layout, const CallData *call) {
     } else if (entry.stream <= 1) {
         entry.stream = call->context | 1;
         entry.flags |= LEGACY;
-    } else if (!captures && stream_flags && !stream_flags(entry.stream, &flags) && !(flags & 1)) {
-        entry.flags |= BLOCKING;
+    } else if (!captures) {
+        entry.flags |= flags_of(entry.stream, ask_about_stream);
     }
     return entry;
 }
@@ -336,7 +373,6 @@ static void record_kernel(Entry *entry, const Layout *layout, const CallData *ca
 static void on_enter(const Layout *layout, const CallData *call) {
     int kind = layout->kind, is_sync = kind >= SYNC_EVENT && kind <= SYNC_ALL;
     self.copy_blocks = 0;
-    if (kind == DESTROY_STREAM) return;
     if (self.own_since && (kind <= MEMSET || kind == WAIT || kind == WAIT_ALL || kind == SIGNAL))
         return;
     Entry entry = is_sync ? (Entry){0} : entry_for(layout, call);
@@ -346,8 +382,8 @@ static void on_enter(const Layout *layout, const CallData *call) {
         return;
     }
     if (kind == COPY) {
-        entry.flags |= host_flags(entry.a, TO_PINNED, TO_PAGEABLE);
-        entry.flags |= host_flags(entry.b, FROM_PINNED, FROM_PAGEABLE);
+        entry.flags |= flags_of(entry.a, ask_about_address) & (TO_PINNED | TO_PAGEABLE);
+        entry.flags |= flags_of(entry.b, ask_about_address) & (FROM_PINNED | FROM_PAGEABLE);
         self.copy_blocks = entry.flags & (layout->stream < 0 ? TO_PAGEABLE | TO_PINNED | FROM_PINNED
                                                              : TO_PAGEABLE);
     }
@@ -404,7 +440,11 @@ static void on_success(const Layout *layout, const CallData *call) {
 static void on_call(void *user, int domain, u32 id, const CallData *call) {
     if (id >= CALL_IDS) return;
     if (self.forward && forwarded[id]) self.forward(user, domain, id, call);
-    if (!is_on || !layouts[id].kind) return;
+    int kind = layouts[id].kind;
+    if (!is_on || !kind) return;
+    if (kind == MAP || kind == DESTROY_STREAM || (kind == SYNC_ALL && layouts[id].flags & IMPLIED))
+        forget_answers();
+    if (kind == MAP || kind == DESTROY_STREAM) return;
     if (!call->is_exit) on_enter(&layouts[id], call);
     else if (!*call->result) on_success(&layouts[id], call);
 }
@@ -431,6 +471,7 @@ static PyObject *turn(PyObject *module, PyObject *on) {
     pthread_mutex_lock(&lock);
     is_on = on == Py_True;
     epoch++;
+    generation++;
     captures = last_stream = 0;
     forget_uploads(0);
     pthread_mutex_unlock(&lock);
@@ -462,7 +503,7 @@ static PyObject *note_host_access(PyObject *module, PyObject *args) {
     unsigned long long address, bytes;
     int writes;
     if (!PyArg_ParseTuple(args, "KKp", &address, &bytes, &writes)) return NULL;
-    if (is_on && !self.own_since && host_flags(address, 1, 0)) {
+    if (is_on && !self.own_since && ask_about_address(address) & TO_PINNED) {
         pthread_mutex_lock(&lock);
         append(&(Entry){.kind = writes ? HOST_WRITE : HOST_READ, .a = address, .c = bytes});
         pthread_mutex_unlock(&lock);
@@ -483,8 +524,8 @@ static PyObject *mark(PyObject *module, PyObject *args) {
     append(&(Entry){.kind = kind, .flags = kind == CHECK ? OWN : 0, .a = serial});
     __typeof__(totals) copy = totals;
     pthread_mutex_unlock(&lock);
-    return Py_BuildValue("KKKKKKKK", before, copy.entries, copy.new_pairs, copy.switches,
-                         copy.downloads, copy.changes, copy.waited, copy.exposed);
+    return Py_BuildValue("KKKKKKKKK", before, copy.entries, copy.new_pairs, copy.switches,
+                         copy.downloads, copy.changes, copy.waited, copy.exposed, copy.questions);
 }
 
 static PyObject *read_from(PyObject *module, PyObject *start) {

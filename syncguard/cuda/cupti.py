@@ -143,6 +143,13 @@ class Subscription:
         self._library.cuptiUnsubscribe(self._handle)
 
 
+def detach() -> None:
+    """Detaches torch's copy of CUPTI from the driver, which serves one copy at a time."""
+    if (library := _library()) is not None:
+        torch.cuda.synchronize()  # CUPTI requires it
+        library.cuptiFinalize()
+
+
 class CallSource(Protocol):
     """Has `CALLBACK` called: a subscription of its own, or the recorder's."""
 

@@ -35,6 +35,7 @@ class Kind(enum.IntEnum):
     CHECK = 21
     SIGNAL = 22  # a stream writes a value or signals a semaphore, which others may wait for
     DESTROY_STREAM = 23  # is not recorded
+    MAP = 24  # is not recorded
 
 
 class Flag:
@@ -123,6 +124,8 @@ _BY_IDS: dict[tuple[int, ...], Layout] = {
     (495, 496, 539, 540, 720, 721): Layout(Kind.CAPTURE_BEGIN, stream=0),
     (497, 498): Layout(Kind.CAPTURE_END, stream=0),
     (22, 0, 680, 0): Layout(Kind.UNLOAD),  # cuModuleUnload, cuLibraryUnload
+    (243, 0, 371, 0, 551, 0, 552, 0): Layout(Kind.MAP),  # cuMemAlloc, -Managed, cuMemMap, -Unmap
+    (39, 0, 294, 0, 301, 0, 379, 0): Layout(Kind.MAP),  # cuMemHostAlloc, cuMemHostRegister
     (326, 0): Layout(Kind.DESTROY_STREAM, stream=0),
 }
 LAYOUTS = {

@@ -17,7 +17,8 @@ from typing import NamedTuple
 import numpy as np
 
 from syncguard.base import torch_private
-from syncguard.cuda.recording import Entry, Kernel
+from syncguard.cuda.driver_calls import Flag, Kind
+from syncguard.cuda.recording import Entry, Kernel, Recording
 
 
 class Access(NamedTuple):
@@ -46,6 +47,19 @@ _LISTS = re.compile(r"(FusedOptimizer)?TensorList(?:ScalarList)?MetadataI([a-z]?
 _SCALAR_BYTES = {"": 0, "a": 1, "b": 1, "h": 1, "s": 2, "i": 4, "f": 4, "l": 8, "d": 8}
 _RESULT_LIST = re.compile(r"FunctorI\w*?Li\dELi\dELi(\d)EE")
 _PLAIN_SIGNATURE = re.compile(r"\(([^()<>]+)\)$")
+
+
+def accesses_of(entry: Entry, recording: Recording) -> list[Access]:
+    """Returns what a launch uses of the GPU's memory."""
+    if entry.kind == Kind.KERNEL:
+        return reader_for(recording.kernels[entry.a])(entry)
+    found = []
+    if entry.kind in (Kind.COPY, Kind.MEMSET) and entry.c:
+        if not entry.flags & (Flag.TO_PINNED | Flag.TO_PAGEABLE):
+            found.append(Access(entry.a, entry.a + entry.c, True))
+        if entry.kind == Kind.COPY and not entry.flags & (Flag.FROM_PINNED | Flag.FROM_PAGEABLE):
+            found.append(Access(entry.b, entry.b + entry.c, False))
+    return found
 
 
 @functools.lru_cache(maxsize=16384)

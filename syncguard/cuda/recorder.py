@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 import linecache
-import os
 import re
 import struct
 import threading
 import time
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, suppress
-from typing import Any, NamedTuple, TypeVar
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
 
 import torch
 
-from syncguard.base import stacks, torch_private
-from syncguard.base.patching import patched
+from syncguard.base import stacks
 from syncguard.cuda import cupti, driver
 from syncguard.cuda.driver_calls import LAYOUTS, Kind
 from syncguard.cuda.memory_history import HistoryKeeper
 from syncguard.cuda.native import IS_BUILT, native, own_work
+from syncguard.cuda.profilers import ProfilerHooks
 from syncguard.cuda.recording import Kernel, Recording, entries_of
 from syncguard.findings import Frame
 
 _T = TypeVar("_T")
 _POLLS = re.compile(r"\.(is_completed|done|is_ready|ready|poll|wait|synchronize)\b|[qQ]uery\w*\(")
-_TEARDOWN, _SAFE_TEARDOWN_FROM = "TEARDOWN_CUPTI", (12, 6)
 _TEARDOWN_S = 1.0
 NOT_BUILT = "the recorder was not built, for want of a C compiler or of Python's headers"
 NOT_FREE = "a profiler or a debugger had CUPTI"
@@ -46,6 +44,8 @@ class Totals(NamedTuple):
     """The time that the host has spent ahead of the GPU, waiting."""
     exposed_calls: int = 0
     """Those between two syncs, with too little waiting among them to hide their cost."""
+    questions: int = 0
+    """The times that the callback has had to ask the driver about a kernel, stream or address."""
 
 
 class _Lazy(dict[int, _T]):
@@ -57,7 +57,7 @@ class _Lazy(dict[int, _T]):
 
 
 class Recorder:
-    """Holds CUPTI while any guard is `join`ed, and records while any wants it to."""
+    """Holds CUPTI from a guard's first `want` until its `leave`, and records while any wants to."""
 
     def __init__(self) -> None:
         self.history = HistoryKeeper()
@@ -66,9 +66,10 @@ class Recorder:
         """Counts the times that it was turned on. Calls between two stretches went unseen."""
         self._wishes: dict[object, bool] = {}
         self._subscription: cupti.Subscription | None = None
-        self._patches = ExitStack()
+        self._hooks: ProfilerHooks | None = None
         self._lock = threading.RLock()
-        self._is_profiling = False
+        self.is_lent = False
+        """A profiler has CUPTI, or is about to take it."""
         self._stacks = _Lazy(lambda key: tuple(Frame(*each) for each in native.stack(key)))
         self._asks_for_poll = _Lazy(lambda key: _asks_for_poll(self._stacks[key]))
         self._kernels = _Lazy(_kernel)
@@ -88,7 +89,7 @@ class Recorder:
             if not self._wishes:
                 for number, layout in LAYOUTS.items():
                     native.describe(number, *layout)
-                self._watch_for_profilers()
+                self._hooks = ProfilerHooks(self)
             self._wishes[user] = records
             self._follow_wishes()
 
@@ -96,11 +97,12 @@ class Recorder:
         with self._lock:
             if self._wishes.pop(user, None) is not None:
                 self._follow_wishes()
-                if not self._wishes:
-                    self._patches.close()
+                if not self._wishes and self._hooks is not None:
+                    self._hooks.close()
+                    self._hooks, self.is_lent = None, False
 
     def _follow_wishes(self) -> None:
-        subscribes = bool(self._wishes) and not self._is_profiling
+        subscribes = bool(self._wishes) and not self.is_lent
         if subscribes and self._subscription is None:
             self._subscription = cupti.Subscription.take(native.CALLBACK)
         if (subscription := self._subscription) is None:
@@ -115,34 +117,19 @@ class Recorder:
             self._subscription = None
             subscription.close()
 
-    def _watch_for_profilers(self) -> None:
-        prepare, disable = (
-            getattr(*each) for each in (torch_private.PROFILER_STARTS, torch_private.PROFILER_ENDS)
-        )
+    def give_way(self, to_another_copy: bool) -> None:
+        with self._lock:
+            had_it, self.is_lent = self._subscription is not None, True
+            self._follow_wishes()
+            if had_it and to_another_copy:
+                cupti.detach()
 
-        def preparing(*args: Any, **kwargs: Any) -> Any:
-            with self._lock:
-                self._is_profiling = True
-                self._follow_wishes()
-            return prepare(*args, **kwargs)
+    def take_back(self, is_torn_down: bool) -> None:
+        """Torch's profiler lets go of CUPTI on a thread that waits for some CUDA call.
 
-        def disabling() -> Any:
-            version = tuple(map(int, str(torch.version.cuda).split(".")[:2]))
-            asks = _TEARDOWN not in os.environ and version >= _SAFE_TEARDOWN_FROM
-            os.environ.update({_TEARDOWN: "1"} if asks else {})
-            try:
-                return disable()
-            finally:
-                self._take_back(os.environ.get(_TEARDOWN) == "1")
-                if asks:
-                    del os.environ[_TEARDOWN]
-
-        self._patches.enter_context(patched(*torch_private.PROFILER_STARTS, preparing))
-        self._patches.enter_context(patched(*torch_private.PROFILER_ENDS, disabling))
-
-    def _take_back(self, is_torn_down: bool) -> None:
-        """Asked to, the profiler lets go of CUPTI, on a thread that waits for some CUDA call."""
-        was_ours, self._is_profiling = self._is_profiling, False
+        If CUPTI is not free by the time that this returns, the next `want` tries again.
+        """
+        was_ours, self.is_lent = self.is_lent, False
         deadline, before = time.perf_counter() + _TEARDOWN_S, own_work(True)
         with self._lock, suppress(RuntimeError):
             while was_ours and is_torn_down and time.perf_counter() < deadline:
@@ -168,7 +155,7 @@ class Recorder:
 
     def calls_for_replays(self) -> cupti.CallSource | None:
         if self._subscription is None:
-            return cupti.Subscription.take(cupti.CALLBACK)
+            return None if self.is_lent else cupti.Subscription.take(cupti.CALLBACK)
         return _Loan(self, self._subscription)
 
 

@@ -17,9 +17,14 @@ from syncguard.findings import Frame
 from tests import recordings
 
 MAIN, SIDE, THIRD = 0x100, 0x200, 0x300
-SIZE = 4096
+SIZE = 16384
 X, Y, Z = (0x7F00_0000_0000 + SIZE * place for place in range(3))
 HOST, FOREIGN = 0x7E00_0000_0000, 0x7D00_0000_0000
+KERNELS = {
+    0: Kernel("triton_poi_fused_0", ((0, 8),)),
+    1: Kernel("cudnn_conv", ((0, 128),)),
+    2: Kernel("consume", ((0, 8), (8, 8))),
+}
 
 
 class Events:
@@ -46,6 +51,10 @@ class Events:
     def library_kernel(self, stream, address):
         return self.add(Kind.KERNEL, stream, a=1, arguments=struct.pack("<Q120x", address))
 
+    def custom_kernel(self, stream, *addresses):
+        arguments = struct.pack(f"<{len(addresses)}Q", *addresses).ljust(16, b"\0")
+        return self.add(Kind.KERNEL, stream, a=2, arguments=arguments)
+
     def upload(self, stream):
         return self.add(Kind.COPY, stream, flags=Flag.FROM_PINNED, a=X, b=HOST, c=SIZE)
 
@@ -70,7 +79,7 @@ class Events:
         return Recording(
             self.entries,
             {line: (Frame("train.py", line, "step"),) for line in lines},
-            {0: Kernel("custom_kernel", ((0, 8),)), 1: Kernel("cudnn_conv", ((0, 128),))},
+            KERNELS,
             {line: line not in self.lucky for line in lines},
             MemoryHistory(0, [(e, SIZE) for e in (X, Y, Z)], [(X, 3 * SIZE)], self.history),
         )
@@ -129,6 +138,39 @@ def test_only_a_blocking_stream_follows_the_default_one(events, flags):
     events.write(MAIN, X, flags=Flag.LEGACY)
     events.write(SIDE, X, flags=flags)
     assert len(events.proven()) == (not flags)
+
+
+@pytest.mark.parametrize("waiter_comes_first", [False, True])
+@pytest.mark.parametrize("signal", ["flag", "value", None])
+def test_kernel_that_may_wait_for_a_flag_leaves_the_pair_unconfirmed(
+    events, signal, waiter_comes_first
+):
+    def consume():
+        events.custom_kernel(MAIN, Y)
+        events.read(MAIN, X)
+
+    def produce():
+        events.write(SIDE, X)
+        if signal == "flag":
+            events.write(SIDE, Y, 4)
+        elif signal == "value":
+            events.add(Kind.SIGNAL, SIDE)
+
+    for part in (consume, produce) if waiter_comes_first else (produce, consume):
+        part()
+    assert events.suspects() and bool(events.proven()) == (signal is None)
+
+
+def test_custom_kernel_that_reads_a_refilled_tensor_is_still_a_race(events):
+    expected = events.custom_kernel(MAIN, X, Y), events.write(SIDE, X)
+    assert events.proven() == [expected]
+
+
+def test_wait_for_a_value_may_be_for_a_later_launch(events):
+    events.add(Kind.WAIT_ALL, MAIN)
+    events.read(MAIN, X)
+    events.write(SIDE, X)
+    assert [each.is_proven for each in events.suspects()] == [False]
 
 
 def test_two_readers_are_no_suspect(events):

@@ -12,16 +12,15 @@ import threading
 from typing import NamedTuple
 
 from syncguard.cuda.driver_calls import Flag, Kind
-from syncguard.cuda.kernel_arguments import Access, reader_for
+from syncguard.cuda.kernel_arguments import Access, accesses_of
 from syncguard.cuda.recording import Entry, Recording
 from syncguard.detectors.watching.blocks import Block, Blocks, Touch
 from syncguard.detectors.watching.clocks import Clocks, Lane, join
+from syncguard.detectors.watching.signals import Signals
 
 _DEEPEST = 64
 """How many unordered accesses to a block, by one stream, a new one is compared with."""
 _MOST_STRAYS = 0.02
-_HOST_TARGET = Flag.TO_PINNED | Flag.TO_PAGEABLE
-_HOST_SOURCE = Flag.FROM_PINNED | Flag.FROM_PAGEABLE
 
 
 class Suspect(NamedTuple):
@@ -41,9 +40,19 @@ def find_suspects(recording: Recording, reads_kernels: bool = True) -> list[Susp
     for index, entry in enumerate(recording.entries):
         analysis.take(index, entry)
     if analysis.strays <= _MOST_STRAYS * analysis.writes:
-        return analysis.suspects
+        signals = Signals(recording)
+        return [_unless_signalled(each, signals) for each in analysis.suspects]
     # Kernels seem to write to freed memory, so the system's clock has been set meanwhile.
     return [each._replace(is_proven=each.kind != "stream-race") for each in analysis.suspects]
+
+
+def _unless_signalled(suspect: Suspect, signals: Signals) -> Suspect:
+    is_doubtful = (
+        suspect.is_proven
+        and suspect.kind == "stream-race"
+        and signals.may_order(suspect.late, suspect.early, suspect.address)
+    )
+    return suspect._replace(is_proven=False) if is_doubtful else suspect
 
 
 class _Analysis:
@@ -110,7 +119,7 @@ class _Analysis:
         if entry.kind <= Kind.OPAQUE:
             fresh = self._blocks.take_fresh(0 if entry.flags & Flag.LEGACY else entry.stream)
         touched = []
-        for access in self._accesses(entry):
+        for access in accesses_of(entry, self._recording):
             if (block := self._block_for(access)) is None:
                 continue
             access = _weighed(access, block, entry)
@@ -130,16 +139,6 @@ class _Analysis:
         stack = self._recording.stacks[entry.stack]
         is_pythons = bool(stack) and stack[-1].file == threading.__file__
         return not is_pythons and entry.thread not in self._checking
-
-    def _accesses(self, entry: Entry) -> list[Access]:
-        if entry.kind == Kind.KERNEL:
-            return reader_for(self._recording.kernels[entry.a])(entry)
-        found = []
-        if entry.kind != Kind.OPAQUE and entry.c and not entry.flags & _HOST_TARGET:
-            found.append(Access(entry.a, entry.a + entry.c, True))
-        if entry.kind == Kind.COPY and entry.c and not entry.flags & _HOST_SOURCE:
-            found.append(Access(entry.b, entry.b + entry.c, False))
-        return found
 
     def _block_for(self, access: Access) -> Block | None:
         block = self._blocks.at(access.start)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from syncguard.cuda.driver_calls import Flag, Kind
-from syncguard.cuda.kernel_arguments import reader_for
+from syncguard.cuda.kernel_arguments import accesses_of
 from syncguard.detectors.watching.stretches import WINDOW
 from syncguard.detectors.watching.timeline import Timeline
 from syncguard.state.batch import addresses_of, same_bits, sample_of
@@ -56,13 +56,8 @@ def unreleased_read(refill: Refill, timeline: Timeline) -> int | None:
     last = None
     for index in range(starts[refill.earlier], starts.get(refill.later, len(entries))):
         entry = entries[index]
-        if entry.kind == Kind.KERNEL:
-            accesses = reader_for(timeline.recording.kernels[entry.a])(entry)
-            ours = [each for each in accesses if each.start in refill.span]
-            writes, reads = any(each.writes for each in ours), any(each.is_real for each in ours)
-        else:
-            is_copy = entry.kind in (Kind.COPY, Kind.MEMSET)
-            writes, reads = is_copy and entry.a in refill.span, is_copy and entry.b in refill.span
+        ours = [e for e in accesses_of(entry, timeline.recording) if e.start in refill.span]
+        writes, reads = any(each.writes for each in ours), any(each.is_real for each in ours)
         is_outside = (reads or entry.kind == Kind.OPAQUE) and not timeline.is_in_step(index)
         if writes or is_outside:
             return None

@@ -1,0 +1,104 @@
+"""Notices other users of CUPTI just before they subscribe, since a process has one subscriber."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+import torch
+
+from syncguard.base import torch_private, torch_private_races, triton_private
+from syncguard.base.patching import patched
+
+_TEARDOWN, _SAFE_TEARDOWN_FROM = "TEARDOWN_CUPTI", (12, 6)
+_Call = functools.partial[Any]
+
+
+class Subscriber(Protocol):
+    """Whoever has CUPTI while no profiler wants it."""
+
+    def give_way(self, to_another_copy: bool) -> None:
+        """A profiler is about to subscribe, perhaps through a copy of the library of its own."""
+
+    def take_back(self, is_torn_down: bool) -> None:
+        """The profiler has ended. With `is_torn_down`, it is about to let go of CUPTI."""
+
+
+class ProfilerHooks:
+    """Wraps the calls that start and end torch's profiler and Triton's, until it is closed."""
+
+    def __init__(self, subscriber: Subscriber) -> None:
+        self._subscriber, self._patches = subscriber, ExitStack()
+        self._is_preparing = False
+        self._wrap(*torch_private_races.PROFILE_MOVES_ON, self._move_on)
+        self._wrap(*torch_private.PROFILER_STARTS, functools.partial(self._start, False))
+        self._wrap(*torch_private.PROFILER_ENDS, self._end_torchs)
+        self._awaits_proton = triton_private.PROTON not in sys.modules
+        if self._awaits_proton:
+            sys.meta_path.insert(0, self)
+            self._patches.callback(sys.meta_path.remove, self)
+        else:
+            self._wrap_proton()
+
+    def close(self) -> None:
+        self._patches.close()
+
+    def find_spec(self, name: str, *_: object, **__: object) -> None:
+        """As an import hook, this finds nothing. It sees Proton being imported inside a loop."""
+        if name == triton_private.PROTON and self._awaits_proton:
+            self._awaits_proton = False
+            self._wrap_proton()
+
+    def _wrap_proton(self) -> None:
+        if (library := triton_private.proton_library()) is not None:
+            for name in triton_private.PROTON_STARTS:
+                self._wrap(library, name, functools.partial(self._start, True))
+            for name in triton_private.PROTON_ENDS:
+                self._wrap(library, name, self._end_proton)
+
+    def _wrap(self, owner: Any, name: str, around: Callable[[_Call], Any]) -> None:
+        if (original := getattr(owner, name, None)) is None:
+            return
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(functools.partial(original, *args, **kwargs))
+
+        self._patches.enter_context(patched(owner, name, wrapper))
+
+    def _move_on(self, move: _Call) -> Any:
+        if not torch_private_races.prepares_a_trace(*move.args, **move.keywords):
+            return move()
+        self._is_preparing = True
+        try:
+            return self._start(False, move)
+        finally:
+            self._is_preparing = False
+
+    def _start(self, has_own_copy: bool, start: _Call) -> Any:
+        self._subscriber.give_way(has_own_copy)
+        return start()
+
+    def _end_proton(self, end: _Call) -> Any:
+        try:
+            return end()
+        finally:
+            self._subscriber.take_back(False)
+
+    def _end_torchs(self, end: _Call) -> Any:
+        """Torch's profiler keeps CUPTI for good, unless it is asked to tear it down."""
+        if self._is_preparing:  # the next trace follows at once
+            return end()
+        version = tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))
+        asks = _TEARDOWN not in os.environ and version >= _SAFE_TEARDOWN_FROM
+        os.environ.update({_TEARDOWN: "1"} if asks else {})
+        try:
+            return end()
+        finally:
+            self._subscriber.take_back(os.environ.get(_TEARDOWN) == "1")
+            if asks:
+                del os.environ[_TEARDOWN]

@@ -1,0 +1,89 @@
+"""Finds the order that a flag in GPU memory may give, of which the driver knows nothing.
+
+A *waiter* is a custom kernel, or a stream's wait for a value. Its *signal* is a launch on another
+stream, made earlier or later, that may set the flag. What comes before the signal is then done
+before what follows the waiter. A recording cannot tell a flag from other data, so this never clears
+a pair of accesses. It only keeps the pair from being called a race.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from syncguard.cuda.driver_calls import Kind
+from syncguard.cuda.kernel_arguments import accesses_of
+from syncguard.cuda.kernel_names import Maker, maker_of
+from syncguard.cuda.recording import Entry, Recording
+from syncguard.detectors.watching.clocks import Clock, Clocks, Lane
+
+_FLAG_BYTES = 4096  # the most that a kernel's flags are taken to span
+
+
+class _Launch(NamedTuple):
+    entry: Entry
+    lane: Lane
+    clock: Clock
+
+    def precedes(self, other: _Launch) -> bool:
+        """A launch precedes itself."""
+        return self.clock[self.lane] <= other.clock.get(self.lane, 0)
+
+
+class Signals:
+    """Answers for one recording. It does no work until it is asked."""
+
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+
+    @functools.cached_property
+    def _launches(self) -> dict[int, _Launch]:
+        clocks, launches = Clocks(self._recording.asks_for_poll), {}
+        for index, entry in enumerate(self._recording.entries):
+            if entry.kind <= Kind.MEMSET or entry.kind in (Kind.WAIT_ALL, Kind.SIGNAL):
+                lane, _ = clocks.launch(entry)
+                launches[index] = _Launch(entry, lane, dict(clocks.lanes[lane]))
+            else:
+                clocks.order(entry)
+        return launches
+
+    @functools.cached_property
+    def _waiters(self) -> list[int]:
+        return [
+            index
+            for index, entry in enumerate(self._recording.entries)
+            if entry.kind == Kind.WAIT_ALL or self._is_custom(entry)
+        ]
+
+    def _is_custom(self, entry: Entry) -> bool:
+        is_kernel = entry.kind == Kind.KERNEL
+        return is_kernel and maker_of(self._recording.kernels[entry.a].name) is Maker.CUSTOM
+
+    def may_order(self, one: int, other: int, address: int) -> bool:
+        """Whether a flag may order two entries, either way round, that meet at an address."""
+        if not self._waiters:
+            return False
+        first, second = self._launches[one], self._launches[other]
+        return self._may_follow(first, second, address) or self._may_follow(second, first, address)
+
+    def _may_follow(self, before: _Launch, after: _Launch, address: int) -> bool:
+        for waiter in map(self._launches.__getitem__, self._waiters):
+            if not waiter.precedes(after) or waiter.precedes(before):
+                continue
+            if waiter.entry.kind == Kind.WAIT_ALL:
+                return True
+            flags = [each.start for each in accesses_of(waiter.entry, self._recording)]
+            for signal in self._launches.values():
+                is_between = before.precedes(signal) and not waiter.precedes(signal)
+                if is_between and self._may_set(signal.entry, flags, address):
+                    return True
+        return False
+
+    def _may_set(self, signal: Entry, flags: list[int], contested: int) -> bool:
+        """A write to the contested memory is no signal, unless it is small enough to be a flag."""
+        return signal.kind in (Kind.SIGNAL, Kind.WAIT_ALL) or any(
+            each.writes is not False
+            and (each.stop - each.start <= _FLAG_BYTES or not each.start <= contested < each.stop)
+            and any(each.overlaps(flag, flag + _FLAG_BYTES) for flag in flags)
+            for each in accesses_of(signal, self._recording)
+        )

@@ -1,0 +1,98 @@
+"""Profilers can start beside the recorder, and its callback leaves the driver alone."""
+
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import syncguard
+from syncguard.base import torch_private, triton_private
+from syncguard.cuda.driver_calls import Kind
+from syncguard.cuda.profilers import ProfilerHooks
+from syncguard.cuda.recorder import recorder
+from tests.harness import bugs
+from tests.processes import in_new_process
+
+
+class Listener:
+    def __init__(self):
+        self.calls = []
+
+    def give_way(self, to_another_copy):
+        self.calls.append(f"give way{' to another copy' * to_another_copy}")
+
+    def take_back(self, is_torn_down):
+        self.calls.append("take back")
+
+
+def test_cupti_is_given_up_before_any_backend_of_torchs_profiler_prepares():
+    class Noting(torch.profiler.profile):
+        def prepare_trace(self):
+            listener.calls.append("prepare")
+            super().prepare_trace()
+
+    listener, profile = Listener(), Noting()
+    before = list(sys.meta_path), getattr(*torch_private.PROFILER_STARTS)
+    with contextlib.closing(ProfilerHooks(listener)), profile:
+        torch.ones(2).sum()
+    assert listener.calls == ["give way", "prepare", "give way", "take back"]
+    assert (sys.meta_path, getattr(*torch_private.PROFILER_STARTS)) == before
+
+
+def calls_around_proton():
+    with contextlib.closing(ProfilerHooks(listener := Listener())):
+        import triton.profiler as proton
+
+        with contextlib.suppress(TypeError):  # with no arguments, it starts nothing
+            triton_private.proton_library().start()
+        proton.finalize()
+    return listener.calls
+
+
+def test_proton_is_noticed_when_it_is_imported_inside_a_loop():
+    pytest.importorskip("triton")
+    assert in_new_process(calls_around_proton) == ["give way to another copy", "take back"]
+
+
+def profiled_by_proton():
+    model, batch = torch.nn.Linear(64, 64).cuda(), torch.ones(8, 64, device="cuda")
+    with syncguard.Guard() as guard:
+        step = guard.wrap(lambda batch: model(batch).sum().detach())
+        for number in range(18):
+            if number == 12:
+                import triton.profiler as proton
+
+                proton.start("profile")
+            step(batch)
+            if number == 14:
+                proton.finalize()
+    kernels = json.loads(Path("profile.hatchet").read_text())[0]["children"]
+    return guard.report, [each["frame"]["name"] for each in kernels]
+
+
+@pytest.mark.gpu
+def test_proton_profiles_a_guarded_loop():
+    pytest.importorskip("triton")
+    report, kernels = in_new_process(profiled_by_proton)
+    assert any("reduce_kernel" in name for name in kernels), kernels
+    assert report.checks >= 3 and not bugs(report) and not report._coverage.stood_down
+
+
+@pytest.mark.gpu
+def test_callback_asks_the_driver_nothing_in_an_iteration_that_repeats():
+    source, target = torch.ones(1024).pin_memory(), torch.ones(1024, device="cuda")
+    side = torch.cuda.Stream()
+    recorder.want(user := object(), True)
+    try:
+        marks = [recorder.mark(Kind.STEP_END, 0, 0)]
+        for _ in range(3):
+            with torch.cuda.stream(side):
+                target.copy_(source, non_blocking=True).mul_(2)
+            marks.append(recorder.mark(Kind.STEP_END, 0, 0))
+    finally:
+        recorder.leave(user)
+    assert marks[0].questions < marks[2].questions == marks[3].questions
+    assert marks[2].calls < marks[3].calls
