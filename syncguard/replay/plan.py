@@ -122,10 +122,15 @@ class Trace:
         return stack, event.node[0]
 
     def forward_of(self, event: Launch | Wait) -> Launch | None:
-        """A node gets its number just before its forward launches."""
+        """A node gets its number just before its forward launches, which come before its own.
+
+        Where a custom backward pass recomputes a layer, they lie in the backward pass too.
+        """
         if (node := event.node) is None:
             return None
-        return next((e for e in self.launches if not e.node and e.next_node > node[1]), None)
+        launches = self.launches[: event.position] if isinstance(event, Wait) else self.launches
+        earlier = itertools.takewhile(lambda each: each is not event, launches)
+        return next((each for each in earlier if each.next_node > node[1]), None)
 
 
 def _is_in_backward(frame: Frame) -> bool:

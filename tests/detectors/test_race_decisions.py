@@ -238,3 +238,14 @@ def test_cleared_step_is_not_delayed():
     replayer = ScriptedReplayer(lambda plan: RIGHT)
     Search(replayer, RaceHistory(), provoke=True, is_cleared=True).run()
     assert replayer.plans == [NORMAL, SYNCHRONIZED]
+
+
+def test_node_of_a_recomputed_layer_is_named_by_the_recomputation():
+    outer, inner = ("SwappedBackward", 1), ("MmBackward0", 7)
+    launches = [
+        Launch(0, Work.KERNEL, True, stack=stack_at(1), next_node=2),
+        Launch(0, Work.KERNEL, True, stack=stack_at(2), next_node=8, node=outer),
+        Launch(0, Work.KERNEL, True, next_node=9, node=inner),
+        Launch(0, Work.KERNEL, True, stack=stack_at(3), next_node=9),  # the optimizer's
+    ]
+    assert Trace(launches).origin(launches[2]) == (stack_at(2), "MmBackward0")
