@@ -13,3 +13,7 @@ PROFILE_MOVES_ON: tuple[Any, str] = (torch.profiler.profile, "_transit_action")
 def prepares_a_trace(profile: Any, prev_action: object, current_action: object) -> bool:
     """Whether that move starts a trace. Some backends subscribe before `PROFILER_STARTS`."""
     return profile.prepare_trace in profile.action_map.get((prev_action, current_action), ())
+
+
+SAVE_WRITERS = ((torch.serialization, "_save"), (torch.serialization, "_legacy_save"))
+"""`torch.save` calls one of these, with the object first."""

@@ -11,6 +11,7 @@ from syncguard.base import torch_private
 from syncguard.cuda import streams
 from syncguard.cuda.recorder import recorder
 from syncguard.detectors.watching import host_waits, messages, other_process
+from syncguard.detectors.watching.checkpoints import TornCheckpoints
 from syncguard.detectors.watching.host_accesses import HostAccesses
 from syncguard.detectors.watching.ordering import find_suspects
 from syncguard.detectors.watching.stretches import OPENING, WINDOW, Stretches
@@ -47,6 +48,7 @@ class WatchDetector(StepObserver):
     def __init__(self) -> None:
         self._window: Window | None = None
         self._host: HostAccesses | None = None
+        self._checkpoints: TornCheckpoints | None = None
         self._verdicts = Verdicts()
         self._is_in_step = False
 
@@ -84,9 +86,17 @@ class WatchDetector(StepObserver):
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         self._follow_budget(loop)
+        self._checkpoints = self._checkpoints or TornCheckpoints()
+        self._checkpoints.boundaries += 1
+        self._publish_torn_checkpoints(loop, step)
         watched = loop.memory(_Watched)
         if watched.wants_check:
             watched.wants_check, loop.check_request = False, CheckRequest.NOW
+
+    def _publish_torn_checkpoints(self, loop: LoopState, step: Step) -> None:
+        if self._checkpoints is not None and (findings := self._checkpoints.take_findings()):
+            publisher = self._run.publisher
+            publisher.act(step, publisher.found_alone(loop, step, findings))
 
     def before_check(self, loop: LoopState, step: Step, batch: Any) -> None:
         loop.real_waits = {}
@@ -143,6 +153,8 @@ class WatchDetector(StepObserver):
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         watched, window = loop.memory(_Watched), self._window
+        if self._checkpoints is not None:
+            self._checkpoints.boundaries += 1
         if window is not None and self._is_in_step and self._is_current(window):
             self._account(window, window.end_step(), watched)
             if watched.stretches.iterations == _SYNCS_BY_STEP:
@@ -212,9 +224,13 @@ class WatchDetector(StepObserver):
                     self._run.publisher.found_alone(loop, step, self._unlisted_syncs(loop))
         if step is not None:
             self._publish(step, self._verdicts.release(everything=True))
+            self._publish_torn_checkpoints(loops[0], step)
 
     def close(self, gpu_idle: bool) -> None:
         self._window, self._is_in_step = None, False
         vars(self).pop("_run", None)  # or a cycle would keep the latest step
         self._watch_host(False)
+        if self._checkpoints is not None:
+            self._checkpoints.close()
+            self._checkpoints = None
         recorder.leave(self)

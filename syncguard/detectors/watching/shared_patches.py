@@ -1,0 +1,33 @@
+"""Patches that several guards may want at once, and may give up in any order."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, Generic, TypeVar
+
+from syncguard.base.patching import patched
+
+_User = TypeVar("_User")
+
+
+class SharedPatches(Generic[_User]):
+    """Keeps its patches in place for as long as it has a user."""
+
+    def __init__(self, wrappers: Mapping[tuple[Any, str], Callable[[Any], Any]]) -> None:
+        """`wrappers` has, by owner and attribute, a function from the original to its wrapper."""
+        self.users: tuple[_User, ...] = ()
+        self._wrappers, self._patches, self._lock = wrappers, ExitStack(), threading.Lock()
+
+    def add(self, user: _User) -> None:
+        with self._lock:
+            for (owner, name), wrap in () if self.users else self._wrappers.items():
+                self._patches.enter_context(patched(owner, name, wrap(getattr(owner, name))))
+            self.users += (user,)
+
+    def remove(self, user: _User) -> None:
+        with self._lock:
+            self.users = tuple(each for each in self.users if each is not user)
+            if not self.users:
+                self._patches.close()
