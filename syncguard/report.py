@@ -19,6 +19,8 @@ class Coverage:
     replayed: dict[str, int] = field(default_factory=dict)
     suspects: int = 0
     """Pairs of lines that a recording shows to be unordered, but not to be a race."""
+    suspect_lines: list[str] = field(default_factory=list)
+    """The first of those pairs, each as "a.py:10 and b.py:20"."""
     probes: int = 0
     """Loader probes, which only summaries of version 0.1.0 have."""
     methods: list[str] = field(default_factory=list)

@@ -20,6 +20,7 @@
 #include <frameobject.h>
 #endif
 #include <dlfcn.h>
+#include <execinfo.h>
 #include <pthread.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -33,13 +34,14 @@ typedef uint32_t u32;
 
 /* The same numbers as `Kind` and `Flag` in driver_calls.py. */
 enum { KERNEL = 1, OPAQUE, COPY, MEMSET, RECORD, WAIT, WAIT_ALL, SYNC_EVENT, SYNC_STREAM, SYNC_ALL,
-       CAPTURE_BEGIN, CAPTURE_END, FREE_ASYNC, UNLOAD, SOURCE_CHANGED, OWN_WORK, HOST_READ,
+       CAPTURE_BEGIN, CAPTURE_END, ALLOC_ASYNC, UNLOAD, SOURCE_CHANGED, OWN_WORK, HOST_READ,
        HOST_WRITE, STEP_START, STEP_END, CHECK, SIGNAL, DESTROY_STREAM, MAP };
 enum { OWN = 1, POLL = 2, IMPLIED = 4, LEGACY = 8, BLOCKING = 16, AUTOGRAD = 32, BACKGROUND = 64,
        TO_PINNED = 128, TO_PAGEABLE = 256, FROM_PINNED = 512, FROM_PAGEABLE = 1024,
        GRAPH = 2048, PER_THREAD = 1 << 16, CONFIGURED = 1 << 17 };
 enum { RING_BYTES = 32 << 20, CALL_IDS = 1024, SLOTS = 1 << 16, SEEN_BITS = 1 << 23, MAX_DEPTH = 128,
        MAX_PARAMS = 256, MAX_PARAM_BYTES = 32768, ANSWERS = 1 << 14,
+       MAX_CALLERS = 32,
        UPLOADS = 8, SAMPLES = 32, LAUNCH_NS = 20000,
        CALL_NS = 4000 /* What recording adds to a call, as in stretches.py. */ };
 
@@ -57,12 +59,13 @@ typedef struct {  /* A kernel's arguments follow its entry. */
     u32 bytes;
     uint16_t kind, flags;
     u32 thread, stack;
-    u64 time, stream, a, b, c;
+    u64 time, stream, a, b, c, context;
 } Entry;
 
 typedef struct { int kind; Py_ssize_t length; void *data; } Text;
 typedef struct { Text file, function; int line; } Line;
-typedef struct { int depth; u32 lines[]; } Stack;
+typedef struct { int count; void *addresses[MAX_CALLERS]; } Callers;
+typedef struct { int depth; Callers *of_poll; u32 lines[]; } Stack;
 typedef struct { char *name; u64 epoch; int count; u32 spans[MAX_PARAMS][2]; } Kernel;
 typedef struct { u64 keys[SLOTS]; void *values[SLOTS]; int count; } Table;
 typedef struct { u64 source, bytes, sum, stream, syncs, time; u32 stack; } Upload;
@@ -88,7 +91,7 @@ static __thread struct {
     void (*forward)(void *, int, u32, const CallData *);
     u64 own_since, entered, last_key;
     u32 number;
-    int flags, copy_blocks, has_downloaded;
+    int flags, copy_blocks, has_downloaded, is_probing;
 } self;
 
 static u64 mix(u64 hash, u64 value) {
@@ -174,7 +177,7 @@ static u32 stack_id(void) {
     if (!slot || stacks.values[slot]) return slot;
     Stack *stack = malloc(sizeof *stack + depth * sizeof(u32));
     for (int i = 0; stack && i < depth; i++) stack->lines[i] = line_id(codes[i], indices[i]);
-    if (stack) stack->depth = depth;
+    if (stack) stack->depth = depth, stack->of_poll = NULL;
     return fill(&stacks, slot, key, stack);
 }
 
@@ -332,7 +335,7 @@ static Entry entry_for(const Layout *layout, const CallData *call) {
     const char *config = layout->flags & CONFIGURED ? (const char *)word(params, 0) : params;
     Entry entry = {.kind = layout->kind, .stream = word(config, layout->stream),
                    .a = word(params, layout->a), .b = word(params, layout->b),
-                   .c = word(params, layout->c) * layout->unit};
+                   .c = word(params, layout->c) * layout->unit, .context = call->context};
     entry.flags = (layout->flags & (POLL | IMPLIED | GRAPH)) | (self.own_since ? OWN : 0);
     if (entry.stream == 2 || (!entry.stream && layout->flags & PER_THREAD)) {
         entry.stream = (u64)&self;
@@ -373,8 +376,9 @@ static void record_kernel(Entry *entry, const Layout *layout, const CallData *ca
 static void on_enter(const Layout *layout, const CallData *call) {
     int kind = layout->kind, is_sync = kind >= SYNC_EVENT && kind <= SYNC_ALL;
     self.copy_blocks = 0;
-    if (self.own_since && (kind <= MEMSET || kind == WAIT || kind == WAIT_ALL || kind == SIGNAL))
-        return;
+    int is_work = kind <= MEMSET || kind == WAIT || kind == WAIT_ALL || kind == SIGNAL;
+    if (self.own_since && is_work && !(self.is_probing && kind == KERNEL)) return;
+    if (kind == ALLOC_ASYNC) return;  /* Its address is known only afterwards. */
     Entry entry = is_sync ? (Entry){0} : entry_for(layout, call);
     if (kind == KERNEL) {
         record_kernel(&entry, layout, call);
@@ -384,8 +388,8 @@ static void on_enter(const Layout *layout, const CallData *call) {
     if (kind == COPY) {
         entry.flags |= flags_of(entry.a, ask_about_address) & (TO_PINNED | TO_PAGEABLE);
         entry.flags |= flags_of(entry.b, ask_about_address) & (FROM_PINNED | FROM_PAGEABLE);
-        self.copy_blocks = entry.flags & (layout->stream < 0 ? TO_PAGEABLE | TO_PINNED | FROM_PINNED
-                                                             : TO_PAGEABLE);
+        int with_host = TO_PAGEABLE | TO_PINNED | FROM_PAGEABLE | FROM_PINNED;
+        self.copy_blocks = entry.flags & (layout->stream < 0 ? with_host : TO_PAGEABLE);
     }
     pthread_mutex_lock(&lock);
     if ((is_sync || kind == COPY) && !self.own_since && !self.flags) look_at_uploads();
@@ -413,11 +417,29 @@ static void count_exposed(const Entry *sync) {
     at_last_sync = totals;
 }
 
+/* The native calls between a line of Python and its poll show whether an allocator made it. */
+static void note_callers(u32 id) {
+    Stack *stack = stacks.values[id];
+    if (!stack || __atomic_load_n(&stack->of_poll, __ATOMIC_ACQUIRE)) return;
+    Callers *callers = malloc(sizeof *callers);
+    if (!callers) return;
+    callers->count = backtrace(callers->addresses, MAX_CALLERS);
+    __atomic_store_n(&stack->of_poll, callers, __ATOMIC_RELEASE);
+}
+
 static void on_success(const Layout *layout, const CallData *call) {
     int is_sync = layout->kind >= SYNC_EVENT && layout->kind <= SYNC_ALL;
     if (layout->kind <= MEMSET && !self.own_since && !self.copy_blocks) {
         u64 took = now() - self.entered;  /* A launch waits while the GPU's queue is full. */
         if (took > LAUNCH_NS) __atomic_add_fetch(&totals.waited, took - LAUNCH_NS, __ATOMIC_RELAXED);
+    }
+    if (layout->kind == ALLOC_ASYNC) {
+        Entry entry = entry_for(layout, call);
+        entry.a = word((const char *)entry.a, 0);
+        entry.flags |= OWN;  /* That keeps it out of patterns and totals. */
+        pthread_mutex_lock(&lock);
+        append(&entry);
+        pthread_mutex_unlock(&lock);
     }
     if (!is_sync && !self.copy_blocks) return;
     if (self.own_since && !(layout->flags & (POLL | IMPLIED))) return;  /* It orders nothing. */
@@ -435,6 +457,7 @@ static void on_success(const Layout *layout, const CallData *call) {
         }
     }
     pthread_mutex_unlock(&lock);
+    if (entry.flags & POLL) note_callers(entry.stack);
 }
 
 static void on_call(void *user, int domain, u32 id, const CallData *call) {
@@ -497,6 +520,11 @@ static PyObject *own_work(PyObject *module, PyObject *is_own) {
         pthread_mutex_unlock(&lock);
     }
     return PyBool_FromLong(since != 0);
+}
+
+static PyObject *probe(PyObject *module, PyObject *is_probing) {
+    self.is_probing = is_probing == Py_True;
+    return PyLong_FromUnsignedLongLong(__atomic_load_n(&position, __ATOMIC_RELAXED));
 }
 
 static PyObject *note_host_access(PyObject *module, PyObject *args) {
@@ -563,6 +591,14 @@ static PyObject *stack(PyObject *module, PyObject *id) {
     return frames;
 }
 
+static PyObject *callers_of_poll(PyObject *module, PyObject *id) {
+    const Stack *found = stacks.values[PyLong_AsUnsignedLongMask(id) % SLOTS];
+    const Callers *callers = found ? __atomic_load_n(&found->of_poll, __ATOMIC_ACQUIRE) : NULL;
+    if (PyErr_Occurred()) return NULL;
+    return PyBytes_FromStringAndSize(callers ? (const char *)callers->addresses : "",
+                                     callers ? callers->count * sizeof(void *) : 0);
+}
+
 static PyObject *kernel(PyObject *module, PyObject *id) {
     const Kernel *found = kernels.values[PyLong_AsUnsignedLongMask(id) % SLOTS];
     if (PyErr_Occurred()) return NULL;
@@ -581,6 +617,7 @@ static PyMethodDef methods[] = {
     {"note_host_access", note_host_access, METH_VARARGS, NULL},
     {"mark", mark, METH_VARARGS, NULL},         {"read", read_from, METH_O, NULL},
     {"stack", stack, METH_O, NULL},             {"kernel", kernel, METH_O, NULL},
+    {"probe", probe, METH_O, NULL},             {"callers_of_poll", callers_of_poll, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -590,6 +627,8 @@ PyMODINIT_FUNC PyInit__recorder(void) {
     PyObject *module = PyModule_Create(&definition), *address = PyLong_FromVoidPtr(on_call);
     if (module && PyModule_AddObjectRef(module, "CALLBACK", address)) Py_CLEAR(module);
     Py_XDECREF(address);
+    void *caller;
+    backtrace(&caller, 1);  /* Its first call loads a library, which a callback must not do. */
     pthread_atfork(NULL, NULL, after_fork);
     return module;
 }

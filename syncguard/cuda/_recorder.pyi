@@ -15,6 +15,9 @@ def forward(callback: int, ids: bytes) -> None:
 def own_work(is_own: bool) -> bool:
     """Say whether this thread is doing the guard's work. Returns what held before."""
 
+def probe(on: bool) -> int:
+    """Have this thread's kernels recorded even in the guard's work. Returns the ring's position."""
+
 def note_host_access(address: int, size: int, writes: bool) -> None:
     """Record that the CPU uses this memory, if it is pinned."""
 
@@ -25,5 +28,8 @@ def read(position: int) -> bytes | None:
     """The entries from there on, or None if some have been overwritten."""
 
 def stack(id: int) -> list[tuple[str, int, str]]: ...
+def callers_of_poll(id: int) -> bytes:
+    """The native return addresses of the first successful poll under this stack."""
+
 def kernel(id: int) -> tuple[bytes, bytes]:
     """Its name, and the offset and size of each parameter as 32-bit numbers."""

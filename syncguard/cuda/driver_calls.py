@@ -24,7 +24,7 @@ class Kind(enum.IntEnum):
     SYNC_ALL = 10
     CAPTURE_BEGIN = 11
     CAPTURE_END = 12
-    FREE_ASYNC = 13
+    ALLOC_ASYNC = 13  # the address, nothing, the size
     UNLOAD = 14  # is not recorded
     SOURCE_CHANGED = 15  # the source of an earlier upload, its entry's time, its size
     OWN_WORK = 16  # when the guard's work began
@@ -43,7 +43,7 @@ class Flag:
 
     OWN = 1  # the guard's
     POLL = 2
-    IMPLIED = 4  # the host may have waited, or been told, though it did not ask to
+    IMPLIED = 4  # the call may order more than it says, as a free or a host function does
     LEGACY = 8  # the default stream
     BLOCKING = 16  # a stream that keeps in order with the default one
     AUTOGRAD = 32  # autograd's thread
@@ -106,6 +106,8 @@ _BY_IDS: dict[tuple[int, ...], Layout] = {
     (778, 779): _opaque(32),  # cuMemcpy3DBatchAsync
     (798, 799): _opaque(24),
     (119, 441, 587, 588): Layout(Kind.RECORD, stream=8, a=0),  # cuEventRecord
+    (755, 0, 749, 0): Layout(Kind.RECORD, Flag.IMPLIED, a=8),  # cuCtxRecordEvent, cuGreenCtx-
+    (756, 0, 750, 0): Layout(Kind.WAIT, Flag.IMPLIED, a=8),  # cuCtxWaitEvent, cuGreenCtx-
     (295, 436): Layout(Kind.WAIT, stream=0, a=8),  # cuStreamWaitEvent
     (458, 459, 473, 474, 659, 660, 661, 662): Layout(Kind.WAIT_ALL, stream=0),  # cuStreamWaitValue
     (462, 463, 667, 668): Layout(Kind.WAIT_ALL, stream=0),  # cuStreamBatchMemOp
@@ -120,7 +122,7 @@ _BY_IDS: dict[tuple[int, ...], Layout] = {
     (17, 0, 800, 0): Layout(Kind.SYNC_ALL),  # cuCtxSynchronize
     # cuMemFree, cuMemFreeHost, cuMemHostUnregister, cuCtxDestroy, cuDevicePrimaryCtxReset
     (245, 0, 38, 0, 302, 0, 322, 0, 545, 0): Layout(Kind.SYNC_ALL, Flag.IMPLIED),
-    (600, 601): Layout(Kind.FREE_ASYNC, stream=8, a=0),
+    (598, 599, 611, 612): Layout(Kind.ALLOC_ASYNC, a=0, c=8),  # cuMemAllocAsync, -FromPoolAsync
     (495, 496, 539, 540, 720, 721): Layout(Kind.CAPTURE_BEGIN, stream=0),
     (497, 498): Layout(Kind.CAPTURE_END, stream=0),
     (22, 0, 680, 0): Layout(Kind.UNLOAD),  # cuModuleUnload, cuLibraryUnload

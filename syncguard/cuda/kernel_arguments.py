@@ -1,9 +1,13 @@
 """What memory a kernel uses, read from the bytes of its arguments.
 
-Arguments have no types, and a large one holds stale addresses in its unused parts. So an address
+Arguments have no types, and a large one may hold stale addresses in its unused parts. So an address
 counts as real only in a parameter that is small, in a place that is known for that family of
-kernels, or in a library's kernel if a tensor starts there. Only the known families say which
-addresses are written. In torch's other kernels, a `const` pointer is known to be only read.
+kernels, or in a kernel of cuBLAS or cuDNN. Only the known families say which addresses are written.
+In torch's other kernels, a `const` pointer is known to be only read.
+
+A pointer is not yet an access to the byte that it names: a gather or a paged kernel is given the
+base of a tensor, and touches other parts of it. Only the known families, cuBLAS and cuDNN start at
+their pointers.
 """
 
 from __future__ import annotations
@@ -18,6 +22,7 @@ import numpy as np
 
 from syncguard.base import torch_private
 from syncguard.cuda.driver_calls import Flag, Kind
+from syncguard.cuda.kernel_names import Maker, maker_of
 from syncguard.cuda.recording import Entry, Kernel, Recording
 
 
@@ -29,7 +34,11 @@ class Access(NamedTuple):
     """None: not known."""
     is_real: bool = True
     is_buried: bool = False
-    """In a large parameter of a library's kernel. It is real only where a tensor starts."""
+    """In a large parameter. In cuBLAS and cuDNN, such an address is real where a tensor starts."""
+    is_exact: bool = True
+    """These very bytes are touched. Otherwise some bytes of the tensor that holds them are."""
+    likely_bytes: int = 0
+    """The size of a dense result, going by the types in its kernel's name."""
 
     def overlaps(self, start: int, stop: int) -> bool:
         return self.start < stop and start < self.stop
@@ -46,13 +55,15 @@ _LIST_LAYOUTS = ((320, np.uint8), (2240, np.uint16))  # the blocks of one launch
 _LISTS = re.compile(r"(FusedOptimizer)?TensorList(?:ScalarList)?MetadataI([a-z]?)Li(\d)EE")
 _SCALAR_BYTES = {"": 0, "a": 1, "b": 1, "h": 1, "s": 2, "i": 4, "f": 4, "l": 8, "d": 8}
 _RESULT_LIST = re.compile(r"FunctorI\w*?Li\dELi\dELi(\d)EE")
+_TYPE_BYTES = {"bool|compare|float8": 1, "half|float16": 2, "float": 4, "double|long": 8}
+_TABLES = re.compile("multi_tensor_apply|CatArrayBatchedCopy")
 _PLAIN_SIGNATURE = re.compile(r"\(([^()<>]+)\)$")
 
 
 def accesses_of(entry: Entry, recording: Recording) -> list[Access]:
     """Returns what a launch uses of the GPU's memory."""
     if entry.kind == Kind.KERNEL:
-        return reader_for(recording.kernels[entry.a])(entry)
+        return reader_for(recording.kernels[entry.a], recording.misread_families)(entry)
     found = []
     if entry.kind in (Kind.COPY, Kind.MEMSET) and entry.c:
         if not entry.flags & (Flag.TO_PINNED | Flag.TO_PAGEABLE):
@@ -62,14 +73,22 @@ def accesses_of(entry: Entry, recording: Recording) -> list[Access]:
     return found
 
 
+def may_hold_stale_addresses(kernel: Kernel) -> bool:
+    """Whether a large parameter may be a table of tensors, of which a launch fills only a part."""
+    maker = maker_of(kernel.name)
+    return maker not in (Maker.TORCH, Maker.MATH_LIBRARY) or bool(_TABLES.search(kernel.name))
+
+
 @functools.lru_cache(maxsize=16384)
-def reader_for(kernel: Kernel) -> Reader:
-    name, parameters = kernel
-    if not name.startswith("_ZN2at6native"):
-        return functools.partial(_scan, parameters, not name.startswith(("ncclDev", "_Z23nccl")))
-    scan = functools.partial(_scan, parameters, False)
-    family = _family_of(kernel) if parameters else None
-    return functools.partial(_checked, family, scan) if family else _by_signature(kernel) or scan
+def reader_for(kernel: Kernel, misread_families: frozenset[str] = frozenset()) -> Reader:
+    maker = maker_of(kernel.name)
+    scan = functools.partial(_scan, kernel.parameters, maker is Maker.MATH_LIBRARY)
+    if maker is not Maker.TORCH:
+        return scan
+    family, reader = family_of(kernel)
+    if reader is None or family in misread_families:
+        return _by_signature(kernel) or scan
+    return functools.partial(_checked, reader, scan)
 
 
 def _by_signature(kernel: Kernel) -> Reader | None:
@@ -88,24 +107,35 @@ def _with_inputs(inputs: _Parameters, others: _Parameters, entry: Entry) -> list
     return list((found | {each.start: each for each in _scan(others, False, entry)}).values())
 
 
-def _family_of(kernel: Kernel) -> Reader | None:
+def family_of(kernel: Kernel) -> tuple[str, Reader | None]:
+    """Returns the name and the reader of a known family of torch's kernels, or "" and None."""
     name, parameters = kernel
+    if not (parameters and name.startswith("_ZN2at6native")):
+        return "", None
     if "multi_tensor_apply_kernel" in name and (lists := _LISTS.search(name)):
         depth, extra = int(lists[3]), 8 if lists[1] else _SCALAR_BYTES.get(lists[2], 0)
         size = parameters[0][1] - (0 if lists[2] else 8)  # less the index of the first tensor
-        return functools.partial(_tensor_lists, size, extra, _writes_by_list(name, depth))
+        reader = functools.partial(_tensor_lists, size, extra, _writes_by_list(name, depth))
+        return "fused optimizer" if lists[1] else "foreach", reader
     if re.search("(vectorized|unrolled)_elementwise_kernelI.*St5arrayIPc", name):
-        return functools.partial(_operands, parameters[2][0], parameters[2][1] // 8, True)
+        offset, size = parameters[2]
+        return "elementwise", functools.partial(_operands, offset, size // 8, _type_bytes(name))
     if "18elementwise_kernelI" in name and "gpu_kernel_impl" in name:
         offset, size = parameters[1]
         count = (size - _OFFSETS_BYTES) // (_OFFSETS_BYTES_EACH + 8)
         offset += -(-(_OFFSETS_BYTES + count * _OFFSETS_BYTES_EACH) // 8) * 8
-        return functools.partial(_operands, offset, count, False)
+        return "strided elementwise", functools.partial(_operands, offset, count, 0)
     if "13reduce_kernelI" in name:
-        return functools.partial(_reduction, sum(parameters[0]) + _REDUCTION_SOURCE)
+        return "reduction", functools.partial(_reduction, sum(parameters[0]) + _REDUCTION_SOURCE)
     if "CatArrayBatchedCopy" in name:
-        return functools.partial(_concatenation, parameters[1][0])
-    return None
+        return "cat", functools.partial(_concatenation, parameters[1][0])
+    return "", None
+
+
+def _type_bytes(name: str) -> int:
+    """Returns the size of the narrowest type that a kernel's name speaks of."""
+    plain = torch_private.demangled(name).lower()
+    return next((size for types, size in _TYPE_BYTES.items() if re.search(types, plain)), 1)
 
 
 def _checked(family: Reader, scan: Reader, entry: Entry) -> list[Access]:
@@ -122,8 +152,8 @@ def _words(entry: Entry, offset: int, count: int) -> tuple[int, ...]:
     return struct.unpack_from(f"<{count}Q", entry.arguments, offset)
 
 
-def _scan(parameters: _Parameters, trusts: bool, entry: Entry) -> list[Access]:
-    """`trusts`: large parameters are made anew for each launch, as cuBLAS and cuDNN do."""
+def _scan(parameters: _Parameters, is_dense: bool, entry: Entry) -> list[Access]:
+    """`is_dense` is for cuBLAS and cuDNN, which also make large parameters anew for each launch."""
     found = {}
     for offset, size in parameters:
         count = min(size, len(entry.arguments) - offset) // 8
@@ -131,15 +161,17 @@ def _scan(parameters: _Parameters, trusts: bool, entry: Entry) -> list[Access]:
             is_small = size <= _SMALL_BYTES
             for word in _words(entry, offset, count):
                 if _LOWEST <= word < _HIGHEST and (is_small or word not in found):
-                    found[word] = Access(word, word + 1, None, is_small or trusts, not is_small)
+                    is_real = is_small or is_dense
+                    found[word] = Access(word, word + 1, None, is_real, not is_small, is_dense)
     return list(found.values())
 
 
-def _operands(offset: int, count: int, is_dense: bool, entry: Entry) -> list[Access]:
-    """The result comes first. An element takes one byte at the least."""
-    size = max(1, _words(entry, 0, 1)[0] & 0x7FFFFFFF) if is_dense else 1
-    words = enumerate(_words(entry, offset, count))
-    return [Access(word, word + size, not place) for place, word in words]
+def _operands(offset: int, count: int, type_bytes: int, entry: Entry) -> list[Access]:
+    """The result comes first. `type_bytes` is 0 if the operands have gaps."""
+    size = max(1, _words(entry, 0, 1)[0] & 0x7FFFFFFF) if type_bytes else 1  # a byte an element
+    result, *inputs = _words(entry, offset, count)
+    written = Access(result, result + size, True, likely_bytes=size * type_bytes)
+    return [written, *(Access(each, each + size, False) for each in inputs)]
 
 
 def _reduction(offset: int, entry: Entry) -> list[Access]:
@@ -148,10 +180,11 @@ def _reduction(offset: int, entry: Entry) -> list[Access]:
 
 
 def _concatenation(offset: int, entry: Entry) -> list[Access]:
-    """The grid has a row for each input."""
+    """The grid has a row for each input. A launch may fill only a later part of the result."""
     (result,) = _words(entry, 0, 1)
     inputs = _words(entry, offset, entry.b >> 32)
-    return [Access(result, result + 1), *(Access(each, each + 1, False) for each in inputs)]
+    written = Access(result, result + 1, True, is_exact=False)
+    return [written, *(Access(each, each + 1, False) for each in inputs)]
 
 
 def _writes_by_list(name: str, depth: int) -> list[bool | None]:

@@ -10,14 +10,18 @@ import re
 class Maker(enum.Enum):
     """Each value matches the mangled names of that maker's kernels. The first match counts."""
 
-    TORCH = r"^_ZN2at|^_ZN14at_cuda_detail|softmax_warp_|pytorch_flash|PyTorchMemEffAttention"
+    TORCH = (
+        r"^_ZN2at|N2at6native|^_ZN14at_cuda_detail|softmax_warp_"
+        r"|pytorch_flash|PyTorchMemEff|cudnn.*sdpa"
+    )
+    """Torch's own, and the attention kernels that it calls."""
     INDUCTOR = r"^triton_((poi|red|per|tem|for)_|$)"
     NCCL = r"nccl"
     MATH_LIBRARY = (
         r"cublas|cudnn|xmma|^nvjet|cutlass_\d\d_|^(maxwell|volta|turing|ampere|hopper)_"
-        r"|\dsgemm_largek|implicit_convolve"
+        r"|^_Z\d+(\wgemm_largek|batch_gemm_kernel|RNN_)|implicit_convolve"
     )
-    """cuBLAS and cuDNN."""
+    """cuBLAS and cuDNN, whose operands are dense and start where their pointers say."""
     CUSTOM = ""
     """Nothing is known of it. It may even wait for a flag that a later launch sets."""
 

@@ -96,4 +96,20 @@ def history_from(snapshot: dict[str, Any], since: int, capacity: int) -> MemoryH
                 segments.add((each["addr"], each["size"]))
     events.reverse()
     events.sort(key=lambda event: event.time)
-    return MemoryHistory(since, sorted(blocks.items()), sorted(segments), events)
+    return MemoryHistory(since, sorted(blocks.items()), _without_pools(segments, snapshot), events)
+
+
+def _without_pools(
+    segments: set[tuple[int, int]], snapshot: dict[str, Any]
+) -> list[tuple[int, int]]:
+    """A graph's outputs are rebuilt on its pool's memory, and the allocator is not told."""
+    pools = [
+        (each["address"], each["address"] + each["total_size"])
+        for each in snapshot["segments"]
+        if any(each["segment_pool_id"])
+    ]
+    return sorted(
+        (address, size)
+        for address, size in segments
+        if not any(address < stop and start < address + size for start, stop in pools)
+    )

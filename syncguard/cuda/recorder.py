@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
-import re
 import struct
 import threading
 import time
@@ -13,17 +11,15 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from syncguard.base import stacks
-from syncguard.cuda import cupti, driver
-from syncguard.cuda.driver_calls import LAYOUTS, Kind
+from syncguard.cuda import cupti, driver, polls
+from syncguard.cuda.driver_calls import LAYOUTS, Flag, Kind
 from syncguard.cuda.memory_history import HistoryKeeper
 from syncguard.cuda.native import IS_BUILT, native, own_work
 from syncguard.cuda.profilers import ProfilerHooks
-from syncguard.cuda.recording import Kernel, Recording, entries_of
+from syncguard.cuda.recording import Entry, Kernel, Recording, entries_of
 from syncguard.findings import Frame
 
 _T = TypeVar("_T")
-_POLLS = re.compile(r"\.(is_completed|done|is_ready|ready|poll|wait|synchronize)\b|[qQ]uery\w*\(")
 _TEARDOWN_S = 1.0
 NOT_BUILT = "the recorder was not built, for want of a C compiler or of Python's headers"
 NOT_FREE = "a profiler or a debugger had CUPTI"
@@ -71,7 +67,7 @@ class Recorder:
         self.is_lent = False
         """A profiler has CUPTI, or is about to take it."""
         self._stacks = _Lazy(lambda key: tuple(Frame(*each) for each in native.stack(key)))
-        self._asks_for_poll = _Lazy(lambda key: _asks_for_poll(self._stacks[key]))
+        self._asks_for_poll = _Lazy(lambda key: polls.is_asked_for(native.callers_of_poll(key)))
         self._kernels = _Lazy(_kernel)
 
     @property
@@ -149,9 +145,20 @@ class Recorder:
         """From a mark until now. None if the buffer has overflowed since."""
         if (log := native.read(position)) is None:
             return None
-        entries = entries_of(log)
+        entries = [each for each in entries_of(log) if not _is_probe(each)]
         memory = self.history.read(entries[0].time) if with_memory else None
         return Recording(entries, self._stacks, self._kernels, self._asks_for_poll, memory)
+
+    def probe(self, launch: Callable[[], object]) -> Recording:
+        """Records the kernels that the guard itself launches in a function, and nothing else."""
+        was_own, position = own_work(True), native.probe(True)
+        try:
+            launch()
+        finally:
+            native.probe(False)
+            own_work(was_own)
+        entries = [each for each in entries_of(native.read(position) or b"") if _is_probe(each)]
+        return Recording(entries, self._stacks, self._kernels, self._asks_for_poll)
 
     def calls_for_replays(self) -> cupti.CallSource | None:
         if self._subscription is None:
@@ -185,10 +192,8 @@ def _kernel(key: int) -> Kernel:
     return Kernel(name.decode(errors="replace"), tuple(struct.iter_unpack("<II", spans)))
 
 
-def _asks_for_poll(stack: stacks.Stack) -> bool:
-    """An allocator polls in the middle of an operator. In doubt, a poll is the program's."""
-    source = linecache.getline(stack[0].file, stack[0].line) if stack else ""
-    return not source or bool(_POLLS.search(source))
+def _is_probe(entry: Entry) -> bool:
+    return entry.kind == Kind.KERNEL and bool(entry.flags & Flag.OWN)
 
 
 recorder = Recorder()

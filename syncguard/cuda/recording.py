@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from syncguard.base.stacks import Stack
+from syncguard.cuda.driver_calls import Flag, Kind
 
-_ENTRY = struct.Struct("<IHHIIQQQQQ")
+_ENTRY = struct.Struct("<IHHIIQQQQQQ")
 
 
 class Entry(NamedTuple):
@@ -25,6 +26,8 @@ class Entry(NamedTuple):
     a: int = 0
     b: int = 0
     c: int = 0
+    context: int = 0
+    """The CUDA context that was current, which tells GPUs apart."""
     arguments: bytes = b""
     """A kernel's, as the GPU gets them."""
 
@@ -53,7 +56,7 @@ class MemoryHistory(NamedTuple):
     blocks: Sequence[tuple[int, int]]
     """The address and the size of each."""
     segments: Sequence[tuple[int, int]]
-    """All that the allocator has owned in that time."""
+    """All that the allocator has owned in that time, apart from the pools of CUDA graphs."""
     events: Sequence[MemoryEvent]
 
 
@@ -67,6 +70,22 @@ class Recording:
     asks_for_poll: Mapping[int, bool]
     """By stack: whether a poll there is the program's own, and not an allocator's."""
     memory: MemoryHistory | None = None
+    misread_families: frozenset[str] = frozenset()
+    """The families of torch's kernels whose arguments do not lie where they are expected."""
+
+    def is_allocators(self, poll: Entry) -> bool:
+        """Whether an allocator made this poll in passing, so that it succeeded only by luck.
+
+        In doubt, the program's poll is its own, which counts as order. The guard's own polls give
+        no order, so in doubt one in the guard's work is an allocator's.
+        """
+        if poll.kind != Kind.SYNC_EVENT or not poll.flags & Flag.POLL:
+            return False
+        if not poll.stack:
+            return bool(poll.flags & (Flag.AUTOGRAD | Flag.BACKGROUND))
+        if poll.flags & Flag.OWN:
+            return not any(each.function == "query" for each in self.stacks[poll.stack][:1])
+        return not self.asks_for_poll[poll.stack]
 
 
 def entries_of(log: bytes) -> list[Entry]:

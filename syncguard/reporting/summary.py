@@ -11,6 +11,8 @@ from syncguard.reporting.evidence import METHODS
 from syncguard.reporting.paths import file_and_line, origin
 from syncguard.reporting.text import Row, byte_size, counted, duration, listed, printable
 
+_MOST_PAIRS = 5
+
 
 def bugs(report: Report) -> list[Finding]:
     return [finding for finding in report.findings if not finding.is_advice]
@@ -60,7 +62,6 @@ def rows(report: Report) -> list[Row]:
     syncs = host_syncs(report)
     timed = listed(coverage.not_compared, 5)
     unconfirmed = f"{counted(coverage.unconfirmed, 'difference')} repeated, but failed the control"
-    suspects = f"{counted(coverage.suspects, 'pair')} of unordered lines, not shown to be a race"
     skipped = (f"{counted(n, 'check')}: {printable(why)}" for why, n in report.skipped.items())
     all_rows = [
         ("warning", blind_spot(report) if found and not report.cuda_checked else ""),
@@ -71,7 +72,7 @@ def rows(report: Report) -> list[Row]:
         ("sensitivity", _sensitivity(report)),
         ("not compared", f"{timed} (time-dependent)" if timed else ""),
         ("unconfirmed", unconfirmed if coverage.unconfirmed else ""),
-        ("unconfirmed", suspects if coverage.suspects else ""),
+        ("unconfirmed", _suspects(report)),
         ("skipped", "\n".join(skipped)),
         ("not checked", "\n".join(map(printable, coverage.limits))),
         ("disabled", coverage.stood_down),
@@ -88,6 +89,16 @@ def _brief(finding: Finding) -> str:
     lines = (origin(finding, site) for site in finding.sites if site.line)
     places = " and ".join(map(file_and_line, lines))
     return printable(f"{finding.kind} at step {finding.step}" + (f": {places}" if places else ""))
+
+
+def _suspects(report: Report) -> str:
+    lines = report._coverage.suspect_lines
+    if not (count := max(report._coverage.suspects, len(lines))):
+        return ""
+    heading = f"{counted(count, 'pair')} of unordered lines, not shown to be a race"
+    shown = [printable(each) for each in lines[:_MOST_PAIRS]]
+    rest = [f"and {count - len(shown):,} more"] * (0 < len(shown) < count)
+    return "\n".join([heading + ":" * bool(shown), *shown, *rest])
 
 
 def _checked(report: Report) -> str:

@@ -3,6 +3,7 @@
 import struct
 import threading
 from dataclasses import replace
+from functools import partialmethod
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.recording import Entry, Kernel, MemoryEvent, MemoryHistory, Recording
-from syncguard.detectors.watching.ordering import find_suspects
+from syncguard.detectors.watching.suspects import find_suspects
 from syncguard.detectors.watching.timeline import Timeline
 from syncguard.findings import Frame
 from tests import recordings
@@ -24,6 +25,10 @@ KERNELS = {
     0: Kernel("triton_poi_fused_0", ((0, 8),)),
     1: Kernel("cudnn_conv", ((0, 128),)),
     2: Kernel("consume", ((0, 8), (8, 8))),
+    3: Kernel("_ZN2at6native6gatherEPKf", ((0, 8),)),
+    4: Kernel("cublas_gemv", ((0, 8),)),
+    5: Kernel("_Z25multi_tensor_apply_kernel", ((0, 128),)),
+    6: Kernel("_Z40ncclDevKernel_AllReduce_Sum_f32_RING_LL", ((0, 128),)),
 }
 
 
@@ -35,7 +40,7 @@ class Events:
 
     def add(self, kind, stream=0, line=None, **fields):
         self.now += 10_000
-        line = line or len(self.entries) + 1
+        line = len(self.entries) + 1 if line is None else line
         self.entries.append(Entry(kind, stack=line, time=self.now, stream=stream, **fields))
         return len(self.entries) - 1
 
@@ -45,11 +50,19 @@ class Events:
     def read(self, stream, address, size=SIZE, **fields):
         return self.add(Kind.COPY, stream, b=address, c=size, flags=Flag.TO_PAGEABLE, **fields)
 
-    def unknown_kernel(self, stream, address):
-        return self.add(Kind.KERNEL, stream, arguments=struct.pack("<Q", address))
+    def kernel(self, number, stream, address, **fields):
+        arguments = struct.pack("<Q120x", address)
+        return self.add(Kind.KERNEL, stream, a=number, arguments=arguments, **fields)
 
-    def library_kernel(self, stream, address):
-        return self.add(Kind.KERNEL, stream, a=1, arguments=struct.pack("<Q120x", address))
+    unknown_kernel = partialmethod(kernel, 0)
+    library_kernel = partialmethod(kernel, 1)
+    gather = partialmethod(kernel, 3)
+    plain_library_kernel = partialmethod(kernel, 4)
+    table_kernel = partialmethod(kernel, 5)
+    collective = partialmethod(kernel, 6)
+
+    def graph(self, stream):
+        return self.add(Kind.OPAQUE, stream, flags=Flag.GRAPH)
 
     def custom_kernel(self, stream, *addresses):
         arguments = struct.pack(f"<{len(addresses)}Q", *addresses).ljust(16, b"\0")
@@ -72,7 +85,7 @@ class Events:
         self.history += [MemoryEvent(self.now, each, X, SIZE, MAIN) for each in actions]
 
     def suspects(self):
-        return find_suspects(self.recording())
+        return find_suspects(self.recording()).pairs
 
     def recording(self):
         lines = range(len(self.entries) + 1)
@@ -108,23 +121,49 @@ ORDERS = {
     "a stream's sync": lambda e: e.add(Kind.SYNC_STREAM, MAIN),
     "the device's sync": lambda e: e.add(Kind.SYNC_ALL),
     "another thread's sync": lambda e: e.add(Kind.SYNC_STREAM, MAIN, thread=2),
+    "a whole context's event": lambda e: (
+        e.add(Kind.RECORD, a=1, flags=Flag.IMPLIED),
+        e.add(Kind.WAIT, SIDE, a=1),
+    ),
     "the program's poll": lambda e: e.poll(MAIN, by_allocator=False),
+}
+POSSIBLE_ORDERS = {
     "a wait for a value": lambda e: e.add(Kind.WAIT_ALL, SIDE),
+    "a host function": lambda e: e.add(Kind.SYNC_STREAM, MAIN, flags=Flag.IMPLIED),
+    "a graph that may wait": lambda e: (e.add(Kind.RECORD, MAIN, a=1), e.graph(SIDE)),
+    "a graph that may record": lambda e: (e.graph(MAIN), e.add(Kind.WAIT, SIDE, a=1)),
+    "one graph after another": lambda e: (e.graph(MAIN), e.graph(SIDE)),
+    "another context's sync": lambda e: e.add(Kind.SYNC_ALL, context=2),
+    "a whole context's wait": lambda e: (
+        e.add(Kind.RECORD, MAIN, a=1),
+        e.add(Kind.WAIT, a=1, flags=Flag.IMPLIED),
+    ),
 }
 NO_ORDERS = {
     "the opposite wait": lambda e: e.wait(MAIN, SIDE),
     "the other stream's sync": lambda e: e.add(Kind.SYNC_STREAM, SIDE),
     "the guard's sync": lambda e: e.add(Kind.SYNC_ALL, flags=Flag.OWN),
+    "a graph, with no event": lambda e: e.graph(MAIN),
     "an allocator's poll": lambda e: e.poll(MAIN, by_allocator=True),
 }
 
 
-@pytest.mark.parametrize("name", ORDERS | NO_ORDERS)
+@pytest.mark.parametrize("name", ORDERS | POSSIBLE_ORDERS | NO_ORDERS)
 def test_what_orders_two_streams(events, name):
     events.write(MAIN, X)
-    (ORDERS | NO_ORDERS)[name](events)
+    (ORDERS | POSSIBLE_ORDERS | NO_ORDERS)[name](events)
     events.read(SIDE, X)
-    assert len(events.proven()) == (name in NO_ORDERS)
+    expected = [] if name in ORDERS else [name in NO_ORDERS]
+    assert [each.is_proven for each in events.suspects()] == expected
+
+
+def test_event_recorded_before_a_graph_does_not_cover_it(events):
+    events.add(Kind.RECORD, MAIN, a=1)
+    late = events.read(MAIN, X)
+    events.graph(MAIN)
+    events.add(Kind.WAIT, SIDE, a=1)
+    early = events.write(SIDE, X)
+    assert events.proven() == [(late, early)]
 
 
 def test_event_covers_only_what_came_before_it(events):
@@ -179,18 +218,47 @@ def test_two_readers_are_no_suspect(events):
     assert not events.suspects()
 
 
-def test_disjoint_parts_and_unknown_kernels_stay_unconfirmed(events):
+def test_copies_to_disjoint_parts_are_no_suspect(events):
     events.write(MAIN, X, SIZE // 2)
     events.write(SIDE, X + SIZE // 2, SIZE // 2)
-    events.unknown_kernel(MAIN, Y)
-    events.unknown_kernel(SIDE, Y)
-    assert [each.is_proven for each in events.suspects()] == [False, False]
-
-
-def test_one_operator_may_share_memory_among_its_streams(events):
-    events.write(MAIN, X, line=1)
-    events.write(SIDE, X, line=1)
     assert not events.suspects()
+
+
+@pytest.mark.parametrize("kernel", ["gather", "unknown_kernel"])
+@pytest.mark.parametrize("size", [SIZE // 2, SIZE])
+def test_base_pointer_collides_only_with_a_write_of_the_whole_tensor(events, kernel, size):
+    events.write(SIDE, X, size)
+    getattr(events, kernel)(MAIN, X)
+    assert [each.is_proven for each in events.suspects()] == [size == SIZE]
+
+
+@pytest.mark.parametrize("kernel", ["table_kernel", "collective"])
+def test_address_in_a_table_may_be_stale(events, kernel):
+    events.allocator("free_requested", "free_completed", "alloc")
+    getattr(events, kernel)(MAIN, X)
+    events.write(SIDE, X)
+    assert [each.is_proven for each in events.suspects()] == [False]
+
+
+def test_one_library_call_may_share_memory_among_its_streams(events):
+    events.write(MAIN, X, line=1)
+    events.library_kernel(SIDE, X, line=1)
+    assert not events.suspects()
+
+
+@pytest.mark.parametrize("line", [0, 1], ids=["backward pass", "loop over streams"])
+@pytest.mark.parametrize("second", ["write", "gather"])
+def test_race_between_launches_with_one_stack_is_proven(events, line, second):
+    expected = events.write(MAIN, X, line=line), getattr(events, second)(SIDE, X, line=line)
+    assert events.proven() == [expected]
+
+
+@pytest.mark.parametrize("reused", [FOREIGN, FOREIGN + SIZE])
+def test_drivers_pool_forgets_only_the_memory_that_it_hands_out(events, reused):
+    events.add(Kind.COPY, MAIN, a=FOREIGN, c=SIZE)
+    events.add(Kind.ALLOC_ASYNC, a=reused, c=SIZE)
+    events.read(SIDE, FOREIGN)
+    assert len(events.proven()) == (reused != FOREIGN)
 
 
 @pytest.mark.parametrize(
@@ -209,7 +277,7 @@ def test_librarys_thread_may_be_working_for_a_replay(events, stack, is_in_check,
         events.add(Kind.STEP_START)
     line = events.entries[events.write(SIDE, X, thread=2)].stack
     recording = events.recording()
-    suspects = find_suspects(replace(recording, stacks={**recording.stacks, line: stack}))
+    suspects = find_suspects(replace(recording, stacks={**recording.stacks, line: stack})).pairs
     assert [each.is_proven for each in suspects] == [True] * is_proven
 
 
@@ -219,16 +287,27 @@ def test_one_missing_wait_is_proven_once(events):
     assert events.proven() == [(late[0], early[0])]
 
 
-def test_first_kernel_to_use_a_new_block_writes_it(events):
+@pytest.mark.parametrize("second", ["gather", "unknown_kernel"])
+def test_new_block_races_with_a_reader_but_not_with_a_kernel_that_may_fill_the_rest(events, second):
     events.allocator("free_requested", "free_completed", "alloc")
-    expected = events.unknown_kernel(MAIN, X), events.unknown_kernel(SIDE, X)
-    assert events.proven() == [expected]
+    events.unknown_kernel(MAIN, X)
+    getattr(events, second)(SIDE, X)
+    assert [each.is_proven for each in events.suspects()] == [second == "gather"]
+
+
+def test_free_that_a_poll_completes_within_a_microsecond_is_safe(events):
+    events.read(SIDE, X)
+    events.poll(SIDE, by_allocator=True)
+    events.allocator("free_requested", "free_completed", "alloc")
+    events.unknown_kernel(MAIN, X)
+    assert not events.suspects()
 
 
 @pytest.mark.parametrize("has_record_stream", [False, True])
 def test_reuse_of_memory_needs_record_stream_even_after_a_lucky_poll(events, has_record_stream):
     events.read(SIDE, X)
     events.allocator("free_requested", *["free_completed"] * (not has_record_stream))
+    events.now += 1_000_000
     events.poll(SIDE, by_allocator=True)
     events.allocator(*["free_completed"] * has_record_stream, "alloc")
     events.unknown_kernel(MAIN, X)
@@ -278,6 +357,15 @@ def test_source_refilled_after_its_upload_does_not_blame_the_next(events):
     assert not events.suspects()
 
 
+@pytest.mark.parametrize("writer", ["graph", "kernel"])
+def test_source_that_the_gpu_may_have_changed_is_unconfirmed(events, writer):
+    events.upload(MAIN)
+    uploaded_at = events.now
+    events.graph(MAIN) if writer == "graph" else events.unknown_kernel(MAIN, HOST)
+    events.add(Kind.SOURCE_CHANGED, a=HOST, b=uploaded_at, c=SIZE)
+    assert [each.is_proven for each in events.suspects()] == [False]
+
+
 @pytest.mark.parametrize(("kind", "counts"), [(Kind.SYNC_ALL, True), (Kind.SYNC_STREAM, False)])
 def test_guards_free_lets_pinned_memory_change_hands_but_its_delay_does_not(events, kind, counts):
     events.upload(MAIN)
@@ -294,11 +382,11 @@ def test_address_in_a_librarys_large_parameter_is_real_only_where_a_tensor_start
 
 
 @pytest.mark.parametrize("first", [Kind.MEMSET, Kind.COPY])
-@pytest.mark.parametrize("second", ["unknown_kernel", "library_kernel"])
+@pytest.mark.parametrize("second", ["plain_library_kernel", "library_kernel", "gather"])
 def test_memory_of_a_librarys_own_needs_a_copy_and_a_plain_argument(events, first, second):
     events.add(first, SIDE, a=FOREIGN, c=SIZE)
     getattr(events, second)(MAIN, FOREIGN)
-    is_proven = first == Kind.COPY and second == "unknown_kernel"
+    is_proven = first == Kind.COPY and second == "plain_library_kernel"
     assert [each.is_proven for each in events.suspects()] == [is_proven]
 
 
@@ -315,7 +403,9 @@ def test_saved_recording_gives_the_same_suspects(events, tmp_path):
     events.unknown_kernel(MAIN, X)
     events.library_kernel(SIDE, X)
     recordings.save(tmp_path / "race.json.xz", events.recording())
-    assert find_suspects(recordings.load(tmp_path / "race.json.xz")) == events.suspects() != []
+    assert (
+        find_suspects(recordings.load(tmp_path / "race.json.xz")).pairs == events.suspects() != []
+    )
 
 
 STREAMS = st.sampled_from([MAIN, SIDE, THIRD])

@@ -1,13 +1,14 @@
 """The analysis of order, over recordings that `python -m tests.recordings` made on an H200."""
 
 from collections import Counter
+from dataclasses import replace
 from pathlib import PurePath
 
 import pytest
 
 from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.kernel_arguments import reader_for
-from syncguard.detectors.watching.ordering import find_suspects
+from syncguard.detectors.watching.suspects import find_suspects
 from syncguard.detectors.watching.timeline import Timeline
 from tests import recordings
 
@@ -30,25 +31,51 @@ def test_recording_proves_its_race_and_a_correct_one_none(name):
     def file_of(index):
         return PurePath(timeline.stack(index)[0].file).name
 
-    proven = {
+    suspects = find_suspects(recording)
+    found = {
         (each.kind, file_of(each.late), file_of(each.early), each.is_reuse)
-        for each in find_suspects(recording)
-        if each.is_proven
+        for each in suspects.pairs
     }
-    assert proven == ({RACES[name]} if name in RACES else set())
+    assert found == ({RACES[name]} if name in RACES else set())
+    assert suspects.fits_history and all(each.is_proven for each in suspects.pairs)
+
+
+def with_clock_error(recording, microseconds, drifts):
+    """A drift is largest at the start of the history, and nothing at its end."""
+    history = recording.memory
+    end = history.events[-1].time
+
+    def shifted(event):
+        share = (end - event.time) / (end - history.since) if drifts else 1
+        return event._replace(time=event.time + int(1000 * microseconds * share))
+
+    return replace(recording, memory=history._replace(events=list(map(shifted, history.events))))
+
+
+@pytest.mark.parametrize("error", [(10, False), (200, True), (-200, True)], ids=str)
+@pytest.mark.parametrize("name", ["timm_prefetch_loader", "timm_prefetch_loader-fixed"])
+def test_verdict_does_not_depend_on_the_allocators_clock(name, error):
+    recording = recordings.load(recordings.FOLDER / f"{name}.json.xz")
+    assert find_suspects(with_clock_error(recording, *error)) == find_suspects(recording)
+
+
+def test_history_that_does_not_fit_proves_nothing():
+    recording = recordings.load(recordings.FOLDER / "average_in_a_callback.json.xz")
+    suspects = find_suspects(replace(recording, memory=recording.memory._replace(events=[])))
+    assert suspects.pairs and not suspects.fits_history and not suspects.needs_layouts
+
+
+def test_family_whose_layout_is_not_confirmed_proves_nothing():
+    recording = recordings.load(recordings.FOLDER / "average_in_a_callback.json.xz")
+    assert not find_suspects(
+        replace(recording, misread_families=frozenset(["foreach"]))
+    ).needs_layouts
 
 
 def kernels_of_trl():
     recording = recordings.load(recordings.FOLDER / "trl_offloads_activations-fixed.json.xz")
     launches = (each for each in recording.entries if each.kind == Kind.KERNEL)
     return recording, [(recording.kernels[each.a], each) for each in launches]
-
-
-def test_layer_norm_beside_a_download_of_its_input_is_no_suspect():
-    recording, _ = kernels_of_trl()
-    overtakers = {recording.entries[each.early].a for each in find_suspects(recording)}
-    names = [recording.kernels[key].name for key in overtakers if key in recording.kernels]
-    assert names and not any("layer_norm" in name for name in names)
 
 
 def test_const_pointer_is_only_read_unless_it_is_an_output_too():

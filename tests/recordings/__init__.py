@@ -38,7 +38,7 @@ def load(path):
     if memory := plain["memory"]:
         memory = MemoryHistory(*memory[:-1], [MemoryEvent(*each) for each in memory[-1]])
     return Recording(
-        [Entry(*each[:-1], base64.b16decode(each[-1])) for each in plain["entries"]],
+        [Entry(*each[:-1], arguments=base64.b16decode(each[-1])) for each in plain["entries"]],
         {key: tuple(Frame(*each) for each in stack) for key, stack, _ in plain["stacks"]},
         {key: Kernel(name, tuple(map(tuple, spans))) for key, name, spans in plain["kernels"]},
         {key: asks for key, _, asks in plain["stacks"]},

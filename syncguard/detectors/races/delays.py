@@ -74,6 +74,11 @@ def delayed_plans(
     return plans
 
 
+def lines_delayed(plan: Plan, trace: Trace) -> set[Hashable]:
+    """Returns the lines before which a plan puts a delay of the full length."""
+    return {trace.launches[index].place for index, each in plan.delays.items() if each > _BRIEF_S}
+
+
 def _until_queue_is_full(own: list[tuple[int, Launch]], delayed: int) -> float:
     """From then on the host waits too, so nothing more can overtake."""
     first = bisect.bisect_left(own, delayed, key=operator.itemgetter(0))

@@ -32,6 +32,8 @@ class RaceHistory:
     """The search from which to diagnose again, after diagnoses that came to nothing."""
     diagnosed_ranks: Counter[int] = field(default_factory=Counter)
     seen: set[Hashable] = field(default_factory=set)
+    harmless_lines: set[Hashable] = field(default_factory=set)
+    """Lines that a recording suspected, and that a replay then delayed to no effect."""
 
 
 class Search:
@@ -50,6 +52,7 @@ class Search:
         self._replayer, self._history, self._noise = replayer, history, history.noise
         self._provoke = provoke and not is_cleared
         self._suspects: list[tuple[Plan, Outcome]] = []
+        self._delayed: list[Plan] = []
         self.normal: Outcome
         self.reference: Outcome
         self.inconclusive = False
@@ -74,11 +77,15 @@ class Search:
             self._noise.learn([self.reference.values, self.normal.values])
         if self._is_cleared and self._noise.is_familiar(self.reference.values, self.normal.values):
             self._suspects.clear()
-        if not any(coordinator.share(can_race and bool(self._suspects))):
-            return None
-        with replayer.phase():
-            self._measure_noise()
-        return self._diagnose_in_turn(can_race and bool(self._suspects))
+        is_suspicious = any(coordinator.share(can_race and bool(self._suspects)))
+        if is_suspicious:
+            with replayer.phase():
+                self._measure_noise()
+        if not self._suspects and not self.reference.trace.left_running:
+            for plan in self._delayed:
+                delayed = delays.lines_delayed(plan, self.reference.trace)
+                self._history.harmless_lines |= delayed.intersection(self._late_lines)
+        return self._diagnose_in_turn(can_race and bool(self._suspects)) if is_suspicious else None
 
     def _timed(self, plan: Plan) -> Plan:
         return replace(plan, step_s=self.normal.trace.seconds)
@@ -98,6 +105,7 @@ class Search:
         self._history.searches += 1
         for plan in plans if self._provoke else ():
             self._suspects.append((plan, self._replayer.replay(plan)))
+            self._delayed.append(plan)
         if self.normal.values.names:
             self._suspects.append((self._timed(NORMAL), self.normal))
         self._drop_the_innocent()

@@ -3,24 +3,16 @@
 from __future__ import annotations
 
 import bisect
+import operator
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
+from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.kernel_arguments import Access
-from syncguard.cuda.recording import MemoryEvent, MemoryHistory
+from syncguard.cuda.recording import MemoryEvent, Recording
 from syncguard.detectors.watching.clocks import Lane
+from syncguard.detectors.watching.touches import Touch
 
-_AT_ONCE_NS = 3000  # a free that has to record events for other streams takes longer
-
-
-class Touch(NamedTuple):
-    """One access by one launch."""
-
-    index: int  # type: ignore[assignment]
-    """Of the launch's entry."""
-    lane: Lane
-    tick: int
-    access: Access
+_MARGIN_NS = 50_000  # far more than the history can be off, once it has been aligned
 
 
 @dataclass(slots=True)
@@ -33,6 +25,14 @@ class Block:
     inherited: list[tuple[Touch, bool]] = field(default_factory=list)
     """What its memory's earlier owners did, each with whether the allocator polled before reuse."""
     is_polled: bool = False
+    first_write: Touch | None = None
+    """Where the block was allocated during the recording, and its first use is known."""
+
+    def is_covered_by(self, access: Access) -> bool:
+        """Where a foreign block's tensor ends is not known."""
+        size = self.stop - self.start
+        is_whole = access.stop >= self.stop or access.likely_bytes == size
+        return access.is_exact and access.start == self.start and is_whole and not self.is_foreign
 
 
 class _Sorted:
@@ -67,7 +67,8 @@ class _Sorted:
 class Blocks:
     """Follows the allocator's history. Without one, all memory is foreign."""
 
-    def __init__(self, history: MemoryHistory | None) -> None:
+    def __init__(self, recording: Recording) -> None:
+        self._recording, self._entries, history = recording, recording.entries, recording.memory
         self._events = history.events if history else ()
         self._next, self._last = 0, MemoryEvent(0, "", 0, 0, 0)
         self._used, self._free, self._segments, self._foreign = (_Sorted() for _ in range(4))
@@ -87,12 +88,25 @@ class Blocks:
                     block.is_polled = True
                     if block.touches:
                         self._free.add(block)
-            elif self._follows_at_once(event) and (freed := self._free.at(event.address)):
+            elif (freed := self._free.at(event.address)) and self._follows_at_once(event):
                 freed.is_polled = False
             self._next, self._last = self._next + 1, event
 
-    def _follows_at_once(self, event: MemoryEvent) -> bool:
-        return self._last.address == event.address and event.time - self._last.time < _AT_ONCE_NS
+    def _follows_at_once(self, completed: MemoryEvent) -> bool:
+        """After `record_stream`, a free records an event, and is complete once a poll sees that."""
+        if self._last.address != completed.address or completed.time - self._last.time > _MARGIN_NS:
+            return False
+        first, last = (
+            bisect.bisect(self._entries, time, key=operator.attrgetter("time"))
+            for time in (self._last.time - _MARGIN_NS, completed.time + _MARGIN_NS)
+        )
+        recorded = set()
+        for entry in self._entries[first:last]:
+            if entry.kind == Kind.RECORD:
+                recorded.add(entry.a)
+            elif entry.a in recorded and self._recording.is_allocators(entry):
+                return False
+        return True
 
     def _allocate(self, event: MemoryEvent) -> None:
         block = Block(event.address, event.address + event.size)
@@ -126,6 +140,6 @@ class Blocks:
         self._foreign.add(block := Block(access.start, access.stop, is_foreign=True))
         return block
 
-    def forget_foreign(self) -> None:
+    def forget_foreign(self, start: int, stop: int) -> None:
         """The driver orders the reuse of its own pools in ways that are not recorded."""
-        self._foreign = _Sorted()
+        self._foreign.take(start, stop)

@@ -3,15 +3,19 @@
 All threads share the host's clocks, because they can tell one another things unseen. An
 allocator's poll succeeds only by luck, so it must not hide a race. It does make the reuse of
 memory safe, though, so it advances `polled` and not `waited`.
+
+Some calls may or may not give an order: a host function can tell the host that its stream has got
+there, a graph can wait for or record an external event, a wait for a value can be for any write,
+and a sync of one context can cover another. *Generous* clocks take all such orders as given, and
+the others take none.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping
 
 from syncguard.cuda.driver_calls import Flag, Kind
-from syncguard.cuda.recording import Entry
+from syncguard.cuda.recording import Entry, Recording
 
 Lane = tuple[int, int]
 """A stream, and the number of the graph capture that it is in, or 0."""
@@ -27,11 +31,18 @@ def join(clock: Clock, other: Clock) -> None:
 class Clocks:
     """Takes the entries of a recording in their order. What came before it counts as done."""
 
-    def __init__(self, asks_for_poll: Mapping[int, bool]) -> None:
+    def __init__(self, recording: Recording, is_generous: bool = True) -> None:
+        self.has_guessed = False
+        """Whether a call has come up on which generous clocks and the others disagree."""
         self.waited: Clock = {}
         self.polled: Clock = {}
         self.lanes: dict[Lane, Clock] = defaultdict(dict)
-        self._asks_for_poll = asks_for_poll
+        self._recording, self._is_generous = recording, is_generous
+        self._contexts: dict[Lane, int] = {}
+        self._graphs: Clock = {}
+        """All that came before the end of any graph."""
+        self._unused_events: set[int] = set()
+        """Those that nothing has waited for since a stream recorded them, outside any capture."""
         self._events: dict[int, tuple[Clock, int]] = {}
         self._capturing: dict[int, int] = {}
         self._captures = 0
@@ -42,7 +53,17 @@ class Clocks:
         lane = self._lane(entry)
         clock = self.lanes[lane]
         clock[lane] = clock.get(lane, 0) + 1
+        self._contexts[lane] = entry.context
+        if entry.flags & Flag.GRAPH and self._guesses():
+            for recorded, _ in self._events.values():
+                join(clock, recorded)
+            join(clock, self._graphs)
+            self._graphs = dict(clock)
         return lane, clock[lane]
+
+    def _guesses(self) -> bool:
+        self.has_guessed = True
+        return self._is_generous
 
     def _lane(self, entry: Entry) -> Lane:
         """Brings its clock up to date with all that it follows without being told to."""
@@ -61,41 +82,60 @@ class Clocks:
         """Take in any entry that is not a launch."""
         kind = entry.kind
         if kind == Kind.RECORD:
-            lane = self._lane(entry)
-            self._events[entry.a] = dict(self.lanes[lane]), lane[1]
+            self._record(entry)
+        elif kind == Kind.WAIT and entry.flags & Flag.IMPLIED:  # all of a context's streams wait
+            join(self.waited, self._awaited(entry.a) if self._guesses() else {})
         elif kind == Kind.WAIT:
-            clock, capture = self._events.get(entry.a, ({}, 0))
+            capture = self._events.get(entry.a, ({}, 0))[1]
             if capture and capture in self._capturing.values():
                 self._capturing[entry.stream] = capture
-            join(self.lanes[self._lane(entry)], clock)
-        elif kind == Kind.WAIT_ALL:
+            join(self.lanes[self._lane(entry)], self._awaited(entry.a))
+        elif kind == Kind.WAIT_ALL and self._guesses():
             join(self.lanes[self._lane(entry)], self._everything())
         elif kind == Kind.SYNC_EVENT:
-            self._tell_host(entry, self._events.get(entry.a, ({}, 0))[0])
-        elif kind == Kind.SYNC_STREAM:
+            self._tell_host(entry, self._awaited(entry.a))
+        elif kind == Kind.SYNC_STREAM and (not entry.flags & Flag.IMPLIED or self._guesses()):
             self._tell_host(entry, self.lanes[self._lane(entry)])
         elif kind == Kind.SYNC_ALL:
-            self._tell_host(entry, self._everything())
+            self._tell_host(entry, self._everything(entry.context))
         elif kind == Kind.CAPTURE_BEGIN:
             self._capturing[entry.stream] = self._captures = self._captures + 1
         elif kind == Kind.CAPTURE_END:
             ended = self._capturing.get(entry.stream)
             self._capturing = {s: each for s, each in self._capturing.items() if each != ended}
 
-    def _everything(self) -> Clock:
-        return {lane: clock.get(lane, 0) for lane, clock in self.lanes.items()}
+    def _record(self, entry: Entry) -> None:
+        lane = self._lane(entry)
+        is_for_a_context = entry.flags & Flag.IMPLIED
+        clock = self._everything() if is_for_a_context else dict(self.lanes[lane])
+        self._events[entry.a] = clock, lane[1]
+        if lane[1]:
+            self._unused_events.discard(entry.a)
+        else:
+            self._unused_events.add(entry.a)
+
+    def _awaited(self, event: int) -> Clock:
+        """With no record of its own to go with it, a wait may be for one that a graph has made."""
+        clock = self._events.get(event, ({}, 0))[0]
+        if self._graphs and event not in self._unused_events:
+            join(clock := dict(clock), self._graphs)
+        self._unused_events.discard(event)
+        return clock
+
+    def _everything(self, context: int = 0) -> Clock:
+        """Returns the clock of all work so far in one context, or with 0 in all."""
+        everything: Clock = {}
+        for lane, its_context in self._contexts.items():
+            if context in (0, its_context) or self._guesses():
+                join(everything, self.lanes[lane])
+        return everything
 
     def _tell_host(self, entry: Entry, clock: Clock) -> None:
         flags = entry.flags
-        is_lucky = flags & Flag.POLL and not self._is_asked_for(entry)
+        is_lucky = self._recording.is_allocators(entry)
         is_a_free = flags & Flag.IMPLIED and entry.kind == Kind.SYNC_ALL
         if flags & Flag.OWN and not (is_lucky or is_a_free):
             return
         join(self.polled, clock)
         if not (is_lucky or flags & Flag.OWN):
             join(self.waited, clock)
-
-    def _is_asked_for(self, poll: Entry) -> bool:
-        if poll.stack:
-            return self._asks_for_poll[poll.stack]
-        return not poll.flags & (Flag.AUTOGRAD | Flag.BACKGROUND)

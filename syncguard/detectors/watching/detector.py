@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from syncguard.base import torch_private
-from syncguard.cuda import streams
+from syncguard.cuda import layout_trials, streams
 from syncguard.cuda.recorder import recorder
+from syncguard.cuda.recording import Recording
+from syncguard.detectors.races.detector import race_history
 from syncguard.detectors.watching import host_waits, messages, other_process
 from syncguard.detectors.watching.checkpoints import TornCheckpoints
 from syncguard.detectors.watching.host_accesses import HostAccesses
-from syncguard.detectors.watching.ordering import find_suspects
 from syncguard.detectors.watching.stretches import OPENING, WINDOW, Stretches
+from syncguard.detectors.watching.suspects import Suspects, find_suspects
 from syncguard.detectors.watching.verdicts import Verdict, Verdicts
 from syncguard.detectors.watching.window import Iteration, Window
 from syncguard.findings import Finding
@@ -27,8 +30,12 @@ from syncguard.state.batch import addresses_of, graph_of_batch
 
 _SYNCS_FROM_STEPS, _SYNCS_BY_STEP = 3, 12
 _HISTORY_ENTRIES_A_CALL = 3
+_MOST_LISTED = 50
 _OVERFLOW = "real iterations that overflowed the recorder's buffer"
 _NO_HISTORY = "the allocator's blocks, whose history is the program's or is not kept"
+_HISTORY_IS_OFF = "proofs of races between streams, since the allocator's history does not fit"
+_UNTESTED = "proofs of races between streams just before a profiler started"
+_MISREAD = "proofs from the arguments of {} kernels, which this torch lays out in another way"
 _NO_ARGUMENTS = "kernels' arguments in real iterations, which need a driver for CUDA 12.4"
 _NO_HOST_ACCESSES = "the CPU's reads of pinned memory outside replays, which need torch 2.9"
 
@@ -112,6 +119,8 @@ class WatchDetector(StepObserver):
     def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
         """Its host syncs join those of the check, to make one table."""
         loop.memory(_Watched).is_not_replayed = bool(result.skipped) and not result.may_pass_soon
+        self._verdicts.clear(loop.memory(race_history).harmless_lines)
+        self._list_unconfirmed()
         result.analyses.append(AnalysisResult(tuple(self._unlisted_syncs(loop))))
 
     def _unlisted_syncs(self, loop: LoopState) -> list[Finding]:
@@ -200,13 +209,33 @@ class WatchDetector(StepObserver):
             publisher.note_limit(_NO_HISTORY)
         if several and not recorder.reads_arguments:
             publisher.note_limit(_NO_ARGUMENTS)
-        suspects = find_suspects(timeline.recording, reads_kernels=several)
-        loop.late_lines |= self._verdicts.add(suspects, timeline, window)
-        publisher.report._coverage.suspects = len(self._verdicts.unconfirmed)
+        suspects = self._suspects_in(timeline.recording, several)
+        if not suspects.fits_history:
+            publisher.note_limit(_HISTORY_IS_OFF)
+        loop.late_lines |= self._verdicts.add(suspects.pairs, timeline, window)
+        self._list_unconfirmed()
         seconds = time.perf_counter() - started
         loop.memory(_Watched).stretches.analysed(seconds)
         publisher.charge(loop, seconds)
         return True
+
+    def _suspects_in(self, recording: Recording, reads_kernels: bool) -> Suspects:
+        """The layouts of torch's kernels are tried only once a proof may rest on them."""
+        suspects = find_suspects(recording, reads_kernels)
+        if not suspects.needs_layouts:
+            return suspects
+        if not recorder.is_on:
+            self._run.publisher.note_limit(_UNTESTED)
+            pairs = [each._replace(is_proven=False) for each in suspects.pairs]
+            return suspects._replace(pairs=pairs)
+        if not (misread := layout_trials.misread_families()):
+            return suspects
+        self._run.publisher.note_limit(_MISREAD.format(", ".join(sorted(misread))))
+        return find_suspects(replace(recording, misread_families=misread), reads_kernels)
+
+    def _list_unconfirmed(self) -> None:
+        coverage, pairs = self._run.publisher.report._coverage, self._verdicts.unconfirmed
+        coverage.suspects, coverage.suspect_lines = len(pairs), pairs[:_MOST_LISTED]
 
     def _publish(self, step: Step, verdicts: list[Verdict]) -> None:
         publisher, bugs = self._run.publisher, []

@@ -11,8 +11,8 @@ from syncguard.cuda.driver_calls import Kind
 from syncguard.detectors.dataloader import loader_site
 from syncguard.detectors.races import messages as races
 from syncguard.detectors.races.blame import Blame, stream_name
-from syncguard.detectors.watching.ordering import Suspect
 from syncguard.detectors.watching.timeline import Timeline
+from syncguard.detectors.watching.touches import Suspect
 from syncguard.findings import Finding, Site
 
 Fields = Mapping[str, range]

@@ -1,7 +1,7 @@
-"""Finds pairs of accesses to one piece of memory that nothing orders.
+"""Goes through a recording once, and compares each access with the earlier ones to its block.
 
-A pair is *proven* if both accesses are known to be real, they overlap, and one is known to write.
-Any other pair in one block, unless both only read, is unconfirmed. After a proven pair the missing
+A pair that nothing orders is *proven* if one of them writes and some byte is known to be touched by
+both. Any other such pair, unless both only read, is unconfirmed. After a proven pair the missing
 wait is taken as given, so that one bug does not come back as all that follows from it.
 """
 
@@ -9,130 +9,108 @@ from __future__ import annotations
 
 import itertools
 import threading
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from syncguard.cuda.driver_calls import Flag, Kind
-from syncguard.cuda.kernel_arguments import Access, accesses_of
+from syncguard.cuda.kernel_arguments import Access, accesses_of, may_hold_stale_addresses
+from syncguard.cuda.kernel_names import Maker, maker_of
 from syncguard.cuda.recording import Entry, Recording
-from syncguard.detectors.watching.blocks import Block, Blocks, Touch
+from syncguard.detectors.watching import host_ordering
+from syncguard.detectors.watching.blocks import Block, Blocks
 from syncguard.detectors.watching.clocks import Clocks, Lane, join
-from syncguard.detectors.watching.signals import Signals
+from syncguard.detectors.watching.touches import Suspect, Touch
 
 _DEEPEST = 64
 """How many unordered accesses to a block, by one stream, a new one is compared with."""
-_MOST_STRAYS = 0.02
 
 
-class Suspect(NamedTuple):
-    """`late` and `early` are the indices of two entries, in the order of the program."""
+@dataclass(slots=True)
+class _LibraryCall:
+    """A thread's latest entries that have one stack, with no kernel of torch's among them.
 
-    kind: str
-    late: int
-    early: int
-    address: int
-    is_proven: bool
-    is_reuse: bool = False
+    They may all belong to one call into a library, such as cuDNN, that shares a workspace among
+    streams of its own.
+    """
 
-
-def find_suspects(recording: Recording, reads_kernels: bool = True) -> list[Suspect]:
-    """`reads_kernels` may be False where all work is on one stream, to save most of the time."""
-    analysis = _Analysis(recording, reads_kernels)
-    for index, entry in enumerate(recording.entries):
-        analysis.take(index, entry)
-    if analysis.strays <= _MOST_STRAYS * analysis.writes:
-        signals = Signals(recording)
-        return [_unless_signalled(each, signals) for each in analysis.suspects]
-    # Kernels seem to write to freed memory, so the system's clock has been set meanwhile.
-    return [each._replace(is_proven=each.kind != "stream-race") for each in analysis.suspects]
+    stack: int
+    first: int
+    has_new_result: bool = False
 
 
-def _unless_signalled(suspect: Suspect, signals: Signals) -> Suspect:
-    is_doubtful = (
-        suspect.is_proven
-        and suspect.kind == "stream-race"
-        and signals.may_order(suspect.late, suspect.early, suspect.address)
-    )
-    return suspect._replace(is_proven=False) if is_doubtful else suspect
+class Ordering:
+    """The suspects of one recording, under one assumption about the orders that are in doubt."""
 
-
-class _Analysis:
-    def __init__(self, recording: Recording, reads_kernels: bool) -> None:
+    def __init__(self, recording: Recording, reads_kernels: bool, is_generous: bool = True) -> None:
         self.suspects: list[Suspect] = []
-        self.writes = self.strays = 0
+        self.writes: list[tuple[int, int]] = []
+        """The time and the address of each known write to the memory of torch's allocator."""
+        self.strays = 0
+        """How many of those went to memory that its history shows as free."""
+        self.clocks = Clocks(recording, is_generous)
         self._recording, self._entries = recording, recording.entries
         self._reads_kernels = reads_kernels
         self._since = recording.memory.since if recording.memory else 0
-        self._clocks, self._blocks = Clocks(recording.asks_for_poll), Blocks(recording.memory)
-        self._copies: list[Touch] = []
-        """Between the GPU and pinned memory, with the access on the host's side."""
-        self._downloads = [
-            Access(each.a, each.a + each.c)
-            for each in recording.entries
-            if each.kind == Kind.COPY and each.flags & Flag.TO_PINNED
-        ]
-        self._steps = 0
+        self._blocks = Blocks(recording)
+        self._host = host_ordering.HostOrdering(recording, self.clocks)
         self._checking: set[int] = set()
         """The threads that are between the start of a check and their next step."""
-        self._operators: dict[int, tuple[int, int]] = {}
-        """By thread: its latest stack, and the index of the first entry in a row to have it."""
+        self._calls: dict[int, _LibraryCall] = {}
+        for index, entry in enumerate(recording.entries):
+            self._take(index, entry)
 
-    def take(self, index: int, entry: Entry) -> None:
-        kind = entry.kind
+    def _take(self, index: int, entry: Entry) -> None:
+        kind, call = entry.kind, self._calls.get(entry.thread)
         self._blocks.advance(entry.time)
-        if (
-            not entry.flags & Flag.OWN
-            and self._operators.get(entry.thread, (-1,))[0] != entry.stack
-        ):
-            self._operators[entry.thread] = entry.stack, index
+        if self._maker(entry) in (Maker.TORCH, Maker.INDUCTOR):
+            self._calls[entry.thread] = _LibraryCall(entry.stack, index + 1)
+        elif not entry.flags & Flag.OWN and (call is None or call.stack != entry.stack):
+            self._calls[entry.thread] = _LibraryCall(entry.stack, index)
         if kind <= Kind.MEMSET:
             self._launch(index, entry)
-        elif kind in (Kind.HOST_READ, Kind.HOST_WRITE, Kind.SOURCE_CHANGED):
-            self._host_access(index, entry)
+        elif kind in host_ordering.KINDS:
+            self.suspects += filter(None, [self._host.take(index, entry)])
         elif kind == Kind.OWN_WORK:
             self._blocks.forget_fresh(entry.a)
-        elif kind == Kind.FREE_ASYNC:
-            self._blocks.forget_foreign()
+        elif kind == Kind.ALLOC_ASYNC:
+            self._blocks.forget_foreign(entry.a, entry.a + entry.c)
         elif kind == Kind.STEP_START:
-            self._steps += 1
+            self._host.steps += 1
             self._checking.discard(entry.thread)
         elif kind == Kind.CHECK:
             self._checking.add(entry.thread)
         else:
-            self._clocks.order(entry)
+            if kind in (Kind.WAIT, Kind.WAIT_ALL):  # another stream may have filled them, unseen
+                self._take_fresh(entry)
+            self.clocks.order(entry)
+
+    def _take_fresh(self, entry: Entry) -> list[Block]:
+        return self._blocks.take_fresh(0 if entry.flags & Flag.LEGACY else entry.stream)
+
+    def _maker(self, entry: Entry) -> Maker | None:
+        is_kernel = entry.kind == Kind.KERNEL
+        return maker_of(self._recording.kernels[entry.a].name) if is_kernel else None
 
     def _launch(self, index: int, entry: Entry) -> None:
-        lane, tick = self._clocks.launch(entry)
+        lane, tick = self.clocks.launch(entry)
         if self._checking and self._may_serve_a_replay(entry):
             return
         if entry.kind == Kind.COPY and not lane[1]:
-            if entry.flags & Flag.TO_PINNED:
-                self._copies.append(
-                    Touch(index, lane, tick, Access(entry.a, entry.a + entry.c, True))
-                )
-            if entry.flags & Flag.FROM_PINNED:
-                self._copies.append(
-                    Touch(index, lane, tick, Access(entry.b, entry.b + entry.c, False))
-                )
+            self._host.take_copy(index, entry, lane, tick)
         if not self._reads_kernels or entry.time < self._since:
             return
-        fresh = []
-        if entry.kind <= Kind.OPAQUE:
-            fresh = self._blocks.take_fresh(0 if entry.flags & Flag.LEGACY else entry.stream)
-        touched = []
-        for access in accesses_of(entry, self._recording):
-            if (block := self._block_for(access)) is None:
-                continue
-            access = _weighed(access, block, entry)
-            if fresh and access.writes is None and any(block is each for each in fresh):
-                access = access._replace(writes=True, is_real=True)
-            touch = Touch(index, lane, tick, access)
-            if block.inherited and access.is_real:
+        touched = [
+            (block, Touch(index, lane, tick, access), is_first)
+            for block, access, is_first in self._accesses(entry)
+        ]
+        for block, touch, _ in touched:
+            if block.inherited and touch.access.is_real:
                 self._compare_with_earlier_owners(block, touch)
             if len(block.touches) > (lane in block.touches):
                 self._compare(block, touch)
-            touched.append((block, touch))
-        for block, touch in touched:
+        for block, touch, is_first in touched:
             block.touches.setdefault(lane, []).append(touch)
+            if is_first and touch.access.writes:
+                block.first_write = touch
 
     def _may_serve_a_replay(self, entry: Entry) -> bool:
         """A library's own thread, such as gloo's, is ordered by the replay's unrecorded waits."""
@@ -140,28 +118,54 @@ class _Analysis:
         is_pythons = bool(stack) and stack[-1].file == threading.__file__
         return not is_pythons and entry.thread not in self._checking
 
-    def _block_for(self, access: Access) -> Block | None:
+    def _accesses(self, entry: Entry) -> list[tuple[Block, Access, bool]]:
+        """Returns each access with its block, and with whether that block is new.
+
+        Nothing reads a block before it is written, so a new one is the launch's result. Where a
+        call into cuBLAS or cuDNN has such a result, its other operands are taken to be inputs.
+        """
+        fresh = self._take_fresh(entry) if entry.kind <= Kind.OPAQUE else []
+        found, call = [], self._calls[entry.thread]
+        for access in accesses_of(entry, self._recording):
+            if (block := self._block_for(access, entry)) is None:
+                continue
+            access = _weighed(access, block, entry)
+            is_new = bool(fresh) and any(block is each for each in fresh)
+            if is_new and access.writes is None and self._is_current(access, entry):
+                access = access._replace(writes=True, is_real=True)
+            found.append((block, access, is_new))
+        if self._maker(entry) is Maker.MATH_LIBRARY:
+            call.has_new_result |= any(is_new for _, _, is_new in found)
+            if call.has_new_result:
+                return [(b, a._replace(writes=bool(a.writes)), new) for b, a, new in found]
+        return found
+
+    def _is_current(self, access: Access, entry: Entry) -> bool:
+        return access.is_real or not may_hold_stale_addresses(self._recording.kernels[entry.a])
+
+    def _block_for(self, access: Access, entry: Entry) -> Block | None:
         block = self._blocks.at(access.start)
-        self.writes += bool(access.writes)
-        if block is not None or access.writes is None or not access.start:
+        if access.writes is None or not access.start:
             return block
-        if self._blocks.is_torchs(access.start):
-            self.strays += access.writes
-            return None
-        return self._blocks.add_foreign(access)
+        if not self._blocks.is_torchs(access.start):
+            return block or self._blocks.add_foreign(access)
+        if access.writes:
+            self.writes.append((entry.time, access.start))
+            self.strays += block is None
+        return block
 
     def _is_ordered(self, earlier: Touch, lane: Lane, counts_polls: bool) -> bool:
         if earlier.lane[1] != lane[1]:  # what is captured does not run until the graph does
             return True
-        if counts_polls and earlier.tick <= self._clocks.polled.get(earlier.lane, 0):
+        if counts_polls and earlier.tick <= self.clocks.polled.get(earlier.lane, 0):
             return True
-        return earlier.tick <= self._clocks.lanes[lane].get(earlier.lane, 0)
+        return earlier.tick <= self.clocks.lanes[lane].get(earlier.lane, 0)
 
-    def _is_one_operator(self, earlier: Touch, touch: Touch) -> bool:
-        """A library such as cuDNN shares a workspace among its streams, in ways of its own."""
-        thread = self._entries[touch.index].thread
-        is_same_thread = self._entries[earlier.index].thread == thread
-        return is_same_thread and earlier.index >= self._operators[thread][1]
+    def _is_one_library_call(self, earlier: Touch, touch: Touch) -> bool:
+        first, second = self._entries[earlier.index], self._entries[touch.index]
+        has_kernel = Kind.KERNEL in (first.kind, second.kind)
+        is_in_a_row = earlier.index >= self._calls[second.thread].first
+        return has_kernel and first.thread == second.thread and is_in_a_row
 
     def _compare(self, block: Block, touch: Touch) -> None:
         ours = touch.access
@@ -171,17 +175,30 @@ class _Analysis:
                 theirs = earlier.access
                 if self._is_ordered(earlier, touch.lane, block.is_foreign):
                     break
-                if theirs.writes is ours.writes is False or self._is_one_operator(earlier, touch):
+                if theirs.writes is ours.writes is False or self._is_one_library_call(
+                    earlier, touch
+                ):
                     continue
-                overlaps = theirs.overlaps(ours.start, ours.stop)
-                if overlaps and theirs.is_real and ours.is_real and (theirs.writes or ours.writes):
+                if _must_collide(theirs, ours, block) or self._reads_unwritten(
+                    block, earlier, touch
+                ):
                     self._prove(earlier, touch, is_reuse=False)
                     unconfirmed = None
                     break
-                unconfirmed = unconfirmed or earlier
+                if not _are_apart(self._entries[earlier.index], self._entries[touch.index]):
+                    unconfirmed = unconfirmed or earlier
             if unconfirmed is not None:
                 suspect = Suspect("stream-race", unconfirmed.index, touch.index, ours.start, False)
                 self.suspects.append(suspect)
+
+    def _reads_unwritten(self, block: Block, earlier: Touch, touch: Touch) -> bool:
+        """Whichever bytes it reads of a new block, no write of them is known to be done."""
+        return (
+            earlier is block.first_write
+            and touch.access.is_real
+            and touch.access.writes is False
+            and not any(self._is_ordered(e[0], touch.lane, False) for e in block.touches.values())
+        )
 
     def _compare_with_earlier_owners(self, block: Block, touch: Touch) -> None:
         """Nothing reads a new block before it is written, so its first use is a write."""
@@ -189,15 +206,15 @@ class _Analysis:
         for earlier, is_polled in inherited:
             if not (
                 self._is_ordered(earlier, touch.lane, is_polled or self._is_nccl(earlier))
-                or self._is_one_operator(earlier, touch)
+                or self._is_one_library_call(earlier, touch)
             ):
                 self._prove(earlier, touch, is_reuse=True)
 
     def _is_nccl(self, touch: Touch) -> bool:
-        """torch keeps a collective's tensors until its watchdog has polled it."""
+        """Torch keeps a collective's tensors until its watchdog has polled it."""
         entry = self._entries[touch.index]
         if entry.kind == Kind.KERNEL:
-            return "nccl" in self._recording.kernels[entry.a].name
+            return self._maker(entry) is Maker.NCCL
         stack = self._recording.stacks[entry.stack]  # on one rank, a collective is a copy
         return not stack or "distributed" in stack[0].file
 
@@ -206,30 +223,21 @@ class _Analysis:
         self.suspects.append(
             Suspect("stream-race", late.index, early.index, address, True, is_reuse)
         )
-        join(self._clocks.lanes[early.lane], self._clocks.lanes[late.lane])
+        join(self.clocks.lanes[early.lane], self.clocks.lanes[late.lane])
 
-    def _host_access(self, index: int, entry: Entry) -> None:
-        """Pinned memory changes hands after an allocator's poll, so here every poll counts."""
-        polled, ours = self._clocks.polled, Access(entry.a, entry.a + entry.c)
-        self._copies = [each for each in self._copies if each.tick > polled.get(each.lane, 0)]
-        reads = entry.kind == Kind.HOST_READ
-        copies = self._copies
-        if entry.kind == Kind.SOURCE_CHANGED:
-            if self._may_be_downloaded_to(ours):
-                return
-            # The change may be older than a later upload from the same memory.
-            copies = [each for each in copies if self._entries[each.index].time == entry.b]
-        for copy in reversed(copies):
-            if copy.access.writes == reads and copy.access.overlaps(ours.start, ours.stop):
-                kind = "early-host-read" if reads else "early-host-write"
-                self.suspects.append(Suspect(kind, copy.index, index, entry.a, True))
-                join(polled, self._clocks.lanes[copy.lane])
-                return
 
-    def _may_be_downloaded_to(self, source: Access) -> bool:
-        """At first, by a download from before the recording."""
-        is_early = self._steps < 3 and bool(self._downloads)
-        return is_early or any(each.overlaps(source.start, source.stop) for each in self._downloads)
+def _must_collide(one: Access, other: Access, block: Block) -> bool:
+    """Either both extents are known, or one is the whole block, wherever the other lies in it."""
+    if not (one.is_real and other.is_real and (one.writes or other.writes)):
+        return False
+    if one.is_exact and other.is_exact and one.overlaps(other.start, other.stop):
+        return True
+    return block.is_covered_by(one) or block.is_covered_by(other)
+
+
+def _are_apart(one: Entry, other: Entry) -> bool:
+    """The driver is told the whole extent of a copy, so two that do not collide are no suspect."""
+    return Kind.KERNEL not in (one.kind, other.kind)
 
 
 def _weighed(access: Access, block: Block, entry: Entry) -> Access:

@@ -38,7 +38,7 @@ class Signals:
 
     @functools.cached_property
     def _launches(self) -> dict[int, _Launch]:
-        clocks, launches = Clocks(self._recording.asks_for_poll), {}
+        clocks, launches = Clocks(self._recording), {}
         for index, entry in enumerate(self._recording.entries):
             if entry.kind <= Kind.MEMSET or entry.kind in (Kind.WAIT_ALL, Kind.SIGNAL):
                 lane, _ = clocks.launch(entry)

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import NamedTuple
 
 from syncguard.base import stacks
 from syncguard.cuda.driver_calls import Kind
 from syncguard.detectors.watching import messages
-from syncguard.detectors.watching.ordering import Suspect
 from syncguard.detectors.watching.stretches import OPENING, WINDOW
 from syncguard.detectors.watching.timeline import Timeline
+from syncguard.detectors.watching.touches import Suspect
 from syncguard.detectors.watching.window import Iteration, Window
-from syncguard.findings import RACE_KINDS, Finding
+from syncguard.findings import RACE_KINDS, Finding, Frame
 
 _MOST_SUSPECTS = 200
 _STEPS_FOR_A_LINE = 3
+
+_Line = tuple[str, int]
+_Pair = tuple[_Line, _Line]
 
 
 class Verdict(NamedTuple):
@@ -30,7 +33,9 @@ class Verdicts:
     """A replay's finding has more evidence, so an early one that a replay could find waits."""
 
     def __init__(self) -> None:
-        self.unconfirmed: set[Hashable] = set()
+        self._unconfirmed: dict[_Pair, bool] = {}
+        """Pairs of lines, each with whether it has always lain within one step."""
+        self._settled: set[_Pair] = set()
         self._held: list[tuple[Verdict, int, int]] = []
         """Each with the loop's steps and checks when it was found."""
         self._reported: set[Hashable] = set()
@@ -38,6 +43,21 @@ class Verdicts:
     @property
     def wants_host_lines(self) -> bool:
         return any(verdict.lacks_line for verdict, _, _ in self._held)
+
+    @property
+    def unconfirmed(self) -> list[str]:
+        """Names each pair of lines that is neither proven nor cleared."""
+        pairs = (each for each in self._unconfirmed if each not in self._settled)
+        names = ([stacks.where(Frame(*line, "")) for line in pair] for pair in pairs)
+        return list(dict.fromkeys(" and ".join(sorted(set(each))) for each in names))
+
+    def clear(self, harmless_lines: Collection[Hashable]) -> None:
+        """Drops the pairs within a step whose first line a replay has delayed to no effect."""
+        self._settled |= {
+            pair
+            for pair, in_step in self._unconfirmed.items()
+            if in_step and pair[0] in harmless_lines
+        }
 
     def add(self, suspects: list[Suspect], timeline: Timeline, window: Window) -> set[Hashable]:
         """Returns the lines in the step that may be late."""
@@ -54,8 +74,11 @@ class Verdicts:
                 places.add(late)
             serial = timeline.latest_step(suspect.early)
             if not suspect.is_proven:
-                self.unconfirmed.add((late, early))
-            elif iterations and (serial in iterations or not serial):  # or it is another guard's
+                was_in_step = self._unconfirmed.get((late, early), True)
+                self._unconfirmed[late, early] = was_in_step and _is_in_one_step(suspect, timeline)
+                continue
+            self._settled.add((late, early))
+            if iterations and (serial in iterations or not serial):  # or it is another guard's
                 finding = messages.finding_for(suspect, timeline, batches)
                 iteration = iterations.get(serial, window.iterations[0])
                 lacks_line = entries[suspect.early].kind == Kind.SOURCE_CHANGED
@@ -92,9 +115,14 @@ class Verdicts:
         return released
 
 
-def _line(timeline: Timeline, index: int) -> Hashable:
+def _line(timeline: Timeline, index: int) -> _Line:
     frame = stacks.innermost(timeline.stack(index))
-    return (frame.file, frame.line) if frame else None
+    return (frame.file, frame.line) if frame else ("", 0)
+
+
+def _is_in_one_step(suspect: Suspect, timeline: Timeline) -> bool:
+    ends = (suspect.late, suspect.early)
+    return all(map(timeline.is_in_step, ends)) and len(set(map(timeline.latest_step, ends))) == 1
 
 
 def _is_in_reach(suspect: Suspect, timeline: Timeline) -> bool:

@@ -1,0 +1,69 @@
+"""Brings the allocator's history onto the recorder's clock.
+
+Torch stamps its history by the processor's counter, and maps that to the system's clock by one
+straight line that ends at the present. Whenever NTP adjusts the clock, earlier stamps are off, by
+more the older they are. A kernel writes only to memory that is allocated, so the right correction
+is the one that puts the most writes between their block's allocation and its free.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from syncguard.cuda.recording import MemoryHistory
+
+_STEPS_NS = (256_000, 32_000, 4_000, 500)
+_TRIES_EACH_WAY = 8
+_MOST_WRITES = 2000
+_TIME_BITS = 44  # nearly five hours of nanoseconds
+
+
+def aligned(history: MemoryHistory, writes: Sequence[tuple[int, int]]) -> MemoryHistory:
+    """Returns the history with corrected times. `writes` has each one's time and address."""
+    changes = [each for each in history.events if each.action != "free_completed"]
+    ranks = {address: rank for rank, address in enumerate({each.address for each in changes})}
+    writes = [each for each in writes if each[1] in ranks]
+    writes = writes[:: len(writes) // _MOST_WRITES + 1]
+    if not writes:
+        return history
+
+    def keys(pairs: Sequence[tuple[int, int]]) -> NDArray[np.int64]:
+        """Each sorts by its address, and then by its time."""
+        since = history.since - (1 << _TIME_BITS - 1)
+        return np.array([(ranks[address] << _TIME_BITS) + time - since for time, address in pairs])
+
+    def ages(times: Sequence[int]) -> NDArray[np.float64]:
+        end = max(history.events[-1].time, writes[-1][0])
+        return np.array([end - time for time in times]) / max(end - history.since, 1)
+
+    change_keys = keys([(each.time, each.address) for each in changes])
+    order = np.argsort(change_keys, kind="stable")
+    change_keys, is_alloc = (
+        change_keys[order],
+        np.array([changes[i].action == "alloc" for i in order]),
+    )
+    write_keys, write_ages = keys(writes), ages([time for time, _ in writes])
+
+    def strays(offset: int, power: int) -> int:
+        shifted = write_keys - (offset * write_ages**power).astype(np.int64)
+        latest = np.searchsorted(change_keys, shifted, side="right") - 1
+        is_its_own = change_keys[latest] >> _TIME_BITS == shifted >> _TIME_BITS
+        following = np.minimum(latest + 1, len(changes) - 1)
+        return int(np.where(is_its_own, ~is_alloc[latest], is_alloc[following]).sum())
+
+    def best(power: int) -> tuple[int, int, int]:
+        offset = fewest = 0
+        for step in _STEPS_NS:
+            tried = offset + step * np.arange(-_TRIES_EACH_WAY, _TRIES_EACH_WAY + 1)
+            counts = np.array([strays(each, power) for each in tried.tolist()])
+            fewest = int(counts.min())
+            offset = int(np.median(tried[counts == fewest]))
+        return fewest, offset, power
+
+    _, offset, power = min(best(0), best(1))  # the clock was set, or it has drifted
+    shifts = offset * ages([each.time for each in history.events]) ** power
+    events = zip(history.events, shifts.tolist(), strict=True)
+    return history._replace(events=[each._replace(time=each.time + int(by)) for each, by in events])

@@ -1,0 +1,83 @@
+"""Compares the CPU's uses of pinned memory with the copies that may still be running."""
+
+from __future__ import annotations
+
+import functools
+
+from syncguard.cuda.driver_calls import Flag, Kind
+from syncguard.cuda.kernel_arguments import Access, accesses_of
+from syncguard.cuda.recording import Entry, Recording
+from syncguard.detectors.watching.clocks import Clocks, Lane, join
+from syncguard.detectors.watching.touches import Suspect, Touch
+
+KINDS = (Kind.HOST_READ, Kind.HOST_WRITE, Kind.SOURCE_CHANGED)
+_EARLY_STEPS = 3  # in which a download from before the recording may still arrive
+
+
+class HostOrdering:
+    """Pinned memory changes hands after an allocator's poll, so here every poll is an order."""
+
+    def __init__(self, recording: Recording, clocks: Clocks) -> None:
+        self.steps = 0
+        self._recording, self._entries, self._clocks = recording, recording.entries, clocks
+        self._copies: list[Touch] = []
+        """Those between the GPU and pinned memory, each with its access on the host's side."""
+
+    def take_copy(self, index: int, entry: Entry, lane: Lane, tick: int) -> None:
+        if entry.flags & Flag.TO_PINNED:
+            self._copies.append(Touch(index, lane, tick, Access(entry.a, entry.a + entry.c, True)))
+        if entry.flags & Flag.FROM_PINNED:
+            self._copies.append(Touch(index, lane, tick, Access(entry.b, entry.b + entry.c, False)))
+
+    def take(self, index: int, entry: Entry) -> Suspect | None:
+        """Takes an entry of one of `KINDS`."""
+        polled = self._clocks.polled
+        self._copies = [each for each in self._copies if each.tick > polled.get(each.lane, 0)]
+        if entry.kind == Kind.SOURCE_CHANGED:
+            return self._changed_source(index, entry)
+        reads = entry.kind == Kind.HOST_READ
+        if (copy := _latest(self._copies, entry, is_download=reads)) is None:
+            return None
+        return self._suspect(copy, index, is_proven=True)
+
+    def _suspect(self, copy: Touch, index: int, is_proven: bool) -> Suspect:
+        if is_proven:
+            join(self._clocks.polled, self._clocks.lanes[copy.lane])
+        kind = "early-host-read" if copy.access.writes else "early-host-write"
+        return Suspect(kind, copy.index, index, self._entries[index].a, is_proven)
+
+    def _changed_source(self, index: int, entry: Entry) -> Suspect | None:
+        """The change may be older than a later upload from the same memory."""
+        uploads = [each for each in self._copies if self._entries[each.index].time == entry.b]
+        if (upload := _latest(uploads, entry, is_download=False)) is None:
+            return None
+        is_early = self.steps < _EARLY_STEPS and bool(self._downloads)
+        if is_early or any(each.overlaps(entry.a, entry.a + entry.c) for each in self._downloads):
+            return None
+        return self._suspect(upload, index, not self._gpu_may_write(entry.a, entry.a + entry.c))
+
+    @functools.cached_property
+    def _downloads(self) -> list[Access]:
+        return [
+            Access(each.a, each.a + each.c)
+            for each in self._entries
+            if each.kind == Kind.COPY and each.flags & Flag.TO_PINNED
+        ]
+
+    @functools.cached_property
+    def _kernel_targets(self) -> set[int]:
+        kernels = (each for each in self._entries if each.kind in (Kind.KERNEL, Kind.MEMSET))
+        accesses = (access for each in kernels for access in accesses_of(each, self._recording))
+        return {each.start for each in accesses if each.is_real and each.writes is not False}
+
+    def _gpu_may_write(self, start: int, stop: int) -> bool:
+        """Kernels, graphs, and pitched or batched copies can write to pinned memory too."""
+        if any(each.kind == Kind.OPAQUE for each in self._entries):
+            return True
+        return any(start <= each < stop for each in self._kernel_targets)
+
+
+def _latest(copies: list[Touch], entry: Entry, is_download: bool) -> Touch | None:
+    """Returns the last of the copies in one direction that uses the entry's memory."""
+    overlapping = (e for e in reversed(copies) if e.access.overlaps(entry.a, entry.a + entry.c))
+    return next((each for each in overlapping if each.access.writes == is_download), None)

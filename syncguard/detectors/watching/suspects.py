@@ -1,0 +1,53 @@
+"""Finds the pairs of accesses in a recording that nothing orders, and says which are proven."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from syncguard.cuda.recording import Recording
+from syncguard.detectors.watching.alignment import aligned
+from syncguard.detectors.watching.ordering import Ordering
+from syncguard.detectors.watching.signals import Signals
+from syncguard.detectors.watching.touches import Suspect
+
+_MOST_STRAYS = 0.005
+"""The share of writes that may seem to go to freed memory in a history that is trusted."""
+
+
+class Suspects(NamedTuple):
+    """What one recording shows."""
+
+    pairs: list[Suspect]
+    fits_history: bool
+    """If the allocator's history contradicts the launches, no race between streams is proven."""
+
+    @property
+    def needs_layouts(self) -> bool:
+        """Whether some proof may rest on where a kernel's arguments lie."""
+        return any(each.is_proven and each.kind == "stream-race" for each in self.pairs)
+
+
+def find_suspects(recording: Recording, reads_kernels: bool = True) -> Suspects:
+    """`reads_kernels` may be False where all work is on one stream, to save most of the time."""
+    ordering = Ordering(recording, reads_kernels)
+    if ordering.strays and recording.memory is not None:
+        corrected = replace(recording, memory=aligned(recording.memory, ordering.writes))
+        if (again := Ordering(corrected, reads_kernels)).strays < ordering.strays:
+            recording, ordering = corrected, again
+    fits_history, signals = (
+        ordering.strays <= _MOST_STRAYS * len(ordering.writes),
+        Signals(recording),
+    )
+
+    def holds(suspect: Suspect) -> bool:
+        if not suspect.is_proven or suspect.kind != "stream-race":
+            return suspect.is_proven
+        return fits_history and not signals.may_order(suspect.late, suspect.early, suspect.address)
+
+    pairs = [each._replace(is_proven=holds(each)) for each in ordering.suspects]
+    if ordering.clocks.has_guessed:
+        known = {(each.late, each.early) for each in pairs}
+        strict = Ordering(recording, reads_kernels, is_generous=False).suspects
+        pairs += [e._replace(is_proven=False) for e in strict if (e.late, e.early) not in known]
+    return Suspects(pairs, fits_history)
