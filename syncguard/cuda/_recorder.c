@@ -529,14 +529,13 @@ static PyObject *probe(PyObject *module, PyObject *is_probing) {
 
 static PyObject *note_host_access(PyObject *module, PyObject *args) {
     unsigned long long address, bytes;
-    int writes;
-    if (!PyArg_ParseTuple(args, "KKp", &address, &bytes, &writes)) return NULL;
-    if (is_on && !self.own_since && ask_about_address(address) & TO_PINNED) {
-        pthread_mutex_lock(&lock);
-        append(&(Entry){.kind = writes ? HOST_WRITE : HOST_READ, .a = address, .c = bytes});
-        pthread_mutex_unlock(&lock);
-    }
-    Py_RETURN_NONE;
+    int kind, is_sure;
+    if (!PyArg_ParseTuple(args, "iKKp", &kind, &address, &bytes, &is_sure)) return NULL;
+    if (!is_on || self.own_since || !(ask_about_address(address) & TO_PINNED)) Py_RETURN_FALSE;
+    pthread_mutex_lock(&lock);
+    append(&(Entry){.kind = kind, .a = address, .b = is_sure, .c = bytes});
+    pthread_mutex_unlock(&lock);
+    Py_RETURN_TRUE;
 }
 
 static PyObject *mark(PyObject *module, PyObject *args) {

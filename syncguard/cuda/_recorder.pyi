@@ -18,8 +18,8 @@ def own_work(is_own: bool) -> bool:
 def probe(on: bool) -> int:
     """Have this thread's kernels recorded even in the guard's work. Returns the ring's position."""
 
-def note_host_access(address: int, size: int, writes: bool) -> None:
-    """Record that the CPU uses this memory, if it is pinned."""
+def note_host_access(kind: int, address: int, size: int, is_sure: bool) -> bool:
+    """Record that the CPU uses this memory, if it is pinned. Returns whether it was recorded."""
 
 def mark(kind: int, loop: int, serial: int) -> tuple[int, ...]:
     """Record a boundary. Returns the fields of `Totals`."""

@@ -36,6 +36,8 @@ class Kind(enum.IntEnum):
     SIGNAL = 22  # a stream writes a value or signals a semaphore, which others may wait for
     DESTROY_STREAM = 23  # is not recorded
     MAP = 24  # is not recorded
+    HOST_VIEW = 25  # the address, whether the NumPy view is sure to be used, the size
+    VIEW_DROPPED = 26  # the address, whether only one variable held it, the size
 
 
 class Flag:

@@ -430,3 +430,30 @@ def test_clocks_agree_with_plain_reachability(calls):
         launches[index] = name, other
         before[stream].add(index)
     assert set(events.proven()) <= races and bool(events.proven()) == bool(races)
+
+
+@pytest.mark.parametrize(
+    ("is_used", "between", "is_replaced", "expected"),
+    [
+        (True, None, False, [True]),
+        (False, None, False, [False]),
+        (True, Kind.SYNC_ALL, False, []),
+        (True, Kind.STEP_START, False, [False]),
+        (True, Kind.STEP_START, True, [True]),
+    ],
+)
+def test_view_that_is_dropped_before_any_wait(events, is_used, between, is_replaced, expected):
+    events.add(Kind.COPY, MAIN, flags=Flag.TO_PINNED, a=HOST, b=X, c=SIZE)
+    events.add(Kind.HOST_VIEW, a=HOST, b=is_used, c=SIZE)
+    events.poll(MAIN, by_allocator=True)
+    if between:
+        events.add(between)
+    events.add(Kind.VIEW_DROPPED, a=HOST, b=is_replaced, c=SIZE)
+    assert [each.is_proven for each in events.suspects()] == expected
+
+
+def test_view_of_a_whole_ring_is_no_read_of_the_slot_in_flight(events):
+    events.add(Kind.COPY, MAIN, flags=Flag.TO_PINNED, a=HOST, b=X, c=SIZE)
+    for kind in (Kind.HOST_VIEW, Kind.VIEW_DROPPED):
+        events.add(kind, a=HOST, b=True, c=2 * SIZE)
+    assert [each.is_proven for each in events.suspects()] == [False]

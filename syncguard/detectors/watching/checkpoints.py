@@ -23,7 +23,7 @@ from syncguard.detectors.watching.shared_patches import SharedPatches
 from syncguard.findings import Finding
 from syncguard.state import memory
 
-_SAMPLES = 32  # of a state dict's tensors, since an average of the weights asks for one every step
+_SAMPLES = 16  # of a state dict's tensors, since an average of the weights asks for one every step
 _MOST_REQUESTS = 16
 _FIX = """\
 Copy the state before training goes on, and hand the copy to the saver:

@@ -16,6 +16,7 @@ from syncguard.detectors.races.detector import race_history
 from syncguard.detectors.watching import host_waits, messages, other_process
 from syncguard.detectors.watching.checkpoints import TornCheckpoints
 from syncguard.detectors.watching.host_accesses import HostAccesses
+from syncguard.detectors.watching.host_reads import HostReads
 from syncguard.detectors.watching.stretches import OPENING, WINDOW, Stretches
 from syncguard.detectors.watching.suspects import Suspects, find_suspects
 from syncguard.detectors.watching.verdicts import Verdict, Verdicts
@@ -37,7 +38,7 @@ _HISTORY_IS_OFF = "proofs of races between streams, since the allocator's histor
 _UNTESTED = "proofs of races between streams just before a profiler started"
 _MISREAD = "proofs from the arguments of {} kernels, which this torch lays out in another way"
 _NO_ARGUMENTS = "kernels' arguments in real iterations, which need a driver for CUDA 12.4"
-_NO_HOST_ACCESSES = "the CPU's reads of pinned memory outside replays, which need torch 2.9"
+_NO_HOST_ACCESSES = "CPU operators on pinned memory outside replays, which need torch 2.9"
 
 
 class _Watched:
@@ -55,6 +56,7 @@ class WatchDetector(StepObserver):
     def __init__(self) -> None:
         self._window: Window | None = None
         self._host: HostAccesses | None = None
+        self._reads: HostReads | None = None
         self._checkpoints: TornCheckpoints | None = None
         self._verdicts = Verdicts()
         self._is_in_step = False
@@ -83,6 +85,11 @@ class WatchDetector(StepObserver):
         return recorder.is_on and window.stretch == recorder.stretch
 
     def _watch_host(self, is_wanted: bool) -> None:
+        if is_wanted:
+            self._reads = self._reads or HostReads()
+        elif self._reads is not None:
+            self._reads.close()
+            self._reads = None
         if is_wanted and not torch_private.HAS_GET_KERNEL:  # the other way slows the GPU's too
             self._run.publisher.note_limit(_NO_HOST_ACCESSES)
         elif is_wanted and self._host is None:

@@ -8,12 +8,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
 from syncguard.cuda.bounds import Arguments
+from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
-from syncguard.cuda.native import native
-from syncguard.state import memory
+from syncguard.detectors.watching import host_reads
 
 _ARITHMETIC = tuple(
     f"{name}{mark}.Tensor" for name in ("add", "sub", "mul", "div") for mark in ("", "_")
@@ -47,10 +45,5 @@ class HostAccesses:
         self.calls += 1
         writes = operator.partition(".")[0].endswith("_")
         for place, tensor in enumerate(args[0] if operator == "cat" else args):
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and _is_plain(tensor):
-                native.note_host_access(tensor.data_ptr(), tensor.nbytes, writes and not place)
+            host_reads.note(tensor, Kind.HOST_WRITE if writes and not place else Kind.HOST_READ)
         return kernel(*args)
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return bool(tensor.is_cpu and tensor.numel() and memory.fills_extent(tensor))

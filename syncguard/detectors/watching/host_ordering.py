@@ -10,7 +10,7 @@ from syncguard.cuda.recording import Entry, Recording
 from syncguard.detectors.watching.clocks import Clocks, Lane, join
 from syncguard.detectors.watching.touches import Suspect, Touch
 
-KINDS = (Kind.HOST_READ, Kind.HOST_WRITE, Kind.SOURCE_CHANGED)
+KINDS = (Kind.HOST_READ, Kind.HOST_WRITE, Kind.SOURCE_CHANGED, Kind.HOST_VIEW, Kind.VIEW_DROPPED)
 _EARLY_STEPS = 3  # in which a download from before the recording may still arrive
 
 
@@ -22,6 +22,8 @@ class HostOrdering:
         self._recording, self._entries, self._clocks = recording, recording.entries, clocks
         self._copies: list[Touch] = []
         """Those between the GPU and pinned memory, each with its access on the host's side."""
+        self._views: dict[tuple[int, int], list[tuple[Touch, int, int]]] = {}
+        """By address and size, those made during a download: its touch, their entry and step."""
 
     def take_copy(self, index: int, entry: Entry, lane: Lane, tick: int) -> None:
         if entry.flags & Flag.TO_PINNED:
@@ -35,10 +37,29 @@ class HostOrdering:
         self._copies = [each for each in self._copies if each.tick > polled.get(each.lane, 0)]
         if entry.kind == Kind.SOURCE_CHANGED:
             return self._changed_source(index, entry)
-        reads = entry.kind == Kind.HOST_READ
-        if (copy := _latest(self._copies, entry, is_download=reads)) is None:
+        if entry.kind == Kind.VIEW_DROPPED:
+            return self._dropped_view(entry)
+        if (copy := _latest(self._copies, entry, entry.kind != Kind.HOST_WRITE)) is None:
+            return None
+        if entry.kind == Kind.HOST_VIEW:
+            self._views.setdefault((entry.a, entry.c), []).append((copy, index, self.steps))
             return None
         return self._suspect(copy, index, is_proven=True)
+
+    def _dropped_view(self, entry: Entry) -> Suspect | None:
+        """A view keeps its memory from changing hands, so an allocator's poll does not cover it.
+
+        One that outlives a step may be a latest value, which is waited for only when it is read.
+        One that is larger than the download may be of a ring, of which another slot is read.
+        """
+        if not (views := self._views.get((entry.a, entry.c))):
+            return None
+        copy, index, steps = views.pop(0)
+        if copy.tick <= self._clocks.waited.get(copy.lane, 0):
+            return None
+        is_inside = copy.access.start <= entry.a and entry.a + entry.c <= copy.access.stop
+        is_read = is_inside and self._entries[index].b and (steps == self.steps or entry.b)
+        return self._suspect(copy, index, bool(is_read))
 
     def _suspect(self, copy: Touch, index: int, is_proven: bool) -> Suspect:
         if is_proven:
