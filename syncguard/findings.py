@@ -12,7 +12,7 @@ RACE_KINDS = ("stream-race", "early-host-read", "early-host-write")
 KINDS = (
     *RACE_KINDS,
     *("batch-not-ready", "batch-overwritten", "device-assert", "non-finite", "hang"),
-    *("rank-mismatch", "torn-checkpoint", "host-sync"),
+    *("rank-mismatch", "torn-checkpoint", "gradient-overwritten", "host-sync"),
 )
 BETWEEN_BATCHES = -1
 """The `batch_index` of what happens in no batch's turn, such as an epoch's end."""

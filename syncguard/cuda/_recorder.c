@@ -80,8 +80,10 @@ static u64 generation = 1;  /* Of the answers. It ends when an address or a stre
 static char ring[RING_BYTES], seen[SEEN_BITS / 8], forwarded[CALL_IDS];
 static volatile int is_on, is_first_step, captures;
 static u64 position, epoch, salt, last_stream, next_upload, syncs, threads;
-static struct { u64 entries, new_pairs, switches, downloads, changes, waited, exposed, questions; }
-    totals, at_last_sync;
+static struct {  /* As `Totals` in recorder.py. */
+    u64 entries, new_pairs, switches, downloads, changes, waited, exposed, questions;
+    u64 backward_graphs;
+} totals, at_last_sync;
 static int (*function_param)(u64, size_t, size_t *, size_t *);
 static int (*kernel_param)(u64, size_t, size_t *, size_t *);
 static int (*pointer_attribute)(void *, int, u64);
@@ -254,6 +256,7 @@ static void append(Entry *entry) {
     note_pattern(mix(self.last_key * 3, key));
     self.last_key = key;
     totals.entries++;
+    totals.backward_graphs += entry->flags & GRAPH && entry->flags & AUTOGRAD;
     totals.downloads -= self.has_downloaded && kind == SYNC_STREAM;  /* It was a blocking one. */
     self.has_downloaded = kind == COPY && entry->flags & TO_PINNED;
     totals.downloads += self.has_downloaded;
@@ -551,8 +554,9 @@ static PyObject *mark(PyObject *module, PyObject *args) {
     append(&(Entry){.kind = kind, .flags = kind == CHECK ? OWN : 0, .a = serial});
     __typeof__(totals) copy = totals;
     pthread_mutex_unlock(&lock);
-    return Py_BuildValue("KKKKKKKKK", before, copy.entries, copy.new_pairs, copy.switches,
-                         copy.downloads, copy.changes, copy.waited, copy.exposed, copy.questions);
+    return Py_BuildValue("KKKKKKKKKK", before, copy.entries, copy.new_pairs, copy.switches,
+                         copy.downloads, copy.changes, copy.waited, copy.exposed, copy.questions,
+                         copy.backward_graphs);
 }
 
 static PyObject *read_from(PyObject *module, PyObject *start) {

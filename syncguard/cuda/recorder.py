@@ -42,6 +42,8 @@ class Totals(NamedTuple):
     """Those between two syncs, with too little waiting among them to hide their cost."""
     questions: int = 0
     """The times that the callback has had to ask the driver about a kernel, stream or address."""
+    backward_graphs: int = 0
+    """The launches of CUDA graphs by autograd's thread."""
 
 
 class _Lazy(dict[int, _T]):

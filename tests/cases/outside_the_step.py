@@ -243,7 +243,31 @@ def under_accumulation(guard_for, fixed):
     return finished(averages)
 
 
+@finds("gradient-overwritten")
+def graphed_accumulation(guard_for, fixed):
+    case = Pinned().cuda()
+    sample = torch.zeros(case.rows, WIDTH, device="cuda")
+    case.trunk = torch.cuda.make_graphed_callables(case.trunk, (sample,))
+    optimizer = torch.optim.SGD(case.parameters(), 0.01)
+    for parameter in case.parameters() if fixed else ():
+        parameter.grad = torch.zeros_like(parameter)
+
+    def step(batch):
+        case([each.cuda(non_blocking=True) for each in batch]).backward()  # culprit
+
+    engine = engine_for(step, guard_for("ignite"))
+
+    @engine.on(Events.ITERATION_COMPLETED(every=3))
+    def update():
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=not fixed)
+
+    engine.run(Loader(case, 12))
+    return finished(case.parameters())
+
+
 CASES = [
+    graphed_accumulation,
     under_accumulation,
     average_in_a_callback,
     norm_in_a_handler,

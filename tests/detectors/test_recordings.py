@@ -6,7 +6,7 @@ from pathlib import PurePath
 
 import pytest
 
-from syncguard.cuda.driver_calls import Kind
+from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.kernel_arguments import reader_for
 from syncguard.detectors.watching.suspects import find_suspects
 from syncguard.detectors.watching.timeline import Timeline
@@ -91,3 +91,19 @@ def test_const_pointer_is_only_read_unless_it_is_an_output_too():
     assert Counter(writes().values()) == {False: 3, None: 3} and writes()[address] is False
     arguments[result : result + 8] = address.to_bytes(8, "little")
     assert writes()[address] is None
+
+
+@pytest.mark.parametrize("is_aliased", [False, True])
+def test_gradient_added_to_itself_after_a_graph_is_overwritten(is_aliased):
+    recording, kernels = kernels_of_trl()
+    kernel, add = next(
+        (kernel, entry)
+        for kernel, entry in kernels
+        if "CUDAFunctor_add" in kernel.name and entry.flags & Flag.AUTOGRAD and not entry.stack
+    )
+    if is_aliased:
+        offset = kernel.parameters[2][0]
+        add = add._replace(arguments=add.arguments[:offset] + add.arguments[offset:][:8] * 3)
+    graph = add._replace(kind=Kind.OPAQUE, flags=add.flags | Flag.GRAPH)
+    suspects = find_suspects(replace(recording, entries=[graph, add], memory=None), False)
+    assert [each.kind for each in suspects.pairs] == ["gradient-overwritten"] * is_aliased

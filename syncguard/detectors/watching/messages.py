@@ -11,6 +11,7 @@ from syncguard.cuda.driver_calls import Kind
 from syncguard.detectors.dataloader import loader_site
 from syncguard.detectors.races import messages as races
 from syncguard.detectors.races.blame import Blame, stream_name
+from syncguard.detectors.watching import gradients
 from syncguard.detectors.watching.timeline import Timeline
 from syncguard.detectors.watching.touches import Suspect
 from syncguard.findings import Finding, Site
@@ -30,11 +31,18 @@ stream, or event.synchronize() before telling another thread or process."""
 _RECORD_STREAM = """\
 Before handing over a tensor that was made on the loader's stream:
 tensor.record_stream(torch.cuda.current_stream())"""
+_OWN_GRADIENTS = """\
+A parameter's .grad shares its memory with the graph's output. Before the first backward pass,
+give each graphed parameter a gradient of its own, and keep it:
+parameter.grad = torch.zeros_like(parameter)
+optimizer.zero_grad(set_to_none=False)"""
 
 
 def finding_for(suspect: Suspect, timeline: Timeline, batches: Mapping[int, Fields]) -> Finding:
     """`batches` are by the serial of their step."""
     late, early = suspect.late, suspect.early
+    if suspect.kind == gradients.KIND:
+        return _gradient_finding(timeline.site("overwritten", late))
     if suspect.kind == "stream-race" and timeline.is_in_step(late) != timeline.is_in_step(early):
         reader = late if timeline.is_in_step(late) else early
         fields = batches.get(timeline.latest_step(reader), {})
@@ -85,6 +93,16 @@ def _batch_finding(suspect: Suspect, timeline: Timeline, field: str) -> Finding:
     evidence = {"field": field, "found_by": FOUND_BY, **blame.evidence}
     return Finding(
         kind=kind, message=message, fix=blame.preface + fix, sites=sites, evidence=evidence
+    )
+
+
+def _gradient_finding(graph: Site) -> Finding:
+    return Finding(
+        kind=gradients.KIND,
+        message="A CUDA graph overwrites the gradients accumulated so far, and doubles its own.",
+        fix=_OWN_GRADIENTS,
+        sites=(graph,),
+        evidence={"found_by": "a recording of real steps, in which a gradient is added to itself"},
     )
 
 

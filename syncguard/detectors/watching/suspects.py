@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from syncguard.cuda.recording import Recording
+from syncguard.detectors.watching import gradients
 from syncguard.detectors.watching.alignment import aligned
 from syncguard.detectors.watching.ordering import Ordering
 from syncguard.detectors.watching.signals import Signals
@@ -25,7 +26,7 @@ class Suspects(NamedTuple):
     @property
     def needs_layouts(self) -> bool:
         """Whether some proof may rest on where a kernel's arguments lie."""
-        return any(each.is_proven and each.kind == "stream-race" for each in self.pairs)
+        return any(e.is_proven and e.kind in ("stream-race", gradients.KIND) for e in self.pairs)
 
 
 def find_suspects(recording: Recording, reads_kernels: bool = True) -> Suspects:
@@ -50,4 +51,4 @@ def find_suspects(recording: Recording, reads_kernels: bool = True) -> Suspects:
         known = {(each.late, each.early) for each in pairs}
         strict = Ordering(recording, reads_kernels, is_generous=False).suspects
         pairs += [e._replace(is_proven=False) for e in strict if (e.late, e.early) not in known]
-    return Suspects(pairs, fits_history)
+    return Suspects(pairs + gradients.overwritten_gradients(recording), fits_history)

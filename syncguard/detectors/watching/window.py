@@ -76,7 +76,8 @@ class Window:
         else:
             return False
         has_changes = self.now.changed_sources > self._first.changed_sources
-        return self.has_several_streams or self.has_downloads or has_changes
+        has_graphs = self.now.backward_graphs > self._first.backward_graphs
+        return self.has_several_streams or self.has_downloads or has_changes or has_graphs
 
     def read(self, with_memory: bool = False, iterations: int = WINDOW) -> Timeline | None:
         """As many of the latest iterations as the recorder still has. None if it has not one."""

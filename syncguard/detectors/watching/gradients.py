@@ -1,0 +1,38 @@
+"""Finds a gradient that shares its memory with a CUDA graph's output, and so is not accumulated.
+
+Autograd keeps the first gradient that it gets for a parameter as `.grad`, without a copy. If that
+is a graph's static buffer, the graph's next launch overwrites it, and autograd then adds the buffer
+to itself. No delay shows that, but a recording has the addition with one address for all operands.
+"""
+
+from __future__ import annotations
+
+from syncguard.cuda.driver_calls import Flag, Kind
+from syncguard.cuda.kernel_arguments import accesses_of
+from syncguard.cuda.recording import Entry, Recording
+from syncguard.detectors.watching.touches import Suspect
+
+KIND = "gradient-overwritten"
+
+
+def overwritten_gradients(recording: Recording) -> list[Suspect]:
+    """Returns each graph launch of a backward pass that such an addition follows."""
+    found, graph = [], None
+    for index, entry in enumerate(recording.entries):
+        if entry.kind == Kind.STEP_END:
+            graph = None
+        elif entry.flags & Flag.AUTOGRAD and entry.flags & Flag.GRAPH:
+            graph = index
+        elif graph is not None and (address := _added_to_itself(entry, recording)):
+            found.append(Suspect(KIND, graph, index, address, is_proven=True))
+            graph = None
+    return found
+
+
+def _added_to_itself(entry: Entry, recording: Recording) -> int:
+    """Returns the address, or 0. Only autograd's own launches count, which have no stack."""
+    is_autograds = entry.kind == Kind.KERNEL and entry.flags & Flag.AUTOGRAD and not entry.stack
+    if not (is_autograds and "CUDAFunctor_add" in recording.kernels[entry.a].name):
+        return 0
+    operands = [each.start for each in accesses_of(entry, recording) if each.is_exact]
+    return operands[0] if len(operands) == 3 and len(set(operands)) == 1 else 0
