@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.recording import Entry, Kernel, MemoryEvent, MemoryHistory, Recording
+from syncguard.detectors.watching.indices import may_feed_a_bad_index
 from syncguard.detectors.watching.suspects import find_suspects
 from syncguard.detectors.watching.timeline import Timeline
 from syncguard.findings import Frame
@@ -457,3 +458,20 @@ def test_view_of_a_whole_ring_is_no_read_of_the_slot_in_flight(events):
     for kind in (Kind.HOST_VIEW, Kind.VIEW_DROPPED):
         events.add(kind, a=HOST, b=True, c=2 * SIZE)
     assert [each.is_proven for each in events.suspects()] == [False]
+
+
+@pytest.mark.parametrize(
+    ("late", "early", "expected"),
+    [
+        ("write", "unknown_kernel", True),
+        ("unknown_kernel", "write", True),
+        ("write", "gather", False),
+        ("library_kernel", "write", False),
+        ("unknown_kernel", "unknown_kernel", False),
+    ],
+)
+def test_which_races_could_give_an_unclamped_kernel_a_bad_index(events, late, early, expected):
+    getattr(events, late)(SIDE, X)
+    getattr(events, early)(MAIN, X)
+    (suspect,) = events.suspects()
+    assert may_feed_a_bad_index(suspect, events.recording()) == expected

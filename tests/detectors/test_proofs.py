@@ -8,7 +8,7 @@ from syncguard.cuda import layout_trials
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.recorder import recorder
 from tests.cases import shared_tensors
-from tests.harness import assert_silent, bugs
+from tests.harness import assert_silent, bugs, lines_of, marked_lines
 from tests.variants import each_case
 
 pytestmark = pytest.mark.gpu
@@ -91,3 +91,13 @@ def test_native_callers_tell_whose_a_poll_is(recording, poller):
     seen = recording()
     polls = [each for each in seen.entries[earlier:] if each.flags & Flag.POLL]
     assert {seen.is_allocators(each) for each in polls} == {poller != "program"}
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("fixed", [False, True])
+def test_race_that_feeds_a_custom_kernel_is_found_without_a_delay(fixed):
+    program = pytest.importorskip("tests.cases.racy_index").step_and_count
+    step, bad_indices = program(fixed)
+    report = report_of(step)
+    assert bad_indices.item() == 0 and len(bugs(report)) == (not fixed), report
+    assert all(marked_lines(program) <= lines_of(each) for each in bugs(report))

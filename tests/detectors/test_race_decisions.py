@@ -249,3 +249,23 @@ def test_node_of_a_recomputed_layer_is_named_by_the_recomputation():
         Launch(0, Work.KERNEL, True, stack=stack_at(3), next_node=9),  # the optimizer's
     ]
     assert Trace(launches).origin(launches[2]) == (stack_at(2), "MmBackward0")
+
+
+def test_race_that_could_feed_a_bad_index_is_not_provoked():
+    replayer = ScriptedReplayer(race(2, 5))
+    assert search(replayer, RaceHistory(is_unsafe_to_delay=True)) is None
+    assert replayer.plans and not any(plan.delays for plan in replayer.plans)
+
+
+@pytest.mark.parametrize(
+    ("answer", "provoke", "is_harmless"),
+    [
+        (lambda plan: RIGHT, True, True),
+        (lambda plan: RIGHT, False, False),
+        (race(2, 5), True, False),
+    ],
+)
+def test_suspected_line_is_cleared_only_by_a_clean_delay(answer, provoke, is_harmless):
+    history, lines = RaceHistory(), {("train.py", 20)}
+    Search(ScriptedReplayer(answer), history, provoke, lines).run()
+    assert history.harmless_lines == (lines if is_harmless else set())

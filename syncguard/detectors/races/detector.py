@@ -55,6 +55,9 @@ def _blind(check: CheckContext, synchronized: Trace) -> tuple[str, ...]:
         "races between streams that share a work queue (the step has more streams than "
         f"CUDA_DEVICE_MAX_CONNECTIONS, which is {queues})": len(trace.handles) > queues,
         "races with a kernel that seems to wait for a later launch": synchronized.left_running,
+        "races that need a delay (one could give a custom or compiled kernel a bad index)": (
+            check.loop.memory(race_history).is_unsafe_to_delay
+        ),
         "races that need a delay to show (provoke=False)": not check.options.provoke,
         "races hidden by stale memory (this allocator's free memory cannot be zeroed)": (
             not zero_free_memory.is_possible()

@@ -34,6 +34,8 @@ class RaceHistory:
     seen: set[Hashable] = field(default_factory=set)
     harmless_lines: set[Hashable] = field(default_factory=set)
     """Lines that a recording suspected, and that a replay then delayed to no effect."""
+    is_unsafe_to_delay: bool = False
+    """A recording shows a race that, if provoked, could give an unclamped kernel a bad index."""
 
 
 class Search:
@@ -50,7 +52,7 @@ class Search:
         """`is_cleared`: neither earlier searches nor a recording give cause to look closely."""
         self._late_lines, self._is_cleared = late_lines, is_cleared
         self._replayer, self._history, self._noise = replayer, history, history.noise
-        self._provoke = provoke and not is_cleared
+        self._provoke = provoke and not (is_cleared or history.is_unsafe_to_delay)
         self._suspects: list[tuple[Plan, Outcome]] = []
         self._delayed: list[Plan] = []
         self.normal: Outcome

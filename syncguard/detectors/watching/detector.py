@@ -13,7 +13,7 @@ from syncguard.cuda import layout_trials, streams
 from syncguard.cuda.recorder import recorder
 from syncguard.cuda.recording import Recording
 from syncguard.detectors.races.detector import race_history
-from syncguard.detectors.watching import host_waits, messages, other_process
+from syncguard.detectors.watching import host_waits, indices, messages, other_process
 from syncguard.detectors.watching.checkpoints import TornCheckpoints
 from syncguard.detectors.watching.host_accesses import HostAccesses
 from syncguard.detectors.watching.host_reads import HostReads
@@ -220,6 +220,11 @@ class WatchDetector(StepObserver):
         if not suspects.fits_history:
             publisher.note_limit(_HISTORY_IS_OFF)
         loop.late_lines |= self._verdicts.add(suspects.pairs, timeline, window)
+        loop.memory(race_history).is_unsafe_to_delay |= any(
+            timeline.is_in_step(each.late)
+            and indices.may_feed_a_bad_index(each, timeline.recording)
+            for each in suspects.pairs
+        )
         self._list_unconfirmed()
         seconds = time.perf_counter() - started
         loop.memory(_Watched).stretches.analysed(seconds)
