@@ -11,7 +11,7 @@ class Maker(enum.Enum):
     """Each value matches the mangled names of that maker's kernels. The first match counts."""
 
     TORCH = (
-        r"^_ZN2at|N2at6native|^_ZN14at_cuda_detail|softmax_warp_"
+        r"^_ZN2at|N2at6native|^_ZN(14at_cuda_detail|3cub|6thrust)|softmax_warp_"
         r"|pytorch_flash|PyTorchMemEff|cudnn.*sdpa"
     )
     """Torch's own, and the attention kernels that it calls."""
