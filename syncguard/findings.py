@@ -12,7 +12,7 @@ RACE_KINDS = ("stream-race", "early-host-read", "early-host-write")
 KINDS = (
     *RACE_KINDS,
     *("batch-not-ready", "batch-overwritten", "device-assert", "non-finite", "hang"),
-    *("rank-mismatch", "rank-drift", "host-sync"),
+    *("rank-mismatch", "rank-drift", "torn-checkpoint", "gradient-overwritten", "host-sync"),
 )
 EXPLAIN_VARIATION = (*RACE_KINDS, "batch-not-ready", "batch-overwritten")
 """These kinds can make two runs with the same inputs give different results."""

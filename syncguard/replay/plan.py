@@ -37,6 +37,13 @@ class Plan:
     """Delay the stream of the launch before `start` for this long, once that launch is done."""
     describe: bool = False
     """Record stacks."""
+    step_s: float = 0.0
+    """How long the step takes undisturbed, if that is known. No launch should take longer."""
+
+    @property
+    def longest_wait_s(self) -> float:
+        """How long the GPU may stay busy, unless it waits for something that is yet to come."""
+        return 1.25 * self.step_s + sum(self.delays.values()) + self.idle_s
 
 
 NORMAL = Plan()
@@ -95,6 +102,8 @@ class Trace:
     pinned_blocks: Counter[int] = field(default_factory=Counter)
     """How many downloads went to a pinned block of each size."""
     raised: bool = False
+    left_running: bool = False
+    """A kernel seemed to wait for a later launch, so the replay went on without it."""
     host_seconds: float = 0.0
     seconds: float = 0.0
 
@@ -113,10 +122,15 @@ class Trace:
         return stack, event.node[0]
 
     def forward_of(self, event: Launch | Wait) -> Launch | None:
-        """A node gets its number just before its forward launches."""
+        """A node gets its number just before its forward launches, which come before its own.
+
+        Where a custom backward pass recomputes a layer, they lie in the backward pass too.
+        """
         if (node := event.node) is None:
             return None
-        return next((e for e in self.launches if not e.node and e.next_node > node[1]), None)
+        launches = self.launches[: event.position] if isinstance(event, Wait) else self.launches
+        earlier = itertools.takewhile(lambda each: each is not event, launches)
+        return next((each for each in earlier if each.next_node > node[1]), None)
 
 
 def _is_in_backward(frame: Frame) -> bool:
