@@ -47,7 +47,7 @@ class _Loop(LoopAdapter):
 
     def model_roots(self) -> Mapping[str, object]:
         alive = (made for each in self.made if (made := each()) is not None)
-        return {f"{type(each).__name__} {index}": each for index, each in enumerate(alive)}
+        return {f"{type(each).__name__}[{index}]": each for index, each in enumerate(alive)}
 
 
 class _Watch(BaseGuard):

@@ -9,13 +9,15 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from syncguard.base.patching import patched
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -46,6 +48,10 @@ PRINTING_FILE = "torch/_tensor_str.py"
 DEVICE_SYNCS = ((torch._C, "_cuda_synchronize"), (torch._C, "_accelerator_synchronizeDevice"))
 PROFILER_STARTS = (torch.autograd.profiler, "_prepare_profiler")
 PROFILER_ENDS = (torch.autograd.profiler, "_disable_profiler")
+PROFILE_MOVES_ON: tuple[Any, str] = (torch.profiler.profile, "_transit_action")
+"""Takes a profile from one phase of its schedule to the next."""
+SAVE_WRITERS = ((torch.serialization, "_save"), (torch.serialization, "_legacy_save"))
+"""`torch.save` calls one of these, with the object first."""
 MEMORY_HISTORY_SWITCHES = ("_record_memory_history_impl", "_record_memory_history_legacy")
 """In `torch.cuda.memory`. Every way to turn the history on or off calls one of them."""
 COMPILING_MODULES = (
@@ -233,6 +239,25 @@ def zero_all(tensors: Sequence[torch.Tensor]) -> None:
         torch._foreach_zero_(list(tensors))
 
 
+def add_all(tensors: list[torch.Tensor], others: list[torch.Tensor] | list[float]) -> None:
+    torch._foreach_add_(tensors, others)
+
+
+def fused_adam(*tensors: torch.Tensor) -> None:
+    """Takes a parameter, its gradient, its two averages and its step."""
+    parameter, gradient, average, square, step = ([each] for each in tensors)
+    numbers: dict[str, Any] = {
+        "lr": 0.1,
+        "beta1": 0.9,
+        "beta2": 0.9,
+        "weight_decay": 0.0,
+        "eps": 0.1,
+    }
+    torch._fused_adam_(
+        parameter, gradient, average, square, [], step, amsgrad=False, maximize=False, **numbers
+    )
+
+
 def spin(cycles: int) -> None:
     """Keep the current stream busy."""
     torch.cuda._sleep(cycles)
@@ -295,6 +320,27 @@ def buckets_are_final(ddp: Any) -> bool:
 
 def has_run_forward(ddp: Any) -> bool:
     return bool(ddp._lazy_init_ran or ddp._has_rebuilt_buckets)
+
+
+@contextmanager
+def reducers_paused(wrappers: Sequence[Any], refusal: BaseException) -> Iterator[None]:
+    """Keep these DDP wrappers from rebuilding their buckets, and raise if one is to reduce."""
+    kind, paused = _C._distributed_c10d.Reducer, [each.reducer for each in wrappers]
+    rebuild, prepare = kind._rebuild_buckets, kind.prepare_for_backward
+
+    def rebuilding(reducer: Any) -> bool:
+        return reducer not in paused and bool(rebuild(reducer))
+
+    def preparing(reducer: Any, outputs: Any) -> None:
+        if reducer in paused:
+            raise refusal
+        prepare(reducer, outputs)
+
+    with (
+        patched(kind, "_rebuild_buckets", rebuilding),
+        patched(kind, "prepare_for_backward", preparing),
+    ):
+        yield
 
 
 def managed_by(ddp: Any) -> list[torch.Tensor]:
@@ -401,6 +447,11 @@ def script_attributes(module: Any) -> Iterator[tuple[str, Any, Callable[[Any], N
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 
 
+def script_class_name(target: Any) -> str:
+    """Return the name of a `ScriptObject`'s class, such as `__torch__.torch.classes.my.Queue`."""
+    return str(target._type().qualified_name())
+
+
 def is_scripted(function: Any) -> bool:
     """A method of a class that is written in C++ has the same type, but no graph."""
     try:
@@ -415,6 +466,11 @@ def interpret(scripted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     for argument in scripted.schema.arguments[len(values) :]:
         values.append(kwargs.get(argument.name, argument.default_value))
     return _C._jit_interpret_graph(scripted.inlined_graph, tuple(values))
+
+
+def prepares_a_trace(profile: Any, prev_action: object, current_action: object) -> bool:
+    """Whether that move starts a trace. Some backends subscribe before `PROFILER_STARTS`."""
+    return profile.prepare_trace in profile.action_map.get((prev_action, current_action), ())
 
 
 def is_profiling() -> bool:

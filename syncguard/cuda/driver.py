@@ -6,6 +6,7 @@ import ctypes
 import functools
 import math
 import sys
+from contextlib import suppress
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
 
 import torch
@@ -15,6 +16,7 @@ _HOST_MEMORY, _DEVICE_MEMORY = 1, 2
 _EVENT_WITHOUT_TIMING = 2
 _PORTABLE_AND_MAPPED = 3
 _NOT_READY = 600
+_RELAXED_CAPTURE_MODE = 2
 _LONGEST_SLEEP_S = 0.9  # usleep may refuse a second or more
 _LINK_S, _MOST_LINKS = 0.002, 16
 _IDLE_KERNEL = b".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry idle() { ret; }\n"
@@ -42,6 +44,12 @@ def version() -> tuple[int, int] | None:
     except (OSError, DriverError):
         return None
     return number.value // 1000, number.value % 1000 // 10
+
+
+def allow_calls_during_captures() -> None:
+    """Keep this thread's calls from ending a graph capture that another thread has begun."""
+    with suppress(DriverError):  # CUDA has not started, so nothing is being captured
+        _call("cuThreadExchangeStreamCaptureMode", byref(c_int(_RELAXED_CAPTURE_MODE)))
 
 
 @functools.cache

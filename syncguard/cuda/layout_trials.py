@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from syncguard.base import torch_private, torch_private_races
+from syncguard.base import torch_private
 from syncguard.cuda import health
 from syncguard.cuda.kernel_arguments import family_of
 from syncguard.cuda.recorder import recorder
@@ -33,9 +33,9 @@ def _trials() -> Iterator[_Trial]:
     yield _Trial("strided elementwise", lambda: torch.neg(y.T, out=z), [z], [y])
     yield _Trial("reduction", lambda: torch.sum(x, 0, out=z[0]), [z], [x])
     yield _Trial("cat", lambda: torch.cat([x, y], out=wide.view(-1, _SIDE)), [wide], [x, y])
-    yield _Trial("foreach", lambda: torch_private_races.add_all([x, y], [z, w]), [x, y], [z, w])
-    yield _Trial("foreach", lambda: torch_private_races.add_all([x, y], [1.0, 2.0]), [x, y], [])
-    fused = torch_private_races.fused_adam
+    yield _Trial("foreach", lambda: torch_private.add_all([x, y], [z, w]), [x, y], [z, w])
+    yield _Trial("foreach", lambda: torch_private.add_all([x, y], [1.0, 2.0]), [x, y], [])
+    fused = torch_private.fused_adam
     yield _Trial("fused optimizer", lambda: fused(x, y, z, w, step), [x], [y, z, w])
 
 

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
-from syncguard.base import torch_private, torch_private_races, triton_private
+from syncguard.base import torch_private, triton_private
 from syncguard.base.patching import patched
 
 _TEARDOWN, _SAFE_TEARDOWN_FROM = "TEARDOWN_CUPTI", (12, 6)
@@ -34,7 +34,7 @@ class ProfilerHooks:
     def __init__(self, subscriber: Subscriber) -> None:
         self._subscriber, self._patches = subscriber, ExitStack()
         self._is_preparing = False
-        self._wrap(*torch_private_races.PROFILE_MOVES_ON, self._move_on)
+        self._wrap(*torch_private.PROFILE_MOVES_ON, self._move_on)
         self._wrap(*torch_private.PROFILER_STARTS, functools.partial(self._start, False))
         self._wrap(*torch_private.PROFILER_ENDS, self._end_torchs)
         self._awaits_proton = triton_private.PROTON not in sys.modules
@@ -71,7 +71,7 @@ class ProfilerHooks:
         self._patches.enter_context(patched(owner, name, wrapper))
 
     def _move_on(self, move: _Call) -> Any:
-        if not torch_private_races.prepares_a_trace(*move.args, **move.keywords):
+        if not torch_private.prepares_a_trace(*move.args, **move.keywords):
             return move()
         self._is_preparing = True
         try:

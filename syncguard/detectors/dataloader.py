@@ -46,7 +46,7 @@ class _Changes:
 
 
 class LoaderDetector(StepObserver):
-    name = "loader checks"
+    name, part = "loader checks", "loaders"
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
         self._publisher = run.publisher

@@ -49,7 +49,7 @@ Wanted = Collection[str] | None
 OUT_OF_MEMORY = "there is not enough free GPU memory"
 OUT_OF_MEMORY_WAY_OUT = "Later snapshots go to the host."
 _TIMED_OUT = (
-    "one of the guard's own waits for a collective timed out",
+    "one of the guard's own waits for the GPU timed out",
     "Later checks do not wait for collectives.",
 )
 _MOST_ROLLBACKS = 4  # a finalizer may put a new object in the state, which has one too

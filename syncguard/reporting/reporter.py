@@ -25,10 +25,11 @@ _LOGGER_WAIT_SECONDS = 5.0
 class Reporter:
     """One guard's outputs. Only the constructor raises: a failing output warns once."""
 
-    def __init__(self, report: Report, ignore: Sequence[str] = ()) -> None:
+    def __init__(self, report: Report, ignore: Sequence[str] = (), is_on: bool = True) -> None:
+        """A guard that is off does not read pyproject.toml, so that file cannot stop the job."""
         self.report = report
         self.run_id = uuid.uuid4().hex[:12]
-        self._silencer = Silencer.for_project(ignore)
+        self._silencer = Silencer.for_project(ignore) if is_on else Silencer(())
         self._dirpath: Path | None = None
         self._rank = 0
         self._run: dict[str, object] = {}

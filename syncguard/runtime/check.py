@@ -16,6 +16,7 @@ import torch
 from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay
 from syncguard.cuda import health, zero_free_memory
+from syncguard.cuda.recorder import recorder
 from syncguard.distributed import collectives, wrappers
 from syncguard.distributed.coordinator import StoreCoordinator
 from syncguard.findings import Finding, SyncGuardError
@@ -197,10 +198,13 @@ class Check:
         adapter, loop = self.step.adapter, self.loop
         result.graph = graph = self._find_state(batch_copy, around.threads)
         trains = adapter.loop == "train" or (adapter.guesses_loop and not loop.has_run)
-        if reason := wrappers.skip_reason(graph.modules, trains):
+        if reason := wrappers.skip_reason(graph.modules, trains, loop.schedule.steps - 1):
             raise CannotReplay(reason)
         collectives.wait_for_earlier(graph.collectives)
-        with closing(Snapshot(graph, batch_copy, loop.placer)) as snapshot:
+        with (
+            wrappers.first_reductions_refused(graph.modules),
+            closing(Snapshot(graph, batch_copy, loop.placer)) as snapshot,
+        ):
             self._replay_from(snapshot, batch_copy, around, result)
 
     def _replay_from(
@@ -252,4 +256,5 @@ def _is_profiling() -> bool:
     """Its profile would count the replays, and the fence needs the place of a profile function."""
     monitoring = getattr(sys, "monitoring", None)
     is_monitored = monitoring is not None and monitoring.get_tool(monitoring.PROFILER_ID)
-    return bool(is_monitored or sys.getprofile() is not None or torch_private.is_profiling())
+    in_python = is_monitored or sys.getprofile() is not None
+    return bool(in_python or torch_private.is_profiling() or recorder.is_lent)

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from syncguard.base import layers, python_private, stacks, torch_private, torch_private_isolation
+from syncguard.base import layers, python_private, stacks, torch_private
 from syncguard.base.errors import GUARD_IT
 from syncguard.base.patching import patched
 from syncguard.state import (
@@ -182,7 +182,7 @@ def _tokenizer(graph: ObjectGraph, path: str, tokenizer: Any) -> None:
 
 def _script_object(graph: ObjectGraph, path: str, target: Any) -> None:
     """Torch's own such classes are packed weights and handles. Anyone else's may count."""
-    names = torch_private_isolation.script_class_name(target).split(".")
+    names = torch_private.script_class_name(target).split(".")
     is_native = names[1:3] == ["torch", "classes"]
     if graph.data_only or not is_native or names[3] in _STATELESS_SCRIPT_CLASSES:
         _object(graph, path, target)

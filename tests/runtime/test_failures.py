@@ -334,8 +334,9 @@ def test_unknown_option_kind_and_switch_are_refused(monkeypatch):
 @each_guard
 def test_switched_off_it_does_nothing(framework, monkeypatch, capsys, tmp_path):
     monkeypatch.setenv("SYNCGUARD", "off")
+    Path("pyproject.toml").write_text("[tool.syncguard]\nunknown = 1\n")
     assert guarded(framework, ThreadReusesHostBuffer(rows=4), steps=8) == syncguard.Report()
-    assert "syncguard" not in capsys.readouterr().err and not list(tmp_path.iterdir())
+    assert "syncguard" not in capsys.readouterr().err and len(list(tmp_path.iterdir())) == 1
 
 
 @each_guard

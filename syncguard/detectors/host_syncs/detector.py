@@ -33,7 +33,7 @@ class _Listed:
 
 
 class HostSyncDetector(ReplayAnalysis):
-    name = "host sync checks"
+    name, part = "host sync checks", "host-syncs"
 
     def run(self, check: CheckContext) -> AnalysisResult:
         """Tracing costs a replay, so it is done only for a number of waits not seen before."""

@@ -51,7 +51,7 @@ class _Watched:
 
 
 class WatchDetector(StepObserver):
-    name = "recordings of real iterations"
+    name, part = "recordings of real iterations", "recordings"
 
     def __init__(self) -> None:
         self._window: Window | None = None
@@ -133,6 +133,8 @@ class WatchDetector(StepObserver):
     def _unlisted_syncs(self, loop: LoopState) -> list[Finding]:
         watched, window = loop.memory(_Watched), self._window
         serials = [each.serial for each in window.iterations if each.loop is loop] if window else []
+        if "host-syncs" in self._run.options.disable:
+            return []
         if window is None or watched.has_listed_syncs or len(serials) < _SYNCS_FROM_STEPS:
             return []
         watched.has_listed_syncs = True

@@ -36,7 +36,7 @@ class HostAccesses:
 
     def __init__(self) -> None:
         self.calls = 0
-        self._overrides = Overrides(self._handle, OPERATORS, "CPU")
+        self._overrides = Overrides(self._handle, OPERATORS, "CPU", in_real_steps=True)
 
     def close(self) -> None:
         self._overrides.close()

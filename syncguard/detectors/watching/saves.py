@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from syncguard.base import torch_private_races
+from syncguard.base import torch_private
 from syncguard.detectors.watching.shared_patches import SharedPatches
 
 _DEEPEST, _MOST_PARTS = 6, 100_000
@@ -33,7 +33,7 @@ def _listened_to(write: Callable[..., Any]) -> Callable[..., Any]:
 
 
 listeners: SharedPatches[SaveListener] = SharedPatches(
-    dict.fromkeys(torch_private_races.SAVE_WRITERS, _listened_to)
+    dict.fromkeys(torch_private.SAVE_WRITERS, _listened_to)
 )
 
 
