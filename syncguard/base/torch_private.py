@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import functools
 import inspect
+import os
 import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
+
+from syncguard.base.patching import patched
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -45,6 +48,10 @@ PRINTING_FILE = "torch/_tensor_str.py"
 DEVICE_SYNCS = ((torch._C, "_cuda_synchronize"), (torch._C, "_accelerator_synchronizeDevice"))
 PROFILER_STARTS = (torch.autograd.profiler, "_prepare_profiler")
 PROFILER_ENDS = (torch.autograd.profiler, "_disable_profiler")
+PROFILE_MOVES_ON: tuple[Any, str] = (torch.profiler.profile, "_transit_action")
+"""Takes a profile from one phase of its schedule to the next."""
+SAVE_WRITERS = ((torch.serialization, "_save"), (torch.serialization, "_legacy_save"))
+"""`torch.save` calls one of these, with the object first."""
 MEMORY_HISTORY_SWITCHES = ("_record_memory_history_impl", "_record_memory_history_legacy")
 """In `torch.cuda.memory`. Every way to turn the history on or off calls one of them."""
 COMPILING_MODULES = (
@@ -209,6 +216,11 @@ def set_version(tensor: torch.Tensor, number: int) -> None:
     _C._autograd._unsafe_set_version_counter(*arguments)
 
 
+def sparse_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the values of a sparse tensor of any layout, without coalescing it."""
+    return tensor._values() if tensor.is_sparse else tensor.values()
+
+
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
@@ -225,6 +237,25 @@ def copy_all(targets: Sequence[torch.Tensor], sources: Sequence[torch.Tensor]) -
 def zero_all(tensors: Sequence[torch.Tensor]) -> None:
     if tensors:
         torch._foreach_zero_(list(tensors))
+
+
+def add_all(tensors: list[torch.Tensor], others: list[torch.Tensor] | list[float]) -> None:
+    torch._foreach_add_(tensors, others)
+
+
+def fused_adam(*tensors: torch.Tensor) -> None:
+    """Takes a parameter, its gradient, its two averages and its step."""
+    parameter, gradient, average, square, step = ([each] for each in tensors)
+    numbers: dict[str, Any] = {
+        "lr": 0.1,
+        "beta1": 0.9,
+        "beta2": 0.9,
+        "weight_decay": 0.0,
+        "eps": 0.1,
+    }
+    torch._fused_adam_(
+        parameter, gradient, average, square, [], step, amsgrad=False, maximize=False, **numbers
+    )
 
 
 def spin(cycles: int) -> None:
@@ -285,6 +316,48 @@ def buckets_are_final(ddp: Any) -> bool:
     """Whether DDP is past the one rebuild of its buckets, which changes the order of sums."""
     never_rebuilds = ddp.find_unused_parameters and not ddp.static_graph
     return bool(ddp._has_rebuilt_buckets or never_rebuilds)
+
+
+def has_run_forward(ddp: Any) -> bool:
+    return bool(ddp._lazy_init_ran or ddp._has_rebuilt_buckets)
+
+
+@contextmanager
+def reducers_paused(wrappers: Sequence[Any], refusal: BaseException) -> Iterator[None]:
+    """Keep these DDP wrappers from rebuilding their buckets, and raise if one is to reduce."""
+    kind, paused = _C._distributed_c10d.Reducer, [each.reducer for each in wrappers]
+    rebuild, prepare = kind._rebuild_buckets, kind.prepare_for_backward
+
+    def rebuilding(reducer: Any) -> bool:
+        return reducer not in paused and bool(rebuild(reducer))
+
+    def preparing(reducer: Any, outputs: Any) -> None:
+        if reducer in paused:
+            raise refusal
+        prepare(reducer, outputs)
+
+    with (
+        patched(kind, "_rebuild_buckets", rebuilding),
+        patched(kind, "prepare_for_backward", preparing),
+    ):
+        yield
+
+
+def managed_by(ddp: Any) -> list[torch.Tensor]:
+    """Return the parameters whose gradients a DDP wrapper averages, less those that it ignores."""
+    return list(ddp._module_parameters)
+
+
+def comm_hooks(ddp: Any) -> list[Any]:
+    return [hook for hook, _ in ddp._comm_hooks]
+
+
+def issued_in(group: Any) -> int:
+    """Return how many collectives this rank has issued in a group, or -1 if that is not counted."""
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:
+        return -1
 
 
 def default_store() -> dist.Store:
@@ -374,6 +447,11 @@ def script_attributes(module: Any) -> Iterator[tuple[str, Any, Callable[[Any], N
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 
 
+def script_class_name(target: Any) -> str:
+    """Return the name of a `ScriptObject`'s class, such as `__torch__.torch.classes.my.Queue`."""
+    return str(target._type().qualified_name())
+
+
 def is_scripted(function: Any) -> bool:
     """A method of a class that is written in C++ has the same type, but no graph."""
     try:
@@ -388,6 +466,11 @@ def interpret(scripted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     for argument in scripted.schema.arguments[len(values) :]:
         values.append(kwargs.get(argument.name, argument.default_value))
     return _C._jit_interpret_graph(scripted.inlined_graph, tuple(values))
+
+
+def prepares_a_trace(profile: Any, prev_action: object, current_action: object) -> bool:
+    """Whether that move starts a trace. Some backends subscribe before `PROFILER_STARTS`."""
+    return profile.prepare_trace in profile.action_map.get((prev_action, current_action), ())
 
 
 def is_profiling() -> bool:
@@ -418,17 +501,39 @@ def uses_nccl() -> bool:
 
 
 _FLIGHT_RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
+_FLIGHT_RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
+FLIGHT_RECORDER_VARIABLE = _FLIGHT_RECORDER_VARIABLES[torch.__version__ < "2.8"]
+
+
+def turn_on_flight_recorder() -> None:
+    """Give it the size that torch 2.11 gives it. Torch reads this as its first group is made."""
+    if torch.__version__ < "2.11" and not any(map(os.getenv, _FLIGHT_RECORDER_VARIABLES)):
+        os.environ[FLIGHT_RECORDER_VARIABLE] = "2000"
+
+
+def _flight_recorder_is_on() -> bool:
+    """This is known only where it is on by default, since a variable may have been set too late."""
+    size = next(filter(None, map(os.getenv, _FLIGHT_RECORDER_VARIABLES)), "2000")
+    return torch.__version__ >= "2.11" and size != "0" and not _reading_nccl_is_unsafe()
+
+
+def _reading_nccl_is_unsafe() -> bool:
+    """Before torch 2.14 it can query an event that is being freed, unless torch caches those."""
+    frees_events = os.environ.get("TORCH_NCCL_CUDA_EVENT_CACHE", "1").lower()[:1] in ("0", "n", "f")
+    return frees_events and torch.__version__ < "2.14"
 
 
 def _flight_dump(backend: str, entries: bool, frames: bool = False) -> dict[str, Any]:
     dump = getattr(torch._C._distributed_c10d, _FLIGHT_RECORDERS[backend], None)
+    if entries and backend == "nccl" and _reading_nccl_is_unsafe():
+        return {}
     return dict(pickle.loads(dump(entries, frames, False))) if dump else {}
 
 
 def nccl_history() -> list[str] | None:
-    """The names of this rank's NCCL operations. None once the Flight Recorder has lost some."""
+    """The names of this rank's NCCL operations. None if the Flight Recorder lacks some."""
     entries = _flight_dump("nccl", entries=True).get("entries", [])
-    is_whole = not entries or entries[0]["record_id"] == 0
+    is_whole = entries[0]["record_id"] == 0 if entries else _flight_recorder_is_on()
     return [entry["profiling_name"] for entry in entries] if is_whole else None
 
 
@@ -469,32 +574,36 @@ def flight_status() -> list[tuple[int, int]]:
     ]
 
 
-def has_issued_collectives() -> bool:
-    try:
-        world: Any = dist.group.WORLD
-        return bool(world._get_sequence_number_for_group())
-    except RuntimeError:  # a backend that does not count
-        return True
-
-
 def flight_records() -> list[FlightRecord]:
-    """Without sends and receives. A gloo record's `state` stays "scheduled" when it is done."""
-    return [
-        FlightRecord(
-            f"{backend} {each['process_group'][0]}",
-            each["collective_seq_id"],
-            operator,
-            each["input_sizes"],
-            "".join(each["input_dtypes"][:1]).lower(),
-            [(frame["filename"], frame["line"], frame["name"]) for frame in each["frames"]],
-            each["time_created_ns"],
-            each["retired"] or each["state"] == "completed",
-        )
-        for backend in _recording_backends()
-        for each in _flight_dump(backend, entries=True, frames=True).get("entries", [])
-        if (operator := each["profiling_name"].partition(":")[2].partition(" ")[0])
-        and not (each["is_p2p"] or operator in ("coalesced", "send", "recv"))
-    ]
+    """Return the collectives in the Flight Recorder, without sends and receives."""
+    dumps = {each: _flight_dump(each, entries=True, frames=True) for each in _recording_backends()}
+    return [record for each in dumps for record in records_in(each, dumps[each].get("entries", []))]
+
+
+def records_in(backend: str, entries: list[dict[str, Any]]) -> Iterator[FlightRecord]:
+    """A gloo entry's `state` stays "scheduled" when it is done. An entry inside one of NCCL's
+    coalesced launches never ends at all, but NCCL finishes a group's collectives in order."""
+
+    def is_done(entry: dict[str, Any]) -> bool:
+        return bool(entry["retired"] or entry["state"] == "completed")
+
+    collectives = [each for each in entries if not each["is_p2p"]]
+    ended = (each for each in collectives if backend == "nccl" and is_done(each))
+    latest = {each["process_group"][0]: each["collective_seq_id"] for each in ended}
+    for each in collectives:
+        group, number = each["process_group"][0], each["collective_seq_id"]
+        operator = each["profiling_name"].partition(":")[2].partition(" ")[0]
+        if operator not in ("", "coalesced", "send", "recv"):
+            yield FlightRecord(
+                f"{backend} {group}",
+                number,
+                operator,
+                each["input_sizes"],
+                "".join(each["input_dtypes"][:1]).lower(),
+                [(frame["filename"], frame["line"], frame["name"]) for frame in each["frames"]],
+                each["time_created_ns"],
+                is_done(each) or number <= latest.get(group, 0),
+            )
 
 
 @functools.cache

@@ -4,6 +4,10 @@
  * called under the allocator's lock, where waiting for the GIL can deadlock. A thread reads only
  * its own Python frames, which cannot change while it is in a driver call. `lock` guards all that
  * threads share, and no driver or Python call that can block is made under it.
+ *
+ * CUPTI does not support calling the driver from a callback. Three read-only queries have no
+ * substitute: a kernel's parameters, whether an address is pinned, and a stream's flags. Their
+ * answers are kept, so an iteration that repeats an earlier one makes none of them.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -16,6 +20,7 @@
 #include <frameobject.h>
 #endif
 #include <dlfcn.h>
+#include <execinfo.h>
 #include <pthread.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -29,13 +34,15 @@ typedef uint32_t u32;
 
 /* The same numbers as `Kind` and `Flag` in driver_calls.py. */
 enum { KERNEL = 1, OPAQUE, COPY, MEMSET, RECORD, WAIT, WAIT_ALL, SYNC_EVENT, SYNC_STREAM, SYNC_ALL,
-       CAPTURE_BEGIN, CAPTURE_END, FREE_ASYNC, UNLOAD, SOURCE_CHANGED, OWN_WORK, HOST_READ,
-       HOST_WRITE, STEP_START, STEP_END, CHECK };
+       CAPTURE_BEGIN, CAPTURE_END, ALLOC_ASYNC, UNLOAD, SOURCE_CHANGED, OWN_WORK, HOST_READ,
+       HOST_WRITE, STEP_START, STEP_END, CHECK, SIGNAL, DESTROY_STREAM, MAP };
 enum { OWN = 1, POLL = 2, IMPLIED = 4, LEGACY = 8, BLOCKING = 16, AUTOGRAD = 32, BACKGROUND = 64,
        TO_PINNED = 128, TO_PAGEABLE = 256, FROM_PINNED = 512, FROM_PAGEABLE = 1024,
-       PER_THREAD = 2048, CONFIGURED = 4096 };
+       GRAPH = 2048, PER_THREAD = 1 << 16, CONFIGURED = 1 << 17 };
 enum { RING_BYTES = 32 << 20, CALL_IDS = 1024, SLOTS = 1 << 16, SEEN_BITS = 1 << 23, MAX_DEPTH = 128,
-       MAX_PARAMS = 256, MAX_PARAM_BYTES = 32768, UPLOADS = 8, SAMPLES = 32, LAUNCH_NS = 20000,
+       MAX_PARAMS = 256, MAX_PARAM_BYTES = 32768, ANSWERS = 1 << 14,
+       MAX_CALLERS = 32,
+       UPLOADS = 8, SAMPLES = 32, LAUNCH_NS = 20000,
        CALL_NS = 4000 /* What recording adds to a call, as in stretches.py. */ };
 
 typedef struct {  /* The start of CUpti_CallbackData. */
@@ -52,25 +59,31 @@ typedef struct {  /* A kernel's arguments follow its entry. */
     u32 bytes;
     uint16_t kind, flags;
     u32 thread, stack;
-    u64 time, stream, a, b, c;
+    u64 time, stream, a, b, c, context;
 } Entry;
 
 typedef struct { int kind; Py_ssize_t length; void *data; } Text;
 typedef struct { Text file, function; int line; } Line;
-typedef struct { int depth; u32 lines[]; } Stack;
+typedef struct { int count; void *addresses[MAX_CALLERS]; } Callers;
+typedef struct { int depth; Callers *of_poll; u32 lines[]; } Stack;
 typedef struct { char *name; u64 epoch; int count; u32 spans[MAX_PARAMS][2]; } Kernel;
 typedef struct { u64 keys[SLOTS]; void *values[SLOTS]; int count; } Table;
 typedef struct { u64 source, bytes, sum, stream, syncs, time; u32 stack; } Upload;
+typedef struct { u64 subject, generation; int flags; } Answer;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Layout layouts[CALL_IDS];
 static Table lines, stacks, kernels;
 static Upload uploads[UPLOADS];
+static Answer answers[ANSWERS];
+static u64 generation = 1;  /* Of the answers. It ends when an address or a stream may change. */
 static char ring[RING_BYTES], seen[SEEN_BITS / 8], forwarded[CALL_IDS];
 static volatile int is_on, is_first_step, captures;
 static u64 position, epoch, salt, last_stream, next_upload, syncs, threads;
-static struct { u64 entries, new_pairs, switches, downloads, changes, waited, exposed; } totals,
-    at_last_sync;
+static struct {  /* As `Totals` in recorder.py. */
+    u64 entries, new_pairs, switches, downloads, changes, waited, exposed, questions;
+    u64 backward_graphs;
+} totals, at_last_sync;
 static int (*function_param)(u64, size_t, size_t *, size_t *);
 static int (*kernel_param)(u64, size_t, size_t *, size_t *);
 static int (*pointer_attribute)(void *, int, u64);
@@ -80,7 +93,7 @@ static __thread struct {
     void (*forward)(void *, int, u32, const CallData *);
     u64 own_since, entered, last_key;
     u32 number;
-    int flags, copy_blocks, has_downloaded;
+    int flags, copy_blocks, has_downloaded, is_probing;
 } self;
 
 static u64 mix(u64 hash, u64 value) {
@@ -166,7 +179,7 @@ static u32 stack_id(void) {
     if (!slot || stacks.values[slot]) return slot;
     Stack *stack = malloc(sizeof *stack + depth * sizeof(u32));
     for (int i = 0; stack && i < depth; i++) stack->lines[i] = line_id(codes[i], indices[i]);
-    if (stack) stack->depth = depth;
+    if (stack) stack->depth = depth, stack->of_poll = NULL;
     return fill(&stacks, slot, key, stack);
 }
 
@@ -178,6 +191,7 @@ static u32 kernel_id(u64 function, const char *name) {
         u32 slot = slot_of(&kernels, key);
         Kernel *known = kernels.values[slot];
         int is_current = known && known->epoch == epoch;
+        totals.questions += slot && !is_current;
         pthread_mutex_unlock(&lock);
         if (!slot || is_current) return slot;
         Kernel found = {0};
@@ -233,7 +247,7 @@ static void append(Entry *entry) {
     entry->flags |= self.flags;
     entry->thread = self.number;
     entry->time = now();
-    if (kind != OWN_WORK && kind < STEP_START) entry->stack = stack_id();
+    if (kind != OWN_WORK && (kind < STEP_START || kind > CHECK)) entry->stack = stack_id();
     write_at(position, entry, sizeof *entry);
     position += entry->bytes;
     syncs += kind >= SYNC_EVENT && kind <= SYNC_ALL && !(entry->flags & OWN);
@@ -242,6 +256,7 @@ static void append(Entry *entry) {
     note_pattern(mix(self.last_key * 3, key));
     self.last_key = key;
     totals.entries++;
+    totals.backward_graphs += entry->flags & GRAPH && entry->flags & AUTOGRAD;
     totals.downloads -= self.has_downloaded && kind == SYNC_STREAM;  /* It was a blocking one. */
     self.has_downloaded = kind == COPY && entry->flags & TO_PINNED;
     totals.downloads += self.has_downloaded;
@@ -283,10 +298,39 @@ static void forget_uploads(u64 stream) {  /* Of one stream, or with 0 of all. */
         if (!stream || upload->stream == stream) upload->bytes = 0;
 }
 
-static int host_flags(u64 address, int pinned, int pageable) {
+static int ask_about_address(u64 address) {
     unsigned type = 0;
-    if (!pointer_attribute || pointer_attribute(&type, 2, address)) return pageable;
-    return type == 1 ? pinned : 0;
+    if (!pointer_attribute || pointer_attribute(&type, 2, address))
+        return TO_PAGEABLE | FROM_PAGEABLE;
+    return type == 1 ? TO_PINNED | FROM_PINNED : 0;
+}
+
+static int ask_about_stream(u64 stream) {
+    unsigned flags = 1;
+    return stream_flags && !stream_flags(stream, &flags) && !(flags & 1) ? BLOCKING : 0;
+}
+
+/* The flags of an address or a stream. The driver is asked only if its last answer is stale. */
+static int flags_of(u64 subject, int (*ask)(u64)) {
+    Answer *kept = &answers[mix(0, subject) % ANSWERS];
+    pthread_mutex_lock(&lock);
+    Answer answer = *kept;
+    u64 current = generation;
+    int is_known = answer.subject == subject && answer.generation == current;
+    totals.questions += !is_known;
+    pthread_mutex_unlock(&lock);
+    if (is_known) return answer.flags;
+    answer = (Answer){subject, current, ask(subject)};
+    pthread_mutex_lock(&lock);
+    *kept = answer;
+    pthread_mutex_unlock(&lock);
+    return answer.flags;
+}
+
+static void forget_answers(void) {
+    pthread_mutex_lock(&lock);
+    generation++;
+    pthread_mutex_unlock(&lock);
 }
 
 static Entry entry_for(const Layout *layout, const CallData *call) {
@@ -294,17 +338,16 @@ static Entry entry_for(const Layout *layout, const CallData *call) {
     const char *config = layout->flags & CONFIGURED ? (const char *)word(params, 0) : params;
     Entry entry = {.kind = layout->kind, .stream = word(config, layout->stream),
                    .a = word(params, layout->a), .b = word(params, layout->b),
-                   .c = word(params, layout->c) * layout->unit};
-    unsigned flags = 1;
-    entry.flags = (layout->flags & (POLL | IMPLIED)) | (self.own_since ? OWN : 0);
+                   .c = word(params, layout->c) * layout->unit, .context = call->context};
+    entry.flags = (layout->flags & (POLL | IMPLIED | GRAPH)) | (self.own_since ? OWN : 0);
     if (entry.stream == 2 || (!entry.stream && layout->flags & PER_THREAD)) {
         entry.stream = (u64)&self;
         entry.flags |= BLOCKING;
     } else if (entry.stream <= 1) {
         entry.stream = call->context | 1;
         entry.flags |= LEGACY;
-    } else if (!captures && stream_flags && !stream_flags(entry.stream, &flags) && !(flags & 1)) {
-        entry.flags |= BLOCKING;
+    } else if (!captures) {
+        entry.flags |= flags_of(entry.stream, ask_about_stream);
     }
     return entry;
 }
@@ -336,7 +379,9 @@ static void record_kernel(Entry *entry, const Layout *layout, const CallData *ca
 static void on_enter(const Layout *layout, const CallData *call) {
     int kind = layout->kind, is_sync = kind >= SYNC_EVENT && kind <= SYNC_ALL;
     self.copy_blocks = 0;
-    if (self.own_since && (kind <= MEMSET || kind == WAIT || kind == WAIT_ALL)) return;
+    int is_work = kind <= MEMSET || kind == WAIT || kind == WAIT_ALL || kind == SIGNAL;
+    if (self.own_since && is_work && !(self.is_probing && kind == KERNEL)) return;
+    if (kind == ALLOC_ASYNC) return;  /* Its address is known only afterwards. */
     Entry entry = is_sync ? (Entry){0} : entry_for(layout, call);
     if (kind == KERNEL) {
         record_kernel(&entry, layout, call);
@@ -344,10 +389,10 @@ static void on_enter(const Layout *layout, const CallData *call) {
         return;
     }
     if (kind == COPY) {
-        entry.flags |= host_flags(entry.a, TO_PINNED, TO_PAGEABLE);
-        entry.flags |= host_flags(entry.b, FROM_PINNED, FROM_PAGEABLE);
-        self.copy_blocks = entry.flags & (layout->stream < 0 ? TO_PAGEABLE | TO_PINNED | FROM_PINNED
-                                                             : TO_PAGEABLE);
+        entry.flags |= flags_of(entry.a, ask_about_address) & (TO_PINNED | TO_PAGEABLE);
+        entry.flags |= flags_of(entry.b, ask_about_address) & (FROM_PINNED | FROM_PAGEABLE);
+        int with_host = TO_PAGEABLE | TO_PINNED | FROM_PAGEABLE | FROM_PINNED;
+        self.copy_blocks = entry.flags & (layout->stream < 0 ? with_host : TO_PAGEABLE);
     }
     pthread_mutex_lock(&lock);
     if ((is_sync || kind == COPY) && !self.own_since && !self.flags) look_at_uploads();
@@ -375,14 +420,33 @@ static void count_exposed(const Entry *sync) {
     at_last_sync = totals;
 }
 
+/* The native calls between a line of Python and its poll show whether an allocator made it. */
+static void note_callers(u32 id) {
+    Stack *stack = stacks.values[id];
+    if (!stack || __atomic_load_n(&stack->of_poll, __ATOMIC_ACQUIRE)) return;
+    Callers *callers = malloc(sizeof *callers);
+    if (!callers) return;
+    callers->count = backtrace(callers->addresses, MAX_CALLERS);
+    __atomic_store_n(&stack->of_poll, callers, __ATOMIC_RELEASE);
+}
+
 static void on_success(const Layout *layout, const CallData *call) {
     int is_sync = layout->kind >= SYNC_EVENT && layout->kind <= SYNC_ALL;
     if (layout->kind <= MEMSET && !self.own_since && !self.copy_blocks) {
         u64 took = now() - self.entered;  /* A launch waits while the GPU's queue is full. */
         if (took > LAUNCH_NS) __atomic_add_fetch(&totals.waited, took - LAUNCH_NS, __ATOMIC_RELAXED);
     }
+    if (layout->kind == ALLOC_ASYNC) {
+        Entry entry = entry_for(layout, call);
+        entry.a = word((const char *)entry.a, 0);
+        entry.flags |= OWN;  /* That keeps it out of patterns and totals. */
+        pthread_mutex_lock(&lock);
+        append(&entry);
+        pthread_mutex_unlock(&lock);
+    }
     if (!is_sync && !self.copy_blocks) return;
     if (self.own_since && !(layout->flags & (POLL | IMPLIED))) return;  /* It orders nothing. */
+    if (self.own_since && layout->kind == SYNC_STREAM) return;  /* Nor do a replay's polls. */
     Entry entry = entry_for(layout, call);
     entry.kind = is_sync ? layout->kind : SYNC_STREAM;
     entry.c = now() - self.entered;
@@ -396,12 +460,17 @@ static void on_success(const Layout *layout, const CallData *call) {
         }
     }
     pthread_mutex_unlock(&lock);
+    if (entry.flags & POLL) note_callers(entry.stack);
 }
 
 static void on_call(void *user, int domain, u32 id, const CallData *call) {
     if (id >= CALL_IDS) return;
     if (self.forward && forwarded[id]) self.forward(user, domain, id, call);
-    if (!is_on || !layouts[id].kind) return;
+    int kind = layouts[id].kind;
+    if (!is_on || !kind) return;
+    if (kind == MAP || kind == DESTROY_STREAM || (kind == SYNC_ALL && layouts[id].flags & IMPLIED))
+        forget_answers();
+    if (kind == MAP || kind == DESTROY_STREAM) return;
     if (!call->is_exit) on_enter(&layouts[id], call);
     else if (!*call->result) on_success(&layouts[id], call);
 }
@@ -428,6 +497,7 @@ static PyObject *turn(PyObject *module, PyObject *on) {
     pthread_mutex_lock(&lock);
     is_on = on == Py_True;
     epoch++;
+    generation++;
     captures = last_stream = 0;
     forget_uploads(0);
     pthread_mutex_unlock(&lock);
@@ -455,16 +525,20 @@ static PyObject *own_work(PyObject *module, PyObject *is_own) {
     return PyBool_FromLong(since != 0);
 }
 
+static PyObject *probe(PyObject *module, PyObject *is_probing) {
+    self.is_probing = is_probing == Py_True;
+    return PyLong_FromUnsignedLongLong(__atomic_load_n(&position, __ATOMIC_RELAXED));
+}
+
 static PyObject *note_host_access(PyObject *module, PyObject *args) {
     unsigned long long address, bytes;
-    int writes;
-    if (!PyArg_ParseTuple(args, "KKp", &address, &bytes, &writes)) return NULL;
-    if (is_on && !self.own_since && host_flags(address, 1, 0)) {
-        pthread_mutex_lock(&lock);
-        append(&(Entry){.kind = writes ? HOST_WRITE : HOST_READ, .a = address, .c = bytes});
-        pthread_mutex_unlock(&lock);
-    }
-    Py_RETURN_NONE;
+    int kind, is_sure;
+    if (!PyArg_ParseTuple(args, "iKKp", &kind, &address, &bytes, &is_sure)) return NULL;
+    if (!is_on || self.own_since || !(ask_about_address(address) & TO_PINNED)) Py_RETURN_FALSE;
+    pthread_mutex_lock(&lock);
+    append(&(Entry){.kind = kind, .a = address, .b = is_sure, .c = bytes});
+    pthread_mutex_unlock(&lock);
+    Py_RETURN_TRUE;
 }
 
 static PyObject *mark(PyObject *module, PyObject *args) {
@@ -480,8 +554,9 @@ static PyObject *mark(PyObject *module, PyObject *args) {
     append(&(Entry){.kind = kind, .flags = kind == CHECK ? OWN : 0, .a = serial});
     __typeof__(totals) copy = totals;
     pthread_mutex_unlock(&lock);
-    return Py_BuildValue("KKKKKKKK", before, copy.entries, copy.new_pairs, copy.switches,
-                         copy.downloads, copy.changes, copy.waited, copy.exposed);
+    return Py_BuildValue("KKKKKKKKKK", before, copy.entries, copy.new_pairs, copy.switches,
+                         copy.downloads, copy.changes, copy.waited, copy.exposed, copy.questions,
+                         copy.backward_graphs);
 }
 
 static PyObject *read_from(PyObject *module, PyObject *start) {
@@ -519,6 +594,14 @@ static PyObject *stack(PyObject *module, PyObject *id) {
     return frames;
 }
 
+static PyObject *callers_of_poll(PyObject *module, PyObject *id) {
+    const Stack *found = stacks.values[PyLong_AsUnsignedLongMask(id) % SLOTS];
+    const Callers *callers = found ? __atomic_load_n(&found->of_poll, __ATOMIC_ACQUIRE) : NULL;
+    if (PyErr_Occurred()) return NULL;
+    return PyBytes_FromStringAndSize(callers ? (const char *)callers->addresses : "",
+                                     callers ? callers->count * sizeof(void *) : 0);
+}
+
 static PyObject *kernel(PyObject *module, PyObject *id) {
     const Kernel *found = kernels.values[PyLong_AsUnsignedLongMask(id) % SLOTS];
     if (PyErr_Occurred()) return NULL;
@@ -537,6 +620,7 @@ static PyMethodDef methods[] = {
     {"note_host_access", note_host_access, METH_VARARGS, NULL},
     {"mark", mark, METH_VARARGS, NULL},         {"read", read_from, METH_O, NULL},
     {"stack", stack, METH_O, NULL},             {"kernel", kernel, METH_O, NULL},
+    {"probe", probe, METH_O, NULL},             {"callers_of_poll", callers_of_poll, METH_O, NULL},
     {NULL, NULL, 0, NULL},
 };
 
@@ -546,6 +630,8 @@ PyMODINIT_FUNC PyInit__recorder(void) {
     PyObject *module = PyModule_Create(&definition), *address = PyLong_FromVoidPtr(on_call);
     if (module && PyModule_AddObjectRef(module, "CALLBACK", address)) Py_CLEAR(module);
     Py_XDECREF(address);
+    void *caller;
+    backtrace(&caller, 1);  /* Its first call loads a library, which a callback must not do. */
     pthread_atfork(NULL, NULL, after_fork);
     return module;
 }

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from syncguard.base import stacks, torch_private
+from syncguard.base.control_flow import PlainLoops
 from syncguard.findings import Finding
 from syncguard.state.frameworks import FrameworkProfile
 
@@ -40,8 +41,12 @@ class LoopAdapter:
     """False where steps only mark the iterations of a loop, so that none can be run again."""
     moves_batches = False
     """The framework takes a fetched batch to the device, and its standalone step does so too."""
+    drives_ddp = False
+    """The framework turns DDP's `no_sync` on by itself, and starts each reduction by hand."""
     caller: CodeType | None = None
     """Of a plain loop: the code that calls the step."""
+    plain_loops: PlainLoops | None = None
+    """No event ends a plain loop, so these tell whether the program is still in it."""
 
     def __init__(
         self, name: str, function: object = None, loop: str = "", loggers: Sequence[object] = ()
@@ -58,6 +63,10 @@ class LoopAdapter:
     def roots(self) -> Mapping[str, object]:
         """Where to start looking for the step's state, by the names that findings use."""
         return {"step": self.function}
+
+    def model_roots(self) -> Mapping[str, object]:
+        """Return where to start looking for the modules and the optimizers that the loop trains."""
+        return self.roots()
 
     def skip_reason(self) -> str:
         """Why steps cannot be replayed, if the framework knows of a reason."""

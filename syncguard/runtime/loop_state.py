@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from syncguard.base.errors import CannotReplay
 from syncguard.base.process import process
 from syncguard.distributed import coordinator
 from syncguard.findings import Finding
@@ -14,12 +16,15 @@ from syncguard.options import Options
 from syncguard.replay.replayer import ReplayHistory
 from syncguard.replay.tolerance import Noise
 from syncguard.runtime.adapter import LoopAdapter, Step
+from syncguard.runtime.model import Model
 from syncguard.runtime.schedule import Schedule
 from syncguard.state import frameworks
+from syncguard.state.object_graph import ObjectGraph
 from syncguard.state.placement import Placer
+from syncguard.state.snapshot import graph_from
 
 _T = TypeVar("_T")
-_MAX_MISSES = 2
+_MOST_LONG_WAITS = 2
 
 
 class CheckRequest(enum.Enum):
@@ -50,10 +55,14 @@ class LoopState:
         self.started_at: float | None = None
         """Of the latest real step, after any check of it."""
         self._in_step = 0.0
-        self._misses = self._restarts = 0
+        self._restarts = 0
         name = f"{guard}/{adapter.name}"
         process.loops_made[name] += 1
-        self._name = f"{name}/{process.loops_made[name]}"
+        self.name = f"{name}/{process.loops_made[name]}"
+        """This is the same on every rank, and no other loop of the process has it."""
+        self.epoch_orders: dict[int, int] = {}
+        """These are digests of the indices that each epoch began with, by its first step."""
+        self._exclude = options.exclude
         self._forget_model()
 
     def _forget_model(self) -> None:
@@ -74,7 +83,7 @@ class LoopState:
     def restart(self, same_model: bool) -> None:
         self.schedule.restart()
         self._restarts += 1
-        self._misses = 0
+        self.coordinator.long_waits = 0
         if not same_model:
             self._forget_model()
 
@@ -82,9 +91,35 @@ class LoopState:
         frameworks.register(adapter.profile)
         self.adapter = adapter
         if not self.coordinator.is_current:
-            self.coordinator = coordinator.current(self._name)
+            self.coordinator = coordinator.current(self.name)
+        self.coordinator.announce(self._place)
         self.has_met = False
         self.started_at = None
+
+    def forget_step(self) -> None:
+        """Let go of the adapter, which holds the user's model, until the loop starts again."""
+        self.adapter = LoopAdapter(self.adapter.name, loop=self.adapter.loop)
+        vars(self).pop("model", None)
+
+    @functools.cached_property
+    def model(self) -> Model:
+        """This is what the step reached when it was first asked for in this run."""
+        try:
+            roots = self.adapter.model_roots()
+            return Model(graph_from(roots, exclude=self._exclude, parks_tensors=False))
+        except CannotReplay:  # there is too much of it
+            return Model(ObjectGraph())
+
+    @property
+    def may_train(self) -> bool:
+        """A loop that guesses its kind is known not to train only after its first step."""
+        adapter = self.adapter
+        is_unknown = adapter.guesses_loop and not self.has_run
+        return adapter.has_real_steps and (adapter.loop == "train" or is_unknown)
+
+    @property
+    def _place(self) -> coordinator.Place:
+        return self._restarts, self.schedule.steps
 
     def arrived(self, now: float, follows_on: bool) -> None:
         """`follows_on`: the time since the last step belongs to this loop, not to another."""
@@ -105,12 +140,13 @@ class LoopState:
         is_wanted = self.coordinator.size == 1 and self.check_request is CheckRequest.NOW
         if not (is_wanted or self.is_scheduled(step)) or step.adapter.is_sanity_checking:
             return False
-        return step.adapter.has_step_function and self.is_checked and self._misses < _MAX_MISSES
+        may_wait = self.coordinator.long_waits < _MOST_LONG_WAITS
+        return step.adapter.has_step_function and self.is_checked and may_wait
 
-    def rendezvous(self, occasion: str = "") -> bool:
-        name = f"{self._restarts}/{self.schedule.steps}{occasion}"
-        self.has_met = self.coordinator.rendezvous(name)
-        self._misses = 0 if self.has_met else self._misses + 1
+    def rendezvous(self, at_the_end: bool = False) -> bool:
+        self.has_met = self.coordinator.rendezvous(
+            coordinator.LOOP_END if at_the_end else self._place
+        )
         return self.has_met
 
     def disable_checks(self, reason: str) -> None:

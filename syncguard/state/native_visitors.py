@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 from typing import TYPE_CHECKING, Any
 
-from syncguard.base import torch_private, torch_private_isolation
+from syncguard.base import torch_private
 from syncguard.state import containers, files, memory, natives
 from syncguard.state.containers import Binding
 from syncguard.state.instances import by_attributes, outside
@@ -83,7 +83,7 @@ def visit_tokenizer(graph: ObjectGraph, path: str, tokenizer: Any) -> None:
 
 def visit_script_object(graph: ObjectGraph, path: str, target: Any) -> None:
     """Torch's own such classes are packed weights and handles. Anyone else's may count."""
-    names = torch_private_isolation.script_class_name(target).split(".")
+    names = torch_private.script_class_name(target).split(".")
     is_native = names[1:3] == ["torch", "classes"]
     if graph.data_only or not is_native or names[3] in _STATELESS_SCRIPT_CLASSES:
         by_attributes(graph, path, target)

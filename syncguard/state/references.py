@@ -94,7 +94,7 @@ def _resolve(
     return path, value, has_state
 
 
-def _imported(name: str, namespace: Namespace) -> object:
+def _imported(name: str, namespace: Namespace) -> Any:
     try:
         return sys.modules[importlib.util.resolve_name(name, namespace.get("__package__"))]
     except (ImportError, KeyError):  # it is not loaded yet, or the statement would fail
@@ -110,7 +110,7 @@ def _note_library(graph: ObjectGraph, value: object) -> None:
 
 def _is_refused(value: object, path: str) -> bool:
     """In a replay, `os.mkdir` is a stand-in. Only a name that was bound earlier is the original."""
-    kind: type = type(value)
+    kind: Any = type(value)
     if natives.is_function_type(kind) or issubclass(kind, type):
         found = natives.refused_code(value)
         return found is not None and (found.rule is not policy.REPLACED or "." not in path)

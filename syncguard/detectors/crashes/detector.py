@@ -26,7 +26,7 @@ from syncguard.runtime.loop_state import LoopState
 class CrashDetector(StepObserver):
     """A batch's turn lasts until the next batch's, so that it takes in hooks and metrics."""
 
-    name = "crash reports"
+    name, part = "crash reports", "crashes"
 
     def __init__(self) -> None:
         self.log = StepLog()
@@ -62,7 +62,9 @@ class CrashDetector(StepObserver):
         if self.recorder is None and torch.cuda.is_initialized():
             log.open(adapter, run.options)
             with torch.cuda.device(log.weights.device):  # it need not be the current one
-                self.recorder = Recorder(run.options, log, run.dirpath, run.rank)
+                self.recorder = Recorder(
+                    run.options, log, run.dirpath, run.rank, run.publisher.tell
+                )
             run.stream, self._fetched_for = self.recorder.stream, None
         elif log.history is None and adapter.has_real_steps:
             log.open(adapter, run.options)
@@ -138,10 +140,10 @@ class CrashDetector(StepObserver):
     def close(self, gpu_idle: bool) -> None:
         samples.tracker.leave(self)
         recorder, self.recorder = self.recorder, None
-        self.log.history = self._fetched_for = self._stepping = None
+        self.log.clear()
+        self._fetched_for = self._stepping = None
         run = vars(self).pop("_run", None)  # or a cycle would keep the latest step
         if recorder is not None:
-            if recorder.breadcrumbs is not None and recorder.breadcrumbs.dropped:
-                names = ", ".join(sorted(recorder.breadcrumbs.dropped))
-                run.publisher.note_limit(f"breadcrumbs for {names}, which cost too much of a step")
+            if recorder.breadcrumbs is not None and recorder.breadcrumbs.left_out:
+                run.publisher.note_limit(recorder.breadcrumbs.left_out)
             recorder.close(gpu_idle)

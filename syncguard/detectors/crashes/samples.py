@@ -16,6 +16,7 @@ from torch.utils.data import Subset, default_collate
 from syncguard.base import torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying, process
+from syncguard.detectors.crashes.shared_tensors import is_shared
 
 _LOOKS_BACK, _DEEPEST = 72, 8  # Hugging Face's Trainer fetches all that it accumulates at once
 _MOVERS = {
@@ -40,12 +41,16 @@ class Samples(NamedTuple):
     is_in_order: bool
     """Row `i` is known to be the sample at `indices[i]`."""
 
+    @property
+    def plain_indices(self) -> list[Any] | None:
+        """These are the indices as Python's own numbers, whatever the sampler made."""
+        return None if self.indices is None else [_plain(each) for each in self.indices]
+
     def evidence(self, rows: Sequence[int], row_count: int) -> dict[str, Any]:
         """`rows` are the bad ones among `row_count`, and may be empty."""
-        if self.indices is None:
+        if (everyone := self.plain_indices) is None:
             where = f", row {_joined(rows)}" if rows else ""
             return {"sample": f"batch {self.position} of an iterable dataset{where}"}
-        everyone = [_plain(each) for each in self.indices]
         bad = [everyone[row] for row in rows] if row_count == len(everyone) else []
         if len(everyone) == 1:
             return {"sample": self._named(everyone), "dataset_indices": everyone}
@@ -115,6 +120,8 @@ class SampleTracker:
         self._patches = ExitStack()
         self._iterators: weakref.WeakKeyDictionary[Any, _Iterator] = weakref.WeakKeyDictionary()
         self._delivered: list[_Delivery] = []
+        self.has_seen_shared_memory = False
+        """Whether any loader's first batch was in shared memory."""
 
     def join(self, user: object) -> None:
         """Before the loader's iterator is made, since that is when workers get their indices."""
@@ -128,6 +135,7 @@ class SampleTracker:
             self._patches.close()
             self._delivered.clear()
             self._iterators.clear()
+            self.has_seen_shared_memory = False
 
     def _listen(self) -> None:
         kind, asks = torch_private.LOADER_ASKS
@@ -171,6 +179,8 @@ class SampleTracker:
     def _note(self, iterator: Any, batch: Any) -> None:
         known, latest = self._of(iterator), torch_private.latest_batch(iterator)
         known.may_be_ahead |= latest.position > 0 and known.latest is None
+        if known.latest is None:
+            self.has_seen_shared_memory |= any(map(is_shared, _ends(batch)))
         known.unclaimed += 1
         process.batches_loaded += 1
         index = known.asked.pop(latest.position, None)
@@ -200,7 +210,7 @@ class SampleTracker:
         return None
 
     def claim(self, batch: Any) -> Samples | None:
-        """For each batch that a loop gets."""
+        """Return where a batch that a loop has got came from. Asking again gives the same."""
         if not self._delivered:
             return None
         ends, fresh = (
@@ -217,7 +227,8 @@ class SampleTracker:
         if len(fresh) == 1 and fresh[0].latest and not fresh[0].may_be_ahead:
             samples, _, shapes = fresh[0].latest
             if shapes == _shapes(ends):
-                return samples._replace(is_in_order=False)
+                self._keep(_Delivery.of(samples._replace(is_in_order=False), batch))
+                return self._delivered[-1].samples
         return None
 
 

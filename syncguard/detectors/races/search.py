@@ -32,6 +32,10 @@ class RaceHistory:
     """The search from which to diagnose again, after diagnoses that came to nothing."""
     diagnosed_ranks: Counter[int] = field(default_factory=Counter)
     seen: set[Hashable] = field(default_factory=set)
+    harmless_lines: set[Hashable] = field(default_factory=set)
+    """Lines that a recording suspected, and that a replay then delayed to no effect."""
+    is_unsafe_to_delay: bool = False
+    """A recording shows a race that, if provoked, could give an unclamped kernel a bad index."""
 
 
 class Search:
@@ -48,8 +52,9 @@ class Search:
         """`is_cleared`: neither earlier searches nor a recording give cause to look closely."""
         self._late_lines, self._is_cleared = late_lines, is_cleared
         self._replayer, self._history, self._noise = replayer, history, history.noise
-        self._provoke = provoke and not is_cleared
+        self._provoke = provoke and not (is_cleared or history.is_unsafe_to_delay)
         self._suspects: list[tuple[Plan, Outcome]] = []
+        self._delayed: list[Plan] = []
         self.normal: Outcome
         self.reference: Outcome
         self.inconclusive = False
@@ -65,7 +70,8 @@ class Search:
             if not self._provoke and replayer.history.pinned_blocks.total() > zeroed:
                 self.normal = replayer.replay(NORMAL)
         with replayer.phase():
-            self.reference = replayer.replay(replace(SYNCHRONIZED, describe=bool(self._late_lines)))
+            plan = replace(self._timed(SYNCHRONIZED), describe=bool(self._late_lines))
+            self.reference = replayer.replay(plan)
         with replayer.phase():
             can_race = self._screen()
         only_noise = coordinator.size == 1 and not can_race and not self.normal.trace.raised
@@ -73,11 +79,18 @@ class Search:
             self._noise.learn([self.reference.values, self.normal.values])
         if self._is_cleared and self._noise.is_familiar(self.reference.values, self.normal.values):
             self._suspects.clear()
-        if not any(coordinator.share(can_race and bool(self._suspects))):
-            return None
-        with replayer.phase():
-            self._measure_noise()
-        return self._diagnose_in_turn(can_race and bool(self._suspects))
+        is_suspicious = any(coordinator.share(can_race and bool(self._suspects)))
+        if is_suspicious:
+            with replayer.phase():
+                self._measure_noise()
+        if not self._suspects and not self.reference.trace.left_running:
+            for plan in self._delayed:
+                delayed = delays.lines_delayed(plan, self.reference.trace)
+                self._history.harmless_lines |= delayed.intersection(self._late_lines)
+        return self._diagnose_in_turn(can_race and bool(self._suspects)) if is_suspicious else None
+
+    def _timed(self, plan: Plan) -> Plan:
+        return replace(plan, step_s=self.normal.trace.seconds)
 
     def _plans(self, trace: Trace, seconds: float) -> list[Plan]:
         replayer, turn = self._replayer, self._history.searches
@@ -85,7 +98,7 @@ class Search:
         is_batch, late_lines = replayer.is_batch, self._late_lines
         plans = delays.delayed_plans(trace, seconds, turn, sees_all, is_batch, late_lines)
         first = turn * _MAX_STREAMS % len(plans) if len(plans) > _MAX_STREAMS else 0
-        return (plans[first:] + plans[:first])[:_MAX_STREAMS]
+        return [self._timed(each) for each in (plans[first:] + plans[:first])[:_MAX_STREAMS]]
 
     def _screen(self) -> bool:
         """Returns whether the step does anything that could race."""
@@ -94,8 +107,9 @@ class Search:
         self._history.searches += 1
         for plan in plans if self._provoke else ():
             self._suspects.append((plan, self._replayer.replay(plan)))
+            self._delayed.append(plan)
         if self.normal.values.names:
-            self._suspects.append((NORMAL, self.normal))
+            self._suspects.append((self._timed(NORMAL), self.normal))
         self._drop_the_innocent()
         return bool(plans)
 
@@ -106,7 +120,8 @@ class Search:
         return bool(self._noise.wrong(self.reference.values, outcome.values))
 
     def _measure_noise(self) -> None:
-        more = [self._replayer.replay(SYNCHRONIZED).values for _ in range(_NOISE_REPLAYS)]
+        plan = self._timed(SYNCHRONIZED)
+        more = [self._replayer.replay(plan).values for _ in range(_NOISE_REPLAYS)]
         self._noise.learn([self.reference.values, *more])
         self._drop_the_innocent()
 

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import time
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from syncguard.base import torch_private
-from syncguard.cuda import streams
+from syncguard.cuda import layout_trials, streams
 from syncguard.cuda.recorder import recorder
-from syncguard.detectors.watching import host_waits, messages, other_process
+from syncguard.cuda.recording import Recording
+from syncguard.detectors.races.detector import race_history
+from syncguard.detectors.watching import host_waits, indices, messages, other_process
+from syncguard.detectors.watching.checkpoints import TornCheckpoints
 from syncguard.detectors.watching.host_accesses import HostAccesses
-from syncguard.detectors.watching.ordering import find_suspects
+from syncguard.detectors.watching.host_reads import HostReads
 from syncguard.detectors.watching.stretches import OPENING, WINDOW, Stretches
+from syncguard.detectors.watching.suspects import Suspects, find_suspects
 from syncguard.detectors.watching.verdicts import Verdict, Verdicts
 from syncguard.detectors.watching.window import Iteration, Window
 from syncguard.findings import Finding
@@ -26,10 +31,14 @@ from syncguard.state.batch import addresses_of, graph_of_batch
 
 _SYNCS_FROM_STEPS, _SYNCS_BY_STEP = 3, 12
 _HISTORY_ENTRIES_A_CALL = 3
+_MOST_LISTED = 50
 _OVERFLOW = "real iterations that overflowed the recorder's buffer"
 _NO_HISTORY = "the allocator's blocks, whose history is the program's or is not kept"
+_HISTORY_IS_OFF = "proofs of races between streams, since the allocator's history does not fit"
+_UNTESTED = "proofs from kernels' arguments, just before a profiler started"
+_MISREAD = "proofs from the arguments of {} kernels, which this torch lays out in another way"
 _NO_ARGUMENTS = "kernels' arguments in real iterations, which need a driver for CUDA 12.4"
-_NO_HOST_ACCESSES = "the CPU's reads of pinned memory outside replays, which need torch 2.9"
+_NO_HOST_ACCESSES = "CPU operators on pinned memory outside replays, which need torch 2.9"
 
 
 class _Watched:
@@ -42,11 +51,13 @@ class _Watched:
 
 
 class WatchDetector(StepObserver):
-    name = "recordings of real iterations"
+    name, part = "recordings of real iterations", "recordings"
 
     def __init__(self) -> None:
         self._window: Window | None = None
         self._host: HostAccesses | None = None
+        self._reads: HostReads | None = None
+        self._checkpoints: TornCheckpoints | None = None
         self._verdicts = Verdicts()
         self._is_in_step = False
 
@@ -74,6 +85,11 @@ class WatchDetector(StepObserver):
         return recorder.is_on and window.stretch == recorder.stretch
 
     def _watch_host(self, is_wanted: bool) -> None:
+        if is_wanted:
+            self._reads = self._reads or HostReads()
+        elif self._reads is not None:
+            self._reads.close()
+            self._reads = None
         if is_wanted and not torch_private.HAS_GET_KERNEL:  # the other way slows the GPU's too
             self._run.publisher.note_limit(_NO_HOST_ACCESSES)
         elif is_wanted and self._host is None:
@@ -84,9 +100,17 @@ class WatchDetector(StepObserver):
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         self._follow_budget(loop)
+        self._checkpoints = self._checkpoints or TornCheckpoints()
+        self._checkpoints.boundaries += 1
+        self._publish_torn_checkpoints(loop, step)
         watched = loop.memory(_Watched)
         if watched.wants_check:
             watched.wants_check, loop.check_request = False, CheckRequest.NOW
+
+    def _publish_torn_checkpoints(self, loop: LoopState, step: Step) -> None:
+        if self._checkpoints is not None and (findings := self._checkpoints.take_findings()):
+            publisher = self._run.publisher
+            publisher.act(step, publisher.found_alone(loop, step, findings))
 
     def before_check(self, loop: LoopState, step: Step, batch: Any) -> None:
         loop.real_waits = {}
@@ -102,11 +126,15 @@ class WatchDetector(StepObserver):
     def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
         """Its host syncs join those of the check, to make one table."""
         loop.memory(_Watched).is_not_replayed = bool(result.skipped) and not result.may_pass_soon
+        self._verdicts.clear(loop.memory(race_history).harmless_lines)
+        self._list_unconfirmed()
         result.analyses.append(AnalysisResult(tuple(self._unlisted_syncs(loop))))
 
     def _unlisted_syncs(self, loop: LoopState) -> list[Finding]:
         watched, window = loop.memory(_Watched), self._window
         serials = [each.serial for each in window.iterations if each.loop is loop] if window else []
+        if "host-syncs" in self._run.options.disable:
+            return []
         if window is None or watched.has_listed_syncs or len(serials) < _SYNCS_FROM_STEPS:
             return []
         watched.has_listed_syncs = True
@@ -143,6 +171,8 @@ class WatchDetector(StepObserver):
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         watched, window = loop.memory(_Watched), self._window
+        if self._checkpoints is not None:
+            self._checkpoints.boundaries += 1
         if window is not None and self._is_in_step and self._is_current(window):
             self._account(window, window.end_step(), watched)
             if watched.stretches.iterations == _SYNCS_BY_STEP:
@@ -188,13 +218,38 @@ class WatchDetector(StepObserver):
             publisher.note_limit(_NO_HISTORY)
         if several and not recorder.reads_arguments:
             publisher.note_limit(_NO_ARGUMENTS)
-        suspects = find_suspects(timeline.recording, reads_kernels=several)
-        loop.late_lines |= self._verdicts.add(suspects, timeline, window)
-        publisher.report._coverage.suspects = len(self._verdicts.unconfirmed)
+        suspects = self._suspects_in(timeline.recording, several)
+        if not suspects.fits_history:
+            publisher.note_limit(_HISTORY_IS_OFF)
+        loop.late_lines |= self._verdicts.add(suspects.pairs, timeline, window)
+        loop.memory(race_history).is_unsafe_to_delay |= any(
+            timeline.is_in_step(each.late)
+            and indices.may_feed_a_bad_index(each, timeline.recording)
+            for each in suspects.pairs
+        )
+        self._list_unconfirmed()
         seconds = time.perf_counter() - started
         loop.memory(_Watched).stretches.analysed(seconds)
         publisher.charge(loop, seconds)
         return True
+
+    def _suspects_in(self, recording: Recording, reads_kernels: bool) -> Suspects:
+        """The layouts of torch's kernels are tried only once a proof may rest on them."""
+        suspects = find_suspects(recording, reads_kernels)
+        if not suspects.needs_layouts:
+            return suspects
+        if not recorder.is_on:
+            self._run.publisher.note_limit(_UNTESTED)
+            pairs = [each._replace(is_proven=False) for each in suspects.pairs]
+            return suspects._replace(pairs=pairs)
+        if not (misread := layout_trials.misread_families()):
+            return suspects
+        self._run.publisher.note_limit(_MISREAD.format(", ".join(sorted(misread))))
+        return find_suspects(replace(recording, misread_families=misread), reads_kernels)
+
+    def _list_unconfirmed(self) -> None:
+        coverage, pairs = self._run.publisher.report._coverage, self._verdicts.unconfirmed
+        coverage.suspects, coverage.suspect_lines = len(pairs), pairs[:_MOST_LISTED]
 
     def _publish(self, step: Step, verdicts: list[Verdict]) -> None:
         publisher, bugs = self._run.publisher, []
@@ -212,9 +267,13 @@ class WatchDetector(StepObserver):
                     self._run.publisher.found_alone(loop, step, self._unlisted_syncs(loop))
         if step is not None:
             self._publish(step, self._verdicts.release(everything=True))
+            self._publish_torn_checkpoints(loops[0], step)
 
     def close(self, gpu_idle: bool) -> None:
         self._window, self._is_in_step = None, False
         vars(self).pop("_run", None)  # or a cycle would keep the latest step
         self._watch_host(False)
+        if self._checkpoints is not None:
+            self._checkpoints.close()
+            self._checkpoints = None
         recorder.leave(self)
