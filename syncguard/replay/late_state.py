@@ -31,8 +31,6 @@ from syncguard.state.snapshot import Snapshot
 _NAMES_ALL_ATTRIBUTES = frozenset(("vars", "__dict__"))
 _LENGTH_DEPTH = 3
 _RUNS_A_GRAPH = torch.cuda.CUDAGraph.replay.__code__
-_CHECKED_BY_CALL = ("torch", "numpy", *stacks.PACKAGES)
-"""These, like Python's own modules, use no native code of others that the fence cannot see."""
 
 
 class LateState:
@@ -92,7 +90,7 @@ class LateState:
         code, module, graph = frame.f_code, calls.module_of(frame), self.graph
         is_users = stacks.runs_users_code(frame)
         is_checked = stop_types.is_standard(module) or stop_types.in_packages(
-            module, _CHECKED_BY_CALL
+            module, references.CHECKED_BY_CALL
         )
         if is_checked and not is_users:
             return

@@ -22,7 +22,8 @@ def by_attributes(graph: ObjectGraph, path: str, target: Any) -> None:
         graph.optimizers.append(target)
     if has_dict and graph.is_new(namespace := stop_types.namespace_of(target)):
         graph.mapping(path, namespace, attribute_name, kind)
-        graph.holders.append(containers.Class(target))
+        if kind not in (torch.Tensor, torch.nn.Parameter):
+            graph.holders.append(containers.Class(target))
     for name, descriptor in slots:
         graph.bind(f"{path}.{name}", Binding.through(f"{path}.{name}", descriptor, target))
     for each in classes:

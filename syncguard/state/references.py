@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import importlib.util
 import sys
 from collections import defaultdict
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from syncguard.state.object_graph import ObjectGraph
 
 Namespace = dict[str, Any]
+CHECKED_BY_CALL = ("torch", "numpy", *stacks.PACKAGES)
+"""These have and use no refused native code but that whose calls the fence sees."""
 
 
 def follow_with_nested(
@@ -41,6 +44,8 @@ def follow(
 
     Without `has_state` its globals are caches, and only the native code among them is added.
     """
+    if not (has_state or _may_name_native_code(code, namespace, cells)):
+        return {}
     names, places = names_in(code), defaultdict[Gate, list[Place]](list)
     for reference in names.references:
         path, value, is_state = _resolve(graph, reference, namespace, cells, has_state)
@@ -58,6 +63,21 @@ def follow(
         graph.note_attributes(names.attributes, names.stored)
         places.update(names.attributes)  # type: ignore[arg-type]
     return places
+
+
+def _may_name_native_code(code: CodeType, namespace: Namespace, cells: Mapping[str, Any]) -> bool:
+    """This is far quicker than reading the bytecode, and rules out most of a framework's code."""
+    named = [*map(namespace.get, code.co_names), *map(cells.get, code.co_freevars)]
+    modules = (
+        stop_types.namespace_of(each) for each in named if issubclass(type(each), ModuleType)
+    )
+    return (
+        dis.opmap["IMPORT_NAME"] in code.co_code[::2]
+        or not all(
+            stop_types.in_packages(each.get("__name__"), CHECKED_BY_CALL) for each in modules
+        )
+        or any(_is_refused(each, "") for each in named if each is not None)
+    )
 
 
 def _resolve(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 import types
 from typing import Any
 
@@ -76,7 +77,7 @@ def has_state(module: types.ModuleType) -> bool:
 
 
 def namespace_of(target: object) -> dict[str, Any]:
-    if descends_from(type(target), "_thread._local"):
+    if issubclass(type(target), threading.local):
         return vars(target)
     try:
         namespace = object.__getattribute__(target, "__dict__")

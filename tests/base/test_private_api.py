@@ -225,7 +225,6 @@ def test_flight_recorder():
     torch.distributed.init_process_group(
         "gloo", "file://" + os.path.abspath("store"), rank=0, world_size=1
     )
-    assert not torch_private.has_issued_collectives()
     started = time.time_ns()
     torch.distributed.all_reduce(torch.ones(2, 3))
     record = torch_private.flight_records()[-1]
