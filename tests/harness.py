@@ -27,6 +27,7 @@ import ignite_syncguard
 import lightning_syncguard
 import syncguard
 from syncguard.base import torch_private
+from syncguard.base.process import own_work
 from syncguard.cuda import driver, kernel_overrides
 from syncguard.detectors.crashes.detector import CrashDetector
 from tests.cases.base import Loader
@@ -156,6 +157,7 @@ def runs_ahead_of_the_gpu(case, after):
         return not backlog.query()
 
 
+@own_work
 def signal_from_outside(number):
     """Unseen by the guard, which gives a replay up before `os.kill`."""
     ctypes.CDLL(None).kill(os.getpid(), int(number))

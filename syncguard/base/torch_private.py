@@ -66,7 +66,11 @@ COMPILED_CALL_MODULE = "torch._dynamo.eval_frame"
 BACKGROUND_MODULES = ("torch.utils.data._utils.pin_memory", "torch._inductor")
 STORE_MODULES = ("torch._C._distributed_c10d", dist.Store.__module__)
 WRITING_CLASSES = (dist.Store, _C.ScriptModule, _C.ScriptFunction)
-SAVING_TO_PATH = "PyTorchFileWriter"
+GENERATED_MODULES = "torch._inductor.runtime.compile_tasks"
+"""The code that inductor generates is loaded as modules of this one."""
+STORAGE_CLASS = "torch._C.StorageBase"
+WRITING_TO_A_PATH = "torch.serialization._open_zipfile_writer_file.__init__ torch._C.save"
+"""These are behind `torch.save` and `torch.jit.save`."""
 COMPILER_PACKAGES = (
     "torch._dynamo",
     "torch._inductor",

@@ -27,7 +27,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from syncguard.base import python_private, stacks, torch_private, torch_private_isolation
+from syncguard.base import python_private, stacks, torch_private
 from syncguard.base.errors import GUARD_IT, CannotReplay
 from syncguard.base.process import OWN_WORK, replaying
 from syncguard.replay import calls
@@ -233,7 +233,7 @@ class Fence:
         if stop_types.in_packages(module, torch_private.COMPILING_MODULES[:1]):
             self._state.suspend()
         self._is_importing = "importlib" in module
-        self._is_generated = module.startswith(torch_private_isolation.GENERATED_MODULES)
+        self._is_generated = module.startswith(torch_private.GENERATED_MODULES)
         self._results.called(frame)
 
     def _on_import(self, frame: FrameType, event: str, importer: FrameType | None) -> None:

@@ -15,7 +15,7 @@ import functools
 from collections import defaultdict
 from dataclasses import dataclass
 
-from syncguard.base import stacks, torch_private, torch_private_isolation
+from syncguard.base import stacks, torch_private
 
 
 class Verdict(enum.Enum):
@@ -132,7 +132,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
     ),
     saved("tensor"): ("torch.Tensor",),
     saved("module"): ("torch.nn.modules.module.Module",),
-    saved("storage"): (torch_private_isolation.STORAGE_CLASS,),
+    saved("storage"): (torch_private.STORAGE_CLASS,),
     saved("stream"): ("torch.Stream",),
     saved("array"): ("numpy.ndarray",),
     saved("foreign array"): ("cupy.ndarray",),
@@ -211,7 +211,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
     FILE: (
         "_io.FileIO.__init__ mmap h5py zarr fsspec filelock scipy.io torch.distributed.checkpoint",
         _in("pyarrow.lib", "*File* *Stream *Writer *Reader *memory_map *put_stream write_*"),
-        torch_private_isolation.WRITING_TO_A_PATH,
+        torch_private.WRITING_TO_A_PATH,
         "torch.from_file safetensors.*.serialize_file",
         "torchvision.io.image.write_file tokenizers.Tokenizer.save",
     ),

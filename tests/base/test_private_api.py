@@ -15,8 +15,7 @@ from ignite.engine import Engine, Events
 from ignite_syncguard import private as ignite_private
 from lightning_syncguard import private as lightning_private
 from syncguard.base import python_private, torch_private
-from syncguard.base.torch_private import script_class_name
-from syncguard.base.torch_private_isolation import GENERATED_MODULES
+from syncguard.base.torch_private import GENERATED_MODULES, script_class_name
 from syncguard.cuda.bounds import RULES
 from syncguard.cuda.memory_history import history_from
 from syncguard.state import policy, stop_types
