@@ -175,7 +175,8 @@ class _Pair:
             yield f"These differ with no effect on the loss: {', '.join(sorted(self._harmless))}."
         if first is None or first.cause != COMPUTATION:
             return
-        for name, ours, theirs in (("A", *self._states), ("B", *self._states[::-1])):
+        one, other = self._states
+        for name, ours, theirs in (("A", one, other), ("B", other, one)):
             starts = [each for key, each in ours.items() if each.is_first and key not in theirs]
             for start in (each for each in starts if 1 < each.step <= first.step):
                 yield (

@@ -96,8 +96,8 @@ class Board:
     def _details(
         self, slots: dict[tuple[int, int], int], group: str, count: int, rank: int
     ) -> Details | None:
-        _, by_group = self._exchange.heard(f"{self._name}/{rank}/{slots[rank, count]}") or (0, {})
-        details = msgspec.convert(by_group[group], Details) if group in by_group else None
+        heard = self._exchange.heard(f"{self._name}/{rank}/{slots[rank, count]}")
+        details = msgspec.convert(heard[1].get(group), Details | None) if heard else None
         return details if details is not None and details.count == count else None
 
     @staticmethod

@@ -91,10 +91,12 @@ class DriftDetector(StepObserver):
     def _sample(self, loop: LoopState, state: _Sampled, moment: Moment, batch: Any) -> None:
         state.sampled = state.count
         groups = {} if torch_private.is_profiling() else state.finder.find(loop.model)
+        if not groups:  # as when the model has been freed by the time that its loop ends
+            return
         moment.is_settled |= all(
             w.is_cpu for each in groups.values() for w in each.weights.values()
         )
-        fields = digests.of_batch(batch, self._readings, with_plain=False) if groups else {}
+        fields = digests.of_batch(batch, self._readings, with_plain=False)
         taken = {
             name: Sample(each, loop.model, state.finder, state.first_versions, self._readings)
             for name, each in groups.items()

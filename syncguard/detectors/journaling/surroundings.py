@@ -19,7 +19,7 @@ _MERSENNE_STATE_BYTES = 625 * 4
 def generator_states() -> dict[str, int]:
     """Return a digest of each global generator's state. None of these reads the GPU."""
     states = {
-        "torch's CPU generator": zlib.crc32(torch.get_rng_state().numpy()),
+        "torch's CPU generator": zlib.crc32(torch.get_rng_state().numpy().data),
         "Python's random": hash(random.getstate()[1]) & 0xFFFFFFFF,
         "numpy.random": _numpy_state(),
     }
@@ -32,7 +32,7 @@ def generator_states() -> dict[str, int]:
 
 def _numpy_state() -> int:
     """`get_state` copies the Mersenne Twister word by word, which takes 50 times as long."""
-    bits = np.random.get_bit_generator()
+    bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:
         return zlib.crc32(ctypes.string_at(bits.ctypes.state_address, _MERSENNE_STATE_BYTES))
     return zlib.crc32(repr(bits.state).encode())
