@@ -26,6 +26,10 @@ def pytest_addoption(parser):
 
 
 def pytest_collection():
+    if torch.cuda.is_available():  # a GPU's host has the cores to import twice at once
+        from tests import processes
+
+        processes.start_the_server()
     gc.disable()  # collections are a good part of the time that imports take
 
 

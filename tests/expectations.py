@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.cases import more_races, races
-from tests.harness import FRAMEWORKS, bugs, lines_of, marked_lines
+from tests.harness import DEVICES, FRAMEWORKS, bugs, lines_of, marked_lines
 from tests.variants import each
 
 SMALL, LARGE = 256, 16384
@@ -16,6 +16,8 @@ OVERTAKEN_IN_AN_OPERATOR = (races.RaceInsideOperator, more_races.RaceIntoCompile
 each_framework = each("framework", FRAMEWORKS)
 quick_under_lightning = each("framework", FRAMEWORKS, quick=["lightning"])
 quick_under_ignite = each("framework", FRAMEWORKS, quick=["ignite"])
+quick_on_the_cpu = each("device", DEVICES, quick=DEVICES[:1])
+quick_on_the_gpu = each("device", DEVICES, quick=DEVICES[1:])
 
 
 def marked_roles(kind):

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import multiprocessing
+import multiprocessing.forkserver
 import os
 import pickle
 import runpy
@@ -16,6 +17,7 @@ from tests import gpu_lock
 
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(["tests.preloaded"])
+start_the_server = multiprocessing.forkserver.ensure_running
 
 
 def fork(function, *args):

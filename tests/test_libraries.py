@@ -20,6 +20,7 @@ from torch._inductor import config as inductor_config
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.cases.words import word_tokenizer
+from tests.expectations import quick_on_the_gpu, quick_under_ignite
 from tests.harness import (
     DEVICES,
     FRAMEWORKS,
@@ -240,8 +241,14 @@ def with_and_without(kind, framework, device):
     return ends, guard.report
 
 
+@quick_on_the_gpu
+@quick_under_ignite
+def test_compiled_job_is_replayed_at_every_check_and_unchanged(framework, device):
+    test_job_is_replayed_at_every_check_and_unchanged(Compiled, framework, device)
+
+
 @pytest.mark.parametrize("device", DEVICES)
-@crossed(kind=[Lora, Averaged, Gan, Compiled], framework=FRAMEWORKS)
+@crossed(kind=[Lora, Averaged, Gan], framework=FRAMEWORKS)
 def test_job_is_replayed_at_every_check_and_unchanged(kind, framework, device):
     for name in kind.needs:
         pytest.importorskip(name)

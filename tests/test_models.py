@@ -35,7 +35,7 @@ def gpt2():
 
 
 @crossed(make=[resnet50, gpt2], framework=FRAMEWORKS)
-@pytest.mark.parametrize("checks", [10, full(50)])
+@pytest.mark.parametrize("checks", [4, full(50)])
 def test_many_checks_of_a_real_model_give_no_alarm(make, framework, checks):
     report = guarded(framework, make(), steps=checks + 2, every_n_steps=1)
     torch.cuda.empty_cache()

@@ -72,7 +72,8 @@ def cell(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.stalls
-@each("framework", TRAINING, quick=["ignite"])
+@pytest.mark.full
+@each("framework", TRAINING)
 def test_crash_is_explained_with_the_cells_text(framework, cell):
     cell("DEVICE = 'cuda'")
     cell(MODEL)

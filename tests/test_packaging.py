@@ -12,6 +12,7 @@ import pytest
 from syncguard.base.stacks import PACKAGES
 from syncguard.cli import main
 from syncguard.cuda import availability
+from tests.expectations import quick_on_the_gpu
 from tests.harness import DEVICES
 from tests.processes import python
 from tests.variants import full
@@ -122,7 +123,7 @@ def test_installed_demo_finds_its_bug(built, device, tmp_path):
     assert guarded.returncode == 7 and "3 iterations" in guarded.stderr, guarded
 
 
-@pytest.mark.parametrize("device", [full("cpu"), *DEVICES[1:]])
+@quick_on_the_gpu
 def test_install_with_no_compiler_still_replays(device, tmp_path):
     site, source = tmp_path / "site-packages", copy_of_the_project(tmp_path / "src")
     subprocess.run([*PIP, "--target", site, source], env=os.environ | {"CC": "none"}, check=True)

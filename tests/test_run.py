@@ -187,7 +187,7 @@ OWN = {
 NAMES = ["ignite", "lightning", "transformers", "wrapped"]
 
 
-@pytest.mark.parametrize("script", [IGNITE, LIGHTNING, TRANSFORMERS], ids=NAMES[:3])
+@pytest.mark.parametrize("script", [IGNITE, LIGHTNING, full(TRANSFORMERS)], ids=NAMES[:3])
 def test_each_framework_gets_one_guard_with_the_flags(script):
     done = launched("--every-n-steps", "3", write(script.format(own="")))
     assert [each["checks"] for each in summaries()] == [4], done.stderr
@@ -231,6 +231,7 @@ def torchrun():
 
 
 @needs_flight_recorder
+@pytest.mark.full
 def test_mismatch_under_torchrun_is_reported():
     with subprocess.Popen([*RUN, *torchrun(), write(UNEVEN)]) as job:
         deadline = time.monotonic() + 120
@@ -245,7 +246,7 @@ def test_mismatch_under_torchrun_is_reported():
     assert (str(Path("train.py").absolute()), 11) in lines_of(finding)
 
 
-def test_its_twin_is_silent():
+def test_ranks_in_step_under_torchrun_are_guarded_and_silent():
     done = launched(*torchrun(), write(UNEVEN), "--fixed")
     assert done.returncode == 0 and not read_folder("syncguard_logs").findings, done.stderr
     assert sorted(each["rank"] for each in summaries()) == [0, 1]

@@ -31,6 +31,13 @@ def each(name, values, quick=None):
     return pytest.mark.parametrize(name, chosen)
 
 
+def each_device_of(name, values, quick_on_the_gpu):
+    """Gives a test each value on each `device`. The quick suite has only some on the GPU."""
+    on_the_gpu = [pytest.param(value, "cuda", marks=pytest.mark.gpu) for value in values]
+    chosen = [one if one.values[0] in quick_on_the_gpu else full(one) for one in on_the_gpu]
+    return pytest.mark.parametrize([name, "device"], [*((one, "cpu") for one in values), *chosen])
+
+
 def crossed(**axes):
     """Gives a test every combination. The quick suite has each value of each axis at least once."""
     columns = [[_param(value) for value in values] for values in axes.values()]

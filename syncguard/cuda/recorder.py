@@ -66,8 +66,9 @@ class Recorder:
         self._subscription: cupti.Subscription | None = None
         self._hooks: ProfilerHooks | None = None
         self._lock = threading.RLock()
-        self.is_lent = False
+        self._is_lent = False
         """A profiler has CUPTI, or is about to take it."""
+        self.is_lent_to_proton = False
         self._stacks = _Lazy(lambda key: tuple(Frame(*each) for each in native.stack(key)))
         self._asks_for_poll = _Lazy(lambda key: polls.is_asked_for(native.callers_of_poll(key)))
         self._kernels = _Lazy(_kernel)
@@ -97,10 +98,10 @@ class Recorder:
                 self._follow_wishes()
                 if not self._wishes and self._hooks is not None:
                     self._hooks.close()
-                    self._hooks, self.is_lent = None, False
+                    self._hooks, self._is_lent, self.is_lent_to_proton = None, False, False
 
     def _follow_wishes(self) -> None:
-        subscribes = bool(self._wishes) and not self.is_lent
+        subscribes = bool(self._wishes) and not self._is_lent
         if subscribes and self._subscription is None:
             self._subscription = cupti.Subscription.take(native.CALLBACK)
         if (subscription := self._subscription) is None:
@@ -117,7 +118,8 @@ class Recorder:
 
     def give_way(self, to_another_copy: bool) -> None:
         with self._lock:
-            had_it, self.is_lent = self._subscription is not None, True
+            had_it, self._is_lent = self._subscription is not None, True
+            self.is_lent_to_proton = to_another_copy
             self._follow_wishes()
             if had_it and to_another_copy:
                 cupti.detach()
@@ -127,7 +129,7 @@ class Recorder:
 
         If CUPTI is not free by the time that this returns, the next `want` tries again.
         """
-        was_ours, self.is_lent = self.is_lent, False
+        was_ours, self._is_lent, self.is_lent_to_proton = self._is_lent, False, False
         deadline, before = time.perf_counter() + _TEARDOWN_S, own_work(True)
         with self._lock, suppress(RuntimeError):
             while was_ours and is_torn_down and time.perf_counter() < deadline:
@@ -164,7 +166,7 @@ class Recorder:
 
     def calls_for_replays(self) -> cupti.CallSource | None:
         if self._subscription is None:
-            return None if self.is_lent else cupti.Subscription.take(cupti.CALLBACK)
+            return None if self._is_lent else cupti.Subscription.take(cupti.CALLBACK)
         return _Loan(self, self._subscription)
 
 

@@ -257,4 +257,4 @@ def _is_profiling() -> bool:
     monitoring = getattr(sys, "monitoring", None)
     is_monitored = monitoring is not None and monitoring.get_tool(monitoring.PROFILER_ID)
     in_python = is_monitored or sys.getprofile() is not None
-    return bool(in_python or torch_private.is_profiling() or recorder.is_lent)
+    return bool(in_python or torch_private.is_profiling() or recorder.is_lent_to_proton)

@@ -12,6 +12,7 @@ from tests.cases import bert
 from tests.harness import DEVICES, bugs, digest, generator_states
 from tests.processes import in_new_process, python
 from tests.reporting.readback import TensorBoardLog, csv_rows
+from tests.variants import each_device_of
 
 BATCHES, EVERY = bert.SIZE // bert.ROWS, 4
 CHECKS = BATCHES // EVERY
@@ -37,8 +38,7 @@ def assert_same_logs(host):
     return guarded
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("host", [bert.under_accelerate, bert.under_fabric])
+@each_device_of("host", [bert.under_accelerate, bert.under_fabric], [bert.under_fabric])
 def test_steps_are_checked_logged_and_unchanged(host, device):
     guarded, report = in_new_process(trained, host, device, "guarded", True)
     assert guarded == in_new_process(trained, host, device, "plain", False)[0]

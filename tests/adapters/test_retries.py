@@ -76,7 +76,7 @@ def crashed(host, options):
 
 @pytest.mark.gpu
 @pytest.mark.stalls
-@each("host", HOSTS, quick=[bert.under_the_trainer, bert.under_fabric])
+@each("host", HOSTS, quick=[bert.under_the_trainer])
 @pytest.mark.parametrize(
     "options", [{"retry_timeout_s": None}, full({}), full({"breadcrumbs": False})], ids=str
 )

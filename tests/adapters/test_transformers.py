@@ -281,7 +281,8 @@ def under_trl(version, device, raises=False):
     return guard.report
 
 
-@pytest.mark.parametrize("device", [full("cpu"), *DEVICES[1:]])
+@pytest.mark.full
+@pytest.mark.parametrize("device", DEVICES)
 def test_trl_with_the_fix_is_checked_and_silent(device):
     pytest.importorskip("transformers", "5")
     report = in_new_process(under_trl, "1.14.2", device)

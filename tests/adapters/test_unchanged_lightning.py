@@ -6,7 +6,6 @@ import logging
 from collections import Counter
 
 import lightning.pytorch as pl
-import pytest
 import pytorch_lightning
 import torch
 import torchmetrics
@@ -14,7 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_syncguard import SyncGuard
-from tests.harness import DEVICES, QUIET, bugs, digest, generator_states, seed
+from tests.harness import QUIET, bugs, digest, generator_states, seed
+from tests.variants import each_device_of
 
 STEPS = 5
 
@@ -193,8 +193,7 @@ SETUPS = {
 }
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("setup", SETUPS)
+@each_device_of("setup", SETUPS, quick_on_the_gpu=["bf16", "scaler and accumulation", "fused"])
 def test_job_is_unchanged(setup, device, caplog):
     kind, options = SETUPS[setup]
     guard = SyncGuard(every_n_steps=1)

@@ -115,7 +115,13 @@ def assert_blamed(finding, loop, batch_index):
 
 
 @crossed(
-    hook=["train transfer", "validate transfer", "batch start", "batch end", "epoch end"],
+    hook=[
+        "train transfer",
+        "batch end",
+        "epoch end",
+        full("validate transfer"),
+        full("batch start"),
+    ],
     breadcrumbs=[True, False],
 )
 def test_assert_in_a_hook_names_its_own_batch(hook, breadcrumbs):

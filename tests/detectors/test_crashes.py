@@ -93,8 +93,8 @@ def test_fixed_twin_is_silent(kind, framework):
 
 
 @pytest.mark.stalls
-@each_case(DEPEND_ON_THE_BATCH, quick=[crashes.IndexBeforeInnocentMask])
-@quick_under_ignite
+@pytest.mark.full
+@crossed(kind=DEPEND_ON_THE_BATCH, framework=FRAMEWORKS)
 def test_retry_alone_locates_the_fault(kind, framework):
     finding = in_crashing_process(crash, framework, kind, {"breadcrumbs": False})
     assert_located(kind, finding)

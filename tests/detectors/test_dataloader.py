@@ -158,6 +158,7 @@ class Flattening(Case):
 
 @pytest.mark.stalls  # an old release has a race that reaches the labels
 @quick_under_ignite
+@pytest.mark.full
 def test_timm_prefetch_loader_is_silent(framework):
     timm = pytest.importorskip("timm.data.loader")
     images = DataLoader(dataset(3, 32, 32, dtype=torch.uint8), batch_size=64, pin_memory=True)

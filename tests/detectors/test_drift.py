@@ -66,7 +66,7 @@ def test_odd_rank_of_three_and_the_steps_are_named_with_no_replay():
 
 @pytest.mark.gpu
 @pytest.mark.nccl
-@each_case([drifting.bypass, drifting.set_order])
+@each_case([drifting.bypass, drifting.set_order], quick=[drifting.bypass])
 def test_drift_is_named_on_nccl(kind):
     assert_named(kind, on_ranks(2, buggy_and_fixed, kind, "cuda", backend="nccl"))
 

@@ -14,7 +14,7 @@ from syncguard.detectors.crashes.detector import CrashDetector
 from syncguard.detectors.non_finite.vitals import Vitals
 from tests.cases import bad_values, loaders
 from tests.cases.bad_values import BAD, Classifier, black, damaged, train
-from tests.expectations import quick_under_ignite, quick_under_lightning
+from tests.expectations import quick_on_the_cpu, quick_under_ignite, quick_under_lightning
 from tests.harness import (
     DEVICES,
     FRAMEWORKS,
@@ -65,7 +65,7 @@ def test_nan_of_the_forward_pass(framework, device, capsys):
     assert main(["report", "syncguard_logs", "--fail-on", "non-finite"]) == 1
 
 
-@each_device
+@quick_on_the_cpu
 @pytest.mark.parametrize(
     ("framework", "accumulate"),
     [full("lightning", 1), ("lightning", 4), full("ignite", 1), full("plain", 1)],
@@ -76,14 +76,14 @@ def test_nan_of_the_backward_pass(framework, accumulate, device):
     assert_traced(finding, "backward", bad_values.Length, "SqrtBackward0")
 
 
-@each_device
+@quick_on_the_cpu
 def test_row_that_is_masked_everywhere(device):
     finding = found("ignite", device, partial(Classifier, bad_values.Attention), black)
     assert_traced(finding, "forward", bad_values.Attention, "_softmax")
     assert "from an infinity of the constant at bad_values.py" in finding.message
 
 
-@each_device
+@quick_on_the_cpu
 def test_nan_that_an_input_held(device):
     evidence = found("lightning", device, Classifier, damaged).evidence
     assert (evidence["origin"], evidence["dataset_indices"]) == ("input", [BAD])
@@ -107,7 +107,7 @@ def with_a_bad_weight():
     return model
 
 
-@each_device
+@quick_on_the_cpu
 def test_nan_that_a_weight_held(device):
     finding = found("lightning", device, with_a_bad_weight)
     assert finding.evidence["origin"] == "weight" and "body.1.bias[3]" in finding.message

@@ -26,7 +26,7 @@ from tests.harness import (
     until_found,
 )
 from tests.processes import in_new_process
-from tests.variants import crossed, each_case
+from tests.variants import crossed, each_case, full
 
 pytestmark = pytest.mark.gpu
 RACES = [*races.CASES, *more_races.CASES]
@@ -39,13 +39,16 @@ def test_race_is_located(kind, framework):
     assert_found(kind, until_found(framework, kind(rows=SMALL), stops=False), located=True)
 
 
-@crossed(kind=RACES, framework=FRAMEWORKS[::-1])
+@crossed(
+    kind=[full(kind) if kind is races.RaceFeedsAnIndex else kind for kind in RACES],
+    framework=FRAMEWORKS[::-1],
+)
 def test_race_is_found_when_python_is_ahead_of_the_gpu(kind, framework):
     seed()
     assert_found(kind, until_found(framework, kind(rows=LARGE), stops=True), located=False)
 
 
-@each_case(races.CASES, quick=[races.MissingRecordStream, races.EarlyHostRead])
+@each_case(races.CASES, quick=[races.MissingRecordStream])
 @quick_under_ignite
 def test_race_is_found_every_time(kind, framework):
     for number in range(1, 6):
@@ -89,12 +92,15 @@ def after_a_profiler(framework, kinds):
 
 
 FALLBACK = [kind for kind in (*races.CASES, *CORRECT) if kind is not races.RaceFeedsAnIndex]
+QUICK_FALLBACK = [races.MissingJoin, races.MissingRecordStream, races.EarlyHostRead, CORRECT[0]]
+QUICK_FALLBACK += [races.StagingBufferOverwritten, more_races.RaceInBackward]
 
 
 @crossed(
     kinds=[
-        *(FALLBACK[part::3] for part in range(3)),
-        pytest.param([races.RaceFeedsAnIndex], marks=pytest.mark.stalls),
+        *(QUICK_FALLBACK[part::2] for part in range(2)),
+        *(full(FALLBACK[part::3]) for part in range(3)),
+        full(pytest.param([races.RaceFeedsAnIndex], marks=pytest.mark.stalls)),
     ],
     framework=FRAMEWORKS,
 )

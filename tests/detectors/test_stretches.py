@@ -50,7 +50,9 @@ def test_history_gives_the_blocks_that_were_in_use_at_its_start():
     blocks = [{"address": a, "requested_size": 8, "state": "active_allocated"} for a in (16, 32)]
     trace = [event(1, "alloc", 16), event(5, "free_requested", 48), event(6, "alloc", 32)]
     snapshot = {
-        "segments": [{"address": 16, "total_size": 64, "blocks": blocks}],
+        "segments": [
+            {"address": 16, "total_size": 64, "blocks": blocks, "segment_pool_id": (0, 0)}
+        ],
         "device_traces": [trace],
     }
     history = history_from(snapshot, 2000, capacity=100)

@@ -89,7 +89,13 @@ def transformers_has_the_fix():
     return Version(importlib.metadata.version("transformers")) >= Version("5.27.1")
 
 
-@pytest.mark.parametrize("kind", reported.IN_LIBRARIES)
+@pytest.mark.parametrize(
+    "kind",
+    [  # a fixed release cannot fault
+        pytest.param(kind, marks=() if kind in QUICK_IN_LIBRARIES else pytest.mark.full)
+        for kind in reported.IN_LIBRARIES
+    ],
+)
 def test_fixed_release_is_silent(kind):
     report, _ = in_new_process(watched, kind, True)
     assert not bugs(report) and report.checks and count_watched(report), report
@@ -186,14 +192,14 @@ def assert_healthy(job, is_deterministic=True):
         assert plain in (None, result)
 
 
-@each_case(list(healthy.IS_DETERMINISTIC))
+@each_case(healthy.IS_DETERMINISTIC, set(healthy.IS_DETERMINISTIC) - {healthy.faster_rcnn})
 def test_healthy_job_gives_no_alarm(kind):
     pytest.importorskip("timm")
     in_new_process(assert_healthy, kind, healthy.IS_DETERMINISTIC[kind])
 
 
 @pytest.mark.nccl
-@each_case(healthy.ON_RANKS)
+@each_case(healthy.ON_RANKS, quick=[healthy.fsdp2])
 def test_healthy_ranks_give_no_alarm(kind):
     on_ranks(2, assert_healthy, kind, backend="nccl")
     assert not dist.is_initialized()

@@ -13,6 +13,7 @@ from tests.cases import collectives as programs
 from tests.harness import DEVICES, bugs
 from tests.processes import forked_python
 from tests.ranks import free_port, on_ranks
+from tests.variants import full
 
 on_nccl = [pytest.mark.gpu, pytest.mark.nccl]
 each_backend = pytest.mark.parametrize(
@@ -28,7 +29,11 @@ COMMUNICATING = [
     programs.several_groups,
     programs.pending_across_steps,
 ]
-each_program = pytest.mark.parametrize("program", COMMUNICATING, ids=lambda each: each.__name__)
+
+
+def with_nccl(program):
+    variant = pytest.param(program, "nccl", "cuda", marks=on_nccl)
+    return variant if program in (programs.pipeline, programs.several_groups) else full(variant)
 
 
 @pytest.fixture(autouse=True)
@@ -48,8 +53,13 @@ def with_each_taker(program, device, takers):
     return [programs.with_and_without(program, device, taker) for taker in takers]
 
 
-@each_backend
-@each_program
+@pytest.mark.parametrize(
+    ("program", "backend", "device"),
+    [
+        *((program, "gloo", "cpu") for program in COMMUNICATING),
+        *(with_nccl(program) for program in COMMUNICATING),
+    ],
+)
 def test_step_is_checked_and_any_one_rank_may_give_a_replay_up(program, backend, device):
     if (program, backend) == (programs.pipeline, "gloo") and torch.__version__ < "2.7":
         pytest.skip("this torch's pipeline hangs on gloo with no guard")
@@ -136,6 +146,7 @@ def after_a_profiler():
 
 @pytest.mark.gpu
 @pytest.mark.nccl
+@pytest.mark.full
 def test_operator_fallback_waits_for_no_collective_that_cannot_finish():
     for results in on_ranks(2, after_a_profiler, backend="nccl"):
         assert_unchanged(results, CHECKS, "cuda")
@@ -171,6 +182,7 @@ pathlib.Path(f"checks-{attempt}-{rank}").write_text(str(guard.report.checks))
 """
 
 
+@pytest.mark.full
 def test_job_that_torchrun_restarts_is_checked_as_a_new_one():
     Path("job.py").write_text(RESTARTED)
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2"]

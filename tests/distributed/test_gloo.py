@@ -122,7 +122,7 @@ def with_and_without(name):
     return job(guard, **options) == job(None, **options), guard.report
 
 
-@each_of(SETUPS, quick=["bucket views", "unused parameters", "ignite", "fsdp2"])
+@each_of(SETUPS, quick=["unused parameters", "ignite", "fsdp2"])
 def test_three_ranks_end_bit_identical(name):
     for identical, report in on_ranks(3, with_and_without, name):
         assert identical and report.checks >= STEPS + 4 and not bugs(report), report
@@ -200,7 +200,7 @@ def with_errors_on_all_ranks(error, name):
         full(torch.OutOfMemoryError, "there is not enough free GPU memory"),
     ],
 )
-@each_of(WRAPPERS, quick=["ddp", "static graph"])
+@each_of(WRAPPERS, quick=["static graph"])
 def test_error_that_all_ranks_meet_in_a_replay_only_skips_the_check(error, reason, name):
     for results in on_ranks(3, with_errors_on_all_ranks, error, name):
         for setup, (identical, report) in results.items():
@@ -212,7 +212,7 @@ def with_errors_on_rank_one(error, name):
 
 
 @pytest.mark.parametrize("error", [full(ValueError), torch.OutOfMemoryError])
-@each_of(WRAPPERS, quick=["bucket views", "fsdp2"])
+@each_of(WRAPPERS, quick=["bucket views"])
 def test_error_on_one_rank_in_a_replay_only_skips_the_check(error, name):
     for results in on_ranks(3, with_errors_on_rank_one, error, name):
         for setup, (identical, report) in results.items():

@@ -19,7 +19,6 @@ from tests.cases import out_of_step, races
 from tests.cases.base import Loader
 from tests.cases.collectives import local
 from tests.distributed.test_gloo import Classifier, batches, network
-from tests.expectations import each_framework
 from tests.harness import (
     FRAMEWORKS,
     GUARDS,
@@ -35,7 +34,7 @@ from tests.harness import (
     seed,
 )
 from tests.ranks import in_ddp, on_ranks
-from tests.variants import crossed
+from tests.variants import crossed, full
 
 pytestmark = [pytest.mark.gpu, pytest.mark.nccl]
 SETUPS = ("ddp", "fsdp2", "sync batch norm", "bf16 hook", "zero")
@@ -95,26 +94,23 @@ def under_ignite(setup, guard):
     return model, engine.run(batches()).output
 
 
-def with_and_without(framework):
-    results, job = {}, {"lightning": under_lightning, "ignite": under_ignite}[framework]
-    for setup in SETUPS:
-        guard, ends = GUARDS[framework](every_n_steps=2), []
-        for each in (guard, None):
-            seed()
-            model, metrics = job(setup, each)
-            state = [local(tensor) for tensor in (*model.parameters(), *model.buffers())]
-            ends.append(digest((state, metrics, generator_states())))
-        results[setup] = ends[0] == ends[1], guard.report
-    return results
+def with_and_without(framework, setup):
+    job = {"lightning": under_lightning, "ignite": under_ignite}[framework]
+    guard, ends = GUARDS[framework](every_n_steps=2), []
+    for each in (guard, None):
+        seed()
+        model, metrics = job(setup, each)
+        state = [local(tensor) for tensor in (*model.parameters(), *model.buffers())]
+        ends.append(digest((state, metrics, generator_states())))
+    return ends[0] == ends[1], guard.report
 
 
-@each_framework
-def test_two_ranks_end_bit_identical_checked_and_silent(framework):
-    for results in on_ranks(2, with_and_without, framework, backend="nccl"):
-        for setup, (identical, report) in results.items():
-            assert identical and report.cuda_checked and not report._coverage.stood_down, setup
-            assert all("rebuilt" in reason for reason in report.skipped), (setup, report)
-            assert_silent(report)
+@crossed(setup=[*SETUPS[:3], *map(full, SETUPS[3:])], framework=FRAMEWORKS)
+def test_two_ranks_end_bit_identical_checked_and_silent(framework, setup):
+    for identical, report in on_ranks(2, with_and_without, framework, setup, backend="nccl"):
+        assert identical and report.cuda_checked and not report._coverage.stood_down
+        assert all("rebuilt" in reason for reason in report.skipped), report
+        assert_silent(report)
 
 
 def captures_while_a_collective_waits():
@@ -170,7 +166,7 @@ def with_a_bug_on_rank_one(framework, kind):
     return reports
 
 
-@crossed(kind=[races.MissingJoin, UnwaitedOnTwoRanks], framework=FRAMEWORKS)
+@crossed(kind=[UnwaitedOnTwoRanks, full(races.MissingJoin)], framework=FRAMEWORKS)
 def test_race_on_rank_one_is_located(framework, kind):
     for report, twin in on_ranks(2, with_a_bug_on_rank_one, framework, kind, backend="nccl"):
         assert len(bugs(report)) == 1, report

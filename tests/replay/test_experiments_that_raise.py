@@ -11,6 +11,7 @@ from tests.distributed.test_gloo import with_an_error_in_one_check
 from tests.expectations import LARGE, assert_found, each_framework
 from tests.harness import GUARDS, assert_silent, digest, guarded, run, seed
 from tests.ranks import in_ddp, on_ranks
+from tests.variants import crossed
 
 pytestmark = pytest.mark.gpu
 
@@ -78,9 +79,9 @@ def with_an_error_in_backward(error):
     return ends[0] == ends[1], guard.report
 
 
-@pytest.mark.parametrize("error", [ValueError, torch.OutOfMemoryError])
-@pytest.mark.parametrize(("ranks", "backend"), [(1, "nccl"), (2, "gloo")])
-def test_backward_pass_that_is_cut_short_leaves_ddp_unchanged(error, ranks, backend):
+@crossed(error=[ValueError, torch.OutOfMemoryError], ranks=[1, 2])
+def test_backward_pass_that_is_cut_short_leaves_ddp_unchanged(error, ranks):
+    backend = "nccl" if ranks == 1 else "gloo"
     for identical, report in on_ranks(ranks, with_an_error_in_backward, error, backend=backend):
         assert_silent(report)
         assert identical and sum("DDP" not in reason for reason in report.skipped) == 1

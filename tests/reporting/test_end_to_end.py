@@ -178,6 +178,7 @@ def test_csv(host, tmp_path):
     assert (ours[-1]["syncguard/findings"], ours[-1]["syncguard/checks"]) == ("1", str(STEPS))
 
 
+@pytest.mark.full
 def test_clearml(tmp_path):
     code = """
         import pathlib, sys
