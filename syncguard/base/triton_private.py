@@ -3,11 +3,35 @@
 from __future__ import annotations
 
 import importlib
+import os
+import tempfile
+from contextlib import suppress
 from typing import Any
+
+import wrapt
 
 PROTON = "triton.profiler"
 PROTON_STARTS = ("start", "activate", "activate_all")
 PROTON_ENDS = ("finalize", "finalize_all")
+_CUPTI_FOLDER = "TRITON_CUPTI_LIB_PATH"
+_folders: list[tempfile.TemporaryDirectory[str]] = []
+"""They are kept until the process ends, since Proton may first start at any time."""
+
+
+def is_protons_copy(cupti: str) -> bool:
+    return "/triton/backends/" in cupti
+
+
+def have_proton_load(cupti: str) -> None:
+    """If Proton is ever imported, make it load this file in place of its own copy of CUPTI."""
+
+    def link(_: object) -> None:
+        with suppress(OSError):
+            _folders.append(tempfile.TemporaryDirectory(prefix="syncguard-cupti-"))
+            os.symlink(cupti, os.path.join(_folders[-1].name, "libcupti.so"))
+            os.environ[_CUPTI_FOLDER] = _folders[-1].name
+
+    wrapt.register_post_import_hook(link, PROTON)
 
 
 def proton_library() -> Any:

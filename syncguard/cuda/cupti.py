@@ -14,7 +14,7 @@ from typing import Protocol
 
 import torch
 
-from syncguard.base import torch_private
+from syncguard.base import torch_private, triton_private
 from syncguard.base.process import is_replaying, own_work
 from syncguard.cuda import driver, events
 from syncguard.cuda.driver_calls import LAYOUTS, Flag, Kind, Layout
@@ -100,18 +100,27 @@ def _callback(_user: int, _domain: int, number: int, data: int) -> None:
 CALLBACK = ctypes.cast(_callback, c_void_p).value or 0
 
 
+def _loaded_copies() -> list[str]:
+    mapped = Path("/proc/self/maps").read_text(errors="replace").splitlines()
+    return [line.split(maxsplit=5)[-1] for line in mapped if "libcupti.so" in line]
+
+
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    """The copy that torch has loaded: a second copy would not know of torch's profiler."""
-    if not driver.available():
+    """Return the copy that torch has loaded, or None if Proton has loaded one of its own.
+
+    Once a copy has subscribed, another one may be refused for as long as the process lives.
+    """
+    loaded = _loaded_copies() if driver.available() else None
+    if loaded is None or any(map(triton_private.is_protons_copy, loaded)):
         return None
-    mapped = Path("/proc/self/maps").read_text(errors="replace").splitlines()
-    names = [line.split(maxsplit=5)[-1] for line in mapped if "libcupti.so" in line]
     major = str(torch.version.cuda).partition(".")[0]
     try:
-        return ctypes.CDLL(names[0] if names else f"libcupti.so.{major}")
+        library = ctypes.CDLL(loaded[0] if loaded else f"libcupti.so.{major}")
     except OSError:
         return None
+    triton_private.have_proton_load((loaded or _loaded_copies())[0])
+    return library
 
 
 class Subscription:
@@ -141,13 +150,6 @@ class Subscription:
         """Give the place back, so that the user's profiler can have it."""
         time.sleep(max(0.0, self._quiet_since + _SETTLE_S - time.perf_counter()))
         self._library.cuptiUnsubscribe(self._handle)
-
-
-def detach() -> None:
-    """Detaches torch's copy of CUPTI from the driver, which serves one copy at a time."""
-    if (library := _library()) is not None:
-        torch.cuda.synchronize()  # CUPTI requires it
-        library.cuptiFinalize()
 
 
 class CallSource(Protocol):

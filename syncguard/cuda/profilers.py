@@ -21,8 +21,8 @@ _Call = functools.partial[Any]
 class Subscriber(Protocol):
     """Whoever has CUPTI while no profiler wants it."""
 
-    def give_way(self, to_another_copy: bool) -> None:
-        """A profiler is about to subscribe, perhaps through a copy of the library of its own."""
+    def give_way(self, to_proton: bool) -> None:
+        """Torch's profiler, or else Proton, is about to subscribe."""
 
     def take_back(self, is_torn_down: bool) -> None:
         """The profiler has ended. With `is_torn_down`, it is about to let go of CUPTI."""
@@ -79,8 +79,8 @@ class ProfilerHooks:
         finally:
             self._is_preparing = False
 
-    def _start(self, has_own_copy: bool, start: _Call) -> Any:
-        self._subscriber.give_way(has_own_copy)
+    def _start(self, is_proton: bool, start: _Call) -> Any:
+        self._subscriber.give_way(is_proton)
         return start()
 
     def _end_proton(self, end: _Call) -> Any:

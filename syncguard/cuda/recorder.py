@@ -116,13 +116,10 @@ class Recorder:
             self._subscription = None
             subscription.close()
 
-    def give_way(self, to_another_copy: bool) -> None:
+    def give_way(self, to_proton: bool) -> None:
         with self._lock:
-            had_it, self._is_lent = self._subscription is not None, True
-            self.is_lent_to_proton = to_another_copy
+            self._is_lent, self.is_lent_to_proton = True, to_proton
             self._follow_wishes()
-            if had_it and to_another_copy:
-                cupti.detach()
 
     def take_back(self, is_torn_down: bool) -> None:
         """Torch's profiler lets go of CUPTI on a thread that waits for some CUDA call.

@@ -21,8 +21,8 @@ class Listener:
     def __init__(self):
         self.calls = []
 
-    def give_way(self, to_another_copy):
-        self.calls.append(f"give way{' to another copy' * to_another_copy}")
+    def give_way(self, to_proton):
+        self.calls.append(f"give way{' to Proton' * to_proton}")
 
     def take_back(self, is_torn_down):
         self.calls.append("take back")
@@ -54,7 +54,40 @@ def calls_around_proton():
 
 def test_proton_is_noticed_when_it_is_imported_inside_a_loop():
     pytest.importorskip("triton")
-    assert in_new_process(calls_around_proton) == ["give way to another copy", "take back"]
+    assert in_new_process(calls_around_proton) == ["give way to Proton", "take back"]
+
+
+def folder_that_proton_reads():
+    triton_private.have_proton_load(__file__)
+    import triton.profiler
+
+    folders = [getattr(triton.knobs.proton, each, "") for each in ("cupti_dir", "cupti_lib_dir")]
+    return [Path(each, "libcupti.so").resolve() for each in folders if each]
+
+
+def test_proton_is_given_the_guards_copy_of_cupti():
+    pytest.importorskip("triton", "3.4")
+    assert in_new_process(folder_that_proton_reads) == [Path(__file__).resolve()]
+
+
+def profiled_after_a_loop():
+    batch = torch.ones(8, 64, device="cuda")
+    with syncguard.Guard() as guard:
+        step = guard.wrap(torch.sum)
+        for _ in range(4):
+            step(batch)
+    import triton.profiler as proton
+
+    proton.start("profile")
+    batch.sum()
+    proton.finalize()
+    return Path("profile.hatchet").read_text()
+
+
+@pytest.mark.gpu
+def test_proton_starts_after_a_guarded_loop():
+    pytest.importorskip("triton")
+    assert "reduce_kernel" in in_new_process(profiled_after_a_loop)
 
 
 def profiled_by_proton():
