@@ -12,6 +12,7 @@ import re
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -79,6 +80,18 @@ def _gpu_answers():
     (thread := threading.Thread(target=compute, daemon=True)).start()
     thread.join(_ANSWER_WITHIN_S)
     return bool(answers)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--after", type=int, metavar="PID", help="run no test until this process ends")
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtestloop(session):
+    """A later pass of `scripts/gpu-tests` does its imports while an earlier one has the GPU."""
+    while (pid := session.config.getoption("after")) and Path(f"/proc/{pid}").exists():
+        time.sleep(0.2)
+    return (yield)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

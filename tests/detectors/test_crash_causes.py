@@ -13,7 +13,7 @@ from ignite.metrics import Loss
 from syncguard.findings import BETWEEN_BATCHES
 from tests.cases import bad_values
 from tests.cases.bad_values import BAD, Classifier
-from tests.expectations import quick_under_ignite, quick_under_lightning
+from tests.expectations import each_framework, quick_under_lightning
 from tests.harness import GUARDS, QUIET, bugs
 from tests.processes import call, in_crashing_process
 from tests.variants import crossed, full
@@ -46,9 +46,10 @@ def test_bad_label_names_its_sample(framework):
     assert finding.evidence["dataset_indices"] == [BAD], finding
 
 
-@quick_under_ignite
+@pytest.mark.full
+@each_framework
 @pytest.mark.parametrize(
-    ("first", "origin"), [full(bad_values.Standardize, "forward"), (bad_values.Length, "backward")]
+    ("first", "origin"), [(bad_values.Standardize, "forward"), (bad_values.Length, "backward")]
 )
 def test_nan_that_reaches_an_assert_is_traced(framework, first, origin):
     make = partial(Classifier, first, loss=bad_values.binary)

@@ -11,11 +11,11 @@ import torch
 
 import syncguard
 from syncguard.cli import main
-from syncguard.cuda import driver
 from syncguard.cuda.bounds import RULES
 from syncguard.reporting.files import read_folder
 from tests.cases import crashes, races
-from tests.expectations import quick_under_ignite, quick_under_lightning
+from tests.cases.retried import CustomKernel, RaceKills, delay
+from tests.expectations import quick_under_ignite
 from tests.harness import (
     FRAMEWORKS,
     GUARDS,
@@ -31,10 +31,6 @@ from tests.variants import crossed, each, each_case, full
 
 pytestmark = pytest.mark.gpu
 DEPEND_ON_THE_BATCH = [each for each in crashes.CASES if issubclass(each, crashes.Crash)]
-
-
-def delay(seconds):
-    driver.delay(torch.cuda.current_stream().cuda_stream, seconds)
 
 
 def crash(framework, kind, options=None, steps=24, rows=256):
@@ -56,7 +52,7 @@ def assert_located(kind, finding):
 
 @pytest.mark.stalls
 @each_case(crashes.CASES, quick=[crashes.CompiledLookup])
-@quick_under_lightning
+@quick_under_ignite
 def test_first_crash_names_the_batch_and_the_line(kind, framework):
     finding = in_crashing_process(crash, framework, kind)
     assert finding.evidence["tried"][-1].startswith("a retry with CUDA_LAUNCH_BLOCKING=1"), finding
@@ -189,13 +185,6 @@ def test_breadcrumb_stands_when_the_retry_fails(kind, reason, framework):
     assert reason in finding.evidence["tried"][0]
 
 
-class RaceKills(races.RaceFeedsAnIndex):
-    def forward(self, batch):
-        with torch.cuda.stream(self.side):
-            delay(0.1)
-        return super().forward(batch)
-
-
 @pytest.mark.stalls
 def test_fault_that_needs_a_race_is_called_one():
     finding = in_crashing_process(
@@ -235,23 +224,6 @@ def provoked_crash():
 def test_crash_that_a_delay_provoked_says_so():
     finding = in_crashing_process(provoked_crash)
     assert any("provoke=False" in note for note in finding.evidence["notes"]), finding
-
-
-class CustomKernel(crashes.Crash):
-    """An illegal access, in a kernel that torch knows nothing of."""
-
-    bad_label = 1 << 40
-
-    def forward(self, batch):
-        import cupy
-
-        inputs, labels = batch
-        source = (
-            'extern "C" __global__ void poke(float* x, long long* i) { x[i[threadIdx.x]] = 0; }'
-        )
-        pointers = (inputs.data_ptr(), labels.data_ptr())
-        cupy.RawKernel(source, "poke")((1,), (32,), pointers)  # culprit
-        return self.loss(self.trunk(inputs), labels % 16)
 
 
 @pytest.mark.stalls

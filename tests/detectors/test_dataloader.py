@@ -93,8 +93,8 @@ def wrong_batches(kind, framework, guard):
 @pytest.mark.alone
 @crossed(
     kind=[
-        full(kind) if kind is loaders.ProcessReusesSharedBuffer else kind
-        for kind in ALL
+        full(kind) if turn % 2 or kind is loaders.ProcessReusesSharedBuffer else kind
+        for turn, kind in enumerate(ALL)
         if kind.device == "cuda"
     ],
     framework=FRAMEWORKS,

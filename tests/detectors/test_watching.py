@@ -76,7 +76,7 @@ QUICK_IN_LIBRARIES = set(reported.IN_LIBRARIES) - {
 }
 
 
-@each_case(reported.IN_LIBRARIES, QUICK_IN_LIBRARIES)
+@each_case(reported.IN_LIBRARIES, QUICK_IN_LIBRARIES - {reported.trl_offloads_activations})
 def test_reported_race_is_found(kind):
     if kind is reported.transformers_offloads_its_cache and transformers_has_the_fix():
         pytest.skip("this transformers has the fix")
@@ -129,7 +129,7 @@ def test_guard_sets_off_no_latent_race(kind):
 
 
 @pytest.mark.alone
-@pytest.mark.parametrize(("fixed", "at"), [(False, 50), (True, 50), full(False, 300)])
+@pytest.mark.parametrize(("fixed", "at"), [(False, 50), full(True, 50), full(False, 300)])
 def test_race_on_a_rare_path_is_caught_on_its_step(fixed, at):
     report, _ = watched(functools.partial(outside_the_step.rare_path, at=at), fixed)
     assert count_watched(report) == report._coverage.steps
