@@ -9,12 +9,14 @@ from typing import Any
 FORMAT = 1
 
 RACE_KINDS = ("stream-race", "early-host-read", "early-host-write")
+ADVICE_KINDS = ("host-sync", "nondeterministic")
 KINDS = (
     *RACE_KINDS,
     *("batch-not-ready", "batch-overwritten", "device-assert", "non-finite", "hang"),
-    *("rank-mismatch", "rank-drift", "torn-checkpoint", "gradient-overwritten", "host-sync"),
+    *("rank-mismatch", "rank-drift", "torn-checkpoint", "gradient-overwritten"),
+    *ADVICE_KINDS,
 )
-EXPLAIN_VARIATION = (*RACE_KINDS, "batch-not-ready", "batch-overwritten")
+EXPLAIN_VARIATION = (*RACE_KINDS, "batch-not-ready", "batch-overwritten", "nondeterministic")
 """These kinds can make two runs with the same inputs give different results."""
 BETWEEN_BATCHES = -1
 """The `batch_index` of what happens in no batch's turn, such as an epoch's end."""
@@ -87,12 +89,19 @@ class Finding:
     @property
     def is_advice(self) -> bool:
         """Advice never stops a run, raises or alerts."""
+        return self.kind in ADVICE_KINDS
+
+    @property
+    def is_host_sync(self) -> bool:
+        """Host syncs are shown together, as a table."""
         return self.kind == "host-sync"
 
 
 def is_lenient(finding: Finding) -> bool:
     """It never stops a run, and fails `syncguard report` only when `--fail-on` names its kind."""
-    return finding.kind in ("host-sync", "non-finite") or finding.evidence.get("silent") is True
+    return (
+        finding.is_advice or finding.kind == "non-finite" or finding.evidence.get("silent") is True
+    )
 
 
 class SyncGuardError(RuntimeError):

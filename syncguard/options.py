@@ -22,6 +22,7 @@ PARTS = {
     "recordings": "recordings of real iterations",
     "loaders": "batches that change during their step",
     "host-syncs": "host syncs",
+    "nondeterminism": "why results vary",
     "crashes": "device-side asserts",
     "non-finite": "NaNs and infinities",
     "hangs": "hangs",

@@ -168,7 +168,7 @@ def crash_recorder(guard):
 
 
 def bugs(report):
-    return [finding for finding in report.findings if finding.kind != "host-sync"]
+    return [finding for finding in report.findings if not finding.is_advice]
 
 
 def assert_silent(report):

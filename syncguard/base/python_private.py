@@ -7,6 +7,7 @@ import functools
 import importlib
 import itertools
 import pathlib
+import random
 import sys
 import threading
 from collections import deque
@@ -24,6 +25,8 @@ _SPARE_TOOL_IDS = (4, 3, 2)
 _TP_CALL, _TP_DEALLOC, _TP_INIT, _TP_NEW, _TP_TRAVERSE = 50, 52, 60, 65, 71
 IMPORTS_A_MODULE = vars(importlib._bootstrap)["_load_unlocked"].__code__  # type: ignore[attr-defined]
 """This runs a module's code, and takes its `spec`. An import that finds it loaded skips this."""
+ENTROPY: tuple[Any, str] = (random, "_urandom")
+"""`secrets` calls this for its bytes, and so does NumPy for a generator that has no seed."""
 PATH_ACCESSOR = getattr(pathlib, "_normal_accessor", None)
 """Python 3.10's `Path` calls this object's own `open` and `mkdir`."""
 

@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from syncguard.base.patching import patched
 
@@ -44,6 +45,7 @@ ENTERS_BACKWARD = "_engine_run_backward"
 BACKWARD_CALLS = (ENTERS_BACKWARD, "_make_grads")
 DISPATCH_FILES = ("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py")
 JOIN_FILE = "torch/distributed/algorithms/join.py"
+CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 PRINTING_FILE = "torch/_tensor_str.py"
 DEVICE_SYNCS = ((torch._C, "_cuda_synchronize"), (torch._C, "_accelerator_synchronizeDevice"))
 PROFILER_STARTS = (torch.autograd.profiler, "_prepare_profiler")
@@ -195,6 +197,37 @@ def leaves_of(value: Any) -> list[Any]:
 
 def tensors_in(*arguments: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+
+
+def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Return a copy of nested tuples, lists and dicts where `change` has replaced each tensor."""
+    return tree_map_only(torch.Tensor, change, value)
+
+
+def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Return the arguments that an operator's schema says it writes to."""
+    if not operator._schema.is_mutable:
+        return []
+    written = [
+        args[index] if index < len(args) else kwargs.get(each.name)
+        for index, each in enumerate(operator._schema.arguments)
+        if each.alias_info and each.alias_info.is_write
+    ]
+    return tensors_in(written)
+
+
+@contextmanager
+def deterministic_without_fill() -> Iterator[None]:
+    """Unlike the public switch, this neither imports inductor nor changes its settings."""
+    was_on, warns = _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
+    fills = _C._get_deterministic_fill_uninitialized_memory()
+    try:
+        _C._set_deterministic_fill_uninitialized_memory(False)
+        _C._set_deterministic_algorithms(True, warn_only=False)
+        yield
+    finally:
+        _C._set_deterministic_algorithms(was_on, warn_only=warns)
+        _C._set_deterministic_fill_uninitialized_memory(fills)
 
 
 def in_backward() -> bool:

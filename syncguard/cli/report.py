@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="KINDS",
         action="append",
         help="the kinds that give exit code 1, with commas between "
-        "(default: all but host-sync, non-finite and a rank-mismatch that does not hang)",
+        "(default: all but advice, non-finite and a rank-mismatch that does not hang)",
     )
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write an HTML report")
 

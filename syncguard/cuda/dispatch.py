@@ -16,9 +16,12 @@ from syncguard.base.process import is_replaying
 from syncguard.cuda import events, health, streams
 from syncguard.cuda.events import CudaListener, HostSync, StreamLaunch, StreamWait, Work
 
-_NO_LAUNCH = frozenset(
-    ("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view")
-) | {"record_stream", "is_pinned", "_pin_memory", "set_", "resize_", "is_same_size", "is_set_to"}
+ALLOCATIONS = frozenset(("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"))
+"""These operators, and the functions of the same names, return memory that is not written yet."""
+_NO_LAUNCH = ALLOCATIONS.union(
+    ("_unsafe_view", "record_stream", "is_pinned", "_pin_memory", "set_", "resize_"),
+    ("is_same_size", "is_set_to"),
+)
 _READS_VALUES = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
 _COLLECTIVES = ("c10d", "_c10d_functional")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")

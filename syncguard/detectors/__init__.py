@@ -1,5 +1,6 @@
 """The detectors. Each is listed once, here."""
 
+from syncguard.detectors.causes.nondeterminism import NondeterminismAnalysis
 from syncguard.detectors.crashes.detector import CrashDetector
 from syncguard.detectors.dataloader import LoaderDetector
 from syncguard.detectors.drift.detector import DriftDetector
@@ -26,4 +27,5 @@ def built_in() -> list[Detector]:
         JournalKeeper(),
         DriftDetector(),
     ]
-    return [*observers, WatchDetector(), OptimizerStepFinder(), RaceDetector(), HostSyncDetector()]
+    analyses = [RaceDetector(), HostSyncDetector(), NondeterminismAnalysis()]
+    return [*observers, WatchDetector(), OptimizerStepFinder(), *analyses]

@@ -42,8 +42,8 @@ _ADVICE = {
     ),
     comparison.COMPUTATION: (
         "The same inputs give another result, in this step or in the update before it.",
-        "If the code and the settings are the same, look for a nondeterministic operator, as with "
-        "torch.use_deterministic_algorithms(True), or for a generator of the program's own.",
+        "If the code and the settings are the same, look for a `nondeterministic` finding in "
+        "`syncguard report`, or for a generator of the program's own.",
     ),
 }
 

@@ -16,7 +16,7 @@ PREFIX = "[syncguard]"
 
 
 def render_finding(finding: Finding) -> str:
-    if finding.is_advice:
+    if finding.is_host_sync:
         return render_syncs([finding])
     title = f"{PREFIX} {printable(finding.kind)} {evidence.when(finding)}"
     stacks = (
@@ -42,9 +42,9 @@ def render_note(finding: Finding) -> str:
 
 
 def render_findings(findings: Sequence[Finding]) -> str:
-    """Each bug in turn, then each loop's host syncs as one table."""
-    syncs = [finding for finding in findings if finding.is_advice]
-    blocks = [render_finding(finding) for finding in findings if not finding.is_advice]
+    """Each finding in turn, then each loop's host syncs as one table."""
+    syncs = [finding for finding in findings if finding.is_host_sync]
+    blocks = [render_finding(finding) for finding in findings if not finding.is_host_sync]
     return paragraphs(*blocks, *map(render_syncs, sync_table.by_loop(syncs).values()))
 
 

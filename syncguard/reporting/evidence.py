@@ -29,7 +29,7 @@ _FORMATTED_KEYS = frozenset(
     | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
     | {"count", "wait_ms", "step_ms", "cause", "library", "library_function", "verdict"}
     | {"dataset_indices", "origin", "lanes", "odd_ranks", "silent"}
-    | {"tensors", "tensor_count", "steps"}
+    | {"tensors", "tensor_count", "steps", "wants_determinism"}
 )
 METHODS = {"launches": "CUDA launches", "operators": "PyTorch operators"}
 _OTHER_VALUE_CHARS = 200

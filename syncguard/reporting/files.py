@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from syncguard.findings import KINDS, Finding
+from syncguard.findings import ADVICE_KINDS, KINDS, Finding
 from syncguard.report import Report
 from syncguard.reporting import json_format, merging
 from syncguard.reporting.json_format import StoredSummary, from_record, to_record
@@ -157,7 +157,7 @@ class _Reader:
         """Placeholders for bugs whose records are gone, so that damage never reads as clean."""
         present = {finding.kind for finding in findings}
         for kind, rank in self._traces.items():
-            if kind in KINDS and kind != "host-sync" and kind not in present:
+            if kind in KINDS and kind not in ADVICE_KINDS and kind not in present:
                 yield Finding(
                     kind=kind,
                     rank=rank,

@@ -33,6 +33,7 @@ def render_page(report: Report, ranks: int = 1, whole_page: bool = True) -> str:
         headline=summary.headline(report, ranks),
         summary_rows=summary.rows(report),
         bugs=summary.bugs(report),
+        nondeterminism=summary.nondeterminism(report),
         syncs_by_loop=sync_table.by_loop(summary.host_syncs(report)),
     )
     return page.lstrip()

@@ -49,7 +49,7 @@ class IgnoreRule:
 
 def _own_sites(finding: Finding) -> tuple[Site, ...]:
     # A host sync's later sites belong to the race that it hides.
-    return finding.sites[:1] if finding.is_advice else finding.sites
+    return finding.sites[:1] if finding.is_host_sync else finding.sites
 
 
 def unknown_kind(kind: str) -> str:

@@ -32,7 +32,9 @@ _TYPE_NAMES = {
 def identity(finding: Finding) -> Hashable:
     """Findings with equal identities are one bug, whatever their step or rank."""
     lines = tuple((site.file, site.line) for site in finding.sites)
-    if finding.is_advice and finding.sites:
+    if finding.kind == "nondeterministic":  # one line of the user's may run a whole model
+        return finding.kind, lines, tuple((s.operation, s.innermost_line) for s in finding.sites)
+    if finding.is_host_sync and finding.sites:
         return finding.kind, lines, finding.loop, finding.sites[0].innermost_line
     return finding.kind, lines
 

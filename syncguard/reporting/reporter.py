@@ -84,8 +84,7 @@ class Reporter:
             self.report._coverage.ignored += len(findings) - len(kept)
             self.report._coverage.repeats += len(kept) - len(new)
             self._store_findings(kept)
-            shows_syncs = sync_table.are_worth_printing([f for f in new if f.is_advice])
-            if (shown := [f for f in new if shows_syncs or not f.is_advice]) and not quiet:
+            if (shown := _worth_printing(new)) and not quiet:
                 self._print_findings(shown)
         if new:
             self._log(lambda sink: sink.log_findings(new, self.report, logger_step))
@@ -194,6 +193,18 @@ class Reporter:
         if topic not in self._warned:
             self._warned.add(topic)
             _write(f"{console.PREFIX} warning: {printable(text)}")
+
+
+def _worth_printing(findings: Sequence[Finding]) -> list[Finding]:
+    """The summary mentions the advice that this leaves out."""
+    shows_syncs = sync_table.are_worth_printing([each for each in findings if each.is_host_sync])
+
+    def is_shown(finding: Finding) -> bool:
+        if finding.is_host_sync:
+            return shows_syncs
+        return not finding.is_advice or finding.evidence.get("wants_determinism") is True
+
+    return list(filter(is_shown, findings))
 
 
 def _write(text: str) -> None:

@@ -19,7 +19,11 @@ def bugs(report: Report) -> list[Finding]:
 
 
 def host_syncs(report: Report) -> list[Finding]:
-    return [finding for finding in report.findings if finding.is_advice]
+    return [finding for finding in report.findings if finding.is_host_sync]
+
+
+def nondeterminism(report: Report) -> list[Finding]:
+    return [finding for finding in report.findings if finding.kind == "nondeterministic"]
 
 
 def status(report: Report) -> str:
@@ -70,6 +74,7 @@ def rows(report: Report) -> list[Row]:
         ("loops", _loops(report)),
         ("loader probes", f"{coverage.probes:,}" if coverage.probes else ""),
         ("sensitivity", _sensitivity(report)),
+        ("results vary", listed(list(map(_source_of_noise, nondeterminism(report))), 3)),
         ("not compared", f"{timed} (time-dependent)" if timed else ""),
         ("unconfirmed", unconfirmed if coverage.unconfirmed else ""),
         ("unconfirmed", _suspects(report)),
@@ -84,6 +89,13 @@ def rows(report: Report) -> list[Row]:
         ("cost", _cost(report)),
     ]
     return [(label, text) for label, text in all_rows if text]
+
+
+def _source_of_noise(finding: Finding) -> str:
+    if not finding.sites:
+        return finding.message
+    site = finding.sites[0]
+    return f"{site.operation or site.role} at {file_and_line(origin(finding, site))}"
 
 
 def brief(finding: Finding) -> str:

@@ -86,6 +86,8 @@ class CheckContext:
     """What is added here is kept even if the rest of the check is skipped."""
     latest_normal: Outcome | None = None
     """An analysis that runs a normal replay of its own leaves it here for the others."""
+    reference: Outcome | None = None
+    """This is the synchronized replay that the search for races compared the others with."""
     traced: list[OperatorTrace | None] = field(default_factory=list)
 
     def normal(self) -> Outcome:

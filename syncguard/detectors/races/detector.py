@@ -33,7 +33,7 @@ class RaceDetector(ReplayAnalysis):
         for _ in range(_RACES_IN_A_SINGLE_CHECK if is_single else 1):
             search = Search(check.replayer, history, provokes, loop.late_lines, is_cleared)
             finding = search.run()
-            check.latest_normal = search.normal
+            check.latest_normal, check.reference = search.normal, search.reference
             if finding is None:
                 break
             check.results.append(AnalysisResult((finding,)))

@@ -1,0 +1,1 @@
+"""Explains results that vary or go wrong with no race."""

@@ -1,0 +1,60 @@
+"""Changes that may make a step repeat its result, for replays to try before one is advised."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from syncguard.base import python_private, stacks, torch_private
+from syncguard.base.patching import patched, warnings_ignored
+from syncguard.base.process import is_replaying
+from syncguard.base.stacks import Stack
+
+
+@contextmanager
+def deterministic_algorithms(_: object) -> Iterator[None]:
+    """Torch's fill of new memory is off, since it writes integers that are bad indices."""
+    with ExitStack() as stack:
+        if "torch._dynamo" in sys.modules:  # compiled code is specialized on this setting
+            stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
+        stack.enter_context(warnings_ignored())
+        stack.enter_context(torch_private.deterministic_without_fill())
+        yield
+
+
+class Seeding:
+    """Gives a fixed seed to each generator of NumPy's or Python's that a replay makes with none."""
+
+    def __init__(self) -> None:
+        self.stacks: dict[Stack, None] = {}
+        """These are the places that asked the system for a seed."""
+
+    @contextmanager
+    def applied(self, _: object) -> Iterator[None]:
+        source, seed = random.Random(0), random.Random.seed
+        entropy = getattr(*python_private.ENTROPY)
+
+        @torch_private.never_compiled
+        def fixed_entropy(count: int) -> bytes:
+            return source.randbytes(count) if self._note() else bytes(entropy(count))
+
+        @torch_private.never_compiled
+        def fixed_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
+            seed(generator, source.random() if a is None and self._note() else a, version)
+
+        with (
+            patched(*python_private.ENTROPY, fixed_entropy),
+            patched(random.Random, "seed", fixed_seed),
+        ):
+            yield
+
+    def _note(self) -> bool:
+        if is_replaying():
+            stack = stacks.capture()
+            self.stacks[tuple(f for f in stack if stacks.library_of(f.file) != "python")] = None
+        return is_replaying()

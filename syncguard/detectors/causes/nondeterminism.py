@@ -1,0 +1,205 @@
+"""Names what makes two replays of one step differ, when it is not a race."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from syncguard.base import stacks
+from syncguard.detectors.causes import cures
+from syncguard.detectors.causes.experiments import CauseAnalysis, Inconclusive, experiment
+from syncguard.detectors.causes.operators import Place
+from syncguard.detectors.causes.repeats import Repeats
+from syncguard.detectors.causes.tape import Comparison, Entry, Mark, Root, Tape, Why
+from syncguard.findings import Finding, Site
+from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Launch, Trace, Work
+from syncguard.replay.replayer import Observer
+from syncguard.runtime.check import CheckContext
+from syncguard.state.digest import digest
+
+_MOST_FINDINGS, _MOST_SITES, _MOST_NAMES = 8, 3, 8
+_LOSSES = ("output", "output['loss']")
+_FROM_PYTHON = "Look for a generator with no seed, a clock, or a loop over a set."
+_IN_A_KERNEL = "Look in the kernel for atomic additions, whose order changes their rounding."
+_MESSAGES = {
+    Why.ARGUMENTS: ("Python hands {} other values each time the step is run.", _FROM_PYTHON),
+    Why.PATH: ("Python computes an input of {} in another way each time.", _FROM_PYTHON),
+    Why.DRAWS: (
+        "{} draws other numbers each time, from the same random state.",
+        "Look for a generator that the step seeds from the system or from a clock.",
+    ),
+    Why.INPUT: (
+        "An input of {} differs, though every operator before it gave the same bits. A custom or "
+        "compiled kernel, or code outside torch, wrote it.",
+        _IN_A_KERNEL,
+    ),
+    Why.ITSELF: ("{} gives other bits from the same inputs.", ""),
+}
+
+
+class NondeterminismAnalysis(CauseAnalysis):
+    name, part = "nondeterminism checks", "nondeterminism"
+    subject = "why results vary"
+
+    def has_reason(self, check: CheckContext) -> bool:
+        is_explained = check.loop.has_race or any(
+            each.kind == "uninitialized-read"
+            for result in check.results
+            for each in result.findings
+        )
+        return not is_explained and bool(_varying(check))
+
+    def find(self, check: CheckContext) -> list[Finding]:
+        repeats, seeding = Repeats(), cures.Seeding()
+        with seeding.applied(None):
+            trace = experiment(check, repeats.observing).trace
+        findings = _repeated_operators(check, repeats)
+        is_compiled = check.replayer.snapshot.graph.compiled
+        is_opaque = is_compiled or repeats.has_foreign_operators or _unnamed(trace.launches)
+        if is_opaque or seeding.stacks or not findings:
+            try:
+                findings += _first_to_differ(check, seeding, has_named_torchs=bool(findings))
+            except Inconclusive:
+                if not findings:
+                    raise
+        # An error, which that setting may bring, must not cut a wrapper's backward pass short.
+        if not is_compiled and not (dist.is_available() and dist.is_initialized()):
+            findings = _with_deterministic_algorithms(check, findings)
+        varying = _varying(check)
+        shared = {
+            "values": varying[:_MOST_NAMES],
+            "value_count": len(varying),
+            "wants_determinism": torch.are_deterministic_algorithms_enabled()
+            or torch.backends.cudnn.deterministic,
+        }
+        return [replace(each, evidence={**each.evidence, **shared}) for each in findings]
+
+
+def _varying(check: CheckContext) -> list[str]:
+    """Return the values that differ. A single number other than the loss may be a timer."""
+    assert check.reference is not None
+    values = check.reference.values
+
+    def counts(name: str) -> bool:
+        form = values.form(name)
+        is_tensor = isinstance(form, tuple) and form == check.normal().values.form(name)
+        return is_tensor and (name in _LOSSES or values.scalar(name) is None)
+
+    return list(filter(counts, values.distances(check.normal().values)))
+
+
+def _finding(why: Why, name: str, sites: list[Site], **evidence: Any) -> Finding:
+    message, fix = _MESSAGES[why]
+    return Finding(
+        kind="nondeterministic",
+        message=message.format(name),
+        fix=fix,
+        sites=tuple(sites),
+        evidence={"cause": why.name.lower(), **evidence},
+    )
+
+
+def _repeated_operators(check: CheckContext, repeats: Repeats) -> list[Finding]:
+    """Return one finding for each operator and line, the one that varies most first."""
+    paths = check.replayer.snapshot.graph.layers
+    by_line: dict[Hashable, list[tuple[float, str, Site]]] = defaultdict(list)
+    for name, place, share in repeats.varying():
+        site = place.site("varies", name, paths)
+        by_line[site.operation, site.file, site.line, site.innermost_line].append(
+            (share, name, site)
+        )
+    worst = [max(each, key=lambda call: call[0]) for each in by_line.values()]
+    return [
+        _finding(Why.ITSELF, name, [site], varies_by=f"{share:.1e} of its largest value")
+        for share, name, site in sorted(worst, key=lambda call: -call[0])[:_MOST_FINDINGS]
+    ]
+
+
+def _first_to_differ(
+    check: CheckContext, seeding: cures.Seeding, has_named_torchs: bool
+) -> list[Finding]:
+    """Compare two replays, operator by operator. After the first difference all else differs."""
+    (earlier, _), (later, trace) = _taped(check), _taped(check)
+    comparison = Comparison(earlier, later, _digests_differ)
+    for entry in comparison.differing():
+        root = comparison.root_of(entry)
+        if root.why is Why.ITSELF and root.entry.operator.namespace == "aten":
+            if has_named_torchs:
+                return []
+            if root.entry is not entry:  # the input that differs may be a workspace
+                root = root._replace(entry=entry)
+        if root.why not in (Why.ARGUMENTS, Why.PATH) or entry.elements > 1:  # or it may be a timer
+            return [_explained(check, root, trace, seeding)]
+    return []
+
+
+def _taped(check: CheckContext) -> tuple[list[Entry], Trace]:
+    entries: list[Entry] = []
+    plan = replace(SYNCHRONIZED, describe=True)
+    return entries, experiment(check, Tape(digest, [entries]).observing, plan=plan).trace
+
+
+def _digests_differ(one: Mark, other: Mark) -> bool:
+    return one is not None and other is not None and one.item() != other.item()
+
+
+def _unnamed(launches: list[Launch]) -> list[Launch]:
+    """Return the launches that no operator made, such as Triton's."""
+    return [
+        each for each in launches if not each.operation and each.work in (Work.KERNEL, Work.GRAPH)
+    ]
+
+
+def _explained(check: CheckContext, root: Root, trace: Trace, seeding: cures.Seeding) -> Finding:
+    entry, paths = root.entry, check.replayer.snapshot.graph.layers
+    role = "varies" if root.why in (Why.ITSELF, Why.DRAWS) else "differs"
+    sites = [entry.place.site(role, entry.name, paths)]
+    if seeding.stacks and root.why is not Why.ITSELF and _price_of(check, seeding.applied):
+        unseeded = dict.fromkeys(stacks.site_of("no seed", each) for each in seeding.stacks)
+        finding = _finding(Why.ARGUMENTS, entry.name, [*list(unseeded)[:_MOST_SITES], *sites])
+        fix = "Make that generator once, with a seed. With a fixed seed, two replays agreed."
+        return replace(finding, fix=fix)
+    if root.why is Why.INPUT:
+        between = trace.launches[root.writer.launch if root.writer else 0 : entry.launch]
+        kernels = (Place(trace.origin(each)[0], each.module) for each in _unnamed(between))
+        launched = list(dict.fromkeys(each.site("launched", "", paths) for each in kernels))
+        sites = [*launched[-_MOST_SITES:], *sites]
+    if root.why is Why.ARGUMENTS and entry.numbers != root.twin.numbers:
+        given = f"{root.twin.numbers}, and then {entry.numbers}"
+        return _finding(root.why, entry.name, sites, given=given)
+    return _finding(root.why, entry.name, sites)
+
+
+def _price_of(check: CheckContext, cure: Observer) -> float | None:
+    """Return a cured step's time as a multiple of a plain one's, or None if it still varies."""
+    names = _varying(check)
+    try:
+        first = experiment(check, cure, names)  # this one also loads the other kernels
+        second = experiment(check, cure, names, NORMAL)
+    except Inconclusive:
+        return None
+    if first.values.distances(second.values):
+        return None
+    return second.trace.seconds / max(check.normal().trace.seconds, math.ulp(1))
+
+
+def _with_deterministic_algorithms(check: CheckContext, findings: list[Finding]) -> list[Finding]:
+    curable = [each for each in findings if each.evidence["cause"] == Why.ITSELF.name.lower()]
+    if not curable:
+        return findings
+    if price := _price_of(check, cures.deterministic_algorithms):
+        fix = (
+            "Call torch.use_deterministic_algorithms(True). With it, two replays agreed, and one "
+            f"took {price:.1f} times as long as without it."
+        )
+        return [replace(each, fix=fix) if each in curable else each for each in findings]
+    tried = {
+        "tried": ["torch.use_deterministic_algorithms(True): the step raises, or still varies"]
+    }
+    return [replace(f, evidence={**f.evidence, **tried}) if f in curable else f for f in findings]

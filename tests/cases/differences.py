@@ -1,0 +1,51 @@
+"""Results that vary or go wrong with no race. All but `Bilinear` run on any device."""
+
+import random
+
+import numpy as np
+import torch.nn.functional as F
+from torch import nn
+
+from tests.cases.base import WIDTH, Case
+
+
+class Small(Case):
+    hidden = 16
+
+    def __init__(self, fixed=False, device="cpu"):
+        super().__init__(fixed, rows=8)
+        self.device = device
+
+
+class Unseeded(Small):
+    """Mixup draws from a generator that no seed reaches."""
+
+    kind = "nondeterministic"
+
+    def forward(self, batch):
+        share = (np.random if self.fixed else np.random.default_rng()).beta(2, 2)  # culprit
+        mixed = float(share) * batch[0] + float(1 - share) * batch[0].flip(0)
+        return self.loss(self.trunk(mixed), batch[1])
+
+
+class UnseededInPython(Small):
+    kind = "nondeterministic"
+
+    def forward(self, batch):
+        order = (random if self.fixed else random.Random()).sample(range(8), 8)  # culprit
+        return self.loss(self.trunk(batch[0] + batch[0][order] / 2), batch[1])
+
+
+class Bilinear(Small):
+    """On a GPU, the backward pass of bilinear upsampling adds in any order."""
+
+    kind = "nondeterministic"
+
+    def build(self):
+        self.refine = nn.Linear(32, 32)
+
+    def forward(self, batch):
+        maps = self.refine(self.trunk(batch[0]).view(-1, 1, WIDTH // 32, 32))
+        mode = "nearest" if self.fixed else "bilinear"
+        large = F.interpolate(maps, size=(256, 256), mode=mode)  # culprit
+        return large.sin().square().mean()

@@ -1,0 +1,148 @@
+"""Replays that differ with no race get their cause, as advice."""
+
+import time
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import syncguard
+from syncguard.cli import main
+from syncguard.reporting import console, html
+from tests.cases import differences
+from tests.harness import GUARDS, guarded, lines_of, marked_lines, seed
+from tests.variants import crossed
+
+
+def found(report):
+    return [each for each in report.findings if not each.is_host_sync]
+
+
+def clock():
+    return time.perf_counter_ns() % 9973 / 9973
+
+
+@crossed(framework=GUARDS, kind=[differences.Unseeded, differences.UnseededInPython])
+def test_generator_with_no_seed_is_named_and_its_twin_is_silent(framework, kind):
+    report = guarded(framework, kind(), steps=4, every_n_steps=2, on_finding="raise")
+    (finding,) = found(report)
+    assert finding.kind == "nondeterministic" and "two replays agreed" in finding.fix
+    assert {(finding.sites[0].file, finding.sites[0].line)} == marked_lines(kind)
+    assert not found(guarded(framework, kind(fixed=True), steps=4, every_n_steps=2))
+
+
+def test_clock_that_reaches_the_result_is_named_with_both_values():
+    def step(values):
+        return (values * clock()).exp()  # culprit
+
+    (finding,) = found(syncguard.check(step, torch.ones(4)))
+    assert marked_lines(step) <= lines_of(finding) and ", and then " in finding.evidence["given"]
+
+
+def test_timer_is_no_finding_and_costs_no_replay():
+    def replays(timer):
+        def step(values):
+            calls.append(None)
+            return {"values": values * 2, "seconds": torch.tensor(timer())}
+
+        calls = []
+        assert not found(syncguard.check(step, torch.ones(4), exclude=[calls]))
+        return len(calls)
+
+    assert replays(clock) == replays(float)
+
+
+@torch.library.custom_op("differences::jitter", mutates_args=())
+def jitter(values: torch.Tensor) -> torch.Tensor:
+    return values + 1e-4 * clock()
+
+
+def test_operator_of_an_extension_is_named():
+    def step(values):
+        return jitter(values.cos()).sin()  # culprit
+
+    (finding,) = found(syncguard.check(step, torch.ones(4)))
+    assert marked_lines(step) <= lines_of(finding)
+    assert finding.sites[0].operation == "differences.jitter" and not finding.fix
+
+
+def test_write_that_no_operator_makes_is_named_at_its_first_reader():
+    def step(values):
+        result = values.cos()
+        result.numpy()[0] += clock()
+        return result.sin()  # culprit
+
+    (finding,) = found(syncguard.check(step, torch.ones(4)))
+    assert marked_lines(step) <= lines_of(finding) and "code outside torch" in finding.message
+
+
+@pytest.fixture
+def unordered_index_add():
+    """Torch's CPU kernels repeat their results, so this installs one that does not."""
+
+    def index_add_(target, dim, index, source, alpha=1):
+        noise = 0 if torch.are_deterministic_algorithms_enabled() else 1e-3 * clock()
+        return target.index_put_((index,), source * (1 + noise), accumulate=True)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        library.impl("index_add_", index_add_, "CPU")
+        library.impl("index_add", lambda target, *rest: index_add_(target.clone(), *rest), "CPU")
+    yield
+    library._destroy()
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(4, 8))
+
+    def forward(self, rows):
+        return self.table.index_select(0, rows)  # culprit
+
+
+class Looking(differences.Small):
+    def build(self):
+        self.lookup = Lookup()
+
+    def forward(self, batch):
+        return self.lookup(batch[1] % 4).square().sum()
+
+
+@pytest.mark.usefixtures("unordered_index_add")
+@pytest.mark.parametrize("asks", [False, True])
+def test_backward_operator_gets_its_forward_line_its_layer_and_a_cure(asks, capsys, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", asks)
+    report = guarded("lightning", Looking(), steps=4, every_n_steps=2, dirpath="logs")
+    (finding,) = found(report)
+    (site,) = finding.sites
+    assert {(site.file, site.line)} == marked_lines(Lookup) and site.layer == "case.lookup"
+    assert site.operation == "index_add in IndexSelectBackward0" and finding.evidence["varies_by"]
+    assert "use_deterministic_algorithms(True)" in finding.fix
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert torch.utils.deterministic.fill_uninitialized_memory
+    assert ("[syncguard] nondeterministic" in capsys.readouterr().err) == asks
+    assert console.render_summary(report).count("index_add") == 1
+    assert "other bits from the same inputs" in html.render_page(report)
+    assert main(["report", "logs", "--fail-on", "nondeterministic"]) == 1
+
+
+def test_compare_points_to_the_finding(capsys):
+    for folder in "ab":
+        seed()
+        guarded("plain", differences.Unseeded(), steps=4, every_n_steps=2, dirpath=folder)
+    assert main(["compare", "a", "b"]) == 1
+    assert "in A: nondeterministic at step" in capsys.readouterr().out
+
+
+def test_step_that_raises_in_an_experiment_is_still_checked():
+    class Raising(differences.Unseeded):
+        def loss(self, features, labels):
+            assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+            return super().loss(features, labels)
+
+    report = guarded("plain", Raising(), steps=4, every_n_steps=2)
+    assert report.checks == 2 and not found(report)
+    assert "why results vary (the step raised AssertionError in a replay)" in str(report)
