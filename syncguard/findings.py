@@ -14,6 +14,7 @@ KINDS = (
     *RACE_KINDS,
     *("batch-not-ready", "batch-overwritten", "device-assert", "non-finite", "hang"),
     *("rank-mismatch", "rank-drift", "torn-checkpoint", "gradient-overwritten"),
+    "recompute-mismatch",
     *ADVICE_KINDS,
 )
 EXPLAIN_VARIATION = (*RACE_KINDS, "batch-not-ready", "batch-overwritten", "nondeterministic")

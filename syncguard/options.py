@@ -23,6 +23,7 @@ PARTS = {
     "loaders": "batches that change during their step",
     "host-syncs": "host syncs",
     "nondeterminism": "why results vary",
+    "recomputation": "recomputed forward passes",
     "crashes": "device-side asserts",
     "non-finite": "NaNs and infinities",
     "hangs": "hangs",

@@ -9,7 +9,7 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -228,6 +228,70 @@ def deterministic_without_fill() -> Iterator[None]:
     finally:
         _C._set_deterministic_algorithms(was_on, warn_only=warns)
         _C._set_deterministic_fill_uninitialized_memory(fills)
+
+
+_CHECKPOINT: Any = torch.utils.checkpoint
+RECOMPUTING_CODE = (
+    _CHECKPOINT.CheckpointFunction.backward.__code__,
+    _CHECKPOINT._recomputation_hook.__init__.__code__,
+)
+"""One of these runs whenever `checkpoint` recomputes, in its reentrant or its other form."""
+
+
+@contextmanager
+def checkpoints_watched(
+    new_region: Callable[[], Callable[[], AbstractContextManager[None]]],
+    keep: Callable[[torch.Tensor], None],
+) -> Iterator[None]:
+    """Watch both passes of each call of `checkpoint`.
+
+    Args:
+        new_region: It is called once for each call, and returns what to enter around each pass.
+        keep: It gets each tensor that a pass saves for backward. The reentrant form saves none in
+            its first pass, so there it gets the outputs.
+    """
+    apply = _CHECKPOINT.CheckpointFunction.apply
+    generator = _CHECKPOINT._checkpoint_without_reentrant_generator
+    hooks = torch.autograd.graph.saved_tensors_hooks.__init__
+
+    def reentrant(function: Any, *rest: Any) -> Any:
+        passing = new_region()
+
+        def watched(*args: Any) -> Any:
+            with passing():
+                for each in tensors_in(outputs := function(*args)):
+                    keep(each)
+            return outputs
+
+        return apply(watched, *rest)
+
+    def non_reentrant(function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+        passing = new_region()
+
+        def recompute(*args: Any, **kwargs: Any) -> Any:
+            with passing():
+                return function(*args, **kwargs)
+
+        with closing(generator(recompute, *args, **kwargs)) as phases:
+            next(phases)
+            with passing():
+                yield
+            next(phases, None)
+
+    def keeping(self: Any, pack_hook: Any, unpack_hook: Any) -> None:
+        def pack(tensor: torch.Tensor) -> Any:
+            keep(tensor)
+            return pack_hook(tensor)
+
+        is_checkpoints = type(self).__module__ == _CHECKPOINT.__name__
+        hooks(self, never_compiled(pack) if is_checkpoints else pack_hook, unpack_hook)
+
+    with (
+        patched(_CHECKPOINT.CheckpointFunction, "apply", staticmethod(reentrant)),
+        patched(_CHECKPOINT, "_checkpoint_without_reentrant_generator", non_reentrant),
+        patched(torch.autograd.graph.saved_tensors_hooks, "__init__", keeping),
+    ):
+        yield
 
 
 def in_backward() -> bool:

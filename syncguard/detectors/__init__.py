@@ -1,6 +1,7 @@
 """The detectors. Each is listed once, here."""
 
 from syncguard.detectors.causes.nondeterminism import NondeterminismAnalysis
+from syncguard.detectors.causes.recomputation import RecomputationAnalysis
 from syncguard.detectors.crashes.detector import CrashDetector
 from syncguard.detectors.dataloader import LoaderDetector
 from syncguard.detectors.drift.detector import DriftDetector
@@ -27,5 +28,10 @@ def built_in() -> list[Detector]:
         JournalKeeper(),
         DriftDetector(),
     ]
-    analyses = [RaceDetector(), HostSyncDetector(), NondeterminismAnalysis()]
+    analyses = [
+        RaceDetector(),
+        HostSyncDetector(),
+        RecomputationAnalysis(),
+        NondeterminismAnalysis(),
+    ]
     return [*observers, WatchDetector(), OptimizerStepFinder(), *analyses]

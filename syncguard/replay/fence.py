@@ -80,6 +80,10 @@ class Fence:
     def is_in_own_work(self) -> bool:
         return self._trusted is not None
 
+    def has_run(self, code: CodeType) -> bool:
+        """Tell whether any replay of this check has called a function."""
+        return id(code) in self._actions
+
     def run(self, function: Callable[[Any], Any], batch: Any) -> Any:
         """Run one replay of a step."""
         self.refusal, self.may_wait_in_vain, self._state.seconds = None, False, 0.0

@@ -122,7 +122,7 @@ class Replayer:
         self._last_streams: list[int | None] = []
         self.device: torch.device | None = None
         self._late = LateState(snapshot, around.threads)
-        self._fence = fence = Fence(self._late)
+        self.fence = fence = Fence(self._late)
         self._collectives = collectives.for_check(coordinator, history.ranks)
         self._said_once, self._whole_replays = SaidOnce(), 0
 
@@ -197,7 +197,7 @@ class Replayer:
 
     def _run_and_undo(self, plan: Plan, observer: Observer | None, compare: Wanted) -> Outcome:
         self._around.on_replay(plan)
-        with isolated(self.snapshot, self._fence) as logged, self._said_once.holding_back():
+        with isolated(self.snapshot, self.fence) as logged, self._said_once.holding_back():
             try:
                 return self._outcome(plan, observer, compare, logged)
             finally:
@@ -235,7 +235,7 @@ class Replayer:
             error = refusal
         except Exception as own:  # the guard's own syncs are often the first to see a crash
             own_error = own
-        error = self._fence.refusal or error
+        error = self.fence.refusal or error
         if injector and injector.timed_out:
             error = CannotReplay(*_TIMED_OUT)
         failure = self._agree(own_error or error, plan, results)
@@ -269,7 +269,7 @@ class Replayer:
             started = time.perf_counter()
             try:
                 with self._deadline.counting(sum(plan.delays.values()) + plan.idle_s):
-                    return self._fence.run(self._step.run, self._batch), None, started
+                    return self.fence.run(self._step.run, self._batch), None, started
             except (Exception, CannotReplay) as error:
                 return None, error, started
             finally:
@@ -326,7 +326,7 @@ class Replayer:
     def _dispose(self, *releases: Callable[[], object]) -> bool:
         """Tell whether a finalizer ran. One that waits for too long is ended."""
         with suppress(CannotReplay), self._deadline.counting(0):
-            return self._fence.dispose(*releases)
+            return self.fence.dispose(*releases)
         return True
 
     def _restore(self) -> None:

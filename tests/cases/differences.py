@@ -3,8 +3,10 @@
 import random
 
 import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.cases.base import WIDTH, Case
 
@@ -49,3 +51,17 @@ class Bilinear(Small):
         mode = "nearest" if self.fixed else "bilinear"
         large = F.interpolate(maps, size=(256, 256), mode=mode)  # culprit
         return large.sin().square().mean()
+
+
+class Recomputed(Small):
+    """Checkpointing restores torch's generators and not Python's."""
+
+    kind, reentrant = "recompute-mismatch", False
+
+    def block(self, features):
+        scale = 1 + (torch.rand(()).item() if self.fixed else random.random())
+        return torch.tanh(self.trunk(features) * scale)  # culprit
+
+    def forward(self, batch):
+        features = batch[0].detach().requires_grad_()
+        return self.loss(checkpoint(self.block, features, use_reentrant=self.reentrant), batch[1])

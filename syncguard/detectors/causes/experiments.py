@@ -33,6 +33,12 @@ def experiment(
     return outcome
 
 
+def require_one_rank(check: CheckContext) -> None:
+    """Refuse to compare whole replays where another rank's experiments can change their results."""
+    if check.loop.coordinator.size > 1:
+        raise Inconclusive("the job has several ranks")
+
+
 class CauseAnalysis(ReplayAnalysis):
     """Looks for one cause, once for a model, in the first check that gives it a reason to."""
 
@@ -47,13 +53,15 @@ class CauseAnalysis(ReplayAnalysis):
         raise NotImplementedError
 
     def run(self, check: CheckContext) -> AnalysisResult:
+        with check.replayer.phase():
+            return self._run(check)
+
+    def _run(self, check: CheckContext) -> AnalysisResult:
         done, reference = check.loop.memory(_done), check.reference
         if self.name in done or reference is None or not self.has_reason(check):
             return AnalysisResult()
         done.add(self.name)
         try:
-            if check.loop.coordinator.size > 1:
-                raise Inconclusive("the job has several ranks")
             if reference.trace.left_running:  # any sync could then wait for ever
                 raise Inconclusive("a kernel seems to wait for a later launch")
             if check.replayer.history.watchable is False:

@@ -13,7 +13,12 @@ import torch.distributed as dist
 
 from syncguard.base import stacks
 from syncguard.detectors.causes import cures
-from syncguard.detectors.causes.experiments import CauseAnalysis, Inconclusive, experiment
+from syncguard.detectors.causes.experiments import (
+    CauseAnalysis,
+    Inconclusive,
+    experiment,
+    require_one_rank,
+)
 from syncguard.detectors.causes.operators import Place
 from syncguard.detectors.causes.repeats import Repeats
 from syncguard.detectors.causes.tape import Comparison, Entry, Mark, Root, Tape, Why
@@ -125,6 +130,7 @@ def _first_to_differ(
     check: CheckContext, seeding: cures.Seeding, has_named_torchs: bool
 ) -> list[Finding]:
     """Compare two replays, operator by operator. After the first difference all else differs."""
+    require_one_rank(check)
     (earlier, _), (later, trace) = _taped(check), _taped(check)
     comparison = Comparison(earlier, later, _digests_differ)
     for entry in comparison.differing():

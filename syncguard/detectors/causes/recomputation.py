@@ -1,0 +1,215 @@
+"""Finds activation checkpointing whose recomputed forward pass differs from the first."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import random
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.checkpoint import set_checkpoint_early_stop
+
+from syncguard.base import stacks, torch_private
+from syncguard.base.process import own_work
+from syncguard.detectors.causes.experiments import CauseAnalysis, experiment
+from syncguard.detectors.causes.tape import Comparison, Entry, Mark, Root, Tape, Why
+from syncguard.findings import Finding
+from syncguard.replay.recorder import TraceRecorder
+from syncguard.runtime.check import CheckContext
+from syncguard.state import digest
+
+_SAMPLE = 1024
+_ROUNDING, _HALF_ROUNDING = 1e-3, 3e-2
+"""A block's results may be this far apart, as a share of their size, from rounding alone."""
+_PASS_IT_IN = "Compute that value outside the checkpointed function, and pass it as an argument."
+_DRAW_OUTSIDE = (
+    "Draw the number outside the checkpointed function and pass it as an argument, or draw it "
+    "with torch."
+)
+_REASONS = {
+    Why.ARGUMENTS: ("Python hands it other values", _PASS_IT_IN),
+    Why.PATH: ("Python computes one of its inputs in another way", _PASS_IT_IN),
+    Why.DRAWS: (
+        "it draws other random numbers",
+        "Leave preserve_rng_state on, and draw from torch's default generator: checkpointing "
+        "does not restore a torch.Generator of your own.",
+    ),
+    Why.INPUT: (
+        "one of its inputs has changed since the first pass, or a custom kernel has made it anew",
+        "Change that tensor only after the backward pass, or pass a copy of it as an argument.",
+    ),
+}
+
+
+class _Kept(NamedTuple):
+    """A tensor that the backward pass depends on."""
+
+    sample: Mark
+    tensor: weakref.ref[torch.Tensor]
+
+
+@dataclass(eq=False)
+class _Pass:
+    kept: list[_Kept] = field(default_factory=list)
+    entries: list[Entry] = field(default_factory=list)
+    generators: list[str] = field(default_factory=list)
+    """It drew from these, which checkpointing does not restore."""
+    is_rough: bool = False
+    """It ran under autocast, so its float32 results may have been rounded to 16 bits."""
+
+
+class _Region:
+    """One call of `checkpoint`."""
+
+    def __init__(self) -> None:
+        self.stack = stacks.capture()
+        self.passes: list[_Pass] = []
+
+    def differ(self, one: Mark, other: Mark) -> bool:
+        """Tell whether two samples are further apart than rounding explains."""
+        if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
+            return False
+        is_rough = self.passes[0].is_rough or one.element_size() < 4
+        rounding = (_HALF_ROUNDING if is_rough else _ROUNDING) if one.is_floating_point() else 0
+        return _distance(one, other) > rounding
+
+    def has_mismatch(self) -> bool:
+        """A buffer that both passes update, such as BatchNorm's, is kept as the same tensor."""
+        pairs = zip(self.passes[0].kept, self.passes[1].kept, strict=False)
+        return any(
+            self.differ(first.sample, second.sample)
+            for first, second in pairs
+            if first.tensor() is None or first.tensor() is not second.tensor()
+        )
+
+
+class _Regions:
+    """Samples, for each pass of each region, what it saves for the backward pass or returns."""
+
+    def __init__(self) -> None:
+        self._all: list[_Region] = []
+        self._running: list[_Pass] = []
+        self._tapes: list[list[Entry]] = []
+
+    def recomputed(self) -> dict[int, _Region]:
+        """Return the regions that ran twice, by their order in the step."""
+        return {index: each for index, each in enumerate(self._all) if len(each.passes) > 1}
+
+    @contextmanager
+    def sampling(self, _: TraceRecorder) -> Iterator[None]:
+        with torch_private.checkpoints_watched(self._new_region, self._keep):
+            yield
+
+    @contextmanager
+    def taping(self, recorder: TraceRecorder) -> Iterator[None]:
+        """A recomputation that stopped early could end just before the operator that differs."""
+        with ExitStack() as stack:
+            stack.enter_context(self.sampling(recorder))
+            stack.enter_context(set_checkpoint_early_stop(False))
+            stack.enter_context(Tape(_sample, self._tapes).observing(recorder))
+            yield
+
+    def _new_region(self) -> Callable[[], Any]:
+        self._all.append(region := _Region())
+        return functools.partial(self._passing, region)
+
+    @contextmanager
+    def _passing(self, region: _Region) -> Iterator[None]:
+        is_rough = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
+        region.passes.append(one := _Pass(is_rough=is_rough))
+        self._running.append(one)
+        self._tapes.append(one.entries)
+        before = _generators()
+        try:
+            yield
+        finally:
+            one.generators = [name for name, now in _generators().items() if now != before[name]]
+            self._running.remove(one)
+            self._tapes[:] = [each.entries for each in self._running]
+
+    @torch_private.never_compiled
+    @own_work
+    def _keep(self, tensor: torch.Tensor) -> None:
+        if self._running:
+            with torch_private.no_modes():  # selective checkpointing counts the operators it sees
+                self._running[-1].kept.append(_Kept(_sample(tensor), weakref.ref(tensor)))
+
+
+@own_work
+def _generators() -> dict[str, object]:
+    numpys = pickle.dumps(np.random.get_state(legacy=False))
+    return {"Python's": random.getstate(), "NumPy's": numpys}
+
+
+def _sample(tensor: torch.Tensor) -> Mark:
+    """Return evenly spaced elements, which are the same ones for any layout."""
+    if (values := digest.readable(tensor)) is None or values.is_complex():
+        return None
+    return values.reshape(-1)[:: values.numel() // _SAMPLE | 1].clone()
+
+
+def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
+    ours, theirs = (each.cpu().double().nan_to_num(0, 0, 0) for each in (one, other))
+    return float((ours - theirs).norm() / max(ours.norm(), theirs.norm(), 1e-30))
+
+
+class RecomputationAnalysis(CauseAnalysis):
+    """One replay compares what the passes keep. Only if that differs does another tape them."""
+
+    name, part = "recomputation checks", "recomputation"
+    subject = "recomputed forward passes"
+
+    def has_reason(self, check: CheckContext) -> bool:
+        return any(map(check.replayer.fence.has_run, torch_private.RECOMPUTING_CODE))
+
+    def find(self, check: CheckContext) -> list[Finding]:
+        sampled, taped = _Regions(), _Regions()
+        experiment(check, sampled.sampling)
+        suspects = {index for index, each in sampled.recomputed().items() if each.has_mismatch()}
+        if not suspects:
+            return []
+        experiment(check, taped.taping)
+        regions = (each for index, each in taped.recomputed().items() if index in suspects)
+        return [found for each in regions if (found := _finding(check, each))]
+
+
+def _finding(check: CheckContext, region: _Region) -> Finding | None:
+    """Only a difference on the way to a gradient counts. One that began as rounding does not."""
+    first, second = region.passes[:2]
+    comparison = Comparison(first.entries, second.entries, region.differ)
+    for entry in comparison.differing():
+        if entry.needs_grad and (root := comparison.root_of(entry)).why is not Why.ITSELF:
+            return _described(check, region, root)
+    return None
+
+
+def _described(check: CheckContext, region: _Region, root: Root) -> Finding:
+    entry, twin = root.entry, root.twin
+    reason, fix = _REASONS[root.why]
+    message = (
+        "Activation checkpointing recomputes other values than the forward pass made, so the "
+        f"gradients are wrong. The first operator to differ is {entry.name}: {reason}."
+    )
+    if (drawn := region.passes[0].generators) and root.why in (Why.ARGUMENTS, Why.PATH):
+        message += (
+            f" The function draws from {' and '.join(drawn)} random numbers, and checkpointing "
+            "restores only torch's."
+        )
+        fix = _DRAW_OUTSIDE
+    evidence = {}
+    if root.why is Why.ARGUMENTS and entry.numbers != twin.numbers:
+        evidence["given"] = f"{twin.numbers}, and then {entry.numbers}"
+    paths = check.replayer.snapshot.graph.layers
+    sites = (
+        twin.place.site("differs", entry.name, paths),
+        stacks.site_of("checkpointed", region.stack),
+    )
+    return Finding(
+        kind="recompute-mismatch", message=message, fix=fix, sites=sites, evidence=evidence
+    )
