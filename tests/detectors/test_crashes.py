@@ -42,7 +42,7 @@ def crash(framework, kind, options=None, steps=24, rows=256):
     with pytest.raises(RuntimeError) as raised:
         run(framework, kind(rows=rows), guard, steps=steps)
     assert guard.report.findings, raised.value
-    (finding,) = [each for each in guard.report.findings if each.kind != "host-sync"]
+    (finding,) = [each for each in guard.report.findings if not each.is_advice]
     assert finding.kind == "device-assert"
     assert any(finding.message in note for note in raised.value.__notes__)
     assert read_folder("syncguard_logs").findings[-1].message == finding.message

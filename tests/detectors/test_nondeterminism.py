@@ -1,17 +1,20 @@
 """Replays that differ with no race get their cause, as advice."""
 
+import contextlib
 import time
 import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import syncguard
 from syncguard.cli import main
 from syncguard.reporting import console, html
-from tests.cases import differences
+from tests.cases import differences, models
 from tests.harness import GUARDS, guarded, lines_of, marked_lines, seed
+from tests.ranks import in_ddp, on_ranks
 from tests.variants import crossed
 
 
@@ -77,8 +80,8 @@ def test_write_that_no_operator_makes_is_named_at_its_first_reader():
     assert marked_lines(step) <= lines_of(finding) and "code outside torch" in finding.message
 
 
-@pytest.fixture
-def unordered_index_add():
+@contextlib.contextmanager
+def unordered_kernel():
     """Torch's CPU kernels repeat their results, so this installs one that does not."""
 
     def index_add_(target, dim, index, source, alpha=1):
@@ -90,8 +93,10 @@ def unordered_index_add():
         warnings.simplefilter("ignore")
         library.impl("index_add_", index_add_, "CPU")
         library.impl("index_add", lambda target, *rest: index_add_(target.clone(), *rest), "CPU")
-    yield
-    library._destroy()
+    try:
+        yield
+    finally:
+        library._destroy()
 
 
 class Lookup(nn.Module):
@@ -106,16 +111,17 @@ class Lookup(nn.Module):
 class Looking(differences.Small):
     def build(self):
         self.lookup = Lookup()
+        del self.trunk, self.head
 
     def forward(self, batch):
         return self.lookup(batch[1] % 4).square().sum()
 
 
-@pytest.mark.usefixtures("unordered_index_add")
 @pytest.mark.parametrize("asks", [False, True])
 def test_backward_operator_gets_its_forward_line_its_layer_and_a_cure(asks, capsys, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", asks)
-    report = guarded("lightning", Looking(), steps=4, every_n_steps=2, dirpath="logs")
+    with unordered_kernel():
+        report = guarded("lightning", Looking(), steps=4, every_n_steps=2, dirpath="logs")
     (finding,) = found(report)
     (site,) = finding.sites
     assert {(site.file, site.line)} == marked_lines(Lookup) and site.layer == "case.lookup"
@@ -146,3 +152,84 @@ def test_step_that_raises_in_an_experiment_is_still_checked():
     report = guarded("plain", Raising(), steps=4, every_n_steps=2)
     assert report.checks == 2 and not found(report)
     assert "why results vary (the step raised AssertionError in a replay)" in str(report)
+
+
+def test_noisy_operator_on_two_ranks():
+    assert on_ranks(2, operators_on_a_rank) == [["index_add in IndexSelectBackward0"]] * 2
+
+
+def operators_on_a_rank():
+    with unordered_kernel():
+        report = guarded("plain", in_ddp(Looking()), steps=3, every_n_steps=3)
+    return [each.sites[0].operation for each in found(report)]
+
+
+def operators_in(report):
+    assert report.checks and all(each.is_advice for each in report.findings), report
+    return " ".join(site.operation for each in found(report) for site in each.sites)
+
+
+@pytest.mark.gpu
+def test_bilinear_upsampling_is_named_and_its_twin_is_silent():
+    report = guarded("lightning", differences.Bilinear(device="cuda"), steps=2, every_n_steps=2)
+    assert "upsample_bilinear2d_backward" in operators_in(report), report
+    finding = found(report)[0]
+    assert marked_lines(differences.Bilinear) <= lines_of(finding)
+    assert "use_deterministic_algorithms" in finding.fix + str(finding.evidence.get("tried"))
+    twin = guarded("lightning", differences.Bilinear(True, "cuda"), steps=2, every_n_steps=2)
+    assert not operators_in(twin), twin
+
+
+@pytest.mark.gpu
+def test_graph_convolution_is_named_in_both_passes():
+    layer = nn.Linear(64, 64).cuda()
+
+    def step(nodes, sources, targets):
+        messages = layer(nodes).index_select(0, sources)
+        sums = torch.zeros_like(nodes).scatter_add_(0, targets.expand(64, -1).T, messages)
+        sums.square().mean().backward()
+        return sums.detach()
+
+    edges = torch.randint(1000, (2, 100_000), device="cuda")
+    report = syncguard.check(step, torch.randn(1000, 64, device="cuda"), *edges)
+    assert "scatter_add" in operators_in(report), report
+    assert "in IndexSelectBackward0" in operators_in(report), report
+
+
+@pytest.mark.gpu
+def test_triton_kernel_with_atomics_is_named():
+    from tests.cases.triton_differences import summed_with_atomics
+
+    report = syncguard.check(summed_with_atomics, torch.randn(1 << 22, device="cuda"))
+    (finding,) = found(report)
+    assert finding.kind == "nondeterministic", report
+    assert marked_lines(summed_with_atomics) <= lines_of(finding), report
+
+
+class DeepLab(models.Model):
+    def __init__(self):
+        from torchvision.models.segmentation import deeplabv3_resnet50
+
+        super().__init__()
+        self.net = deeplabv3_resnet50(weights_backbone=None).cuda()
+
+    def batch(self):
+        return torch.randn(4, 3, 256, 256), torch.randint(21, (4, 256, 256))
+
+    def loss(self, batch):
+        return F.cross_entropy(self.net(batch[0])["out"], batch[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("make", "operator"),
+    [
+        (DeepLab, "upsample_bilinear2d_backward"),
+        (models.GPT2, "attention_backward"),
+        (lambda: models.ResNet50(rows=16), ""),
+    ],
+)
+def test_real_model_gets_its_operator(make, operator):
+    named = operators_in(guarded("ignite", make(), steps=2, every_n_steps=2))
+    assert operator in named if operator else not named

@@ -19,11 +19,11 @@ from syncguard.detectors.causes.experiments import (
     experiment,
     require_one_rank,
 )
-from syncguard.detectors.causes.operators import Place
+from syncguard.detectors.causes.operators import Place, unnamed
 from syncguard.detectors.causes.repeats import Repeats
 from syncguard.detectors.causes.tape import Comparison, Entry, Mark, Root, Tape, Why
 from syncguard.findings import Finding, Site
-from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Launch, Trace, Work
+from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Trace
 from syncguard.replay.replayer import Observer
 from syncguard.runtime.check import CheckContext
 from syncguard.state.digest import digest
@@ -58,15 +58,20 @@ class NondeterminismAnalysis(CauseAnalysis):
             for result in check.results
             for each in result.findings
         )
-        return not is_explained and bool(_varying(check))
+        # Another rank's race would show here too, but not between synchronized replays.
+        has_gpu_ranks = check.loop.coordinator.size > 1 and check.normal().trace.launches
+        may_be_a_race = has_gpu_ranks and not check.loop.noise.levels
+        return not (is_explained or may_be_a_race) and bool(_varying(check))
 
     def find(self, check: CheckContext) -> list[Finding]:
         repeats, seeding = Repeats(), cures.Seeding()
+        has_one_stream = len(check.normal().trace.handles) <= 1  # so inputs change only in order
         with seeding.applied(None):
-            trace = experiment(check, repeats.observing).trace
+            plan = NORMAL if has_one_stream else SYNCHRONIZED
+            trace = experiment(check, repeats.observing, plan=plan).trace
         findings = _repeated_operators(check, repeats)
         is_compiled = check.replayer.snapshot.graph.compiled
-        is_opaque = is_compiled or repeats.has_foreign_operators or _unnamed(trace.launches)
+        is_opaque = is_compiled or repeats.has_foreign_operators or unnamed(trace.launches)
         if is_opaque or seeding.stacks or not findings:
             try:
                 findings += _first_to_differ(check, seeding, has_named_torchs=bool(findings))
@@ -155,13 +160,6 @@ def _digests_differ(one: Mark, other: Mark) -> bool:
     return one is not None and other is not None and one.item() != other.item()
 
 
-def _unnamed(launches: list[Launch]) -> list[Launch]:
-    """Return the launches that no operator made, such as Triton's."""
-    return [
-        each for each in launches if not each.operation and each.work in (Work.KERNEL, Work.GRAPH)
-    ]
-
-
 def _explained(check: CheckContext, root: Root, trace: Trace, seeding: cures.Seeding) -> Finding:
     entry, paths = root.entry, check.replayer.snapshot.graph.layers
     role = "varies" if root.why in (Why.ITSELF, Why.DRAWS) else "differs"
@@ -173,7 +171,7 @@ def _explained(check: CheckContext, root: Root, trace: Trace, seeding: cures.See
         return replace(finding, fix=fix)
     if root.why is Why.INPUT:
         between = trace.launches[root.writer.launch if root.writer else 0 : entry.launch]
-        kernels = (Place(trace.origin(each)[0], each.module) for each in _unnamed(between))
+        kernels = (Place(trace.origin(each)[0], each.module) for each in unnamed(between))
         launched = list(dict.fromkeys(each.site("launched", "", paths) for each in kernels))
         sites = [*launched[-_MOST_SITES:], *sites]
     if root.why is Why.ARGUMENTS and entry.numbers != root.twin.numbers:

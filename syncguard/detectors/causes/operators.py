@@ -14,6 +14,7 @@ from syncguard.base.process import own_work
 from syncguard.base.stacks import Stack
 from syncguard.cuda import dispatch
 from syncguard.findings import Site
+from syncguard.replay.plan import Launch, Work
 from syncguard.replay.recorder import TraceRecorder
 from syncguard.state import memory
 
@@ -82,6 +83,13 @@ class Watching(torch_private.OperatorMode):
         if node is None or torch.is_grad_enabled() or any(stacks.is_users(f.file) for f in hook):
             return Place(stack, layers.running_module())
         return self._forward.get(node[1], Place(stack, 0))._replace(node=node[0])
+
+
+def unnamed(launches: list[Launch]) -> list[Launch]:
+    """Return the launches that no operator made, such as Triton's."""
+    return [
+        each for each in launches if not each.operation and each.work in (Work.KERNEL, Work.GRAPH)
+    ]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

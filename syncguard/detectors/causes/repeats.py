@@ -13,6 +13,7 @@ from syncguard.base import torch_private
 from syncguard.base.process import own_work
 from syncguard.cuda import dispatch
 from syncguard.detectors.causes.operators import Arguments, Keywords, Place, Watching, is_plain
+from syncguard.state import memory
 
 _LEFT_ALONE = re.compile(
     r"_foreach|_fused|_amp|_assert|.*(rnn|lstm)|.*(_like|_copy)$|new_"
@@ -33,9 +34,8 @@ class Repeats(Watching):
 
     def call(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
         self.has_foreign_operators |= operator.namespace not in ("aten", "prim", "profiler")
-        if not _can_vary(operator) or not all(
-            map(is_plain, torch_private.tensors_in(args, kwargs))
-        ):
+        inputs = torch_private.tensors_in(args, kwargs)
+        if not (_can_vary(operator) and all(map(memory.is_dense, inputs))):
             return operator(*args, **kwargs)
         trial = _on_copies(operator, args, kwargs)
         if torch_private.written_by(operator, args, kwargs):  # a copy may have other strides
