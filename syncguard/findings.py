@@ -14,10 +14,13 @@ KINDS = (
     *RACE_KINDS,
     *("batch-not-ready", "batch-overwritten", "device-assert", "non-finite", "hang"),
     *("rank-mismatch", "rank-drift", "torn-checkpoint", "gradient-overwritten"),
-    "recompute-mismatch",
+    *("recompute-mismatch", "uninitialized-read"),
     *ADVICE_KINDS,
 )
-EXPLAIN_VARIATION = (*RACE_KINDS, "batch-not-ready", "batch-overwritten", "nondeterministic")
+EXPLAIN_VARIATION = (
+    *RACE_KINDS,
+    *("batch-not-ready", "batch-overwritten", "uninitialized-read", "nondeterministic"),
+)
 """These kinds can make two runs with the same inputs give different results."""
 BETWEEN_BATCHES = -1
 """The `batch_index` of what happens in no batch's turn, such as an epoch's end."""

@@ -60,8 +60,8 @@ class BaseGuard:
             hang_timeout_s: How long a run may make no progress. None: hangs are not watched.
             exclude: Objects, or their names in messages, that replays may use with no rollback.
             disable: Parts to turn off: "replays", "recordings", "loaders", "host-syncs", "crashes",
-                "nondeterminism", "recomputation", "non-finite", "hangs", "ranks" or "journal".
-                With "replays" off, it only watches.
+                "nondeterminism", "recomputation", "uninitialized", "non-finite", "hangs", "ranks"
+                or "journal". With "replays" off, it only watches.
         """
         options = Options(
             every_n_steps,

@@ -24,6 +24,7 @@ PARTS = {
     "host-syncs": "host syncs",
     "nondeterminism": "why results vary",
     "recomputation": "recomputed forward passes",
+    "uninitialized": "reads of uninitialized memory",
     "crashes": "device-side asserts",
     "non-finite": "NaNs and infinities",
     "hangs": "hangs",

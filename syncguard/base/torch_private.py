@@ -294,6 +294,14 @@ def checkpoints_watched(
         yield
 
 
+def python_kernel(operator: Any, device: torch.device) -> Callable[..., Any] | None:
+    """Return the function behind an operator, if `torch.library.custom_op` made that."""
+    definition = torch._library.custom_ops.OPDEFS.get(operator._schema.name)
+    if definition is None or definition._disabled_kernel:
+        return None
+    return definition._backend_fns.get(device.type) or definition._backend_fns.get(None)
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -2,6 +2,7 @@
 
 from syncguard.detectors.causes.nondeterminism import NondeterminismAnalysis
 from syncguard.detectors.causes.recomputation import RecomputationAnalysis
+from syncguard.detectors.causes.uninitialized import UninitializedAnalysis
 from syncguard.detectors.crashes.detector import CrashDetector
 from syncguard.detectors.dataloader import LoaderDetector
 from syncguard.detectors.drift.detector import DriftDetector
@@ -31,6 +32,7 @@ def built_in() -> list[Detector]:
     analyses = [
         RaceDetector(),
         HostSyncDetector(),
+        UninitializedAnalysis(),
         RecomputationAnalysis(),
         NondeterminismAnalysis(),
     ]

@@ -30,6 +30,7 @@ import torch
 from syncguard.base import python_private, stacks, torch_private
 from syncguard.base.errors import GUARD_IT, CannotReplay
 from syncguard.base.process import OWN_WORK, replaying
+from syncguard.cuda.dispatch import ALLOCATIONS
 from syncguard.replay import calls
 from syncguard.replay.late_state import LateState
 from syncguard.replay.results import Results
@@ -61,6 +62,8 @@ class Fence:
         """Why the replay was given up. The step may have swallowed the exception."""
         self.may_wait_in_vain = False
         """The step has slept, or something that it sent was held back."""
+        self.allocating_lines: set[tuple[str, int]] = set()
+        """These lines outside torch have asked it for memory that is not written yet."""
         self._own_files: dict[int, object] = {}
         self._locks: list[Any] = []
         self._trusted: FrameType | None = None
@@ -177,6 +180,8 @@ class Fence:
                 if action := self._actions.get(id(frame.f_code), Fence._on_first_call):
                     action(self, frame)
             elif event == "c_call":
+                if argument.__name__ in ALLOCATIONS:
+                    self._on_allocation(frame, argument)
                 is_harmless = type(argument.__self__) in _HARMLESS_TYPES
                 if not (is_harmless or argument in self._harmless):
                     self._on_builtin(frame, argument)
@@ -267,6 +272,12 @@ class Fence:
 
     def _on_refused(self, found: Native, subject: object, frame: FrameType) -> NoReturn:
         self._state.meet(obstacle_of(found, self._graph.paths.get(id(subject), "")), frame)
+
+    def _on_allocation(self, frame: FrameType, function: Any) -> None:
+        is_method, file = isinstance(function.__self__, torch.Tensor), frame.f_code.co_filename
+        is_torchs = is_method or function is getattr(torch, function.__name__, None)
+        if is_torchs and not stacks.is_guard(file) and stacks.library_of(file) != "torch":
+            self.allocating_lines.add((file, frame.f_lineno))
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
         subject, name, owner = function.__self__, function.__name__, natives.owner_of(function)

@@ -65,3 +65,17 @@ class Recomputed(Small):
     def forward(self, batch):
         features = batch[0].detach().requires_grad_()
         return self.loss(checkpoint(self.block, features, use_reentrant=self.reentrant), batch[1])
+
+
+class PaddedRows(Small):
+    """The mask hides the rows that are never written only while they hold no NaN or infinity."""
+
+    kind = "uninitialized-read"
+
+    def forward(self, batch):
+        hidden = self.trunk(batch[0])
+        real = torch.arange(self.rows + 4, device=hidden.device)[:, None] < self.rows
+        shape = (self.rows + 4, WIDTH)
+        rows = (hidden.new_zeros if self.fixed else hidden.new_empty)(shape)  # culprit
+        rows[: self.rows] = hidden
+        return self.loss(hidden + (rows * real).mean(0), batch[1])

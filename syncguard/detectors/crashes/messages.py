@@ -100,11 +100,11 @@ def crash_finding(
 
 def after_a_race(earlier: Sequence[Finding]) -> list[str]:
     """A note for a crash or a NaN, if the run's findings so far could account for it."""
-    kinds = (*RACE_KINDS, "batch-not-ready", "batch-overwritten")
-    races = (each for each in earlier if each.kind in kinds)
-    if (race := next(races, None)) is None:
+    kinds = (*RACE_KINDS, "batch-not-ready", "batch-overwritten", "uninitialized-read")
+    causes = (each for each in earlier if each.kind in kinds)
+    if (cause := next(causes, None)) is None:
         return []
-    return [f"The {race.kind} found at step {race.step} can make such values. Fix that first."]
+    return [f"The {cause.kind} found at step {cause.step} can make such values. Fix that first."]
 
 
 def _advice(fault: Fault) -> str:
