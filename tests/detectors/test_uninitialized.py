@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import syncguard
+from syncguard.base.process import own_work
 from tests.cases.differences import PaddedRows
 from tests.harness import DEVICES, GUARDS, bugs, digest, guarded, lines_of, marked_lines, seed
 from tests.variants import crossed
@@ -127,6 +128,16 @@ def test_step_that_refuses_a_nan_gets_a_finite_poison():
 
 def _is_watched():
     return torch.utils._python_dispatch.is_in_torch_dispatch_mode()
+
+
+def test_noise_that_takes_turns_with_the_first_replays_is_silent():
+    results = iter([1, 2, 2, 1, 2, 1])
+
+    @own_work
+    def draw():
+        return next(results, 1) if _is_watched() else 1
+
+    assert_silent(lambda: torch.empty(4).fill_(draw()).sum())
 
 
 def test_padding_that_is_never_used_is_silent():

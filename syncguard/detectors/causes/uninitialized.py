@@ -25,7 +25,7 @@ from syncguard.replay.tolerance import Noise
 from syncguard.runtime.check import CheckContext
 from syncguard.state import digest
 
-_MOST_FINDINGS, _MOST_NAMES = 3, 8
+_MOST_FINDINGS, _MOST_NAMES, _TRIALS = 3, 8, 8
 _MARGIN, _SMALL_WEIGHT = 8.0, 0.01
 _FIX = (
     "Write all of it before it is read, or allocate it with zeros. A product with a mask does not "
@@ -76,8 +76,7 @@ class _Search:
         findings: list[Finding] = []
         while self._reached(poisoned) and len(findings) < _MOST_FINDINGS:
             culprit = self._bisect(suspects)
-            reached = self._reached(self._replay([culprit]))
-            if self._reached(self._replay([])) or not reached:
+            if not (reached := self._confirmed(culprit)):
                 break
             findings.append(self._finding(culprit, reached))
             suspects.remove(culprit)
@@ -144,6 +143,19 @@ class _Search:
             first, second = suspects[: len(suspects) // 2], suspects[len(suspects) // 2 :]
             suspects = first if self._reached(self._replay(first)) else second
         return suspects[0]
+
+    def _confirmed(self, culprit: Hashable) -> list[str]:
+        """Return the values that this poison changes in every trial, and that zeros never do.
+
+        Noise may choose between just two results, so it takes several trials to rule that out.
+        """
+        reached = self._clean.values.names
+        for _ in range(_TRIALS):
+            changed = set(self._reached(self._replay([culprit])))
+            reached = [name for name in reached if name in changed]
+            if self._reached(self._replay([])) or not reached:
+                return []
+        return reached
 
     def _finding(self, culprit: Hashable, reached: list[str]) -> Finding:
         name, place = self._survey.seen[culprit]
