@@ -99,7 +99,7 @@ def syncs_of_faster_rcnn():
     seed()
     (step, (batch, *_), _), warned = healthy.faster_rcnn(), set()
     step(batch)
-    sites = [each.sites[0] for each in syncguard.check(step, batch).findings]
+    sites = [each.sites[0] for each in syncguard.check(step, batch).findings if each.is_host_sync]
 
     def note(message, *_):
         frames = [each for each in traceback.extract_stack() if "torchvision" in each.filename]

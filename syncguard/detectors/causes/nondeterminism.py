@@ -68,16 +68,15 @@ class NondeterminismAnalysis(CauseAnalysis):
         has_one_stream = len(check.normal().trace.handles) <= 1  # so inputs change only in order
         with seeding.applied(None):
             plan = NORMAL if has_one_stream else SYNCHRONIZED
-            trace = experiment(check, repeats.observing, plan=plan).trace
+            experiment(check, repeats.observing, plan=plan)
         findings = _repeated_operators(check, repeats)
-        is_compiled = check.replayer.snapshot.graph.compiled
-        is_opaque = is_compiled or repeats.has_foreign_operators or unnamed(trace.launches)
-        if is_opaque or seeding.stacks or not findings:
+        if seeding.stacks or not findings:
             try:
                 findings += _first_to_differ(check, seeding, has_named_torchs=bool(findings))
             except Inconclusive:
                 if not findings:
                     raise
+        is_compiled = check.replayer.snapshot.graph.compiled
         # An error, which that setting may bring, must not cut a wrapper's backward pass short.
         if not is_compiled and not (dist.is_available() and dist.is_initialized()):
             findings = _with_deterministic_algorithms(check, findings)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from syncguard.base import torch_private
-from syncguard.base.process import own_work
+from syncguard.base.process import own_work, replaying
 from syncguard.cuda import dispatch
 from syncguard.detectors.causes.operators import Arguments, Keywords, Place, Watching, is_plain
 from syncguard.state import memory
@@ -29,11 +29,9 @@ class Repeats(Watching):
 
     def __init__(self) -> None:
         super().__init__()
-        self.has_foreign_operators = False
         self._gaps: list[tuple[str, Place, torch.Tensor, float]] = []
 
     def call(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
-        self.has_foreign_operators |= operator.namespace not in ("aten", "prim", "profiler")
         inputs = torch_private.tensors_in(args, kwargs)
         if not (_can_vary(operator) and all(map(memory.is_dense, inputs))):
             return operator(*args, **kwargs)
@@ -53,9 +51,10 @@ class Repeats(Watching):
         limit = _UNWRITTEN_FROM if len(pairs) > 1 else math.inf
         for ours, theirs in pairs if "backward" in name else pairs[:1]:
             if is_plain(ours) and ours.is_floating_point() and ours.element_size() > 1:
-                scale = torch.linalg.vector_norm(theirs, math.inf)
-                gap = torch.linalg.vector_norm(ours - theirs, math.inf)
-                self._gaps.append((name, self.place(), gap.double() / scale, limit))
+                with replaying(False):  # these launches need not be intercepted
+                    scale = torch.linalg.vector_norm(theirs, math.inf)
+                    gap = torch.linalg.vector_norm(ours - theirs, math.inf).double() / scale
+                self._gaps.append((name, self.place(), gap, limit))
 
     def varying(self) -> Iterator[tuple[str, Place, float]]:
         """Yield each output that differed, with the largest gap as a share of the largest value."""

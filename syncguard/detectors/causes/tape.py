@@ -13,7 +13,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from syncguard.base import torch_private
-from syncguard.base.process import own_work
+from syncguard.base.process import own_work, replaying
 from syncguard.cuda import dispatch
 from syncguard.detectors.causes.operators import Arguments, Keywords, Place, Watching, is_plain
 
@@ -59,7 +59,7 @@ class Tape(Watching):
 
     def __init__(self, mark: Callable[[torch.Tensor], Mark], open: list[list[Entry]]) -> None:
         super().__init__()
-        self._mark, self._open = mark, open
+        self._make_mark, self._open = mark, open
         self._writers: Any = WeakIdKeyDictionary()
 
     def call(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
@@ -73,6 +73,10 @@ class Tape(Watching):
         )
         self._after(entry, outputs)
         return result
+
+    def _mark(self, tensor: torch.Tensor) -> Mark:
+        with replaying(False):  # these launches need not be intercepted
+            return self._make_mark(tensor)
 
     @own_work
     def _before(self, operator: Any, args: Arguments, kwargs: Keywords) -> Entry:
