@@ -1,5 +1,7 @@
 """Results that depend on what new memory held get their allocation, and poison does no harm."""
 
+import inspect
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import syncguard
 from syncguard.base.process import own_work
+from syncguard.detectors.causes.poison import Poison
 from tests.cases.differences import PaddedRows
 from tests.harness import DEVICES, GUARDS, bugs, digest, guarded, lines_of, marked_lines, seed
 from tests.variants import crossed
@@ -167,13 +170,17 @@ def test_floats_that_are_read_as_integers_are_left_alone_and_the_summary_says_so
     assert "reads of uninitialized memory (poison could become an index)" in str(report)
 
 
-def test_no_poison_is_left_in_free_host_memory():
-    def step():
-        return (torch.empty(20_000) * 0).sum()
-
-    only_finding(step)
-    fresh = [torch.empty(20_000) for _ in range(8)]
-    assert all(each.isnan().float().mean() < 0.5 for each in fresh)
+def test_no_poison_is_left_in_host_memory():
+    """What freed memory holds cannot be tested, so this keeps the tensors."""
+    line = __file__, inspect.currentframe().f_lineno + 4
+    chosen = []
+    for _ in range(2):
+        with Poison([line], chosen, torch.nan) as poison:
+            product = (new := torch.empty(8)) * 0
+        chosen = list(poison.seen)
+    assert new.isnan().all() and product.isnan().all()
+    poison.wipe()
+    assert not (new.any() or product.any())
 
 
 @pytest.mark.parametrize("options", [{"provoke": False}, {"exclude": [[]]}])
