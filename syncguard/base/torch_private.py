@@ -9,13 +9,14 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
+import torch.utils.checkpoint
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from syncguard.base.patching import patched
 
@@ -44,6 +45,7 @@ ENTERS_BACKWARD = "_engine_run_backward"
 BACKWARD_CALLS = (ENTERS_BACKWARD, "_make_grads")
 DISPATCH_FILES = ("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py")
 JOIN_FILE = "torch/distributed/algorithms/join.py"
+CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 PRINTING_FILE = "torch/_tensor_str.py"
 DEVICE_SYNCS = ((torch._C, "_cuda_synchronize"), (torch._C, "_accelerator_synchronizeDevice"))
 PROFILER_STARTS = (torch.autograd.profiler, "_prepare_profiler")
@@ -195,6 +197,109 @@ def leaves_of(value: Any) -> list[Any]:
 
 def tensors_in(*arguments: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, torch.Tensor)]
+
+
+def with_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """Return a copy of nested tuples, lists and dicts where `change` has replaced each tensor."""
+    return tree_map_only(torch.Tensor, change, value)
+
+
+def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """Return the arguments that an operator's schema says it writes to."""
+    if not operator._schema.is_mutable:
+        return []
+    written = [
+        args[index] if index < len(args) else kwargs.get(each.name)
+        for index, each in enumerate(operator._schema.arguments)
+        if each.alias_info and each.alias_info.is_write
+    ]
+    return tensors_in(written)
+
+
+@contextmanager
+def deterministic_without_fill() -> Iterator[None]:
+    """Unlike the public switch, this neither imports inductor nor changes its settings."""
+    was_on, warns = _C._get_deterministic_algorithms(), _C._get_deterministic_algorithms_warn_only()
+    fills = _C._get_deterministic_fill_uninitialized_memory()
+    try:
+        _C._set_deterministic_fill_uninitialized_memory(False)
+        _C._set_deterministic_algorithms(True, warn_only=False)
+        yield
+    finally:
+        _C._set_deterministic_algorithms(was_on, warn_only=warns)
+        _C._set_deterministic_fill_uninitialized_memory(fills)
+
+
+_CHECKPOINT: Any = torch.utils.checkpoint
+RECOMPUTING_CODE = (
+    _CHECKPOINT.CheckpointFunction.backward.__code__,
+    _CHECKPOINT._recomputation_hook.__init__.__code__,
+)
+"""One of these runs whenever `checkpoint` recomputes, in its reentrant or its other form."""
+
+
+@contextmanager
+def checkpoints_watched(
+    new_region: Callable[[], Callable[[], AbstractContextManager[None]]],
+    keep: Callable[[torch.Tensor], None],
+) -> Iterator[None]:
+    """Watch both passes of each call of `checkpoint`.
+
+    Args:
+        new_region: It is called once for each call, and returns what to enter around each pass.
+        keep: It gets each tensor that a pass saves for backward. The reentrant form saves none in
+            its first pass, so there it gets the outputs.
+    """
+    apply = _CHECKPOINT.CheckpointFunction.apply
+    generator = _CHECKPOINT._checkpoint_without_reentrant_generator
+    hooks = torch.autograd.graph.saved_tensors_hooks.__init__
+
+    def reentrant(function: Any, *rest: Any) -> Any:
+        passing = new_region()
+
+        def watched(*args: Any) -> Any:
+            with passing():
+                for each in tensors_in(outputs := function(*args)):
+                    keep(each)
+            return outputs
+
+        return apply(watched, *rest)
+
+    def non_reentrant(function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
+        passing = new_region()
+
+        def recompute(*args: Any, **kwargs: Any) -> Any:
+            with passing():
+                return function(*args, **kwargs)
+
+        with closing(generator(recompute, *args, **kwargs)) as phases:
+            next(phases)
+            with passing():
+                yield
+            next(phases, None)
+
+    def keeping(self: Any, pack_hook: Any, unpack_hook: Any) -> None:
+        def pack(tensor: torch.Tensor) -> Any:
+            keep(tensor)
+            return pack_hook(tensor)
+
+        is_checkpoints = type(self).__module__ == _CHECKPOINT.__name__
+        hooks(self, never_compiled(pack) if is_checkpoints else pack_hook, unpack_hook)
+
+    with (
+        patched(_CHECKPOINT.CheckpointFunction, "apply", staticmethod(reentrant)),
+        patched(_CHECKPOINT, "_checkpoint_without_reentrant_generator", non_reentrant),
+        patched(torch.autograd.graph.saved_tensors_hooks, "__init__", keeping),
+    ):
+        yield
+
+
+def python_kernel(operator: Any, device: torch.device) -> Callable[..., Any] | None:
+    """Return the function behind an operator, if `torch.library.custom_op` made that."""
+    definition = torch._library.custom_ops.OPDEFS.get(operator._schema.name)
+    if definition is None or definition._disabled_kernel:
+        return None
+    return definition._backend_fns.get(device.type) or definition._backend_fns.get(None)
 
 
 def in_backward() -> bool:

@@ -1,5 +1,8 @@
 """The detectors. Each is listed once, here."""
 
+from syncguard.detectors.causes.nondeterminism import NondeterminismAnalysis
+from syncguard.detectors.causes.recomputation import RecomputationAnalysis
+from syncguard.detectors.causes.uninitialized import UninitializedAnalysis
 from syncguard.detectors.crashes.detector import CrashDetector
 from syncguard.detectors.dataloader import LoaderDetector
 from syncguard.detectors.drift.detector import DriftDetector
@@ -26,4 +29,11 @@ def built_in() -> list[Detector]:
         JournalKeeper(),
         DriftDetector(),
     ]
-    return [*observers, WatchDetector(), OptimizerStepFinder(), RaceDetector(), HostSyncDetector()]
+    analyses = [
+        RaceDetector(),
+        HostSyncDetector(),
+        UninitializedAnalysis(),
+        RecomputationAnalysis(),
+        NondeterminismAnalysis(),
+    ]
+    return [*observers, WatchDetector(), OptimizerStepFinder(), *analyses]
