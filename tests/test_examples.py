@@ -117,3 +117,17 @@ def test_language_model_by_name():
     done = example("finetune_language_model", "--model", "saved", "--steps", "2", device="cpu")
     assert "Building from a config" not in done.stderr
     assert_fine_tuned(done, 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "source"),
+    [
+        ("varying_results", "nondeterministic", "default_rng(self.generator)"),
+        ("padded_rows", "uninitialized-read", "rows.new_empty(shape)"),
+    ],
+)
+def test_example_of_a_cause_names_its_line_and_its_twin_is_silent(name, kind, source):
+    done, twin = (example(name, *flags, device="cpu") for flags in ([], ["--fixed"]))
+    assert not (done.returncode or twin.returncode), (done.stderr, twin.stderr)
+    assert f"[syncguard] {kind}" in done.stderr and source in done.stderr, done.stderr
+    assert kind not in twin.stderr, twin.stderr

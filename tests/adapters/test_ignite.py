@@ -130,3 +130,19 @@ def test_assert_no_races_fails_when_the_step_cannot_be_checked():
     numbers = iter([1])
     with pytest.raises(AssertionError, match="an iterator"):
         syncguard.assert_no_races(lambda: next(numbers))
+
+
+def test_replay_fires_no_handler_and_sees_its_own_copy_of_the_batch():
+    fired, is_the_states = [], []
+
+    def step(engine, batch):
+        engine.fire_event("halfway")
+        is_the_states.append(engine.state.batch is batch)
+
+    engine = Engine(step)
+    engine.register_events("halfway")
+    engine.add_event_handler("halfway", lambda: fired.append(syncguard.is_replaying()))
+    SyncGuard(every_n_steps=1, exclude=[fired, is_the_states]).attach(engine)
+    engine.run(torch.ones(3, 2))
+    assert fired == [False] * 3
+    assert len(is_the_states) > 3 and all(is_the_states)

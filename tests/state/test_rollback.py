@@ -29,6 +29,9 @@ from torch.utils.tensorboard import SummaryWriter
 
 import syncguard
 from syncguard.base.patching import no_collections
+from syncguard.state.batch import BatchCopy
+from syncguard.state.placement import Placer
+from syncguard.state.snapshot import Snapshot, graph_from
 from tests.harness import DEVICES, digest, generator_states, seed
 
 WIDTH = 4
@@ -630,3 +633,13 @@ def test_is_replaying_tells_replays_from_real_steps():
         step = guard.wrap(lambda: calls.append("r" if syncguard.is_replaying() else "R"))
         step(), step()
     assert "".join(calls) == "RrrR"
+
+
+def test_python_state_is_restored_alone_as_it_must_be_once_cuda_has_failed():
+    state = {"losses": [1.0], "total": torch.zeros(1)}
+    snapshot = Snapshot(graph_from({}, watch=[state]), BatchCopy(()), Placer())
+    state["losses"].append(2.0)
+    state["total"] += 1
+    snapshot.restore_python()
+    snapshot.close()
+    assert state == {"losses": [1.0], "total": 1}
