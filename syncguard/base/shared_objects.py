@@ -43,6 +43,12 @@ def file_at(address: int | None) -> str:
     return os.fsdecode(found.file or b"") if address and _locate(address, found) else ""
 
 
+def symbol_at(address: int) -> bytes:
+    """Return the mangled name of the exported function that holds an address, or b""."""
+    found = _Location()
+    return found.symbol or b"" if _locate(address, found) else b""
+
+
 def is_pythons(file: str) -> bool:
     """Tell whether a file is the interpreter, or an extension of the standard library."""
     return file == file_at(id(object)) or os.path.dirname(file).endswith("lib-dynload")

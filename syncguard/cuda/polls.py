@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import re
 
+from syncguard.base import shared_objects
+
 _ALLOCATING = re.compile(rb"^_ZN(2at|3c10).*(Allocator|empty_|_pin_memory)")
-
-
-class _SymbolInfo(ctypes.Structure):
-    """The `Dl_info` of dladdr(3)."""
-
-    _fields_ = (
-        ("file", ctypes.c_char_p),
-        ("base", ctypes.c_void_p),
-        ("name", ctypes.c_char_p),
-        ("address", ctypes.c_void_p),
-    )
 
 
 def is_asked_for(callers: bytes) -> bool:
@@ -27,6 +17,4 @@ def is_asked_for(callers: bytes) -> bool:
 
 @functools.cache
 def _is_allocating(address: int) -> bool:
-    info = _SymbolInfo()
-    ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), ctypes.byref(info))
-    return bool(_ALLOCATING.search(info.name or b""))
+    return bool(_ALLOCATING.search(shared_objects.symbol_at(address)))
