@@ -23,14 +23,14 @@ from tests.ranks import on_ranks
 
 class Rows(torch.utils.data.Dataset):
     def __init__(self, change):
-        self.inputs, self.change, self.taken = torch.randn(128, 16), change, 0
+        self.inputs, self.change, self.taken = torch.randn(128, 16), change, []
 
     def __len__(self):
         return 128
 
     def __getitem__(self, index):
-        self.taken += 1
-        is_noisy = self.change == "augment" and self.taken > 7 * 8
+        self.taken.append(index)
+        is_noisy = self.change == "augment" and len(self.taken) > 7 * 8
         return self.inputs[index] + is_noisy * np.random.default_rng().random(), index % 4
 
 
@@ -124,11 +124,13 @@ def test_equal_runs_agree_with_workers_a_slower_host_and_other_checks(device, co
 
 @pytest.mark.parametrize("folder", ["b", "elsewhere"])
 def test_resumed_run_says_that_it_repeats_an_epoch(folder, compared, capsys):
-    fit("a")
+    first_epoch = fit("a")[0].train_dataloader.dataset.taken[:128]
     fit("b", epochs=1)[0].save_checkpoint("last.ckpt")
-    report = fit(folder, resume="last.ckpt")[1]
+    trainer, report = fit(folder, resume="last.ckpt")
+    repeats = trainer.train_dataloader.dataset.taken == first_epoch
+    assert repeats or pl.__version__.startswith("2.2."), "only an old Lightning shuffles once more"
     said = "From step 16, this resumed run takes its samples in the order of the epoch that began"
-    assert said in str(report) and said in capsys.readouterr().err
+    assert (said in str(report)) == (said in capsys.readouterr().err) == repeats
     assert parting(result := compared("a", folder))[:3] == ("sample order", 16, 0)
     assert result["agree_through"] == (15 if folder == "b" else None)
 
