@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_syncguard import private
-from syncguard.detectors.crashes.retry import reducers
+from syncguard.retry import reducers
 
 
 @dataclass

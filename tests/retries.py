@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from syncguard.detectors.crashes.retry import capsule, launcher
-from syncguard.detectors.crashes.retry.sandbox import keeper, landlock, seccomp
-from syncguard.detectors.crashes.weight_backup import WeightBackup
+from syncguard.retry import capsule, launcher
+from syncguard.retry.sandbox import keeper, landlock, seccomp
+from syncguard.runtime.recent.weight_backup import WeightBackup
 from tests.processes import fork
 
 LANDLOCK, PTRACE = 444, 101

@@ -89,9 +89,9 @@ def test_capsule_keeps_the_cells_text_and_the_report_shows_as_a_page(cell):
     cell(MODEL)
     _, outputs = cell("""
         import pathlib, syncguard
-        from syncguard.detectors.crashes.retry import capsule
-        from syncguard.detectors.crashes.retry import launcher
-        from syncguard.detectors.crashes import weight_backup
+        from syncguard.retry import capsule
+        from syncguard.retry import launcher
+        from syncguard.runtime.recent import weight_backup
 
         contents = capsule.Contents(lambda batch: loss_of(model, batch), data[7])
         path = capsule.write(pathlib.Path(), contents, weight_backup.WeightBackup())

@@ -25,18 +25,25 @@ import ignite_syncguard
 import lightning_syncguard
 import syncguard
 from syncguard.cli import main
-from syncguard.detectors.crashes.retry import capsule
-from syncguard.detectors.crashes.ring_buffer import Ring, StepRecord
-from syncguard.detectors.crashes.weight_backup import WeightBackup
+from syncguard.detectors.crashes.ring_buffer import Ring
+from syncguard.retry import capsule
+from syncguard.retry.saved_batch import StepRecord
+from syncguard.runtime.recent.weight_backup import WeightBackup
 
 FORMAT_1 = Path(__file__).parent / "format1"
 
 # A capsule opens only under the Python and torch that wrote it, so its names stand in for a sample.
 # Each function comes with the number of arguments that the pickle calls it with.
 FUNCTIONS = {
-    "syncguard.detectors.crashes.retry.large_data:zero_tensor": 2,
-    "syncguard.detectors.crashes.retry.large_data:_mapped_array": 7,
-    "syncguard.detectors.crashes.retry.large_data:_mapped_tensor": 5,
+    "syncguard.retry.large_data:zero_tensor": 2,
+    "syncguard.retry.large_data:_mapped_array": 7,
+    "syncguard.retry.large_data:_mapped_tensor": 5,
+    "syncguard.detectors.crashes.retry.frameworks:_accelerator": 2,
+    "syncguard.detectors.crashes.retry.frameworks:_accelerators_state": 1,
+    "syncguard.detectors.crashes.retry.frameworks:_fabric": 2,
+    "syncguard.detectors.crashes.retry.frameworks:_process_state": 0,
+    "syncguard.detectors.crashes.retry.frameworks:_strategy": 2,
+    "syncguard.detectors.crashes.retry.reducers:leaf": 3,
     "syncguard.crashes.stand_ins:Absorber": 0,
     "syncguard.crashes.stand_ins:_blank": 1,
     "syncguard.crashes.stand_ins:_dereferenced": 1,
@@ -55,6 +62,9 @@ FUNCTIONS = {
 }
 DATACLASSES = {
     "syncguard.crashes.capsule:Contents": "run batch generators attributes trains autocast",
+    "syncguard.detectors.crashes.retry.capsule:Contents": (
+        "run batch generators attributes trains autocast traces"
+    ),
     "syncguard.guard:Call": "function positional keywords",
     "lightning_syncguard.recipe:Recipe": (
         "package module optimizers schedulers precision progress loop hook rest fetches"

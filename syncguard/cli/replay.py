@@ -8,10 +8,10 @@ from pathlib import Path
 
 import torch
 
-from syncguard.detectors.crashes import messages, saved_batch
-from syncguard.detectors.crashes.retry import capsule, launcher
+from syncguard.detectors.crashes import messages
 from syncguard.reporting import console
 from syncguard.reporting.text import printable, writable
+from syncguard.retry import capsule, launcher, saved_batch
 
 NO_FAULT, FAULT, BAD_USAGE, COULD_NOT_RUN = 0, 1, 2, 3
 

@@ -8,11 +8,12 @@ import torch
 
 import syncguard
 import transformers_syncguard
-from syncguard.detectors.crashes import messages, samples, saved_batch
-from syncguard.detectors.crashes.retry import capsule, launcher
-from syncguard.detectors.crashes.ring_buffer import StepRecord
-from syncguard.detectors.crashes.weight_backup import WeightBackup
+from syncguard.detectors.crashes import messages
+from syncguard.retry import capsule, launcher, saved_batch
+from syncguard.retry.saved_batch import StepRecord
 from syncguard.runtime.detector import StepObserver
+from syncguard.runtime.recent import samples
+from syncguard.runtime.recent.weight_backup import WeightBackup
 from syncguard.state.snapshot import graph_from
 from tests.cases import bert
 from tests.harness import bugs

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import syncguard
-from syncguard.detectors.crashes import saved_batch
-from syncguard.detectors.crashes.batch_backup import BatchBackups
+from syncguard.retry import saved_batch
+from syncguard.runtime.recent.batch_backup import BatchBackups
 
 SHORT_S, LONG_S = 0.001, 0.05
 

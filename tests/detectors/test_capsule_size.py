@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from syncguard.detectors.crashes import saved_batch
-from syncguard.detectors.crashes.retry import capsule
+from syncguard.retry import capsule, saved_batch
 from tests.retries import write_capsule
 
 SIZE = 4 << 20

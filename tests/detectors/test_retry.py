@@ -21,8 +21,7 @@ from lightning_syncguard.adapter import TrainerAdapter
 from syncguard.cli import main
 from syncguard.cuda.bounds import RULES
 from syncguard.cuda.kernel_overrides import Overrides
-from syncguard.detectors.crashes import messages, saved_batch
-from syncguard.detectors.crashes.retry import capsule, launcher
+from syncguard.detectors.crashes import messages
 from syncguard.detectors.crashes.ring_buffer import (
     CRUMB_BYTES,
     EXTREMES_AT,
@@ -31,10 +30,11 @@ from syncguard.detectors.crashes.ring_buffer import (
     Ring,
     StepRecord,
 )
-from syncguard.detectors.crashes.samples import Samples
-from syncguard.detectors.crashes.weight_backup import WeightBackup
 from syncguard.findings import Finding
+from syncguard.retry import capsule, launcher, saved_batch
 from syncguard.runtime.adapter import Step
+from syncguard.runtime.recent.samples import Samples
+from syncguard.runtime.recent.weight_backup import WeightBackup
 from syncguard.state.snapshot import graph_from
 from tests.cases import bad_values, crashes
 from tests.cases.base import Loader
@@ -179,8 +179,8 @@ def test_unrelated_error_is_not_taken_for_the_fault():
 SCRIPT = """
     import pathlib, threading, torch
     from torch.utils.tensorboard import SummaryWriter
-    from syncguard.detectors.crashes.retry import capsule
-    from syncguard.detectors.crashes import weight_backup
+    from syncguard.retry import capsule
+    from syncguard.runtime.recent import weight_backup
 
     with open("starts", "a") as file:
         file.write("x")

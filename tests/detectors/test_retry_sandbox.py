@@ -24,8 +24,8 @@ import torch
 
 import syncguard
 from syncguard.cli import main
-from syncguard.detectors.crashes.retry import launcher
-from syncguard.detectors.crashes.retry.sandbox import keeper
+from syncguard.retry import launcher
+from syncguard.retry.sandbox import keeper
 from tests.cases import bad_values, crashes
 from tests.harness import GUARDS, bugs, lines_of, marked_lines, run
 from tests.processes import forked_python, in_crashing_process, in_new_process

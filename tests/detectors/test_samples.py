@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from syncguard.detectors.crashes.samples import tracker
+from syncguard.runtime.recent.samples import tracker
 from tests.harness import digest, generator_states, seed
 
 VALUES = data.TensorDataset(torch.arange(64), torch.zeros(64))

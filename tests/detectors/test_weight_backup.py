@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from syncguard.detectors.crashes import weight_backup
+from syncguard.runtime.recent import weight_backup
 from syncguard.state import host_memory
 from syncguard.state.snapshot import graph_from
 from tests.harness import DEVICES

@@ -11,9 +11,8 @@ import torch
 from syncguard.base.errors import add_note
 from syncguard.base.process import process
 from syncguard.cuda import health
-from syncguard.detectors.crashes import postmortem, samples
+from syncguard.detectors.crashes import postmortem
 from syncguard.detectors.crashes.recorder import Recorder
-from syncguard.detectors.crashes.step_log import StepLog
 from syncguard.findings import BETWEEN_BATCHES
 from syncguard.replay.plan import Plan
 from syncguard.reporting import console, files
@@ -21,6 +20,8 @@ from syncguard.runtime.adapter import LoopAdapter, Step
 from syncguard.runtime.check import CheckResult
 from syncguard.runtime.detector import Run, StepObserver
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.recent import samples
+from syncguard.runtime.recent.step_log import StepLog
 
 
 class CrashDetector(StepObserver):

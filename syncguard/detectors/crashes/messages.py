@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from syncguard.base import stacks
-from syncguard.detectors.crashes import origins, saved_batch
-from syncguard.detectors.crashes.retry.launcher import Retry
 from syncguard.detectors.crashes.ring_buffer import Crumb
-from syncguard.detectors.crashes.subject import Subject as Subject
-from syncguard.findings import BETWEEN_BATCHES, RACE_KINDS, Finding, Site
+from syncguard.findings import BETWEEN_BATCHES, Finding, Site
+from syncguard.retry import origins, saved_batch
+from syncguard.retry.launcher import Retry
+from syncguard.retry.subject import Subject as Subject
 
 _HINTS = {
     "nll_loss": "Labels run from 0 to one less than the number of classes.\n"
@@ -96,15 +96,6 @@ def crash_finding(
         evidence=evidence,
     )
     return subject.stamp(finding)
-
-
-def after_a_race(earlier: Sequence[Finding]) -> list[str]:
-    """A note for a crash or a NaN, if the run's findings so far could account for it."""
-    kinds = (*RACE_KINDS, "batch-not-ready", "batch-overwritten", "uninitialized-read")
-    causes = (each for each in earlier if each.kind in kinds)
-    if (cause := next(causes, None)) is None:
-        return []
-    return [f"The {cause.kind} found at step {cause.step} can make such values. Fix that first."]
 
 
 def _advice(fault: Fault) -> str:

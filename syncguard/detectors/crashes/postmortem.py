@@ -16,9 +16,9 @@ import torch
 
 from syncguard.base import stacks
 from syncguard.detectors.crashes import messages, ring_buffer, shared_memory
-from syncguard.detectors.crashes.retry import launcher
 from syncguard.findings import BETWEEN_BATCHES, Finding
 from syncguard.reporting import console, files
+from syncguard.retry import launcher
 
 FORMAT = 1
 _PATTERN = "running-rank*.json"

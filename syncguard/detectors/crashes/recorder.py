@@ -12,15 +12,16 @@ import torch
 
 from syncguard.base.process import process
 from syncguard.cuda import health
-from syncguard.detectors.crashes import messages, postmortem, saved_batch, step_log
+from syncguard.detectors.crashes import messages, postmortem
 from syncguard.detectors.crashes.breadcrumbs import Breadcrumbs
-from syncguard.detectors.crashes.retry import capsule, launcher
-from syncguard.detectors.crashes.retry.tracer import AFTER_THE_LOSS, FORWARD
 from syncguard.detectors.crashes.ring_buffer import Crumb
 from syncguard.detectors.crashes.shared_memory import MappedRing
-from syncguard.detectors.crashes.step_history import Record
 from syncguard.findings import BETWEEN_BATCHES, Finding
 from syncguard.options import Options
+from syncguard.retry import capsule, launcher, origins, saved_batch
+from syncguard.retry.tracer import AFTER_THE_LOSS, FORWARD
+from syncguard.runtime.recent import step_log
+from syncguard.runtime.recent.step_history import Record
 
 _CONFIRMING_S = 20.0  # a breadcrumb already names the line, so the finding should not wait long
 _RESTART = "This process can no longer use the GPU. Restart it (in a notebook, the kernel)."
@@ -84,13 +85,13 @@ class Recorder:
         step, crumb = self.ring.culprit()
         record = self._history.find(step.serial) if step else None
         notes = [line for line in getattr(error, "__notes__", ()) if line.startswith("[syncguard]")]
-        notes += messages.after_a_race(earlier)
+        notes += origins.after_a_race(earlier)
         subject, batch_file, attempts = messages.Subject(step), None, launcher.Retry()
         traced: list[messages.Subject] = []
         if step is not None and record is not None and record.backup is not None:
             try:
                 subject, step = messages.Subject.of(record), replace(step, loop=record.loop)
-                folder = step_log.new_folder(self._dirpath, "crash", step.number, self._rank)
+                folder = saved_batch.new_folder(self._dirpath, "crash", step.number, self._rank)
                 batch_file = saved_batch.save(folder, subject.batch, step, self._rank)
                 traces = self._traces(record, crumb)
                 traced = [messages.Subject.of(each) for each, _ in traces]
@@ -139,7 +140,10 @@ class Recorder:
         timeout_s = min(timeout_s, _CONFIRMING_S) if confirms and not traces else timeout_s
         try:
             path = capsule.write(
-                folder, self._log.contents(record, traces), self._log.weights, self._log.layers
+                folder,
+                capsule.contents_of(self._log, record, traces),
+                self._log.weights,
+                self._log.layers,
             )
         except Exception as cause:
             return launcher.Retry.unpicklable(cause)

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from syncguard.findings import Frame
+from syncguard.retry.saved_batch import StepRecord
 
 FORMAT = 1
 STEPS, CRUMBS = 2048, 2048  # more than CUDA's launch queue lets the host run ahead
@@ -34,14 +35,6 @@ SIZE = 1 << 20
 CRUMB_BYTES = _CRUMB.size
 EXTREMES_AT = (_CRUMBS_AT + CRUMB_BYTES - 16, _CRUMBS_AT + CRUMB_BYTES - 8)
 """Of the first slot."""
-
-
-@dataclass(frozen=True)
-class StepRecord:
-    serial: int
-    loop: str
-    number: int
-    batch_index: int
 
 
 @dataclass(frozen=True)

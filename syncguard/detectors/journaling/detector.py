@@ -10,7 +10,6 @@ from typing import Any
 
 from syncguard.cuda import health
 from syncguard.cuda.readings import Readings
-from syncguard.detectors.crashes import samples
 from syncguard.detectors.journaling import surroundings
 from syncguard.detectors.journaling.epochs import EpochOrders
 from syncguard.journal import entries, files, thinning
@@ -19,6 +18,7 @@ from syncguard.runtime import digests
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.detector import Run, StepObserver
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.recent import samples
 
 _MOST_NAMED_TENSORS, _MOST_RATES, _MOST_STATES = 4096, 4, 256
 _EARLY_STEPS, _STEPS_BETWEEN_STATES = 64, 256  # a digest of the state costs about half a step

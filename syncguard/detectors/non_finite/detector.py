@@ -15,15 +15,15 @@ from typing import Any, NamedTuple
 from syncguard.base import torch_private
 from syncguard.cuda import health
 from syncguard.cuda.readings import Readings
-from syncguard.detectors.crashes.ring_buffer import StepRecord
-from syncguard.detectors.crashes.step_log import StepLog
 from syncguard.detectors.non_finite import weights
 from syncguard.detectors.non_finite.inquiry import Inquiry
 from syncguard.detectors.non_finite.vitals import Vitals
+from syncguard.retry.saved_batch import StepRecord
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.check import CheckResult
 from syncguard.runtime.detector import Run, StepObserver
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.recent.step_log import StepLog
 
 _OPENING, _SHARE = 32, 0.001
 _MOST_INQUIRIES = 3

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 
 from syncguard.cuda import health
-from syncguard.detectors.crashes import messages, origins, saved_batch, step_log
-from syncguard.detectors.crashes.retry import capsule, launcher
-from syncguard.detectors.crashes.retry.tracer import AFTER_THE_LOSS, FORWARD
-from syncguard.detectors.crashes.ring_buffer import StepRecord
-from syncguard.detectors.crashes.step_history import Record
-from syncguard.detectors.crashes.subject import Subject
 from syncguard.detectors.non_finite.vitals import Vitals
 from syncguard.findings import Finding, Site
+from syncguard.retry import capsule, launcher, origins, saved_batch
+from syncguard.retry.saved_batch import StepRecord
+from syncguard.retry.subject import Subject
+from syncguard.retry.tracer import AFTER_THE_LOSS, FORWARD
 from syncguard.runtime.detector import Run
+from syncguard.runtime.recent import step_log
+from syncguard.runtime.recent.step_history import Record
 from syncguard.state import host_memory
 
 _SPARE_BYTES = 2 << 30
@@ -78,7 +78,9 @@ class Inquiry:
         self._traced = [Subject.of(record) for record, _ in traces]
         with ExitStack() as stack:
             file = stack.enter_context(tempfile.TemporaryFile())  # it cannot outlive the job
-            capsule.dump(file, log.contents(traces[0][0], traces), log.weights, log.layers)
+            capsule.dump(
+                file, capsule.contents_of(log, traces[0][0], traces), log.weights, log.layers
+            )
             path, limit = capsule.path_of(file.fileno()), self._limit
             self._notes.append(capsule.about_weights(path, log.weights.taken_at))
             stack.pop_all()
@@ -116,7 +118,7 @@ class Inquiry:
         else:
             cause, fix = origins.NOT_TRACED, _UNKNOWN
             evidence |= {**subject.about_samples(()), "tried": retry.tried, "notes": self._notes}
-        if race := messages.after_a_race(self._run.publisher.report.findings):
+        if race := origins.after_a_race(self._run.publisher.report.findings):
             if sites:
                 evidence["notes"] = race
             else:  # the race is a better lead than the learning rate
@@ -132,7 +134,7 @@ class Inquiry:
         run, step = self._run, subject.step
         with suppress(OSError):
             if run.dirpath is not None and step is not None and subject.batch is not None:
-                folder = step_log.new_folder(run.dirpath, "non-finite", step.number, run.rank)
+                folder = saved_batch.new_folder(run.dirpath, "non-finite", step.number, run.rank)
                 return {"batch_file": str(saved_batch.save(folder, subject.batch, step, run.rank))}
         return {}
 

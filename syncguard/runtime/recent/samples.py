@@ -16,7 +16,7 @@ from torch.utils.data import Subset, default_collate
 from syncguard.base import torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying, process
-from syncguard.detectors.crashes.shared_tensors import is_shared
+from syncguard.runtime.recent.shared_tensors import is_shared
 
 _LOOKS_BACK, _DEEPEST = 72, 8  # Hugging Face's Trainer fetches all that it accumulates at once
 _MOVERS = {

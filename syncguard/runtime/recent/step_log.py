@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import tempfile
 import weakref
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from syncguard.base import layers, torch_private
-from syncguard.detectors.crashes import samples
-from syncguard.detectors.crashes.retry import capsule
-from syncguard.detectors.crashes.step_history import History, Record
-from syncguard.detectors.crashes.weight_backup import WeightBackup
 from syncguard.options import Options
 from syncguard.runtime.adapter import LoopAdapter, Step
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.recent import samples
+from syncguard.runtime.recent.step_history import History
+from syncguard.runtime.recent.weight_backup import WeightBackup
 from syncguard.state.object_graph import ObjectGraph
 from syncguard.state.snapshot import graph_from
 
@@ -51,7 +47,7 @@ class StepLog:
             weights.device = torch.device("cuda", torch.cuda.current_device())
         self.history, self.serial = History(weights.device or torch.device("cpu")), 0
         kind = "cuda" if has_gpu else "cpu"
-        self._autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def note(self, graph: ObjectGraph, number: int, options: Options, refreshes: bool) -> None:
         """Copying the weights syncs, so it is done at the start of a run and at checks only."""
@@ -76,29 +72,3 @@ class StepLog:
 
     def running_layer(self) -> str:
         return self.layers.get(layers.running_module(), "")
-
-    def contents(
-        self, record: Record, traces: Sequence[tuple[Record, Sequence[str]]]
-    ) -> capsule.Contents:
-        """`traces` has the steps to look for a NaN in, each with the phases in which one counts."""
-        contents = self._contents(record)
-        contents.traces = tuple((self._contents(each), tuple(phases)) for each, phases in traces)
-        return contents
-
-    def _contents(self, record: Record) -> capsule.Contents:
-        assert record.backup is not None
-        adapter = record.step.adapter
-        return capsule.Contents(
-            adapter.standalone_step(record.step),
-            record.backup.batch,
-            record.generators,
-            record.attributes,
-            trains=adapter.guesses_loop or adapter.loop == "train",
-            autocast=self._autocast,
-        )
-
-
-def new_folder(dirpath: Path | None, kind: str, number: int, rank: int) -> Path:
-    if dirpath is not None:
-        dirpath.mkdir(parents=True, exist_ok=True)
-    return Path(tempfile.mkdtemp(prefix=f"{kind}-step{number}-rank{rank}-", dir=dirpath))

@@ -15,8 +15,8 @@ import torch
 
 from syncguard.base import torch_private
 from syncguard.cuda import kernel_overrides
-from syncguard.detectors.crashes import shared_tensors
-from syncguard.detectors.crashes.background_copy import BackgroundCopy
+from syncguard.runtime.recent import shared_tensors
+from syncguard.runtime.recent.background_copy import BackgroundCopy
 from syncguard.state import memory
 from syncguard.state.batch import same_bits
 

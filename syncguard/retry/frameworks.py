@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from syncguard.detectors.crashes.retry import reducers
+from syncguard.retry import reducers
 from syncguard.state.stop_types import descends_from
 
 _FABRICS = ("lightning.fabric", "lightning_fabric")

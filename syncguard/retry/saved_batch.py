@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import pickle
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -12,8 +13,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import torch
 
-from syncguard.detectors.crashes.batch_backup import MAX_BATCH_BYTES, TensorCopy
-from syncguard.detectors.crashes.ring_buffer import StepRecord
+from syncguard.runtime.recent.batch_backup import MAX_BATCH_BYTES, TensorCopy
 from syncguard.state import memory
 from syncguard.state.containers import item_name
 
@@ -21,6 +21,22 @@ FORMAT = 1
 FILE = "batch.pt"
 _LARGEST_MAPPED_BYTES = 16 << 20
 Fields = Iterable[tuple[str, torch.Tensor]]
+
+
+@dataclasses.dataclass(frozen=True)
+class StepRecord:
+    """The numbers by which a finding or a saved batch names a step."""
+
+    serial: int
+    loop: str
+    number: int
+    batch_index: int
+
+
+def new_folder(dirpath: Path | None, kind: str, number: int, rank: int) -> Path:
+    if dirpath is not None:
+        dirpath.mkdir(parents=True, exist_ok=True)
+    return Path(tempfile.mkdtemp(prefix=f"{kind}-step{number}-rank{rank}-", dir=dirpath))
 
 
 def private_file(path: Path) -> IO[bytes]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from syncguard.base import stacks
-from syncguard.detectors.crashes.retry.tracer import BACKWARD, FORWARD, UPDATE
-from syncguard.detectors.crashes.subject import Subject
-from syncguard.findings import Frame, Site
+from syncguard.findings import RACE_KINDS, Finding, Frame, Site
+from syncguard.retry.subject import Subject
+from syncguard.retry.tracer import BACKWARD, FORWARD, UPDATE
 
 NOT_TRACED = "Where it began is not known."
 _PHASES = {
@@ -74,3 +75,12 @@ def tell(origin: dict[str, Any], subject: Subject) -> Told:
     if origin.get("rows"):
         fix += "\nOr drop that sample: without it, the step is finite."
     return Told(f"{message}.", fix, site, evidence)
+
+
+def after_a_race(earlier: Sequence[Finding]) -> list[str]:
+    """A note for a crash or a NaN, if the run's findings so far could account for it."""
+    kinds = (*RACE_KINDS, "batch-not-ready", "batch-overwritten", "uninitialized-read")
+    causes = (each for each in earlier if each.kind in kinds)
+    if (cause := next(causes, None)) is None:
+        return []
+    return [f"The {cause.kind} found at step {cause.step} can make such values. Fix that first."]

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from syncguard.detectors.crashes.retry import capsule
+from syncguard.retry import capsule
 
 # With these set, the child would try to join the job that has just failed.
 _JOB_VARIABLES = (
@@ -201,7 +201,7 @@ def environment(gpu: int | None, blocking: bool) -> dict[str, str]:
     variables = {k: v for k, v in os.environ.items() if not k.startswith(_JOB_VARIABLES)}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     one = "" if gpu is None else visible.split(",")[gpu] if visible else str(gpu)
-    home = str(Path(__file__).parents[4])
+    home = str(Path(__file__).parents[2])
     if not home.endswith("-packages"):  # run from a checkout
         paths = [*filter(None, [variables.get("PYTHONPATH")]), home]
         variables["PYTHONPATH"] = os.pathsep.join(paths)

@@ -15,7 +15,7 @@ import pickle
 import platform
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,10 +27,11 @@ import torch
 
 from syncguard.base import stacks
 from syncguard.base.patching import warnings_ignored
-from syncguard.detectors.crashes import saved_batch
-from syncguard.detectors.crashes.batch_backup import MAX_BATCH_BYTES, TensorCopy
-from syncguard.detectors.crashes.retry import frameworks, large_data, reducers
-from syncguard.detectors.crashes.weight_backup import MAX_WEIGHT_BYTES, WeightBackup
+from syncguard.retry import frameworks, large_data, reducers, saved_batch
+from syncguard.runtime.recent.batch_backup import MAX_BATCH_BYTES, TensorCopy
+from syncguard.runtime.recent.step_history import Record
+from syncguard.runtime.recent.step_log import StepLog
+from syncguard.runtime.recent.weight_backup import MAX_WEIGHT_BYTES, WeightBackup
 from syncguard.state import memory
 
 FORMAT = 1
@@ -41,8 +42,11 @@ _ALWAYS_COPIED_BYTES = 1 << 20
 _LONGEST_HEADER = 1 << 24
 # Names that stored capsules hold, and where those things are.
 _MOVED = {
-    "syncguard.crashes.capsule": "syncguard.detectors.crashes.retry.capsule",
-    "syncguard.crashes.stand_ins": "syncguard.detectors.crashes.retry.reducers",
+    "syncguard.crashes.capsule": "syncguard.retry.capsule",
+    "syncguard.crashes.stand_ins": "syncguard.retry.reducers",
+    "syncguard.detectors.crashes.retry.capsule": "syncguard.retry.capsule",
+    "syncguard.detectors.crashes.retry.frameworks": "syncguard.retry.frameworks",
+    "syncguard.detectors.crashes.retry.reducers": "syncguard.retry.reducers",
     "syncguard.replaying": "syncguard.base.process",
     "syncguard.steps": "syncguard.runtime.adapter",
     "syncguard.torch_private": "syncguard.base.torch_private",
@@ -66,6 +70,26 @@ class Contents:
     autocast: torch.dtype | None = None
     traces: tuple[tuple[Contents, tuple[str, ...]], ...] = ()
     """The steps to look for a NaN in, each with the phases in which one counts."""
+
+
+def contents_of(
+    log: StepLog, record: Record, traces: Sequence[tuple[Record, Sequence[str]]] = ()
+) -> Contents:
+    """Gather what a retry of a recent step needs.
+
+    `traces` has the steps to look for a NaN in, each with the phases in which one counts.
+    """
+    assert record.backup is not None
+    adapter = record.step.adapter
+    return Contents(
+        adapter.standalone_step(record.step),
+        record.backup.batch,
+        record.generators,
+        record.attributes,
+        trains=adapter.guesses_loop or adapter.loop == "train",
+        autocast=log.autocast,
+        traces=tuple((contents_of(log, each), tuple(phases)) for each, phases in traces),
+    )
 
 
 def _versions() -> dict[str, str]:

@@ -26,7 +26,7 @@ from typing import NoReturn
 from . import landlock, libc, overlay, seccomp, stand_ins, supervisor
 
 _PREFIX = "syncguard-retry-"
-_WORKER = "syncguard.detectors.crashes.retry.worker"
+_WORKER = "syncguard.retry.worker"
 _DEVICES = ("null", "zero", "full", "random", "urandom", "nvidia*", "dri", "dxg", "kfd")
 # Compilers write natively, or hand their files to native code, so they get real folders.
 _CACHES = (

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from syncguard.detectors.crashes.batch_backup import MAX_BATCH_BYTES, BatchBackup, BatchBackups
-from syncguard.detectors.crashes.samples import Samples
 from syncguard.runtime.adapter import Step
+from syncguard.runtime.recent.batch_backup import MAX_BATCH_BYTES, BatchBackup, BatchBackups
+from syncguard.runtime.recent.samples import Samples
 
 _WATCHED_STEPS = 32
 # A NaN shows some steps after it began, so finished training steps are kept for a while.

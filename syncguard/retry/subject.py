@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from syncguard.detectors.crashes import saved_batch
-from syncguard.detectors.crashes.ring_buffer import StepRecord
-from syncguard.detectors.crashes.samples import Samples
-from syncguard.detectors.crashes.step_history import Record
 from syncguard.findings import Finding
+from syncguard.retry import saved_batch
+from syncguard.retry.saved_batch import StepRecord
+from syncguard.runtime.recent.samples import Samples
+from syncguard.runtime.recent.step_history import Record
 
 
 @dataclass(frozen=True)

@@ -22,9 +22,8 @@ from syncguard.base import layers, stacks
 from syncguard.cuda import health
 from syncguard.cuda.bounds import RULES, Arguments
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
-from syncguard.detectors.crashes import saved_batch
-from syncguard.detectors.crashes.retry import capsule, reducers, tracer
 from syncguard.findings import Frame
+from syncguard.retry import capsule, reducers, saved_batch, tracer
 from syncguard.runtime.adapter import loss_in
 
 _RUNS_WITHOUT_BLOCKING = 4

@@ -1,0 +1,1 @@
+"""Host copies of the latest steps, their batches and the weights, which detectors share."""
