@@ -11,8 +11,8 @@ from typing import Any
 from ignite.engine import Engine, EventEnum, Events
 
 from ignite_syncguard import private
-from syncguard import Finding
 from syncguard.base.patching import patched
+from syncguard.findings import Finding
 from syncguard.runtime.adapter import LoopAdapter, Step
 from syncguard.state.frameworks import IGNITE
 

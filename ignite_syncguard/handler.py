@@ -28,6 +28,7 @@ class SyncGuard(BaseGuard):
     """`SyncGuard().attach(engine)`, for trainers and evaluators alike."""
 
     _attached = 0
+    _not_pickled = ("_attached",)
 
     def attach(
         self,

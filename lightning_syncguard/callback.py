@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_syncguard import ddp_spawn, private
 from lightning_syncguard.hooks import StepHooks
-from syncguard import Report, SyncGuardError
 from syncguard.base import stacks
 from syncguard.base.patching import patched
-from syncguard.findings import BETWEEN_BATCHES
+from syncguard.findings import BETWEEN_BATCHES, SyncGuardError
 from syncguard.guard import BaseGuard
+from syncguard.report import Report
 
 
 def _callback_classes() -> list[type]:
@@ -42,10 +42,11 @@ class SyncGuard(BaseGuard, _Callback):
     _hooks: StepHooks | None = None
     _dirpath: Path | None = None
     _module: weakref.ref[Any] | None = None
+    _not_pickled = ("_hooks", "_dirpath", "_module")
 
     def __getstate__(self) -> dict[str, Any]:
         ddp_spawn.collect(self._monitor)
-        return {**vars(self), "_hooks": None, "_module": None}
+        return super().__getstate__()
 
     @property
     def report(self) -> Report:

@@ -1,12 +1,15 @@
 """Finds CUDA ordering bugs and explains device-side asserts. Only these names are public."""
 
-from syncguard import moved, options
+from syncguard import options, report
 from syncguard.base import torch_private
 from syncguard.base.process import is_replaying
 from syncguard.findings import Finding, Frame, Site, SyncGuardError
 from syncguard.guard import Guard
 from syncguard.once import assert_no_races, check
+from syncguard.pickling import removed_modules
 from syncguard.report import Report
+from syncguard.reporting import console, html
+from syncguard.version import __version__
 
 __all__ = [
     "Finding",
@@ -15,13 +18,15 @@ __all__ = [
     "Report",
     "Site",
     "SyncGuardError",
+    "__version__",
     "assert_no_races",
     "check",
     "is_replaying",
 ]
 
-moved.register_guard_modules()
-if (
-    not options.is_switched_off()
-):  # a guard is often made after the process group, which is too late
+report.renderers.update(text=console.render_report, html=html.render_fragment)
+__path__.extend(removed_modules.__path__)
+
+# This cannot wait for a guard, which is often made after the process group.
+if not options.is_switched_off():
     torch_private.turn_on_flight_recorder()

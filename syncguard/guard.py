@@ -17,8 +17,10 @@ from syncguard.base import stacks
 from syncguard.base.control_flow import PlainLoops
 from syncguard.base.process import process
 from syncguard.detectors import built_in
-from syncguard.options import DEFAULT_FOLDER, OnFinding, Options
+from syncguard.options import DEFAULT_FOLDER, OnFinding, Options, is_switched_off
+from syncguard.pickling import record, version_0_1
 from syncguard.report import Report
+from syncguard.reporting.ignore import project_rules
 from syncguard.reporting.loggers import as_loggers
 from syncguard.runtime import checkpoint
 from syncguard.runtime.adapter import LoopAdapter, Step
@@ -26,9 +28,15 @@ from syncguard.runtime.monitor import Monitor
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_RECORD = "_syncguard_record"
 
 
 class BaseGuard:
+    """A `BaseGuard` has what every guard has: the options, the report and the checkpoint state."""
+
+    _not_pickled: tuple[str, ...] = ()
+    """A subclass names here the attributes that a copy starts without."""
+
     def __init__(
         self,
         *,
@@ -78,11 +86,23 @@ class BaseGuard:
             disable,
         )
         self._monitor = Monitor(options, _callers_line(), built_in)
+        if not is_switched_off():  # a bad pyproject.toml must not stop a job whose guard is off
+            self._monitor.publisher.reporter.add_rules(project_rules())
         self._announce()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Return what a pickle or a copy holds. A spawned rank gets its guard this way."""
+        left_out = ("_monitor", *self._not_pickled)
+        attributes = {name: value for name, value in vars(self).items() if name not in left_out}
+        return {**attributes, _RECORD: record.record_of(self._monitor)}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """This is how a spawned rank gets its guard."""
-        vars(self).update(state)
+        """Become the guard that this version or an earlier one pickled."""
+        attributes = dict(state)
+        if (stored := attributes.pop(_RECORD, None)) is None:
+            stored, attributes = version_0_1.read(state)
+        vars(self).update(attributes)
+        self._monitor = record.monitor_from(stored)
         self._announce()
 
     def _announce(self) -> None:
@@ -148,6 +168,7 @@ class Guard(BaseGuard):
     """
 
     _wrapped = 0
+    _not_pickled = ("_wrapped",)
 
     def wrap(self, step: Callable[_P, _R], logger: Any = None) -> Callable[_P, _R]:
         """`logger` is one or several, such as `fabric.loggers` or `accelerator.trackers`."""

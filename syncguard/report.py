@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from syncguard.findings import Finding
+
+renderers: dict[str, Callable[[Report], str]] = {}
+"""These render a report as "text" and as "html". They need this module, so the package's
+`__init__` puts them here."""
 
 
 @dataclass
@@ -51,7 +56,7 @@ class Coverage:
     """The guard's own error, if one disabled its checks."""
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """A guard that an earlier release pickled has fewer fields."""
+        """Fill in the fields that a `Report` lacks if an earlier release pickled it."""
         vars(self).update(vars(Coverage()), **state)
 
 
@@ -69,11 +74,7 @@ class Report:
     _coverage: Coverage = field(default_factory=Coverage, repr=False)
 
     def __str__(self) -> str:
-        from syncguard.reporting.console import render_report
-
-        return render_report(self)
+        return renderers["text"](self)
 
     def _repr_html_(self) -> str:
-        from syncguard.reporting.html import render_page
-
-        return render_page(self, whole_page=False)
+        return renderers["html"](self)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from syncguard import __version__
 from syncguard.base.stacks import PACKAGES
 from syncguard.cli import main
 from syncguard.cuda import availability
@@ -103,6 +104,8 @@ def test_installed_demo_finds_its_bug(built, device, tmp_path):
         command = [sys.executable, site / "bin" / "syncguard", *args]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
+    assert syncguard("--version").stdout == f"syncguard {__version__}\n"
+    assert (site / f"syncguard-{__version__}.dist-info").is_dir()
     demo = syncguard("demo")
     assert demo.returncode == 0, demo
     assert f"{1 if device == 'cpu' else 2} in the broken program, 0 in the fixed" in demo.stdout

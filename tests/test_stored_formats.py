@@ -1,9 +1,10 @@
-"""What version 0.1.0 (commit 2ae3da3) stored still opens. It wrote the samples in format1/.
+"""What both releases of version 0.1.0 stored still opens. They wrote the samples in format1/.
 
 Findings and summaries are in reporting/test_files.py, checkpoint state in
 adapters/test_lightning.py, and the saved batch in detectors/test_retry.py.
 """
 
+import copy
 import dataclasses
 import gzip
 import inspect
@@ -11,6 +12,7 @@ import io
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -24,8 +26,10 @@ from torch.utils.data import DataLoader
 import ignite_syncguard
 import lightning_syncguard
 import syncguard
+import transformers_syncguard
 from syncguard.cli import main
 from syncguard.detectors.crashes.ring_buffer import Ring
+from syncguard.findings import LibraryLine
 from syncguard.retry import capsule
 from syncguard.retry.saved_batch import StepRecord
 from syncguard.runtime.recent.weight_backup import WeightBackup
@@ -156,6 +160,11 @@ def two_lightning_steps(guard):
     trainer.test(Model(), DataLoader([1.0, 2.0]))
 
 
+def stored_guard(sample, name):
+    return pickle.loads((FORMAT_1 / sample).read_bytes())[name]
+
+
+@pytest.mark.parametrize("sample", ["guards.pkl", "guards-later.pkl"])
 @pytest.mark.parametrize(
     ("name", "kind", "run"),
     [
@@ -164,9 +173,9 @@ def two_lightning_steps(guard):
         ("lightning", lightning_syncguard.SyncGuard, two_lightning_steps),
     ],
 )
-def test_pickled_guard_keeps_its_options_and_report_and_works(name, kind, run):
+def test_pickled_guard_keeps_its_options_and_report_and_works(sample, name, kind, run):
     """Each was resumed from 10 checks and 2 findings, and then had 3 checks and 1 finding."""
-    guard = pickle.loads((FORMAT_1 / "guards.pkl").read_bytes())[name]
+    guard = stored_guard(sample, name)
     assert type(guard) is kind
     assert guard._monitor.options == dataclasses.replace(
         kind()._monitor.options,
@@ -180,7 +189,7 @@ def test_pickled_guard_keeps_its_options_and_report_and_works(name, kind, run):
     run(guard)
     torch.save(guard, "again.pt")
     for each in (guard, torch.load("again.pt", weights_only=False)):
-        assert each.report.checks == 5 and not each.report._coverage.stood_down
+        assert each.report.checks == 5 and "disabled" not in str(each.report)
         assert [finding.message for finding in each.report.findings] == ["A stored race."]
         state = each.state_dict()
         assert (state["checks"], state["findings"]) == (15, 3)
@@ -188,8 +197,58 @@ def test_pickled_guard_keeps_its_options_and_report_and_works(name, kind, run):
     assert list(Path("syncguard_logs").glob("summary-*.json"))
 
 
+def test_pickled_guard_keeps_whole_findings_its_projects_rules_and_the_users_attributes():
+    """Its pyproject.toml ignored hangs, and one had been ignored."""
+    guard = stored_guard("guards-later.pkl", "transformers")
+    assert type(guard) is transformers_syncguard.SyncGuard
+    for each in (guard, copy.deepcopy(guard)):
+        (finding,) = each.report.findings
+        (site,) = finding.sites
+        assert (site.layer, site.stack) == ("head", (syncguard.Frame("train.py", 12, "step"),))
+        assert site.library == LibraryLine(
+            "vendor/ops.py", 7, "run", "return a @ b", "vendor", "1.2"
+        )
+        assert finding.evidence == {"values": ["loss"], "delay_ms": 10.0} and each.label == "mine"
+        hang = syncguard.Finding(kind="hang", message="", fix="")
+        assert not each._monitor.publisher.reporter.publish([hang], 0)
+        assert re.search(
+            r"ignored +2 findings\n +unused rules +host-sync:vendor/\*\n", str(each.report)
+        )
+
+
 def test_pickled_guard_loads_where_syncguard_is_not_yet_imported():
     script = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['plain'].report.checks)"
     stored = (FORMAT_1 / "guards.pkl").read_bytes()
     printed = subprocess.check_output([sys.executable, "-c", script], input=stored)
     assert printed.split() == [b"3"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "run"),
+    [
+        (syncguard.Guard, two_plain_steps),
+        (ignite_syncguard.SyncGuard, two_ignite_steps),
+        (lightning_syncguard.SyncGuard, two_lightning_steps),
+    ],
+)
+def test_new_pickle_names_no_class_but_the_guards(kind, run):
+    run(guard := kind(every_n_steps=1))
+    torch.save(guard, "guard.pt")
+    with torch.serialization.safe_globals([kind]):
+        loaded = torch.load("guard.pt", weights_only=True)
+    assert (loaded.report, loaded.state_dict()) == (guard.report, guard.state_dict())
+    assert loaded.report.checks == 2
+
+
+def test_pickled_guard_of_a_newer_format_is_refused():
+    state = syncguard.Guard().__getstate__()
+    state["_syncguard_record"]["format"] = 2
+    with pytest.raises(ValueError, match=r"has format 2.*Upgrade syncguard"):
+        syncguard.Guard().__setstate__(state)
+
+
+def test_copy_of_a_guard_watches_the_copy_of_its_model():
+    model = torch.nn.Linear(1, 1)
+    model.guard = syncguard.Guard(watch=[model])
+    copied = copy.deepcopy(model)
+    assert copied.guard._monitor.options.watch == (copied,)

@@ -6,6 +6,7 @@ import argparse
 from collections.abc import Sequence
 
 from syncguard.cli import compare, demo, replay, report, run
+from syncguard.version import __version__
 
 _COMMANDS = {
     "run": (run, "run a program with the guard in it, and no change to its code"),
@@ -18,6 +19,7 @@ _COMMANDS = {
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="syncguard", description="Finds CUDA ordering bugs.")
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (module, summary) in _COMMANDS.items():
         module.add_arguments(commands.add_parser(name, help=summary))

@@ -10,7 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from syncguard import Guard, options
+from syncguard import options
+from syncguard.guard import Guard
 
 _STARTUP = Path(__file__).parents[1] / "launch" / "startup"
 

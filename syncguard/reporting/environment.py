@@ -6,16 +6,15 @@ import contextlib
 import os
 import platform
 import sys
-from importlib import metadata
+
+from syncguard.version import __version__
 
 _PACKAGES = ("torch", "lightning", "pytorch_lightning", "ignite")
 
 
 def describe() -> dict[str, object]:
     """Imports nothing and does not touch CUDA."""
-    versions = {"python": platform.python_version()}
-    with contextlib.suppress(metadata.PackageNotFoundError):
-        versions["syncguard"] = metadata.version("syncguard")
+    versions = {"python": platform.python_version(), "syncguard": __version__}
     for name in _PACKAGES:
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions[name] = str(version)

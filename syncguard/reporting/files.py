@@ -8,40 +8,34 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from syncguard.findings import ADVICE_KINDS, KINDS, Finding
 from syncguard.report import Report
 from syncguard.reporting import json_format, merging
 from syncguard.reporting.json_format import StoredSummary, from_record, to_record
-from syncguard.reporting.text import byte_size, listed
+from syncguard.reporting.text import byte_size, listed, not_utf8
 
 MAX_FILE_BYTES = 32 * 2**20
 
 _FINDINGS = "findings-rank*.jsonl"
 _SUMMARIES = "summary-rank*.json"
-_UTF16_MARKS = {b"\xff\xfe": "utf-16-le", b"\xfe\xff": "utf-16-be"}
-# Zeros too: a node that loses power can leave them where the end of a file was.
+# A node that loses power can leave zeros where the end of a file was.
 _PADDING = "\0\ufeff \t\r\n"
 _KIND = re.compile(r'"kind":\s*"([a-z-]+)"')
 
 
 def append_finding(dirpath: Path, rank: int, finding: Finding, run: Mapping[str, Any]) -> None:
+    """Add a finding to a rank's file. A file that is full, or is not UTF-8, is left as it is."""
     line = json.dumps({**to_record(finding), "run": run}) + "\n"
+    path = dirpath / f"findings-rank{rank}.jsonl"
     dirpath.mkdir(parents=True, exist_ok=True)
-    with open(dirpath / f"findings-rank{rank}.jsonl", "a+b") as file:
-        size = file.seek(0, os.SEEK_END)
+    with path.open("a", encoding="utf-8") as file:
+        size = file.tell()
         if size + len(line) >= MAX_FILE_BYTES:
-            raise OSError(f"{file.name} has reached its limit of {byte_size(MAX_FILE_BYTES)}")
-        file.write(_continuing(file, line) if size else line.encode())
-
-
-def _continuing(file: BinaryIO, line: str) -> bytes:
-    """`line` in the file's encoding, and never joined to a line that a crash cut off."""
-    file.seek(0)
-    encoding = _UTF16_MARKS.get(file.read(2), "utf-8")
-    file.seek(-1, os.SEEK_END)
-    return (line if file.read(1) == b"\n" else "\n" + line).encode(encoding)
+            raise OSError(f"{path} has reached its limit of {byte_size(MAX_FILE_BYTES)}")
+        is_cut_off = size > 0 and not _text(path).endswith("\n")  # as a crash leaves the last line
+        file.write("\n" + line if is_cut_off else line)
 
 
 def summary_path(dirpath: Path, rank: int, run_id: str) -> Path:
@@ -117,7 +111,7 @@ class _Reader:
         self.warnings: list[str] = []
 
     def findings(self, path: Path) -> Iterator[Finding]:
-        for number, line in enumerate(re.split(r"\r\n?|\n", _text(path)), start=1):
+        for number, line in enumerate(_text(path).split("\n"), start=1):
             if line := line.strip(_PADDING):
                 yield from self._finding(line, path, number)
 
@@ -176,5 +170,7 @@ def _text(path: Path) -> str:
             f"Cannot read {path}: it has {byte_size(size)}, and syncguard writes no file over "
             f"{byte_size(MAX_FILE_BYTES)}. Move it out of the folder."
         )
-    data = path.read_bytes()
-    return data.decode(_UTF16_MARKS.get(data[:2], "utf-8"), errors="replace")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"Cannot read {path}: {not_utf8(error)}.") from None

@@ -39,6 +39,11 @@ def render_page(report: Report, ranks: int = 1, whole_page: bool = True) -> str:
     return page.lstrip()
 
 
+def render_fragment(report: Report) -> str:
+    """Return the report as one HTML element, for a notebook."""
+    return render_page(report, whole_page=False)
+
+
 def write(path: Path, page: str) -> None:
     """Write a page that `--html` asked for, and never over a file of another kind."""
     if path.exists() and path.suffix.lower() not in (".html", ".htm"):

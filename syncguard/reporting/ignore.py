@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import linecache
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,6 +14,7 @@ import tomli
 
 from syncguard.findings import KINDS, Finding, Frame, Site
 from syncguard.reporting import paths
+from syncguard.reporting.text import not_utf8
 
 _FORMS = '"kind", "kind:file-pattern" or "kind:file-pattern::function"'
 _COMMENT = re.compile(r"#\s*syncguard\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
@@ -121,14 +122,15 @@ def project_rules(start: Path | None = None) -> list[IgnoreRule]:
         data = path.read_bytes() if path else b""
     except OSError:
         return []
-    utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
-    # A file that never mentions syncguard is not parsed, so it cannot cause an error.
-    if "syncguard" not in text:
+    # A file that never mentions syncguard is not parsed, so it cannot stop a job. Zero bytes do not
+    # hide the word, so that rules saved as UTF-16 get an error and are not passed over in silence.
+    if b"syncguard" not in data.replace(b"\0", b""):
         return []
     try:
-        tools = tomli.loads(text).get("tool", {})
+        tools = tomli.loads(data.decode("utf-8-sig")).get("tool", {})
         return _section_rules(tools.get("syncguard", {}) if isinstance(tools, dict) else {})
+    except UnicodeDecodeError as error:
+        raise ValueError(f"Cannot read the ignore rules in {path}: {not_utf8(error)}.") from None
     except tomli.TOMLDecodeError as error:
         raise ValueError(f"{path} is not valid TOML, so its rules are unread: {error}") from None
     except ValueError as error:
@@ -163,20 +165,20 @@ def _table_rule(table: dict[str, object]) -> IgnoreRule:
 
 
 class Silencer:
-    """Decides which findings are ignored, and remembers which rules were needed."""
+    """A `Silencer` decides which findings are ignored, and remembers which rules were needed."""
 
-    def __init__(self, rules: Iterable[IgnoreRule]) -> None:
-        self._rules = list(dict.fromkeys(rules))
-        self._used: set[IgnoreRule] = set()
+    def __init__(self) -> None:
+        self.rules: list[IgnoreRule] = []
+        self.used: set[IgnoreRule] = set()
 
-    @classmethod
-    def for_project(cls, ignore: Sequence[str]) -> Silencer:
-        return cls([*map(parse_rule, ignore), *project_rules()])
+    def add(self, rules: Iterable[IgnoreRule]) -> None:
+        self.rules = list(dict.fromkeys([*self.rules, *rules]))
 
     def silences(self, finding: Finding) -> bool:
-        matched = [rule for rule in self._rules if rule.matches(finding)]
-        self._used.update(matched)
+        """Return whether a rule or a comment in the source ignores this finding."""
+        matched = [rule for rule in self.rules if rule.matches(finding)]
+        self.used.update(matched)
         return bool(matched) or finding.kind in commented_kinds(finding)
 
     def unused_rules(self) -> list[str]:
-        return [rule.text for rule in self._rules if rule not in self._used]
+        return [rule.text for rule in self.rules if rule not in self.used]

@@ -1,4 +1,4 @@
-"""Findings and summaries as JSON values, and back."""
+"""This module turns findings and summaries into JSON values, and reads them back."""
 
 from __future__ import annotations
 
@@ -9,42 +9,38 @@ import os
 from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
-from syncguard.findings import FORMAT, Finding, Frame, LibraryLine, Site
+import msgspec
+
+from syncguard.findings import FORMAT, Finding, Frame, Site
 from syncguard.report import Coverage, Report
 
 SUMMARY_FORMAT = 1
 
-_Record = TypeVar("_Record", Finding, Site, Frame, LibraryLine, Coverage)
+_T = TypeVar("_T")
 
+# These limits keep one odd piece of evidence from filling the file or exhausting the stack.
 _MAX_CHARS = 50_000
 _MAX_DEPTH = 12
-_REQUIRED = object()
-_TYPE_NAMES = {
-    str: "a string",
-    int: "a whole number",
-    float: "a number",
-    bool: "true or false",
-    list: "a list",
-    dict: "an object",
-}
 
 
 def identity(finding: Finding) -> Hashable:
-    """Findings with equal identities are one bug, whatever their step or rank."""
+    """Return a key that is equal for findings of the same bug, whatever their step or rank."""
     lines = tuple((site.file, site.line) for site in finding.sites)
     if finding.kind == "nondeterministic":  # one line of the user's may run a whole model
-        return finding.kind, lines, tuple((s.operation, s.innermost_line) for s in finding.sites)
+        operations = tuple((site.operation, site.innermost_line) for site in finding.sites)
+        return finding.kind, lines, operations
     if finding.is_host_sync and finding.sites:
         return finding.kind, lines, finding.loop, finding.sites[0].innermost_line
     return finding.kind, lines
 
 
 def to_record(value: Finding | Coverage) -> dict[str, Any]:
-    """A dictionary that strict JSON can hold, keyed by the field names."""
+    """Return a dictionary that strict JSON can hold, keyed by the names of the fields."""
     return dict(_plain(value))
 
 
 def _plain(value: object, depth: int = 0) -> Any:
+    """Return a value as JSON can hold it. This never fails, whatever a detector put in evidence."""
     if value is None or isinstance(value, bool):
         return value
     if isinstance(value, str | os.PathLike):
@@ -61,51 +57,54 @@ def _plain(value: object, depth: int = 0) -> Any:
             return {str(key): _plain(item, depth + 1) for key, item in value.items()}
         if isinstance(value, list | tuple | set | frozenset):
             return [_plain(item, depth + 1) for item in value]
-    # Not repr(): a stray CUDA tensor would be read, and the context may be dead.
+    # repr() would read a stray CUDA tensor, and the CUDA context may be dead.
     return f"<{type(value).__name__}>"
 
 
-def from_record(record: Mapping[str, Any]) -> Finding:
-    """The inverse of `to_record`. Unknown keys are passed over; bad ones raise ValueError."""
+def from_record(record: object) -> Finding:
+    """Return the finding that `to_record` stored.
+
+    Unknown keys are passed over. A missing key or a value of the wrong type raises ValueError.
+    """
     _check_format(record, FORMAT)
-    blank = Finding(kind=_get(record, "kind", str), message=_get(record, "message", str), fix="")
-    sites = tuple(map(_site, _get(record, "sites", list, [])))
-    evidence = _plain(_get(record, "evidence", dict, {}), depth=1)
-    return _filled(blank, record, format=FORMAT, sites=sites, evidence=evidence)
-
-
-def _site(record: Mapping[str, Any]) -> Site:
-    stack = tuple(_filled(Frame("", 0, ""), frame) for frame in _get(record, "stack", list, []))
-    line = _get(record, "library", dict, {})
-    library = _filled(LibraryLine("", 0, ""), line) if line else None
-    return _filled(Site("", "", 0, ""), record, stack=stack, library=library)
-
-
-def _filled(blank: _Record, record: Mapping[str, Any], **fields: Any) -> _Record:
-    """`blank` gives the type and the default of each field that is not passed in."""
-    for name, default in vars(blank).items():
-        if isinstance(default, float) and record.get(name) in ("inf", "nan"):
-            fields[name] = float(record[name])
-        elif name not in fields:
-            value = _get(record, name, type(default), default)
-            if isinstance(value, dict):
-                value = {key: _get(value, key, int) for key in value}
-            fields[name] = list(map(str, value)) if isinstance(value, list) else value
-    return dataclasses.replace(blank, **fields)
+    finding = _validated(record, Finding)
+    return dataclasses.replace(finding, evidence=_plain(finding.evidence, depth=1))
 
 
 @dataclasses.dataclass(frozen=True)
 class StoredSummary:
-    """What one rank of one run has checked. Its findings are in another file."""
+    """A `StoredSummary` says what one rank of one run has checked, without its findings."""
 
     run_id: str
     rank: int
     report: Report
     kinds: tuple[str, ...] = ()
-    """The kinds that this rank tried to store, which shows up a findings file that was lost."""
+    """The rank tried to store findings of these kinds, so a lost findings file is noticed."""
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _Run(msgspec.Struct, frozen=True):
+    id: str = ""
+
+
+class _OfARun(msgspec.Struct, kw_only=True):
+    run: _Run = _Run()
+
+
+class _SummaryRecord(_OfARun):
+    checks: int
+    cuda_checked: bool
+    rank: int = 0
+    skipped: dict[str, int] = {}
+    kinds: tuple[str, ...] = ()
+    coverage: Coverage = msgspec.field(default_factory=Coverage)
 
 
 def summary_to_record(summary: StoredSummary, run: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a summary as JSON values. `run` describes the run, as in each stored finding."""
     report = summary.report
     return {
         "format": SUMMARY_FORMAT,
@@ -120,24 +119,25 @@ def summary_to_record(summary: StoredSummary, run: Mapping[str, Any]) -> dict[st
 
 
 def summary_from_record(record: object) -> StoredSummary:
+    """Return the summary that `summary_to_record` stored, or raise ValueError."""
     _check_format(record, SUMMARY_FORMAT)
-    skipped = _get(record, "skipped", dict, {})
+    stored = _validated(record, _SummaryRecord)
     report = Report(
-        checks=_get(record, "checks", int),
-        skipped={reason: _get(skipped, reason, int) for reason in skipped},
-        cuda_checked=_get(record, "cuda_checked", bool),
-        _coverage=_filled(Coverage(), _get(record, "coverage", dict, {})),
+        checks=stored.checks,
+        skipped=stored.skipped,
+        cuda_checked=stored.cuda_checked,
+        _coverage=stored.coverage,
     )
-    kinds = tuple(map(str, _get(record, "kinds", list, [])))
-    return StoredSummary(run_id_of(record), _get(record, "rank", int, 0), report, kinds)
+    return StoredSummary(stored.run.id, stored.rank, report, stored.kinds)
 
 
 def run_id_of(record: object) -> str:
-    return str(_get(_get(record, "run", dict, {}), "id", str, ""))
+    """Return the id of the run that stored a finding, or "" if the record has none."""
+    return _validated(record, _OfARun).run.id
 
 
 def _check_format(record: object, newest: int) -> None:
-    version = _get(record, "format", int)
+    version = _validated(record, _Versioned).format
     if version > newest:
         raise ValueError(
             f"it has format {version}, and this release reads up to format {newest}. "
@@ -147,17 +147,9 @@ def _check_format(record: object, newest: int) -> None:
         raise ValueError(f"it has format {version}, which no release of syncguard writes")
 
 
-def _get(record: object, key: str, expected: type, default: object = _REQUIRED) -> Any:
-    if not isinstance(record, Mapping):
-        raise ValueError(f"expected an object with {key!r}, but found {record!r:.40}")
-    value = record.get(key)
-    if value is None:
-        if default is _REQUIRED:
-            raise ValueError(f"{key!r} is missing")
-        return default
-    is_number = type(value) in (int, float) and abs(value) < 1e18
-    if is_number and (expected is float or (expected is int and value == int(value))):
-        return expected(value)
-    if expected in (int, float) or not isinstance(value, expected):
-        raise ValueError(f"{key!r} must be {_TYPE_NAMES[expected]}, but is {value!r:.40}")
-    return value
+def _validated(record: object, kind: type[_T]) -> _T:
+    """Convert JSON values to `kind`, not strictly, since NaN and infinity are stored as text."""
+    try:
+        return msgspec.convert(record, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise ValueError(str(error)) from None

@@ -6,15 +6,21 @@ import contextlib
 import sys
 import threading
 import uuid
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from syncguard.findings import KINDS, Finding
 from syncguard.report import Report
-from syncguard.reporting import console, environment, files, merging, sync_table
-from syncguard.reporting.ignore import Silencer, commented_kinds, unknown_kind
+from syncguard.reporting import console, environment, files, json_format, merging, sync_table
+from syncguard.reporting.ignore import (
+    IgnoreRule,
+    Silencer,
+    commented_kinds,
+    parse_rule,
+    unknown_kind,
+)
 from syncguard.reporting.json_format import StoredSummary, identity
 from syncguard.reporting.loggers import Sink, sinks_for
 from syncguard.reporting.text import printable, writable
@@ -22,35 +28,55 @@ from syncguard.reporting.text import printable, writable
 _LOGGER_WAIT_SECONDS = 5.0
 
 
-class Reporter:
-    """One guard's outputs. Only the constructor raises: a failing output warns once."""
+class SavedReport(TypedDict):
+    """A `SavedReport` holds a reporter's report and its ignore rules as plain values."""
 
-    def __init__(self, report: Report, ignore: Sequence[str] = (), is_on: bool = True) -> None:
-        """A guard that is off does not read pyproject.toml, so that file cannot stop the job."""
+    findings: list[dict[str, Any]]
+    summary: dict[str, Any]
+    rules: list[str]
+
+
+class Reporter:
+    """A `Reporter` owns one guard's outputs. An output that fails warns once, and never raises."""
+
+    def __init__(self, report: Report, ignore: Sequence[str] = ()) -> None:
         self.report = report
         self.run_id = uuid.uuid4().hex[:12]
-        self._silencer = Silencer.for_project(ignore) if is_on else Silencer(())
+        self._silencer = Silencer()
         self._dirpath: Path | None = None
         self._rank = 0
         self._run: dict[str, object] = {}
         self._stored: dict[tuple[Path, str, int], dict[Hashable, str]] = {}
         self._warned: set[str] = set()
-        self._make_process_state()
-        report._coverage.unused_rules = self._silencer.unused_rules()
-
-    def _make_process_state(self) -> None:
         self._sinks: list[Sink] = []
         # Two locks, so that a thread stuck in a logger cannot keep a hang off the file.
         self._lock = threading.RLock()
         self._logger_lock = threading.RLock()
+        self.add_rules(map(parse_rule, ignore))
 
-    def __getstate__(self) -> dict[str, Any]:
-        local = ("_sinks", "_lock", "_logger_lock")
-        return {name: value for name, value in vars(self).items() if name not in local}
+    def add_rules(self, rules: Iterable[IgnoreRule]) -> None:
+        """Ignore the findings that these rules match, from now on."""
+        self._silencer.add(rules)
+        self.report._coverage.unused_rules = self._silencer.unused_rules()
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        self._make_process_state()
+    def save(self) -> SavedReport:
+        """Return what a reporter in another process needs to carry on from this one."""
+        summary = StoredSummary(self.run_id, self._rank, self.report)
+        return SavedReport(
+            findings=[json_format.to_record(finding) for finding in self.report.findings],
+            summary=json_format.summary_to_record(summary, {}),
+            rules=[rule.text for rule in self._silencer.rules],
+        )
+
+    def restore(self, saved: SavedReport) -> None:
+        """Take over the report, the run's id and the rules that `save` returned."""
+        summary = json_format.summary_from_record(saved["summary"])
+        self.run_id = summary.run_id
+        vars(self.report).update(vars(summary.report))
+        self.report.findings = [json_format.from_record(record) for record in saved["findings"]]
+        rules, unused = list(map(parse_rule, saved["rules"])), self.report._coverage.unused_rules
+        self._silencer.add(rules)
+        self._silencer.used.update(rule for rule in rules if rule.text not in unused)
 
     def open(self, dirpath: Path | None, loggers: Sequence[object] = (), rank: int = 0) -> None:
         """Start a run. With no `dirpath`, no file is written."""

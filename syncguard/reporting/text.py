@@ -27,6 +27,13 @@ def writable(text: str, stream: object) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def not_utf8(error: UnicodeDecodeError) -> str:
+    """Return the clause that refuses a file in another encoding, and says how to repair it."""
+    line = error.object.count(b"\n", 0, error.start) + 1
+    byte = error.object[error.start]
+    return f"it is not UTF-8 (line {line} has the byte {byte:#04x}). Save it as UTF-8"
+
+
 def counted(count: float, noun: str) -> str:
     return f"{number(count)} {noun}{'' if count == 1 else 's'}"
 

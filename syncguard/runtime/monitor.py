@@ -42,17 +42,8 @@ class Monitor:
         self.publisher = FindingPublisher(options)
         self.resumed: dict[str, Any] = {}
         """What a checkpoint held."""
-        self._name = name
+        self.name = name
         self._make_detectors = make_detectors
-        self.__setstate__({})
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A copy, such as a spawned process gets, starts with no run open."""
-        local = ("loops", "_boundary", "_run", "_last_loop")
-        return {name: value for name, value in vars(self).items() if name not in local}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
         self.loops: dict[str, LoopState] = {}
         self._boundary = ErrorBoundary(self.publisher)
         self._run: Run | None = None
@@ -115,7 +106,7 @@ class Monitor:
 
     def _start_loop(self, adapter: LoopAdapter, dirpath: Path | None) -> None:
         if adapter.name not in self.loops:
-            self.loops[adapter.name] = LoopState(adapter, self.options, self._name)
+            self.loops[adapter.name] = LoopState(adapter, self.options, self.name)
             levels = self.resumed.get("noise", {}).get(adapter.name, {})
             self.loops[adapter.name].noise.levels.update(levels)
             orders = self.resumed.get("epochs", {}).get(adapter.name, {})

@@ -14,7 +14,7 @@ from pathlib import Path
 from syncguard.base.errors import CannotReplay, GuardDisabled, UsersError
 from syncguard.cuda import availability, streams
 from syncguard.findings import Finding, SyncGuardError, is_lenient
-from syncguard.options import PARTS, Options, is_switched_off
+from syncguard.options import PARTS, Options
 from syncguard.report import Report
 from syncguard.reporting import console, files
 from syncguard.reporting.reporter import Reporter, identity
@@ -35,7 +35,7 @@ class FindingPublisher:
 
     def __init__(self, options: Options) -> None:
         self.report = Report()
-        self.reporter = Reporter(self.report, options.ignore, not is_switched_off())
+        self.reporter = Reporter(self.report, options.ignore)
         self.silent = False
         """Print no finding and no summary."""
         self.told: set[str] = set()

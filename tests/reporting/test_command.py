@@ -155,7 +155,7 @@ class LeavesAMark:
 def test_no_pickle_in_the_folder_is_loaded(tmp_path):
     store(tmp_path, [RACE])
     for name in ("batch.pt", "step.pkl", "summary-rank1-x.json"):
-        (tmp_path / name).write_bytes(pickle.dumps(LeavesAMark()))
+        (tmp_path / name).write_bytes(pickle.dumps(LeavesAMark(), protocol=0))
     assert run(tmp_path) == 1
     assert not Path("unpickled").exists()
 

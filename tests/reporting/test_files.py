@@ -103,12 +103,11 @@ def test_reading_only_some_runs(tmp_path):
     [
         lambda data: data.replace(b"\n", b"\r\n"),
         lambda data: b"\xef\xbb\xbf" + data,
-        lambda data: data.decode().encode("utf-16"),
         lambda data: b"\n \n" + data.replace(b"\n", b"\n\n"),
         lambda data: data.rstrip(),
         lambda data: data + b"\0" * 100,
     ],
-    ids=["crlf", "bom", "utf-16", "blank lines", "no last newline", "zeros"],
+    ids=["crlf", "bom", "blank lines", "no last newline", "zeros"],
 )
 def test_resaved_files_read_the_same(findings_file, resave):
     before = load_folder(findings_file.parent)
@@ -127,10 +126,24 @@ def test_a_cut_off_line_is_skipped_and_does_not_damage_the_next(findings_file):
     assert "line 2 is cut off" in warning
 
 
-def test_appending_to_a_file_that_was_resaved_as_utf_16(findings_file):
-    findings_file.write_text(findings_file.read_text(), encoding="utf-16")
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+@pytest.mark.parametrize("pattern", ["findings-*", "summary-*"])
+def test_a_file_that_is_not_utf_8_is_refused_by_name(findings_file, pattern, encoding):
+    (path,) = findings_file.parent.glob(pattern)
+    path.write_text(path.read_text().replace('"host": "', '"host": "é'), encoding=encoding)
+    with pytest.raises(ValueError, match=f"{path.name}: it is not UTF-8 .*Save it as UTF-8"):
+        read_folder(path.parent)
+
+
+def test_nothing_is_appended_to_a_file_that_is_not_utf_8(findings_file, capsys):
+    text = findings_file.read_text()
+    findings_file.write_text(text, encoding="utf-16")
     store(findings_file.parent, [HANG])
-    assert read_folder(findings_file.parent).findings == [RACE, OWN_SYNC, HANG]
+    assert "findings-rank0.jsonl: it is not UTF-8" in capsys.readouterr().err
+    assert findings_file.read_text(encoding="utf-16") == text
+    findings_file.write_text(text)
+    kinds = [finding.kind for finding in read_folder(findings_file.parent).findings]
+    assert kinds == ["stream-race", "host-sync", "hang"]  # the summary remembers the hang
 
 
 def test_a_folder_whose_only_bug_is_cut_off_does_not_read_as_clean(tmp_path):
@@ -144,11 +157,11 @@ def test_a_folder_whose_only_bug_is_cut_off_does_not_read_as_clean(tmp_path):
     ("line", "cause"),
     [
         ('{"format": 2, "sites": 5}', "format 2.*Upgrade syncguard"),
-        ('{"kind": "hang"}', "'format' is missing"),
-        ('{"format": 1, "kind": "hang", "message": "", "step": "x"}', "'step' must be a whole"),
-        ('{"format": 1, "kind": "hang", "message": "", "sites": [3]}', "expected an object"),
+        ('{"kind": "hang"}', "missing required field `format`"),
+        ('{"format": 1, "kind": "hang", "step": "x"}', "Expected `int`, got `str` - at `..step`"),
+        ('{"format": 1, "kind": "hang", "sites": [3]}', "Expected `object`.* at `..sites.0.`"),
         ("kind,step", "one JSON object"),
-        ("[1]", "expected an object"),
+        ("[1]", "Expected `object`, got `array`"),
         pytest.param('{"a":' * 100_000, "(recursion|Stack overflow)", id="deep"),
     ],
 )

@@ -1,8 +1,6 @@
-import copy
 import io
 import json
 import os
-import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +9,7 @@ from dataclasses import replace
 import pytest
 from torch.utils.tensorboard import SummaryWriter
 
+from syncguard.report import Report
 from syncguard.reporting.files import read_folder
 from syncguard.reporting.reporter import Reporter
 from tests.reporting.samples import HANG, LATE, OVERTOOK, RACE, SYNCS, checked_report
@@ -158,11 +157,11 @@ def test_a_thread_stuck_in_a_logger_does_not_hold_up_a_hang(tmp_path, monkeypatc
     assert read_folder(tmp_path).findings == [HANG]
 
 
-@pytest.mark.parametrize("clone", [copy.deepcopy, lambda r: pickle.loads(pickle.dumps(r))])
-def test_a_reporter_can_be_sent_to_a_spawned_process(tmp_path, clone):
+def test_a_restored_reporter_carries_on_from_the_saved_one(tmp_path):
     with SummaryWriter(tmp_path / "tb") as writer:
         reporter = opened(tmp_path, [writer])
         reporter.publish([RACE], 0)
-        twin = clone(reporter)
-    assert twin.run_id == reporter.run_id
+        twin = Reporter(Report())
+        twin.restore(json.loads(json.dumps(reporter.save())))
+    assert (twin.run_id, twin.report) == (reporter.run_id, reporter.report)
     assert twin.publish([RACE, HANG], 0) == [HANG]

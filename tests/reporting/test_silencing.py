@@ -7,6 +7,7 @@ import tomli
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from syncguard import Guard
 from syncguard.findings import Frame, Site
 from syncguard.report import Report
 from syncguard.reporting.console import render_finding, render_summary
@@ -34,7 +35,9 @@ def pasted(finding):
 
 
 def is_silenced(finding, *rules):
-    return Reporter(Report(), rules).publish([finding], 0, quiet=True) == []
+    reporter = Reporter(Report(), rules)
+    reporter.add_rules(project_rules())
+    return reporter.publish([finding], 0, quiet=True) == []
 
 
 @pytest.mark.parametrize("finding", ALL, ids=lambda finding: finding.kind)
@@ -178,7 +181,7 @@ kind = "hang"
 """
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_tables_in_the_nearest_pyproject(tmp_path, encoding):
     (tmp_path / "pyproject.toml").write_text('[tool.syncguard]\nignore = ["stream-race"]')
     (tmp_path / "inner" / "scripts").mkdir(parents=True)
@@ -201,10 +204,17 @@ def test_tables_in_the_nearest_pyproject(tmp_path, encoding):
 def test_a_bad_pyproject_is_named(tmp_path, text, cause):
     (tmp_path / "pyproject.toml").write_text(text)
     with pytest.raises(ValueError, match=cause) as error:
-        Reporter(Report(), ())
+        Guard()
     assert "pyproject.toml" in str(error.value)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_pyproject_that_is_not_utf_8_is_named(tmp_path, encoding):
+    (tmp_path / "pyproject.toml").write_text(f"# Zoë's\n{TABLES}", encoding)
+    with pytest.raises(ValueError, match=r"pyproject\.toml: it is not UTF-8 \(line 1 "):
+        Guard()
+
+
 def test_a_broken_pyproject_with_nothing_for_us_is_left_alone(tmp_path):
-    (tmp_path / "pyproject.toml").write_text("[project\n")
+    (tmp_path / "pyproject.toml").write_text("[project\n# Zoë's", "cp1252")
     assert project_rules() == []
