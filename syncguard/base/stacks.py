@@ -1,4 +1,8 @@
-"""Whose code a frame is, and how a stack becomes a site."""
+"""Captures Python stacks, tells whose code each frame is, and turns a stack into a site.
+
+A `Stack` is the one form in which the guard keeps a call stack. Every conversion to it, from live
+frames, from a traceback or from stored rows, is in this module.
+"""
 
 from __future__ import annotations
 
@@ -10,7 +14,7 @@ import site
 import sys
 import sysconfig
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -19,6 +23,9 @@ from syncguard.base.process import process
 from syncguard.findings import Frame, LibraryLine, Site
 
 Stack = tuple[Frame, ...]
+"""A stack lists the innermost call first. It holds no live frame, so it keeps no tensor alive."""
+Rows = tuple[tuple[str, int, str], ...]
+"""Rows are a stack as JSON and native code hold it: the file, line and function of each call."""
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 PACKAGES = ("syncguard", "lightning_syncguard", "ignite_syncguard", "transformers_syncguard")
@@ -30,25 +37,27 @@ _LIBRARIES = tuple(
     os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())
 )
 FRAMEWORKS = {"torch", "numpy", "transformers", "timm", "torchvision", "torchmetrics"}
-"""Never the user's code. Each framework's profile adds its own packages."""
+"""These packages are never the user's code. Each framework's profile adds its own."""
 
 _boundaries: set[int] = set()
 _boundary_names: set[tuple[str, str]] = set()
 
 
 def boundary(function: _F) -> _F:
-    """Mark a function that calls the user's step. Stacks end there."""
+    """Mark a function that calls the user's step, so that captured stacks end there."""
     _boundaries.add(id(function.__code__))
     _boundary_names.add((function.__code__.co_filename, function.__name__))
     return function
 
 
 def is_boundary(frame: Frame) -> bool:
+    """Return whether a frame belongs to a function that is marked with `boundary`."""
     return (frame.file, frame.function) in _boundary_names
 
 
 @functools.lru_cache(maxsize=4096)
 def is_guard(file: str) -> bool:
+    """Return whether a file is the guard's, or one through which torch calls the guard's modes."""
     if file.replace(os.sep, "/").endswith(torch_private.DISPATCH_FILES):
         return True
     return file.startswith(_GUARD) and not file.startswith(_DEMO)
@@ -56,6 +65,7 @@ def is_guard(file: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
+    """Return whether a file is the user's: it is not installed, or its package defines the step."""
     if is_guard(file) or file.startswith(("<frozen", "<eval_with_key")) or "torchinductor" in file:
         return False
     package = library_of(file)
@@ -63,7 +73,10 @@ def is_users(file: str) -> bool:
 
 
 def library_of(file: str) -> str:
-    """The installed package that a file belongs to, or "" for a file outside any."""
+    """Return the installed package that a file belongs to, or "" if it is in none.
+
+    The standard library is the package "python".
+    """
     parts = file.split(os.sep)
     for index in reversed(range(len(parts) - 1)):
         if parts[index] in _PACKAGE_FOLDERS:
@@ -76,7 +89,7 @@ def library_of(file: str) -> str:
 
 
 def _holds(package: str, file: str) -> bool:
-    """Covers frameworks installed from a source tree."""
+    """Return whether a file lies in an imported package's folder, as in a source checkout."""
     start = getattr(sys.modules.get(package), "__file__", None)
     return bool(start) and file.startswith(os.path.join(os.path.dirname(str(start)), ""))
 
@@ -92,7 +105,10 @@ def claim(owner: object) -> None:
 
 
 def _is_generated(frame: FrameType) -> bool:
-    """A dataclass's `__init__`, say. The code of `python -c` has the same file name."""
+    """Return whether a frame runs code that `exec` made, such as a dataclass's `__init__`.
+
+    The code of `python -c` has the same file name, but is the user's.
+    """
     return frame.f_code.co_filename == "<string>" and frame.f_globals.get("__name__") != "__main__"
 
 
@@ -101,7 +117,7 @@ def runs_users_code(frame: FrameType) -> bool:
 
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
-    """The calls between here and the start of the step, innermost first, less the guard's."""
+    """Yield the live frames from here out to the start of the step, leaving out the guard's."""
     frame = frame or sys._getframe(1)
     while frame is not None and id(frame.f_code) not in _boundaries:
         if not (is_guard(frame.f_code.co_filename) or _is_generated(frame)):
@@ -110,19 +126,48 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def all_frames(frame: FrameType | None) -> list[FrameType]:
-    """A thread's whole stack, innermost first. Empty for None."""
-    return [each for each, _ in traceback.walk_stack(frame)] if frame else []
+    """Return a live frame and all of its callers, innermost first. None has no frames."""
+    return [caller for caller, _ in traceback.walk_stack(frame)] if frame else []
+
+
+def frame_at(frame: FrameType, line: int | None = None) -> Frame:
+    """Return the plain record of a live frame, at its current line unless another is given."""
+    line = frame.f_lineno if line is None else line
+    return Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
 
 
 def capture(frame: FrameType | None = None) -> Stack:
-    return tuple(
-        Frame(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name)
-        for each in frames(frame)
-    )
+    """Return the stack from a frame, or from here, out to the start of the step."""
+    return tuple(map(frame_at, frames(frame)))
+
+
+def of_thread(ident: int) -> Stack:
+    """Return the whole stack of a thread, the guard's frames included."""
+    return tuple(map(frame_at, all_frames(sys._current_frames().get(ident))))
+
+
+def of_error(error: BaseException) -> Stack:
+    """Return the stack from where an error was raised to where it was caught, less the guard's."""
+    calls = reversed(list(traceback.walk_tb(error.__traceback__)))
+    return without_guard(itertools.starmap(frame_at, calls))
+
+
+def without_guard(stack: Iterable[Frame]) -> Stack:
+    return tuple(frame for frame in stack if not is_guard(frame.file))
+
+
+def to_rows(stack: Iterable[Frame]) -> Rows:
+    """Return a stack in the form that the stored formats hold."""
+    return tuple((frame.file, frame.line, frame.function) for frame in stack)
+
+
+def from_rows(rows: Iterable[Sequence[Any]]) -> Stack:
+    """Return the stack that some rows of a file, a line and a function describe."""
+    return tuple(itertools.starmap(Frame, rows))
 
 
 def fingerprint(frame: FrameType | None) -> tuple[int, ...]:
-    """Tells stacks apart, at a fraction of the cost of `capture`."""
+    """Return a key that tells stacks apart, at a fraction of the cost of `capture`."""
     marks = []
     while frame is not None and (code := id(frame.f_code)) not in _boundaries:
         marks.append(code + frame.f_lasti)
@@ -131,12 +176,12 @@ def fingerprint(frame: FrameType | None) -> tuple[int, ...]:
 
 
 def innermost(stack: Sequence[Frame]) -> Frame | None:
-    """The innermost frame of the user's code, or of any code where the user has none."""
+    """Return the innermost frame of the user's code, or of any code if the user has none."""
     return next((frame for frame in stack if is_users(frame.file)), stack[0] if stack else None)
 
 
 def library_line(stack: Sequence[Frame]) -> LibraryLine | None:
-    """The innermost frame below the user's code that does more than pass a call on."""
+    """Return the innermost frame below the user's code that does more than pass a call on."""
     below = itertools.takewhile(lambda frame: not is_users(frame.file), stack)
     if (frame := next((each for each in below if not libraries.is_thin(each.file)), None)) is None:
         return None
@@ -148,6 +193,7 @@ def library_line(stack: Sequence[Frame]) -> LibraryLine | None:
 def site_of(
     role: str, stack: Sequence[Frame], operation: str = "", lane: str = "", layer: str = ""
 ) -> Site:
+    """Return the site that a finding names for a stack: the user's line, or else a library's."""
     library, frame = library_line(stack), innermost(stack) or Frame("<unknown>", 0, "<unknown>")
     if library is not None and not is_users(frame.file):
         frame = library
@@ -156,5 +202,6 @@ def site_of(
     return Site(role, *place, tuple(stack), source, operation, lane, layer, library)
 
 
-def where(place: Site | Frame) -> str:
+def location(place: Site | Frame) -> str:
+    """Return a place as messages name it, such as "train.py:12"."""
     return f"{os.path.basename(place.file)}:{place.line}" if place.line else "code outside Python"

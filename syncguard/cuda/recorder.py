@@ -11,13 +11,13 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
+from syncguard.base import stacks
 from syncguard.cuda import cupti, driver, polls
 from syncguard.cuda.driver_calls import LAYOUTS, Flag, Kind
 from syncguard.cuda.memory_history import HistoryKeeper
 from syncguard.cuda.native import IS_BUILT, native, own_work
 from syncguard.cuda.profilers import ProfilerHooks
 from syncguard.cuda.recording import Entry, Kernel, Recording, entries_of
-from syncguard.findings import Frame
 
 _T = TypeVar("_T")
 _TEARDOWN_S = 1.0
@@ -69,7 +69,7 @@ class Recorder:
         self._is_lent = False
         """A profiler has CUPTI, or is about to take it."""
         self.is_lent_to_proton = False
-        self._stacks = _Lazy(lambda key: tuple(Frame(*each) for each in native.stack(key)))
+        self._stacks = _Lazy(lambda key: stacks.from_rows(native.stack(key)))
         self._asks_for_poll = _Lazy(lambda key: polls.is_asked_for(native.callers_of_poll(key)))
         self._kernels = _Lazy(_kernel)
 

@@ -17,7 +17,7 @@ def module_of(frame: FrameType) -> str:
 def place_in_step(frame: FrameType | None = None) -> str:
     """Return the file and the line that a message should name for what the step is doing."""
     place = stacks.innermost(stacks.capture(frame))
-    return stacks.where(place) if place else ""
+    return stacks.location(place) if place else ""
 
 
 def is_compiling(frame: FrameType) -> bool:

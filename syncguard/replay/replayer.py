@@ -24,7 +24,7 @@ from syncguard.cuda.kernel_overrides import Kernel, Overrides
 from syncguard.distributed import collectives, wrappers
 from syncguard.distributed.collectives import RankMemory
 from syncguard.distributed.coordinator import Coordinator, on_rank
-from syncguard.findings import Frame, SyncGuardError
+from syncguard.findings import SyncGuardError
 from syncguard.replay import interception
 from syncguard.replay.deadline import Deadline
 from syncguard.replay.fence import Fence
@@ -345,7 +345,7 @@ def _refusal_for(error: BaseException) -> CannotReplay:
     if isinstance(error, torch.OutOfMemoryError):
         return CannotReplay(OUT_OF_MEMORY, OUT_OF_MEMORY_WAY_OUT)
     places = [
-        f" at {stacks.where(Frame(frame.f_code.co_filename, line, ''))}"
+        f" at {stacks.location(stacks.frame_at(frame, line))}"
         for frame, line in traceback.walk_tb(error.__traceback__)
         if stacks.runs_users_code(frame)
     ]

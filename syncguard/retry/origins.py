@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from syncguard.base import stacks
-from syncguard.findings import RACE_KINDS, Finding, Frame, Site
+from syncguard.findings import RACE_KINDS, Finding, Site
 from syncguard.retry.subject import Subject
 from syncguard.retry.tracer import BACKWARD, FORWARD, UPDATE
 
@@ -40,7 +40,7 @@ class Told(NamedTuple):
 
 def site_in(role: str, found: dict[str, Any]) -> Site:
     """`found` is a place that the retry wrote down."""
-    stack = [Frame(*each) for each in found["stack"]]
+    stack = stacks.from_rows(found["stack"])
     site = stacks.site_of(role, stack, found.get("operator", ""), layer=found.get("layer", ""))
     return replace(site, source=found["source"])
 
@@ -71,7 +71,7 @@ def tell(origin: dict[str, Any], subject: Subject) -> Told:
             fix = (
                 f"{fix}\nfloat16 ends at 65504: run this line in float32, or use bfloat16.".strip()
             )
-    fix = fix or f"Keep the arguments of {operator} at {stacks.where(site)} where it is finite."
+    fix = fix or f"Keep the arguments of {operator} at {stacks.location(site)} where it is finite."
     if origin.get("rows"):
         fix += "\nOr drop that sample: without it, the step is finite."
     return Told(f"{message}.", fix, site, evidence)

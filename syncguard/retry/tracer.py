@@ -162,7 +162,7 @@ class Tracer(torch_private.OperatorMode):
         made, leaves = self._made(operator, value), torch_private.leaves_of(arguments)
         is_spelled = any(isinstance(each, float) and math.isinf(each) for each in leaves)
         if value == _INFINITY and (is_spelled or _INFINITY in unseen):
-            place = stacks.where(stacks.site_of("", made.stack))
+            place = stacks.location(stacks.site_of("", made.stack))
             return replace(made, holder=f"the constant at {place}", may_be_a_mask=True)
         return made
 

@@ -9,7 +9,6 @@ import gc
 import math
 import os
 import random
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -22,7 +21,6 @@ from syncguard.base import layers, stacks
 from syncguard.cuda import health
 from syncguard.cuda.bounds import RULES, Arguments
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
-from syncguard.findings import Frame
 from syncguard.retry import capsule, reducers, saved_batch, tracer
 from syncguard.runtime.adapter import loss_in
 
@@ -79,7 +77,7 @@ class _Attempt:
             is_cpu = self.device.type == "cpu"
             crashed = health.crash() is not None or (is_cpu and _is_bounds_error(error))
             outcome = "failed" if crashed else "broke"
-            return {"outcome": outcome, "error": _describe(error), **_place(_stack_of(error))}
+            return {"outcome": outcome, "error": _describe(error), **_place(stacks.of_error(error))}
         if (late := health.crash()) is not None:
             return {"outcome": "failed", "error": _describe(late), **_place(())}
         return {"outcome": "passed"}
@@ -201,14 +199,7 @@ def _prepare(contents: capsule.Contents, device: torch.device) -> None:
 
 
 def _place(stack: stacks.Stack) -> Result:
-    frames = [(each.file, each.line, each.function) for each in stack]
-    return {"stack": frames, "source": stacks.site_of("", stack).source}
-
-
-def _stack_of(error: BaseException) -> stacks.Stack:
-    calls = reversed(list(traceback.walk_tb(error.__traceback__)))
-    frames = (Frame(each.f_code.co_filename, line, each.f_code.co_name) for each, line in calls)
-    return tuple(each for each in frames if not stacks.is_guard(each.file))
+    return {"stack": stacks.to_rows(stack), "source": stacks.site_of("", stack).source}
 
 
 def _describe(error: BaseException) -> str:

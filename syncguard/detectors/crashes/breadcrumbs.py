@@ -122,6 +122,6 @@ def _describe(operator: str, limit: Limit, layer: str) -> dict[str, Any]:
         "layer": layer,
         "exempt": limit.exempt,
         "dtype": str(limit.values.dtype).removeprefix("torch."),
-        "stack": [(frame.file, frame.line, frame.function) for frame in stack],
+        "stack": stacks.to_rows(stack),
         "source": stacks.site_of("", stack).source,
     }

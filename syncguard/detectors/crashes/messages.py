@@ -73,7 +73,9 @@ def crash_finding(
         message = f"The GPU failed {which}, and nothing that was tried could name the line."
         fix = ""
     else:
-        agrees = retried is not None and stacks.where(retried.site) == stacks.where(fault.site)
+        agrees = retried is not None and stacks.location(retried.site) == stacks.location(
+            fault.site
+        )
         confirmed = f"; confirmed by {retry.how}" if agrees else ""
         evidence["found_by"] = f"its breadcrumb{confirmed}" if crumb else retry.how
         message, fix, sites = _state(fault, evidence), _advice(fault), (fault.site,)
@@ -120,7 +122,7 @@ def _advice(fault: Fault) -> str:
 
 def _state(fault: Fault, evidence: dict[str, Any]) -> str:
     if fault.bad_value is None:
-        return f"A kernel launched at {stacks.where(fault.site)} failed on the GPU."
+        return f"A kernel launched at {stacks.location(fault.site)} failed on the GPU."
     value, valid = _number(fault.bad_value), f"{_number(fault.low)} to {_number(fault.high)}"
     evidence["bad_value"] = fault.bad_value if isinstance(fault.bad_value, int) else value
     evidence["valid_range"] = valid

@@ -118,7 +118,7 @@ def _examine(path: Path, marker: dict[str, Any]) -> Leftovers | None:
 def _last_crumb(ring: ring_buffer.Ring) -> str:
     if (crumb := next(ring.crumbs(), None)) is None or not crumb.stack:
         return ""
-    place = stacks.where(stacks.innermost(crumb.stack) or crumb.stack[0])
+    place = stacks.location(stacks.innermost(crumb.stack) or crumb.stack[0])
     held = f"{crumb.smallest:g} to {crumb.largest:g}"
     return f" Its last breadcrumb, {crumb.operator} at {place}, held valid values ({held})."
 

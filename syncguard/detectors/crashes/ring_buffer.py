@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from syncguard.findings import Frame
+from syncguard.base import stacks
 from syncguard.retry.saved_batch import StepRecord
 
 FORMAT = 1
@@ -44,7 +44,7 @@ class Crumb:
     serial: int
     operator: str
     noun: str
-    stack: tuple[Frame, ...]
+    stack: stacks.Stack
     source: str
     low: float
     high: float
@@ -138,7 +138,7 @@ class Ring:
                 smallest, largest = (
                     int(low) if each == site["exempt"] else each for each in decoded
                 )
-                stack = tuple(Frame(*frame) for frame in site["stack"])
+                stack = stacks.from_rows(site["stack"])
                 names = site["operator"], site["noun"], stack, site["source"]
                 extras = site.get("layer", ""), site["exempt"]
                 yield Crumb(serial, *names, low, high, smallest, largest, *extras)

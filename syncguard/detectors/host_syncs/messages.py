@@ -17,7 +17,7 @@ def sync_finding(line: list[tuple[Site, Wait]], step_seconds: float) -> Finding:
     cause = causes.cause_of(longest, (library or site).source)
     return Finding(
         kind="host-sync",
-        message=f"Python waits for the GPU at {stacks.where(library or site)}: {cause.why}.",
+        message=f"Python waits for the GPU at {stacks.location(library or site)}: {cause.why}.",
         fix="" if library else cause.fix,
         sites=(site,),
         evidence={

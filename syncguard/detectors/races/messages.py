@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from syncguard.base import stacks
-from syncguard.base.stacks import where
+from syncguard.base.stacks import location
 from syncguard.detectors.races.blame import Blame
 from syncguard.detectors.races.confirm import Race
 from syncguard.findings import Finding, Site
@@ -49,7 +49,7 @@ def race_finding(
         ("synchronized", 0, 1, race.right),
         ("normal", int(normal_was_wrong), 1, normal),
         (provoked, race.trials, race.trials, race.wrong),
-        (f"the same, with a sync before {where(blame.sites[1])}", 0, race.trials, race.control),
+        (f"the same, with a sync before {location(blame.sites[1])}", 0, race.trials, race.control),
     ]
     evidence: dict[str, Any] = {
         "replays": [_row(*row, shown) for row in rows],
@@ -118,7 +118,7 @@ def _stream_label(trace: Trace, stream: int) -> str:
 
 
 def _fix(race: Race, sites: Sequence[Site], streams: Mapping[int, str]) -> str:
-    first, second = where(sites[0]), where(sites[1])
+    first, second = location(sites[0]), location(sites[1])
     trace, window = race.trace, race.window
     late = trace.launches[window.late]
     if race.kind != "stream-race":
@@ -147,7 +147,7 @@ def _fix(race: Race, sites: Sequence[Site], streams: Mapping[int, str]) -> str:
 
 
 def host_fix(kind: str, copy: Site, access: Site, may_block: bool = True) -> str:
-    first, second = where(copy), where(access) if access.line else "writing there again"
+    first, second = location(copy), location(access) if access.line else "writing there again"
     drop = f"Drop non_blocking=True at {first}.\n" if may_block else ""
     if kind == "early-host-write":
         return (
@@ -161,18 +161,19 @@ def host_fix(kind: str, copy: Site, access: Site, may_block: bool = True) -> str
 
 
 def collective_fix(late: Site, early: Site) -> str:
-    return f"Call wait() on the work that {where(late)} returns, before {where(early)}."
+    return f"Call wait() on the work that {location(late)} returns, before {location(early)}."
 
 
 def reuse_fix(late: Site, stream: str) -> str:
     return (
-        f"Before freeing a tensor that {where(late)} uses, tell the allocator about that stream:\n"
+        f"Before freeing a tensor that {location(late)} uses, "
+        "tell the allocator about that stream:\n"
         f"tensor.record_stream({stream})"
     )
 
 
 def wait_fix(late: Site, early: Site, waiter: str, awaited: str) -> str:
-    return f"Between {where(late)} and {where(early)}:\n{waiter}.wait_stream({awaited})"
+    return f"Between {location(late)} and {location(early)}:\n{waiter}.wait_stream({awaited})"
 
 
 def is_collective(site: Site) -> bool:

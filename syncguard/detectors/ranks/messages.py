@@ -78,7 +78,7 @@ def _lane(side: Sequence[Place], is_odd: bool = False, is_uneven: bool = False) 
     return {
         "ranks": _name(side),
         "doing": _doing(side[0]),
-        "where": stacks.where(site),
+        "where": stacks.location(site),
         "batches": _batches(side, is_uneven),
         "odd": is_odd,
     }
@@ -96,7 +96,7 @@ def mismatch(parting: Parting, gaps: Sequence[str]) -> Finding:
         "notes": [*([f"Elsewhere again: {_name(rest)}."] if rest else []), *gaps],
     }
     if (before := parting.before) is not None:
-        evidence["last_together"] = f"{_doing(before)} at {stacks.where(_site([before]))}"
+        evidence["last_together"] = f"{_doing(before)} at {stacks.location(_site([before]))}"
     progress = odd[0].progress
     return Finding(
         kind="rank-mismatch",

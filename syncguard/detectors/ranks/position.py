@@ -88,7 +88,7 @@ class Position:
     uses_join: bool = False
 
     def frames(self, stack: int) -> Stack:
-        return tuple(Frame(*each) for each in self.stacks[stack])
+        return stacks.from_rows(self.stacks[stack])
 
     def to_json(self) -> str:
         groups = {name: vars(group) for name, group in self.groups.items()}
@@ -114,7 +114,7 @@ class Filler:
         self._position, self._current = position, stack
         self._indices: dict[tuple[int, Hashable], int] = {}
         self._stacks: dict[Hashable, tuple[int, str]] = {}
-        position.stack = self._stack([(each.file, each.line, each.function) for each in stack])[0]
+        position.stack = self._stack(stacks.to_rows(stack))[0]
 
     def _index(self, table: list[Any], item: Hashable) -> int:
         if (index := self._indices.setdefault((id(table), item), len(table))) == len(table):
@@ -123,15 +123,16 @@ class Filler:
 
     def _stack(self, frames: Sequence[tuple[str, int, str]]) -> tuple[int, str]:
         if (key := tuple(frames)) not in self._stacks:
-            kept = [each for each in frames if not stacks.is_guard(each[0])]
-            files = [file.replace("\\", "/") for file, _, _ in frames]
+            stack = stacks.from_rows(frames)
+            kept = stacks.without_guard(stack)
+            files = [frame.file.replace("\\", "/") for frame in stack]
             joins = any(file.endswith(torch_private.JOIN_FILE) for file in files)
             self._position.uses_join |= joins
-            users = [each for each in kept if stacks.is_users(each[0])][:_USERS_LINES]
-            texts = (_code_at(file, line) for file, line, _ in users)
-            is_own = any(file == replayer.__file__ for file, _, _ in frames)
+            users = _users(kept)[:_USERS_LINES]
+            texts = (_code_at(frame.file, frame.line) for frame in users)
+            is_own = any(frame.file == replayer.__file__ for frame in stack)
             meaning = "" if joins or is_own else " < ".join(texts) or "no line of the user's"
-            self._stacks[key] = self._index(self._position.stacks, tuple(kept)), meaning
+            self._stacks[key] = self._index(self._position.stacks, stacks.to_rows(kept)), meaning
         return self._stacks[key]
 
     def add(

@@ -7,7 +7,6 @@ touches the store only while it waits in a collective, because the store's host 
 from __future__ import annotations
 
 import atexit
-import sys
 import threading
 import time
 from collections import deque
@@ -29,7 +28,7 @@ from syncguard.detectors.ranks.lingering import aborts_delayed
 from syncguard.detectors.ranks.position import CUT_OFF, RUNNING, WAITING, Filler, Position, Progress
 from syncguard.distributed import labels
 from syncguard.distributed.timeouts import timeouts
-from syncguard.findings import Finding, Frame
+from syncguard.findings import Finding
 
 _SHARE, _SHARE_WHEN_STALLED = 0.002, 0.01
 _NO_STORE = "The process group's store is gone, so only the files in this folder were compared."
@@ -189,11 +188,7 @@ class Watcher:
     def _position(self, state: str) -> Position:
         now, ended = self.marks[-1][1], dict(self.ended)
         position = Position(self.rank, self._size, self._since, time.time(), state, now, ended)
-        frames = stacks.all_frames(sys._current_frames().get(self.thread))
-        stack = tuple(
-            Frame(f.f_code.co_filename, f.f_lineno or 0, f.f_code.co_name) for f in frames
-        )
-        frames.clear()  # or their tensors would live until this thread's next look
+        stack = stacks.of_thread(self.thread)
         records = torch_private.flight_records()
         position.has_recorder = bool(records) or not torch_private.issued_in(self._world)
         recent = (each for each in records if each.time >= self._born)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from syncguard.base.stacks import where
+from syncguard.base.stacks import location
 from syncguard.cuda.driver_calls import Kind
 from syncguard.detectors.dataloader import loader_site
 from syncguard.detectors.races import messages as races
@@ -85,7 +85,7 @@ def _batch_finding(suspect: Suspect, timeline: Timeline, field: str) -> Finding:
     filled, read = (suspect.late, suspect.early)[:: 1 if is_not_ready else -1]
     sites = (timeline.site("filled", filled), timeline.site("read", read))
     kind, fix = "batch-overwritten", _RECORD_STREAM if suspect.is_reuse else RELEASE
-    message = f"{field} is written again while {where(sites[1])} may still read it."
+    message = f"{field} is written again while {location(sites[1])} may still read it."
     if is_not_ready:
         kind, fix = "batch-not-ready", _WAIT
         message = f"The loader hands over {field} while its stream may still be writing it."
@@ -109,7 +109,7 @@ def _gradient_finding(graph: Site) -> Finding:
 def refill_finding(field: str, read: Site, loader: object) -> Finding:
     return Finding(
         kind="batch-overwritten",
-        message=f"Another process writes {field} again while {where(read)} may still read it.",
+        message=f"Another process writes {field} again while {location(read)} may still read it.",
         fix=RELEASE,
         sites=(*loader_site(loader), read),
         evidence={"field": field, "found_by": FOUND_BY},

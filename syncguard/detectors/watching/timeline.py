@@ -60,7 +60,7 @@ class Timeline:
         if end is None:
             loop = [i for i, f in enumerate(stack) if stacks.library_of(f.file) in self._frameworks]
             end = loop[-1] + 1 if loop else len(stack)
-        return tuple(each for each in stack[:end] if not stacks.is_guard(each.file))
+        return stacks.without_guard(stack[:end])
 
     def _call_of_backward(self, index: int) -> Stack:
         """Autograd's thread has no frame for it, but the caller's last CUDA call was made in it."""

@@ -48,7 +48,7 @@ class Verdicts:
     def unconfirmed(self) -> list[str]:
         """Names each pair of lines that is neither proven nor cleared."""
         pairs = (each for each in self._unconfirmed if each not in self._settled)
-        names = ([stacks.where(Frame(*line, "")) for line in pair] for pair in pairs)
+        names = ([stacks.location(Frame(*line, "")) for line in pair] for pair in pairs)
         return list(dict.fromkeys(" and ".join(sorted(set(each))) for each in names))
 
     def clear(self, harmless_lines: Collection[Hashable]) -> None:
