@@ -11,9 +11,9 @@ import torch
 
 from syncguard.base import stacks
 from syncguard.detectors.host_syncs.messages import sync_finding
-from syncguard.detectors.races.blame import Blame, stream_name
-from syncguard.detectors.races.messages import wait_fix
-from syncguard.findings import Finding, Frame
+from syncguard.detectors.races.blame import Blame, stream_variable
+from syncguard.detectors.races.builder import LocatedRace, RaceSide
+from syncguard.findings import Frame
 from syncguard.replay.plan import Launch, Trace, Wait, Work
 from syncguard.reporting import console, html, json_format
 from syncguard.reporting.ignore import parse_rule, rule_for
@@ -59,15 +59,16 @@ def site(call, lane="default stream"):
 
 
 def race(sites):
-    blame = Blame.of("stream-race", sites)
-    fix = blame.preface + wait_fix(*blame.sites, "main", stream_name(sites[1]))
-    return Finding(kind="stream-race", message="", fix=fix, sites=sites, evidence=blame.evidence)
+    sides = (RaceSide(e.stack, e.lane, e.lane, stream_variable(e.stack)) for e in sites)
+    return LocatedRace("stream-race", *sides).finding({})
 
 
 def test_race_inside_a_library_names_its_lines_in_every_output(library):
     finding = race((site(library.update), site(library.prefetch, "side stream 1")))
     assert "This fix is for caches 1.2 to make" in finding.fix
-    assert finding.fix.endswith("Between __init__.py:8 and __init__.py:12:\nmain.wait_stream(own)")
+    assert finding.fix.endswith(
+        "Between __init__.py:8 and __init__.py:12:\nown.wait_stream(torch.cuda.default_stream())"
+    )
     stored = json_format.from_record(json_format.to_record(finding))
     assert stored == finding
     page = html.render_page(checked_report([stored]))

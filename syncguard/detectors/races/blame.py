@@ -1,4 +1,7 @@
-"""Whose code has to change: that of whoever chose the side stream or the non-blocking copy."""
+"""Decides whose code has to change: whoever chose the side stream or the non-blocking copy.
+
+This reads the program's source text. It affects only the wording of a fix, never a verdict.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from dataclasses import dataclass, replace
 
 from syncguard.base import libraries, stacks
 from syncguard.base.patching import warnings_ignored
+from syncguard.base.stacks import Stack
 from syncguard.findings import Frame, LibraryLine, Site
 
 _NON_BLOCKING = re.compile(r"non_blocking['\]]*\s*=\s*True")
@@ -19,27 +23,34 @@ _NON_BLOCKING = re.compile(r"non_blocking['\]]*\s*=\s*True")
 
 @dataclass(frozen=True)
 class Blame:
+    """A `Blame` says which library is at fault in a race, if one is."""
+
     sites: tuple[Site, ...]
-    """Moved to the lines that a fix should speak of."""
+    """These are the race's sites, moved to the lines that its fix should name."""
     library: LibraryLine | None = None
+    """This is the library's line that chose a side stream or a non-blocking copy."""
     is_certain: bool = False
+    """Every such choice in the race was made by a library, and none by the user's code."""
 
     @classmethod
     def of(cls, kind: str, sites: Sequence[Site]) -> Blame:
+        """Return the blame for a race of some kind between two sites."""
         if kind.startswith("early-host"):
-            choosers = [_asks_not_to_block(sites[0])]
+            choosers = [_asks_not_to_block(sites[0].stack)]
         else:
-            choosers = [_stream_block(each)[0] for each in sites if each.lane.startswith("side")]
-        owners = [stacks.library_line([each] if each else []) for each in choosers]
+            on_side_streams = (site for site in sites if site.lane.startswith("side"))
+            choosers = [_stream_block(site.stack)[0] for site in on_side_streams]
+        owners = [stacks.library_line([frame] if frame else []) for frame in choosers]
         library = next(filter(None, owners), None)
-        is_one_line = len({(each.file, each.line) for each in sites}) == 1
+        is_one_line = len({(site.file, site.line) for site in sites}) == 1
         moved = (
-            _at_library(each) if is_one_line or _is_in(each, library) else each for each in sites
+            _at_library(site) if is_one_line or _is_in(site, library) else site for site in sites
         )
         return cls(tuple(moved), library, all(owners))
 
     @property
     def preface(self) -> str:
+        """Return the lines that go before a fix which may not be the user's to make."""
         if self.library is None:
             return ""
         release = self.library.release
@@ -55,14 +66,12 @@ class Blame:
         return {"library": self.library.package} if self.library else {}
 
 
-def stream_name(site: Site) -> str:
-    """As the code names it, where it does."""
-    if site.lane == "default stream":
-        return "torch.cuda.default_stream()"
-    for node in ast.walk(_stream_block(site)[1] or ast.Pass()):
+def stream_variable(stack: Stack) -> str:
+    """Return the argument of the `with torch.cuda.stream(...)` that a stack is inside, or ""."""
+    for node in ast.walk(_stream_block(stack)[1] or ast.Pass()):
         if isinstance(node, ast.Call) and node.args and ast.unparse(node.func).endswith(".stream"):
             return ast.unparse(node.args[0])
-    return site.lane.replace(" ", "_")
+    return ""
 
 
 def _is_in(site: Site, library: LibraryLine | None) -> bool:
@@ -73,27 +82,32 @@ def _at_library(site: Site) -> Site:
     return replace(site, file=site.library.file, line=site.library.line) if site.library else site
 
 
-def _enclosing(site: Site) -> Iterator[tuple[Frame, ast.AST]]:
-    for frame in site.stack:
+def _enclosing(stack: Stack) -> Iterator[tuple[Frame, ast.AST]]:
+    """Yield the statements that each frame of a stack is inside, innermost first."""
+    for frame in stack:
         if not libraries.is_thin(frame.file):
             yield from ((frame, node) for node in _statements_around(frame.file, frame.line))
 
 
 @functools.lru_cache(maxsize=256)
 def _statements_around(file: str, line: int) -> list[ast.stmt]:
-    """Up to the line's function, innermost first."""
+    """Return the statements that hold a line, from the innermost out to the line's function."""
     around: list[ast.stmt] = []
-    with suppress(SyntaxError, ValueError), warnings_ignored():  # a notebook's cell, say
+    with suppress(SyntaxError, ValueError), warnings_ignored():  # a notebook's cell may not parse
         for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
             if isinstance(node, ast.stmt) and node.lineno <= line <= (node.end_lineno or 0):
                 around = [node] if isinstance(node, ast.FunctionDef) else [node, *around]
     return around
 
 
-def _stream_block(site: Site) -> tuple[Frame | None, ast.expr | None]:
-    """The innermost `with` that names a stream. The user's may name one without saying so."""
+def _stream_block(stack: Stack) -> tuple[Frame | None, ast.expr | None]:
+    """Return the frame and the expression of the innermost `with` that mentions a stream.
+
+    The frame is None for a library's `with` that lies outside the user's code, since the user's
+    code may have switched streams since, in a way that does not mention one.
+    """
     is_past_users = False
-    for frame, node in _enclosing(site):
+    for frame, node in _enclosing(stack):
         is_users = stacks.is_users(frame.file)
         is_past_users |= is_users
         for item in node.items if isinstance(node, ast.With) else ():
@@ -102,12 +116,13 @@ def _stream_block(site: Site) -> tuple[Frame | None, ast.expr | None]:
     return None, None
 
 
-def _asks_not_to_block(site: Site) -> Frame | None:
-    for frame, node in _enclosing(site):
+def _asks_not_to_block(stack: Stack) -> Frame | None:
+    """Return the library's frame, below the user's code, whose function sets `non_blocking`."""
+    for frame, node in _enclosing(stack):
         if stacks.is_users(frame.file):
             break
         if isinstance(node, ast.FunctionDef) and any(
-            _NON_BLOCKING.search(ast.unparse(each)) for each in node.body
+            _NON_BLOCKING.search(ast.unparse(statement)) for statement in node.body
         ):
             return frame
     return None

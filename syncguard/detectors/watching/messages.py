@@ -9,8 +9,8 @@ from typing import Any
 from syncguard.base.stacks import location
 from syncguard.cuda.driver_calls import Kind
 from syncguard.detectors.dataloader import loader_site
-from syncguard.detectors.races import messages as races
-from syncguard.detectors.races.blame import Blame, stream_name
+from syncguard.detectors.races.blame import Blame, stream_variable
+from syncguard.detectors.races.builder import LocatedRace, RaceSide
 from syncguard.detectors.watching import gradients
 from syncguard.detectors.watching.timeline import Timeline
 from syncguard.detectors.watching.touches import Suspect
@@ -49,35 +49,20 @@ def finding_for(suspect: Suspect, timeline: Timeline, batches: Mapping[int, Fiel
         field = next((name for name, span in fields.items() if suspect.address in span), "")
         if field and not (suspect.is_reuse and reader == early):
             return _batch_finding(suspect, timeline, field)
-    roles = races.ROLES[suspect.kind]
-    sites = (timeline.site(roles[0], late), timeline.site(roles[1], early))
-    blame = Blame.of(suspect.kind, sites)
-    evidence: dict[str, Any] = {"found_by": FOUND_BY, **blame.evidence}
+    evidence: dict[str, Any] = {"found_by": FOUND_BY}
     if timeline.entries[early].kind == Kind.SOURCE_CHANGED:
-        if not sites[1].line:
-            sites = (sites[0], Site(roles[1], "<unknown>", 0, "<unknown>", lane="host"))
-            blame = replace(blame, sites=(blame.sites[0], sites[1]))
         evidence["notes"] = [
             "The write is not by a torch operator. It came before the second site."
         ]
-    return Finding(
-        kind=suspect.kind,
-        message=races.REUSED if suspect.is_reuse else races.MESSAGES[suspect.kind],
-        fix=blame.preface + _fix(suspect, *blame.sites),
-        sites=sites,
-        evidence=evidence,
-    )
+    sides = _side(timeline, late), _side(timeline, early)
+    race = LocatedRace(suspect.kind, *sides, reuses_memory=suspect.is_reuse, is_fixed_by_wait=True)
+    return race.finding(evidence)
 
 
-def _fix(suspect: Suspect, late: Site, early: Site) -> str:
-    if suspect.kind != "stream-race":
-        return races.host_fix(suspect.kind, late, early)
-    if races.is_collective(late):
-        return races.collective_fix(late, early)
-    wait = races.wait_fix(late, early, stream_name(early), stream_name(late))
-    if suspect.is_reuse:
-        return f"{races.reuse_fix(late, stream_name(late))}\nOr, {wait[0].lower()}{wait[1:]}"
-    return wait
+def _side(timeline: Timeline, index: int) -> RaceSide:
+    """Return an entry as a side of a race. A recording knows a stream's name only from source."""
+    side = timeline.side(index)
+    return replace(side, variable=stream_variable(side.stack))
 
 
 def _batch_finding(suspect: Suspect, timeline: Timeline, field: str) -> Finding:

@@ -11,6 +11,7 @@ from syncguard.base import stacks, torch_private
 from syncguard.base.stacks import Stack
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.recording import Recording
+from syncguard.detectors.races.builder import HOST, RaceSide, lane_of
 from syncguard.findings import Frame, Site
 
 _LOOKS_BACK = 100_000
@@ -71,13 +72,15 @@ class Timeline:
                     return tuple(itertools.dropwhile(_is_torchs, stack))
         return ()
 
-    def site(self, role: str, index: int) -> Site:
-        entry, lane = self.entries[index], "host"
-        if entry.kind <= Kind.MEMSET:
-            number = self.stream_number(index)
-            lane = f"side stream {number}" if number else "default stream"
+    def side(self, index: int) -> RaceSide:
+        """Return where an entry was made and where it ran."""
+        entry = self.entries[index]
+        lane = lane_of(self.stream_number(index)) if entry.kind <= Kind.MEMSET else HOST
         operation = "backward pass" if entry.flags & Flag.AUTOGRAD else ""
-        return stacks.site_of(role, self.stack(index), operation, lane)
+        return RaceSide(self.stack(index), lane, entry.stream, operation=operation)
+
+    def site(self, role: str, index: int) -> Site:
+        return self.side(index).site(role)
 
 
 def _is_torchs(frame: Frame) -> bool:
