@@ -1,14 +1,15 @@
-"""What a replay produced, reduced to eight numbers a value so that it is cheap to keep.
+"""Reduces what a replay produced to a few numbers for each value, which are cheap to keep.
 
-Each element is given a fixed random sign and added to one of eight sums. The sketch is linear, so
-the distance between two sketches estimates the distance between the tensors themselves. Huge
-elements drown the others in those sums, so a checksum of the bits, as float32, is kept as well.
+A tensor's digest tells whether any bit of it differs between two replays, and its sketch tells by
+how much. For the sketch, each element is given a fixed random sign and added to one of eight sums.
+That is linear, so the distance between two sketches estimates the distance between the tensors.
+Huge elements, such as those of a mask, drown the others in the sums. So a tensor that has them is
+sketched a second time, with its elements clamped.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator
@@ -19,91 +20,127 @@ import numpy as np
 import torch
 
 from syncguard.base import torch_private
-from syncguard.state import memory
+from syncguard.state import digest, memory
+from syncguard.state.digest import ROW
 
 WIDTH = 8
 NUMBER = "number"
 ROUNDING = 1e-6
-"""Up to this distance, two values may differ only in the order of a sum."""
+"""Up to this distance, two values may differ only in the order of a sum.
+
+It is about eight times the spacing of float32, and two streams may add to a tensor in either order.
+"""
+_FAINTEST = 1e-12
+"""This is the least distance between two values whose bits differ."""
+_HUGE = 1e4
+"""Larger elements are clamped to this, which leaves an element of size 1 well above `ROUNDING`."""
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _COMMON = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
-_ROW = 8192
-_ROWS_AT_ONCE = {"cuda": 2048, "cpu": 256}
+_WIDER_THAN_FLOAT32 = (torch.int32, torch.int64, torch.float64)
+_SCRATCH_BYTES = {"cuda": 64 << 20, "cpu": 8 << 20}
+_SHORT_ROW = 512
+"""On a CPU, padding costs more than calls do, so small tensors get rows of this length."""
 _NAN, _INFINITY, _LARGEST = 12345.5, 23456.5, 1e150
 
 
 @dataclass(frozen=True)
 class Values:
-    """The sketches of all that one replay produced, by name."""
+    """`Values` holds the sketch and the digest of each value that one replay produced."""
 
     names: list[str]
     forms: list[Hashable]
-    """A tensor's shape, NUMBER for a Python number, or a checksum for text."""
+    """A value's form is a tensor's shape, `NUMBER` for a Python number, or the CRC of a text."""
     sketches: np.ndarray
-    """For each value, its sums and then its checksum."""
+    clamped_sketches: np.ndarray
+    digests: np.ndarray
 
     @functools.cached_property
-    def _rows(self) -> dict[str, int]:
-        return {name: row for row, name in enumerate(self.names)}
+    def _indices(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.names)}
 
     def form(self, name: str) -> Hashable:
-        return self.forms[self._rows[name]] if name in self._rows else None
+        """Return a value's form, or None if the replay produced nothing of that name."""
+        return self.forms[self._indices[name]] if name in self._indices else None
 
     def scalar(self, name: str) -> float | None:
-        """The value itself, if it is a single number."""
+        """Return the value itself, if it is a single number."""
         if self.form(name) not in (NUMBER, (), (1,)):
             return None
-        value = float(self.sketches[self._rows[name], 0])
+        value = float(self.sketches[self._indices[name], 0])
         return {_NAN: np.nan, _INFINITY: np.inf, -_INFINITY: -np.inf}.get(value, value)
 
     def distances(self, other: Values) -> dict[str, float]:
-        """Relative distances, for the values that differ. One that only one side has counts 1."""
-        pairs = [(row, other._rows.get(name, -1)) for name, row in self._rows.items()]
-        pairs = [(a, b) for a, b in pairs if b >= 0 and self.forms[a] == other.forms[b]]
-        ours, theirs = self.sketches[[a for a, _ in pairs]], other.sketches[[b for _, b in pairs]]
-        checksums = (ours[:, WIDTH] - theirs[:, WIDTH] + 2**31) % 2**32 - 2**31
-        ours, theirs = ours[:, :WIDTH], theirs[:, :WIDTH]
-        gaps = np.linalg.norm(ours - theirs, axis=1)
-        scales = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1))
-        found = {}
-        for i in np.flatnonzero(gaps + abs(checksums)):
-            name, form = self.names[pairs[i][0]], self.forms[pairs[i][0]]
-            distance = gaps[i] / scales[i] if gaps[i] else 0.0
-            if distance <= ROUNDING and isinstance(form, tuple):
-                distance = abs(checksums[i]) / 2**31 / math.sqrt(max(1, math.prod(form)))
-            if distance:
-                found[name] = float(distance)
-        paired = {self.names[a] for a, _ in pairs}
+        """Return the relative distance of each value that differs from the other replay's.
+
+        It is 1 for a value that only one replay has, or that has another form there.
+        """
+        paired = {
+            name: index
+            for name, index in self._indices.items()
+            if name in other._indices and self.forms[index] == other.form(name)
+        }
+        names, ours = list(paired), list(paired.values())
+        theirs = [other._indices[name] for name in names]
+        plain = _distances(self.sketches[ours], other.sketches[theirs])
+        clamped = _distances(self.clamped_sketches[ours], other.clamped_sketches[theirs])
+        distances = np.where(plain > ROUNDING, plain, np.maximum(plain, clamped))
+        differ = (distances > 0) | (self.digests[ours] != other.digests[theirs])
+        found = {names[i]: max(float(distances[i]), _FAINTEST) for i in np.flatnonzero(differ)}
         return found | {name: 1.0 for name in (*self.names, *other.names) if name not in paired}
 
 
+def _distances(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    gaps = np.linalg.norm(ours - theirs, axis=1)
+    scales = np.maximum(np.linalg.norm(ours, axis=1), np.linalg.norm(theirs, axis=1))
+    return np.asarray(gaps / np.where(gaps > 0, scales, 1))
+
+
 def sketch(observed: Iterable[tuple[str, Any]], only: Collection[str] | None = None) -> Values:
-    names: dict[str, Hashable] = {}
+    """Reduce the tensors, arrays, numbers and texts of a replay.
+
+    Args:
+        observed: Each value, with its name. A name that comes again gets a prime.
+        only: If it is given, the values of other names are listed but not reduced.
+    """
+    forms: dict[str, Hashable] = {}
     numbers: dict[int, float] = {}
-    groups: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = defaultdict(dict)
+    groups: dict[Hashable, dict[int, torch.Tensor]] = defaultdict(dict)
     with memory.plain_torch():
-        for name, value in observed:
-            while name in names:
-                name += "'"
+        for name, value in _with_distinct_names(observed):
             if only is not None and name not in only:
-                names[name] = None
+                forms[name] = None
+            elif (flat := _flat(value)) is not None:
+                groups[flat.device, flat.dtype, _row_length(flat)][len(forms)] = flat
+                forms[name] = tuple(value.shape)
             elif isinstance(value, str | bytes):
                 text = value if isinstance(value, bytes) else value.encode(errors="replace")
-                names[name] = zlib.crc32(text)
+                forms[name] = zlib.crc32(text)
             elif isinstance(value, int | float | np.integer | np.floating | np.bool_):
-                numbers[len(names)] = _finite(value)
-                names[name] = NUMBER
-            elif (flat := _flat(value)) is not None:
-                groups[flat.device, flat.dtype][len(names)] = flat
-                names[name] = tuple(value.shape)
-        sketches = np.zeros((len(names), WIDTH + 1))
+                numbers[len(forms)] = _finite(value)
+                forms[name] = NUMBER
+        sketches, clamped = np.zeros((2, len(forms), WIDTH))
+        digests = np.zeros(len(forms), np.int64)
         sketches[list(numbers), 0] = list(numbers.values())
         for group in groups.values():
-            sketches[list(group)] = _sketch_all(list(group.values()))
-    return Values(list(names), list(names.values()), sketches)
+            indices, flats = list(group), list(group.values())
+            sketches[indices], digests[indices] = _reduce(flats)
+            clamped[indices] = _clamped(flats, sketches[indices])
+    return Values(list(forms), list(forms.values()), sketches, clamped, digests)
+
+
+def _with_distinct_names(observed: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    repeats: dict[str, int] = {}
+    for name, value in observed:
+        while name in repeats:
+            repeats[name] += 1
+            name += "'" if repeats[name] == 1 else f"'{repeats[name]}"
+        repeats[name] = 0
+        yield name, value
 
 
 def _finite(number: Any) -> float:
+    """Return a number as a float, with a stand-in for one that no distance could be taken of."""
+    number = number.item() if isinstance(number, np.generic) else number
     if number != number:
         return _NAN
     if abs(number) > _LARGEST:
@@ -112,7 +149,7 @@ def _finite(number: Any) -> float:
 
 
 def _flat(value: Any) -> torch.Tensor | None:
-    """The values in the order in which they lie in memory, which is the same in every replay."""
+    """Return the elements in their order in memory, which is the same in every replay."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return torch.from_numpy(value.astype(np.float32).reshape(-1))
     if not isinstance(value, torch.Tensor):
@@ -142,56 +179,85 @@ def _is_simple(tensor: torch.Tensor) -> bool:
 
 
 def _is_backed(tensor: torch.Tensor) -> bool:
-    """FSDP keeps the shape of a parameter whose memory it has freed."""
+    """Return whether a tensor has memory. FSDP keeps the shape of a parameter that it has freed."""
     storage = memory.storage_of(tensor)
     return storage is not None and (storage.nbytes() > 0 or not tensor.numel())
 
 
-def _sketch_all(flats: list[torch.Tensor]) -> np.ndarray:
-    """Many tensors share one scratch buffer, each padded to whole rows, to keep launches few."""
-    device = flats[0].device
-    capacity = _ROWS_AT_ONCE.get(device.type, _ROWS_AT_ONCE["cpu"])
-    counts = np.array([_rows_of(flat) for flat in flats])
-    scratch = torch.empty(min(capacity, counts.sum()) * _ROW, dtype=torch.float32, device=device)
-    signs = torch.from_numpy(_signs()[:_ROW]).to(device)
-    sums = [_row_sums(pieces, scratch, signs) for pieces in _packed(flats, capacity)]
-    rows, checksums = (torch.cat(each).cpu().numpy() for each in zip(*sums, strict=True))
+def _row_length(flat: torch.Tensor) -> int:
+    return _SHORT_ROW if flat.is_cpu and flat.numel() <= _SHORT_ROW else ROW
+
+
+def _clamped(flats: list[torch.Tensor], sketches: np.ndarray) -> np.ndarray:
+    """Return the sketches of the clamped tensors. Few have sums that clamping could change."""
+    has_huge_sums = np.flatnonzero(abs(sketches).max(1) > _HUGE)
+    huge = [index for index in has_huge_sums if flats[index].numel() > 1]
+    clamped = sketches.copy()
+    if huge:
+        clamped[huge] = _reduce([flats[index] for index in huge], _HUGE)[0]
+    return clamped
+
+
+def _reduce(flats: list[torch.Tensor], limit: float | None = None) -> tuple[np.ndarray, np.ndarray]:
+    """Return the sketches and the digests of tensors of one device, dtype and row length.
+
+    To keep launches few, many tensors share one scratch buffer, each padded to whole rows. The
+    elements are clamped to `limit` for the sketches, if it is given.
+    """
+    first, sizes = flats[0], np.array([flat.numel() for flat in flats])
+    dtype = first.dtype if first.dtype in _WIDER_THAN_FLOAT32 else torch.float32
+    length, counts = _row_length(first), digest.row_counts(sizes)
+    scratch_bytes = _SCRATCH_BYTES.get(first.device.type, _SCRATCH_BYTES["cpu"])
+    capacity = min(scratch_bytes // dtype.itemsize // length, int(counts.sum()))
+    scratch = torch.empty(capacity, length, dtype=dtype, device=first.device)
+    signs = torch.from_numpy(_signs()[:length]).to(first.device)
+    signed_sums, word_sums = [], []
+    for rows in _packed(flats, scratch):
+        # Words are summed as int64, so half of the buffer at a time takes as much memory again.
+        word_sums += map(digest.row_sums, rows.split(scratch_bytes // 8 // length))
+        floats = rows.float().nan_to_num_(_NAN, _INFINITY, -_INFINITY)
+        floats = floats if limit is None else floats.clamp_(-limit, limit)
+        signed = floats.mul_(signs).view(len(rows), -1, WIDTH)
+        signed_sums.append(signed.sum(1, dtype=torch.float32))
+    sketches = _sum_rows(torch.cat(signed_sums).cpu().numpy(), counts)
+    return sketches, digest.from_row_sums(torch.cat(word_sums).cpu().numpy(), sizes)
+
+
+def _packed(flats: list[torch.Tensor], scratch: torch.Tensor) -> Iterator[torch.Tensor]:
+    """Copy the tensors to the scratch buffer, and yield the rows in use each time it is full."""
+    length, capacity = scratch.size(1), scratch.numel()
+    pieces: list[torch.Tensor] = []
+    sizes: list[int] = []  # of each piece and of its padding, in turn
+    used = 0
+    for flat in flats:
+        for piece in flat.split(capacity) if flat.numel() > capacity else (flat,):
+            size = piece.numel()
+            padding = -size % length if size else length
+            if used + size + padding > capacity:
+                yield _filled(scratch[: used // length], pieces, sizes)
+                pieces, sizes, used = [], [], 0
+            pieces.append(piece)
+            sizes += (size, padding)
+            used += size + padding
+    yield _filled(scratch[: used // length], pieces, sizes)
+
+
+def _filled(rows: torch.Tensor, pieces: list[torch.Tensor], sizes: list[int]) -> torch.Tensor:
+    torch_private.copy_all(rows.zero_().view(-1).split(sizes)[::2], pieces)
+    return rows
+
+
+def _sum_rows(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Add up the sums of each tensor's rows, of which it has `counts`, with a sign for each row."""
     rows = np.nan_to_num(rows.astype(np.float64), nan=_NAN, posinf=_INFINITY, neginf=-_INFINITY)
     starts = counts.cumsum() - counts
     within = np.arange(len(rows)) - starts.repeat(counts)
-    signs_of_rows = _signs()[within % len(_signs()), None]
-    return np.add.reduceat(np.column_stack([rows, checksums]) * signs_of_rows, starts)
-
-
-def _rows_of(flat: torch.Tensor) -> int:
-    return max(1, -(-flat.numel() // _ROW))
-
-
-def _packed(flats: list[torch.Tensor], capacity: int) -> Iterator[list[torch.Tensor]]:
-    pieces: list[torch.Tensor] = []
-    used = 0
-    for flat in flats:
-        for piece in flat.split(capacity * _ROW) if flat.numel() > capacity * _ROW else (flat,):
-            if used + _rows_of(piece) > capacity:
-                yield pieces
-                pieces, used = [], 0
-            pieces.append(piece)
-            used += _rows_of(piece)
-    yield pieces
-
-
-def _row_sums(pieces: list[torch.Tensor], scratch: torch.Tensor, signs: torch.Tensor) -> Any:
-    sizes = [n for each in pieces for n in (each.numel(), _rows_of(each) * _ROW - each.numel())]
-    used = scratch[: sum(sizes)].zero_()
-    torch_private.copy_all(used.split(sizes)[::2], pieces)
-    rows = used.nan_to_num_(_NAN, _INFINITY, -_INFINITY).view(-1, _ROW).mul_(signs)
-    checksums = rows.view(torch.int32).sum(1, dtype=torch.int32)
-    return rows.view(len(rows), -1, WIDTH).sum(1, dtype=torch.float32), checksums
+    return np.add.reduceat(rows * _signs()[within % len(_signs()), None], starts)
 
 
 @functools.cache
 def _signs() -> np.ndarray:
-    """The first is positive, so that a scalar's sketch is the scalar."""
+    """Return the random signs. The first is positive, so that a scalar's sketch is the scalar."""
     signs = np.random.default_rng(0).choice(np.array([-1, 1], np.float32), size=1 << 16)
     signs[0] = 1
     return signs

@@ -1,21 +1,26 @@
 """Reduces a tensor to one number that changes with any bit of it, and with any change of order.
 
-The digest is a sum of the tensor's words, each times an odd 64-bit weight for its position. Integer
-sums are exact in any order, so every device gives the same digest. It is made on the tensor's own
-device, and nothing here waits for that device.
+A tensor is cut into rows. A row's sum adds up its words, each times an odd 64-bit weight for its
+position, and the digest adds up the rows' sums in the same way. Integer sums are exact in any
+order, so every device gives the same digest. It is made on the tensor's own device, and nothing
+here waits for that device.
 """
 
 from __future__ import annotations
 
 import functools
 
+import numpy as np
 import torch
 
 from syncguard.base import torch_private
 from syncguard.state import memory
 
+ROW = 1 << 14
+"""A row has this many elements. A shorter one has the same sum if it is padded with zeros."""
 _BITS = 52  # so that a float64 holds a digest exactly
-_ROW, _ROWS_AT_ONCE = 1 << 14, 256  # this keeps the temporary tensor at 32 MiB
+_ROWS_IN_A_BLOCK = 256  # for float32, this keeps the temporary tensor at 32 MiB
+_MOST_WORDS = 4 * ROW  # complex128 has four words to an element
 _WORDS = {1: torch.uint8, 2: torch.int16}
 _SAMPLE = 4096
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -36,12 +41,43 @@ def digest(tensor: torch.Tensor, most: int | None = None) -> torch.Tensor | None
     flat = values.resolve_conj().resolve_neg().contiguous().view(-1)
     if len(flat) == 1:  # `contiguous` leaves the stride of a single element as it was
         flat = flat.as_strided((1,), (1,))
-    words = flat.view(_WORDS.get(flat.element_size(), torch.int32))
-    first, *others = words.split(_ROW * _ROWS_AT_ONCE) if len(words) > _ROW else (words,)
-    total = _weighted_sum(first)
-    for part in others:
-        total = total * _MIXERS[0] + _weighted_sum(part)
+    if len(flat) < ROW:
+        return row_sums(flat) >> 64 - _BITS
+    in_whole_rows = len(flat) // ROW * ROW
+    *earlier, last = flat[:in_whole_rows].view(-1, ROW).split(_ROWS_IN_A_BLOCK)
+    total = _block_sum(last)
+    for block in reversed(earlier):
+        total = total * _MIXERS[0] + _block_sum(block)
+    if in_whole_rows < len(flat):
+        total = total + row_sums(flat[in_whole_rows:])
     return total >> 64 - _BITS
+
+
+def row_sums(rows: torch.Tensor) -> torch.Tensor:
+    """Return the weighted sum of each row's words. The last dimension must be contiguous."""
+    words = rows.view(_WORDS.get(rows.element_size(), torch.int32))
+    return (words * _weights(words.device)[: words.size(-1)]).sum(-1)
+
+
+def from_row_sums(sums: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Return the digests of many tensors whose rows were summed together, to save launches.
+
+    Args:
+        sums: The `row_sums` of one tensor after another. An empty tensor has one row of zeros.
+        sizes: The number of elements in each tensor.
+    """
+    counts = row_counts(sizes)
+    starts = counts.cumsum() - counts
+    rows = np.arange(len(sums)) - starts.repeat(counts)
+    blocks, places = np.divmod(rows, _ROWS_IN_A_BLOCK)
+    weights = _weights(torch.device("cpu")).numpy()[_MOST_WORDS + places] * _MIXERS[0] ** blocks
+    is_whole = rows < (sizes // ROW).repeat(counts)
+    return np.add.reduceat(sums * np.where(is_whole, weights, 1), starts) >> 64 - _BITS
+
+
+def row_counts(sizes: np.ndarray) -> np.ndarray:
+    """Return how many rows it takes to hold tensors of these sizes, at least one for each."""
+    return np.maximum(1, -(-sizes // ROW))
 
 
 def readable(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -57,7 +93,10 @@ def readable(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def _sample(values: torch.Tensor) -> torch.Tensor:
-    """An odd stride reaches all columns. A view with gaps is thinned from its last dimension."""
+    """Return a view of evenly spaced elements.
+
+    An odd stride reaches all columns. A view with gaps is thinned from its last dimension.
+    """
     if memory.fills_extent(values):
         stride = values.numel() // _SAMPLE | 1
         return values.as_strided((values.numel() // stride,), (stride,))
@@ -67,20 +106,17 @@ def _sample(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
-def _weighted_sum(words: torch.Tensor) -> torch.Tensor:
-    weights = _weights(words.device)
-    if len(words) <= _ROW:
-        return (words * weights[: len(words)]).sum()
-    count = len(words) // _ROW
-    rows = (words[: count * _ROW].view(count, _ROW) * weights[:_ROW]).sum(1)
-    total = (rows * weights[_ROW : _ROW + count]).sum()
-    return total + _weighted_sum(words[count * _ROW :]) if len(words) % _ROW else total
+def _block_sum(rows: torch.Tensor) -> torch.Tensor:
+    return (row_sums(rows) * _weights(rows.device)[_MOST_WORDS : _MOST_WORDS + len(rows)]).sum()
 
 
 @functools.cache
 def _weights(device: torch.device) -> torch.Tensor:
-    """They are computed on the device, since an upload would wait for it."""
-    weights = torch.arange(1, _ROW + _ROWS_AT_ONCE + 1, device=device)
+    """Return the weights of a row's words, followed by those of a block's rows.
+
+    They are computed on the device, since an upload would wait for it.
+    """
+    weights = torch.arange(1, _MOST_WORDS + _ROWS_IN_A_BLOCK + 1, device=device)
     for mixer in _MIXERS:
         weights = weights * mixer
         weights ^= weights >> 29

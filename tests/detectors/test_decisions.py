@@ -13,6 +13,7 @@ from syncguard.replay.plan import QUEUE_DEPTH, Launch, Plan, Trace, Work
 from syncguard.replay.sketch import ROUNDING, sketch
 from syncguard.replay.tolerance import Noise
 from syncguard.runtime.schedule import Schedule
+from syncguard.state.digest import ROW, digest
 from syncguard.state.placement import worth_moving
 
 seeded = settings(deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
@@ -145,6 +146,7 @@ def test_sketch_does_not_depend_on_its_neighbours():
         (np.ones(3), np.zeros(3)),
         (1, 2),
         (0.0, float("inf")),
+        (np.float32("inf"), np.float32(0)),
         ("yes", "no"),
     ],
 )
@@ -158,6 +160,31 @@ def test_a_huge_mask_does_not_drown_a_wrong_value():
     masked = [torch.randn(64, 1024).index_fill(1, torch.arange(16), -1e9) for _ in range(2)]
     right, again, wrong = (sketch([("x", masked[place])]) for place in (0, 0, 1))
     assert not Noise().wrong(right, again) and Noise().wrong(right, wrong)["x"] > ROUNDING
+
+
+def test_a_huge_mask_does_not_hide_values_in_another_order():
+    masked = torch.randn(64, 1024).index_fill(1, torch.arange(16), torch.finfo().min / 4096)
+    assert Noise().wrong(sketch([("x", masked)]), sketch([("x", masked.flip(0))]))
+
+
+def test_rounding_of_huge_values_is_not_wrong():
+    values = torch.randn(100_000, generator=torch.Generator().manual_seed(0)) * 1e5
+    one, other = sketch([("x", values)]), sketch([("x", values.nextafter(2 * values))])
+    assert one.distances(other) and not Noise().wrong(one, other)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
+def test_sketch_carries_the_digest_of_each_tensor(dtype):
+    sizes = [1, 0, 512, 513, ROW, 3 * ROW + 1, 257 * ROW + 1, 5]
+    tensors = {str(size): torch.randint(1 << 40, (size,)).to(dtype) for size in sizes}
+    expected = [int(digest(tensor) or 0) for tensor in tensors.values()]
+    assert sketch(tensors.items()).digests.tolist() == expected
+
+
+@pytest.mark.parametrize("values", [torch.tensor([1 << 40, 0]), torch.tensor([1e12, 0]).double()])
+def test_difference_that_float32_cannot_hold_shows_but_is_not_wrong(values):
+    one, other = sketch([("x", values)]), sketch([("x", values + torch.tensor([1, 0]))])
+    assert one.distances(other) and not Noise().wrong(one, other)
 
 
 def test_last_bit_shows_in_the_distance_but_is_not_wrong():
