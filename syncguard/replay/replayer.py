@@ -143,6 +143,11 @@ class Replayer:
         """Whether more replays may follow one that has just raised."""
         return self.coordinator.size == 1 and not self.cut_short
 
+    @property
+    def holds_messages(self) -> bool:
+        """Return whether a warning or a log message has come in the first replay and no other."""
+        return self._said_once.holds_messages
+
     def is_batch(self, address: int) -> bool:
         return bool(address) and self._batch_copy.only_reads(address, self.snapshot.written_on_host)
 

@@ -36,6 +36,10 @@ class SaidOnce:
         self._held: dict[Hashable, tuple[Callable[[], object], bool]] = {}
         """For each message of the first replay, this has what says it, and if it was meant once."""
 
+    @property
+    def holds_messages(self) -> bool:
+        return bool(self._held)
+
     @contextmanager
     def holding_back(self) -> Iterator[None]:
         """Mute one replay's warnings and log messages."""

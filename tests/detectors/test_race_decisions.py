@@ -28,7 +28,8 @@ class ScriptedReplayer:
     """Answers each plan with `answer(plan)`. Launch `i` is on line `10 * i`."""
 
     method = "launches"
-    watching_helps = False
+    watching_helps = holds_messages = False
+    alteration = None
 
     def __init__(self, answer, streams=TWO_STREAMS, copies=None, record_stream_helps=False):
         self.answer, self.streams, self.copies = answer, streams, copies or {}
@@ -187,12 +188,33 @@ def test_value_that_moves_with_a_delay_where_nothing_can_race_is_time_dependent(
     assert history.noise.time_dependent == {"is_slow"}
 
 
-def test_step_on_one_stream_is_compared_at_every_check_and_never_delayed():
-    replayer, history = ScriptedReplayer(lambda plan: RIGHT, [MAIN] * 5), RaceHistory()
-    assert search(replayer, history) is None
-    assert replayer.plans == [NORMAL, SYNCHRONIZED]
-    assert search(replayer, history) is None
-    assert replayer.plans[2:] == [NORMAL, SYNCHRONIZED]
+def replays_in_each_search(replayer, history, searches):
+    counts = []
+    for _ in range(searches):
+        replayer.plans.clear()
+        assert search(replayer, history) is None
+        assert replayer.plans[0] == NORMAL and not any(plan.delays for plan in replayer.plans)
+        counts.append(len(replayer.plans))
+    return counts
+
+
+def test_step_on_one_stream_is_compared_early_and_then_at_every_fourth_check():
+    replayer = ScriptedReplayer(lambda plan: RIGHT, [MAIN] * 5)
+    assert replays_in_each_search(replayer, RaceHistory(), 9) == [2, 2, 2, 1, 1, 1, 2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("streams", "copies", "kind"),
+    [(TWO_STREAMS, {}, "stream-race"), ([MAIN] * 7, {2: Work.DOWNLOAD}, "early-host-read")],
+)
+def test_race_that_a_step_gains_later_is_found_at_the_next_check(streams, copies, kind):
+    history = RaceHistory()
+    replays_in_each_search(ScriptedReplayer(lambda plan: RIGHT, [MAIN] * 5), history, 4)
+
+    def answer(plan):
+        return WRONG if is_late(plan, 2, streams) and plan.end > 10 - len(copies) else RIGHT
+
+    assert search(ScriptedReplayer(answer, streams, copies), history).kind == kind
 
 
 def test_without_provoking_a_hidden_race_stays_hidden():
@@ -210,22 +232,26 @@ def test_without_provoking_a_race_that_shows_by_itself_is_located_with_no_delay(
 
 
 @pytest.mark.parametrize(
-    ("name", "error", "is_cleared", "is_pursued"),
+    ("name", "error", "late_lines", "is_pursued"),
     [
-        ("quiet", 0.01, True, False),
-        ("quiet", 0.01, False, True),
-        ("quiet", 0.03, True, True),
-        ("exact", 0.01, True, True),
+        ("quiet", 0.01, (), False),
+        ("quiet", 0.01, [("train.py", 20)], True),
+        ("quiet", 0.03, (), True),
+        ("exact", 0.01, (), True),
     ],
 )
-def test_only_a_cleared_step_may_differ_by_familiar_noise(name, error, is_cleared, is_pursued):
+def test_familiar_noise_is_pursued_only_where_a_line_is_suspected(
+    name, error, late_lines, is_pursued
+):
     right = {"quiet": 1.0, "exact": 1.0}
-    replayer = ScriptedReplayer(lambda plan: right | {name: 1 + error * (plan.end > 2 * 5)})
+    replayer = ScriptedReplayer(
+        lambda plan: right | {name: 1 + error * (race(2, 5)(plan) is WRONG)}
+    )
     history = RaceHistory()
     history.noise.levels.update(quiet=1e-5, loud=0.02)
-    finding = Search(replayer, history, provoke=False, is_cleared=is_cleared).run()
+    finding = Search(replayer, history, True, late_lines).run()
     assert (finding is not None) == is_pursued
-    assert is_pursued or replayer.plans == [NORMAL, SYNCHRONIZED]
+    assert is_pursued or len(replayer.plans) == 2 + len(HANDLES)
 
 
 def test_one_wild_value_does_not_make_a_large_error_familiar():

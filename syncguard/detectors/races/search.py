@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
@@ -18,6 +19,9 @@ _NOISE_REPLAYS = 2
 _MAX_DIAGNOSES = 2
 _MAX_RANKS = 4
 _MAX_STREAMS = 8
+_ALWAYS_COMPARED, _COMPARED_EVERY = 3, 4
+"""The first three searches always compare two replays. If nothing can race, only every fourth of
+the later ones does, to learn whether the results have begun to vary."""
 
 
 @dataclass
@@ -34,6 +38,8 @@ class RaceHistory:
     seen: set[Hashable] = field(default_factory=set)
     harmless_lines: set[Hashable] = field(default_factory=set)
     """Lines that a recording suspected, and that a replay then delayed to no effect."""
+    could_race: bool = True
+    """The latest search found another stream or a copy that a delay could have made late."""
     is_unsafe_to_delay: bool = False
     """A recording shows a race that, if provoked, could give an unclamped kernel a bad index."""
 
@@ -63,6 +69,8 @@ class Search:
         """Every rank takes the same path through the phases, whatever it has seen itself."""
         replayer, coordinator = self._replayer, self._replayer.coordinator
         replayer.workarounds = self._history.workarounds
+        if self._may_skip_comparison() and self._finds_nothing_to_delay():
+            return None
         with replayer.phase():
             zeroed = replayer.history.pinned_blocks.total()
             self.normal = replayer.replay(NORMAL)
@@ -77,8 +85,7 @@ class Search:
         only_noise = coordinator.size == 1 and not can_race and not self.normal.trace.raised
         if only_noise and self._suspects:
             self._noise.learn([self.reference.values, self.normal.values])
-        if self._is_cleared and self._noise.is_familiar(self.reference.values, self.normal.values):
-            self._suspects.clear()
+        self._drop_familiar_noise()
         is_suspicious = any(coordinator.share(can_race and bool(self._suspects)))
         if is_suspicious:
             with replayer.phase():
@@ -88,6 +95,27 @@ class Search:
                 delayed = delays.lines_delayed(plan, self.reference.trace)
                 self._history.harmless_lines |= delayed.intersection(self._late_lines)
         return self._diagnose_in_turn(can_race and bool(self._suspects)) if is_suspicious else None
+
+    def _may_skip_comparison(self) -> bool:
+        history, replayer = self._history, self._replayer
+        later = history.searches + 1 - _ALWAYS_COMPARED
+        is_due = later <= 0 or later % _COMPARED_EVERY == 0
+        has_cause = history.could_race or self._late_lines or replayer.alteration is not None
+        return replayer.coordinator.size == 1 and not (is_due or has_cause)
+
+    def _finds_nothing_to_delay(self) -> bool:
+        """Run one replay, and return whether it shows that a second one could find no race.
+
+        Only a second replay can tell whether a warning of the first will come in the real step.
+        """
+        outcome = self._replayer.replay(NORMAL, compare=())
+        self.normal = self.reference = outcome
+        if outcome.trace.raised or self._replayer.holds_messages:
+            return False
+        if self._plans(outcome.trace, delays.SHORTEST_S):
+            return False
+        self._history.searches += 1
+        return True
 
     def _timed(self, plan: Plan) -> Plan:
         return replace(plan, step_s=self.normal.trace.seconds)
@@ -105,6 +133,7 @@ class Search:
         seconds = delays.delay_length(self.normal.trace, self._history.searches)
         plans = self._plans(self.reference.trace, seconds)
         self._history.searches += 1
+        self._history.could_race = bool(plans)
         for plan in plans if self._provoke else ():
             self._suspects.append((plan, self._replayer.replay(plan)))
             self._delayed.append(plan)
@@ -116,6 +145,12 @@ class Search:
     def _drop_the_innocent(self) -> None:
         self._suspects = [pair for pair in self._suspects if self._is_wrong(pair[1])]
 
+    def _drop_familiar_noise(self) -> None:
+        """Drop the suspects that known noise explains, unless a recording suspects a line."""
+        if self._is_cleared or not self._late_lines:
+            is_familiar = functools.partial(self._noise.is_familiar, self.reference.values)
+            self._suspects = [pair for pair in self._suspects if not is_familiar(pair[1].values)]
+
     def _is_wrong(self, outcome: Outcome) -> bool:
         return bool(self._noise.wrong(self.reference.values, outcome.values))
 
@@ -124,6 +159,7 @@ class Search:
         more = [self._replayer.replay(plan).values for _ in range(_NOISE_REPLAYS)]
         self._noise.learn([self.reference.values, *more])
         self._drop_the_innocent()
+        self._drop_familiar_noise()
 
     def _diagnose_in_turn(self, suspicious: bool) -> Finding | None:
         """One rank at a time, because a race on one rank spoils the gradients of all."""
