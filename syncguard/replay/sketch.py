@@ -37,9 +37,9 @@ _HUGE = 1e4
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _COMMON = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
 _WIDER_THAN_FLOAT32 = (torch.int32, torch.int64, torch.float64)
-_SCRATCH_BYTES = {"cuda": 64 << 20, "cpu": 8 << 20}
-_SHORT_ROW = 512
-"""On a CPU, padding costs more than calls do, so small tensors get rows of this length."""
+_SCRATCH_BYTES = {"cuda": 64 << 20, "cpu": 1 << 20}
+_SHORT_ROWS = (128, 1024, 4096)
+"""On a CPU, padding costs more than calls do, so a small tensor gets one row of such a length."""
 _NAN, _INFINITY, _LARGEST = 12345.5, 23456.5, 1e150
 
 
@@ -185,7 +185,8 @@ def _is_backed(tensor: torch.Tensor) -> bool:
 
 
 def _row_length(flat: torch.Tensor) -> int:
-    return _SHORT_ROW if flat.is_cpu and flat.numel() <= _SHORT_ROW else ROW
+    size = flat.numel() if flat.is_cpu else ROW
+    return next((length for length in _SHORT_ROWS if size <= length), ROW)
 
 
 def _clamped(flats: list[torch.Tensor], sketches: np.ndarray) -> np.ndarray:
@@ -211,7 +212,8 @@ def _reduce(flats: list[torch.Tensor], limit: float | None = None) -> tuple[np.n
     capacity = min(scratch_bytes // dtype.itemsize // length, int(counts.sum()))
     scratch = torch.empty(capacity, length, dtype=dtype, device=first.device)
     signs = torch.from_numpy(_signs()[:length]).to(first.device)
-    signed_sums, word_sums = [], []
+    signed_sums: list[torch.Tensor] = []
+    word_sums: list[torch.Tensor] = []
     for rows in _packed(flats, scratch):
         # Words are summed as int64, so half of the buffer at a time takes as much memory again.
         word_sums += map(digest.row_sums, rows.split(scratch_bytes // 8 // length))

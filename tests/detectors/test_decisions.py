@@ -175,7 +175,7 @@ def test_rounding_of_huge_values_is_not_wrong():
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int64])
 def test_sketch_carries_the_digest_of_each_tensor(dtype):
-    sizes = [1, 0, 512, 513, ROW, 3 * ROW + 1, 257 * ROW + 1, 5]
+    sizes = [1, 0, 128, 129, 4097, ROW, 3 * ROW + 1, 257 * ROW + 1, 5]
     tensors = {str(size): torch.randint(1 << 40, (size,)).to(dtype) for size in sizes}
     expected = [int(digest(tensor) or 0) for tensor in tensors.values()]
     assert sketch(tensors.items()).digests.tolist() == expected
