@@ -30,6 +30,9 @@ ENTROPY: tuple[Any, str] = (random, "_urandom")
 PATH_ACCESSOR = getattr(pathlib, "_normal_accessor", None)
 """Python 3.10's `Path` calls this object's own `open` and `mkdir`."""
 
+WEAK_CALLBACKS = ("remove", "_remove")
+"""A weak container drops a dead reference in a callback that has one of these names."""
+
 
 def _api(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
@@ -55,6 +58,14 @@ def has_lost_members(target: set[Any]) -> bool:
     """Tell whether a set's table still marks removed members. Their count is its first field."""
     taken = ctypes.c_ssize_t.from_address(id(target) + object.__basicsize__)
     return taken.value != set.__len__(target)
+
+
+def leak(value: object) -> None:
+    """Keep an object alive for good, even while the interpreter shuts down.
+
+    Once CUDA has failed, freeing pinned memory that a copy has used aborts the process.
+    """
+    ctypes.pythonapi.Py_IncRef(py_object(value))
 
 
 def raise_in_thread(ident: int, kind: type[BaseException]) -> None:

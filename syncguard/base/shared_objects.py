@@ -8,9 +8,11 @@ import mmap
 import os
 from contextlib import suppress
 
+from syncguard.base import torch_private
+
 # A handle finds the symbols of its own object and of all that it links, and no others.
 _TENSOR_SYMBOLS = (
-    "_ZN3c1015GetCPUAllocatorEv",
+    torch_private.ALLOCATOR_SYMBOL,
     "aoti_torch_get_data_ptr",
     "cuLaunchKernel",
     "cudaLaunchKernel",

@@ -10,12 +10,19 @@ from typing import Any
 
 import wrapt
 
+KERNEL_CLASS = "triton.runtime.jit.JITFunction"
+"""`triton.jit` makes objects of this class."""
 PROTON = "triton.profiler"
 PROTON_STARTS = ("start", "activate", "activate_all")
 PROTON_ENDS = ("finalize", "finalize_all")
 _CUPTI_FOLDER = "TRITON_CUPTI_LIB_PATH"
 _folders: list[tempfile.TemporaryDirectory[str]] = []
 """They are kept until the process ends, since Proton may first start at any time."""
+
+
+def function_of(kernel: Any) -> Any:
+    """Return the Python function that `triton.jit` made a kernel from."""
+    return kernel.fn
 
 
 def is_protons_copy(cupti: str) -> bool:

@@ -23,7 +23,6 @@ _NO_LAUNCH = ALLOCATIONS.union(
     ("is_same_size", "is_set_to"),
 )
 _READS_VALUES = (torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output)
-_COLLECTIVES = ("c10d", "_c10d_functional")
 _INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 EXPLICIT_SYNCS = (
     *((owner, name) for owner, name in torch_private.DEVICE_SYNCS if hasattr(owner, name)),
@@ -107,7 +106,7 @@ class OperatorInterceptor(torch_private.OperatorMode):
         work, pinned_bytes = _work_of(name, args, kwargs)
         stream = _Stream(torch.cuda.current_stream(), operator.namespace != "aten")
         handle = None if stream.hidden else int(stream.stream.cuda_stream)
-        is_nccl = operator.namespace in _COLLECTIVES
+        is_nccl = operator.namespace in torch_private.COLLECTIVE_NAMESPACES
         launch = StreamLaunch(stream, handle, work, pinned_bytes, 0, is_nccl, name)
         self._is_collective, self._detour = torch_private.is_async_collective(operator, args), None
         for listener in listeners:

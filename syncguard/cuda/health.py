@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import gc
 import os
@@ -81,11 +80,6 @@ def crash(device: torch.device | None = None) -> Exception | None:
     except RuntimeError as error:
         return error
     return None
-
-
-def leak(value: object) -> None:
-    """Once CUDA has failed, freeing pinned memory that a copy has used aborts the process."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 @functools.cache

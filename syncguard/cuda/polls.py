@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import functools
-import re
 
-from syncguard.base import shared_objects
-
-_ALLOCATING = re.compile(rb"^_ZN(2at|3c10).*(Allocator|empty_|_pin_memory)")
+from syncguard.base import shared_objects, torch_private
 
 
 def is_asked_for(callers: bytes) -> bool:
@@ -17,4 +14,4 @@ def is_asked_for(callers: bytes) -> bool:
 
 @functools.cache
 def _is_allocating(address: int) -> bool:
-    return bool(_ALLOCATING.search(shared_objects.symbol_at(address)))
+    return bool(torch_private.ALLOCATING_SYMBOLS.search(shared_objects.symbol_at(address)))

@@ -19,13 +19,13 @@ from typing import Any
 import torch
 
 from syncguard.base.patching import patched
+from syncguard.base.torch_private import ALLOCATOR_SYMBOL
 
 # These are the entry points of pthreads, C11, std::thread, Boost, OpenMP, TBB and torch's pools.
 _STARTS_THREADS = re.compile(
     rb"pthread_create|thrd_create|start_thread|GOMP_parallel|__kmpc_fork_call|_ZN3tbb"
     rb"|invoke_parallel|intraop_launch|_ZN2at6launch|ThreadPool"
 )
-_TORCH_SYMBOL = "_ZN3c1015GetCPUAllocatorEv"
 _TORCH_FOLDER = os.path.join(os.path.realpath(os.path.dirname(torch.__file__)), "")
 
 
@@ -50,7 +50,7 @@ def _symbols_if_it_links_torch(file: str) -> bytes:
     """Return the names that a shared object exports and imports, with those of its libraries."""
     with suppress(OSError):
         loaded = ctypes.CDLL(file, os.RTLD_NOLOAD | os.RTLD_LAZY)
-        if not file.startswith(_TORCH_FOLDER) and hasattr(loaded, _TORCH_SYMBOL):
+        if not file.startswith(_TORCH_FOLDER) and hasattr(loaded, ALLOCATOR_SYMBOL):
             from elftools.elf.elffile import ELFFile
 
             with open(file, "rb") as opened:

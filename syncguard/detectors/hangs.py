@@ -13,7 +13,7 @@ from types import FrameType
 
 import torch
 
-from syncguard.base import stacks
+from syncguard.base import stacks, torch_private
 from syncguard.base.process import OWN_THREAD, process
 from syncguard.cuda import health
 from syncguard.detectors.ranks.watcher import Watcher
@@ -21,7 +21,6 @@ from syncguard.findings import Finding
 from syncguard.runtime.detector import Run, StepObserver
 from syncguard.runtime.loop_state import LoopState
 
-_SLOW_BY_NATURE = ("torch/_dynamo/convert_frame", "torch/_inductor/compile", "torch/serialization")
 _PATIENCE_FOR_THOSE = 10
 _QUERY_TIMEOUT_S = 2.0
 _ON_THE_GPU = "Look for a kernel that never ends, or a collective that another rank never joined."
@@ -115,7 +114,7 @@ class HangDetector(StepObserver):
     def _allowed(self, files: list[str]) -> float:
         if any(file.endswith(("/bdb.py", "/pydevd.py")) for file in files):
             return float("inf")  # a debugger
-        slow = any(part in file for file in files for part in _SLOW_BY_NATURE)
+        slow = any(part in file for file in files for part in torch_private.SLOW_FILES)
         return self._timeout_s * (_PATIENCE_FOR_THOSE if slow else 1)
 
     def _finding(self, seconds: float, frames: dict[int, FrameType], busy: bool | None) -> Finding:

@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from typing import Any, TypedDict
 
 import torch
-import torch.distributed as dist
 
 from syncguard.base import torch_private
 from syncguard.cuda.bounds import Arguments
@@ -154,7 +153,7 @@ def issue(entry: Entry, group: Any) -> Any:
         return work if torch_private.backend_of(group, device) == "gloo" else None
     if given.get("device_ids"):
         given["device_ids"] = [torch.cuda.current_device()]
-    special = {"process_group": group.boxed(), "async_op": True}
+    special = {"process_group": torch_private.boxed(group), "async_op": True}
     names = torch_private.argument_names(entry["operator"])
     args = tuple((given | special)[name] for name in names if name in given)
     is_grouped = entry["coalesced"] and entry["pair"] is not None
@@ -164,16 +163,11 @@ def issue(entry: Entry, group: Any) -> Any:
 
 
 def _reduce(name: str, given: dict[str, Any], group: Any) -> Any:
-    """Through the group's own method, since Python cannot make the operator's `reduce_op`."""
-    kind = "ReduceScatter" if "scatter" in name else name.title().replace("_", "")
-    options = getattr(dist.distributed_c10d, f"{kind}Options")()
-    operation = dist.ReduceOp.RedOpType(given["reduce_op"])  # type: ignore[call-arg]
-    options.reduceOp = dist.ReduceOp.SUM if operation == dist.ReduceOp.PREMUL_SUM else operation
-    if "root_rank" in given:
-        options.rootRank = given["root_rank"]
+    """Start a reduction. Its tensors are the arguments that come before the process group."""
     names = list(given)
     tensors = [given[each] for each in names[: names.index("process_group")]]
-    return getattr(group, name.removesuffix("_"))(*tensors, options)
+    root_rank = given.get("root_rank")
+    return torch_private.start_reduction(group, name, tensors, given["reduce_op"], root_rank)
 
 
 def _zeros(value: Any) -> Any:

@@ -46,8 +46,6 @@ _LOOKS_AT_A_FILE = re.compile(r"_?get|is|(fileno|tell|flush|readable|writable|se
 _CHANGES_A_SET = re.compile(r"add|discard|remove|pop|clear|\w*update")
 _VIEWS_OF_ARRAYS = (torch.from_numpy, torch.as_tensor, torch.asarray, torch.frombuffer)
 _ADDS_A_FINALIZER = weakref.finalize.__init__.__code__
-_FORGETS_A_REFERENCE = ("remove", "_remove")
-"""These are the callbacks of weak containers."""
 _FRAMES_OF_AN_ERROR = 2  # the one that it is raised in, or its caller
 
 _HARMLESS_TYPES = frozenset((dict, OrderedDict, list, str, tuple, torch.Tensor, torch.nn.Parameter))
@@ -193,7 +191,7 @@ class Fence:
 
     @torch_private.never_compiled
     def _on_finalizers_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event == "call" and frame.f_code.co_name not in _FORGETS_A_REFERENCE:
+        if event == "call" and frame.f_code.co_name not in python_private.WEAK_CALLBACKS:
             self._has_run_python |= frame.f_code is not _call_each.__code__
         self._on_event(frame, event, argument)
 

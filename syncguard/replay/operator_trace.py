@@ -16,7 +16,7 @@ from syncguard.replay.recorder import TraceRecorder
 from syncguard.replay.replayer import Observer, Replayer
 from syncguard.state.batch import BatchCopy, Field, addresses_of
 
-_UNDERSTOOD = ("aten", "c10d", "_c10d_functional", "prim", "profiler")
+_UNDERSTOOD = ("aten", *torch_private.COLLECTIVE_NAMESPACES, "prim", "profiler")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 import torch
 
-from syncguard.base import stacks
+from syncguard.base import python_private, stacks
 from syncguard.base.errors import GUARD_IT, CannotReplay, StepRaised, UsersError, add_note
 from syncguard.base.process import is_replaying, replaying
 from syncguard.cuda import health, zero_free_memory
@@ -309,7 +309,7 @@ class Replayer:
         stream = torch.cuda.current_stream(self.device) if self.device is not None else None
         if not (waits or health.known_crash(stream)) or not (crash := health.crash(self.device)):
             return
-        health.leak((results, error))
+        python_private.leak((results, error))
         error = error if isinstance(error, Exception) else crash
         if plan.delays:
             add_note(error, _PROVOKED_CRASH)
@@ -318,7 +318,7 @@ class Replayer:
     def _undo(self, logged: Logged) -> None:
         """Roll back, and free what the replay made. Its finalizers count as part of the replay."""
         if health.crash(self.device) is not None:
-            health.leak((self, logged, self.snapshot.restore_python()))
+            python_private.leak((self, logged, self.snapshot.restore_python()))
             return
         self.snapshot.displaced.append(logged.copy())
         logged.clear()

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from syncguard.base import torch_private
+from syncguard.base import torch_private, triton_private
 from syncguard.state import stop_types
 
 device = torch.device("cpu")
@@ -157,8 +157,8 @@ def _reduce_outsider(value: Any, kind: type) -> tuple[Any, ...] | None:
     if stop_types.descends_from(kind, "ignite.engine.engine.Engine"):
         left_out = ("dataloader", "batch", "output")
         return _engine, (kind, {k: v for k, v in vars(value.state).items() if k not in left_out})
-    if stop_types.descends_from(kind, "triton.runtime.jit.JITFunction"):
-        return _triton_kernel, (value.fn,)
+    if stop_types.descends_from(kind, triton_private.KERNEL_CLASS):
+        return _triton_kernel, (triton_private.function_of(value),)
     if kind is torch.library.CustomOpDef:
         return torch_private.reduce_custom_op(value)
     is_file = issubclass(kind, io.IOBase) and value not in (sys.stdout, sys.stderr)

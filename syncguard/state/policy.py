@@ -116,7 +116,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
         "concurrent multiprocessing threading socket ssl logging pathlib enum typing inspect re",
         "torch.profiler torch.autograd.profiler torch.distributed.distributed_c10d psutil",
         "torch.fx.graph.Graph torch.cuda.graphs.CUDAGraph torch.distributed.device_mesh.DeviceMesh",
-        "torch.distributed.tensor._dtensor_spec.DTensorSpec",
+        torch_private.TENSOR_SPEC_CLASS,
         "matplotlib.pyplot.get_cmap",
         # Arrow's tables cannot be changed.
         _in("pyarrow", "lib compute _compute types pandas_compat util"),
@@ -137,7 +137,8 @@ TABLE: dict[Rule, tuple[str, ...]] = {
     saved("array"): ("numpy.ndarray",),
     saved("foreign array"): ("cupy.ndarray",),
     saved("generator"): (
-        "torch._C.Generator random.Random numpy.random.mtrand.RandomState",
+        torch_private.GENERATOR_CLASS,
+        "random.Random numpy.random.mtrand.RandomState",
         "numpy.random.bit_generator.BitGenerator numpy.random.bit_generator.SeedSequence",
         "numpy.random._generator.Generator",
     ),
@@ -173,9 +174,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
         "multiprocessing.queues.SimpleQueue",
     ),
     Rule(Verdict.PASSES, "lock"): ("_thread.lock _thread.RLock threading.Condition",),
-    Rule(Verdict.PASSES, "collective"): (
-        "torch.distributed.distributed_c10d.Work torch._C._distributed_c10d.Work",
-    ),
+    Rule(Verdict.PASSES, "collective"): (torch_private.WORK_CLASSES,),
     Rule(Verdict.PASSES, "signal"): (
         "threading.Event threading.Thread threading.Semaphore concurrent.futures._base.Future",
         "multiprocessing.synchronize.Event multiprocessing.synchronize.SemLock torch.Event",
@@ -228,7 +227,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
     _PROFILER: (
         _in("torch.profiler.profiler.*rofile", _PROFILING),
         "torch.cuda.profiler.start torch.cuda.profiler.stop cProfile _lsprof sys.setprofile",
-        "torch.autograd.profiler.profile._prepare_trace",
+        torch_private.PREPARES_A_PROFILE,
     ),
     refused("makes or ends a process group"): (
         _in("torch.distributed.distributed_c10d", "init_process_group destroy_process_group"),

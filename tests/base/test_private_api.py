@@ -1,8 +1,13 @@
 """Fails when a private name that the guard relies on moves."""
 
+import ctypes
 import inspect
+import mmap
 import os
+import pickle
+import pkgutil
 import time
+import weakref
 from pathlib import Path
 
 import lightning.pytorch as pl
@@ -28,6 +33,8 @@ HOME = os.path.dirname(os.path.dirname(torch.__file__))
 def test_torch_files_and_names():
     for file in (*torch_private.DISPATCH_FILES, torch_private.PRINTING_FILE):
         assert os.path.exists(os.path.join(HOME, file))
+    assert all(any(Path(HOME).glob(f"{start}*")) for start in torch_private.SLOW_FILES)
+    assert torch.distributed.distributed_c10d.__file__.endswith(torch_private.COLLECTIVES_FILE)
     for package in torch_private.COMPILER_PACKAGES:
         __import__(package)
     assert hasattr(torch.autograd.graph, torch_private.ENTERS_BACKWARD)
@@ -52,7 +59,31 @@ def test_torch_modules_that_the_fence_knows():
     assert not torch_private.is_profiling()
 
 
+def test_torch_classes_and_methods_that_the_policy_names():
+    for name in (torch_private.TENSOR_SPEC_CLASS, torch_private.PREPARES_A_PROFILE):
+        assert callable(pkgutil.resolve_name(name))
+    assert stop_types.name_of(torch.Generator) == torch_private.GENERATOR_CLASS
+    assert stop_types.name_of(torch.distributed.Work) in torch_private.WORK_CLASSES.split()
+
+
+def test_torch_native_names():
+    assert hasattr(ctypes.CDLL(torch._C.__file__), torch_private.ALLOCATOR_SYMBOL)
+    source = (Path(__file__).parents[2] / "syncguard/cuda/_recorder.c").read_text()
+    assert all(f'"{name}"' in source for name in torch_private.THREAD_NAMES)
+    with (
+        open(Path(HOME, "torch/lib/libtorch_cpu.so"), "rb") as library,
+        mmap.mmap(library.fileno(), 0, access=mmap.ACCESS_READ) as contents,
+    ):
+        assert contents.find(torch_private.THREAD_NAMES[0].encode()) > 0
+
+
+def test_name_that_stored_capsules_hold_for_a_custom_operator():
+    assert callable(pickle.loads(b"csyncguard.base.torch_private\n_custom_op\n."))
+
+
 def test_python_internals():
+    callbacks = weakref.WeakKeyDictionary()._remove, weakref.WeakSet()._remove
+    assert tuple(each.__name__ for each in callbacks) == python_private.WEAK_CALLBACKS
     numbers = {1, 2}
     assert not python_private.has_lost_members(numbers)
     numbers.remove(1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -20,7 +19,7 @@ from syncguard.base.stacks import Stack
 def deterministic_algorithms(_: object) -> Iterator[None]:
     """Torch's fill of new memory is off, since it writes integers that are bad indices."""
     with ExitStack() as stack:
-        if "torch._dynamo" in sys.modules:  # compiled code is specialized on this setting
+        if torch_private.has_loaded_compiler():  # compiled code is specialized on this setting
             stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
         stack.enter_context(warnings_ignored())
         stack.enter_context(torch_private.deterministic_without_fill())

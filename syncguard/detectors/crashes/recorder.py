@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from syncguard.base import python_private
 from syncguard.base.process import process
 from syncguard.cuda import health
 from syncguard.detectors.crashes import messages, postmortem
@@ -81,7 +82,7 @@ class Recorder:
 
     def explain(self, error: BaseException, earlier: Sequence[Finding]) -> Finding:
         """Only what is on the host is read from here on. `earlier`: the run's findings."""
-        health.leak(self._history)
+        python_private.leak(self._history)
         step, crumb = self.ring.culprit()
         record = self._history.find(step.serial) if step else None
         notes = [line for line in getattr(error, "__notes__", ()) if line.startswith("[syncguard]")]
@@ -166,4 +167,4 @@ class Recorder:
         else:
             process.abandoned_rings.append(self.mapped)
             if health.known_crash(self.stream):
-                health.leak(self._history)
+                python_private.leak(self._history)

@@ -10,7 +10,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from syncguard.base import stacks
+from syncguard.base import stacks, torch_private
 from syncguard.base.stacks import Stack, location
 from syncguard.detectors.races.blame import Blame
 from syncguard.findings import Finding, Site
@@ -107,7 +107,7 @@ class LocatedRace:
         if self.kind != "stream-race":
             return self._host_fix(late, early)
         first, second = location(late), location(early)
-        if any(frame.file.endswith("distributed_c10d.py") for frame in late.stack):
+        if any(frame.file.endswith(torch_private.COLLECTIVES_FILE) for frame in late.stack):
             return f"Call wait() on the work that {first} returns, before {second}."
         awaited = self.late.stream_name
         wait = f"{first} and {second}:\n{self.early.stream_name}.wait_stream({awaited})"

@@ -1,0 +1,83 @@
+"""Reaches into torch.compile and TorchScript."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+_C: Any = torch._C
+_FRAMES = _C._dynamo.eval_frame
+_SKIPS_CALLEES = hasattr(_FRAMES, "_FrameAction")
+CALLER_DEPTH = 1 if _SKIPS_CALLEES else 2
+"""A `never_compiled` function passes this to `sys._getframe` to get its caller."""
+SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
+"""Scripted functions and methods have these types."""
+
+
+def has_loaded_compiler() -> bool:
+    """Return whether torch.compile's front end is imported. Until then nothing is compiled."""
+    return "torch._dynamo" in sys.modules
+
+
+def never_compiled(function: _F) -> _F:
+    """Keep torch.compile out of a function that C code calls in the middle of a compiled one."""
+    if _SKIPS_CALLEES:
+        skip = _FRAMES._FrameAction.SKIP
+        _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(skip, skip))
+        return function
+
+    @functools.wraps(function)
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        compiler = _FRAMES.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _FRAMES.set_eval_frame(compiler)
+
+    _FRAMES.skip_code(plain.__code__)  # type: ignore[attr-defined]
+    return plain  # type: ignore[return-value]
+
+
+def uncompiled(function: object) -> Any:
+    """Return the function that torch.compile was given, or None if this one is not compiled."""
+    return getattr(function, "__dict__", {}).get("_torchdynamo_orig_callable")
+
+
+def compiled_from(value: Any) -> Any:
+    """Return the module or function that torch.compile was given, or None if it was not used."""
+    if isinstance(value, torch.nn.Module):
+        return value._modules.get("_orig_mod")
+    return uncompiled(value)
+
+
+def script_attributes(module: Any) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
+    """Yield the name, value and setter of each attribute of a scripted module but its children."""
+    for name, value in _C._jit_debug_module_iterators(module._c)["named_attributes"]:
+        if not isinstance(value, torch._C.ScriptModule | torch.jit.ScriptModule):
+            yield name, value, functools.partial(module._c.setattr, name)
+
+
+def script_class_name(target: Any) -> str:
+    """Return the name of a `ScriptObject`'s class, such as `__torch__.torch.classes.my.Queue`."""
+    return str(target._type().qualified_name())
+
+
+def is_scripted(function: Any) -> bool:
+    """Return whether a callable is TorchScript. A C++ method has the same type, but no graph."""
+    try:
+        return function.graph is not None
+    except RuntimeError:
+        return False
+
+
+def interpret(scripted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a scripted function or method without its executor, which counts and profiles calls."""
+    values = [scripted.owner, *args] if isinstance(scripted, torch._C.ScriptMethod) else [*args]
+    for argument in scripted.schema.arguments[len(values) :]:
+        values.append(kwargs.get(argument.name, argument.default_value))
+    return _C._jit_interpret_graph(scripted.inlined_graph, tuple(values))

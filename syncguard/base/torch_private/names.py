@@ -1,0 +1,70 @@
+"""Names the files, modules, classes and symbols by which the guard recognizes torch's insides."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+
+_C: Any = torch._C
+DISPATCH_FILES = ("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py")
+"""Frames of these files lie between an operator's caller and a dispatch mode."""
+JOIN_FILE = "torch/distributed/algorithms/join.py"
+"""A rank that has run out of batches under `Join` issues its collectives from here."""
+CHECKPOINT_FILE = torch.utils.checkpoint.__file__
+PRINTING_FILE = "torch/_tensor_str.py"
+"""Printing a tensor reads its values in this file."""
+COLLECTIVES_FILE = "distributed_c10d.py"
+"""A stack that passes through this file is inside a function of `torch.distributed`."""
+SLOW_FILES = ("torch/_dynamo/convert_frame", "torch/_inductor/compile", "torch/serialization")
+"""A thread in one of these files is compiling, saving or loading, which can take minutes."""
+COMPILING_MODULES = (
+    "torch._dynamo.convert_frame",
+    "torch._inductor.compile_fx",
+    "torch._inductor.codecache",
+    "torch._inductor.cudagraph_trees",
+    "torch._inductor.runtime",
+    "torch._functorch._aot_autograd.autograd_cache",
+)
+"""Code in these modules compiles a function or loads one. The first is where compiling starts."""
+COMPILED_CALL_MODULE = "torch._dynamo.eval_frame"
+"""Each call of a compiled function passes through this module."""
+BACKGROUND_MODULES = ("torch.utils.data._utils.pin_memory", "torch._inductor")
+"""Torch runs helper threads of its own in these modules."""
+STORE_MODULES = ("torch._C._distributed_c10d", dist.Store.__module__)
+"""The methods of a distributed store belong to these modules."""
+WRITING_CLASSES = (dist.Store, _C.ScriptModule, _C.ScriptFunction)
+"""These native classes have methods that write to a file or to a distributed store."""
+GENERATED_MODULES = "torch._inductor.runtime.compile_tasks"
+"""The code that inductor generates is loaded as modules of this one."""
+STORAGE_CLASS = "torch._C.StorageBase"
+WRITING_TO_A_PATH = "torch.serialization._open_zipfile_writer_file.__init__ torch._C.save"
+"""`torch.save` and `torch.jit.save` open their files in these functions."""
+COMPILER_PACKAGES = (
+    "torch._dynamo",
+    "torch._inductor",
+    "torch._functorch",
+    "torch._subclasses",
+    "torch._guards",
+    "torch._ops",
+    "torch._library",
+    "torch._higher_order_ops",
+)
+"""These packages hold the machinery and the caches of torch.compile and the dispatcher."""
+SAVE_WRITERS = ((torch.serialization, "_save"), (torch.serialization, "_legacy_save"))
+"""`torch.save` calls one of these functions, with the object as its first argument."""
+THREAD_NAMES = ("pt_autograd", "pt_nccl")
+"""Autograd's threads and NCCL's have names that start so. `cuda/_recorder.c` looks for them."""
+ALLOCATOR_SYMBOL = "_ZN3c1015GetCPUAllocatorEv"
+"""A shared object in which this symbol resolves is torch, or links it."""
+ALLOCATING_SYMBOLS = re.compile(rb"^_ZN(2at|3c10).*(Allocator|empty_|_pin_memory)")
+"""This matches the mangled names of the C++ functions through which torch allocates memory."""
+TENSOR_SPEC_CLASS = "torch.distributed.tensor._dtensor_spec.DTensorSpec"
+GENERATOR_CLASS = "torch._C.Generator"
+WORK_CLASSES = "torch.distributed.distributed_c10d.Work torch._C._distributed_c10d.Work"
+"""The handle of an asynchronous collective has one of these names, depending on the release."""
+PREPARES_A_PROFILE = "torch.autograd.profiler.profile._prepare_trace"
+"""Every way to start torch's profiler calls this method."""
