@@ -10,19 +10,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path, PurePath
 
-# Work under these belongs to whoever called them.
-_THIN = (
-    *("torch/_tensor", "torch/cuda/", "torch/accelerator/", "torch/functional.py", "torch/nn/"),
-    *("torch/_jit_internal.py", "torch/autograd/", "torch/utils/_contextlib.py"),
-    "torch/amp/autocast_mode.py",
-    *("torch/overrides.py", "torch/utils/checkpoint.py", "torch/_dynamo/", "torch/_functorch/"),
-    *("torch/_inductor/", "torchinductor", "<frozen", "<eval_with_key", "/contextlib.py"),
-)
-
-
-def is_thin(file: str) -> bool:
-    return any(part in file.replace(os.sep, "/") for part in _THIN)
-
 
 def installed_package(file: str) -> str:
     """Return the package that an installer's record lists a file under, or "" if none does."""

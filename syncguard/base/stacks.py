@@ -36,8 +36,10 @@ _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _LIBRARIES = tuple(
     os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())
 )
-FRAMEWORKS = {"torch", "numpy", "transformers", "timm", "torchvision", "torchmetrics"}
+FRAMEWORKS = {"torch", "numpy", "transformers", "timm", "torchvision", "torchmetrics", "triton"}
 """These packages are never the user's code. Each framework's profile adds its own."""
+_WRAPPER_PACKAGES = ("python", "triton", "wrapt", "decorator", "typing_extensions")
+"""These packages launch no kernel of their own. They only call what they were given."""
 
 _boundaries: set[int] = set()
 _boundary_names: set[tuple[str, str]] = set()
@@ -66,10 +68,39 @@ def is_guard(file: str) -> bool:
 @functools.lru_cache(maxsize=4096)
 def is_users(file: str) -> bool:
     """Return whether a file is the user's: it is not installed, or its package defines the step."""
-    if is_guard(file) or file.startswith(("<frozen", "<eval_with_key")) or "torchinductor" in file:
+    if is_guard(file) or _has_no_author(file):
         return False
     package = library_of(file)
     return not package or package in process.users_packages or file.startswith(_DEMO)
+
+
+def _has_no_author(file: str) -> bool:
+    """Return whether a file is frozen into Python, or was written by torch's compiler."""
+    path = file.replace(os.sep, "/")
+    return path.startswith("<frozen") or bool(torch_private.GENERATED_FILES.search(path))
+
+
+def is_wrapper(frame: Frame) -> bool:
+    """Return whether a frame only passes a call on, so that its work belongs to its caller."""
+    return _is_launcher(frame) or _is_wrapper_file(frame.file)
+
+
+def _is_launcher(frame: Frame) -> bool:
+    """Return whether a frame is Inductor's launcher. Only `capture` can leave those out itself."""
+    return (frame.file, frame.function) == torch_private.INDUCTORS_LAUNCHER
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_wrapper_file(file: str) -> bool:
+    """Decide by the package first, since other libraries have folders named `triton` or `torch`."""
+    package, path = library_of(file), file.replace(os.sep, "/")
+    if package == "torch":
+        return any(f"/{start}" in path for start in torch_private.WRAPPER_PATHS)
+    return package in _WRAPPER_PACKAGES or _has_no_author(file)
+
+
+def _is_users_frame(frame: Frame) -> bool:
+    return is_users(frame.file) and not _is_launcher(frame)
 
 
 def library_of(file: str) -> str:
@@ -177,13 +208,13 @@ def fingerprint(frame: FrameType | None) -> tuple[int, ...]:
 
 def innermost(stack: Sequence[Frame]) -> Frame | None:
     """Return the innermost frame of the user's code, or of any code if the user has none."""
-    return next((frame for frame in stack if is_users(frame.file)), stack[0] if stack else None)
+    return next(filter(_is_users_frame, stack), stack[0] if stack else None)
 
 
 def library_line(stack: Sequence[Frame]) -> LibraryLine | None:
     """Return the innermost frame below the user's code that does more than pass a call on."""
-    below = itertools.takewhile(lambda frame: not is_users(frame.file), stack)
-    if (frame := next((each for each in below if not libraries.is_thin(each.file)), None)) is None:
+    below = itertools.takewhile(lambda frame: not _is_users_frame(frame), stack)
+    if (frame := next(itertools.filterfalse(is_wrapper, below), None)) is None:
         return None
     package, source = library_of(frame.file), linecache.getline(frame.file, frame.line).strip()
     version = libraries.version_of(package, frame.file)
@@ -195,7 +226,7 @@ def site_of(
 ) -> Site:
     """Return the site that a finding names for a stack: the user's line, or else a library's."""
     library, frame = library_line(stack), innermost(stack) or Frame("<unknown>", 0, "<unknown>")
-    if library is not None and not is_users(frame.file):
+    if library is not None and not _is_users_frame(frame):
         frame = library
     source = linecache.getline(frame.file, frame.line).strip()
     place = frame.file, frame.line, frame.function

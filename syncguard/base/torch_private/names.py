@@ -12,6 +12,26 @@ import torch.utils.checkpoint
 _C: Any = torch._C
 DISPATCH_FILES = ("torch/_ops.py", "torch/_compile.py", "torch/_dynamo/eval_frame.py")
 """Frames of these files lie between an operator's caller and a dispatch mode."""
+WRAPPER_PATHS = (
+    *("torch/_tensor", "torch/functional.py", "torch/nn/", "torch/cuda/", "torch/accelerator/"),
+    *("torch/autograd/", "torch/utils/checkpoint.py", "torch/utils/_contextlib.py"),
+    *("torch/amp/autocast_mode.py", "torch/_jit_internal.py", "torch/overrides.py"),
+    *("torch/_ops.py", "torch/library.py", "torch/_library/", "torch/_custom_op"),
+    *("torch/_higher_order_ops/", "torch/_subclasses/", "torch/utils/_python_dispatch.py"),
+    *("torch/utils/_device.py", "torch/utils/_pytree.py", "torch/utils/_stats.py"),
+    *("torch/_compile.py", "torch/_dynamo/", "torch/_functorch/", "torch/_inductor/", "torch/fx/"),
+)
+"""Torch's files whose paths start so only carry out their caller's request.
+
+They are its tensor methods and layers, and the wrappers of autograd, the dispatcher, custom
+operators and the compiler. Its optimizers and its distributed code make choices of their own.
+"""
+GENERATED_FILES = re.compile(
+    r"^<eval_with_key|(^|/)fx_generated_\w+\.py$|torchinductor|/(?P<key>\w\w)/c(?P=key)\w{49}\.py$"
+)
+"""This matches the files of FX graphs and of Inductor's code, wherever its cache has been put."""
+INDUCTORS_LAUNCHER = ("<string>", "launcher")
+"""Inductor makes a launcher for each Triton kernel with `exec`. This is its file and function."""
 JOIN_FILE = "torch/distributed/algorithms/join.py"
 """A rank that has run out of batches under `Join` issues its collectives from here."""
 CHECKPOINT_FILE = torch.utils.checkpoint.__file__

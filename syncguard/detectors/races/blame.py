@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from syncguard.base import libraries, stacks
+from syncguard.base import stacks
 from syncguard.base.patching import warnings_ignored
 from syncguard.base.stacks import Stack
 from syncguard.findings import Frame, LibraryLine, Site
@@ -85,7 +85,7 @@ def _at_library(site: Site) -> Site:
 def _enclosing(stack: Stack) -> Iterator[tuple[Frame, ast.AST]]:
     """Yield the statements that each frame of a stack is inside, innermost first."""
     for frame in stack:
-        if not libraries.is_thin(frame.file):
+        if not stacks.is_wrapper(frame):
             yield from ((frame, node) for node in _statements_around(frame.file, frame.line))
 
 
