@@ -1,1 +1,1 @@
-"""What every other layer builds on."""
+"""Holds what every other layer builds on: stacks, patching, process-wide state and private APIs."""

@@ -24,7 +24,7 @@ _NEVER_FALLS_THROUGH = (
 
 
 class PlainLoops:
-    """Remembers the loops from which steps were started."""
+    """This object remembers the loops from which steps were started."""
 
     def __init__(self) -> None:
         self._places: set[tuple[CodeType, int]] = set()
@@ -41,7 +41,7 @@ class PlainLoops:
                 frame = frame.f_back
 
     def are_running_in(self, stack: Iterable[FrameType]) -> bool:
-        """Tell whether any frame can still come back to where it started a step."""
+        """Return whether any frame of a stack can still come back to where it started a step."""
         places = self._places.copy()
         return any(
             frame.f_code is code and _leads_to(code, frame.f_lasti, offset)
@@ -52,13 +52,14 @@ class PlainLoops:
 
 @functools.lru_cache(maxsize=1024)
 def _is_in_own_loop(code: CodeType, offset: int) -> bool:
+    """Return whether an instruction is in a loop that belongs to neither torch nor a generator."""
     only_feeds = code.co_flags & _SUSPENDS or stacks.library_of(code.co_filename) == "torch"
     return not only_feeds and _leads_to(code, offset, offset)
 
 
 @functools.lru_cache(maxsize=1024)
 def _leads_to(code: CodeType, start: int, goal: int) -> bool:
-    """Tell whether the instruction at `goal` can run after the one at `start`, with no error."""
+    """Return whether the instruction at `goal` can follow the one at `start`, with no error."""
     instructions = list(dis.get_instructions(code))
     offsets = [each.offset for each in instructions]
 

@@ -1,4 +1,4 @@
-"""The exceptions that steer a check. None of them reaches the user's code."""
+"""Defines the exceptions that steer a check. None of them reaches the user's code."""
 
 from __future__ import annotations
 
@@ -9,9 +9,13 @@ GUARD_IT = "Put it behind `if not syncguard.is_replaying():` to have this step c
 
 
 class CannotReplay(BaseException):
-    """The check must be skipped. Not an Exception, so that the step's own handlers let it by.
+    """This is raised when a step cannot be replayed, so that its check must be skipped.
 
-    `reason` is what `report.skipped` counts. `way_out` is printed with its first occurrence.
+    It is not an `Exception`, so the step's own handlers let it pass.
+
+    Args:
+        reason: `report.skipped` counts the skipped checks under this text.
+        way_out: This advice is printed the first time that the reason occurs.
     """
 
     def __init__(self, reason: str, way_out: str = "") -> None:
@@ -20,15 +24,15 @@ class CannotReplay(BaseException):
 
 
 class StepRaised(CannotReplay):
-    """The step raised in a replay, where that cannot count as a wrong result."""
+    """This is raised when the step fails in a replay where that cannot count as a wrong result."""
 
 
 class GuardDisabled(Exception):
-    """The guard has failed on another rank."""
+    """This is raised when the guard has failed on another rank."""
 
 
 class UsersError(BaseException):
-    """Carries an error of the user's code past the guard's handling of its own failures."""
+    """This carries an error of the user's code past the guard's handling of its own failures."""
 
     def __init__(self, error: BaseException) -> None:
         self.error = error
@@ -36,6 +40,7 @@ class UsersError(BaseException):
     @classmethod
     @contextmanager
     def carrying(cls) -> Iterator[None]:
+        """Wrap any `Exception` that the block raises."""
         try:
             yield
         except Exception as error:
@@ -43,10 +48,14 @@ class UsersError(BaseException):
 
 
 def exclude_it(*names: str) -> str:
+    """Return the advice to leave some named objects out of the rollback."""
     harmed = "it" if len(names) == 1 else "them"
     return f"If a replay does {harmed} no harm, pass exclude={list(names)!r}."
 
 
 def add_note(error: BaseException, note: str) -> None:
-    """As the method does, which Python 3.10 lacks. Its tracebacks do not show notes."""
+    """Add a note to an error, as `BaseException.add_note` does from Python 3.11.
+
+    Python 3.10 keeps the note, but does not show it in tracebacks.
+    """
     vars(error).setdefault("__notes__", []).append(note)

@@ -1,4 +1,4 @@
-"""Which layer is running."""
+"""Tells which `nn.Module` is running, and what findings call it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from syncguard.base import torch_private
 
 
 def running_module() -> int:
-    """The id of the innermost module that this thread is calling, or 0.
+    """Return the id of the innermost module that this thread is calling, or 0.
 
     No other frame's variables are read, since that would keep its tensors alive for longer.
     """
@@ -20,5 +20,5 @@ def running_module() -> int:
 
 
 def name_of(path: str) -> str:
-    """The path of a module or a weight in an object graph, as `named_modules` would give it."""
+    """Turn a module's or a weight's path in an object graph into its `named_modules` name."""
     return "" if path in ("self", "step") else path.removeprefix("self.").removeprefix("step.")

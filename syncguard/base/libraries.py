@@ -1,4 +1,4 @@
-"""Tells which installed library and release a file belongs to, and which of its frames matter."""
+"""Tells which installed library a file belongs to, and which release of it that is."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ def installed_package(file: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def _installed_in(folder: PurePath) -> frozenset[str]:
-    """An editable install records no source, so a checkout of the user's is never among these."""
+    """Return the top-level names that installers have recorded in a folder.
+
+    An editable install records no source, so a checkout of the user's is never among these.
+    """
     names: set[str] = set()
     with suppress(OSError, ValueError):
         for record in Path(folder).glob("*.dist-info/RECORD"):
@@ -33,7 +36,10 @@ def _installed_in(folder: PurePath) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=256)
 def version_of(package: str, file: str) -> str:
-    """Of the copy that holds this file, which need not be the one that pip knows. Or ""."""
+    """Return the version of the copy of a package that holds a file, or "" if it is not known.
+
+    That copy need not be the one that pip knows.
+    """
     home, found, _ = file.rpartition(f"{os.sep}{package}{os.sep}")
     if not found:
         return ""

@@ -1,4 +1,4 @@
-"""Temporary changes to the process, each undone on every way out."""
+"""Makes temporary changes to the process, and undoes each on every way out."""
 
 from __future__ import annotations
 
@@ -28,13 +28,16 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 
 
 class Wrapper(functools.partial[Any]):
-    """Calls `function` in place of `original`. A copy or a pickle of it is the original, so that
-    what holds it can still be sent to a spawned worker."""
+    """A `Wrapper` is a callable that stands in for `original`, and is pickled or copied as that.
+
+    So an object that holds one can still be sent to a spawned worker.
+    """
 
     original: object
 
     @classmethod
     def of(cls, original: object, function: Callable[..., Any]) -> Wrapper:
+        """Return a wrapper that calls `function` in place of `original`."""
         wrapper = cls(function)
         wrapper.original = original
         return wrapper
@@ -49,7 +52,10 @@ def warnings_ignored() -> AbstractContextManager[None]:
 
 @contextmanager
 def warning_filter(action: str, pattern: object = None) -> Iterator[None]:
-    """Unlike `catch_warnings`, this does not make warnings that were shown once show again."""
+    """Put a filter in front of the others while a block runs.
+
+    Unlike `catch_warnings`, this does not make warnings that were shown once show again.
+    """
     rule = (action, pattern, Warning, None, 0)
     filters: Any = warnings.filters
     filters.insert(0, rule)
@@ -62,6 +68,7 @@ def warning_filter(action: str, pattern: object = None) -> Iterator[None]:
 
 @contextmanager
 def no_collections() -> Iterator[None]:
+    """Turn the cyclic garbage collector off while a block runs."""
     enabled = gc.isenabled()
     gc.disable()
     try:

@@ -1,4 +1,4 @@
-"""The state that all guards in a process share, such as which thread is replaying a step."""
+"""Holds the state that all guards in a process share, such as which thread is replaying."""
 
 from __future__ import annotations
 
@@ -16,39 +16,45 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 @dataclass
 class ProcessState:
+    """The one `ProcessState`, `process`, holds what belongs to no single guard."""
+
     step_thread: int | None = None
-    """A replay never leaves the thread that started it."""
+    """This thread is running a replay. A replay never leaves the thread that started it."""
     one_check: Any = field(default_factory=threading.Lock)
-    """Held for a whole check, which patches the process and rewinds its random generators."""
+    """Each check holds this lock, since it patches the process and rewinds its generators."""
     crash_is_explained: bool = False
-    """A process loses its GPU once, however many guards it has."""
+    """A guard has reported the loss of the GPU, which happens once however many there are."""
     holds_up_a_rank: Callable[[], bool] = bool
-    """Whether another rank waits in a collective that this one has not issued."""
+    """This returns whether another rank waits in a collective that this one has not issued."""
     batches_loaded: int = 0
-    """By any DataLoader, while a guard listens."""
+    """This counts the batches that any DataLoader has returned while a guard was running."""
     abandoned_rings: list[Any] = field(default_factory=list)
-    """Of runs that ended in an error, when the GPU may still have been writing to them."""
+    """These breadcrumb rings are kept, since the GPU may have been writing as their run failed."""
     on_new_guard: Callable[[], object] = bool
-    """Lets the watch of an unwrapped loop give way to any other guard."""
+    """This is called as a guard starts, so that the guard of an unwrapped loop can give way."""
     has_guard: bool = False
+    """The program has started a guard of its own, so an unwrapped loop gets none."""
     users_packages: set[str] = field(default_factory=set)
+    """These packages define a step, and so count as the user's code even if pip installed them."""
     loops_made: Counter[str] = field(default_factory=Counter)
+    """This counts the loops of each name, so that every loop can be given a distinct one."""
 
 
 process = ProcessState()
 OWN_WORK: set[int] = set()
-"""The code objects, by id, of the functions marked with `own_work`."""
+"""These are the ids of the code objects of the functions that are marked with `own_work`."""
 
 OWN_THREAD = "syncguard"
-"""The name of the guard's own threads. A check never holds a thread of this name."""
+"""The guard's own threads have this name. A check never holds such a thread."""
 
 
 def has_ranks() -> bool:
+    """Return whether this process is one of several ranks."""
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def is_replaying() -> bool:
-    """True while this thread runs a step that the guard will undo.
+    """Return whether this thread is running a step that the guard will undo.
 
     Use it to skip what cannot be undone, such as sending a message or writing to a database.
     """
@@ -57,7 +63,10 @@ def is_replaying() -> bool:
 
 @contextmanager
 def replaying(active: bool = True) -> Iterator[None]:
-    """`active=False` is for the guard's own work in the middle of a replay."""
+    """Mark this thread as replaying while a block runs.
+
+    `active=False` lifts the mark, for the guard's own work in the middle of a replay.
+    """
     before = process.step_thread
     process.step_thread = threading.get_ident() if active else None
     try:

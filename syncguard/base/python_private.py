@@ -1,4 +1,4 @@
-"""Every use of CPython's internals. `tests/base/test_private_api.py` fails when one moves."""
+"""Holds every use of CPython's internals. `tests/base/test_private_api.py` fails if one moves."""
 
 from __future__ import annotations
 
@@ -20,31 +20,33 @@ from typing import Any
 from syncguard.base.torch_private import never_compiled
 
 Watcher = Callable[..., None]
-"""Its first argument is the frame, or else its caller is."""
+"""A thread calls such a function with its frame. If not, the frame is the function's caller."""
 _SPARE_TOOL_IDS = (4, 3, 2)
 _TP_CALL, _TP_DEALLOC, _TP_INIT, _TP_NEW, _TP_TRAVERSE = 50, 52, 60, 65, 71
 IMPORTS_A_MODULE = vars(importlib._bootstrap)["_load_unlocked"].__code__  # type: ignore[attr-defined]
-"""This runs a module's code, and takes its `spec`. An import that finds it loaded skips this."""
+"""This function runs a module's code, and takes its `spec`. A repeated import skips it."""
 ENTROPY: tuple[Any, str] = (random, "_urandom")
-"""`secrets` calls this for its bytes, and so does NumPy for a generator that has no seed."""
+"""`secrets` gets its bytes from this function, as does a NumPy generator that has no seed."""
 PATH_ACCESSOR = getattr(pathlib, "_normal_accessor", None)
-"""Python 3.10's `Path` calls this object's own `open` and `mkdir`."""
+"""Python 3.10's `Path` calls this object's own `open` and `mkdir`. Later it is None."""
 
 WEAK_CALLBACKS = ("remove", "_remove")
 """A weak container drops a dead reference in a callback that has one of these names."""
 
 
 def _api(name: str, result: Any, *arguments: Any) -> Any:
+    """Return a function of Python's C API, which is called with the GIL held."""
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
 function_address = _api("PyCFunction_GetFunction", c_void_p, py_object)
+"""This returns the address of the machine code behind a built-in function."""
 _slot = _api("PyType_GetSlot", c_void_p, py_object, c_int)
 _set_async_error = _api("PyThreadState_SetAsyncExc", c_int, c_ulong, c_void_p)
 
 
 def is_native_class(kind: type) -> bool:
-    """Tell whether native code made a class. All that Python makes are traversed alike."""
+    """Return whether native code made a class. All that Python makes share one `tp_traverse`."""
     return bool(_slot(kind, _TP_TRAVERSE) != _slot(InstructionWatcher, _TP_TRAVERSE))
 
 
@@ -55,7 +57,10 @@ def addresses_in(kind: type) -> list[int]:
 
 
 def has_lost_members(target: set[Any]) -> bool:
-    """Tell whether a set's table still marks removed members. Their count is its first field."""
+    """Return whether a set's hash table still has slots that mark removed members.
+
+    The set's first field counts those slots together with the live ones.
+    """
     taken = ctypes.c_ssize_t.from_address(id(target) + object.__basicsize__)
     return taken.value != set.__len__(target)
 
@@ -69,13 +74,16 @@ def leak(value: object) -> None:
 
 
 def raise_in_thread(ident: int, kind: type[BaseException]) -> None:
-    """The thread raises at its next bytecode, once however often this is called before that."""
+    """Make a thread raise at its next bytecode. Several calls before then raise only once."""
     _set_async_error(ident, id(kind))
 
 
 def watching_threads(on_event: Watcher, frames: list[FrameType]) -> ExitStack:
-    """Until the stack is closed, any thread calls `on_event` as it starts a Python function, and
-    before each bytecode of `frames`, which are running already. This thread may call it too."""
+    """Have every thread call `on_event` as it runs, until the returned stack is closed.
+
+    A thread calls it as it starts a Python function, and before each bytecode of `frames`, which
+    are running already. This thread may call it too.
+    """
     with ExitStack() as stack:
         if sys.version_info >= (3, 12):
             _monitor(stack, on_event, {frame.f_code for frame in frames})
@@ -85,11 +93,15 @@ def watching_threads(on_event: Watcher, frames: list[FrameType]) -> ExitStack:
 
 
 def can_watch_threads() -> bool:
-    """Before Python 3.12 it takes the place of a debugger's or a coverage tool's trace function."""
+    """Return whether `watching_threads` would leave debuggers and coverage tools in place.
+
+    Before Python 3.12 it replaces their trace function.
+    """
     return sys.version_info >= (3, 12) or threading.gettrace() is None
 
 
 def _take_tool(stack: ExitStack, on_event: Watcher, *events: int) -> int:
+    """Register a callback under a free `sys.monitoring` tool id, and return that id."""
     monitoring = vars(sys)["monitoring"]
     tool = next(each for each in _SPARE_TOOL_IDS if monitoring.get_tool(each) is None)
     monitoring.use_tool_id(tool, "syncguard")
@@ -101,6 +113,7 @@ def _take_tool(stack: ExitStack, on_event: Watcher, *events: int) -> int:
 
 
 def _monitor(stack: ExitStack, on_event: Watcher, codes: set[CodeType]) -> None:
+    """Hook all threads through `sys.monitoring`, which Python has from 3.12."""
     monitoring = vars(sys)["monitoring"]
     events = monitoring.events
     tool = _take_tool(stack, on_event, events.PY_START, events.PY_RESUME, events.INSTRUCTION)
@@ -118,6 +131,7 @@ def _monitor(stack: ExitStack, on_event: Watcher, codes: set[CodeType]) -> None:
 
 
 def _trace(stack: ExitStack, on_event: Watcher, frames: list[FrameType]) -> None:
+    """Hook all other threads through their trace functions, as Python needs before 3.12."""
     for frame in frames:
         frame.f_trace_opcodes = True
         stack.callback(setattr, frame, "f_trace_opcodes", False)
@@ -137,7 +151,10 @@ def _call_tracer(on_event: Watcher, frame: FrameType, _event: int, _argument: in
 
 
 def _trace_running_threads(tracer: Watcher | None) -> None:
-    """One chain of C calls: with no bytecode between them, no thread can end half-way through."""
+    """Set the trace function of every running thread, or with None clear it.
+
+    This is one chain of C calls. With no bytecode between them, no thread can end half-way through.
+    """
     first = _api("PyInterpreterState_ThreadHead", c_void_p, c_void_p)
     following = _api("PyThreadState_Next", c_void_p, c_void_p)
     install = _api("_PyEval_SetTrace", c_int, c_void_p, c_void_p, c_void_p)
@@ -152,7 +169,7 @@ def _trace_running_threads(tracer: Watcher | None) -> None:
 
 
 class InstructionWatcher:
-    """Calls a function just before chosen instructions run. That function may raise."""
+    """This object calls a function just before chosen instructions run. That may raise."""
 
     def __init__(self, on_instruction: Callable[[CodeType, int], None]) -> None:
         self._on_instruction = on_instruction
@@ -211,7 +228,11 @@ class InstructionWatcher:
 
 
 class _FrameTracer(functools.partial[None]):
-    """Python stops tracing when this raises, and drops it. The `finally` blocks are yet to run."""
+    """This is a frame's trace function that notices being dropped.
+
+    Python stops tracing when a trace function raises, and drops it. The frame's `finally` blocks
+    are yet to run at that point, so `when_dropped` resumes the tracing.
+    """
 
     when_dropped: Callable[[], object] = bool
 

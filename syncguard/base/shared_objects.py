@@ -24,7 +24,7 @@ _KERNELS_SECTION = b"\0.nv_fatbin\0"
 
 
 class _Location(ctypes.Structure):
-    """This is the `Dl_info` that `dladdr` fills in."""
+    """`dladdr` fills in this structure, which C calls `Dl_info`."""
 
     _fields_ = (
         ("file", ctypes.c_char_p),
@@ -52,13 +52,13 @@ def symbol_at(address: int) -> bytes:
 
 
 def is_pythons(file: str) -> bool:
-    """Tell whether a file is the interpreter, or an extension of the standard library."""
+    """Return whether a file is the interpreter, or an extension of the standard library."""
     return file == file_at(id(object)) or os.path.dirname(file).endswith("lib-dynload")
 
 
 @functools.cache
 def links_tensor_library(file: str) -> bool:
-    """Tell whether a loaded shared object is, or links, torch or one of the GPU's libraries."""
+    """Return whether a loaded shared object is, or links, torch or one of the GPU's libraries."""
     with suppress(OSError):
         loaded = ctypes.CDLL(file, os.RTLD_NOLOAD | os.RTLD_LAZY)
         return any(hasattr(loaded, symbol) for symbol in _TENSOR_SYMBOLS)
@@ -67,7 +67,10 @@ def links_tensor_library(file: str) -> bool:
 
 @functools.cache
 def holds_kernels(file: str) -> bool:
-    """Tell whether nvcc built a file. By default it links CUDA's runtime statically."""
+    """Return whether nvcc built a file.
+
+    Its symbols would not show that, since nvcc links CUDA's runtime statically by default.
+    """
     with (
         suppress(OSError, ValueError),
         open(file, "rb") as opened,

@@ -1,4 +1,4 @@
-"""Every use of Triton's private API."""
+"""Holds every use of Triton's private API, most of which concerns its profiler, Proton."""
 
 from __future__ import annotations
 
@@ -13,11 +13,14 @@ import wrapt
 KERNEL_CLASS = "triton.runtime.jit.JITFunction"
 """`triton.jit` makes objects of this class."""
 PROTON = "triton.profiler"
+"""Proton is imported under this name."""
 PROTON_STARTS = ("start", "activate", "activate_all")
+"""These functions of `proton_library` may subscribe to CUPTI."""
 PROTON_ENDS = ("finalize", "finalize_all")
+"""These functions of `proton_library` end a profile."""
 _CUPTI_FOLDER = "TRITON_CUPTI_LIB_PATH"
 _folders: list[tempfile.TemporaryDirectory[str]] = []
-"""They are kept until the process ends, since Proton may first start at any time."""
+"""These folders are kept until the process ends, since Proton may first start at any time."""
 
 
 def function_of(kernel: Any) -> Any:
@@ -26,6 +29,7 @@ def function_of(kernel: Any) -> Any:
 
 
 def is_protons_copy(cupti: str) -> bool:
+    """Return whether a file is the copy of CUPTI that Triton ships."""
     return "/triton/backends/" in cupti
 
 
@@ -42,7 +46,7 @@ def have_proton_load(cupti: str) -> None:
 
 
 def proton_library() -> Any:
-    """Returns the native module whose functions start and end Proton, or None if there is none."""
+    """Return the native module whose functions start and end Proton, or None if there is none."""
     try:
         return importlib.import_module("triton._C.libproton").proton
     except ImportError:

@@ -1,1 +1,1 @@
-"""Everything that talks to CUDA below the level of tensors."""
+"""Holds everything that talks to CUDA below the level of tensors."""

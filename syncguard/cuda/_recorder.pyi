@@ -1,35 +1,39 @@
+"""Describes the functions of the compiled recorder, `_recorder.c`."""
+
 CALLBACK: int
-"""The address of the function that CUPTI is to call."""
+"""CUPTI is to call the function at this address."""
 
 def describe(
     id: int, kind: int, flags: int, stream: int, a: int, b: int, c: int, unit: int
 ) -> None:
-    """Say how to read one driver call's parameters."""
+    """Tell the recorder how to read one driver call's parameters, as a `Layout` gives it."""
 
 def turn(on: bool) -> bool:
-    """Start or stop recording. Returns whether the driver can describe a kernel's arguments."""
+    """Start or stop recording, and return whether the driver can describe a kernel's arguments."""
 
 def forward(callback: int, ids: bytes) -> None:
-    """Pass this thread's calls on to another callback, where `ids[id]` is set. 0 ends that."""
+    """Pass this thread's calls on to another callback where `ids[id]` is set, or with 0 stop."""
 
 def own_work(is_own: bool) -> bool:
-    """Say whether this thread is doing the guard's work. Returns what held before."""
+    """Set whether this thread's CUDA calls are the guard's, and return the earlier setting."""
 
 def probe(on: bool) -> int:
-    """Have this thread's kernels recorded even in the guard's work. Returns the ring's position."""
+    """Set whether the guard's kernels on this thread are recorded, and return the position."""
 
 def note_host_access(kind: int, address: int, size: int, is_sure: bool) -> bool:
-    """Record that the CPU uses this memory, if it is pinned. Returns whether it was recorded."""
+    """Record that the CPU uses some memory if it is pinned, and return whether it was recorded."""
 
 def mark(kind: int, loop: int, serial: int) -> tuple[int, ...]:
-    """Record a boundary. Returns the fields of `Totals`."""
+    """Record the start or end of a step, or the start of a check. Return the fields of `Totals`."""
 
 def read(position: int) -> bytes | None:
-    """The entries from there on, or None if some have been overwritten."""
+    """Return the entries from a position on, or None if some of them have been overwritten."""
 
-def stack(id: int) -> list[tuple[str, int, str]]: ...
+def stack(id: int) -> list[tuple[str, int, str]]:
+    """Return the rows of a recorded stack, innermost first."""
+
 def callers_of_poll(id: int) -> bytes:
-    """The native return addresses of the first successful poll under this stack."""
+    """Return the native return addresses of the first successful poll under a stack."""
 
 def kernel(id: int) -> tuple[bytes, bytes]:
-    """Its name, and the offset and size of each parameter as 32-bit numbers."""
+    """Return a kernel's name, and the offset and size of each parameter as 32-bit numbers."""

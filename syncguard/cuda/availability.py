@@ -1,4 +1,4 @@
-"""Why torch has no GPU: there is none, or its build or the driver is in the way."""
+"""Explains why torch has no GPU: there is none, or its build or the driver is in the way."""
 
 from __future__ import annotations
 
@@ -10,12 +10,17 @@ NO_GPU = "there is no GPU"
 
 
 def why_no_gpu() -> str:
-    """Or "" if torch has one."""
+    """Return why torch cannot use a GPU, or "" if it can."""
     return "" if torch.cuda.is_available() else reason(torch.version.cuda, driver.version())
 
 
 def reason(built_for: str | None, supported: tuple[int, int] | None) -> str:
-    """The CUDA of torch's build, and the newest that the driver supports, if there is a driver."""
+    """Return why torch cannot use a GPU, given its build and the driver.
+
+    Args:
+        built_for: Torch was built for this version of CUDA. It is None for a CPU build.
+        supported: The driver supports CUDA up to this version. It is None if there is no driver.
+    """
     if supported is None:
         return NO_GPU
     if built_for is None:

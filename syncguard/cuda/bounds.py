@@ -1,7 +1,7 @@
-"""The operators that assert on the device, and what each demands of its arguments.
+"""Lists the operators that assert on the device, and what each demands of its arguments.
 
-One table serves two purposes: replays clamp the arguments, so that a race exposed by a delay
-cannot kill the process, and breadcrumbs note their extremes, so that a crash can be explained.
+One table serves two purposes: replays clamp the arguments, so that a race exposed by a delay cannot
+kill the process, and breadcrumbs note their extremes, so that a crash can be explained.
 """
 
 from __future__ import annotations
@@ -19,21 +19,23 @@ Arguments = tuple[Any, ...]
 
 
 class Limit(NamedTuple):
-    """All of `values` must lie from `low` to `high`, or equal `exempt`."""
+    """A `Limit` demands that all of `values` lie from `low` to `high`, or equal `exempt`."""
 
     values: Tensor
     low: float
     high: float
     noun: str
+    """A message calls one of the values by this word, such as "index"."""
     exempt: int | None = None
 
     def checked(self) -> Tensor:
-        """The values, with exempt ones replaced by a valid one."""
+        """Return the values, with exempt ones replaced by a valid one."""
         if self.exempt is None:
             return self.values
         return self.values.masked_fill(self.values == self.exempt, self.low)
 
     def clamped(self) -> Tensor:
+        """Return the values moved into the valid range, with exempt ones left as they are."""
         values = self.values.nan_to_num() if self.values.is_floating_point() else self.values
         inside = values.clamp(self.low, self.high)
         return inside if self.exempt is None else inside.where(values != self.exempt, values)
@@ -41,18 +43,20 @@ class Limit(NamedTuple):
 
 @dataclass(frozen=True)
 class BoundsRule:
-    """The valid ranges of one operator's arguments, and how to bring a call within them."""
+    """A `BoundsRule` gives the valid ranges of an operator's arguments, and how to meet them."""
 
     name: str
-    """What users call the operator."""
+    """Users know the operator by this name."""
     limits: Callable[[Arguments], Iterator[Limit]]
     repair: Callable[[Arguments], Arguments] | None = None
-    """Needed where clamping the limited arguments is not the way to make a call safe."""
+    """This makes a call's arguments safe, where clamping each limited one would not."""
     leaves_crumbs: bool = True
+    """Real calls of the operator note the extremes of their limited arguments."""
     keywords: tuple[tuple[str, Any], ...] = ()
-    """Keyword-only arguments, with their defaults, that count as if they followed the others."""
+    """These keyword-only arguments, each with its default, count as if they followed the rest."""
 
     def clamp(self, args: Arguments) -> Arguments:
+        """Return arguments that cannot trip the assert. Valid ones keep their values."""
         if self.repair is not None:
             return self.repair(args)
         for limit in self.limits(args):
@@ -62,7 +66,7 @@ class BoundsRule:
 
 
 def _replacing(args: Arguments, old: Tensor, new: Tensor) -> Arguments:
-    """Replace one use, the last: the same tensor may also be the one that is written to."""
+    """Replace only the last use of a tensor, since it may also be the one that is written to."""
     items = list(args)
     for position in reversed(range(len(items))):
         item = items[position]
@@ -81,6 +85,11 @@ def _size(tensor: Tensor, dim: int) -> int:
 
 
 def _rows(indices: int, table: int) -> Callable[[Arguments], Iterator[Limit]]:
+    """Return the limits of a lookup, given the positions of its indices and of its table.
+
+    In a backward operator, the table's argument is only its number of rows.
+    """
+
     def limits(args: Arguments) -> Iterator[Limit]:
         rows = args[table] if isinstance(args[table], int) else _size(args[table], 0)
         yield Limit(args[indices], 0, rows - 1, "index")
@@ -89,6 +98,8 @@ def _rows(indices: int, table: int) -> Callable[[Arguments], Iterator[Limit]]:
 
 
 def _labels(scores: int) -> Callable[[Arguments], Iterator[Limit]]:
+    """Return the limits of `nll_loss`, given the position of its scores."""
+
     def limits(args: Arguments) -> Iterator[Limit]:
         classes = _size(args[scores], min(1, args[scores].dim() - 1))
         labels, ignored = args[scores + 1], args[scores + 4]
@@ -115,6 +126,7 @@ def _is_mask(index: Tensor | None) -> bool:
 
 
 def _subscripts(args: Arguments) -> Iterator[Limit]:
+    """Yield the limits of advanced indexing, where a mask takes up as many dimensions as it has."""
     dim = 0
     for index in args[1]:
         is_mask = _is_mask(index)
@@ -135,7 +147,7 @@ def _weights(args: Arguments) -> Iterator[Limit]:
 
 
 def _positive_weights(args: Arguments) -> Arguments:
-    """A valid row stays as it is, zeros included."""
+    """Make each row a valid distribution. A valid row stays as it is, zeros included."""
     weights = args[0].nan_to_num(posinf=1.0).clamp_min(0)
     return (weights.masked_fill((weights == 0).all(-1, keepdim=True), 1), *args[1:])
 
@@ -149,6 +161,7 @@ def _rates(args: Arguments) -> Iterator[Limit]:
 
 
 def _adding_up_to(counts: Tensor, total: int) -> Tensor:
+    """Return counts that are not negative and add up to a total, changing only what must change."""
     ends = counts.clamp(0, total).cumsum(-1).clamp_max(total)
     ends[..., -1:] = total
     return ends.diff(prepend=ends.new_zeros(*ends.shape[:-1], 1)).to(counts.dtype)
@@ -219,6 +232,7 @@ def _selected(args: Arguments) -> Iterator[Limit]:
 
 
 def _padded_source(args: Arguments) -> Arguments:
+    """Pad the source of `masked_scatter_`, so that it has enough values for any mask."""
     padding = args[2].new_zeros(max(0, args[0].numel() - args[2].numel()))
     return (*args[:2], torch.cat([args[2].flatten(), padding]))
 
@@ -236,7 +250,10 @@ def _each(operators: str, rule: BoundsRule) -> dict[str, BoundsRule]:
 
 
 def _backward(limits: Callable[[Arguments], Iterator[Limit]]) -> BoundsRule:
-    """The forward call has left the breadcrumb, but autograd saved the unclamped values."""
+    """Return the rule for a backward operator, which is clamped but leaves no breadcrumb.
+
+    The forward call has left the breadcrumb, but autograd saved the unclamped values.
+    """
     return BoundsRule("backward", limits, leaves_crumbs=False)
 
 
@@ -304,6 +321,7 @@ RULES: dict[str, BoundsRule] = {
     "_embedding_bag_per_sample_weights_backward": _backward(_rows(2, 1)),
     **_each("nll_loss_backward nll_loss2d_backward", _backward(_labels(1))),
 }
+"""This maps each operator that asserts to its rule."""
 CALLERS = {
     **dict.fromkeys(("index_put", "index_put_", "_unsafe_index_put"), "_index_put_impl_"),
     "index_fill.int_Scalar": "index_fill_.int_Scalar",

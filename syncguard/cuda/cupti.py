@@ -1,4 +1,4 @@
-"""Launch interception through CUPTI's callbacks, which see every library's launches."""
+"""Intercepts a replay's launches through CUPTI's callbacks, which see those of every library."""
 
 from __future__ import annotations
 
@@ -23,7 +23,8 @@ from syncguard.cuda.kernel_names import Maker, maker_of
 
 _DRIVER_DOMAIN = 1
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
-_SETTLE_S = 0.02  # unsubscribing while another thread is inside a callback crashes the process
+_SETTLE_S = 0.02
+"""Callbacks get this long to end. Unsubscribing while a thread is in one crashes the process."""
 
 _LAUNCHES = (Kind.KERNEL, Kind.OPAQUE, Kind.COPY, Kind.MEMSET, Kind.WAIT_ALL)
 _HOST_SYNCS = (Kind.SYNC_EVENT, Kind.SYNC_STREAM, Kind.SYNC_ALL)
@@ -42,6 +43,7 @@ def _word(address: int, offset: int = 0) -> int:
 
 
 def _stream_of(layout: Layout, params: int) -> int:
+    """Return the stream of a call, where 0 is the default stream."""
     holder = _word(params) if layout.flags & Flag.CONFIGURED else params
     stream = _word(holder, layout.stream) if layout.stream >= 0 else 0
     if stream == 0 and layout.flags & Flag.PER_THREAD:
@@ -50,7 +52,7 @@ def _stream_of(layout: Layout, params: int) -> int:
 
 
 def _launch_of(layout: Layout, data: int) -> StreamLaunch:
-    """Reads a call from its CUpti_CallbackData."""
+    """Return the launch that a `CUpti_CallbackData` at some address describes."""
     params = _word(data, 16)
     stream = _stream_of(layout, params)
     if layout.kind is Kind.KERNEL:
@@ -69,12 +71,13 @@ def _launch_of(layout: Layout, data: int) -> StreamLaunch:
 
 
 def _pitched_pointer(side: int) -> int:
+    """Return the host or device address in the source or target half of a `CUDA_MEMCPY2D`."""
     is_host = c_uint32.from_address(side + 16).value == 1
     return _word(side, 24 if is_host else 32)
 
 
 def _between(target: int, source: int, is_async: bool) -> tuple[Work, int, int]:
-    """Returns a copy's kind of work, the size of its pinned block, and what it uploads."""
+    """Return a copy's kind of work, the size of its pinned block, and the address it uploads."""
     if driver.on_device(target) == driver.on_device(source):
         return Work.KERNEL, 0, 0
     if driver.on_device(target):
@@ -101,13 +104,14 @@ CALLBACK = ctypes.cast(_callback, c_void_p).value or 0
 
 
 def _loaded_copies() -> list[str]:
+    """Return the paths of the copies of CUPTI that this process has loaded."""
     mapped = Path("/proc/self/maps").read_text(errors="replace").splitlines()
     return [line.split(maxsplit=5)[-1] for line in mapped if "libcupti.so" in line]
 
 
 @functools.cache
 def _library() -> ctypes.CDLL | None:
-    """Return the copy that torch has loaded, or None if Proton has loaded one of its own.
+    """Return the copy of CUPTI that torch has loaded, or None if Proton has loaded its own.
 
     Once a copy has subscribed, another one may be refused for as long as the process lives.
     """
@@ -124,7 +128,7 @@ def _library() -> ctypes.CDLL | None:
 
 
 class Subscription:
-    """The process's one place for a CUPTI subscriber."""
+    """A `Subscription` holds the one place that a process has for a CUPTI subscriber."""
 
     def __init__(self, library: ctypes.CDLL, handle: c_void_p) -> None:
         self._library, self._handle = library, handle
@@ -132,7 +136,7 @@ class Subscription:
 
     @classmethod
     def take(cls, callback: int) -> Subscription | None:
-        """None if the place is taken, or there is no CUPTI."""
+        """Subscribe a callback, or return None if the place is taken or there is no CUPTI."""
         library, handle = _library(), c_void_p()
         if library is None or library.cuptiSubscribe(byref(handle), c_void_p(callback), None):
             return None
@@ -153,7 +157,7 @@ class Subscription:
 
 
 class CallSource(Protocol):
-    """Has `CALLBACK` called: a subscription of its own, or the recorder's."""
+    """A `CallSource` has `CALLBACK` called, through its own subscription or the recorder's."""
 
     def enable(self, ids: Iterable[int]) -> None: ...
     def disable(self) -> None: ...
@@ -161,7 +165,7 @@ class CallSource(Protocol):
 
 
 class LaunchInterceptor:
-    """Reports the driver calls of the replaying thread. Streams are their CUDA handles."""
+    """This `Interceptor` reports the replaying thread's driver calls. Streams are CUDA handles."""
 
     method = "launches"
     delay = staticmethod(driver.delay)
@@ -180,6 +184,7 @@ class LaunchInterceptor:
 
     @contextmanager
     def listening(self, *listeners: CudaListener) -> Iterator[None]:
+        """Report calls to listeners during a block. An error of theirs is raised at its end."""
         self._listeners, self._error, self._captures = listeners, None, 0
         try:
             self._source.enable(_REPORTED)
@@ -192,6 +197,7 @@ class LaunchInterceptor:
             raise self._error
 
     def on_call(self, number: int, data: int) -> None:
+        """Handle one callback, unless a listener's own CUDA call has caused it."""
         thread = threading.get_ident()
         if not self._listeners or self._error is not None or thread in self._inside:
             return
@@ -233,7 +239,7 @@ class LaunchInterceptor:
                     listener.after_launch()
 
     def is_idle(self, stream: int) -> bool:
-        """A stream that the step has destroyed can no longer be asked."""
+        """Return whether a stream has no work left. One that the step destroyed cannot be asked."""
         return stream in self._destroyed or driver.is_idle(stream)
 
     def close(self) -> None:

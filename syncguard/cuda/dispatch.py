@@ -1,4 +1,4 @@
-"""Interception at operators, for where CUPTI is missing or taken."""
+"""Intercepts a replay's work at torch's operators, for where CUPTI is missing or taken."""
 
 from __future__ import annotations
 
@@ -29,28 +29,32 @@ EXPLICIT_SYNCS = (
     (torch.cuda.Stream, "synchronize"),
     (torch.cuda.Event, "synchronize"),
 )
+"""Python code waits for the GPU by calling one of these, each an owner and an attribute."""
 
 
 @functools.cache
 def name_of(operator: Any) -> str:
+    """Return an operator's name without its overload, and without `aten.` in front."""
     return str(operator.overloadpacket).removeprefix("aten.")
 
 
 def does_work(operator: Any) -> bool:
-    """False for views, allocations and other operators that touch no values."""
+    """Return whether an operator touches values, as views and allocations do not."""
     if operator.namespace in ("prim", "profiler") or torch.Tag.inplace_view in operator.tags:
         return False
     return not operator.is_view and name_of(operator) not in _NO_LAUNCH
 
 
 class _Stream(NamedTuple):
+    """A `_Stream` is the stream that was current when an operator was called."""
+
     stream: torch.cuda.Stream
     hidden: bool
     """The operator is not torch's own, and may use other streams, as NCCL's do."""
 
 
 class OperatorInterceptor(torch_private.OperatorMode):
-    """Reports each operator on CUDA tensors as one launch."""
+    """This `Interceptor` reports each operator on CUDA tensors as one launch."""
 
     method = "operators"
 
@@ -124,6 +128,7 @@ class OperatorInterceptor(torch_private.OperatorMode):
         return result
 
     def delay(self, stream: _Stream, seconds: float) -> None:
+        """Delay the stream of the next operator, or every stream that it may hide."""
         if not stream.hidden:
             streams.spin(stream.stream, seconds)
         elif self._is_collective:
@@ -160,6 +165,7 @@ def _uses_cuda(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _work_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Work, int]:
+    """Return an operator's kind of work, and the size of the pinned block that it copies."""
     if name == "lift_fresh":  # torch.tensor(..., device="cuda") has just uploaded it
         return Work.BLOCKING_UPLOAD, 0
     if name == "copy_" and isinstance(args[1], torch.Tensor):
@@ -181,7 +187,7 @@ def _work_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[
 
 
 def _waits(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether the operator needs a value from the GPU before it can return."""
+    """Return whether an operator needs a value from the GPU before it can return."""
     if name_of(operator) in _INDEXING:
         masks = [i for i in args[1] if i is not None and i.dtype in (torch.bool, torch.uint8)]
         fills = len(args) > 2 and len(masks) == 1 and args[2].is_cpu and args[2].numel() == 1

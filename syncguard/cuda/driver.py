@@ -1,4 +1,4 @@
-"""The few CUDA driver calls that torch does not offer, or that must work inside a callback."""
+"""Wraps the CUDA driver calls that torch does not offer, or that must work inside a callback."""
 
 from __future__ import annotations
 
@@ -23,11 +23,14 @@ _IDLE_KERNEL = b".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry 
 
 
 class DriverError(RuntimeError):
+    """This is raised when a driver call returns an error code."""
+
     pass
 
 
 @functools.cache
 def available() -> bool:
+    """Return whether this is Linux, with a CUDA build of torch and a driver that loads."""
     if sys.platform != "linux" or torch.version.cuda is None:
         return False
     try:
@@ -38,7 +41,7 @@ def available() -> bool:
 
 
 def version() -> tuple[int, int] | None:
-    """The newest CUDA that the driver supports. None if there is no driver."""
+    """Return the newest CUDA that the driver supports, or None if there is no driver."""
     try:
         _call("cuDriverGetVersion", byref(number := c_int()))
     except (OSError, DriverError):
@@ -85,7 +88,11 @@ def _context() -> int:
 
 
 def load_idle_kernel() -> None:
-    """For `delay`, which may be called where loading a module would wait for the GPU."""
+    """Load the empty kernel that `delay` launches into the current context.
+
+    `delay` cannot do so itself, since it may be called where loading a module would wait for the
+    GPU.
+    """
     if (context := _context()) and context not in _idle_kernels:
         module, function = c_void_p(), c_void_p()
         _call("cuModuleLoadData", byref(module), _IDLE_KERNEL)
@@ -108,6 +115,7 @@ def delay(stream: int, seconds: float) -> None:
 
 
 def wait_stream(waiter: int, awaited: int) -> None:
+    """Make one stream wait for the work that is queued on another."""
     event = c_void_p()
     _call("cuEventCreate", byref(event), c_uint(_EVENT_WITHOUT_TIMING))
     try:
@@ -118,12 +126,12 @@ def wait_stream(waiter: int, awaited: int) -> None:
 
 
 def write_value(stream: int, address: int, value: int) -> None:
-    """Once the stream's earlier work is done."""
+    """Have a stream write a 64-bit value to an address, once its earlier work is done."""
     _call("cuStreamWriteValue64_v2", c_void_p(stream), c_uint64(address), c_uint64(value), 0)
 
 
 def _attribute(pointer: int, attribute: int) -> int:
-    """Zero for ordinary host memory, of which the driver knows nothing."""
+    """Return an attribute of an address. It is 0 for host memory that the driver does not know."""
     value = c_uint64(0)
     _library().cuPointerGetAttribute(byref(value), c_int(attribute), c_uint64(pointer))
     return value.value
@@ -134,14 +142,14 @@ def on_device(pointer: int) -> bool:
 
 
 def pinned_block_bytes(pointer: int) -> int:
-    """The size of the pinned block that holds an address, or zero if it is not pinned."""
+    """Return the size of the pinned block that holds an address, or 0 if it is not pinned."""
     if _attribute(pointer, _MEMORY_TYPE) != _HOST_MEMORY:
         return 0
     return _attribute(pointer, _RANGE_SIZE) or 1
 
 
 def map_to_device(pointer: int, size: int) -> int:
-    """Pin host memory and give the address at which kernels can write to it."""
+    """Pin host memory, and return the address at which kernels can write to it."""
     _call("cuMemHostRegister_v2", c_void_p(pointer), c_uint64(size), c_uint(_PORTABLE_AND_MAPPED))
     address = c_uint64()
     _call("cuMemHostGetDevicePointer_v2", byref(address), c_void_p(pointer), c_uint(0))
@@ -149,4 +157,5 @@ def map_to_device(pointer: int, size: int) -> int:
 
 
 def unmap(pointer: int) -> None:
+    """Undo `map_to_device`."""
     _call("cuMemHostUnregister", c_void_p(pointer))

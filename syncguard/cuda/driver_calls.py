@@ -1,4 +1,4 @@
-"""The driver calls that recordings and replays see, and where their parameters lie.
+"""Lists the driver calls that recordings and replays see, and where their parameters lie.
 
 The ids are those of cupti_driver_cbid.h, and the offsets those of generated_cuda_meta.h.
 """
@@ -10,7 +10,11 @@ from typing import NamedTuple
 
 
 class Kind(enum.IntEnum):
-    """What an entry of a recording is. The comments give its fields `a`, `b` and `c`."""
+    """A `Kind` says what a driver call does, or what else an entry of a recording stands for.
+
+    The comments give the entry's fields `a`, `b` and `c`. The kinds up to `MEMSET` are launches.
+    `_recorder.c` uses the same numbers.
+    """
 
     KERNEL = 1  # the kernel's id, its grid as x + (y << 32)
     OPAQUE = 2  # a graph, or a copy whose addresses are not read
@@ -41,7 +45,7 @@ class Kind(enum.IntEnum):
 
 
 class Flag:
-    """Plain numbers, since the analysis tests them for every entry."""
+    """These bits qualify an entry or a layout. They are plain numbers, which test faster."""
 
     OWN = 1  # the guard's
     POLL = 2
@@ -61,7 +65,10 @@ class Flag:
 
 
 class Layout(NamedTuple):
-    """The offsets of a call's parameters. A kernel's are its function, arguments and `extra`."""
+    """A `Layout` gives the byte offset of each of a call's parameters, or -1 if it has none.
+
+    For a kernel, `a`, `b` and `c` are its function, its arguments and its `extra`.
+    """
 
     kind: Kind
     flags: int = 0
@@ -70,7 +77,7 @@ class Layout(NamedTuple):
     b: int = -1
     c: int = -1
     unit: int = 1
-    """What `c` is multiplied by."""
+    """`c` is multiplied by this to give bytes."""
 
 
 def _opaque(stream: int = -1) -> Layout:
@@ -138,3 +145,4 @@ LAYOUTS = {
     for place, number in enumerate(numbers)
     if number
 }
+"""This maps each CUPTI callback id to the layout of its call."""

@@ -1,4 +1,4 @@
-"""The CUDA calls of a step as typed events, and the two sides that exchange them."""
+"""Defines the events in which an interceptor reports a replay's CUDA calls to its listeners."""
 
 from __future__ import annotations
 
@@ -15,42 +15,45 @@ from syncguard.base.process import is_replaying
 
 
 class Work(enum.Enum):
+    """A `Work` says what a launch puts on its stream."""
+
     KERNEL = "kernel"
     GRAPH = "graph"
     UPLOAD = "upload"
-    """From pinned memory, with the host running on."""
+    """This is a copy from pinned memory, which the host does not wait for."""
     DOWNLOAD = "download"
-    """To pinned memory, with the host running on."""
+    """This is a copy to pinned memory, which the host does not wait for."""
     BLOCKING_UPLOAD = "blocking upload"
     BLOCKING_DOWNLOAD = "blocking download"
 
 
 class StreamLaunch(NamedTuple):
-    """A kernel, a graph or a copy is queued on a stream."""
+    """This event says that a kernel, a graph or a copy is being queued on a stream."""
 
     stream: Hashable
     handle: int | None
-    """The stream's CUDA handle, or None for streams hidden inside an operator."""
+    """This is the stream's CUDA handle, or None for streams hidden inside an operator."""
     work: Work = Work.KERNEL
     pinned_bytes: int = 0
+    """This is the size of the pinned block that a non-blocking copy uses."""
     source: int = 0
-    """The host address that an upload reads."""
+    """An upload reads from this host address."""
     is_collective: bool = False
     operation: str = ""
     may_await_signal: bool = False
-    """It may not end until a later launch has set a flag."""
+    """The launch may be unable to end until a later one has set a flag."""
 
 
 class EventRecord(NamedTuple):
-    """Python code records a CUDA event."""
+    """This event says that Python code records a CUDA event."""
 
 
 class StreamWait(NamedTuple):
-    """A stream is told to wait for an event."""
+    """This event says that a stream is told to wait for a CUDA event."""
 
 
 class HostSync(NamedTuple):
-    """The host has waited for the GPU."""
+    """This event says that the host has waited for the GPU."""
 
     seconds: float
     operation: str = ""
@@ -60,7 +63,7 @@ SyncEvent = EventRecord | StreamWait | HostSync
 
 
 class CudaListener(Protocol):
-    """Is called on the step's thread, in the middle of its CUDA calls."""
+    """A listener gets a replay's events on the step's thread, in the middle of its CUDA calls."""
 
     def before_launch(self, event: StreamLaunch) -> None: ...
     def after_launch(self) -> None: ...
@@ -68,9 +71,10 @@ class CudaListener(Protocol):
 
 
 class Interceptor(Protocol):
-    """Reports a replay's CUDA calls to listeners, in their order, and acts on streams for them."""
+    """An interceptor reports a replay's CUDA calls to listeners, and acts on streams for them."""
 
     method: str
+    """Findings say by this word whether "launches" or "operators" were intercepted."""
 
     def listening(self, *listeners: CudaListener) -> AbstractContextManager[None]: ...
     def delay(self, stream: Any, seconds: float) -> None: ...
@@ -85,8 +89,11 @@ def emit(listeners: Sequence[CudaListener], event: SyncEvent) -> None:
 
 
 def reporting_records(listeners: Sequence[CudaListener]) -> AbstractContextManager[None]:
-    """Events are watched from Python: the driver records them under the allocator's lock,
-    where a callback that needs the GIL could deadlock."""
+    """Return a context in which each `Event.record` of a replay is reported to some listeners.
+
+    This patches the Python method. The driver's call may be made under the allocator's lock, where
+    a callback that needs the GIL could deadlock.
+    """
     record = torch.cuda.Event.record
 
     @torch_private.never_compiled

@@ -1,4 +1,4 @@
-"""Whether this process can still use the GPU, and whether it may wait for it."""
+"""Tells whether this process can still use the GPU, and waits for it without hanging the job."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from syncguard.cuda import driver
 from syncguard.cuda.native import own_work
 
 PATIENCE_S = 20.0
-"""The longest that the guard waits for GPU work which depends on another rank."""
+"""The guard waits at most this long for GPU work that depends on another rank."""
 NOT_IDLE = "the GPU is in a collective that cannot finish yet"
 NOT_IDLE_WAY_OUT = "A step is checked if every rank starts that collective in the same step."
 
@@ -32,7 +32,10 @@ def start_own_thread() -> None:
 
 
 def on_helper_thread(action: Callable[[], Any], device: torch.device | None) -> Future[Any]:
-    """A daemon, unlike a pool's worker: it may never return."""
+    """Run a function on a new thread with some device current, and return its future.
+
+    The thread is a daemon, unlike a pool's worker, since the function may never return.
+    """
     future: Future[Any] = Future()
     index = (
         torch.cuda.current_device() if device is None and torch.cuda.is_initialized() else device
@@ -51,7 +54,10 @@ def on_helper_thread(action: Callable[[], Any], device: torch.device | None) -> 
 
 
 def becomes_idle(device: torch.device | None = None) -> bool:
-    """Wait for the GPU. NCCL's kernels wait for other ranks, so with those there is a limit."""
+    """Wait for the GPU, and return whether it has become idle.
+
+    NCCL's kernels wait for other ranks, so with those the wait has a limit.
+    """
     if not torch.cuda.is_initialized():
         return True
     if not (has_ranks() and torch_private.uses_nccl()):
@@ -64,7 +70,10 @@ def becomes_idle(device: torch.device | None = None) -> bool:
 
 
 def known_crash(stream: torch.cuda.Stream | None) -> bool:
-    """Does not wait: the GPU may be in a collective that a failing rank will never join."""
+    """Return whether the GPU is already known to have faulted.
+
+    This does not wait, since the GPU may be in a collective that a failing rank will never join.
+    """
     try:
         if stream is not None and not torch.cuda.is_current_stream_capturing():
             stream.query()
@@ -74,7 +83,10 @@ def known_crash(stream: torch.cuda.Stream | None) -> bool:
 
 
 def crash(device: torch.device | None = None) -> Exception | None:
-    """Wait for the GPU. After an assert or an illegal access, every CUDA call raises for good."""
+    """Wait for the GPU, and return its error if it has faulted.
+
+    After an assert or an illegal access, every CUDA call raises for good.
+    """
     try:
         becomes_idle(device)
     except RuntimeError as error:
@@ -84,9 +96,10 @@ def crash(device: torch.device | None = None) -> Exception | None:
 
 @functools.cache
 def protect_forks() -> None:
-    """A forked loader worker aborts if it collects an inherited CUDA event or pinned tensor.
+    """Keep forked processes from collecting the garbage that they inherit.
 
-    The guard puts collections off and keeps batches alive, so it can leave more of those about.
+    A loader's worker aborts if it collects an inherited CUDA event or pinned tensor. The guard puts
+    collections off and keeps batches alive, so it can leave more of those about.
     """
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=gc.freeze)

@@ -27,28 +27,37 @@ from syncguard.cuda.recording import Entry, Kernel, Recording
 
 
 class Access(NamedTuple):
+    """An `Access` is one range of GPU memory that a launch uses."""
+
     start: int
     stop: int
-    """The work is known to reach this far. It may reach further."""
+    """The launch is known to reach this address. It may reach further."""
     writes: bool | None = None
-    """None: not known."""
+    """This says whether the launch writes the range, and is None if that is not known."""
     is_real: bool = True
+    """The launch does use this address. Otherwise it may be left over from another launch."""
     is_buried: bool = False
-    """In a large parameter. In cuBLAS and cuDNN, such an address is real where a tensor starts."""
+    """The address is in a large parameter. For cuBLAS and cuDNN, a tensor's start there is real."""
     is_exact: bool = True
     """These very bytes are touched. Otherwise some bytes of the tensor that holds them are."""
     likely_bytes: int = 0
-    """The size of a dense result, going by the types in its kernel's name."""
+    """A dense result probably has this size, going by the types in its kernel's name."""
 
     def overlaps(self, start: int, stop: int) -> bool:
         return self.start < stop and start < self.stop
 
 
 Reader = Callable[[Entry], list[Access]]
+"""A reader returns the accesses of any launch of one kernel."""
 _Parameters = tuple[tuple[int, int], ...]
 
 _SMALL_BYTES = 64
+"""A parameter up to this size is taken to be filled whole, with no stale address in it.
+
+A higher limit would prove more races in custom kernels, but would trust small tables of tensors.
+"""
 _LOWEST, _HIGHEST = 1 << 32, 1 << 48
+"""A word in this range may be an address. Sizes and indices lie below it, as a rule."""
 _OFFSETS_BYTES, _OFFSETS_BYTES_EACH = 304, 100  # an OffsetCalculator, and more for each operand
 _REDUCTION_SOURCE = -64  # from the end of a ReduceOp. The result comes next
 _LIST_LAYOUTS = ((320, np.uint8), (2240, np.uint16))  # the blocks of one launch, and their index
@@ -61,7 +70,7 @@ _PLAIN_SIGNATURE = re.compile(r"\(([^()<>]+)\)$")
 
 
 def accesses_of(entry: Entry, recording: Recording) -> list[Access]:
-    """Returns what a launch uses of the GPU's memory."""
+    """Return the ranges of GPU memory that a launch uses."""
     if entry.kind == Kind.KERNEL:
         return reader_for(recording.kernels[entry.a], recording.misread_families)(entry)
     found = []
@@ -74,13 +83,14 @@ def accesses_of(entry: Entry, recording: Recording) -> list[Access]:
 
 
 def may_hold_stale_addresses(kernel: Kernel) -> bool:
-    """Whether a large parameter may be a table of tensors, of which a launch fills only a part."""
+    """Return whether a large parameter may be a table of tensors that a launch fills in part."""
     maker = maker_of(kernel.name)
     return maker not in (Maker.TORCH, Maker.MATH_LIBRARY) or bool(_TABLES.search(kernel.name))
 
 
 @functools.lru_cache(maxsize=16384)
 def reader_for(kernel: Kernel, misread_families: frozenset[str] = frozenset()) -> Reader:
+    """Return the most exact reader that can be trusted for a kernel."""
     maker = maker_of(kernel.name)
     scan = functools.partial(_scan, kernel.parameters, maker is Maker.MATH_LIBRARY)
     if maker is not Maker.TORCH:
@@ -92,6 +102,7 @@ def reader_for(kernel: Kernel, misread_families: frozenset[str] = frozenset()) -
 
 
 def _by_signature(kernel: Kernel) -> Reader | None:
+    """Return a reader that takes `const` pointers as inputs, or None for a complex signature."""
     signature = _PLAIN_SIGNATURE.search(torch_private.demangled(kernel.name))
     types = signature[1].split(", ") if signature else []
     if not types or len(types) != len(kernel.parameters):
@@ -102,13 +113,13 @@ def _by_signature(kernel: Kernel) -> Reader | None:
 
 
 def _with_inputs(inputs: _Parameters, others: _Parameters, entry: Entry) -> list[Access]:
-    """A kernel that works in place has its input among the others too."""
+    """Return accesses where those of `inputs` only read, unless `others` has the same address."""
     found = {each.start: each._replace(writes=False) for each in _scan(inputs, False, entry)}
     return list((found | {each.start: each for each in _scan(others, False, entry)}).values())
 
 
 def family_of(kernel: Kernel) -> tuple[str, Reader | None]:
-    """Returns the name and the reader of a known family of torch's kernels, or "" and None."""
+    """Return the name and the reader of a known family of torch's kernels, or "" and None."""
     name, parameters = kernel
     if not (parameters and name.startswith("_ZN2at6native")):
         return "", None
@@ -133,13 +144,16 @@ def family_of(kernel: Kernel) -> tuple[str, Reader | None]:
 
 
 def _type_bytes(name: str) -> int:
-    """Returns the size of the narrowest type that a kernel's name speaks of."""
+    """Return the size of the narrowest type that a kernel's name mentions."""
     plain = torch_private.demangled(name).lower()
     return next((size for types, size in _TYPE_BYTES.items() if re.search(types, plain)), 1)
 
 
 def _checked(family: Reader, scan: Reader, entry: Entry) -> list[Access]:
-    """Another version of torch may lay the family out otherwise. An empty tensor is at 0."""
+    """Return what a family's reader finds, or scan the arguments if that is not plausible.
+
+    Another version of torch may lay the family out otherwise. An empty tensor has the address 0.
+    """
     try:
         accesses = [each for each in family(entry) if each.start]
     except (struct.error, ValueError):
@@ -153,7 +167,11 @@ def _words(entry: Entry, offset: int, count: int) -> tuple[int, ...]:
 
 
 def _scan(parameters: _Parameters, is_dense: bool, entry: Entry) -> list[Access]:
-    """`is_dense` is for cuBLAS and cuDNN, which also make large parameters anew for each launch."""
+    """Return an access for each word of some parameters that looks like an address.
+
+    `is_dense` is for cuBLAS and cuDNN, whose operands start at their pointers, and which make even
+    their large parameters anew for each launch.
+    """
     found = {}
     for offset, size in parameters:
         count = min(size, len(entry.arguments) - offset) // 8
@@ -167,7 +185,10 @@ def _scan(parameters: _Parameters, is_dense: bool, entry: Entry) -> list[Access]
 
 
 def _operands(offset: int, count: int, type_bytes: int, entry: Entry) -> list[Access]:
-    """The result comes first. `type_bytes` is 0 if the operands have gaps."""
+    """Return the accesses of an elementwise kernel, whose result is its first operand.
+
+    `type_bytes` is 0 if the operands have gaps.
+    """
     size = max(1, _words(entry, 0, 1)[0] & 0x7FFFFFFF) if type_bytes else 1  # a byte an element
     result, *inputs = _words(entry, offset, count)
     written = Access(result, result + size, True, likely_bytes=size * type_bytes)
@@ -180,7 +201,10 @@ def _reduction(offset: int, entry: Entry) -> list[Access]:
 
 
 def _concatenation(offset: int, entry: Entry) -> list[Access]:
-    """The grid has a row for each input. A launch may fill only a later part of the result."""
+    """Return the accesses of a `cat` kernel, whose grid has a row for each input.
+
+    One launch may fill only a later part of the result.
+    """
     (result,) = _words(entry, 0, 1)
     inputs = _words(entry, offset, entry.b >> 32)
     written = Access(result, result + 1, True, is_exact=False)
@@ -188,6 +212,7 @@ def _concatenation(offset: int, entry: Entry) -> list[Access]:
 
 
 def _writes_by_list(name: str, depth: int) -> list[bool | None]:
+    """Return for each tensor list of a `foreach` kernel whether it is written, or None."""
     if re.search("Lp(Norm|Max)Functor", name):  # their result is no list
         return [False] * depth
     if result := _RESULT_LIST.search(name):
@@ -197,7 +222,11 @@ def _writes_by_list(name: str, depth: int) -> list[bool | None]:
 
 
 def _tensor_lists(size: int, extra: int, writes: list[bool | None], entry: Entry) -> list[Access]:
-    """Rows of addresses, sizes, `extra` bytes a tensor, then each block's tensor and its chunk."""
+    """Return the accesses of a `foreach` kernel, or none if no known layout fits.
+
+    Its first parameter has a row of addresses for each list, a row of sizes, `extra` bytes for each
+    tensor, and then each thread block's tensor and chunk.
+    """
     depth, blocks = len(writes), entry.b & 0xFFFFFFFF
     for most, index_type in _LIST_LAYOUTS:
         front = size - most * (4 + np.dtype(index_type).itemsize)

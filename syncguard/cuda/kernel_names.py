@@ -8,22 +8,25 @@ import re
 
 
 class Maker(enum.Enum):
-    """Each value matches the mangled names of that maker's kernels. The first match counts."""
+    """A `Maker` is the author of a kernel. Its value matches the mangled names of its kernels.
+
+    The first maker that matches counts.
+    """
 
     TORCH = (
         r"^_ZN2at|N2at6native|^_ZN(14at_cuda_detail|3cub|6thrust)|softmax_warp_"
         r"|pytorch_flash|PyTorchMemEff|cudnn.*sdpa"
     )
-    """Torch's own, and the attention kernels that it calls."""
+    """These are torch's own kernels, and the attention kernels that it calls."""
     INDUCTOR = r"^triton_((poi|red|per|tem|for)_|$)"
     NCCL = r"nccl"
     MATH_LIBRARY = (
         r"cublas|cudnn|xmma|^nvjet|cutlass_\d\d_|^(maxwell|volta|turing|ampere|hopper)_"
         r"|^_Z\d+(\wgemm_largek|batch_gemm_kernel|RNN_)|implicit_convolve"
     )
-    """cuBLAS and cuDNN, whose operands are dense and start where their pointers say."""
+    """The operands of cuBLAS and cuDNN are dense, and start where their pointers say."""
     CUSTOM = ""
-    """Nothing is known of it. It may even wait for a flag that a later launch sets."""
+    """Nothing is known of such a kernel. It may even wait for a flag that a later launch sets."""
 
 
 @functools.lru_cache(maxsize=16384)

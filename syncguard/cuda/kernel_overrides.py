@@ -33,7 +33,7 @@ from syncguard.cuda.bounds import CALLERS, RULES, Arguments
 
 Kernel = Callable[..., Any]
 Handler = Callable[[str, Arguments, Kernel], Any]
-"""Given an operator's name, its positional arguments, and a kernel to call with them."""
+"""A handler gets an operator's name, its positional arguments, and the kernel to call."""
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
 """A plain number among their operands decides the result's type less than a tensor would."""
@@ -48,12 +48,14 @@ _threaded_extension = ""
 
 
 class Overrides:
-    """While this is open, its handler replaces those of the ones opened before it.
+    """This object sends some operators' calls to a handler, until it is closed.
+
+    Meanwhile its handler replaces those of the `Overrides` that were opened before it.
 
     Args:
         handler: It is called in place of each operator's kernel.
-        operators: Their names, such as "index.Tensor" or "c10d::allreduce_".
-        backend: The dispatch key whose calls the handler gets.
+        operators: These are the operators' names, such as "index.Tensor" or "c10d::allreduce_".
+        backend: The handler gets the calls that have this dispatch key.
         in_real_steps: Real steps must not run under a dispatch mode, so they do without the handler
             where operators cannot be overridden. `obstacle` then says why.
     """
@@ -80,10 +82,11 @@ class Overrides:
 
     @property
     def obstacle(self) -> str:
-        """This says why operators are not overridden, and is empty if they are."""
+        """Return why operators are not overridden, or "" if they are."""
         return _threaded_extension and f"{_threaded_extension} may call operators from its threads"
 
     def _add(self, operator: str) -> bool:
+        """Override one operator, and return False if that could deadlock."""
         key = (operator, self._backend)
         with _registering:
             if _threaded_extension and not _is_collective(operator):
@@ -99,6 +102,7 @@ class Overrides:
         return True
 
     def drop(self, operator: str) -> None:
+        """Stop sending one operator's calls to the handler."""
         key = (operator, self._backend)
         with _registering:
             if operator in self._operators:
@@ -108,7 +112,7 @@ class Overrides:
                     _way_of(key).unregister(key)
 
     def take_other_backends_calls(self) -> Counter[str]:
-        """By operator, the real calls since last time that went through Python to no handler."""
+        """Return and reset each operator's count of real calls that Python only passed on."""
         counts = _preceding.passed_on
         taken = {name: counts.pop(_qualified(name), 0) for name in self._operators}
         return +Counter(taken)
@@ -138,7 +142,7 @@ def _step_aside() -> None:
 
 
 class _OnThisThread(torch_private.OperatorMode):
-    """Gives a handler the calls of this thread, and those of its backward passes."""
+    """This mode gives a handler the calls of this thread, and those of its backward passes."""
 
     def __init__(self, handler: Handler, operators: list[str], backend: str) -> None:
         super().__init__()
@@ -206,7 +210,7 @@ def _kernel_for(name: str, handlers: list[Handler], original: Kernel) -> Kernel:
 
 
 class _Replacing:
-    """Takes the place of a backend's own kernel, and calls it."""
+    """This way of overriding takes the place of a backend's own kernel, and calls that."""
 
     def __init__(self) -> None:
         self._libraries: dict[_Key, torch.library.Library] = {}
@@ -228,9 +232,9 @@ class _Replacing:
 
 
 class _Preceding:
-    """Goes one dispatch key above all backends, and passes each call on from there.
+    """This way of overriding goes one dispatch key above all backends, and passes calls on.
 
-    Another thread may be inside it, so it is never removed: a fallthrough covers it.
+    Another thread may be inside its kernel, so that is never removed: a fallthrough covers it.
     """
 
     def __init__(self) -> None:
@@ -269,13 +273,16 @@ _replacing, _preceding = _Replacing(), _Preceding()
 
 
 def _way_of(key: _Key) -> _Replacing | _Preceding:
-    """Any launch may wait, and gloo's threads ask for the GIL with the lock of its queue held."""
+    """Return how to override an operator. One that may wait must run without the GIL.
+
+    Any launch may wait, and gloo's threads ask for the GIL with the lock of its queue held.
+    """
     may_wait = key[0] in RULES or _is_collective(key[0])
     return _replacing if torch_private.HAS_GET_KERNEL and not may_wait else _preceding
 
 
 def _after_fork() -> None:
-    """A loader's worker has no use for any of them."""
+    """Remove the overrides from a forked process, since a loader's worker has no use for them."""
     _registering.release()
     for each in list(_open):
         each._drop_all_but_collectives()
@@ -294,6 +301,6 @@ def _with_keywords(call: Kernel, names: list[str], *args: Any) -> Any:
 
 
 def _as_tensor(number: complex) -> torch.Tensor:
-    """On the way into Python, torch unwraps a tensor that it had made from a number."""
+    """Wrap a number again, since torch unwraps a tensor that it made from one to call Python."""
     dtypes = {float: torch.float64, complex: torch.complex128}
     return torch.tensor(number, dtype=dtypes.get(type(number)), device="cpu")

@@ -17,7 +17,7 @@ _SIDE = 32
 
 
 class _Trial(NamedTuple):
-    """One launch on known tensors."""
+    """A `_Trial` is one launch on known tensors, with those that it must be seen to use."""
 
     family: str
     launch: Callable[[], object]
@@ -41,7 +41,10 @@ def _trials() -> Iterator[_Trial]:
 
 @functools.cache
 def misread_families() -> frozenset[str]:
-    """Launches a kernel of each known family on the current stream. The recorder must be on."""
+    """Return the families of kernels whose arguments this torch lays out in another way.
+
+    This launches a kernel of each family on the current stream. The recorder must be on.
+    """
     health.becomes_idle()  # or these tensors could get memory that a racing stream still uses
     with torch_private.no_modes(), torch.no_grad(), torch.autocast("cuda", enabled=False):
         return frozenset(each.family for each in _trials() if not _is_read_right(each))

@@ -20,7 +20,10 @@ _GONE = ("segment_free", "segment_unmap")
 
 
 class HistoryKeeper:
-    """There is one history a process. While the program wants it, it is the program's."""
+    """This object keeps the allocator's history on, unless the program wants it for itself.
+
+    A process has only one history.
+    """
 
     def __init__(self) -> None:
         self._capacity, self._is_ours = _FEWEST_ENTRIES, False
@@ -56,13 +59,17 @@ class HistoryKeeper:
             torch_private.keep_memory_history(0)
 
     def make_room(self, entries: int) -> None:
-        """Reading costs as much as the history is long, so it grows only when it must."""
+        """Let the history hold some number of entries, and start it afresh if it has to grow.
+
+        Reading it costs as much as it is long, so it grows only when it must.
+        """
         if self._capacity < min(entries, _MOST_ENTRIES):
             self._capacity = min(2 * entries, _MOST_ENTRIES)
             if self._is_ours:
                 self._start_afresh()
 
     def read(self, since: int) -> MemoryHistory | None:
+        """Return the history since some time, or None if it is not the guard's."""
         if not self._is_ours:
             return None
         since = max(since, self._started_at)
@@ -70,7 +77,7 @@ class HistoryKeeper:
 
 
 def history_from(snapshot: dict[str, Any], since: int, capacity: int) -> MemoryHistory:
-    """Works back from the blocks that are in use now."""
+    """Return the history in a snapshot, working back from the blocks that are in use now."""
     traces = snapshot["device_traces"]
     since = max([since, *(1000 * each[0]["time_us"] for each in traces if len(each) >= capacity)])
     segments = {(each["address"], each["total_size"]) for each in snapshot["segments"]}
@@ -102,7 +109,10 @@ def history_from(snapshot: dict[str, Any], since: int, capacity: int) -> MemoryH
 def _without_pools(
     segments: set[tuple[int, int]], snapshot: dict[str, Any]
 ) -> list[tuple[int, int]]:
-    """A graph's outputs are rebuilt on its pool's memory, and the allocator is not told."""
+    """Return the segments that lie outside the pools of CUDA graphs.
+
+    A graph's outputs are rebuilt on its pool's memory, and the allocator is not told.
+    """
     pools = [
         (each["address"], each["address"] + each["total_size"])
         for each in snapshot["segments"]

@@ -1,4 +1,4 @@
-"""The compiled recorder, where the install could build it."""
+"""Imports the compiled recorder, if the install could build it. Otherwise `native` is None."""
 
 from __future__ import annotations
 
@@ -16,4 +16,4 @@ else:
     native = importlib.import_module(_NAME) if IS_BUILT else None
 
 own_work: Callable[[bool], bool] = native.own_work if IS_BUILT else bool
-"""Say whether this thread's CUDA calls are the guard's. Returns the value to put back later."""
+"""This sets whether a thread's CUDA calls are the guard's, and returns the earlier setting."""

@@ -8,7 +8,7 @@ from syncguard.base import shared_objects, torch_private
 
 
 def is_asked_for(callers: bytes) -> bool:
-    """Given a poll's native return addresses, says no only if one of them lies in an allocation."""
+    """Return whether a poll is the program's: none of its native callers allocates memory."""
     return not any(map(_is_allocating, memoryview(callers).cast("P")))
 
 

@@ -19,17 +19,17 @@ _Call = functools.partial[Any]
 
 
 class Subscriber(Protocol):
-    """Whoever has CUPTI while no profiler wants it."""
+    """A subscriber holds CUPTI while no profiler wants it."""
 
     def give_way(self, to_proton: bool) -> None:
-        """Torch's profiler, or else Proton, is about to subscribe."""
+        """Give CUPTI up, since Proton or else torch's profiler is about to subscribe."""
 
     def take_back(self, is_torn_down: bool) -> None:
-        """The profiler has ended. With `is_torn_down`, it is about to let go of CUPTI."""
+        """Take CUPTI back from a profiler that has ended. With `is_torn_down` it is letting go."""
 
 
 class ProfilerHooks:
-    """Wraps the calls that start and end torch's profiler and Triton's, until it is closed."""
+    """This object wraps the calls that start and end torch's profiler and Proton, until closed."""
 
     def __init__(self, subscriber: Subscriber) -> None:
         self._subscriber, self._patches = subscriber, ExitStack()
@@ -48,7 +48,7 @@ class ProfilerHooks:
         self._patches.close()
 
     def find_spec(self, name: str, *_: object, **__: object) -> None:
-        """As an import hook, this finds nothing. It sees Proton being imported inside a loop."""
+        """Notice Proton being imported inside a loop. As an import hook, this finds nothing."""
         if name == triton_private.PROTON and self._awaits_proton:
             self._awaits_proton = False
             self._wrap_proton()
@@ -71,6 +71,7 @@ class ProfilerHooks:
         self._patches.enter_context(patched(owner, name, wrapper))
 
     def _move_on(self, move: _Call) -> Any:
+        """Move a profile to its next phase, and give way first if that starts a trace."""
         if not torch_private.prepares_a_trace(*move.args, **move.keywords):
             return move()
         self._is_preparing = True
@@ -90,7 +91,7 @@ class ProfilerHooks:
             self._subscriber.take_back(False)
 
     def _end_torchs(self, end: _Call) -> Any:
-        """Torch's profiler keeps CUPTI for good, unless it is asked to tear it down."""
+        """End torch's profiler and ask it to tear CUPTI down, or it would keep that for good."""
         if self._is_preparing:  # the next trace follows at once
             return end()
         version = tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))

@@ -18,7 +18,7 @@ _CELLS = 1 << 15
 
 
 class _Cells(NamedTuple):
-    """One piece of pinned memory, as the host and as a GPU see it."""
+    """`_Cells` are one piece of pinned memory, as the host and as a GPU see it."""
 
     host: np.ndarray
     device: torch.Tensor
@@ -30,7 +30,7 @@ _abandoned: list[_Cells] = []
 
 
 class Readings:
-    """Hands values to their receivers in the order of the requests, once the GPU has made them."""
+    """This object hands values to their receivers in the order of the requests, as they arrive."""
 
     def __init__(self) -> None:
         self._cells: _Cells | None = None
@@ -38,7 +38,11 @@ class Readings:
         self._waiting: deque[tuple[Receiver, np.ndarray, int]] = deque()
 
     def request(self, values: torch.Tensor | Sequence[float] | float, receiver: Receiver) -> bool:
-        """Return False, and drop the request, if there is no room for it or a profiler runs."""
+        """Ask for some values to be handed to a receiver later, and return whether they will be.
+
+        A request for a GPU's values is dropped if there is no room for it, or if a profiler is
+        running.
+        """
         if not isinstance(values, torch.Tensor) or values.is_cpu:
             at_hand = values.tolist() if isinstance(values, torch.Tensor) else values
             self._waiting.append((receiver, np.array(at_hand, ndmin=1), 0))

@@ -1,4 +1,4 @@
-"""The process's one recorder of CUDA calls, which all guards and the user's profiler share."""
+"""Runs the process's one recorder of CUDA calls, which shares CUPTI with the user's profiler."""
 
 from __future__ import annotations
 
@@ -27,26 +27,31 @@ NO_CUPTI = "the recorder needs Linux and CUPTI"
 
 
 class Totals(NamedTuple):
-    """Counts since the process began, which say cheaply whether a recording is worth reading."""
+    """`Totals` are counts since the process began, which say cheaply if a recording has news."""
 
     position: int = 0
+    """This is the recorder's position in its buffer, from which `Recorder.read` can start."""
     calls: int = 0
     new_patterns: int = 0
+    """This counts the pairs of consecutive calls that a loop had not made before."""
     stream_switches: int = 0
     downloads: int = 0
-    """Those that the host did not wait for at once."""
+    """This counts the downloads that the host did not wait for at once."""
     changed_sources: int = 0
+    """This counts the uploads whose pinned source changed before a sync had covered them."""
     waited_ns: int = 0
-    """The time that the host has spent ahead of the GPU, waiting."""
+    """The host has spent this long waiting for the GPU to catch up."""
     exposed_calls: int = 0
-    """Those between two syncs, with too little waiting among them to hide their cost."""
+    """This counts the calls between two syncs that had too little waiting to hide their cost."""
     questions: int = 0
-    """The times that the callback has had to ask the driver about a kernel, stream or address."""
+    """This counts the callback's queries to the driver about a kernel, a stream or an address."""
     backward_graphs: int = 0
-    """The launches of CUDA graphs by autograd's thread."""
+    """This counts the launches of CUDA graphs by autograd's thread."""
 
 
 class _Lazy(dict[int, _T]):
+    """This dictionary makes each value the first time that it is asked for."""
+
     def __init__(self, make: Callable[[int], _T]) -> None:
         self._make = make
 
@@ -55,14 +60,18 @@ class _Lazy(dict[int, _T]):
 
 
 class Recorder:
-    """Holds CUPTI from a guard's first `want` until its `leave`, and records while any wants to."""
+    """The `Recorder` holds CUPTI while any guard uses it, and records while any of them asks.
+
+    A guard uses it from its first `want` until its `leave`.
+    """
 
     def __init__(self) -> None:
         self.history = HistoryKeeper()
         self.is_on = self.reads_arguments = False
         self.stretch = 0
-        """Counts the times that it was turned on. Calls between two stretches went unseen."""
+        """This counts the times that recording began. Calls between two stretches went unseen."""
         self._wishes: dict[object, bool] = {}
+        """This says for each user whether it wants calls to be recorded now."""
         self._subscription: cupti.Subscription | None = None
         self._hooks: ProfilerHooks | None = None
         self._lock = threading.RLock()
@@ -75,13 +84,16 @@ class Recorder:
 
     @property
     def obstacle(self) -> str:
-        """Why it cannot record, if it cannot."""
+        """Return why the recorder cannot record, or "" if it can."""
         if not IS_BUILT:
             return NOT_BUILT
         return "" if self._subscription else NOT_FREE if driver.available() else NO_CUPTI
 
     def want(self, user: object, records: bool) -> None:
-        """Only once CUDA has started. A wish that cannot be met now may be by a later call."""
+        """Register a user, and say whether it wants calls to be recorded now.
+
+        CUDA must have started. If CUPTI is taken, a later call tries again.
+        """
         if not IS_BUILT or (self._wishes.get(user) is records and self._subscription):
             return
         with self._lock:
@@ -93,6 +105,7 @@ class Recorder:
             self._follow_wishes()
 
     def leave(self, user: object) -> None:
+        """Remove a user. The last one to leave gives CUPTI up."""
         with self._lock:
             if self._wishes.pop(user, None) is not None:
                 self._follow_wishes()
@@ -101,6 +114,7 @@ class Recorder:
                     self._hooks, self._is_lent, self.is_lent_to_proton = None, False, False
 
     def _follow_wishes(self) -> None:
+        """Subscribe, unsubscribe, start or stop, as the users and any profiler now require."""
         subscribes = bool(self._wishes) and not self._is_lent
         if subscribes and self._subscription is None:
             self._subscription = cupti.Subscription.take(native.CALLBACK)
@@ -117,14 +131,16 @@ class Recorder:
             subscription.close()
 
     def give_way(self, to_proton: bool) -> None:
+        """Give CUPTI up to a profiler that is about to subscribe."""
         with self._lock:
             self._is_lent, self.is_lent_to_proton = True, to_proton
             self._follow_wishes()
 
     def take_back(self, is_torn_down: bool) -> None:
-        """Torch's profiler lets go of CUPTI on a thread that waits for some CUDA call.
+        """Subscribe again after a profiler has ended.
 
-        If CUPTI is not free by the time that this returns, the next `want` tries again.
+        Torch's profiler lets go of CUPTI on a thread that waits for some CUDA call, so this makes
+        some. If CUPTI is not free by the time that this returns, the next `want` tries again.
         """
         was_ours, self._is_lent, self.is_lent_to_proton = self._is_lent, False, False
         deadline, before = time.perf_counter() + _TEARDOWN_S, own_work(True)
@@ -139,11 +155,14 @@ class Recorder:
         own_work(before)
 
     def mark(self, kind: Kind, loop: int, serial: int) -> Totals:
-        """A pattern is new once for each `loop`."""
+        """Record the start or the end of a step, or a check's start, and return the totals.
+
+        A pattern of calls counts as new once for each `loop`.
+        """
         return Totals._make(native.mark(kind, loop, serial))
 
     def read(self, position: int, with_memory: bool) -> Recording | None:
-        """From a mark until now. None if the buffer has overflowed since."""
+        """Return the recording from a mark until now, or None if the buffer has overflowed."""
         if (log := native.read(position)) is None:
             return None
         entries = [each for each in entries_of(log) if not _is_probe(each)]
@@ -151,7 +170,7 @@ class Recorder:
         return Recording(entries, self._stacks, self._kernels, self._asks_for_poll, memory)
 
     def probe(self, launch: Callable[[], object]) -> Recording:
-        """Records the kernels that the guard itself launches in a function, and nothing else."""
+        """Return a recording of only the kernels that the guard itself launches in a function."""
         was_own, position = own_work(True), native.probe(True)
         try:
             launch()
@@ -162,13 +181,14 @@ class Recorder:
         return Recording(entries, self._stacks, self._kernels, self._asks_for_poll)
 
     def calls_for_replays(self) -> cupti.CallSource | None:
+        """Return a source of a replay's driver calls, or None if CUPTI is not to be had."""
         if self._subscription is None:
             return None if self._is_lent else cupti.Subscription.take(cupti.CALLBACK)
         return _Loan(self, self._subscription)
 
 
 class _Loan:
-    """Passes the replaying thread's calls on to Python, while other threads are still recorded."""
+    """This `CallSource` passes a replay's calls on to Python, while other threads are recorded."""
 
     def __init__(self, owner: Recorder, subscription: cupti.Subscription) -> None:
         self._owner, self._subscription = owner, subscription

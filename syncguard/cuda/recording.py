@@ -1,4 +1,4 @@
-"""What the recorder noted over some iterations, as plain values."""
+"""Defines a recording: the CUDA calls of some real iterations, as plain values."""
 
 from __future__ import annotations
 
@@ -14,33 +14,35 @@ _ENTRY = struct.Struct("<IHHIIQQQQQQ")
 
 
 class Entry(NamedTuple):
-    """One driver call, or one mark. `Kind` says what `a`, `b` and `c` are."""
+    """An `Entry` is one driver call, host access or mark. Its `Kind` explains `a`, `b` and `c`."""
 
     kind: int
     flags: int = 0
     thread: int = 0
     stack: int = 0
-    """A key of `Recording.stacks`. 0 where the thread runs no Python."""
+    """This is a key of `Recording.stacks`. It is 0 if the thread was running no Python."""
     time: int = 0
     stream: int = 0
     a: int = 0
     b: int = 0
     c: int = 0
     context: int = 0
-    """The CUDA context that was current, which tells GPUs apart."""
+    """This CUDA context was current. It tells GPUs apart."""
     arguments: bytes = b""
-    """A kernel's, as the GPU gets them."""
+    """These are a kernel's arguments, as the GPU gets them."""
 
 
 class Kernel(NamedTuple):
+    """A `Kernel` holds what the driver says of one GPU function."""
+
     name: str
-    """As the compiler mangled it."""
+    """This is the name as the compiler mangled it."""
     parameters: tuple[tuple[int, int], ...]
-    """The offset and the size of each."""
+    """These are the offset and the size of each parameter."""
 
 
 class MemoryEvent(NamedTuple):
-    """An entry of the caching allocator's history. The actions are torch's own."""
+    """A `MemoryEvent` is one entry of the caching allocator's history, with torch's `action`."""
 
     time: int
     action: str
@@ -50,31 +52,31 @@ class MemoryEvent(NamedTuple):
 
 
 class MemoryHistory(NamedTuple):
-    """From some moment until now: the blocks that were in use then, and what happened since."""
+    """A `MemoryHistory` has the blocks that were in use at some time, and what happened since."""
 
     since: int
     blocks: Sequence[tuple[int, int]]
-    """The address and the size of each."""
+    """These are the address and the size of each block that was in use at the time `since`."""
     segments: Sequence[tuple[int, int]]
-    """All that the allocator has owned in that time, apart from the pools of CUDA graphs."""
+    """These are all the ranges that the allocator has owned since, less CUDA graphs' pools."""
     events: Sequence[MemoryEvent]
 
 
 @dataclass(frozen=True)
 class Recording:
-    """Times are in nanoseconds, on one clock."""
+    """A `Recording` holds entries in the order of the calls. Times are in ns, on one clock."""
 
     entries: Sequence[Entry]
     stacks: Mapping[int, Stack]
     kernels: Mapping[int, Kernel]
     asks_for_poll: Mapping[int, bool]
-    """By stack: whether a poll there is the program's own, and not an allocator's."""
+    """This says for each stack whether a poll there is the program's, and not an allocator's."""
     memory: MemoryHistory | None = None
     misread_families: frozenset[str] = frozenset()
-    """The families of torch's kernels whose arguments do not lie where they are expected."""
+    """The arguments of these families of torch's kernels do not lie where they are expected."""
 
     def is_allocators(self, poll: Entry) -> bool:
-        """Whether an allocator made this poll in passing, so that it succeeded only by luck.
+        """Return whether an allocator made a poll in passing, so that it succeeded only by luck.
 
         In doubt, the program's poll is its own, which counts as order. The guard's own polls give
         no order, so in doubt one in the guard's work is an allocator's.
@@ -89,6 +91,7 @@ class Recording:
 
 
 def entries_of(log: bytes) -> list[Entry]:
+    """Decode the bytes that the compiled recorder has written."""
     entries, start, unpack, head = [], 0, _ENTRY.unpack_from, _ENTRY.size
     while start < len(log):
         size, *fields = unpack(log, start)

@@ -1,4 +1,4 @@
-"""Delaying and waiting for torch's streams, and reading memory by its address."""
+"""Delays torch's streams, waits for them, and views GPU memory by its address."""
 
 from __future__ import annotations
 
@@ -16,11 +16,12 @@ _CYCLES_PER_SECOND = 2e9  # at or above the clock of current GPUs, so a spin is 
 
 
 def launches_block() -> bool:
+    """Return whether `CUDA_LAUNCH_BLOCKING=1` is set."""
     return os.environ.get("CUDA_LAUNCH_BLOCKING", "").strip() == "1"
 
 
 def work_queues() -> int:
-    """How many streams CUDA can keep apart. A delayed one stalls any other in its queue."""
+    """Return how many streams CUDA can keep apart. A delayed one stalls any other in its queue."""
     setting = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip()
     return int(setting) if setting.isdecimal() and int(setting) else _WORK_QUEUES
 
@@ -36,7 +37,7 @@ def spin(stream: torch.cuda.Stream, seconds: float) -> None:
 
 
 def wait_until(is_done: Callable[[], bool], seconds: float) -> bool:
-    """Polls until the answer is yes, and returns False if the time runs out first."""
+    """Poll until the answer is yes, and return False if the time runs out first."""
     deadline = time.perf_counter() + seconds
     while not is_done():
         if time.perf_counter() > deadline:
@@ -45,11 +46,12 @@ def wait_until(is_done: Callable[[], bool], seconds: float) -> bool:
 
 
 def pool() -> list[torch.cuda.Stream]:
-    """The streams that `torch.cuda.Stream()` hands out. One full turn leaves its rotation as is."""
+    """Return the streams that `torch.cuda.Stream()` hands out, leaving its rotation as it was."""
     return [torch.cuda.Stream() for _ in range(_POOL_SIZE)]
 
 
 def from_handle(handle: int, device: torch.device) -> torch.cuda.Stream:
+    """Return torch's object for a raw CUDA stream, where 0 is the default stream."""
     if handle == 0:
         return torch.cuda.default_stream(device)
     return torch.cuda.ExternalStream(handle, device)
@@ -66,5 +68,5 @@ class _Memory:
 
 
 def bytes_at(address: int, size: int) -> torch.Tensor:
-    """A view of memory that the GPU can reach. It does not keep that memory alive."""
+    """Return a view of memory that the GPU can reach. It does not keep that memory alive."""
     return torch.as_tensor(_Memory(address, size))

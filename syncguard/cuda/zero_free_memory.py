@@ -16,20 +16,26 @@ _MAX_PINNED_BYTES = 1 << 30
 _GROWTH_BYTES, _GROWTH_SHARE = 16 << 20, 0.02
 
 _grown: Counter[torch.device] = Counter()
-"""Bytes by which the allocator's cache has grown while it was being zeroed."""
+"""The allocator's cache has grown by this many bytes while it was being zeroed."""
 
 
 def is_possible() -> bool:
+    """Return whether the allocator is torch's own, the only one that lists its free blocks."""
     return torch.cuda.get_allocator_backend() == "native"
 
 
 def zero(
     device: torch.device, pinned_blocks: Mapping[int, int], used: Collection[int | None] = ()
 ) -> None:
-    """Blocks are claimed through the allocator, since another thread may take one that looks free.
+    """Zero the free blocks of a GPU and of pinned memory.
 
+    Blocks are claimed through the allocator, since another thread may take one that looks free.
     Zero is a valid index, which a NaN pattern is not. CUDA graphs' pools are left alone.
-    `used`: the streams that have worked since the last call, if that is known.
+
+    Args:
+        device: The free blocks of this GPU are zeroed.
+        pinned_blocks: This says how many pinned blocks of each size the step downloads into.
+        used: These streams have worked since the last call. It is empty if that is not known.
     """
     torch.cuda.synchronize(device)
     if is_possible():
@@ -48,8 +54,11 @@ def zero(
 
 
 def release_growth(device: torch.device) -> None:
-    """A thread that allocates while its free blocks are claimed gets new memory from CUDA. The
-    next `zero` claims that as well, so without this the cache would grow with every replay."""
+    """Empty the allocator's cache if zeroing has made it grow by much.
+
+    A thread that allocates while its free blocks are claimed gets new memory from CUDA. The next
+    `zero` claims that as well, so without this the cache would grow with every replay.
+    """
     grown = _grown[device]
     if grown > _GROWTH_BYTES and grown > _GROWTH_SHARE * torch.cuda.memory_reserved(device):
         torch.cuda.empty_cache()
@@ -59,8 +68,12 @@ def release_growth(device: torch.device) -> None:
 def _streams_to_zero(
     owners: Collection[int], used: Collection[int | None], device: torch.device
 ) -> list[int]:
-    """Work on more streams than CUDA has queues can leave two of the step's in the same queue,
-    and then a delay on one stalls both. So the others, which are still clean, are left out."""
+    """Return the streams whose free blocks are to be zeroed.
+
+    Work on more streams than CUDA has queues can leave two of the step's in the same queue, and
+    then a delay on one stalls both. So the unused streams, which are still clean, are then left
+    out.
+    """
     if not used or None in used or len({*owners, *used}) < streams.work_queues():
         return list(owners)
     current = torch.cuda.current_stream(device).cuda_stream
@@ -76,8 +89,10 @@ def _zero(sizes: list[int], device: torch.device) -> None:
 
 
 def _free_blocks(device: torch.device) -> dict[int, dict[int, list[int]]]:
-    """Each stream's sizes to claim, in groups that must be held at once for each claim to get
-    another block."""
+    """Return the sizes to claim on each stream, in groups.
+
+    The claims of one group must be held at once, for each of them to get another block.
+    """
     groups: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for segment in torch_private.memory_segments():
         if segment["device"] != device.index or tuple(segment["segment_pool_id"]) != (0, 0):

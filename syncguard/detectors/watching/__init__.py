@@ -1,1 +1,1 @@
-"""Races that a recording of real iterations proves. Nothing here delays or replays."""
+"""Finds the races that a recording of real iterations proves. Nothing here delays or replays."""

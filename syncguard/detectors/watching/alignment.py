@@ -16,13 +16,15 @@ from numpy.typing import NDArray
 from syncguard.cuda.recording import MemoryHistory
 
 _STEPS_NS = (256_000, 32_000, 4_000, 500)
+"""The search for the offset narrows through these steps. The next one's tries span each."""
 _TRIES_EACH_WAY = 8
 _MOST_WRITES = 2000
+"""At most this many writes are tested, evenly spread, which bounds the time of the search."""
 _TIME_BITS = 44  # nearly five hours of nanoseconds
 
 
 def aligned(history: MemoryHistory, writes: Sequence[tuple[int, int]]) -> MemoryHistory:
-    """Returns the history with corrected times. `writes` has each one's time and address."""
+    """Return the history with corrected times, given the time and address of each known write."""
     changes = [each for each in history.events if each.action != "free_completed"]
     ranks = {address: rank for rank, address in enumerate({each.address for each in changes})}
     writes = [each for each in writes if each[1] in ranks]
@@ -31,11 +33,12 @@ def aligned(history: MemoryHistory, writes: Sequence[tuple[int, int]]) -> Memory
         return history
 
     def keys(pairs: Sequence[tuple[int, int]]) -> NDArray[np.int64]:
-        """Each sorts by its address, and then by its time."""
+        """Return one number for each time and address, which sorts by address and then by time."""
         since = history.since - (1 << _TIME_BITS - 1)
         return np.array([(ranks[address] << _TIME_BITS) + time - since for time, address in pairs])
 
     def ages(times: Sequence[int]) -> NDArray[np.float64]:
+        """Return how old each time is, from 0 at the history's end to 1 at its start."""
         end = max(history.events[-1].time, writes[-1][0])
         return np.array([end - time for time in times]) / max(end - history.since, 1)
 
@@ -48,6 +51,7 @@ def aligned(history: MemoryHistory, writes: Sequence[tuple[int, int]]) -> Memory
     write_keys, write_ages = keys(writes), ages([time for time, _ in writes])
 
     def strays(offset: int, power: int) -> int:
+        """Count the writes that go to free memory under one correction."""
         shifted = write_keys - (offset * write_ages**power).astype(np.int64)
         latest = np.searchsorted(change_keys, shifted, side="right") - 1
         is_its_own = change_keys[latest] >> _TIME_BITS == shifted >> _TIME_BITS
@@ -55,6 +59,7 @@ def aligned(history: MemoryHistory, writes: Sequence[tuple[int, int]]) -> Memory
         return int(np.where(is_its_own, ~is_alloc[latest], is_alloc[following]).sum())
 
     def best(power: int) -> tuple[int, int, int]:
+        """Return the fewest stray writes and their offset, for a constant or a growing error."""
         offset = fewest = 0
         for step in _STEPS_NS:
             tried = offset + step * np.arange(-_TRIES_EACH_WAY, _TRIES_EACH_WAY + 1)

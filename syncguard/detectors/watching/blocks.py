@@ -1,4 +1,4 @@
-"""Which block of GPU memory an address lies in, at each moment of a recording."""
+"""Tells which block of GPU memory an address lies in, at each moment of a recording."""
 
 from __future__ import annotations
 
@@ -12,31 +12,42 @@ from syncguard.cuda.recording import MemoryEvent, Recording
 from syncguard.detectors.watching.clocks import Lane
 from syncguard.detectors.watching.touches import Touch
 
-_MARGIN_NS = 50_000  # far more than the history can be off, once it has been aligned
+_MARGIN_NS = 50_000
+"""Entries this close to a free are searched for the event record and the poll behind it.
+
+It is far more than an aligned history is off by. A wider margin would take more unrelated polls for
+the free's own, which can hide a race but cannot invent one.
+"""
 
 
 @dataclass(slots=True)
 class Block:
+    """A `Block` is one allocation of GPU memory, with the launches that have touched it."""
+
     start: int
     stop: int
     is_foreign: bool = False
-    """Not of torch's allocator, so it may have changed hands unseen."""
+    """The block is not from torch's allocator, so it may have changed hands unseen."""
     touches: dict[Lane, list[Touch]] = field(default_factory=dict)
     inherited: list[tuple[Touch, bool]] = field(default_factory=list)
-    """What its memory's earlier owners did, each with whether the allocator polled before reuse."""
+    """These are its earlier owners' last touches, each with whether a poll came before reuse."""
     is_polled: bool = False
+    """The block has been freed, and the allocator polls an event before it reuses the memory."""
     first_write: Touch | None = None
-    """Where the block was allocated during the recording, and its first use is known."""
+    """This write was the block's first use. It is None for a block older than the recording."""
 
     def is_covered_by(self, access: Access) -> bool:
-        """Where a foreign block's tensor ends is not known."""
+        """Return whether an access is known to touch every byte of the block.
+
+        It never is for a foreign block, since the end of its tensor is not known.
+        """
         size = self.stop - self.start
         is_whole = access.stop >= self.stop or access.likely_bytes == size
         return access.is_exact and access.start == self.start and is_whole and not self.is_foreign
 
 
 class _Sorted:
-    """Blocks that do not overlap."""
+    """This container holds blocks that do not overlap, and finds them by address."""
 
     def __init__(self) -> None:
         self._starts: list[int] = []
@@ -55,7 +66,7 @@ class _Sorted:
         return block if block is not None and address < block.stop else None
 
     def take(self, start: int, stop: int) -> list[Block]:
-        """Remove those that overlap a range."""
+        """Remove and return the blocks that overlap a range."""
         first = self.at(start)
         low = bisect.bisect_left(self._starts, first.start if first else start)
         high = bisect.bisect_left(self._starts, stop)
@@ -65,7 +76,7 @@ class _Sorted:
 
 
 class Blocks:
-    """Follows the allocator's history. Without one, all memory is foreign."""
+    """This object follows the allocator's history. Without a history, all memory is foreign."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording, self._entries, history = recording, recording.entries, recording.memory
@@ -79,6 +90,7 @@ class Blocks:
             self._segments.add(Block(start, start + size))
 
     def advance(self, time: int) -> None:
+        """Apply the allocations and frees up to some time."""
         while self._next < len(self._events) and self._events[self._next].time <= time:
             event = self._events[self._next]
             if event.action == "alloc":
@@ -93,7 +105,11 @@ class Blocks:
             self._next, self._last = self._next + 1, event
 
     def _follows_at_once(self, completed: MemoryEvent) -> bool:
-        """After `record_stream`, a free records an event, and is complete once a poll sees that."""
+        """Return whether a free was complete as soon as it was requested, with no poll.
+
+        After `record_stream`, a free records an event, and is complete only once a poll has seen
+        that.
+        """
         if self._last.address != completed.address or completed.time - self._last.time > _MARGIN_NS:
             return False
         first, last = (
@@ -121,11 +137,14 @@ class Blocks:
         self._fresh.setdefault(event.stream, []).append((event.time, block))
 
     def take_fresh(self, stream: int) -> list[Block]:
-        """Those made for this stream since its last kernel. The next one to use them writes."""
+        """Return the untouched blocks made for a stream since its last kernel, and forget them.
+
+        The next kernel to use such a block writes it.
+        """
         return [block for _, block in self._fresh.pop(stream, ()) if not block.touches]
 
     def forget_fresh(self, since: int) -> None:
-        """The guard's own work made these, and has written them unseen."""
+        """Forget the new blocks of the guard's own work since some time, which it wrote unseen."""
         for fresh in self._fresh.values():
             fresh[:] = [each for each in fresh if each[0] < since - 1000]
 
@@ -133,6 +152,7 @@ class Blocks:
         return self._used.at(address) or self._foreign.at(address)
 
     def is_torchs(self, address: int) -> bool:
+        """Return whether an address lies in a segment of torch's allocator, in use or not."""
         return self._segments.at(address) is not None
 
     def add_foreign(self, access: Access) -> Block:
@@ -141,5 +161,8 @@ class Blocks:
         return block
 
     def forget_foreign(self, start: int, stop: int) -> None:
-        """The driver orders the reuse of its own pools in ways that are not recorded."""
+        """Forget the foreign blocks in a range that the driver's pool has handed out again.
+
+        The driver orders the reuse of its own pools in ways that are not recorded.
+        """
         self._foreign.take(start, stop)

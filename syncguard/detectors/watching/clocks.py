@@ -18,31 +18,35 @@ from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.recording import Entry, Recording
 
 Lane = tuple[int, int]
-"""A stream, and the number of the graph capture that it is in, or 0."""
+"""A lane is a stream, with the number of the graph capture that it is in, or else 0."""
 Clock = dict[Lane, int]
+"""A clock says how many of each lane's launches are known to be done."""
 
 
 def join(clock: Clock, other: Clock) -> None:
+    """Advance a clock to cover all that another one covers."""
     for lane, tick in other.items():
         if tick > clock.get(lane, 0):
             clock[lane] = tick
 
 
 class Clocks:
-    """Takes the entries of a recording in their order. What came before it counts as done."""
+    """This object is given a recording's entries in order. All earlier work counts as done."""
 
     def __init__(self, recording: Recording, is_generous: bool = True) -> None:
         self.has_guessed = False
-        """Whether a call has come up on which generous clocks and the others disagree."""
+        """A call has come up on which generous clocks and strict ones disagree."""
         self.waited: Clock = {}
+        """The program has waited for this work."""
         self.polled: Clock = {}
+        """The host has seen this work to be done, if only through an allocator's poll."""
         self.lanes: dict[Lane, Clock] = defaultdict(dict)
         self._recording, self._is_generous = recording, is_generous
         self._contexts: dict[Lane, int] = {}
         self._graphs: Clock = {}
-        """All that came before the end of any graph."""
+        """This clock covers all that came before the end of any graph."""
         self._unused_events: set[int] = set()
-        """Those that nothing has waited for since a stream recorded them, outside any capture."""
+        """Nothing has waited for these events since a stream recorded them, outside any capture."""
         self._events: dict[int, tuple[Clock, int]] = {}
         self._capturing: dict[int, int] = {}
         self._captures = 0
@@ -50,6 +54,7 @@ class Clocks:
         self._blocking: set[Lane] = set()
 
     def launch(self, entry: Entry) -> tuple[Lane, int]:
+        """Take in a launch, and return its lane and its tick there."""
         lane = self._lane(entry)
         clock = self.lanes[lane]
         clock[lane] = clock.get(lane, 0) + 1
@@ -62,11 +67,12 @@ class Clocks:
         return lane, clock[lane]
 
     def _guesses(self) -> bool:
+        """Note that an order is in doubt, and return whether to take it as given."""
         self.has_guessed = True
         return self._is_generous
 
     def _lane(self, entry: Entry) -> Lane:
-        """Brings its clock up to date with all that it follows without being told to."""
+        """Return an entry's lane, with its clock advanced past all that it follows implicitly."""
         lane = (entry.stream, self._capturing.get(entry.stream, 0))
         clock = self.lanes[lane]
         if not lane[1]:
@@ -115,7 +121,10 @@ class Clocks:
             self._unused_events.add(entry.a)
 
     def _awaited(self, event: int) -> Clock:
-        """With no record of its own to go with it, a wait may be for one that a graph has made."""
+        """Return the clock that a wait for an event brings.
+
+        With no record of its own to go with it, a wait may be for a record that a graph has made.
+        """
         clock = self._events.get(event, ({}, 0))[0]
         if self._graphs and event not in self._unused_events:
             join(clock := dict(clock), self._graphs)
@@ -123,7 +132,7 @@ class Clocks:
         return clock
 
     def _everything(self, context: int = 0) -> Clock:
-        """Returns the clock of all work so far in one context, or with 0 in all."""
+        """Return the clock of all work so far in one context, or with 0 in all of them."""
         everything: Clock = {}
         for lane, its_context in self._contexts.items():
             if context in (0, its_context) or self._guesses():
@@ -131,6 +140,7 @@ class Clocks:
         return everything
 
     def _tell_host(self, entry: Entry, clock: Clock) -> None:
+        """Advance the host's clocks after a sync or a poll. The guard's own syncs give no order."""
         flags = entry.flags
         is_lucky = self._recording.is_allocators(entry)
         is_a_free = flags & Flag.IMPLIED and entry.kind == Kind.SYNC_ALL

@@ -16,7 +16,7 @@ KIND = "gradient-overwritten"
 
 
 def overwritten_gradients(recording: Recording) -> list[Suspect]:
-    """Returns each graph launch of a backward pass that such an addition follows."""
+    """Return each graph launch in a backward pass after which a tensor is added to itself."""
     found, graph = [], None
     for index, entry in enumerate(recording.entries):
         if entry.kind == Kind.STEP_END:
@@ -30,7 +30,10 @@ def overwritten_gradients(recording: Recording) -> list[Suspect]:
 
 
 def _added_to_itself(entry: Entry, recording: Recording) -> int:
-    """Returns the address, or 0. Only autograd's own launches count, which have no stack."""
+    """Return the address of a tensor that a launch adds to itself, or 0.
+
+    Only autograd's own launches count, which have no Python stack.
+    """
     is_autograds = entry.kind == Kind.KERNEL and entry.flags & Flag.AUTOGRAD and not entry.stack
     if not (is_autograds and "CUDAFunctor_add" in recording.kernels[entry.a].name):
         return 0

@@ -32,10 +32,11 @@ OPERATORS = (*_ARITHMETIC, *_COMPARISONS, *_OVERWRITING, *_READING.split())
 
 
 class HostAccesses:
-    """In force until it is closed."""
+    """This object records the CPU operators that use pinned memory, until it is closed."""
 
     def __init__(self) -> None:
         self.calls = 0
+        """This counts the operators that have passed through Python, which the budget pays for."""
         self._overrides = Overrides(self._handle, OPERATORS, "CPU", in_real_steps=True)
 
     def close(self) -> None:

@@ -11,28 +11,39 @@ from syncguard.detectors.watching.clocks import Clocks, Lane, join
 from syncguard.detectors.watching.touches import Suspect, Touch
 
 KINDS = (Kind.HOST_READ, Kind.HOST_WRITE, Kind.SOURCE_CHANGED, Kind.HOST_VIEW, Kind.VIEW_DROPPED)
-_EARLY_STEPS = 3  # in which a download from before the recording may still arrive
+"""The entries of these kinds are the CPU's uses of pinned memory."""
+_EARLY_STEPS = 3
+"""A download from before the recording may still arrive in this many of its first steps.
+
+It would look like a write by the CPU. The value trades the steps that go unjudged against how far
+the host may be ahead of the GPU.
+"""
 
 
 class HostOrdering:
-    """Pinned memory changes hands after an allocator's poll, so here every poll is an order."""
+    """This object is given a recording's copies and host accesses in order, and pairs them up.
+
+    Pinned memory changes hands after an allocator's poll, so here every poll counts as order.
+    """
 
     def __init__(self, recording: Recording, clocks: Clocks) -> None:
         self.steps = 0
         self._recording, self._entries, self._clocks = recording, recording.entries, clocks
         self._copies: list[Touch] = []
-        """Those between the GPU and pinned memory, each with its access on the host's side."""
+        """These copies to or from pinned memory may be running. Each has its host-side access."""
         self._views: dict[tuple[int, int], list[tuple[Touch, int, int]]] = {}
-        """By address and size, those made during a download: its touch, their entry and step."""
+        """This has the download, entry and step of each view made in flight, by address and size.
+        """
 
     def take_copy(self, index: int, entry: Entry, lane: Lane, tick: int) -> None:
+        """Take in a copy, if it is to or from pinned memory."""
         if entry.flags & Flag.TO_PINNED:
             self._copies.append(Touch(index, lane, tick, Access(entry.a, entry.a + entry.c, True)))
         if entry.flags & Flag.FROM_PINNED:
             self._copies.append(Touch(index, lane, tick, Access(entry.b, entry.b + entry.c, False)))
 
     def take(self, index: int, entry: Entry) -> Suspect | None:
-        """Takes an entry of one of `KINDS`."""
+        """Take in an entry of one of `KINDS`, and return the suspect that it makes, if any."""
         polled = self._clocks.polled
         self._copies = [each for each in self._copies if each.tick > polled.get(each.lane, 0)]
         if entry.kind == Kind.SOURCE_CHANGED:
@@ -47,10 +58,12 @@ class HostOrdering:
         return self._suspect(copy, index, is_proven=True)
 
     def _dropped_view(self, entry: Entry) -> Suspect | None:
-        """A view keeps its memory from changing hands, so an allocator's poll does not cover it.
+        """Return the suspect for a NumPy view that is dropped before its download was waited for.
 
-        One that outlives a step may be a latest value, which is waited for only when it is read.
-        One that is larger than the download may be of a ring, of which another slot is read.
+        A view keeps its memory from changing hands, so an allocator's poll does not cover it. Two
+        cases stay unconfirmed. A view that outlives a step may be a latest value, which is waited
+        for only when it is read. One that is larger than the download may be of a ring, of which
+        another slot is read.
         """
         if not (views := self._views.get((entry.a, entry.c))):
             return None
@@ -62,13 +75,18 @@ class HostOrdering:
         return self._suspect(copy, index, bool(is_read))
 
     def _suspect(self, copy: Touch, index: int, is_proven: bool) -> Suspect:
+        """Return a suspect. After a proven one, the missing wait is taken as given."""
         if is_proven:
             join(self._clocks.polled, self._clocks.lanes[copy.lane])
         kind = "early-host-read" if copy.access.writes else "early-host-write"
         return Suspect(kind, copy.index, index, self._entries[index].a, is_proven)
 
     def _changed_source(self, index: int, entry: Entry) -> Suspect | None:
-        """The change may be older than a later upload from the same memory."""
+        """Return the suspect for an upload whose source was seen to change.
+
+        The upload is matched by its time, since the change may be older than a later upload from
+        the same memory.
+        """
         uploads = [each for each in self._copies if self._entries[each.index].time == entry.b]
         if (upload := _latest(uploads, entry, is_download=False)) is None:
             return None
@@ -92,13 +110,13 @@ class HostOrdering:
         return {each.start for each in accesses if each.is_real and each.writes is not False}
 
     def _gpu_may_write(self, start: int, stop: int) -> bool:
-        """Kernels, graphs, and pitched or batched copies can write to pinned memory too."""
+        """Return whether a kernel, a graph, or a 2D or batched copy may write to a host range."""
         if any(each.kind == Kind.OPAQUE for each in self._entries):
             return True
         return any(start <= each < stop for each in self._kernel_targets)
 
 
 def _latest(copies: list[Touch], entry: Entry, is_download: bool) -> Touch | None:
-    """Returns the last of the copies in one direction that uses the entry's memory."""
+    """Return the last of the copies in one direction that uses an entry's memory."""
     overlapping = (e for e in reversed(copies) if e.access.overlaps(entry.a, entry.a + entry.c))
     return next((each for each in overlapping if each.access.writes == is_download), None)

@@ -26,11 +26,11 @@ from syncguard.detectors.watching.shared_patches import SharedPatches
 from syncguard.state import memory
 
 _After = Callable[[torch.Tensor, Any, FrameType], None]
-"""Is given a tensor, what its method returned, and the frame that called the method."""
+"""Such a hook gets a tensor, what its method returned, and the frame that called the method."""
 
 
 def note(tensor: object, kind: Kind, is_sure: bool = True) -> bool:
-    """Records a use of all of a tensor by the CPU. Returns False if the tensor is not pinned."""
+    """Record a use of all of a tensor by the CPU, and return False if the tensor is not pinned."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False
     assert isinstance(tensor, torch.Tensor)
@@ -40,7 +40,7 @@ def note(tensor: object, kind: Kind, is_sure: bool = True) -> bool:
 
 
 class HostReads:
-    """In force until it is closed."""
+    """This object records the reads of pinned memory that call no operator, until it is closed."""
 
     def __init__(self) -> None:
         _methods.add(self)
@@ -52,7 +52,7 @@ class HostReads:
 
     @contextmanager
     def saving(self, saved: object) -> Iterator[None]:
-        """A save waits for the GPU if it has a CUDA tensor, so its reads count only at its end."""
+        """Record a save's reads at its end, since one with a CUDA tensor waits for the GPU."""
         yield
         with suppress(Exception):  # whatever a checkpoint holds, its save must go on
             for _, part in saves.parts_of(saved):
@@ -60,7 +60,7 @@ class HostReads:
 
 
 class _Method:
-    """Stands in for a method of Tensor. It equals the original, since subclasses look that up."""
+    """This stands in for a method of Tensor. It equals the original, which subclasses look up."""
 
     def __init__(self, after: _After, original: Any) -> None:
         functools.update_wrapper(self, original)
@@ -92,12 +92,13 @@ def _listed(tensor: torch.Tensor, result: object, caller: FrameType) -> None:
 
 
 def _pickled(tensor: torch.Tensor, result: object, caller: FrameType) -> None:
-    """`copy.copy` reads nothing, and `torch.save` reads later."""
+    """Record a read by pickling. `copy.copy` reads nothing, and `torch.save` reads later."""
     if caller.f_globals is not vars(copy) and caller.f_globals is not vars(torch.serialization):
         note(tensor, Kind.HOST_READ)
 
 
 def _viewed(tensor: torch.Tensor, view: Any, caller: FrameType) -> None:
+    """Record that a NumPy view is made, and arrange to record when it is dropped."""
     if note(tensor, Kind.HOST_VIEW, view_uses.is_sure_to_use(caller)):
         dropped = weakref.finalize(view, _dropped, tensor.data_ptr(), tensor.nbytes, caller.f_code)
         dropped.atexit = False
@@ -105,6 +106,7 @@ def _viewed(tensor: torch.Tensor, view: Any, caller: FrameType) -> None:
 
 @torch_private.never_compiled
 def _dropped(address: int, size: int, maker: types.CodeType) -> None:
+    """Record that a view is dropped, and whether its maker did so by reassigning a variable."""
     frames = stacks.all_frames(sys._getframe())
     dropper = next((each for each in frames if each.f_code is maker), None)
     is_replaced = dropper is not None and view_uses.is_assigning(dropper)

@@ -19,7 +19,7 @@ _INTEGERS = re.compile(r"\blong\b|<int[,>]|lambda\(int\b")
 
 
 def may_feed_a_bad_index(suspect: Suspect, recording: Recording) -> bool:
-    """Whether the late launch may handle indices, and the step goes on to an unclamped kernel."""
+    """Return whether the late launch may handle indices that an unclamped kernel then uses."""
     if suspect.kind != "stream-race" or not _may_handle_indices(suspect, recording):
         return False
     if not suspect.is_proven:  # correct jobs have such pairs too, and should keep their delays
@@ -33,7 +33,10 @@ def may_feed_a_bad_index(suspect: Suspect, recording: Recording) -> bool:
 
 
 def _may_handle_indices(suspect: Suspect, recording: Recording) -> bool:
-    """A custom kernel's race that is not proven is provoked anyway, since nothing else finds it."""
+    """Return whether a suspect's late launch may read or write indices.
+
+    A custom kernel's race that is not proven is provoked anyway, since nothing else finds it.
+    """
     late = recording.entries[suspect.late]
     if late.kind != Kind.KERNEL:
         return True
@@ -44,6 +47,7 @@ def _may_handle_indices(suspect: Suspect, recording: Recording) -> bool:
 
 
 def _is_unclamped(entry: Entry, recording: Recording) -> bool:
+    """Return whether replays cannot clamp a launch's indices."""
     if entry.kind != Kind.KERNEL:
         return bool(entry.flags & Flag.GRAPH)
     return maker_of(recording.kernels[entry.a].name) in (Maker.INDUCTOR, Maker.CUSTOM)

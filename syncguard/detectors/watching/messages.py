@@ -17,7 +17,7 @@ from syncguard.detectors.watching.touches import Suspect
 from syncguard.findings import Finding, Site
 
 Fields = Mapping[str, range]
-"""Where each GPU tensor of a batch lies, by its name."""
+"""This maps the name of each GPU tensor in a batch to its addresses."""
 
 FOUND_BY = "a recording of real steps, in which nothing orders the two"
 _WAIT = """\
@@ -39,7 +39,10 @@ optimizer.zero_grad(set_to_none=False)"""
 
 
 def finding_for(suspect: Suspect, timeline: Timeline, batches: Mapping[int, Fields]) -> Finding:
-    """`batches` are by the serial of their step."""
+    """Return the finding for a proven suspect. `batches` has each step's batch by its serial.
+
+    A race between a step and code outside it, over a tensor of that step's batch, is the loader's.
+    """
     late, early = suspect.late, suspect.early
     if suspect.kind == gradients.KIND:
         return _gradient_finding(timeline.site("overwritten", late))
@@ -66,6 +69,7 @@ def _side(timeline: Timeline, index: int) -> RaceSide:
 
 
 def _batch_finding(suspect: Suspect, timeline: Timeline, field: str) -> Finding:
+    """Return the finding for a race between a step and the loader that fills its batch."""
     is_not_ready = timeline.is_in_step(suspect.early)
     filled, read = (suspect.late, suspect.early)[:: 1 if is_not_ready else -1]
     sites = (timeline.site("filled", filled), timeline.site("read", read))
@@ -92,6 +96,7 @@ def _gradient_finding(graph: Site) -> Finding:
 
 
 def refill_finding(field: str, read: Site, loader: object) -> Finding:
+    """Return the finding for a batch that another process refills too soon."""
     return Finding(
         kind="batch-overwritten",
         message=f"Another process writes {field} again while {location(read)} may still read it.",

@@ -21,12 +21,16 @@ from syncguard.detectors.watching.clocks import Clocks, Lane, join
 from syncguard.detectors.watching.touches import Suspect, Touch
 
 _DEEPEST = 64
-"""How many unordered accesses to a block, by one stream, a new one is compared with."""
+"""A new access is compared with at most this many unordered ones to its block on each stream.
+
+That bounds the time spent on a block that many launches share, such as a flat buffer of gradients.
+An older access can be missed, but no race is invented.
+"""
 
 
 @dataclass(slots=True)
 class _LibraryCall:
-    """A thread's latest entries that have one stack, with no kernel of torch's among them.
+    """A `_LibraryCall` is a thread's latest run of entries with one stack and no kernel of torch's.
 
     They may all belong to one call into a library, such as cuDNN, that shares a workspace among
     streams of its own.
@@ -38,14 +42,14 @@ class _LibraryCall:
 
 
 class Ordering:
-    """The suspects of one recording, under one assumption about the orders that are in doubt."""
+    """An `Ordering` finds a recording's suspects, under one assumption about doubtful orders."""
 
     def __init__(self, recording: Recording, reads_kernels: bool, is_generous: bool = True) -> None:
         self.suspects: list[Suspect] = []
         self.writes: list[tuple[int, int]] = []
-        """The time and the address of each known write to the memory of torch's allocator."""
+        """These are the time and address of each known write to the memory of torch's allocator."""
         self.strays = 0
-        """How many of those went to memory that its history shows as free."""
+        """This counts the writes to memory that the allocator's history shows as free."""
         self.clocks = Clocks(recording, is_generous)
         self._recording, self._entries = recording, recording.entries
         self._reads_kernels = reads_kernels
@@ -53,7 +57,7 @@ class Ordering:
         self._blocks = Blocks(recording)
         self._host = host_ordering.HostOrdering(recording, self.clocks)
         self._checking: set[int] = set()
-        """The threads that are between the start of a check and their next step."""
+        """These threads are between the start of a check and their next step."""
         self._calls: dict[int, _LibraryCall] = {}
         for index, entry in enumerate(recording.entries):
             self._take(index, entry)
@@ -113,13 +117,16 @@ class Ordering:
                 block.first_write = touch
 
     def _may_serve_a_replay(self, entry: Entry) -> bool:
-        """A library's own thread, such as gloo's, is ordered by the replay's unrecorded waits."""
+        """Return whether a launch is from a library's thread, such as gloo's, during a check.
+
+        Such a thread is ordered by the replay's waits, which are not recorded.
+        """
         stack = self._recording.stacks[entry.stack]
         is_pythons = bool(stack) and stack[-1].file == threading.__file__
         return not is_pythons and entry.thread not in self._checking
 
     def _accesses(self, entry: Entry) -> list[tuple[Block, Access, bool]]:
-        """Returns each access with its block, and with whether that block is new.
+        """Return each access of a launch with its block, and with whether that block is new.
 
         Nothing reads a block before it is written, so a new one is the launch's result. Where a
         call into cuBLAS or cuDNN has such a result, its other operands are taken to be inputs.
@@ -141,9 +148,11 @@ class Ordering:
         return found
 
     def _is_current(self, access: Access, entry: Entry) -> bool:
+        """Return whether an address was put there for this launch, and is not left from another."""
         return access.is_real or not may_hold_stale_addresses(self._recording.kernels[entry.a])
 
     def _block_for(self, access: Access, entry: Entry) -> Block | None:
+        """Return the block of an access, and count it if it is a write to torch's memory."""
         block = self._blocks.at(access.start)
         if access.writes is None or not access.start:
             return block
@@ -155,6 +164,7 @@ class Ordering:
         return block
 
     def _is_ordered(self, earlier: Touch, lane: Lane, counts_polls: bool) -> bool:
+        """Return whether an earlier touch is known to be done before a lane's next launch."""
         if earlier.lane[1] != lane[1]:  # what is captured does not run until the graph does
             return True
         if counts_polls and earlier.tick <= self.clocks.polled.get(earlier.lane, 0):
@@ -168,6 +178,7 @@ class Ordering:
         return has_kernel and first.thread == second.thread and is_in_a_row
 
     def _compare(self, block: Block, touch: Touch) -> None:
+        """Compare a touch with the earlier ones to its block, and note the suspects."""
         ours = touch.access
         for touches in block.touches.values():
             unconfirmed = None
@@ -192,7 +203,10 @@ class Ordering:
                 self.suspects.append(suspect)
 
     def _reads_unwritten(self, block: Block, earlier: Touch, touch: Touch) -> bool:
-        """Whichever bytes it reads of a new block, no write of them is known to be done."""
+        """Return whether a touch reads a new block of which no write is known to be done.
+
+        It then does not matter which of the block's bytes it reads.
+        """
         return (
             earlier is block.first_write
             and touch.access.is_real
@@ -201,7 +215,10 @@ class Ordering:
         )
 
     def _compare_with_earlier_owners(self, block: Block, touch: Touch) -> None:
-        """Nothing reads a new block before it is written, so its first use is a write."""
+        """Compare a block's first use with the last uses of the tensors that had its memory.
+
+        Nothing reads a new block before it is written, so its first use is a write.
+        """
         inherited, block.inherited = block.inherited, []
         for earlier, is_polled in inherited:
             if not (
@@ -211,7 +228,7 @@ class Ordering:
                 self._prove(earlier, touch, is_reuse=True)
 
     def _is_nccl(self, touch: Touch) -> bool:
-        """Torch keeps a collective's tensors until its watchdog has polled it."""
+        """Return whether a touch is NCCL's, whose tensors torch keeps until it has polled it."""
         entry = self._entries[touch.index]
         if entry.kind == Kind.KERNEL:
             return self._maker(entry) is Maker.NCCL
@@ -219,6 +236,7 @@ class Ordering:
         return not stack or "distributed" in stack[0].file
 
     def _prove(self, late: Touch, early: Touch, is_reuse: bool) -> None:
+        """Note a proven race, and take the missing wait as given from here on."""
         address = max(late.access.start, early.access.start)
         self.suspects.append(
             Suspect("stream-race", late.index, early.index, address, True, is_reuse)
@@ -227,7 +245,10 @@ class Ordering:
 
 
 def _must_collide(one: Access, other: Access, block: Block) -> bool:
-    """Either both extents are known, or one is the whole block, wherever the other lies in it."""
+    """Return whether two accesses are sure to share a byte, and one of them writes.
+
+    Either both extents are known, or one access is the whole block, wherever the other lies in it.
+    """
     if not (one.is_real and other.is_real and (one.writes or other.writes)):
         return False
     if one.is_exact and other.is_exact and one.overlaps(other.start, other.stop):
@@ -236,12 +257,18 @@ def _must_collide(one: Access, other: Access, block: Block) -> bool:
 
 
 def _are_apart(one: Entry, other: Entry) -> bool:
-    """The driver is told the whole extent of a copy, so two that do not collide are no suspect."""
+    """Return whether two launches that did not collide are known to touch different bytes.
+
+    That holds if neither is a kernel, since the driver is told the whole extent of a copy.
+    """
     return Kind.KERNEL not in (one.kind, other.kind)
 
 
 def _weighed(access: Access, block: Block, entry: Entry) -> Access:
-    """Libraries clear memory of their own ahead of time, and keep addresses that they never use."""
+    """Return an access, marked as not real if it is too weak to prove a race.
+
+    Libraries clear memory of their own ahead of time, and keep addresses that they never use.
+    """
     if block.is_foreign:
         is_evidence = not (access.is_buried or entry.kind == Kind.MEMSET)
     else:

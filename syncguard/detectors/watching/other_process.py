@@ -21,20 +21,24 @@ _ORDERING = (Kind.RECORD, Kind.SYNC_EVENT, Kind.SYNC_STREAM, Kind.SYNC_ALL, Kind
 
 
 class Refill(NamedTuple):
+    """A `Refill` says that a batch's memory came back in a later step with other values."""
+
     field: str
     span: range
     earlier: int
+    """This is the serial of the step that had the memory first."""
     later: int
-    """The serials of the two steps that got this memory."""
+    """This is the serial of the step that got it again."""
 
 
 class ForeignBatches:
-    """Keeps a few values of each batch whose memory is not this process's own."""
+    """This object keeps a few values of each batch whose memory is not this process's own."""
 
     def __init__(self) -> None:
         self._samples: deque[tuple[int, range, torch.Tensor]] = deque(maxlen=4 * WINDOW)
 
     def refills(self, serial: int, tensors: dict[str, torch.Tensor]) -> list[Refill]:
+        """Sample a step's batch, and return the fields whose memory an earlier batch had."""
         found = []
         for field, tensor in tensors.items():
             if tensor.untyped_storage().resizable():
@@ -48,7 +52,7 @@ class ForeignBatches:
 
 
 def unreleased_read(refill: Refill, timeline: Timeline) -> int | None:
-    """The entry of the earlier step's last read, if nothing since has waited for it."""
+    """Return the index of the earlier step's last read, if nothing since has waited for it."""
     entries = timeline.entries
     starts = {each.a: index for index, each in enumerate(entries) if each.kind == Kind.STEP_START}
     if refill.earlier not in starts:

@@ -17,8 +17,10 @@ _DEEPEST, _MOST_PARTS = 6, 100_000
 
 
 class SaveListener(Protocol):
+    """A listener is told of every `torch.save` while it is among `listeners`."""
+
     def saving(self, saved: object) -> AbstractContextManager[None]:
-        """Returns a context that lasts while the object is written. It must not raise."""
+        """Return a context that lasts while an object is written. It must not raise."""
 
 
 def _listened_to(write: Callable[..., Any]) -> Callable[..., Any]:
@@ -38,7 +40,7 @@ listeners: SharedPatches[SaveListener] = SharedPatches(
 
 
 def parts_of(saved: object) -> list[tuple[str, object]]:
-    """Returns an object and what its dicts, lists and modules hold, each with its dotted name."""
+    """Return an object and what its dicts, lists and modules hold, each with its dotted name."""
     return list(itertools.islice(_walk("", saved, _DEEPEST), _MOST_PARTS))
 
 

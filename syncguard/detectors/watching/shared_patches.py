@@ -1,4 +1,4 @@
-"""Patches that several guards may want at once, and may give up in any order."""
+"""Keeps patches in place that several guards may want at once, and give up in any order."""
 
 from __future__ import annotations
 
@@ -13,10 +13,13 @@ _User = TypeVar("_User")
 
 
 class SharedPatches(Generic[_User]):
-    """Keeps its patches in place for as long as it has a user."""
+    """This object keeps its patches in place for as long as it has a user.
+
+    Args:
+        wrappers: This maps an owner and an attribute to a function that wraps the original.
+    """
 
     def __init__(self, wrappers: Mapping[tuple[Any, str], Callable[[Any], Any]]) -> None:
-        """`wrappers` has, by owner and attribute, a function from the original to its wrapper."""
         self.users: tuple[_User, ...] = ()
         self._wrappers, self._patches, self._lock = wrappers, ExitStack(), threading.Lock()
 

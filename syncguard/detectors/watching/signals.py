@@ -17,21 +17,28 @@ from syncguard.cuda.kernel_names import Maker, maker_of
 from syncguard.cuda.recording import Entry, Recording
 from syncguard.detectors.watching.clocks import Clock, Clocks, Lane
 
-_FLAG_BYTES = 4096  # the most that a kernel's flags are taken to span
+_FLAG_BYTES = 4096
+"""A kernel's flags are taken to lie within this many bytes of one of its pointers.
+
+A larger span would leave more real races unconfirmed. A smaller one could miss a flag, and so call
+a correct program racy.
+"""
 
 
 class _Launch(NamedTuple):
+    """A `_Launch` is an entry with its lane, and with that lane's clock just after it."""
+
     entry: Entry
     lane: Lane
     clock: Clock
 
     def precedes(self, other: _Launch) -> bool:
-        """A launch precedes itself."""
+        """Return whether this launch is another one, or is known to be done before that starts."""
         return self.clock[self.lane] <= other.clock.get(self.lane, 0)
 
 
 class Signals:
-    """Answers for one recording. It does no work until it is asked."""
+    """This object tells whether flags may order a recording's entries. It works only when asked."""
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
@@ -60,13 +67,14 @@ class Signals:
         return is_kernel and maker_of(self._recording.kernels[entry.a].name) is Maker.CUSTOM
 
     def may_order(self, one: int, other: int, address: int) -> bool:
-        """Whether a flag may order two entries, either way round, that meet at an address."""
+        """Return whether a flag may order two entries that meet at an address, either way round."""
         if not self._waiters:
             return False
         first, second = self._launches[one], self._launches[other]
         return self._may_follow(first, second, address) or self._may_follow(second, first, address)
 
     def _may_follow(self, before: _Launch, after: _Launch, address: int) -> bool:
+        """Return whether some signal follows `before`, whose waiter precedes `after`."""
         for waiter in map(self._launches.__getitem__, self._waiters):
             if not waiter.precedes(after) or waiter.precedes(before):
                 continue
@@ -80,7 +88,10 @@ class Signals:
         return False
 
     def _may_set(self, signal: Entry, flags: list[int], contested: int) -> bool:
-        """A write to the contested memory is no signal, unless it is small enough to be a flag."""
+        """Return whether a launch may set a flag near one of some addresses.
+
+        A write to the contested memory is no signal, unless it is small enough to be a flag.
+        """
         return signal.kind in (Kind.SIGNAL, Kind.WAIT_ALL) or any(
             each.writes is not False
             and (each.stop - each.start <= _FLAG_BYTES or not each.start <= contested < each.stop)

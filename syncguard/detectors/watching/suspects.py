@@ -13,24 +13,31 @@ from syncguard.detectors.watching.signals import Signals
 from syncguard.detectors.watching.touches import Suspect
 
 _MOST_STRAYS = 0.005
-"""The share of writes that may seem to go to freed memory in a history that is trusted."""
+"""A history is trusted if at most this share of the writes seem to go to freed memory.
+
+It is not zero, since the two clocks never agree exactly, and a write close to an allocation or a
+free can fall on the wrong side. A higher share would let a history that is out of step prove races.
+"""
 
 
 class Suspects(NamedTuple):
-    """What one recording shows."""
+    """`Suspects` are all the unordered pairs that one recording shows."""
 
     pairs: list[Suspect]
     fits_history: bool
-    """If the allocator's history contradicts the launches, no race between streams is proven."""
+    """The allocator's history agrees with the launches. If not, no stream race is proven."""
 
     @property
     def needs_layouts(self) -> bool:
-        """Whether some proof may rest on where a kernel's arguments lie."""
+        """Return whether some proof may rest on where a kernel's arguments lie."""
         return any(e.is_proven and e.kind in ("stream-race", gradients.KIND) for e in self.pairs)
 
 
 def find_suspects(recording: Recording, reads_kernels: bool = True) -> Suspects:
-    """`reads_kernels` may be False where all work is on one stream, to save most of the time."""
+    """Return the suspects of a recording.
+
+    `reads_kernels` may be False where all work is on one stream, to save most of the time.
+    """
     ordering = Ordering(recording, reads_kernels)
     if ordering.strays and recording.memory is not None:
         corrected = replace(recording, memory=aligned(recording.memory, ordering.writes))

@@ -1,4 +1,4 @@
-"""Where each entry of a recording falls among the steps, and which line of Python made it."""
+"""Tells where each entry of a recording falls among the steps, and which line made it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ _LOOKS_BACK = 100_000
 
 
 class Timeline:
-    """An iteration runs from the end of one step to the end of the next, and has that serial."""
+    """A `Timeline` places a recording's entries, by their index, in steps and in the program.
+
+    An iteration runs from the end of one step to the end of the next, and has that one's serial.
+    `frameworks` names the packages that run the loop.
+    """
 
     def __init__(self, recording: Recording, frameworks: Collection[str] = ()) -> None:
         self.recording, self.entries, self._frameworks = recording, recording.entries, frameworks
@@ -26,11 +30,11 @@ class Timeline:
         self._marks = [index for index, each in enumerate(self.entries) if each.kind in marks]
 
     def latest_step(self, index: int) -> int:
-        """The serial of the last step to have started by then, or of the first if none has."""
+        """Return the serial of the last step to start before an entry, or else of the first."""
         return self.entries[self._marks[max(0, bisect.bisect(self._marks, index) - 1)]].a
 
     def is_in_step(self, index: int) -> bool:
-        """What another thread does meanwhile is not."""
+        """Return whether a step made an entry, on its own thread or on autograd's."""
         place, entry = bisect.bisect(self._marks, index), self.entries[index]
         mark = self.entries[self._marks[place - 1]] if place else None
         if mark is None or mark.kind != Kind.STEP_START:
@@ -39,11 +43,12 @@ class Timeline:
 
     @functools.cached_property
     def streams_in_steps(self) -> set[int]:
+        """Return the streams on which some step has launched work."""
         launches = (i for i, each in enumerate(self.entries) if each.kind <= Kind.MEMSET)
         return {self.entries[index].stream for index in launches if self.is_in_step(index)}
 
     def stream_number(self, index: int) -> int:
-        """0 for the default stream. The others count from 1, in the order of first use."""
+        """Return 0 for the default stream. Others count from 1, in the order of first use."""
         entry = self.entries[index]
         if entry.flags & Flag.LEGACY:
             return 0
@@ -52,7 +57,7 @@ class Timeline:
         return [*sides].index(entry.stream) + 1
 
     def stack(self, index: int) -> Stack:
-        """It ends where the step or the framework's loop begins, less the guard's frames."""
+        """Return an entry's stack out to the step or the framework's loop, less the guard's."""
         entry = self.entries[index]
         stack = self.recording.stacks[entry.stack]
         if entry.flags & Flag.AUTOGRAD:
@@ -64,7 +69,11 @@ class Timeline:
         return stacks.without_guard(stack[:end])
 
     def _call_of_backward(self, index: int) -> Stack:
-        """Autograd's thread has no frame for it, but the caller's last CUDA call was made in it."""
+        """Return the stack that started the backward pass to which an entry belongs.
+
+        Autograd's thread has no frame for that call, but the caller's last CUDA call was made in
+        it.
+        """
         for entry in reversed(self.entries[max(0, index - _LOOKS_BACK) : index]):
             if entry.stack and not entry.flags & Flag.AUTOGRAD:
                 stack = self.recording.stacks[entry.stack]

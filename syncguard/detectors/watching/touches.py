@@ -1,4 +1,4 @@
-"""The records that the analysis of a recording works with."""
+"""Defines the records that the analysis of a recording works with."""
 
 from __future__ import annotations
 
@@ -9,21 +9,28 @@ from syncguard.detectors.watching.clocks import Lane
 
 
 class Touch(NamedTuple):
-    """One access by one launch."""
+    """A `Touch` is one access by one launch, with the launch's place in its stream."""
 
     index: int  # type: ignore[assignment]
-    """The index of the launch's entry."""
+    """This is the index of the launch's entry in the recording."""
     lane: Lane
     tick: int
+    """The launch has this number among those of its lane."""
     access: Access
 
 
 class Suspect(NamedTuple):
-    """Two accesses that nothing orders. `late` and `early` are their entries, in program order."""
+    """A `Suspect` is a pair of accesses that nothing orders.
+
+    `late` and `early` index their entries. The late one comes first in the program, and the early
+    one may overtake it.
+    """
 
     kind: str
     late: int
     early: int
     address: int
     is_proven: bool
+    """One of the two writes, and some byte is known to be touched by both."""
     is_reuse: bool = False
+    """The two use different tensors, to which the allocator gave the same memory."""

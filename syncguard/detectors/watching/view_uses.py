@@ -17,7 +17,10 @@ _METADATA = ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", 
 
 
 def is_sure_to_use(frame: FrameType | None) -> bool:
-    """A value that a frame returns is its caller's to use."""
+    """Return whether a frame is sure to use the result of the call that it is making.
+
+    If the frame returns that result, its caller is asked instead.
+    """
     while frame is not None:
         if (answer := _uses_result(frame.f_code, frame.f_lasti)) is not None:
             return answer
@@ -26,7 +29,7 @@ def is_sure_to_use(frame: FrameType | None) -> bool:
 
 
 def is_assigning(frame: FrameType) -> bool:
-    """Whether a frame is giving a variable a new value, which is what drops the old one."""
+    """Return whether a frame is giving a variable a new value, which drops the old one."""
     return _is_variable(_instructions(frame.f_code).get(frame.f_lasti, _NONE)[0], "STORE")
 
 
@@ -36,7 +39,7 @@ _NONE: _Step = (None, -1)
 
 @functools.lru_cache(maxsize=256)
 def _instructions(code: CodeType) -> dict[int, _Step]:
-    """Returns each instruction with the offset of the next, by its own offset."""
+    """Map each offset in some code to its instruction and to the offset of the next."""
     listed = list(dis.get_instructions(code))
     following = [*(each.offset for each in listed[1:]), -1]
     return {each.offset: (each, after) for each, after in zip(listed, following, strict=True)}
@@ -44,7 +47,7 @@ def _instructions(code: CodeType) -> dict[int, _Step]:
 
 @functools.lru_cache(maxsize=1024)
 def _uses_result(code: CodeType, call: int) -> bool | None:
-    """Returns None if the call's result is returned."""
+    """Return whether the result of the call at an offset is used, or None if it is returned."""
     steps = _instructions(code)
     current, offset = steps[max(each for each in steps if each <= call)]
     if current is not None and current.opname == "PRECALL":  # Python 3.11 may make the call here
@@ -63,7 +66,7 @@ def _uses_result(code: CodeType, call: int) -> bool | None:
 
 
 def _is_always_loaded(steps: dict[int, _Step], start: int, name: str) -> bool:
-    """Whether every path loads a variable before it assigns it again or returns."""
+    """Return whether every path loads a variable before it assigns it again or returns."""
     waiting, seen = [start], set()
     while waiting:
         if (offset := waiting.pop()) in seen:
@@ -91,11 +94,12 @@ def _is_variable(instruction: dis.Instruction | None, action: str) -> bool:
 
 
 def _is_metadata(instruction: dis.Instruction | None) -> bool:
+    """Return whether an instruction reads an attribute that needs none of an array's values."""
     return bool(
         instruction and instruction.opname == "LOAD_ATTR" and instruction.argval in _METADATA
     )
 
 
 def _names(instruction: dis.Instruction) -> tuple[str, ...]:
-    """From Python 3.13, one instruction may handle two variables."""
+    """Return the variables that an instruction handles. From Python 3.13 there may be two."""
     return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)

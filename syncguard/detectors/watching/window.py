@@ -1,4 +1,4 @@
-"""The latest iterations that one guard has had recorded, and when they are worth analysing."""
+"""Keeps a guard's latest recorded iterations, and decides when they are worth analysing."""
 
 from __future__ import annotations
 
@@ -18,17 +18,19 @@ _serials = itertools.count(1)
 
 @dataclass(slots=True)
 class Iteration:
-    """From the end of one step to the end of the next."""
+    """An `Iteration` runs from the end of one step to the end of the next."""
 
     serial: int
     before: Totals
+    """The recorder had these totals as the iteration began."""
     loop: LoopState
     step: Step
     fields: dict[str, range] = field(default_factory=dict)
+    """This maps the name of each GPU tensor in the step's batch to its addresses."""
 
 
 class Window:
-    """It lies within one stretch of the recorder."""
+    """A `Window` holds the latest iterations of one unbroken stretch of recording."""
 
     def __init__(self, loop: LoopState) -> None:
         self.stretch = recorder.stretch
@@ -52,7 +54,7 @@ class Window:
         return iteration
 
     def pause(self) -> None:
-        """Between steps, before the guard's own work makes the GPU idle."""
+        """Mark the start of a check between two steps, before that makes the GPU idle."""
         self.now = recorder.mark(Kind.CHECK, self._loop, 0)
 
     @property
@@ -65,10 +67,14 @@ class Window:
 
     @property
     def has_news(self) -> bool:
+        """Return whether a pattern of calls has occurred that has not been analysed yet."""
         return self.now.new_patterns > self._patterns
 
     def needs_analysis(self, is_last: bool = False) -> bool:
-        """A new pattern is analysed at once, and again when it could have met the later steps."""
+        """Return whether to analyse the window now, and count that analysis as done.
+
+        A new pattern is analysed at once, and again when it could have met the later steps.
+        """
         if self.has_news:
             self._patterns, self._steps_to_second_look = self.now.new_patterns, WINDOW - 2
         elif self._steps_to_second_look == 0 or (is_last and self._steps_to_second_look):
@@ -80,7 +86,9 @@ class Window:
         return self.has_several_streams or self.has_downloads or has_changes or has_graphs
 
     def read(self, with_memory: bool = False, iterations: int = WINDOW) -> Timeline | None:
-        """As many of the latest iterations as the recorder still has. None if it has not one."""
+        """Return as many of the latest iterations as the recorder still has, or None if it has
+        none.
+        """
         recent = list(self.iterations)[-iterations:]
         frameworks = {name for each in recent for name in each.loop.adapter.profile.packages}
         for start in [each.before for each in recent] or [self._first]:
