@@ -137,6 +137,13 @@ def test_ring_names_its_bad_value():
     assert crumb.source == "table(ids)"
 
 
+def test_positions_name_the_rank_that_was_in_another_collective(capsys):
+    assert main(["report", str(FORMAT_1)]) == 1
+    printed = capsys.readouterr().out
+    assert re.search(r"rank 1 +barrier +train.py:40", printed), printed
+    assert re.search(r"rank 0 +all_reduce of 4 x float +train.py:10", printed), printed
+
+
 class Model(pl.LightningModule):
     def test_step(self, batch, batch_idx):
         return batch + 1

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from syncguard.detectors.crashes import postmortem
 from syncguard.detectors.ranks import comparison, messages
-from syncguard.detectors.ranks.exchange import stored_positions
+from syncguard.detectors.ranks.position_store import stored_positions
 from syncguard.findings import KINDS, is_lenient
 from syncguard.reporting import console, files, html, merging, summary
 from syncguard.reporting.ignore import unknown_kind
@@ -91,8 +91,8 @@ def _load(dirpath: Path) -> files.Folder:
             folder.report.findings = merging.distinct([*folder.report.findings, leftovers.finding])
     if not any(each.kind == "rank-mismatch" for each in folder.report.findings):
         positions = stored_positions(dirpath, folder.warnings)
-        if parting := next(comparison.partings(positions), None):
-            folder.report.findings.append(messages.mismatch(parting, messages.gaps(positions)))
+        if mismatch := next(comparison.mismatches(positions), None):
+            folder.report.findings.append(messages.finding(mismatch, messages.gaps(positions)))
     if not (files.result_files(dirpath) or folder.report.findings):
         raise ValueError(f"{dirpath} holds no SyncGuard results. {_where_to_look(dirpath)}")
     return folder

@@ -16,7 +16,7 @@ import torch
 from syncguard.base import stacks, torch_private
 from syncguard.base.process import OWN_THREAD, process
 from syncguard.cuda import health
-from syncguard.detectors.ranks.watcher import Watcher
+from syncguard.distributed import whereabouts
 from syncguard.findings import Finding
 from syncguard.runtime.detector import Run, StepObserver
 from syncguard.runtime.loop_state import LoopState
@@ -130,7 +130,7 @@ class HangDetector(StepObserver):
         fix = f"{_ON_THE_GPU if busy else _ON_THE_HOST} If it is only slow, raise hang_timeout_s."
         if self._is_checking:
             message, fix = f"This is SyncGuard's own check, not a real step. {message}", _IN_A_CHECK
-        ranks = watcher.whereabouts() if (watcher := Watcher.current()) else {}
+        ranks = whereabouts.as_evidence()
         return Finding(
             kind="hang",
             message=message,

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Sequence
+
+_MOST_RANGES = 6
 
 Row = tuple[str, str]
 """A label and its text, which may have several lines."""
@@ -65,6 +68,18 @@ def listed(items: Sequence[object], limit: int, total: int = 0) -> str:
     shown = items[:limit]
     rest = max(total, len(items)) - len(shown)
     return ", ".join(map(printable, shown)) + (f" and {rest:,} more" if rest else "")
+
+
+def ranks_named(ranks: Iterable[int]) -> str:
+    """Return a phrase such as "ranks 0-5, 7", which stays short however many ranks there are."""
+    ranks = sorted(ranks)
+    # Along a run of consecutive ranks, a rank less its index stays the same.
+    grouped = itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
+    runs = [[rank for _, rank in run] for _, run in grouped]
+    texts = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
+    rest = sum(map(len, runs[_MOST_RANGES:]))
+    shown = ", ".join(texts[:_MOST_RANGES]) + (f" and {rest} more" if rest else "")
+    return f"ranks {shown}" if len(ranks) > 1 else f"rank {shown}"
 
 
 def labelled(rows: Iterable[Row]) -> str:

@@ -1,7 +1,7 @@
 """The positions of many ranks, made from plain records."""
 
 from syncguard.base.torch_private import FlightRecord
-from syncguard.detectors.ranks.position import WAITING, Filler, Position, Progress
+from syncguard.detectors.ranks.position import WAITING, Position, PositionBuilder, Progress
 
 
 def record(number, operator, line, is_done=True):
@@ -12,7 +12,7 @@ def record(number, operator, line, is_done=True):
 def position_of(rank, size, records):
     position = Position(rank, size, 0.0, 1.0, WAITING)
     marks = [(number, Progress("train", 1, number // 8, True)) for number in range(0, 4096, 8)]
-    Filler(position, ()).add(records, {"gloo 0": "world"}, marks, [])
+    PositionBuilder(position, ()).add(records, {"gloo 0": "world"}, marks, [])
     return position
 
 

@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 from syncguard.detectors.ranks import comparison, messages
-from syncguard.detectors.ranks.exchange import stored_positions
 from syncguard.detectors.ranks.position import RUNNING, Position
+from syncguard.detectors.ranks.position_store import stored_positions
 from syncguard.reporting.console import render_finding
 from tests.cases.positions import many_ranks, position_of, record
 
 
 def finding_of(positions):
-    parting = next(comparison.partings(positions), None)
-    return parting and messages.mismatch(parting, messages.gaps(positions))
+    mismatch = next(comparison.mismatches(positions), None)
+    return mismatch and messages.finding(mismatch, messages.gaps(positions))
 
 
 @pytest.mark.parametrize(("size", "odd"), [(64, {17}), (1024, set(range(3, 1024, 8)))])

@@ -173,6 +173,12 @@ def test_rank_that_is_only_stuck_is_a_hang_with_every_ranks_position():
     ]
 
 
+@pytest.mark.full
+def test_hang_starts_no_comparison_of_ranks_that_is_disabled():
+    findings = findings_of(stuck_in_a_handler, 2, hang_timeout_s=1, disable=["ranks"])
+    assert {each.kind for each in findings} == {"hang"} and not list(FOLDER.glob("position-*"))
+
+
 def checks_after_a_slow_step():
     def step(index):
         out_of_step.pause(index == 1 and out_of_step.is_odd() and not syncguard.is_replaying())

@@ -11,7 +11,7 @@ import msgspec
 
 from syncguard.detectors.drift import samples
 from syncguard.detectors.drift.samples import Brief, Details, Drift
-from syncguard.detectors.ranks.exchange import Exchange
+from syncguard.distributed.mailbox import Mailbox
 
 _KEPT = 4
 """Each rank's latest samples stay in the store, so that ranks may be this many samples apart."""
@@ -48,8 +48,8 @@ class History:
 class Board:
     """One loop's samples. Each rank writes two keys a sample, and only rank 0 reads them."""
 
-    def __init__(self, exchange: Exchange, name: str, rank: int, size: int) -> None:
-        self._exchange, self._name, self._rank, self._size = exchange, f"drift/{name}", rank, size
+    def __init__(self, mailbox: Mailbox, name: str, rank: int, size: int) -> None:
+        self._mailbox, self._name, self._rank, self._size = mailbox, f"drift/{name}", rank, size
         self._posted: _Posted = []
         self._turn = 0
         self.histories: dict[str, History] = defaultdict(History)
@@ -57,8 +57,8 @@ class Board:
     def post(self, briefs: dict[str, tuple[int, Brief]], details: dict[str, Details]) -> None:
         slot, self._turn = self._turn % _KEPT, self._turn + 1
         self._posted = [*self._posted[1 - _KEPT :], (slot, briefs)]
-        self._exchange.say(f"{self._name}/{self._rank}/{slot}", msgspec.to_builtins(details))
-        self._exchange.say(f"{self._name}/{self._rank}", msgspec.to_builtins(self._posted))
+        self._mailbox.post(f"{self._name}/{self._rank}/{slot}", msgspec.to_builtins(details))
+        self._mailbox.post(f"{self._name}/{self._rank}", msgspec.to_builtins(self._posted))
 
     @property
     def is_compared(self) -> bool:
@@ -72,15 +72,15 @@ class Board:
     @property
     def is_suspected(self) -> bool:
         """Rank 0 has asked for samples that are taken with the GPU idle."""
-        return self._exchange.heard(f"{self._name}/suspected") is not None
+        return self._mailbox.read(f"{self._name}/suspected") is not None
 
     def compare(self) -> None:
         """Bring `histories` up to the latest sample that all of a group's ranks have posted."""
         topics = [f"{self._name}/{rank}" for rank in range(self._size)]
         found: dict[tuple[int, str, int], dict[int, Brief]] = defaultdict(dict)
         slots: dict[tuple[int, int], int] = {}
-        for rank, heard in enumerate(self._exchange.heard_of_each(topics)):
-            for slot, briefs in msgspec.convert(heard[1], _Posted) if heard else ():
+        for rank, message in enumerate(self._mailbox.read_all(topics)):
+            for slot, briefs in msgspec.convert(message.value, _Posted) if message else ():
                 for group, (size, brief) in briefs.items():
                     count = brief.moment.count
                     found[count, group, size][rank], slots[rank, count] = brief, slot
@@ -91,13 +91,13 @@ class Board:
                 if len({each.collectives for each in briefs_by_rank.values()}) == 1:
                     self._add(history, briefs_by_rank, partial(self._details, slots, group, count))
         if any(each.is_suspected for each in self.histories.values()):
-            self._exchange.say(f"{self._name}/suspected", True)
+            self._mailbox.post(f"{self._name}/suspected", True)
 
     def _details(
         self, slots: dict[tuple[int, int], int], group: str, count: int, rank: int
     ) -> Details | None:
-        heard = self._exchange.heard(f"{self._name}/{rank}/{slots[rank, count]}")
-        details = msgspec.convert(heard[1].get(group), Details | None) if heard else None
+        message = self._mailbox.read(f"{self._name}/{rank}/{slots[rank, count]}")
+        details = msgspec.convert(message.value.get(group), Details | None) if message else None
         return details if details is not None and details.count == count else None
 
     @staticmethod

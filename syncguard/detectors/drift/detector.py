@@ -14,7 +14,7 @@ from syncguard.detectors.drift import messages, replicas
 from syncguard.detectors.drift.board import Board
 from syncguard.detectors.drift.samples import Moment
 from syncguard.detectors.drift.sampling import Sample
-from syncguard.detectors.ranks.watcher import Watcher
+from syncguard.distributed.mailbox import Mailbox
 from syncguard.distributed.timeouts import timeouts
 from syncguard.findings import BETWEEN_BATCHES
 from syncguard.runtime import digests
@@ -33,10 +33,8 @@ class _Sampled:
     """This is what is kept for one loop, across its runs."""
 
     def __init__(self, loop: LoopState) -> None:
-        watcher = Watcher.current()
-        assert watcher is not None
         self.board = Board(
-            watcher.exchange, loop.name, loop.coordinator.rank, loop.coordinator.size
+            Mailbox.current(), loop.name, loop.coordinator.rank, loop.coordinator.size
         )
         self.finder = replicas.ReplicaFinder()
         self.count, self.sampled, self.latest_step = 0, -1, 0

@@ -8,9 +8,8 @@ from syncguard.base import stacks
 from syncguard.base.stacks import Stack
 from syncguard.detectors.drift import samples
 from syncguard.detectors.drift.samples import Drift
-from syncguard.detectors.ranks.messages import ranks_named
 from syncguard.findings import Finding
-from syncguard.reporting.text import listed, number
+from syncguard.reporting.text import listed, number, ranks_named
 
 _MOST_SIDES, _MOST_NAMES = 4, 50
 

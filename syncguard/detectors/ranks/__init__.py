@@ -1,1 +1,1 @@
-"""Finds ranks that have fallen out of step, from torch's Flight Recorder."""
+"""This package finds ranks that have fallen out of step, from torch's Flight Recorder."""

@@ -1,4 +1,4 @@
-"""Keeps reads of NCCL's Flight Recorder apart from captures of CUDA graphs.
+"""This module keeps reads of NCCL's Flight Recorder apart from captures of CUDA graphs.
 
 A read queries the events of unfinished collectives. That would end a capture in CUDA's default
 mode, and a capture in any mode that has recorded one of those events.
@@ -18,8 +18,8 @@ import torch
 from syncguard.base.patching import patched
 
 
-class Captures:
-    """Knows which of torch's graphs are being captured, while `followed` is in force."""
+class GraphCaptures:
+    """A `GraphCaptures` knows which of torch's CUDA graphs are being captured."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -27,6 +27,7 @@ class Captures:
 
     @contextmanager
     def followed(self) -> Iterator[None]:
+        """Patch `CUDAGraph` to note the start and the end of each capture."""
         kind = torch.cuda.CUDAGraph
         begin, end = kind.capture_begin, kind.capture_end
 
@@ -51,6 +52,6 @@ class Captures:
 
     @contextmanager
     def held_back(self) -> Iterator[bool]:
-        """Let no capture begin, and give whether one has begun already."""
+        """Let no capture begin inside the block, and yield whether one is under way already."""
         with self._lock:
             yield bool(self._graphs)

@@ -1,4 +1,7 @@
-"""The likely cause of a parting, which side is the odd one, and the fix in a framework's terms."""
+"""This module guesses why ranks are out of step, which side is at fault, and how to fix it.
+
+The guess only words the finding. Whether there is a finding is decided in `comparison`.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from syncguard.base import stacks, torch_private
-from syncguard.detectors.ranks.comparison import Parting, Place, Proof
+from syncguard.detectors.ranks.comparison import Mismatch, Proof, RankView
 
 _SAME_ORDER = "Every rank must issue the same collectives in the same order."
 _LIGHTNING_LOGS = ("log", "_get_cache")
@@ -51,98 +54,117 @@ _FIXES = {
         "": f"{_SAME_ORDER}\nLook for a branch on the rank or on the data above these lines."
     },
 }
+"""These are the fixes by topic and by framework. The key "" holds the one for any other."""
 
 
-class Cause(NamedTuple):
+class MismatchCause(NamedTuple):
+    """A `MismatchCause` is the most likely explanation of a mismatch."""
+
     odd: int
-    """The index of the side."""
+    """The side at fault has this index in `Mismatch.sides`."""
     text: str
-    """What that side does."""
+    """This says what that side does, as in "saves a checkpoint alone"."""
     fix: str
     is_uneven: bool = False
     """Some ranks have more batches than the others."""
 
 
-def _in(place: Place, *functions: str) -> bool:
-    return any(frame.function in functions for frame in place.stack)
+def cause_of(mismatch: Mismatch) -> MismatchCause:
+    """Return the first explanation that fits, from the most specific to the most general."""
+    views = [side[0] for side in mismatch.sides]
+    smallest = len(mismatch.sides[-1])
+    minorities = [index for index, side in enumerate(mismatch.sides) if len(side) == smallest]
+
+    def only(test: Callable[[RankView], bool]) -> int | None:
+        """Return the index of a smallest side that passes the test, unless all sides pass it."""
+        passing = [index for index in minorities if test(views[index])]
+        return passing[0] if passing and not all(map(test, views)) else None
+
+    def cause(odd: int | None, text: str, topic: str) -> MismatchCause:
+        fix = _FIXES[topic].get(_framework_of(views), _FIXES[topic][""])
+        return MismatchCause(minorities[-1] if odd is None else odd, text, fix, topic == "uneven")
+
+    if mismatch.proof is Proof.KEYS:
+        return cause(None, "reduces other keys, or the same ones in another order", "keys")
+    if mismatch.proof is Proof.LINES:
+        return cause(None, "issues its reductions in another order", "lines")
+    if mismatch.proof is Proof.CROSSED:
+        return cause(None, "takes two process groups in another order", "groups")
+    if _has_uneven_batches(views, mismatch.proof):
+        odd = only(lambda view: not is_past_its_batches(view))
+        return cause(odd, f"has {'fewer' if odd is None else 'more'} batches", "uneven")
+    if (odd := only(_evaluates)) is not None:
+        return cause(odd, "evaluates alone", "evaluation")
+    if (odd := only(_saves)) is not None:
+        return cause(odd, "saves a checkpoint alone", "checkpoint")
+    if (odd := only(_reduces_a_metric)) is not None:
+        is_evaluator = any(view.progress.loop != views[odd].progress.loop for view in views)
+        if is_evaluator and not _is_inside(views[odd], *_LIGHTNING_LOGS):
+            return cause(odd, "evaluates alone", "evaluation")
+        return cause(odd, "reduces a metric that the others do not", "metric")
+    reducing = [view.progress for view in views if is_reducing_gradients(view)]
+    odd = only(lambda view: not is_reducing_gradients(view))
+    if reducing and odd is not None and views[odd].progress.batch >= reducing[0].batch:
+        return cause(odd, "has skipped the reduction of its gradients", "skipped")
+    return cause(only(_is_in_a_new_collective), "has taken another path", "other")
 
 
-def is_reducing_gradients(place: Place) -> bool:
-    """On a GPU, that is done by autograd's thread, which has no frames."""
-    is_reduction = place.call is not None and "reduce" in place.call.operator
-    return is_reduction and (not place.stack or _in(place, *torch_private.BACKWARD_CALLS))
+def is_reducing_gradients(view: RankView) -> bool:
+    """Return whether a rank is in a reduction that the backward pass issued.
+
+    On a GPU that is done by autograd's thread, which has no Python frames.
+    """
+    is_reduction = view.call is not None and "reduce" in view.call.operator
+    return is_reduction and (not view.stack or _is_inside(view, *torch_private.BACKWARD_CALLS))
 
 
-def _saves(place: Place) -> bool:
-    files = (frame.file.replace("\\", "/") for frame in place.stack)
-    return _in(place, "save_checkpoint", "state_dict") or any(
+def is_past_its_batches(view: RankView) -> bool:
+    """Return whether a rank has left the batches of its epoch behind."""
+    return view.call is None or view.progress.batch_index < 0
+
+
+def _framework_of(views: list[RankView]) -> str:
+    packages = {stacks.library_of(frame.file) for view in views for frame in view.stack}
+    if packages & {"lightning", "pytorch_lightning"}:
+        return "lightning"
+    return "ignite" if "ignite" in packages else ""
+
+
+def _has_uneven_batches(views: list[RankView], proof: Proof) -> bool:
+    """Return whether the side with the most batches goes on, in an epoch that another has ended."""
+    if len({view.progress.loop for view in views}) > 1:
+        return False
+    most = max(view.progress.batches for view in views)
+    going_on = [view for view in views if not is_past_its_batches(view)]
+    has_more = any(view.progress.batches == most for view in going_on)
+    has_begun_next_epoch = any(view.progress.batch_index == 0 for view in views)
+    is_one_epoch = proof is Proof.ENDED or not has_begun_next_epoch
+    return has_more and len(going_on) < len(views) and is_one_epoch
+
+
+def _is_inside(view: RankView, *functions: str) -> bool:
+    return any(frame.function in functions for frame in view.stack)
+
+
+def _evaluates(view: RankView) -> bool:
+    return view.progress.kind != "train" and view.progress.is_in_step
+
+
+def _saves(view: RankView) -> bool:
+    files = (frame.file.replace("\\", "/") for frame in view.stack)
+    return _is_inside(view, "save_checkpoint", "state_dict") or any(
         file.endswith("ignite/handlers/checkpoint.py") for file in files
     )
 
 
-def is_past_its_batches(place: Place) -> bool:
-    return place.call is None or place.progress.batch_index < 0
+def _reduces_a_metric(view: RankView) -> bool:
+    return bool(view.call and view.call.label)
 
 
-def cause_of(parting: Parting) -> Cause:
-    firsts = [side[0] for side in parting.sides]
-    smallest = len(parting.sides[-1])
-    candidates = [i for i, side in enumerate(parting.sides) if len(side) == smallest]
-
-    def only(test: Callable[[Place], bool]) -> int | None:
-        """A side of the fewest ranks that passes, where some other side does not."""
-        passing = [index for index in candidates if test(firsts[index])]
-        return passing[0] if passing and not all(map(test, firsts)) else None
-
-    def cause(odd: int | None, text: str, topic: str) -> Cause:
-        packages = {stacks.library_of(f.file) for place in firsts for f in place.stack}
-        framework = "lightning" if packages & {"lightning", "pytorch_lightning"} else ""
-        framework = framework or "ignite" * ("ignite" in packages)
-        fixes = _FIXES[topic]
-        side, fix = candidates[-1] if odd is None else odd, fixes.get(framework, fixes[""])
-        return Cause(side, text, fix, topic == "uneven")
-
-    if parting.proof is Proof.KEYS:
-        return cause(None, "reduces other keys, or the same ones in another order", "keys")
-    if parting.proof is Proof.LINES:
-        return cause(None, "issues its reductions in another order", "lines")
-    if parting.proof is Proof.CROSSED:
-        return cause(None, "takes two process groups in another order", "groups")
-    if len({each.progress.loop for each in firsts}) == 1:
-        most = max(each.progress.batches for each in firsts)
-        goes_on = [each for each in firsts if not is_past_its_batches(each)]
-        has_more = [each for each in goes_on if each.progress.batches == most]
-        is_one_epoch = parting.proof is Proof.ENDED or not _has_run_on(firsts)
-        if has_more and len(goes_on) < len(firsts) and is_one_epoch:
-            odd = only(lambda each: not is_past_its_batches(each))
-            return cause(odd, f"has {'fewer' if odd is None else 'more'} batches", "uneven")
-    if (
-        odd := only(lambda each: each.progress.kind != "train" and each.progress.is_in_step)
-    ) is not None:
-        return cause(odd, "evaluates alone", "evaluation")
-    if (odd := only(_saves)) is not None:
-        return cause(odd, "saves a checkpoint alone", "checkpoint")
-    if (odd := only(lambda each: bool(each.call and each.call.label))) is not None:
-        is_evaluator = any(e.progress.loop != firsts[odd].progress.loop for e in firsts)
-        if is_evaluator and not _in(firsts[odd], *_LIGHTNING_LOGS):
-            return cause(odd, "evaluates alone", "evaluation")
-        return cause(odd, "reduces a metric that the others do not", "metric")
-    reducing = [each.progress for each in firsts if is_reducing_gradients(each)]
-    odd = only(lambda each: not is_reducing_gradients(each))
-    if reducing and odd is not None and firsts[odd].progress[:3] >= reducing[0][:3]:
-        return cause(odd, "has skipped the reduction of its gradients", "skipped")
-    return cause(only(_is_unusual), "has taken another path", "other")
-
-
-def _has_run_on(firsts: list[Place]) -> bool:
-    """A side that is in a batch has already begun the next epoch."""
-    return any(each.progress.batch_index == 0 for each in firsts)
-
-
-def _is_unusual(place: Place) -> bool:
-    """It is in a collective that it has not issued before."""
-    if place.call is None:
+def _is_in_a_new_collective(view: RankView) -> bool:
+    """Return whether a rank is in a collective that it has not issued before."""
+    if view.call is None:
         return False
-    position = place.position
-    index = position.calls.index(place.call)
+    position = view.position
+    index = position.calls.index(view.call)
     return sum(group.calls.count(index) for group in position.groups.values()) <= 1

@@ -1,4 +1,4 @@
-"""Compares the ranks' positions. Within a group, collectives pair up by their number.
+"""This module compares the ranks' positions. Within a group, collectives pair up by their number.
 
 Different lines alone prove nothing, since a sender and its receivers, or a pipeline's stages, are
 right to use them. The work is linear in the number of ranks.
@@ -19,17 +19,22 @@ from syncguard.base.stacks import Stack
 from syncguard.detectors.ranks.position import (
     CUT_OFF,
     FAILED,
+    UNKNOWN,
     WAITING,
-    Call,
+    Collective,
     Position,
     Progress,
-    same_operator,
+    operator_family,
 )
 
-_MOST_LOOKED_AT = 64
+# Each of these reductions costs a pass over the ranks, and a job whose ranks rightly use different
+# lines has them in every step. A mix-up that recurs shows among the first few.
+_MOST_REDUCTIONS_EXAMINED = 64
 
 
 class Proof(enum.Enum):
+    """A `Proof` names the evidence that ranks are out of step."""
+
     DIFFERENT = "the collectives differ"
     CROSSED = "each waits in a group for the other"
     ENDED = "one has ended the loop"
@@ -37,186 +42,239 @@ class Proof(enum.Enum):
     LINES = "the same reductions come in another order"
 
 
-class Place(NamedTuple):
-    """One rank at the point where the ranks part."""
+class RankView(NamedTuple):
+    """A `RankView` shows what one rank does at the point where the ranks differ."""
 
     position: Position
-    call: Call | None
+    call: Collective | None
+    """This is None for a rank that is in no collective."""
     progress: Progress
 
     @property
     def stack(self) -> Stack:
+        """Return the stack of the collective, or else that of the loop's thread."""
         return self.position.frames(self.call.stack if self.call else self.position.stack)
 
 
 @dataclass
-class Parting:
+class Mismatch:
+    """A `Mismatch` is a point at which the ranks provably do different things."""
+
     proof: Proof
-    sides: list[list[Place]]
-    """Ranks that agree, the most first."""
-    before: Place | None = None
-    """The last collective that all were in."""
+    sides: list[list[RankView]]
+    """Each side holds ranks that agree with one another. The largest side comes first."""
+    before: RankView | None = None
+    """All ranks were last together in this collective."""
 
     @property
     def is_silent(self) -> bool:
+        """Return whether the job runs on with wrong values, where other mismatches hang it."""
         return self.proof in (Proof.KEYS, Proof.LINES)
 
 
-def partings(positions: Sequence[Position]) -> Iterator[Parting]:
-    """Those that stop the job come first."""
+class _Signature(NamedTuple):
+    """A `_Signature` holds the parts of a collective that are compared between ranks."""
+
+    operator: str
+    size: str
+    label: str
+    code: str
+
+
+def mismatches(positions: Sequence[Position]) -> Iterator[Mismatch]:
+    """Yield the mismatches that these positions prove. Those that hang the job come first."""
     members: dict[str, list[Position]] = defaultdict(list)
     for position in positions:
         for name in position.groups:
             members[name].append(position)
-    groups = [_Group(name, ranks) for name, ranks in members.items() if len(ranks) > 1]
-    yield from filter(None, (each.different() for each in groups))
-    yield from filter(None, (each.ended() for each in groups))
+    groups = [_GroupComparison(name, ranks) for name, ranks in members.items() if len(ranks) > 1]
+    yield from filter(None, (group.different() for group in groups))
+    yield from filter(None, (group.ended() for group in groups))
     yield from _crossed(groups)
-    yield from filter(None, (each.mixed_up() for each in groups))
+    yield from filter(None, (group.mixed_up() for group in groups))
 
 
-def sides_of(places: Sequence[Place]) -> list[list[Place]]:
-    sides: dict[Hashable, list[Place]] = defaultdict(list)
-    for place in places:
-        call = place.call
-        sides[(*call[:3], call.meaning) if call else stacks.innermost(place.stack)].append(place)
-    return sorted(sides.values(), key=lambda side: -len(side))
+def sides_of(views: Sequence[RankView]) -> list[list[RankView]]:
+    """Sort ranks into sets that do the same thing, the largest first."""
+    sides: dict[Hashable, list[RankView]] = defaultdict(list)
+    for view in views:
+        if call := view.call:
+            sides[call.operator, call.size, call.label, call.code].append(view)
+        else:
+            sides[stacks.innermost(view.stack)].append(view)
+    return sorted(sides.values(), key=len, reverse=True)
 
 
-def _shape(call: Call) -> tuple[str, str]:
-    return same_operator(call.operator), call.size
+def _can_pair_up(signatures: Sequence[_Signature]) -> bool:
+    """Return whether the backend would run these collectives as one, with no error or hang."""
+    return len({(signature.operator, signature.size) for signature in signatures}) == 1
 
 
-class _Group:
+def _disagreements(group: str, ranks: Sequence[Position]) -> dict[int, list[_Signature]]:
+    """Return the sequence numbers at which the ranks differ, in order, with what they issued."""
+    ids: dict[_Signature, int] = {}  # numbers are quick to hash, and there may be millions
+
+    def id_of(call: Collective) -> int:
+        if not call.code:
+            return UNKNOWN
+        signature = _Signature(operator_family(call.operator), call.size, call.label, call.code)
+        return ids.setdefault(signature, len(ids))
+
+    seen: set[tuple[int, int]] = set()
+    for position in ranks:
+        table = [*map(id_of, position.calls), UNKNOWN]  # the index `UNKNOWN` picks the last item
+        history = position.groups[group]
+        seen.update(enumerate(map(table.__getitem__, history.calls), history.first))
+    signatures, by_number = list(ids), defaultdict(list)
+    for number, signature_id in seen:
+        if signature_id != UNKNOWN:
+            by_number[number].append(signatures[signature_id])
+    return {number: found for number, found in sorted(by_number.items()) if len(found) > 1}
+
+
+class _GroupComparison:
+    """A `_GroupComparison` looks for each kind of proof among the ranks of one process group."""
+
     def __init__(self, name: str, ranks: list[Position]) -> None:
         self.name, self.ranks = name, ranks
-        self.waiting = [each for each in ranks if self._waits(each)]
-        kinds: dict[tuple[tuple[str, str], str, str], int] = {}
-        seen: set[tuple[int, int]] = set()
-        for position in ranks:
-            keys = ((_shape(c), c.label, c.meaning) if c.meaning else None for c in position.calls)
-            known = [*(-1 if k is None else kinds.setdefault(k, len(kinds)) for k in keys), -1]
-            group = position.groups[name]
-            seen.update(enumerate(map(known.__getitem__, group.calls), group.first))
-        by_kind, by_number = list(kinds), defaultdict(list)
-        for number, kind in seen:
-            if kind >= 0:
-                by_number[number].append(by_kind[kind])
-        self._differing = {n: found for n, found in sorted(by_number.items()) if len(found) > 1}
+        self.waiting = list(filter(self._waits, ranks))
+        self._disagreements = _disagreements(name, ranks)
 
     def _waits(self, position: Position) -> bool:
-        is_open = position.groups[self.name].waits_in is not None
-        return position.state == CUT_OFF or (position.state == WAITING and is_open)
+        is_unfinished = position.groups[self.name].waits_in is not None
+        return position.state == CUT_OFF or (position.state == WAITING and is_unfinished)
 
     def awaited_by(self, position: Position) -> int:
-        group = position.groups[self.name]
-        return group.last if group.waits_in is None else group.waits_in
+        """Return the number of the collective that a rank waits in, or has failed in."""
+        history = position.groups[self.name]
+        return history.last if history.waits_in is None else history.waits_in
 
-    def place(self, position: Position, number: int) -> Place | None:
-        group = position.groups[self.name]
-        if not group.first <= number <= group.last or group.calls[number - group.first] < 0:
+    def view(self, position: Position, number: int) -> RankView | None:
+        """Return what a rank did at a sequence number, or None if that is not known."""
+        history = position.groups[self.name]
+        index = number - history.first
+        if not history.first <= number <= history.last or history.calls[index] == UNKNOWN:
             return None
-        call, progress = (each[number - group.first] for each in (group.calls, group.progress))
-        return Place(position, position.calls[call], position.progress[progress])
+        call, progress = history.calls[index], history.progress[index]
+        return RankView(position, position.calls[call], position.progress[progress])
 
-    def places(self, number: int) -> list[Place]:
-        return list(filter(None, (self.place(each, number) for each in self.ranks)))
-
-    def _parting(self, proof: Proof, number: int, others: Sequence[Place] = ()) -> Parting:
-        before = next(iter(self.places(number - 1)), None)
-        return Parting(proof, sides_of([*self.places(number), *others]), before)
-
-    def different(self) -> Parting | None:
-        for number, found in self._differing.items() if self.waiting else ():
-            if len({shape for shape, _, _ in found}) > 1:
-                while number - 1 in self._differing and not self._are_branches(number - 1):
-                    number -= 1  # collectives that met by chance
-                return self._parting(Proof.DIFFERENT, number)
-        return None
+    def views(self, number: int) -> list[RankView]:
+        return list(filter(None, (self.view(position, number) for position in self.ranks)))
 
     def behind(self, number: int) -> list[Position]:
-        return [each for each in self.ranks if each.groups[self.name].last < number]
+        """Return the ranks that have not yet issued the collective of this number."""
+        return [position for position in self.ranks if position.groups[self.name].last < number]
 
-    def ended(self) -> Parting | None:
-        if not self.waiting or any(each.uses_join for each in self.ranks):
+    def _mismatch(self, proof: Proof, number: int, others: Sequence[RankView] = ()) -> Mismatch:
+        before = next(iter(self.views(number - 1)), None)
+        return Mismatch(proof, sides_of([*self.views(number), *others]), before)
+
+    def different(self) -> Mismatch | None:
+        """Find collectives of one number that cannot pair up, while some rank waits."""
+        if not self.waiting:
+            return None
+        for number, signatures in self._disagreements.items():
+            if not _can_pair_up(signatures):
+                while number - 1 in self._disagreements and not self._are_branches(number - 1):
+                    number -= 1  # these paired up by chance, so the ranks parted earlier
+                return self._mismatch(Proof.DIFFERENT, number)
+        return None
+
+    def ended(self) -> Mismatch | None:
+        """Find a rank that waits inside a loop for another that has ended that loop."""
+        if not self.waiting or any(position.uses_join for position in self.ranks):
             return None
         waiter = self.waiting[0]
         number = self.awaited_by(waiter)
-        if (place := self.place(waiter, number)) is None:
+        if (view := self.view(waiter, number)) is None:
             return None
-        loop, run, batches = place.progress[:3]
+        loop, run, batches = view.progress.batch
         # A hook's collective may yet meet one that comes after the others' loop, unless it failed.
         failed_in_run = waiter.state == CUT_OFF and waiter.ended.get(loop, [0])[0] != run
-        if not (place.progress.is_in_loop or failed_in_run):
+        if not (view.progress.is_in_loop or failed_in_run):
             return None
         gone = [
-            Place(each, None, place.progress._replace(batches=end[1], is_in_step=False))
-            for each in self.behind(number)
-            if each.state != FAILED and (end := each.ended.get(loop)) and end[0] == run
+            RankView(other, None, view.progress._replace(batches=end[1], is_in_step=False))
+            for other in self.behind(number)
+            if other.state != FAILED and (end := other.ended.get(loop)) and end[0] == run
         ]
-        return self._parting(Proof.ENDED, number, gone) if gone and batches else None
+        return self._mismatch(Proof.ENDED, number, gone) if gone and batches else None
 
-    def mixed_up(self) -> Parting | None:
+    def mixed_up(self) -> Mismatch | None:
+        """Find a reduction that succeeded, although the ranks put different things into it."""
         reductions = (
-            (number, found)
-            for number, found in self._differing.items()
-            if len({shape for shape, _, _ in found}) == 1 and "reduce" in found[0][0][0]
+            (number, signatures)
+            for number, signatures in self._disagreements.items()
+            if _can_pair_up(signatures) and "reduce" in signatures[0].operator
         )
-        for number, found in itertools.islice(reductions, _MOST_LOOKED_AT):
-            if len({label for _, label, _ in found if label}) > 1:
-                return self._parting(Proof.KEYS, number)
+        for number, signatures in itertools.islice(reductions, _MOST_REDUCTIONS_EXAMINED):
+            if len({signature.label for signature in signatures if signature.label}) > 1:
+                return self._mismatch(Proof.KEYS, number)
             if self._is_out_of_turn(number) and not self._are_branches(number):
-                return self._parting(Proof.LINES, number)
+                return self._mismatch(Proof.LINES, number)
         return None
 
-    def _two_sides(self, number: int) -> tuple[Place, Place]:
-        one, other, *_ = sides_of([p for p in self.places(number) if p.call and p.call.meaning])
+    def _two_sides(self, number: int) -> tuple[RankView, RankView]:
+        """Return one rank from each of the two largest sides."""
+        comparable = [view for view in self.views(number) if view.call and view.call.code]
+        one, other, *_ = sides_of(comparable)
         return one[0], other[0]
 
     def _is_out_of_turn(self, number: int) -> bool:
-        """One rank issues the other's reduction too, elsewhere in the same batch."""
+        """Return whether one rank issues the other's reduction too, elsewhere in the same batch."""
         for ours, theirs in itertools.permutations(self._two_sides(number)):
-            position, group = ours.position, ours.position.groups[self.name]
+            position, history = ours.position, ours.position.groups[self.name]
             assert ours.call is not None and theirs.call is not None
             same_batch = (
-                position.calls[call].meaning
-                for call, progress in zip(group.calls, group.progress, strict=True)
-                if call >= 0 and position.progress[progress][:3] == ours.progress[:3]
+                position.calls[call].code
+                for call, progress in zip(history.calls, history.progress, strict=True)
+                if call != UNKNOWN and position.progress[progress].batch == ours.progress.batch
             )
-            if ours.call.meaning != theirs.call.meaning and theirs.call.meaning in same_batch:
+            if ours.call.code != theirs.call.code and theirs.call.code in same_batch:
                 return True
         return False
 
     def _are_branches(self, number: int) -> bool:
-        """Two calls with an `else` between them, and no other call like them, are meant to meet."""
+        """Return whether two calls are meant to meet, as the two branches of an `if` are.
+
+        They count as such if an `else` lies between them, and no other reduction does.
+        """
         one, other = self._two_sides(number)
         for ours, theirs in zip(one.stack, other.stack, strict=False):
             if ours != theirs:
                 low, high = sorted((ours.line, theirs.line))
-                lines = [each.strip() for each in linecache.getlines(ours.file)[low : high - 1]]
+                between = [line.strip() for line in linecache.getlines(ours.file)[low : high - 1]]
                 return (
                     (ours.file, ours.function) == (theirs.file, theirs.function)
-                    and any(each.startswith(("else:", "elif ")) for each in lines)
-                    and not any("reduce" in each for each in lines)
+                    and any(line.startswith(("else:", "elif ")) for line in between)
+                    and not any("reduce" in line for line in between)
                 )
         return False
 
 
-def _crossed(groups: Sequence[_Group]) -> Iterator[Parting]:
-    """Two ranks are each blocked in a collective that the other has not come to."""
-    blocked: dict[int, tuple[_Group, int, Place]] = {}
+class _Blocked(NamedTuple):
+    """A `_Blocked` names the collective that a rank's thread is stuck inside."""
+
+    group: _GroupComparison
+    number: int
+
+
+def _crossed(groups: Sequence[_GroupComparison]) -> Iterator[Mismatch]:
+    """Find two ranks that are each blocked in a collective that the other has not come to."""
+    blocked: dict[int, _Blocked] = {}
+    positions: dict[int, Position] = {}
     for group in groups:
-        for each in group.waiting:
-            number = group.awaited_by(each)
-            if each.groups[group.name].is_blocked and (place := group.place(each, number)):
-                blocked[each.rank] = group, number, place
-    firsts = {(group.name, number): place for group, number, place in blocked.values()}
-    for (name, number), place in firsts.items():
-        ours = place.position
-        for theirs in blocked[ours.rank][0].behind(number):
-            other, awaited, _ = blocked.get(theirs.rank, (None, 0, None))
-            is_member = other is not None and other.name != name and other.name in ours.groups
-            if other is not None and is_member and ours.groups[other.name].last < awaited:
-                sides = blocked[ours.rank][0].places(number), other.places(awaited)
-                yield Parting(Proof.CROSSED, sorted(sides, key=lambda side: -len(side)))
+        for position in group.waiting:
+            number = group.awaited_by(position)
+            if position.groups[group.name].is_blocked and group.view(position, number):
+                blocked[position.rank], positions[position.rank] = _Blocked(group, number), position
+    one_rank_each = {collective: positions[rank] for rank, collective in blocked.items()}
+    for ours, position in one_rank_each.items():
+        for latecomer in ours.group.behind(ours.number):
+            if (theirs := blocked.get(latecomer.rank)) is None or theirs.group is ours.group:
+                continue
+            history = position.groups.get(theirs.group.name)
+            if history is not None and history.last < theirs.number:
+                sides = [ours.group.views(ours.number), theirs.group.views(theirs.number)]
+                yield Mismatch(Proof.CROSSED, sorted(sides, key=len, reverse=True))
                 return

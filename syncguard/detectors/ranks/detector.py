@@ -1,4 +1,4 @@
-"""Tells this process's watcher how far its loops have come. It adds no collective and no sync."""
+"""Tells this process's tracker how far its loops have come. It adds no collective and no sync."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from syncguard.base.patching import patched
 from syncguard.detectors.ranks.position import CUT_OFF, FAILED, RUNNING, Progress
-from syncguard.detectors.ranks.watcher import Watcher
+from syncguard.detectors.ranks.tracker import RankTracker
 from syncguard.distributed.timeouts import timeouts
 from syncguard.findings import BETWEEN_BATCHES, Finding
 from syncguard.runtime.adapter import Step
@@ -27,29 +27,29 @@ class RankDetector(StepObserver):
     name, part = "comparisons of ranks", "ranks"
 
     def __init__(self) -> None:
-        self._watcher: Watcher | None = None
+        self._tracker: RankTracker | None = None
         self._counts: dict[str, Progress] = {}
         self._has_failed = False
         self._labelling = ExitStack()
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
-        if self._watcher is None and loop.adapter.has_real_steps:
-            self._run, self._watcher, self._has_failed = run, Watcher.current(), False
-            if self._watcher is not None:
-                self._watcher.runs += 1
-        if (watcher := self._watcher) is None:
+        if self._tracker is None and loop.adapter.has_real_steps:
+            self._run, self._tracker, self._has_failed = run, RankTracker.current(), False
+            if self._tracker is not None:
+                self._tracker.open_runs += 1
+        if (tracker := self._tracker) is None:
             return
         self._labelling.enter_context(loop.adapter.labelling_collectives())
-        watcher.thread, watcher.exchange.dirpath = threading.get_ident(), run.dirpath
+        tracker.loop_thread, tracker.positions.dirpath = threading.get_ident(), run.dirpath
         publisher, dirpath, rank, loggers = run.publisher, run.dirpath, run.rank, run.loggers()
 
         def publish(finding: Finding) -> None:
             publisher.reporter.open(dirpath, loggers, rank)  # the run may be over
             publisher.reporter.publish([finding], finding.step)
 
-        if watcher.runs == 1:
-            watcher.publish = publish
-            watcher.on_failure = partial(publisher.tell_failure, f"its {self.name} are disabled")
+        if tracker.open_runs == 1:
+            tracker.publish = publish
+            tracker.on_failure = partial(publisher.tell_failure, f"its {self.name} are disabled")
         earlier = self._latest(loop)
         self._counts[earlier.loop] = earlier._replace(run=earlier.run + 1, is_in_step=False)
         self.between_batches(loop)
@@ -58,12 +58,12 @@ class RankDetector(StepObserver):
         return self._counts.get(loop.adapter.title) or Progress(loop.adapter.title)
 
     def _mark(self, progress: Progress) -> None:
-        assert self._watcher is not None
+        assert self._tracker is not None
         self._counts[progress.loop] = progress
-        self._watcher.marks.append((time.time_ns(), progress))
+        self._tracker.marks.append((time.time_ns(), progress))
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
-        if self._watcher is not None:
+        if self._tracker is not None:
             name, run, batches, *_ = self._latest(loop)
             kind = step.adapter.loop
             self._mark(
@@ -71,58 +71,58 @@ class RankDetector(StepObserver):
             )
 
     def before_check(self, *_: object) -> None:
-        if self._watcher is not None:
-            self._watcher.is_checking = True
+        if self._tracker is not None:
+            self._tracker.is_checking = True
 
     def after_check(self, *_: object) -> None:
-        if self._watcher is not None:
-            self._watcher.is_checking = False
+        if self._tracker is not None:
+            self._tracker.is_checking = False
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
-        if self._watcher is not None:
+        if self._tracker is not None:
             latest = self._latest(loop)
             kind, is_plain = step.adapter.loop, step.adapter.caller is not None
             self._mark(latest._replace(is_in_step=False, kind=kind, is_in_loop=not is_plain))
 
     def between_batches(self, loop: LoopState) -> None:
-        if self._watcher is not None:
+        if self._tracker is not None:
             latest = self._latest(loop)
             self._mark(latest._replace(batch_index=BETWEEN_BATCHES, is_in_loop=False))
 
     def end_loop(self, loops: list[LoopState]) -> None:
-        if (watcher := self._watcher) is not None:
+        if (tracker := self._tracker) is not None:
             for loop in loops:
                 self.between_batches(loop)
                 name, run, batches, *_ = self._latest(loop)
-                watcher.ended[name] = [run, batches]
-            watcher.post(RUNNING, to_file=True)
-            if watcher.own is not None and not watcher.own.has_recorder:
+                tracker.ended[name] = [run, batches]
+            tracker.post(RUNNING, to_file=True)
+            if tracker.own is not None and not tracker.own.has_recorder:
                 self._run.publisher.note_limit(_NO_RECORDER)
 
     def on_error(self, error: BaseException) -> None:
         """Ranks that are cut off all fail at about the same time, so rank 0 or 1 waits a little."""
-        if (watcher := self._watcher) is None or self._has_failed:
+        if (tracker := self._tracker) is None or self._has_failed:
             return
-        self._has_failed, watcher.is_checking = True, False
+        self._has_failed, tracker.is_checking = True, False
         is_cut_off = isinstance(error, RuntimeError) and _OF_A_COLLECTIVE.search(str(error))
-        watcher.post(CUT_OFF if is_cut_off else FAILED)
-        if not is_cut_off or watcher.rank > 1:
+        tracker.post(CUT_OFF if is_cut_off else FAILED)
+        if not is_cut_off or tracker.rank > 1:
             return
-        with patched(watcher, "is_cut_off", True):
+        with patched(tracker, "is_cut_off", True):
             for look in range(_LOOKS):
-                if watcher.has_told:
+                if tracker.has_reported_a_hang:
                     return
-                time.sleep(timeouts.after_an_error * (1 + watcher.rank * (not look)))
-                watcher.compare(is_final=True)
-        if gaps := watcher.gaps():
+                time.sleep(timeouts.after_an_error * (1 + tracker.rank * (not look)))
+                tracker.compare(is_final=True)
+        if gaps := tracker.gaps():
             self._run.publisher.tell(" ".join(["No mismatch of ranks could be shown.", *gaps]))
 
     def close(self, gpu_idle: bool) -> None:
-        watcher, self._watcher = self._watcher, None
+        tracker, self._tracker = self._tracker, None
         vars(self).pop("_run", None)
         self._labelling.close()
-        if watcher is not None:
-            watcher.runs -= 1
-            watcher.is_checking = False
-            if watcher.rank == 0 and gpu_idle:
-                watcher.compare()
+        if tracker is not None:
+            tracker.open_runs -= 1
+            tracker.is_checking = False
+            if tracker.rank == 0 and gpu_idle:
+                tracker.compare()

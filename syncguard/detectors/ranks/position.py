@@ -1,4 +1,8 @@
-"""Where one rank is, and the latest collectives that it has issued. Stored as JSON, format 1."""
+"""A position says where one rank is, and which collectives it has issued lately.
+
+It is stored as JSON, in format 1. The names of the fields are the keys, and the named tuples are
+stored as lists, so neither can change without a new format.
+"""
 
 from __future__ import annotations
 
@@ -11,6 +15,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import msgspec
+
 from syncguard.base import stacks, torch_private
 from syncguard.base.stacks import Stack
 from syncguard.findings import Frame
@@ -18,76 +24,104 @@ from syncguard.replay import replayer
 
 FORMAT = 1
 RUNNING, WAITING, FAILED, CUT_OFF = "running", "waiting", "failed", "cut off"
-"""`CUT_OFF`: it failed in a collective."""
+"""These are the states of a rank. One that is cut off has failed inside a collective."""
+UNKNOWN = -1
+"""This index stands for a collective that is missing from the Flight Recorder."""
+# One line would make all callers of a helper such as `def reduce(x)` look alike. Many lines would
+# tell apart ranks that only came to the same code from different places.
 _USERS_LINES = 3
 _VARIANTS = re.compile(r"^_|_(base|into_tensor|tensor|coalesced|oop)")
 _OF_ONE_SIZE = ("allreduce", "reduce", "broadcast")
 
 
 class Progress(NamedTuple):
+    """A `Progress` says how far a rank has come in one loop."""
+
     loop: str = ""
     run: int = 0
-    """How often that loop has started."""
+    """This counts how often the loop has started."""
     batches: int = 0
-    """How many it has begun."""
+    """This counts the batches that the loop has begun, over all of its runs."""
     is_in_step: bool = False
     step: int = 0
     batch_index: int = 0
     kind: str = "train"
     is_in_loop: bool = False
-    """In a step, or in a batch's turn under a framework. A plain loop's end is not seen."""
+    """The rank is in a step, or in a framework's hooks around one. Between the steps of a plain
+    loop this is False, since nothing tells when such a loop ends."""
+
+    @property
+    def batch(self) -> tuple[str, int, int]:
+        """Return a key that is equal within one batch, and greater for a loop's later batches."""
+        return self.loop, self.run, self.batches
 
 
-class Call(NamedTuple):
-    """One collective, less its place in the order."""
+class Collective(NamedTuple):
+    """A `Collective` describes one call of a collective operator, less its sequence number."""
 
     operator: str
     size: str
-    """Where that must be the same on every rank."""
+    """The size is empty unless the operator needs the same one on every rank."""
     label: str
+    """The label names what a framework reduces here, such as a logged key."""
     stack: int
-    meaning: str
-    """Its user's lines as text. Empty for the guard's own, and for one that stands in for a rank
-    that has joined."""
+    """The stack is given by its index in `Position.stacks`."""
+    code: str
+    """This is the text of the user's lines that issued the collective. It is empty for those that
+    are never compared: a replay's, and those that stand in for a rank under DDP's `join`."""
 
 
 @dataclass
-class Group:
+class GroupHistory:
+    """A `GroupHistory` lists a rank's latest collectives in one process group, in order."""
+
     first: int = 0
-    """The number of its first entry."""
+    """The first collective in `calls` has this sequence number."""
     calls: list[int] = field(default_factory=list)
-    """By index in the position's tables, as is `progress`. -1 for one that is not known."""
+    """Each collective is given by its index in `Position.calls`, or is `UNKNOWN`."""
     progress: list[int] = field(default_factory=list)
+    """The rank's progress at each collective is given by its index in `Position.progress`."""
     waits_in: int | None = None
-    """The number of the first that has not finished."""
+    """The first collective that has not finished has this sequence number."""
     is_blocked: bool = False
-    """The loop's thread is still inside that one."""
+    """The loop's thread is still inside the call of that unfinished collective."""
 
     @property
     def last(self) -> int:
+        """Return the sequence number of the latest collective."""
         return self.first + len(self.calls) - 1
 
 
 @dataclass
 class Position:
+    """A `Position` holds all that other ranks need in order to compare themselves with this one.
+
+    Most collectives repeat in every step, so each stack, collective and progress is stored once in
+    a table, and is referred to by its index.
+    """
+
     rank: int
     size: int
     since: float
-    """Any older position is another job's."""
+    """A position that is older than this time belongs to an earlier job."""
     time: float
     state: str = RUNNING
     now: Progress = field(default_factory=Progress)
     ended: dict[str, list[int]] = field(default_factory=dict)
-    """By loop: its latest run that is over, and its batches by then."""
+    """This maps each loop to its latest run that is over, and to its count of batches by then."""
     stack: int = 0
-    stacks: list[list[Any]] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
+    """The stack of the loop's thread has this index in `stacks`."""
+    stacks: list[Any] = field(default_factory=list)
+    calls: list[Collective] = field(default_factory=list)
     progress: list[Progress] = field(default_factory=list)
-    groups: dict[str, Group] = field(default_factory=dict)
+    groups: dict[str, GroupHistory] = field(default_factory=dict)
     has_recorder: bool = True
+    """The rank's Flight Recorder is on."""
     uses_join: bool = False
+    """The rank runs under DDP's `join`, which lets ranks have different numbers of batches."""
 
     def frames(self, stack: int) -> Stack:
+        """Return the stack that has this index."""
         return stacks.from_rows(self.stacks[stack])
 
     def to_json(self) -> str:
@@ -96,44 +130,25 @@ class Position:
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Position:
-        fields = json.loads(text)
-        if (found := fields.pop("format")) != FORMAT:
-            raise ValueError(f"it has format {found}, and this version reads {FORMAT}")
-        position = cls(**fields)
-        position.now = Progress(*fields["now"])
-        position.calls = [Call(*each) for each in fields["calls"]]
-        position.progress = [Progress(*each) for each in fields["progress"]]
-        position.groups = {name: Group(**each) for name, each in fields["groups"].items()}
-        return position
+        """Return the position that `to_json` stored, or raise ValueError."""
+        try:
+            fields = msgspec.convert(json.loads(text), dict[str, Any])
+            if (found := fields.get("format")) != FORMAT:
+                raise ValueError(f"it has format {found}, and this version reads {FORMAT}")
+            return msgspec.convert(fields, cls)
+        except msgspec.ValidationError as error:
+            raise ValueError(str(error)) from None
 
 
-class Filler:
-    """Fills a position's tables, each item once."""
+class PositionBuilder:
+    """A `PositionBuilder` fills a position's tables from the Flight Recorder, each item once."""
 
     def __init__(self, position: Position, stack: Stack) -> None:
+        """`stack` is the stack of the loop's thread at this moment."""
         self._position, self._current = position, stack
         self._indices: dict[tuple[int, Hashable], int] = {}
         self._stacks: dict[Hashable, tuple[int, str]] = {}
-        position.stack = self._stack(stacks.to_rows(stack))[0]
-
-    def _index(self, table: list[Any], item: Hashable) -> int:
-        if (index := self._indices.setdefault((id(table), item), len(table))) == len(table):
-            table.append(item)
-        return index
-
-    def _stack(self, frames: Sequence[tuple[str, int, str]]) -> tuple[int, str]:
-        if (key := tuple(frames)) not in self._stacks:
-            stack = stacks.from_rows(frames)
-            kept = stacks.without_guard(stack)
-            files = [frame.file.replace("\\", "/") for frame in stack]
-            joins = any(file.endswith(torch_private.JOIN_FILE) for file in files)
-            self._position.uses_join |= joins
-            users = _users(kept)[:_USERS_LINES]
-            texts = (_code_at(frame.file, frame.line) for frame in users)
-            is_own = any(frame.file == replayer.__file__ for frame in stack)
-            meaning = "" if joins or is_own else " < ".join(texts) or "no line of the user's"
-            self._stacks[key] = self._index(self._position.stacks, stacks.to_rows(kept)), meaning
-        return self._stacks[key]
+        position.stack = self._add_stack(stacks.to_rows(stack))[0]
 
     def add(
         self,
@@ -142,41 +157,79 @@ class Filler:
         marks: Sequence[tuple[int, Progress]],
         labels: Sequence[tuple[int, int, str]],
     ) -> None:
-        """`groups` gives the name that all of a group's ranks use. The last two are by time."""
-        position, times = self._position, [each[0] for each in marks]
-        starts = [each[0] for each in labels]
-        position.groups |= {name: Group() for name in groups.values()}
+        """Add collectives to the position.
+
+        Args:
+            records: The entries of the Flight Recorder, oldest first.
+            groups: For each record's group, the name that all of its ranks use.
+            marks: Each change of the rank's progress with its time, oldest first.
+            labels: The start, the end and the label of each labelled call, oldest first.
+        """
+        position = self._position
+        mark_times = [time for time, _ in marks]
+        label_starts = [start for start, _, _ in labels]
+        position.groups |= {name: GroupHistory() for name in groups.values()}
         for record in records:
             if record.group not in groups:
                 continue
             group = position.groups[groups[record.group]]
-            if group.calls and record.number <= group.last:  # one of a coalesced launch
+            if not group.calls:
+                group.first = record.number
+            elif record.number <= group.last:  # the parts of a coalesced launch share a number
                 continue
-            group.first = group.first if group.calls else record.number
-            missing = [-1] * (record.number - group.last - 1)
-            place = bisect.bisect(starts, record.time) - 1
-            label = labels[place][2] if place >= 0 and record.time <= labels[place][1] else ""
-            size = ""
-            if (operator := same_operator(record.operator)) in _OF_ONE_SIZE and record.sizes:
-                size = f"{sum(map(math.prod, record.sizes))} x {record.dtype}"
-                size = size if operator != "broadcast" else size.partition(" ")[0]
-            call = Call(record.operator, size, label, *self._stack(record.frames))
-            mark = marks[max(0, bisect.bisect(times, record.time) - 1)][1]
+            missing = [UNKNOWN] * (record.number - group.last - 1)
+            latest = bisect.bisect(label_starts, record.time) - 1
+            label = labels[latest][2] if latest >= 0 and record.time <= labels[latest][1] else ""
+            stack, code = self._add_stack(record.frames)
+            call = Collective(record.operator, _required_size(record), label, stack, code)
+            _, progress = marks[max(0, bisect.bisect(mark_times, record.time) - 1)]
             group.calls += [*missing, self._index(position.calls, call)]
-            group.progress += [*missing, self._index(position.progress, mark)]
+            group.progress += [*missing, self._index(position.progress, progress)]
             if not record.is_done and group.waits_in is None:
                 group.waits_in = record.number
-                group.is_blocked = _users(position.frames(call.stack)) == _users(self._current)
+                issued_at = _users_frames(position.frames(stack))
+                group.is_blocked = issued_at == _users_frames(self._current)
+
+    def _index(self, table: list[Any], item: Hashable) -> int:
+        """Return an item's index in a table, and append the item if it is new."""
+        index = self._indices.setdefault((id(table), item), len(table))
+        if index == len(table):
+            table.append(item)
+        return index
+
+    def _add_stack(self, frames: Sequence[tuple[str, int, str]]) -> tuple[int, str]:
+        """Return a stack's index in the position, and its text for `Collective.code`."""
+        if (key := tuple(frames)) not in self._stacks:
+            stack = stacks.from_rows(frames)
+            kept = stacks.without_guard(stack)
+            files = [frame.file.replace("\\", "/") for frame in stack]
+            joins = any(file.endswith(torch_private.JOIN_FILE) for file in files)
+            self._position.uses_join |= joins
+            users = _users_frames(kept)[:_USERS_LINES]
+            texts = (_code_at(frame.file, frame.line) for frame in users)
+            is_replay = any(frame.file == replayer.__file__ for frame in stack)
+            code = "" if joins or is_replay else " < ".join(texts) or "no line of the user's"
+            self._stacks[key] = self._index(self._position.stacks, stacks.to_rows(kept)), code
+        return self._stacks[key]
+
+
+def _required_size(record: torch_private.FlightRecord) -> str:
+    """Return the size that the other ranks must match, or "" if theirs may differ."""
+    operator = operator_family(record.operator)
+    if operator not in _OF_ONE_SIZE or not record.sizes:
+        return ""
+    elements = sum(map(math.prod, record.sizes))
+    return str(elements) if operator == "broadcast" else f"{elements} x {record.dtype}"
 
 
 def _code_at(file: str, line: int) -> str:
     return linecache.getline(file, line).partition(" #")[0].strip() or str(line)
 
 
-def _users(stack: Stack) -> list[Frame]:
-    return [each for each in stack if stacks.is_users(each.file)]
+def _users_frames(stack: Stack) -> list[Frame]:
+    return [frame for frame in stack if stacks.is_users(frame.file)]
 
 
-def same_operator(name: str) -> str:
-    """One name for the forms of an operator that can meet."""
+def operator_family(name: str) -> str:
+    """Return one name for all forms of an operator that can pair up, such as the coalesced one."""
     return _VARIANTS.sub("", name).replace("_", "")

@@ -1,4 +1,9 @@
-"""gloo aborts a process whose collective meets one of another size, before anything can be said."""
+"""This module delays an abort, so that a rank can still say where it was.
+
+gloo aborts a process at once when its collective meets one of another size. That rank has not
+stalled, so it has written no position file, and `syncguard report` would have nothing to compare.
+The delay lets its tracker post the position, as in examples/one_rank_logs.py.
+"""
 
 from __future__ import annotations
 

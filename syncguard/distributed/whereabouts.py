@@ -1,0 +1,25 @@
+"""The report of a hang asks here where each rank is, and whoever tracks the ranks answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_sources: list[Callable[[], dict[str, Any]]] = []
+
+
+@contextmanager
+def provided_by(source: Callable[[], dict[str, Any]]) -> Iterator[None]:
+    """Answer `as_evidence` with this function, until the block ends."""
+    _sources.append(source)
+    try:
+        yield
+    finally:
+        _sources.remove(source)
+
+
+def as_evidence() -> dict[str, Any]:
+    """Return every rank's position as a finding's evidence, or nothing if none is tracked."""
+    source = next(reversed(_sources), None)
+    return source() if source else {}
