@@ -13,7 +13,7 @@ def _merge(size):
     texts = list(many_ranks(size, {17}, _RECORDS))
     started = time.perf_counter()
     positions = list(map(Position.from_json, texts))
-    finding = messages.mismatch(next(comparison.partings(positions)), ())
+    finding = messages.finding(next(comparison.mismatches(positions)), ())
     assert finding.evidence["odd_ranks"] == [17]
     return time.perf_counter() - started, sum(map(len, texts))
 

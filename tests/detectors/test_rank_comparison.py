@@ -46,6 +46,16 @@ def test_rank_that_is_only_behind_is_no_finding():
     assert finding_of([position_of(0, 2, records), position_of(1, 2, records[:1])]) is None
 
 
+def test_wrapper_that_started_one_rank_does_not_move_the_place_of_a_mismatch():
+    def position(rank, last, *wrapper):
+        records = [record(1, "all_reduce", 10), record(2, last, 20, is_done=False)]
+        outer = [("train.py", 50, "<module>"), *wrapper]
+        return position_of(rank, 2, [r._replace(frames=[*r.frames, *outer]) for r in records])
+
+    finding = finding_of([position(0, "barrier", ("launch.py", 3, "main")), position(1, "reduce")])
+    assert [site.line for site in finding.sites] == [20, 20]
+
+
 def test_files_of_an_earlier_job_and_damaged_ones_are_left_out():
     first, second = many_ranks(2, {1}, 9)
     Path("position-rank0.json").write_text(json.dumps(json.loads(first) | {"since": 5, "time": 6}))

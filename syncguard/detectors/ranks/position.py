@@ -205,7 +205,7 @@ class PositionBuilder:
             files = [frame.file.replace("\\", "/") for frame in stack]
             joins = any(file.endswith(torch_private.JOIN_FILE) for file in files)
             self._position.uses_join |= joins
-            users = _users_frames(kept)[:_USERS_LINES]
+            users = _users_frames(_within_the_script(kept))[:_USERS_LINES]
             texts = (_code_at(frame.file, frame.line) for frame in users)
             is_replay = any(frame.file == replayer.__file__ for frame in stack)
             code = "" if joins or is_replay else " < ".join(texts) or "no line of the user's"
@@ -224,6 +224,12 @@ def _required_size(record: torch_private.FlightRecord) -> str:
 
 def _code_at(file: str, line: int) -> str:
     return linecache.getline(file, line).partition(" #")[0].strip() or str(line)
+
+
+def _within_the_script(stack: Stack) -> Stack:
+    """Cut a stack at the top level of its script. A wrapper may have started one rank only."""
+    tops = (depth for depth, frame in enumerate(stack) if frame.function == "<module>")
+    return stack[: next(tops, len(stack)) + 1]
 
 
 def _users_frames(stack: Stack) -> list[Frame]:
