@@ -25,7 +25,6 @@ _IDLE_KERNEL = b".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry 
 class DriverError(RuntimeError):
     """This is raised when a driver call returns an error code."""
 
-    pass
 
 
 @functools.cache
