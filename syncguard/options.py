@@ -90,8 +90,6 @@ class Options:
         for part in chosen:
             if not (isinstance(part, str) and part in PARTS):
                 _refuse("each part in disable", part, f"one of {', '.join(map(repr, PARTS))}")
-        if "crashes" in chosen:  # a NaN is traced with the batches that are kept for a crash
-            chosen.append("non-finite")
         return tuple(dict.fromkeys(chosen))
 
     @staticmethod

@@ -48,7 +48,12 @@ class Coverage:
     """Times that a finding which was already reported came back."""
     ignored: int = 0
     unused_rules: list[str] = field(default_factory=list)
+    thinned: list[str] = field(default_factory=list)
+    """These short phrases name work that was done less often, to keep within the budget."""
     check_seconds: float = 0.0
+    """All of the guard's work took this long, checks and the rest."""
+    costs: dict[str, float] = field(default_factory=dict)
+    """This divides `check_seconds` by activity."""
     wall_seconds: float = 0.0
     snapshot_bytes: int = 0
     """The largest snapshot held on the GPU."""

@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
             raise capsule.CapsuleError(f"--timeout must be above 0, but is {args.timeout:g}")
         path = _capsule_in(args.dirpath)
         gpu = 0 if torch.cuda.is_available() else None
-        attempts = launcher.run(path, gpu, args.timeout, _tell)
+        attempts = launcher.run(path, gpu, args.timeout)
     except capsule.CapsuleError as error:
         print(f"syncguard replay: error: {printable(str(error))}", file=sys.stderr)
         return BAD_USAGE
@@ -51,10 +51,6 @@ def run(args: argparse.Namespace) -> int:
     finding = messages.crash_finding(subject, None, attempts)
     print(writable(console.render_finding(finding), sys.stdout))
     return FAULT
-
-
-def _tell(text: str) -> None:
-    print(console.PREFIX, text, file=sys.stderr)
 
 
 def _capsule_in(dirpath: Path) -> Path:

@@ -18,14 +18,13 @@ from syncguard.runtime.detector import Detector
 
 
 def built_in() -> list[Detector]:
-    """In the order in which they are called."""
-    crashes = CrashDetector()
+    """Return new detectors, in the order in which they are called."""
     observers = [
         HangDetector(),
         RankDetector(),
         LoaderDetector(),
-        NonFiniteDetector(crashes.log),
-        crashes,
+        NonFiniteDetector(),
+        CrashDetector(),
         JournalKeeper(),
         DriftDetector(),
     ]

@@ -11,9 +11,9 @@ import torch
 from syncguard.base import stacks
 from syncguard.findings import Finding, Frame, Site
 from syncguard.runtime.adapter import Step
-from syncguard.runtime.check import CheckResult
-from syncguard.runtime.detector import Run, StepObserver
-from syncguard.runtime.loop_state import CheckRequest, LoopState
+from syncguard.runtime.detector import StepObserver
+from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.results import CheckResult, Found
 from syncguard.state import memory
 from syncguard.state.batch import addresses_of, graph_of_batch, same_bits, sample_of
 
@@ -33,7 +33,7 @@ _LOOK_AHEAD = (
 
 
 class _Changes:
-    """One loop's."""
+    """This holds the changes that have been seen in one loop's batches."""
 
     def __init__(self, loop: LoopState) -> None:
         self.hits: Counter[tuple[str, str, str]] = Counter()
@@ -48,9 +48,6 @@ class _Changes:
 class LoaderDetector(StepObserver):
     name, part = "loader checks", "loaders"
 
-    def start_loop(self, run: Run, loop: LoopState) -> None:
-        self._publisher = run.publisher
-
     def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
         if loop.schedule.steps > _LOOK_AHEAD_STEPS:
             return
@@ -63,9 +60,8 @@ class LoaderDetector(StepObserver):
                     self._count(loop, _LOOK_AHEAD, field, ())
                     return
 
-    def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
-        if loop.memory(_Changes).wants_check:
-            loop.check_request = CheckRequest.NOW
+    def before_step(self, loop: LoopState, step: Step, batch: Any) -> bool:
+        return loop.memory(_Changes).wants_check
 
     def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
         changes, traced = loop.memory(_Changes), result.operator_trace
@@ -78,10 +74,11 @@ class LoaderDetector(StepObserver):
             )
             changes.wants_check = changes.hits[_DURING_STEP] < _REPEATS
 
-    def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
-        if (changes := loop.memory(_Changes)).findings:
-            findings, changes.findings = changes.findings, []
-            self._publisher.act(step, self._publisher.found_alone(loop, step, findings))
+    def step_starts(self, loop: LoopState, step: Step, batch: Any) -> list[Found] | None:
+        if not (changes := loop.memory(_Changes)).findings:
+            return None
+        findings, changes.findings = changes.findings, []
+        return [Found(finding, loop, step) for finding in findings]
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         """Values are kept only of memory that comes round again, so most loaders cost no sync."""

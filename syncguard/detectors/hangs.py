@@ -18,8 +18,9 @@ from syncguard.base.process import OWN_THREAD, process
 from syncguard.cuda import health
 from syncguard.distributed import whereabouts
 from syncguard.findings import Finding
-from syncguard.runtime.detector import Run, StepObserver
+from syncguard.runtime.detector import StepObserver
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.run import Run
 
 _PATIENCE_FOR_THOSE = 10
 _QUERY_TIMEOUT_S = 2.0

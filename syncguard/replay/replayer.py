@@ -92,7 +92,7 @@ class Surroundings:
     signals: DeferredSignals
     threads: HeldThreads
     step_seconds: float
-    on_replay: Callable[[Plan], None]
+    on_replay: Callable[[Plan], object]
 
 
 class Replayer:

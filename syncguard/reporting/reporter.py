@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 import uuid
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -13,7 +12,15 @@ from typing import Any, TypedDict
 
 from syncguard.findings import KINDS, Finding
 from syncguard.report import Report
-from syncguard.reporting import console, environment, files, json_format, merging, sync_table
+from syncguard.reporting import (
+    console,
+    environment,
+    files,
+    json_format,
+    merging,
+    sync_table,
+    terminal,
+)
 from syncguard.reporting.ignore import (
     IgnoreRule,
     Silencer,
@@ -23,7 +30,7 @@ from syncguard.reporting.ignore import (
 )
 from syncguard.reporting.json_format import StoredSummary, identity
 from syncguard.reporting.loggers import Sink, sinks_for
-from syncguard.reporting.text import printable, writable
+from syncguard.reporting.text import printable
 
 _LOGGER_WAIT_SECONDS = 5.0
 
@@ -135,7 +142,7 @@ class Reporter:
             self._store_summary()
             if self._rank == 0 and not quiet:
                 with self._surviving("print its summary"):
-                    _write(console.render_summary(self.report, self._dirpath))
+                    terminal.write(console.render_summary(self.report, self._dirpath))
         self._log(lambda sink: sink.log_summary(self.report, logger_step))
         self._sinks = []
 
@@ -192,7 +199,7 @@ class Reporter:
         text = "\n".join(f"{console.PREFIX} {f.kind}: {printable(f.message)}" for f in findings)
         with self._surviving("lay out a finding"):
             text = console.render_findings(findings)
-        _write(text)
+        terminal.write(text)
 
     def _log(self, write: Callable[[Sink], None]) -> None:
         if not self._sinks:
@@ -218,7 +225,7 @@ class Reporter:
     def _warn(self, topic: str, text: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
-            _write(f"{console.PREFIX} warning: {printable(text)}")
+            terminal.write(f"{console.PREFIX} warning: {printable(text)}")
 
 
 def _worth_printing(findings: Sequence[Finding]) -> list[Finding]:
@@ -231,10 +238,3 @@ def _worth_printing(findings: Sequence[Finding]) -> list[Finding]:
         return not finding.is_advice or finding.evidence.get("wants_determinism") is True
 
     return list(filter(is_shown, findings))
-
-
-def _write(text: str) -> None:
-    """One write, so that ranks do not interleave, starting below any progress bar."""
-    with contextlib.suppress(Exception):
-        sys.stderr.write(writable(f"\n{text}\n", sys.stderr))
-        sys.stderr.flush()

@@ -64,6 +64,7 @@ def rows(report: Report) -> list[Row]:
     coverage = report._coverage
     found = bugs(report)
     syncs = host_syncs(report)
+    thinned = listed(coverage.thinned, 5)
     timed = listed(coverage.not_compared, 5)
     unconfirmed = f"{counted(coverage.unconfirmed, 'difference')} repeated, but failed the control"
     skipped = (f"{counted(n, 'check')}: {printable(why)}" for why, n in report.skipped.items())
@@ -80,6 +81,7 @@ def rows(report: Report) -> list[Row]:
         ("unconfirmed", _suspects(report)),
         ("skipped", "\n".join(skipped)),
         ("not checked", "\n".join(map(printable, coverage.limits))),
+        ("thinned", f"{thinned}, to keep within the budget" if thinned else ""),
         ("note", "\n".join(map(printable, coverage.notes))),
         ("disabled", coverage.stood_down),
         ("host syncs", sync_table.totals(syncs) if syncs else ""),
@@ -157,12 +159,15 @@ def _cost(report: Report) -> str:
     if coverage.check_seconds and coverage.wall_seconds:
         spent, total = duration(coverage.check_seconds), duration(coverage.wall_seconds)
         parts.append(f"{spent} of {total} ({overhead(report):.1%})")
+    activity = max(coverage.costs, key=coverage.costs.__getitem__, default="")
+    if parts and activity and coverage.costs[activity] > coverage.check_seconds / 2:
+        parts.append(f"mostly for {printable(activity)}")
     if coverage.snapshot_bytes:
         parts.append(f"a snapshot of up to {byte_size(coverage.snapshot_bytes)} on the GPU")
     return ", ".join(parts)
 
 
 def overhead(report: Report) -> float:
-    """The share of wall time that went to starting loops, to checks and to analyses."""
+    """Return the share of wall time that went to the guard's work."""
     coverage = report._coverage
     return coverage.check_seconds / coverage.wall_seconds if coverage.wall_seconds else 0.0

@@ -30,7 +30,7 @@ from syncguard.base.patching import warnings_ignored
 from syncguard.retry import frameworks, large_data, reducers, saved_batch
 from syncguard.runtime.recent.batch_backup import MAX_BATCH_BYTES, TensorCopy
 from syncguard.runtime.recent.step_history import Record
-from syncguard.runtime.recent.step_log import StepLog
+from syncguard.runtime.recent.steps import RecentSteps
 from syncguard.runtime.recent.weight_backup import MAX_WEIGHT_BYTES, WeightBackup
 from syncguard.state import memory
 
@@ -73,7 +73,7 @@ class Contents:
 
 
 def contents_of(
-    log: StepLog, record: Record, traces: Sequence[tuple[Record, Sequence[str]]] = ()
+    recent: RecentSteps, record: Record, traces: Sequence[tuple[Record, Sequence[str]]] = ()
 ) -> Contents:
     """Gather what a retry of a recent step needs.
 
@@ -87,8 +87,8 @@ def contents_of(
         record.generators,
         record.attributes,
         trains=adapter.guesses_loop or adapter.loop == "train",
-        autocast=log.autocast,
-        traces=tuple((contents_of(log, each), tuple(phases)) for each, phases in traces),
+        autocast=recent.autocast,
+        traces=tuple((contents_of(recent, each), tuple(phases)) for each, phases in traces),
     )
 
 

@@ -8,12 +8,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
+from syncguard.reporting import terminal
 from syncguard.retry import capsule
 
 # With these set, the child would try to join the job that has just failed.
@@ -29,33 +30,29 @@ _START = (
     "package.__path__ = [sys.argv[1]]; from _syncguard_sandbox import keeper; "
     "keeper.detach(); keeper.main(int(sys.argv[2]), sys.argv[3:])"
 )
-_SILENT_S, _LOOKS_EVERY_S, _CLEARING_UP_S = 2.0, 0.05, 10.0
+_LOOKS_EVERY_S, _CLEARING_UP_S = 0.05, 10.0
 _LAST_OUTPUT_BYTES = 4096
 
 
 class TimeLimit:
-    """The time that a retry's attempts share. Any thread may cut it short, or say that it waits."""
+    """A retry's attempts share one time limit, which any thread may cut short."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds, self._ends_at = seconds, time.monotonic() + seconds
-        self._notice: tuple[float, Callable[[str], object], str] | None = None
 
-    def announce(self, tell: Callable[[str], object], purpose: str) -> None:
-        """Have `tell` say what is being waited for, if the retry still runs in two seconds."""
-        self._notice = time.monotonic() + _SILENT_S, tell, purpose
+    def notice(self, purpose: str) -> str:
+        """Return the message for a user who is kept waiting while the retry finds something."""
+        left = max(0.0, self._ends_at - time.monotonic())
+        return (
+            f"Waiting up to {left:.0f} s for another process to run the step again, "
+            f"to find {purpose}."
+        )
 
     def cancel(self) -> None:
         self._ends_at = 0.0
 
     def has_time(self) -> bool:
-        now = time.monotonic()
-        if self._notice is not None and self._notice[0] <= now < self._ends_at:
-            (_, tell, purpose), self._notice = self._notice, None
-            tell(
-                f"Waiting up to {self._ends_at - now:.0f} s for another process to run the step "
-                f"again, to find {purpose}."
-            )
-        return now < self._ends_at
+        return time.monotonic() < self._ends_at
 
 
 @dataclass
@@ -91,17 +88,16 @@ def trace(path: Path, gpu: int | None, limit: TimeLimit) -> Retry:
     return retry
 
 
-def run(
-    path: Path, gpu: int | None, timeout_s: float, tell: Callable[[str], object] | None = None
-) -> Retry:
-    """Look for the line at which a capsule's step fails. `tell` is told of a long wait.
+def run(path: Path, gpu: int | None, timeout_s: float) -> Retry:
+    """Look for the line at which a capsule's step fails, and say so if that takes long."""
+    limit = TimeLimit(timeout_s)
+    with terminal.announcing(limit.notice("the line at which the GPU failed")):
+        return _run(path, gpu, limit)
 
-    Eager code goes first even for a compiled step: it starts sooner, and shows the value.
-    """
-    compiled = capsule.read_header(path)["compiled"]
-    retry, limit = Retry(), TimeLimit(timeout_s)
-    if tell is not None:
-        limit.announce(tell, "the line at which the GPU failed")
+
+def _run(path: Path, gpu: int | None, limit: TimeLimit) -> Retry:
+    """Eager code goes first even for a compiled step: it starts sooner, and shows the value."""
+    compiled, retry = capsule.read_header(path)["compiled"], Retry()
 
     def attempt(name: str, gpu: int | None, blocking: bool, mode: str = "eager") -> str:
         result = _attempt(path, gpu, blocking, mode, limit)

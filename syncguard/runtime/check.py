@@ -1,4 +1,4 @@
-"""One check: snapshot, the analyses' replays, rollback."""
+"""Runs one check, which is a snapshot, the replays of each analysis, and a rollback."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import sys
 import time
 import traceback
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -19,91 +19,32 @@ from syncguard.cuda import health, zero_free_memory
 from syncguard.cuda.recorder import recorder
 from syncguard.distributed import collectives, wrappers
 from syncguard.distributed.coordinator import StoreCoordinator
-from syncguard.findings import Finding, SyncGuardError
+from syncguard.findings import RACE_KINDS, SyncGuardError
 from syncguard.options import Options
-from syncguard.replay.operator_trace import OperatorTrace, trace_operators
-from syncguard.replay.plan import NORMAL, Trace
 from syncguard.replay.replayer import (
     OUT_OF_MEMORY,
     OUT_OF_MEMORY_WAY_OUT,
-    Outcome,
     Replayer,
     Surroundings,
 )
 from syncguard.replay.signals import DeferredSignals
 from syncguard.replay.threads import HeldThreads
 from syncguard.runtime.adapter import Step
-from syncguard.runtime.detector import AnalysisResult, ReplayAnalysis
+from syncguard.runtime.detector import CheckContext, ReplayAnalysis
+from syncguard.runtime.error_boundary import ErrorBoundary
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.results import AnalysisResult, CheckResult, Hints
 from syncguard.state.batch import BatchCopy
 from syncguard.state.object_graph import ObjectGraph
 from syncguard.state.snapshot import Snapshot, graph_from
 
-if TYPE_CHECKING:
-    from syncguard.runtime.error_boundary import ErrorBoundary
-
-_MAX_WATCH_S = 0.25
+_MAX_WRITER_WAIT_S = 0.25
 _PROFILING = ("a profiler is running", "Checks go on once it has stopped.")
 
 
 @dataclass
-class CheckResult:
-    """What a check saw, for the observers and the report."""
-
-    batch: Any
-    """For the real step: the loader's, or the saved copy if someone has since written to that."""
-    started_at: float
-    skipped: CannotReplay | None = None
-    may_wait_for_gpu: bool = False
-    """False where it may be busy with another rank until the next step."""
-    analyses: list[AnalysisResult] = field(default_factory=list)
-    changed_fields: list[str] = field(default_factory=list)
-    operator_trace: OperatorTrace | None = None
-    trace: Trace = field(default_factory=Trace)
-    method: str = ""
-    values: int = 0
-    snapshot_bytes: int = 0
-    graph: ObjectGraph | None = None
-
-    @property
-    def findings(self) -> list[Finding]:
-        return [finding for each in self.analyses for finding in each.findings]
-
-    @property
-    def may_pass_soon(self) -> bool:
-        return self.skipped is not None and self.skipped.reason in wrappers.PASSING
-
-
-@dataclass
-class CheckContext:
-    """What an analysis works with."""
-
-    loop: LoopState
-    options: Options
-    replayer: Replayer
-    batch_copy: BatchCopy
-    results: list[AnalysisResult]
-    """What is added here is kept even if the rest of the check is skipped."""
-    latest_normal: Outcome | None = None
-    """An analysis that runs a normal replay of its own leaves it here for the others."""
-    reference: Outcome | None = None
-    """This is the synchronized replay that the search for races compared the others with."""
-    traced: list[OperatorTrace | None] = field(default_factory=list)
-
-    def normal(self) -> Outcome:
-        self.latest_normal = self.latest_normal or self.replayer.replay(NORMAL, compare=())
-        return self.latest_normal
-
-    def operator_trace(self, wanted: bool) -> OperatorTrace | None:
-        """All ranks call this together. It costs one replay, once any of them wants it."""
-        if not self.traced and any(self.loop.coordinator.share(wanted)):
-            self.traced.append(trace_operators(self.replayer, self.batch_copy))
-        return self.traced[0] if self.traced else None
-
-
-@dataclass
 class Check:
-    """Prepares a step for replays, has each analysis run them, and puts everything back."""
+    """A check prepares a step for replays, has each analysis run them, and puts all back."""
 
     step: Step
     loop: LoopState
@@ -115,14 +56,16 @@ class Check:
         result = CheckResult(batch, time.perf_counter())
         self.loop.checks += 1
         self.boundary.notify("before_check", self.loop, self.step, batch)
+        self.boundary.notify("before_sync", self.loop)
         try:
             self._run(result, signals)
         except Exception:
             result.may_wait_for_gpu, result.graph = False, None
             self.boundary.notify("after_check", self.loop, self.step, result)
             raise
-        self.boundary.notify("after_check", self.loop, self.step, result)
-        result.graph = None
+        self.loop.has_race |= any(finding.kind in RACE_KINDS for finding in result.findings)
+        for findings in self.boundary.notify("after_check", self.loop, self.step, result):
+            result.analyses.append(AnalysisResult(tuple(findings)))
         return result
 
     def _run(self, result: CheckResult, signals: DeferredSignals) -> None:
@@ -168,14 +111,15 @@ class Check:
             coordinator.count_neighbours()
         if collectives.are_in_flight(coordinator, ranks):
             raise CannotReplay(collectives.IN_FLIGHT, collectives.IN_FLIGHT_WAY_OUT)
-        if not health.becomes_idle():
-            raise CannotReplay(health.NOT_IDLE, health.NOT_IDLE_WAY_OUT)
+        with self.boundary.meter.timing(None):
+            if not health.becomes_idle():
+                raise CannotReplay(health.NOT_IDLE, health.NOT_IDLE_WAY_OUT)
         result.may_wait_for_gpu = True
-        self.boundary.notify("wait_for_gpu")
+        self.boundary.notify("after_sync")
         result.started_at = time.perf_counter()  # until now, that was the real steps' time
 
     def _let_a_writer_show(self, batch_copy: BatchCopy, result: CheckResult) -> None:
-        until = result.started_at + min(0.02 + self.loop.schedule.step_seconds, _MAX_WATCH_S)
+        until = result.started_at + min(0.02 + self.loop.schedule.step_seconds, _MAX_WRITER_WAIT_S)
         if batch_copy.fields and not batch_copy.has_signals:
             time.sleep(max(0.0, until - time.perf_counter()))
 
@@ -217,9 +161,9 @@ class Check:
         try:
             replayer.start(warm_up=any(loop.coordinator.share(not loop.has_run)))
             self._device, result.method = replayer.device, replayer.method
-            self._analyze(
-                CheckContext(loop, self.options, replayer, batch_copy, result.analyses), result
-            )
+            hints = hints_for(loop, self.boundary)
+            check = CheckContext(loop, self.options, replayer, batch_copy, hints, result.analyses)
+            self._analyze(check, result)
             result.snapshot_bytes = snapshot.device_bytes
         finally:
             replayer.close()
@@ -240,7 +184,7 @@ class Check:
         result.operator_trace = check.operator_trace(bool(result.changed_fields))
 
     def _leave_nothing_behind(self, result: CheckResult) -> None:
-        """The snapshot is gone by now, so that its memory is zeroed with the rest."""
+        """Zero the memory that the replays and the snapshot have used, which is free by now."""
         ran_out = result.skipped is not None and result.skipped.reason == OUT_OF_MEMORY
         self.loop.placer.gpu_is_full |= ran_out
         if not result.may_wait_for_gpu or health.crash(self._device) is not None:
@@ -254,8 +198,13 @@ class Check:
             zero_free_memory.release_growth(self._device)
 
 
+def hints_for(loop: LoopState, boundary: ErrorBoundary) -> Hints:
+    """Return the hints of the first observer that has any for this loop."""
+    return next(iter(boundary.notify("hints", loop)), Hints())
+
+
 def _is_profiling() -> bool:
-    """Its profile would count the replays, and the fence needs the place of a profile function."""
+    """Return whether a profiler runs. It would count the replays, and has the fence's hook."""
     monitoring = getattr(sys, "monitoring", None)
     is_monitored = monitoring is not None and monitoring.get_tool(monitoring.PROFILER_ID)
     in_python = is_monitored or sys.getprofile() is not None

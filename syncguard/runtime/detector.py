@@ -1,112 +1,140 @@
-"""The two interfaces of a detector: one for real steps, and one for the replays of a check."""
+"""Defines a detector's two interfaces: one for real steps, and one for the replays of a check.
+
+Detectors do not call one another. Each reads what the runtime hands it, and returns its findings,
+its requests for a check and its hints.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
-
-from syncguard.findings import Finding
+from syncguard.findings import RACE_KINDS, Finding
 from syncguard.options import Options
-
-if TYPE_CHECKING:
-    from syncguard.replay.plan import Plan
-    from syncguard.runtime.adapter import Step
-    from syncguard.runtime.check import CheckContext, CheckResult
-    from syncguard.runtime.loop_state import LoopState
-    from syncguard.runtime.publisher import FindingPublisher
-
-
-@dataclass
-class Run:
-    """From the start of a guard's first loop to the end of its last."""
-
-    options: Options
-    publisher: FindingPublisher
-    dirpath: Path | None
-    rank: int
-    loops: dict[str, LoopState] = field(default_factory=dict)
-    """Those that are running."""
-    step: Step | None = None
-    """The latest."""
-    stream: torch.cuda.Stream | None = None
-    """The steps' own, once an observer has seen CUDA start."""
-
-    def loggers(self) -> list[object]:
-        return [each for loop in self.loops.values() for each in loop.adapter.loggers()]
-
-    @property
-    def logger_step(self) -> int:
-        return self.step.logger_step if self.step else 0
+from syncguard.replay.operator_trace import OperatorTrace, trace_operators
+from syncguard.replay.plan import NORMAL, Plan
+from syncguard.replay.replayer import Outcome, Replayer
+from syncguard.runtime.account import Activity
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.results import AnalysisResult, CheckResult, Found, Hints
+from syncguard.runtime.run import Run
+from syncguard.state.batch import BatchCopy
 
 
 class Detector:
-    """If one of its methods raises, it is disabled and the others go on."""
+    """A detector looks for one kind of problem. If it raises, it alone is disabled."""
 
     name: str
-    """For messages, such as "crash reports"."""
+    """Messages call the detector by this plural, such as "crash reports"."""
     part = ""
-    """This is the name in `options.PARTS` by which `disable=` turns it off."""
+    """`disable=` turns the detector off by this name from `options.PARTS`."""
 
 
 class StepObserver(Detector):
-    """Watches real steps, and must not change what they compute. Override what you need."""
+    """An observer is called around real steps, and must not change what they compute.
+
+    It overrides the hooks that it needs. Hooks that return findings may also return None.
+    """
+
+    activity = Activity.BOOKKEEPING
+    """The time that the hooks take is charged to this."""
 
     def prepare(self) -> None:
-        """A run may follow, and its loaders have not been started yet."""
+        """Get ready for a run whose loaders have not been started yet."""
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
-        """The loop is about to fetch its first batch."""
+        """Note that a loop is about to fetch its first batch."""
 
     def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
-        """The loader's batch, before hooks or handlers get it. `step` has only its numbers."""
+        """Look at a batch before hooks or handlers get it. So far `step` has only its numbers."""
 
     def between_batches(self, loop: LoopState) -> None:
-        """What runs from now on belongs to this loop, and to none of its batches."""
+        """Note that what runs from now on belongs to this loop, but to none of its batches."""
 
-    def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
-        """Before any check of the step. It may set `loop.check_request`."""
+    def before_step(self, loop: LoopState, step: Step, batch: Any) -> bool | None:
+        """Look at a step before any check of it, and return True to ask for one.
+
+        With several ranks the schedule alone decides, since they must all check the same step.
+        """
+
+    def hints(self, loop: LoopState) -> Hints | None:
+        """Return what real iterations have shown that bears on a check which is due."""
+
+    def before_sync(self, loop: LoopState) -> None:
+        """Note that the guard is about to wait for the GPU between two steps."""
 
     def before_check(self, loop: LoopState, step: Step, batch: Any) -> None:
-        """All ranks have agreed to check."""
+        """Note that all ranks have agreed to check this step."""
 
-    def wait_for_gpu(self) -> None:
-        """A check waits for the GPU here. Let go of the finished steps' batches."""
+    def after_sync(self) -> None:
+        """Note that the GPU has finished all earlier steps."""
 
     def before_replay(self, plan: Plan) -> None:
-        """The replay may end the process."""
+        """Note a replay that is about to start. It may end the process."""
 
-    def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
-        """Whether it ran, was skipped or failed. The state is real again."""
+    def after_check(
+        self, loop: LoopState, step: Step, result: CheckResult
+    ) -> Sequence[Finding] | None:
+        """Look at a check that ran, was skipped or failed, and return findings to join its own."""
 
-    def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
-        """After any check, with the batch that the real step gets."""
+    def before_weights_copy(self) -> Sequence[Found] | None:
+        """Use the host's copy of the weights for the last time before it is replaced."""
 
-    def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
-        """Called in reverse order."""
+    def step_starts(self, loop: LoopState, step: Step, batch: Any) -> Sequence[Found] | None:
+        """Look at the batch that the real step gets, after any check."""
 
-    def end_loop(self, loops: list[LoopState]) -> None:
-        """These have ended, with no error so far."""
+    def after_step(self, loop: LoopState, step: Step, batch: Any) -> Sequence[Found] | None:
+        """Look at a real step that has returned. Observers get this hook in reverse order."""
 
-    def on_error(self, error: BaseException) -> None:
-        """It is on its way out of the loop."""
+    def end_loop(self, loops: list[LoopState]) -> Sequence[Found] | None:
+        """Finish the work on these loops, which have ended with no error so far."""
+
+    def on_error(self, error: BaseException) -> Sequence[Found] | None:
+        """Look at an error on its way out of the loop."""
 
     def close(self, gpu_idle: bool) -> None:
-        """The run is over, or this observer has failed. Another run may follow."""
+        """Let go of everything, since the run is over or this observer has failed."""
 
 
-@dataclass(frozen=True)
-class AnalysisResult:
-    findings: tuple[Finding, ...] = ()
-    not_checked: tuple[str, ...] = ()
-    """Its blind spots, a short phrase each."""
-    unconfirmed: int = 0
+@dataclass
+class CheckContext:
+    """A check's context holds what its analyses work with, and the replays that they share."""
+
+    loop: LoopState
+    options: Options
+    replayer: Replayer
+    batch_copy: BatchCopy
+    hints: Hints
+    results: list[AnalysisResult]
+    """What an analysis adds here is kept even if the rest of the check is skipped."""
+    latest_normal: Outcome | None = None
+    """An analysis that runs a normal replay of its own leaves it here for the others."""
+    reference: Outcome | None = None
+    """The search for races compared its other replays with this synchronized one."""
+    traced: list[OperatorTrace | None] = field(default_factory=list)
+
+    @property
+    def has_race(self) -> bool:
+        """Return whether replays have found a race in this loop, in this check or before."""
+        found = (finding for result in self.results for finding in result.findings)
+        return self.loop.has_race or any(finding.kind in RACE_KINDS for finding in found)
+
+    def normal(self) -> Outcome:
+        """Return a replay with no delay and no sync, which runs only if none has yet."""
+        self.latest_normal = self.latest_normal or self.replayer.replay(NORMAL, compare=())
+        return self.latest_normal
+
+    def operator_trace(self, wanted: bool) -> OperatorTrace | None:
+        """Return the step's operators if any rank wants them. All ranks call this together."""
+        if not self.traced and any(self.loop.coordinator.share(wanted)):
+            self.traced.append(trace_operators(self.replayer, self.batch_copy))
+        return self.traced[0] if self.traced else None
 
 
 class ReplayAnalysis(Detector):
-    """Runs inside a check. Every rank calls each analysis, in the same order."""
+    """An analysis runs replays inside a check. Every rank calls each one, in the same order."""
 
     def run(self, check: CheckContext) -> AnalysisResult:
         raise NotImplementedError

@@ -12,20 +12,25 @@ from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay
 from syncguard.cuda import health
 from syncguard.findings import SyncGuardError
-from syncguard.runtime.detector import Detector, Run, StepObserver
+from syncguard.runtime.account import Activity, Meter
+from syncguard.runtime.detector import Detector, StepObserver
 from syncguard.runtime.publisher import FindingPublisher, reason_of
+from syncguard.runtime.run import Run
 
 
 class ErrorBoundary:
-    """The job's own failures pass through: UsersError, a failed GPU and SyncGuardError."""
+    """An error boundary times each call of a detector, and catches the guard's own failures.
 
-    def __init__(self, publisher: FindingPublisher) -> None:
-        self._publisher = publisher
+    The job's failures pass through it: `UsersError`, a failed GPU and `SyncGuardError`.
+    """
+
+    def __init__(self, publisher: FindingPublisher, meter: Meter) -> None:
+        self._publisher, self.meter = publisher, meter
         self.run: Run | None = None
         self.disabled: dict[str, str] = {}
-        """The reason, by the name of the part."""
+        """This maps the name of each part that has failed to the reason."""
         self._detectors: list[Detector] = []
-        self._hooks: dict[str, list[tuple[str, Callable[..., None]]]] = {}
+        self._hooks: dict[str, list[tuple[str, Activity, Callable[..., Any]]]] = {}
         self._has_several_gpus = False
 
     def use(self, detectors: Iterable[Detector]) -> None:
@@ -33,25 +38,47 @@ class ErrorBoundary:
         self._hooks = {}
 
     def enabled(self, kind: type[Any]) -> list[Any]:
-        found = (each for each in self._detectors if isinstance(each, kind))
-        return [each for each in found if each.name not in self.disabled]
+        """Return the detectors of a class that have not failed."""
+        found = (detector for detector in self._detectors if isinstance(detector, kind))
+        return [detector for detector in found if detector.name not in self.disabled]
 
-    def notify(self, hook: str, *args: Any) -> None:
-        """Call that method of each observer that has one of its own."""
-        if hook not in self._hooks:
-            default = getattr(StepObserver, hook)
-            observers = self.enabled(StepObserver)[:: -1 if hook == "after_step" else 1]
-            own = (each for each in observers if getattr(type(each), hook) is not default)
-            self._hooks[hook] = [(each.name, getattr(each, hook)) for each in own]
-            self._has_several_gpus = torch.cuda.device_count() > 1
-        for name, method in self._hooks[hook]:
-            self.call(name, method, *args)
+    def notify(
+        self, hook: str, *args: Any, on_reply: Callable[[Any], object] | None = None
+    ) -> list[Any]:
+        """Call a hook of each observer that overrides it, and return the replies that are true.
+
+        `on_reply` gets each reply at once, so that none is lost if a later observer raises.
+        """
+        replies, meter = [], self.meter
+        hooks = self._hooks[hook] if hook in self._hooks else self._find(hook)
+        for name, activity, method in hooks:
+            if activity is Activity.BOOKKEEPING:  # the caller's own timing covers it
+                reply = self.call(name, method, *args)
+            else:
+                started = meter.start()
+                reply = self.call(name, method, *args)
+                meter.stop(started, activity)
+            if reply:
+                replies.append(reply if on_reply is None else on_reply(reply))
+        return replies
+
+    def _find(self, hook: str) -> list[tuple[str, Activity, Callable[..., Any]]]:
+        default = getattr(StepObserver, hook)
+        observers = self.enabled(StepObserver)[:: -1 if hook == "after_step" else 1]
+        self._hooks[hook] = [
+            (observer.name, observer.activity, getattr(observer, hook))
+            for observer in observers
+            if getattr(type(observer), hook) is not default
+        ]
+        self._has_several_gpus = torch.cuda.device_count() > 1
+        return self._hooks[hook]
 
     def call(self, part: str, action: Callable[..., Any], *args: Any) -> Any:
-        """Returns None if the part fails."""
+        """Run an action on the steps' GPU. If it fails, disable the part and return None."""
         try:
-            if self._has_several_gpus and self.run and self.run.stream is not None:
-                with torch.cuda.device(self.run.stream.device):  # it need not be the current one
+            stream = self.run.stream if self._has_several_gpus and self.run else None
+            if stream is not None and stream.device_index != torch.cuda.current_device():
+                with torch.cuda.device(stream.device):
                     return action(*args)
             return action(*args)
         except SyncGuardError:
@@ -61,10 +88,11 @@ class ErrorBoundary:
             return None
 
     def disable(self, part: str, error: BaseException) -> None:
+        """Turn a part off and say so. The error is raised again if it is really the GPU's."""
         is_cudas = isinstance(error, torch_private.AcceleratorError)
         if self.gpu_has_failed or (is_cudas and health.crash()):
             raise error
-        failed = [each for each in self.enabled(StepObserver) if each.name == part]
+        failed = [observer for observer in self.enabled(StepObserver) if observer.name == part]
         self.disabled[part] = self._publisher.report._coverage.stood_down = reason_of(error)
         self._hooks = {}
         self._publisher.tell_failure(f"its {part} are disabled", error)

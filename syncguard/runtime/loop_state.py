@@ -1,10 +1,9 @@
-"""What the guard keeps for each loop that it watches, and how it decides to check a step."""
+"""Holds what the guard knows of each loop, and decides whether to check one of its steps."""
 
 from __future__ import annotations
 
-import enum
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -15,6 +14,7 @@ from syncguard.findings import Finding
 from syncguard.options import Options
 from syncguard.replay.replayer import ReplayHistory
 from syncguard.replay.tolerance import Noise
+from syncguard.runtime.account import Account
 from syncguard.runtime.adapter import LoopAdapter, Step
 from syncguard.runtime.model import Model
 from syncguard.runtime.schedule import Schedule
@@ -25,35 +25,26 @@ from syncguard.state.snapshot import graph_from
 
 _T = TypeVar("_T")
 _MOST_LONG_WAITS = 2
-
-
-class CheckRequest(enum.Enum):
-    """What an observer asks of this step. With several ranks the schedule alone decides."""
-
-    NONE = enum.auto()
-    NOW = enum.auto()
+"""After waiting so often for ranks that never came, a loop stops trying to check."""
 
 
 class LoopState:
-    """Outlives a run, so that an evaluator keeps its schedule from epoch to epoch."""
+    """A loop's state outlives a run, so that an evaluator keeps its schedule between epochs."""
 
     def __init__(self, adapter: LoopAdapter, options: Options, guard: str) -> None:
         self.adapter = adapter
-        self.schedule = Schedule(options.every_n_steps, options.budget)
+        self.account = Account(options.budget)
+        self.schedule = Schedule(options.every_n_steps, self.account)
         self.coordinator = coordinator.Coordinator()
-        self.check_request = CheckRequest.NONE
         self.is_checked = True
+        """This turns false for good when checks fail on any rank."""
         self.checks = 0
-        """How many have run or been skipped."""
-        self.is_cleared = False
-        """A recording of the latest iterations shows nothing that a replay could confirm."""
-        self.real_waits: dict[Hashable, float] = {}
-        """How long each line of the latest real step waited for the GPU, where that is known."""
+        """So many checks have run or been skipped."""
         self.unshared: list[Finding] = []
-        """Found since the ranks last met."""
+        """This rank has made these findings since the ranks last met."""
         self.has_met = False
         self.started_at: float | None = None
-        """Of the latest real step, after any check of it."""
+        """The latest real step began at this time on the meter's job clock."""
         self._in_step = 0.0
         self._restarts = 0
         name = f"{guard}/{adapter.name}"
@@ -69,13 +60,13 @@ class LoopState:
         self.noise = Noise()
         self.replays = ReplayHistory()
         self.placer = Placer()
-        self.has_run = self.has_race = False
-        self.late_lines: set[Hashable] = set()
-        """Where recordings show that the step's work may be overtaken."""
+        self.has_run = False
+        self.has_race = False
+        """The replays of a check have found a race in this loop."""
         self._memory: dict[object, Any] = {}
 
     def memory(self, make: Callable[[LoopState], _T]) -> _T:
-        """What a detector keeps for this loop. `make` is its key, and makes it on first use."""
+        """Return what a detector keeps for this loop. `make` makes it once, and is its key."""
         if make not in self._memory:
             self._memory[make] = make(self)
         return self._memory[make]
@@ -103,7 +94,7 @@ class LoopState:
 
     @functools.cached_property
     def model(self) -> Model:
-        """This is what the step reached when it was first asked for in this run."""
+        """Return the modules and optimizers that the step reaches. They are found once a run."""
         try:
             roots = self.adapter.model_roots()
             return Model(graph_from(roots, exclude=self._exclude, parks_tensors=False))
@@ -112,7 +103,7 @@ class LoopState:
 
     @property
     def may_train(self) -> bool:
-        """A loop that guesses its kind is known not to train only after its first step."""
+        """Return whether the loop trains. A plain loop may, until its first step has shown."""
         adapter = self.adapter
         is_unknown = adapter.guesses_loop and not self.has_run
         return adapter.has_real_steps and (adapter.loop == "train" or is_unknown)
@@ -122,8 +113,7 @@ class LoopState:
         return self._restarts, self.schedule.steps
 
     def arrived(self, now: float, follows_on: bool) -> None:
-        """`follows_on`: the time since the last step belongs to this loop, not to another."""
-        self.check_request = CheckRequest.NONE
+        """Count a new step. `follows_on` says that no other loop has run since the last one."""
         if follows_on and self.started_at is not None:
             self.schedule.count(now - self.started_at)
         else:
@@ -136,8 +126,9 @@ class LoopState:
     def is_scheduled(self, step: Step) -> bool:
         return self.schedule.is_due if step.due is None else step.due
 
-    def is_due(self, step: Step) -> bool:
-        is_wanted = self.coordinator.size == 1 and self.check_request is CheckRequest.NOW
+    def is_due(self, step: Step, is_requested: bool) -> bool:
+        """Return whether to check this step, which a detector may have asked for."""
+        is_wanted = self.coordinator.size == 1 and is_requested
         if not (is_wanted or self.is_scheduled(step)) or step.adapter.is_sanity_checking:
             return False
         may_wait = self.coordinator.long_waits < _MOST_LONG_WAITS
@@ -150,7 +141,7 @@ class LoopState:
         return self.has_met
 
     def disable_checks(self, reason: str) -> None:
-        """On every rank."""
+        """Turn this loop's checks off, on every rank."""
         if self.is_checked:
             self.is_checked = False
             with suppress(Exception):

@@ -1,4 +1,4 @@
-"""The run loop: runs real steps, calls the detectors around them, and now and then checks one."""
+"""Runs real steps, calls the detectors around them, and now and then checks a step."""
 
 from __future__ import annotations
 
@@ -11,27 +11,37 @@ from typing import Any
 import torch
 
 from syncguard import options as settings
+from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay, UsersError
 from syncguard.base.patching import no_collections
 from syncguard.base.process import is_replaying, process
 from syncguard.cuda.native import own_work
 from syncguard.options import Options
 from syncguard.replay.signals import DeferredSignals
+from syncguard.runtime.account import Account, Activity, Meter
 from syncguard.runtime.adapter import LoopAdapter, Step, loss_in
-from syncguard.runtime.check import Check, CheckResult
-from syncguard.runtime.detector import Detector, Run, StepObserver
+from syncguard.runtime.check import Check, hints_for
+from syncguard.runtime.detector import Detector, StepObserver
 from syncguard.runtime.error_boundary import ErrorBoundary
-from syncguard.runtime.loop_state import CheckRequest, LoopState
+from syncguard.runtime.keeper import RecentStepsKeeper
+from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.publisher import FindingPublisher
+from syncguard.runtime.results import CheckResult
+from syncguard.runtime.run import Run
+from syncguard.state.object_graph import ObjectGraph
 
 _CHECKS, _EVERYTHING = "checks", "checks and reports"
+_CHECKING = "Checking step {}: it is replayed a few times and undone, and then runs for real."
 _APART = CannotReplay(
     "the ranks did not reach the step together", "A loop is checked only if all ranks run it."
 )
 
 
 class Monitor:
-    """One guard's. An adapter calls `start_loop`, `batch_fetched`, `run_step` and `end_loop`."""
+    """A monitor does the work of one guard, whatever the framework.
+
+    An adapter calls `start_loop`, `batch_fetched` and `run_step` for each batch, and `end_loop`.
+    """
 
     def __init__(
         self, options: Options, name: str, make_detectors: Callable[[], Iterable[Detector]]
@@ -41,23 +51,25 @@ class Monitor:
         self.enabled = settings.switch() is not False
         self.publisher = FindingPublisher(options)
         self.resumed: dict[str, Any] = {}
-        """What a checkpoint held."""
+        """A checkpoint held this state."""
         self.name = name
         self._make_detectors = make_detectors
         self.loops: dict[str, LoopState] = {}
-        self._boundary = ErrorBoundary(self.publisher)
+        self._meter = Meter(Account(self.options.budget))
+        self._boundary = ErrorBoundary(self.publisher, self._meter)
         self._run: Run | None = None
         self._last_loop: LoopState | None = None
         self.forget_model()
 
     def forget_model(self) -> None:
-        """The model is about to move, so the detectors' copies of it fit no more."""
+        """Start with new detectors, because the model is about to move or to be replaced."""
         if self._run is None:
-            detectors = self._make_detectors()
-            self._boundary.use(each for each in detectors if each.part not in self.options.disable)
+            self._keeper, disabled = RecentStepsKeeper(self.options), self.options.disable
+            detectors = (each for each in self._make_detectors() if each.part not in disabled)
+            self._boundary.use([self._keeper, *detectors])
 
     def start_afresh(self, same_model: bool) -> None:
-        """Another fit gets early checks of its own. Another model has its own noise and races."""
+        """Give another fit its own early checks, and another model its own noise and races."""
         for name in self.loops.keys() - (self._run.loops if self._run else ()):
             self.loops[name].restart(same_model)
 
@@ -66,13 +78,16 @@ class Monitor:
         return self._boundary.gpu_has_failed
 
     def _running(self, adapter: LoopAdapter) -> LoopState | None:
-        """A loop is not watched inside another guard's replay."""
-        is_watched = self.enabled and self._run is not None and not is_replaying()
-        return self._run.loops.get(adapter.name) if is_watched and self._run else None
+        """Return the state of a running loop. Inside another guard's replay, there is none."""
+        if self._run is None or not self.enabled or is_replaying():
+            return None
+        if (loop := self._run.loops.get(adapter.name)) is not None:
+            self._meter.account = loop.account
+        return loop
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
-        """For each call by an adapter. A failure that belongs to no part disables the guard."""
-        was_own = own_work(True)
+        """Time one call by an adapter. A failure that belongs to no part disables the guard."""
+        was_own, started = own_work(True), self._meter.start()
         try:
             result = self._boundary.call(_EVERYTHING, action, *args)
         except UsersError as carrier:
@@ -82,8 +97,15 @@ class Monitor:
                 self._after_failure()
             return result
         finally:
+            self._meter.stop(started, Activity.BOOKKEEPING)
             own_work(was_own)
         raise users
+
+    def _notify_and_act(self, hook: str, *args: Any) -> None:
+        """Call a hook that returns findings, publish those, and apply `on_finding`."""
+        new = self._boundary.notify(hook, *args, on_reply=self.publisher.found_alone)
+        if new and self._run is not None and self._run.step is not None:
+            self.publisher.act(self._run.step, [finding for part in new for finding in part])
 
     def _after_failure(self) -> None:
         disabled = self._boundary.disabled
@@ -95,12 +117,12 @@ class Monitor:
             self._close_observers(gpu_idle=False)
 
     def prepare(self) -> None:
-        """Before the loaders of a run are started. `end_loop` undoes it."""
+        """Get ready for a run before its loaders are started. `end_loop` undoes this."""
         if self.enabled and not is_replaying():
             self._guarded(self._boundary.notify, "prepare")
 
     def start_loop(self, adapter: LoopAdapter, dirpath: Path | None) -> None:
-        """A loop is about to fetch its first batch. Calling it again does nothing."""
+        """Start watching a loop before its first fetch. A second call does nothing."""
         if self.enabled and self._running(adapter) is None and not is_replaying():
             self._guarded(self._start_loop, adapter, dirpath)
 
@@ -113,18 +135,18 @@ class Monitor:
             self.loops[adapter.name].epoch_orders.update(orders)
         loop = self.loops[adapter.name]
         loop.start(adapter)
+        self._meter.account = loop.account
         if self._run is None:
-            rank = loop.coordinator.rank
-            self._run = self._boundary.run = Run(self.options, self.publisher, dirpath, rank)
+            run = Run(self.options, self.publisher, self._meter, dirpath, loop.coordinator.rank)
+            self._run = self._boundary.run = run
+            self.publisher.start_run()
         run = self._run
         run.loops[adapter.name] = loop
-        self.publisher.start_loop(run, loop)
-        started = time.perf_counter()
+        self.publisher.start_loop(loop, run.dirpath, run.loggers())
         self._boundary.notify("start_loop", run, loop)
-        self.publisher.charge(loop, time.perf_counter() - started)
 
     def batch_fetched(self, step: Step, batch: Any) -> None:
-        """The loader's batch, before hooks or handlers get it."""
+        """Show the observers the loader's batch, before hooks or handlers get it."""
         if (loop := self._running(step.adapter)) is not None:
             self._guarded(self._boundary.notify, "batch_fetched", loop, step, batch)
 
@@ -133,6 +155,7 @@ class Monitor:
             self._guarded(self._boundary.notify, "between_batches", loop)
 
     def run_step(self, step: Step, batch: Any) -> Any:
+        """Run a real step between the observers' hooks, after a check if one is due."""
         try:
             batch = self.enter(step, batch)
             output = step.run(batch)
@@ -144,71 +167,108 @@ class Monitor:
             raise
 
     def enter(self, step: Step, batch: Any) -> Any:
-        """The first half of `run_step`. Returns the batch that the real step is to get."""
+        """Do the first half of `run_step`, and return the batch that the real step is to get."""
         if (loop := self._running(step.adapter)) is None:
             return batch
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return batch
         step.watched = True
         result = self._guarded(self._before_step, loop, step, batch)
+        loop.started_at = self._meter.job_clock()
         return batch if result is None else result.batch
 
     def leave(self, step: Step, batch: Any, output: object = None) -> None:
+        """Do the second half of `run_step`, once the real step has returned."""
         if step.watched and (loop := self._running(step.adapter)) is not None:
-            loop.finished(time.perf_counter())
+            loop.finished(self._meter.job_clock())
             step.loss = loss_in(output) if step.adapter.loop == "train" else None
-            self._guarded(self._boundary.notify, "after_step", loop, step, batch)
+            self._guarded(self._notify_and_act, "after_step", loop, step, batch)
             step.loss = None
 
     def _before_step(self, loop: LoopState, step: Step, batch: Any) -> CheckResult | None:
         assert self._run is not None
         self._run.step = step
         self.publisher.count_step(loop)
-        loop.arrived(time.perf_counter(), follows_on=self._last_loop is loop)
+        loop.arrived(self._meter.job_clock(), follows_on=self._last_loop is loop)
         self._last_loop = loop
-        self._boundary.notify("before_step", loop, step, batch)
+        is_requested = bool(self._boundary.notify("before_step", loop, step, batch))
         result = None
-        if loop.is_due(step):
-            result = self._boundary.call(_CHECKS, self._check_if_agreed, loop, step, batch)
-        self._boundary.notify("step_starts", loop, step, batch if result is None else result.batch)
-        loop.started_at = time.perf_counter()
+        if loop.is_due(step, is_requested):
+            by_budget = step.due is None and not is_requested
+            result = self._boundary.call(_CHECKS, self._check_or_wait, loop, step, batch, by_budget)
+        self._notify_and_act("step_starts", loop, step, batch if result is None else result.batch)
         return result
 
-    def _check_if_agreed(self, loop: LoopState, step: Step, batch: Any) -> CheckResult | None:
+    def _check_or_wait(
+        self, loop: LoopState, step: Step, batch: Any, by_budget: bool
+    ) -> CheckResult | None:
+        """Meet the other ranks, and check the step unless all can do without that for now."""
         publisher, schedule = self.publisher, loop.schedule
-        if not loop.rendezvous():
+        with self._meter.timing(None):  # a rank that is early would wait in its next collective
+            has_met = loop.rendezvous()
+        if not has_met:
             publisher.skipped(_APART, loop.coordinator.rank)
             schedule.rest()
             return None
         if "replays" in self.options.disable:  # the ranks still meet, to act on findings together
-            publisher.log_progress(step, 0.0)
             schedule.rest()
-            publisher.act(step, publisher.exchange(loop, step, []))
-            return None
-        by_budget = step.due is None and loop.check_request is not CheckRequest.NOW
-        own = [schedule.steps_to_wait(), schedule.steps_to_rest() * loop.is_cleared]
-        waits, rests = zip(*loop.coordinator.share(own if by_budget else [0, 0]), strict=True)
-        if wait := max(waits) or min(rests):
-            if not max(waits):
-                publisher.log_progress(step, 0.0)
+        elif wait := self._agree_on_wait(loop, step, by_budget):
             schedule.postpone(wait)
-            publisher.act(step, publisher.exchange(loop, step, []))
-            return None
+        else:
+            return self._check(loop, step, batch)
+        self._log_progress(step)
+        publisher.act(step, publisher.exchange(loop, step, []))
+        return None
+
+    def _agree_on_wait(self, loop: LoopState, step: Step, by_budget: bool) -> int:
+        """Return how many steps to wait: as long as any rank must, or as long as all ranks may."""
+        is_alone, wants_weights = loop.coordinator.size == 1, self._wants_weights(loop)
+        # With several ranks, only a check knows when it is safe to wait for the GPU.
+        may_rest = hints_for(loop, self._boundary).is_cleared and (is_alone or not wants_weights)
+        own = [loop.schedule.steps_to_wait(), loop.schedule.steps_to_rest() * may_rest]
+        waits, rests = zip(*loop.coordinator.share(own if by_budget else [0, 0]), strict=True)
+        wait: int = max(waits) or min(rests)
+        if wait and is_alone and wants_weights and not torch_private.is_profiling():
+            assert self._run is not None
+            self._boundary.notify("before_sync", loop)
+            self._run.wait_for_gpu()
+            self._boundary.notify("after_sync")
+            self._refresh_weights(step, None)
+        return wait
+
+    def _check(self, loop: LoopState, step: Step, batch: Any) -> CheckResult:
+        publisher = self.publisher
         # A collection could free a tensor in the middle of a driver call. A snapshot's many small
         # objects would also bring on a full one, which can take longer than the check.
         with DeferredSignals(UsersError.carrying) as signals, process.one_check, no_collections():
-            result = Check(step, loop, self.options, self._boundary).run(batch, signals)
-            publisher.account(result, loop, self.loops.values())
-            bugs = publisher.exchange(loop, step, result.findings)
-            publisher.log_progress(step, time.perf_counter() - result.started_at)
-            schedule.checked(time.perf_counter() - result.started_at, result.may_pass_soon)
+            with self._meter.timing(Activity.CHECKS):
+                with publisher.announcing(_CHECKING.format(step.number)):
+                    result = Check(step, loop, self.options, self._boundary).run(batch, signals)
+                publisher.count_check(result, loop, self.loops.values())
+                bugs = publisher.exchange(loop, step, result.findings)
+            loop.schedule.checked(time.perf_counter() - result.started_at, result.may_pass_soon)
+            if result.graph is not None and self._wants_weights(loop):
+                self._refresh_weights(step, result.graph)
+            result.graph = None
+            self._log_progress(step)
         with UsersError.carrying():
             step.adapter.on_check()
         publisher.act(step, bugs)
         return result
 
+    def _wants_weights(self, loop: LoopState) -> bool:
+        return self._keeper.name not in self._boundary.disabled and self._keeper.wants_weights(loop)
+
+    def _refresh_weights(self, step: Step, graph: ObjectGraph | None) -> None:
+        self._notify_and_act("before_weights_copy")
+        self._boundary.call(self._keeper.name, self._keeper.refresh_weights, step, graph)
+
+    def _log_progress(self, step: Step) -> None:
+        self.publisher.add_costs(self._meter.take_costs())
+        self.publisher.reporter.log_progress(step.logger_step)
+
     def check_only(self, step: Step, batch: Any, dirpath: Path | None) -> None:
-        """A run of one step, which is checked and never really run."""
+        """Check one step as a run of its own, and never really run it."""
         step.adapter.has_real_steps = False
         self.start_loop(step.adapter, dirpath)
         try:
@@ -222,7 +282,7 @@ class Monitor:
     def end_loop(
         self, adapter: LoopAdapter | None = None, error: BaseException | None = None
     ) -> None:
-        """A loop has ended, or all have. Raises CUDA's error if the last steps crashed."""
+        """End one loop, or all. This raises CUDA's error if the last steps have crashed."""
         running = self._run.loops.values() if self._run and not is_replaying() else ()
         loops = [loop for loop in running if adapter is None or loop.adapter.name == adapter.name]
         if not loops:
@@ -244,13 +304,17 @@ class Monitor:
             self.between_batches(next(iter(self._run.loops.values())).adapter)
 
     def _finish(self, loops: list[LoopState]) -> None:
-        self._boundary.notify("end_loop", loops)
+        self._meter.account = loops[0].account
+        self._notify_and_act("end_loop", loops)
         for loop in loops:
             if loop.coordinator.size > 1 and loop.has_met and loop.is_checked:
                 self._boundary.call(_CHECKS, self._exchange_at_the_end, loop)
 
     def _exchange_at_the_end(self, loop: LoopState) -> None:
-        if self._run and (step := self._run.step) and loop.rendezvous(at_the_end=True):
+        with self._meter.timing(None):
+            step = self._run.step if self._run else None
+            has_met = step is not None and loop.rendezvous(at_the_end=True)
+        if step is not None and has_met:
             bugs = self.publisher.exchange(loop, step, [])
             if self.options.on_finding == "raise":
                 self.publisher.act(step, bugs)
@@ -269,20 +333,25 @@ class Monitor:
                 loop.coordinator.announce(None)
         if not run.loops:
             self._run = self._boundary.run = None
-            self._close_observers(gpu_idle)
-            self.publisher.close(run)
+            with self._meter.timing(Activity.BOOKKEEPING):
+                self._close_observers(gpu_idle)
+            self.publisher.add_costs(self._meter.take_costs())
+            self.publisher.close(run.logger_step)
             for loop in self.loops.values():
                 loop.forget_step()
 
     def _close_observers(self, gpu_idle: bool) -> None:
-        for observer in self._boundary.enabled(StepObserver):
+        """Close the observers. The runtime's own comes last, since the others use its copies."""
+        observers = self._boundary.enabled(StepObserver)
+        for observer in sorted(observers, key=lambda observer: observer is self._keeper):
             with suppress(Exception):
                 observer.close(gpu_idle)
 
     def _on_error(self, error: BaseException) -> None:
-        """An error is on its way out of the loop. This adds none of its own."""
+        """Show the observers an error on its way out of the loop, and raise none."""
         for observer in self._boundary.enabled(StepObserver) if self._run else ():
             try:
-                observer.on_error(error)
+                with self._meter.timing(observer.activity):
+                    self.publisher.found_alone(observer.on_error(error) or ())
             except Exception as own:
                 self.publisher.tell_failure(f"its {observer.name} could not look at the error", own)

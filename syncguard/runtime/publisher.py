@@ -2,34 +2,38 @@
 
 from __future__ import annotations
 
+import itertools
 import sys
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from syncguard.base.errors import CannotReplay, GuardDisabled, UsersError
+from syncguard.base.process import has_ranks
 from syncguard.cuda import availability, streams
 from syncguard.findings import Finding, SyncGuardError, is_lenient
 from syncguard.options import PARTS, Options
 from syncguard.report import Report
-from syncguard.reporting import console, files
+from syncguard.reporting import console, files, terminal
 from syncguard.reporting.reporter import Reporter, identity
-from syncguard.reporting.text import printable, printable_lines
+from syncguard.reporting.text import printable_lines
+from syncguard.runtime.account import Activity
 from syncguard.runtime.adapter import Step
-from syncguard.runtime.check import CheckResult
-from syncguard.runtime.detector import Run
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.results import CheckResult, Found
 
 _MAX_NAMES = 50
 _MAX_REASONS = 20
 
 
 class FindingPublisher:
-    """One guard's way to the console, the files, the loggers and the other ranks."""
+    """A publisher is one guard's way to the console, the files, the loggers and the other ranks."""
 
     _tracebacks: Path | None = None
 
@@ -37,52 +41,50 @@ class FindingPublisher:
         self.report = Report()
         self.reporter = Reporter(self.report, options.ignore)
         self.silent = False
-        """Print no finding and no summary."""
+        """With this set, no finding and no summary is printed."""
         self.told: set[str] = set()
-        """The reasons for skipping that have been printed."""
+        """These reasons for skipping a check have been printed."""
         self._options = options
         self._clock = 0.0
         self._summarised: object = None
 
-    def start_loop(self, run: Run, loop: LoopState) -> None:
-        if len(run.loops) == 1:
-            self._clock = time.perf_counter()
-        self.reporter.open(run.dirpath, run.loggers(), loop.coordinator.rank)
-        self._tracebacks = run.dirpath and run.dirpath / f"errors-rank{run.rank}.txt"
+    def start_run(self) -> None:
+        self._clock = time.perf_counter()
+
+    def start_loop(self, loop: LoopState, dirpath: Path | None, loggers: list[object]) -> None:
+        rank = loop.coordinator.rank
+        self.reporter.open(dirpath, loggers, rank)
+        self._tracebacks = dirpath and dirpath / f"errors-rank{rank}.txt"
         for part in self._options.disable:
             self.note_limit(f"{PARTS[part]} (disabled)")
         replays = "replays" not in self._options.disable
-        if replays and (reason := loop.adapter.skip_reason()) and run.rank == 0:
+        if replays and (reason := loop.adapter.skip_reason()) and rank == 0:
             self.told.add(reason)
             self.tell(
                 f"No {loop.adapter.loop} step will be replayed: {reason}. Real iterations are "
                 "still watched, and so are crashes and hangs."
             )
 
-    def charge(self, loop: LoopState, seconds: float) -> None:
-        """Time that the guard took outside a check counts in the budget and in the summary."""
-        loop.schedule.charge(seconds)
-        self.report._coverage.check_seconds += seconds
+    def add_costs(self, costs: Mapping[Activity, float]) -> None:
+        """Add what the meter has charged, and the wall time since the last call, to the summary."""
+        coverage, earlier, self._clock = self.report._coverage, self._clock, time.perf_counter()
+        coverage.wall_seconds += self._clock - earlier
+        for activity, seconds in costs.items():
+            coverage.check_seconds += seconds
+            coverage.costs[activity.value] = coverage.costs.get(activity.value, 0.0) + seconds
 
-    def log_progress(self, step: Step, check_seconds: float) -> None:
-        self._count_wall_time()
-        self.report._coverage.check_seconds += check_seconds
-        self.reporter.log_progress(step.logger_step)
-
-    def close(self, run: Run) -> None:
-        """An evaluator ends every epoch, so a summary is printed only if it has news."""
-        self._count_wall_time()
+    def close(self, logger_step: int) -> None:
+        """End a run. An evaluator ends every epoch, so a summary is printed only if it has news."""
         news = (self.report.checks, len(self.report.findings), dict(self.report.skipped))
-        self.reporter.close(run.logger_step, self.silent or news == self._summarised)
+        self.reporter.close(logger_step, self.silent or news == self._summarised)
         self._summarised = news
 
-    def _count_wall_time(self) -> None:
-        earlier, self._clock = self._clock, time.perf_counter()
-        self.report._coverage.wall_seconds += self._clock - earlier
+    tell = staticmethod(terminal.tell)
 
-    def tell(self, text: str) -> None:
-        with suppress(Exception):
-            sys.stderr.write(f"\n{console.PREFIX} {printable(text)}\n")
+    def announcing(self, text: str) -> AbstractContextManager[None]:
+        """Return a context that says what is going on if it keeps the user waiting."""
+        is_shown = not self.silent and not (has_ranks() and torch.distributed.get_rank())
+        return terminal.announcing(text) if is_shown else nullcontext()
 
     def tell_failure(self, outcome: str, error: BaseException) -> None:
         """Say that the guard itself has failed, and leave the traceback in its folder."""
@@ -97,7 +99,13 @@ class FindingPublisher:
         with suppress(Exception):
             print(printable_lines(text), file=sys.stderr)
 
+    def note_thinned(self, work: str) -> None:
+        """Have the summary say that some work was done less often, to keep within the budget."""
+        if work not in self.report._coverage.thinned:
+            self.report._coverage.thinned.append(work)
+
     def note_limit(self, limit: str) -> None:
+        """Have the summary say that something was not checked."""
         if limit not in self.report._coverage.limits:
             self.report._coverage.limits.append(limit)
 
@@ -109,7 +117,7 @@ class FindingPublisher:
                 self.tell(text)
 
     def skipped(self, refusal: CannotReplay, rank: int) -> None:
-        """The first of each reason is printed."""
+        """Count a skipped check, and print its reason the first time."""
         skipped, reason = self.report.skipped, refusal.reason
         if reason not in skipped and len(skipped) >= _MAX_REASONS:
             reason = "other reasons"
@@ -127,7 +135,10 @@ class FindingPublisher:
             self.report.cuda_checked = True
             _count(self.report._coverage.watched, loop)
 
-    def account(self, result: CheckResult, loop: LoopState, loops: Collection[LoopState]) -> None:
+    def count_check(
+        self, result: CheckResult, loop: LoopState, loops: Collection[LoopState]
+    ) -> None:
+        """Add what a check has covered to the report."""
         if result.skipped:
             self.skipped(result.skipped, loop.coordinator.rank)
             return
@@ -158,7 +169,7 @@ class FindingPublisher:
             coverage.methods = list(dict.fromkeys([*coverage.methods, result.method]))
 
     def publish(self, loop: LoopState, step: Step, findings: Sequence[Finding]) -> list[Finding]:
-        """Only the first rank to see a finding prints it."""
+        """Report findings, and return the new ones. Only the first rank to see one prints it."""
         coordinator = loop.coordinator
         first = [each for each in findings if coordinator.is_first_with(repr(identity(each)))]
         new = self.reporter.publish(first, step.logger_step, self.silent)
@@ -170,21 +181,26 @@ class FindingPublisher:
                 step.adapter.on_finding(finding)
         return new
 
-    def found_alone(
-        self, loop: LoopState, step: Step, findings: Sequence[Finding], is_stamped: bool = False
-    ) -> list[Finding]:
-        """Returns the bugs to act on now. Several ranks act together, when they next meet."""
-        rank, several = loop.coordinator.rank, loop.coordinator.size > 1
-        stamped = [
-            replace(each, rank=rank) if is_stamped else step.stamp(each, rank) for each in findings
-        ]
-        new = self.publish(loop, step, [_seen_by(f, [rank]) if several else f for f in stamped])
-        if several:
-            loop.unshared += new
-        return [] if several else new
+    def found_alone(self, replies: Sequence[Found]) -> list[Finding]:
+        """Publish what an observer has found, and return the findings to act on now.
+
+        Several ranks act together, when they next meet.
+        """
+        to_act_on = []
+        for (loop, step, is_stamped), group in itertools.groupby(replies, lambda found: found[1:]):
+            rank, several = loop.coordinator.rank, loop.coordinator.size > 1
+            findings = [
+                replace(found.finding, rank=rank) if is_stamped else step.stamp(found.finding, rank)
+                for found in group
+            ]
+            if several:
+                loop.unshared += self.publish(loop, step, [_seen_by(f, [rank]) for f in findings])
+            else:
+                to_act_on += self.publish(loop, step, findings)
+        return to_act_on
 
     def exchange(self, loop: LoopState, step: Step, findings: Sequence[Finding]) -> list[Finding]:
-        """At a rendezvous. Returns the bugs that are new on any rank, the same on all."""
+        """Share findings among ranks that have met, and return the bugs that are new on any."""
         coordinator = loop.coordinator
         own = [step.stamp(each, coordinator.rank) for each in findings]
         if coordinator.size == 1:
@@ -201,6 +217,7 @@ class FindingPublisher:
         return _gather(loop, [f for f in (*earlier, *new) if not f.is_advice]) if everyone else []
 
     def act(self, step: Step, bugs: Sequence[Finding]) -> None:
+        """Stop the loop or raise, if `on_finding` asks for that."""
         policy = self._options.on_finding
         bugs = [each for each in bugs if not is_lenient(each)]
         if bugs and policy != "warn" and not (policy == "stop" and step.adapter.stop()):

@@ -1,4 +1,4 @@
-"""When to check one loop: every n-th step, or early and then as the budget allows."""
+"""Decides when to check a loop: at every n-th step, or early and then as the budget allows."""
 
 from __future__ import annotations
 
@@ -6,35 +6,37 @@ import math
 import statistics
 from collections import deque
 
+from syncguard.runtime.account import Account
+
 _EARLY_STEPS = (2, 5, 10)  # the first step compiles, tunes and builds lazy state undisturbed
 _MAX_RETRIES = 16
 _RECENT_STEPS, _SETTLING_STEPS = 9, 32
 _LONGEST_PAUSE = 1000
 _OVERDRAFT_S = 5.0
+"""A suspect in a recording is worth this much more than the budget, to have it confirmed soon."""
 
 
 class Schedule:
-    """Counts steps and seconds that it is told of. It reads no clock."""
+    """A schedule counts the steps and the seconds that it is told of. It reads no clock."""
 
-    def __init__(self, every_n_steps: int | None, budget: float) -> None:
-        self._every, self.budget = every_n_steps, budget
+    def __init__(self, every_n_steps: int | None, account: Account) -> None:
+        self._every, self._account = every_n_steps, account
         self.restart()
 
     def restart(self) -> None:
         self.steps, self.step_seconds = 0, 0.0
         self._next = self._every or _EARLY_STEPS[0]
-        self._early = len(_EARLY_STEPS)
+        self._early_checks_left = len(_EARLY_STEPS)
         self._retries = 0
         self._recent: deque[float] = deque(maxlen=_RECENT_STEPS)
-        self._own_seconds = 0.0
-        """What the loop would have taken without the guard."""
-        self._spent = self._last_check = 0.0
+        self._check_seconds = 0.0
+        self._account.restart()
 
     def count(self, seconds: float | None) -> None:
-        """A step has arrived. The time is of the one before, without the guard's own work."""
+        """Count a new step, given what the one before took without the guard's own work."""
         self.steps += 1
         if seconds is not None:
-            self._own_seconds += seconds
+            self._account.job_seconds += seconds
             self._recent.append(seconds)
             if self.steps < _SETTLING_STEPS or not self.steps % _RECENT_STEPS:
                 self.step_seconds = statistics.median_low(self._recent)
@@ -43,50 +45,47 @@ class Schedule:
     def is_due(self) -> bool:
         return self.steps >= self._next
 
-    def steps_to_wait(self) -> int:
-        """How long a check that is due should wait so that it too stays within the budget.
+    @property
+    def _goes_by_budget(self) -> bool:
+        return not (self._every or self._early_checks_left)
 
-        Never more than the steps so far, because early estimates of a step's time are poor.
+    def steps_to_wait(self) -> int:
+        """Return how many steps a check that is due must wait to stay within the budget.
+
+        The wait is never longer than the loop so far, because early estimates of a step are poor.
         """
-        if self._every or self._early:
-            return 0
-        debt = (self._spent + self._last_check) / self.budget - self._own_seconds
-        if debt <= 0:
-            return 0
-        return min(self.steps, math.ceil(debt / max(self.step_seconds, 1e-6)))
+        seconds = self._account.wait_for_check(self._check_seconds) * self._goes_by_budget
+        return min(self.steps, math.ceil(seconds / max(self.step_seconds, 1e-6)))
+
+    def steps_to_rest(self) -> int:
+        """Return how many steps to pass over if a recording has made the due check needless."""
+        return min(self.steps, _LONGEST_PAUSE) * self._goes_by_budget
 
     def postpone(self, steps: int) -> None:
         self._next = self.steps + steps
 
     def rest(self) -> None:
-        """Pass over a check that was due and did not start. Without a fixed schedule, the pauses
-        between such checks double."""
+        """Pass over a check that was due. Without a fixed schedule, such pauses double."""
         every = self._every
         self.postpone(every - self.steps % every if every else min(self.steps, _LONGEST_PAUSE))
 
     def checked(self, seconds: float, retry: bool = False) -> None:
-        """`retry`: the check was skipped for a reason that may be gone by the next step."""
-        self._spent += seconds
+        """Plan the next check after one that took this long.
+
+        With `retry`, the check was skipped for a reason that may be gone by the next step.
+        """
         self._retries = self._retries + 1 if retry else 0
         if self._every:
             self._next = (self.steps // self._every + 1) * self._every
         elif 0 < self._retries <= _MAX_RETRIES:
             self._next = self.steps + 1
         else:
-            # A check that diagnosed is no guide to what the next will cost.
-            self._last_check = min(seconds, 2 * self._last_check or seconds)
-            self._early = max(0, self._early - 1)
-            planned = _EARLY_STEPS[-self._early] if self._early else 0
-            self._next = max(planned, self.steps + 1)
-
-    def charge(self, seconds: float) -> None:
-        self._spent += seconds
+            # A check that located a race is no guide to what the next will cost.
+            self._check_seconds = min(seconds, 2 * self._check_seconds or seconds)
+            left = self._early_checks_left = max(0, self._early_checks_left - 1)
+            self._next = max(_EARLY_STEPS[-left] if left else 0, self.steps + 1)
 
     @property
     def may_add_check(self) -> bool:
-        """Whether a check out of turn is welcome: the budget decides, and is not far overdrawn."""
-        return not self._every and self._spent <= self.budget * self._own_seconds + _OVERDRAFT_S
-
-    def steps_to_rest(self) -> int:
-        """How long to wait if a recording has cleared the check that is due. 0: none may."""
-        return 0 if self._every or self._early else min(self.steps, _LONGEST_PAUSE)
+        """Return whether a detector may ask for a check out of turn."""
+        return not self._every and not self._account.wait_for_check(-_OVERDRAFT_S)

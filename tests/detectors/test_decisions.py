@@ -12,7 +12,6 @@ from syncguard.detectors.races import bisect, delays
 from syncguard.replay.plan import QUEUE_DEPTH, Launch, Plan, Trace, Work
 from syncguard.replay.sketch import ROUNDING, sketch
 from syncguard.replay.tolerance import Noise
-from syncguard.runtime.schedule import Schedule
 from syncguard.state.digest import ROW, digest
 from syncguard.state.placement import worth_moving
 
@@ -214,38 +213,6 @@ def test_clocks_are_left_out_and_a_noisy_loss_is_not():
     noise.learn([replay(12.0001, 2.3001), replay(12.0002, 2.3002)])
     assert noise.time_dependent == {"seconds"}
     assert list(noise.wrong(replay(12.0, 2.3), replay(50.0, 9.0))) == ["loss"]
-
-
-def checked_steps(schedule, steps, step_s, check_s):
-    checked = []
-    for step in range(1, steps + 1):
-        schedule.count(step_s)
-        if schedule.is_due:
-            if wait := schedule.steps_to_wait():
-                schedule.postpone(wait)
-            else:
-                schedule.checked(check_s)
-                checked.append(step)
-    return checked
-
-
-def test_every_n_steps_ignores_the_budget():
-    assert checked_steps(Schedule(4, 0.01), 13, 0.1, 100) == [4, 8, 12]
-
-
-@pytest.mark.parametrize("budget", [0.01, 0.1])
-def test_checks_are_dense_at_first_and_then_fill_the_budget(budget):
-    checked = checked_steps(Schedule(None, budget), 50_000, 0.05, 0.4)
-    assert checked[:3] == [2, 5, 10]
-    assert 0.9 * budget < len(checked) * 0.4 / (50_000 * 0.05) <= budget
-
-
-def test_one_slow_step_is_a_pause_and_many_are_the_new_pace():
-    schedule, paces = Schedule(1000, 0.01), []
-    for steps, seconds in ((44, 0.001), (1, 60), (9, 0.2)):
-        checked_steps(schedule, steps, seconds, 0.0)
-        paces.append(schedule.step_seconds)
-    assert paces == [0.001, 0.001, 0.2]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ import torch
 
 import syncguard
 from syncguard.cli import main
-from syncguard.detectors.crashes.detector import CrashDetector
 from syncguard.detectors.non_finite.vitals import Vitals
 from tests.cases import bad_values, loaders
 from tests.cases.bad_values import BAD, Classifier, black, damaged, train
@@ -254,10 +253,10 @@ def test_no_copy_outlives_the_run(device):
     for _ in range(2):
         with guard:
             guarded(batch)
-            log = guard._monitor._boundary.enabled(CrashDetector)[0].log
-            weights = weakref.ref(log.weights.values_of(model.body[0].weight))
-            inputs = weakref.ref(log.history.find(log.serial).backup.batch[0])
-            del log
+            recent = guard._monitor._run.recent
+            weights = weakref.ref(recent.weights.values_of(model.body[0].weight))
+            inputs = weakref.ref(recent.history.find(recent.serial).backup.batch[0])
+            del recent
         gc.collect()
         assert weights() is None and inputs() is None
 

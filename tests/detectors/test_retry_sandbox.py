@@ -24,6 +24,7 @@ import torch
 
 import syncguard
 from syncguard.cli import main
+from syncguard.reporting import terminal
 from syncguard.retry import launcher
 from syncguard.retry.sandbox import keeper
 from tests.cases import bad_values, crashes
@@ -222,7 +223,7 @@ def test_step_is_not_loaded_where_nothing_can_confine_it(lacking):
 
 
 def test_replay_command_is_confined_and_says_why_it_waits(capsys, monkeypatch):
-    monkeypatch.setattr(launcher, "_SILENT_S", 0)
+    monkeypatch.setattr(terminal, "SILENT_S", 0)
     write_capsule(lambda ids: (torch.save(ids, "last.pt"), torch.ones(4)[ids]), BAD_IDS)
     assert main(["replay", "."]) == 1 and not Path("last.pt").exists()
     assert "Waiting up to 600 s for another process" in capsys.readouterr().err
@@ -348,7 +349,7 @@ def ended_by(end, inside=False, hangs=False):
     ids=["exit", "exit in the step", "exception"],
 )
 def test_job_that_stops_at_a_nan_gets_its_finding(end, inside, capsys, monkeypatch):
-    monkeypatch.setattr(launcher, "_SILENT_S", 0)
+    monkeypatch.setattr(terminal, "SILENT_S", 0)
     (finding,) = ended_by(end, inside)
     assert (finding.step, finding.sites[0].operation) == (10, "log")
     assert capsys.readouterr().err.count("to find where a NaN or an infinity began") == 1

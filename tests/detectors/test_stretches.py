@@ -4,16 +4,21 @@ import pytest
 
 from syncguard.cuda.memory_history import history_from
 from syncguard.detectors.watching.stretches import OPENING, Stretches
+from syncguard.runtime.account import Account, Activity
 
 
 def simulate(steps, step_s, calls, waited_s=0.0, analysis_s=0.0, exposed=0):
     """Which steps are recorded, and the share of time that this costs."""
-    stretches, recorded, cost = Stretches(0.01), [], 0.0
+    account = Account(0.01)
+    stretches, recorded, cost = Stretches(account), [], 0.0
     for _ in range(steps):
         recorded.append(stretches.records)
         if stretches.records:
-            cost += stretches.recorded(calls, exposed, 0, waited_s) + analysis_s
+            seconds = stretches.recorded(calls, exposed, 0, waited_s)
+            account.spent[Activity.RECORDINGS] += seconds
+            cost += seconds + analysis_s
             stretches.analysed(analysis_s)
+        account.job_seconds += step_s
         stretches.count(step_s)
     return recorded, cost / (steps * step_s)
 
@@ -36,7 +41,7 @@ def test_job_that_is_all_python_is_recorded_in_stretches_within_the_budget(analy
 
 
 def test_slow_analyses_in_the_opening_do_not_end_the_recording():
-    stretches = Stretches(0.01)
+    stretches = Stretches(Account(0.01))
     for step in range(10 * OPENING):
         stretches.analysed(2.0 * (step < 8))
         stretches.count(0.03)

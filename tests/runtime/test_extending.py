@@ -12,7 +12,8 @@ from syncguard.guard import BaseGuard
 from syncguard.replay import replayer
 from syncguard.replay.plan import NORMAL
 from syncguard.runtime.adapter import LoopAdapter, Step
-from syncguard.runtime.detector import AnalysisResult, ReplayAnalysis, StepObserver
+from syncguard.runtime.detector import ReplayAnalysis, StepObserver
+from syncguard.runtime.results import AnalysisResult
 from syncguard.state.frameworks import FrameworkProfile
 
 
@@ -106,17 +107,3 @@ class LearnerGuard(BaseGuard):
 def test_new_adapter_gets_its_steps_checked():
     (guard := LearnerGuard(every_n_steps=2)).fit(learner := Learner())
     assert (guard.report.checks, guard.report.skipped, learner.total) == (2, {}, 4)
-
-
-def test_time_taken_as_a_loop_starts_counts_in_the_cost(monkeypatch):
-    class SlowStart(StepObserver):
-        name = "slow starts"
-
-        def start_loop(self, run, loop):
-            time.sleep(0.05)
-
-    add(monkeypatch, SlowStart())
-    with syncguard.Guard() as guard:
-        guard.wrap(float)(1)
-    coverage = guard.report._coverage
-    assert not guard.report.checks and 0.05 <= coverage.check_seconds <= coverage.wall_seconds

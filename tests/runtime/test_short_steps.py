@@ -9,7 +9,7 @@ import torch
 from ignite.engine import Events
 
 import syncguard
-from syncguard.detectors.crashes.recorder import Recorder
+from syncguard.detectors.crashes.recorder import CrashRecorder
 from tests.adapters.test_ignite import checked_iterations, idle_engine
 from tests.cases import crashes
 from tests.cases.base import Case, Loader
@@ -112,8 +112,8 @@ def test_guards_own_failure_in_a_late_step(framework, method, monkeypatch, capsy
     def failing(self, *args):
         return original(self, *args) if self.ring.started < 40 else 1 / 0
 
-    original = getattr(Recorder, method)
-    monkeypatch.setattr(Recorder, method, failing)
+    original = getattr(CrashRecorder, method)
+    monkeypatch.setattr(CrashRecorder, method, failing)
     run(framework, plain := Small("cuda"), None, steps=50)
     report = run(framework, case := Small("cuda"), GUARDS[framework](every_n_steps=99), steps=50)
     assert capsys.readouterr().err.count("SyncGuard has failed") == 1

@@ -8,9 +8,9 @@ from syncguard.base.errors import CannotReplay
 from syncguard.findings import Finding
 from syncguard.replay.plan import SYNCHRONIZED, Plan
 from syncguard.replay.replayer import Observer, Outcome, Wanted
-from syncguard.runtime.check import CheckContext
-from syncguard.runtime.detector import AnalysisResult, ReplayAnalysis
+from syncguard.runtime.detector import CheckContext, ReplayAnalysis
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.results import AnalysisResult
 
 
 class Inconclusive(Exception):

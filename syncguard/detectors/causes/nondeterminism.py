@@ -25,7 +25,7 @@ from syncguard.detectors.causes.tape import Comparison, Entry, Mark, Root, Tape,
 from syncguard.findings import Finding, Site
 from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Trace
 from syncguard.replay.replayer import Observer
-from syncguard.runtime.check import CheckContext
+from syncguard.runtime.detector import CheckContext
 from syncguard.state.digest import digest
 
 _MOST_FINDINGS, _MOST_SITES, _MOST_NAMES = 8, 3, 8
@@ -53,7 +53,7 @@ class NondeterminismAnalysis(CauseAnalysis):
     subject = "why results vary"
 
     def has_reason(self, check: CheckContext) -> bool:
-        is_explained = check.loop.has_race or any(
+        is_explained = check.has_race or any(
             each.kind == "uninitialized-read"
             for result in check.results
             for each in result.findings

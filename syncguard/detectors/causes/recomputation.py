@@ -21,7 +21,7 @@ from syncguard.detectors.causes.experiments import CauseAnalysis, experiment
 from syncguard.detectors.causes.tape import Comparison, Entry, Mark, Root, Tape, Why
 from syncguard.findings import Finding
 from syncguard.replay.recorder import TraceRecorder
-from syncguard.runtime.check import CheckContext
+from syncguard.runtime.detector import CheckContext
 from syncguard.state import digest
 
 _SAMPLE = 1024

@@ -22,7 +22,7 @@ from syncguard.replay.recorder import TraceRecorder
 from syncguard.replay.replayer import Outcome
 from syncguard.replay.sketch import ROUNDING, Values
 from syncguard.replay.tolerance import Noise
-from syncguard.runtime.check import CheckContext
+from syncguard.runtime.detector import CheckContext
 from syncguard.state import digest
 
 _MOST_FINDINGS, _MOST_NAMES, _TRIALS = 3, 8, 8
@@ -39,7 +39,7 @@ class UninitializedAnalysis(CauseAnalysis):
 
     def has_reason(self, check: CheckContext) -> bool:
         """A race can read memory too early, and then that is the cause."""
-        return bool(check.replayer.fence.allocating_lines) and not check.loop.has_race
+        return bool(check.replayer.fence.allocating_lines) and not check.has_race
 
     def find(self, check: CheckContext) -> list[Finding]:
         require_one_rank(check)

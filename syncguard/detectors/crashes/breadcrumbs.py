@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -15,12 +17,16 @@ from syncguard.cuda.kernel_overrides import Kernel, Overrides
 from syncguard.cuda.native import own_work
 from syncguard.detectors.crashes.shared_memory import MappedRing
 
-_CRUMB_S, _CALL_S = 60e-6, 12e-6  # roughly what a breadcrumb costs, and a call that leaves none
-_SHARE = 0.003
+_CALL_S = 12e-6
+"""An overridden operator takes about this long to reach Python, where no timer can start sooner."""
 _FEWEST_CRUMBS, _FEWEST_CALLS = 4, 16
+"""A step gets so many whatever they cost, which is enough for a model's embeddings and its loss."""
 _REVIEW_STEPS = 8
 _LOSSES = ("nll_loss", "binary_cross_entropy")
-_TINY_STEP_S, _TINY_STEPS_WITH_CRUMBS = 100 * _CRUMB_S, 32
+_TINY_STEP_S, _TINY_STEPS_WITH_CRUMBS = 6e-3, 32
+"""Even one breadcrumb is about 1% of a shorter step, and that step's retry is quick."""
+_UNMASKED_STEP_S = 4e-3
+"""An ignored label can hide a bad one, but masking it takes two kernels, too many below this."""
 
 
 class Breadcrumbs:
@@ -34,7 +40,9 @@ class Breadcrumbs:
         self._sites: dict[Hashable, int | None] = {}
         self._calls: Counter[str] = Counter()
         self._serial = self._reviewed = 0
-        self._each_step = self._left = 0.0
+        self._each_step = self._left = self._spent = 0.0
+        self._crumb_s = math.inf
+        """The quickest breadcrumb so far took this long. Others also load kernels, or wait."""
         self.thinned = self._masks_exempt = False
         self._dropped: set[str] = set()
         operators = [name for name, rule in RULES.items() if rule.leaves_crumbs]
@@ -48,19 +56,17 @@ class Breadcrumbs:
         names = ", ".join(sorted(self._dropped))
         return names and f"breadcrumbs for {names}, which cost too much of a step"
 
-    def review(self, step_seconds: float) -> None:
-        """Fit the number of breadcrumbs to the length of a step."""
-        allowance = _SHARE * step_seconds
-        serial = self._mapped.ring.started
-        self._each_step = max(_FEWEST_CRUMBS, allowance // _CRUMB_S)
-        # An ignored label can hide a bad one, but on a tiny step two more kernels are too many.
-        self._masks_exempt = allowance > _CALL_S
+    def review(self, step_seconds: float, allowance: float) -> float:
+        """Fit a step's breadcrumbs into so many seconds, and return what the latest ones took."""
+        serial, spent, self._spent = self._mapped.ring.started, self._spent, 0.0
+        self._each_step = max(_FEWEST_CRUMBS, allowance // self._crumb_s)
+        self._masks_exempt = step_seconds > _UNMASKED_STEP_S
         if (steps := serial - self._reviewed) >= _REVIEW_STEPS:
-            # Even one breadcrumb is over 1% of a tiny step, and its retry is quick.
             tiny = step_seconds < _TINY_STEP_S and serial >= _TINY_STEPS_WITH_CRUMBS
             most = 0 if tiny and self._has_retry else max(_FEWEST_CALLS, allowance / _CALL_S)
             self._drop_the_busiest(most * steps)
             self._reviewed = serial
+        return spent
 
     def _drop_the_busiest(self, most_calls: float) -> None:
         self._calls.update(self._overrides.take_other_backends_calls())
@@ -92,14 +98,16 @@ class Breadcrumbs:
         return kernel(*args)
 
     def _leave_crumbs(self, operator: str, args: Arguments) -> None:
-        was_own = own_work(True)
+        was_own, started = own_work(True), time.perf_counter()
         try:
             for limit in RULES[operator].limits(args):
                 if limit.values.device == self._device and limit.values.numel():
                     self._leave(operator, limit)
+                    self._crumb_s = min(self._crumb_s, time.perf_counter() - started)
         except (IndexError, RuntimeError, TypeError):
             pass  # the operator itself has the better error for bad arguments, or for a dead GPU
         finally:
+            self._spent += time.perf_counter() - started
             own_work(was_own)
 
     def _leave(self, operator: str, limit: Limit) -> None:

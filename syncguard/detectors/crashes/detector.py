@@ -12,40 +12,31 @@ from syncguard.base.errors import add_note
 from syncguard.base.process import process
 from syncguard.cuda import health
 from syncguard.detectors.crashes import postmortem
-from syncguard.detectors.crashes.recorder import Recorder
+from syncguard.detectors.crashes.recorder import CrashRecorder
 from syncguard.findings import BETWEEN_BATCHES
 from syncguard.replay.plan import Plan
 from syncguard.reporting import console, files
-from syncguard.runtime.adapter import LoopAdapter, Step
-from syncguard.runtime.check import CheckResult
-from syncguard.runtime.detector import Run, StepObserver
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.detector import StepObserver
 from syncguard.runtime.loop_state import LoopState
-from syncguard.runtime.recent import samples
-from syncguard.runtime.recent.step_log import StepLog
+from syncguard.runtime.results import CheckResult
+from syncguard.runtime.run import Run
 
 
 class CrashDetector(StepObserver):
-    """A batch's turn lasts until the next batch's, so that it takes in hooks and metrics."""
+    """This detector has the GPU mark each turn that it finishes, and explains the first fault."""
 
     name, part = "crash reports", "crashes"
 
     def __init__(self) -> None:
-        self.log = StepLog()
-        self.recorder: Recorder | None = None
-        self._fetched_for: LoopState | None = None
-        self._stepping: LoopState | None = None
-
-    def prepare(self) -> None:
-        samples.tracker.join(self)
+        self.recorder: CrashRecorder | None = None
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
         self._run = run
-        self.prepare()
         if len(run.loops) == 1 and run.dirpath is not None:
             for leftovers in postmortem.examine(run.dirpath):
                 if leftovers.rank == run.rank and leftovers.files:
                     self._report_earlier_death(leftovers)
-        self._start_recording(loop.adapter)
         self.between_batches(loop)
 
     def _report_earlier_death(self, leftovers: postmortem.Leftovers) -> None:
@@ -58,51 +49,32 @@ class CrashDetector(StepObserver):
                 files.append_finding(run.dirpath, run.rank, leftovers.finding, {})
             leftovers.remove()
 
-    def _start_recording(self, adapter: LoopAdapter) -> None:
-        run, log = self._run, self.log
-        if self.recorder is None and torch.cuda.is_initialized():
-            log.open(adapter, run.options)
-            with torch.cuda.device(log.weights.device):  # it need not be the current one
-                self.recorder = Recorder(
-                    run.options, log, run.dirpath, run.rank, run.publisher.tell
-                )
-            run.stream, self._fetched_for = self.recorder.stream, None
-        elif log.history is None and adapter.has_real_steps:
-            log.open(adapter, run.options)
+    def _recorder_for_new_turn(self) -> CrashRecorder | None:
+        """Return the recorder if a turn has begun that it does not know of."""
+        run = self._run
+        if run.stream is None:
+            return None
+        if run.recent.history is None:  # with no more turns, a fault would be put in the wrong one
+            self._stop_recording(gpu_idle=False)
+            return None
+        if self.recorder is None:
+            with torch.cuda.device(run.stream.device):  # it need not be the current one
+                self.recorder = CrashRecorder(run)
+        return self.recorder if self.recorder.serial != run.recent.serial else None
 
     def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
-        if self._stepping is not loop:  # a step may move data of its own
-            self._begin(loop, step, batch, is_due=False)
-            self._fetched_for = loop if step.adapter.moves_batches else None
+        if (recorder := self._recorder_for_new_turn()) is not None:
+            recorder.begin(step.adapter.loop, step.number, step.batch_index)
+            recorder.review(loop)
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
-        self._start_recording(step.adapter)
-        if self._fetched_for is loop and self.log.history is not None:
-            self.log.history.replace_step(step)
-        else:
-            self._begin(loop, step, batch, loop.is_scheduled(step))
-        self._fetched_for, self._stepping = None, loop
-        has_retry = self._run.options.retry_timeout_s is not None
-        if self.recorder is not None and self.log.weights.is_due and has_retry:
-            loop.is_cleared = False  # only a check can copy them
-
-    def _begin(self, loop: LoopState, step: Step, batch: Any, is_due: bool) -> None:
-        if (history := self.log.history) is None:
-            return
-        self.log.add(loop, step, batch, is_due)
-        if self.recorder is None:
-            history.forget(before=self.log.serial)
-        else:
-            self.recorder.begin(step.adapter.loop, step.number, step.batch_index)
-            self.recorder.review(loop.schedule.step_seconds)
+        self.batch_fetched(loop, step, batch)
 
     def between_batches(self, loop: LoopState) -> None:
-        self._fetched_for = None
-        if self.recorder is not None:
-            self.log.serial += 1
-            self.recorder.begin(loop.adapter.loop, loop.adapter.steps_so_far(), BETWEEN_BATCHES)
+        if (recorder := self._recorder_for_new_turn()) is not None:
+            recorder.begin(loop.adapter.loop, loop.adapter.steps_so_far(), BETWEEN_BATCHES)
 
-    def wait_for_gpu(self) -> None:
+    def after_sync(self) -> None:
         if self.recorder is not None:
             self.recorder.settle()
 
@@ -113,21 +85,17 @@ class CrashDetector(StepObserver):
     def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
         if self.recorder is not None:
             self.recorder.ring.provoking = False
-        if result.graph is not None and self.log.history is not None:
-            self.log.note(result.graph, step.number, self._run.options, self.log.weights.is_due)
-
-    def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
-        self._stepping = None
-        if (history := self.log.history) is not None and history.is_watching:
-            history.note_draws()
 
     def end_loop(self, loops: list[LoopState]) -> None:
-        if self.recorder is not None and (crash := health.crash(self.recorder.device)):
-            raise crash
+        if self.recorder is not None:
+            with self._run.meter.timing(None):
+                crash = health.crash(self.recorder.device)
+            if crash is not None:
+                raise crash
 
     def on_error(self, error: BaseException) -> None:
         """If the GPU has failed, say why, on every output and in a note on the error."""
-        recorder, self._stepping = self.recorder, None
+        recorder = self.recorder
         if process.crash_is_explained or not recorder or not health.known_crash(recorder.stream):
             return
         process.crash_is_explained = True
@@ -138,13 +106,13 @@ class CrashDetector(StepObserver):
             if run.step is not None:
                 run.step.adapter.on_finding(each)
 
-    def close(self, gpu_idle: bool) -> None:
-        samples.tracker.leave(self)
+    def _stop_recording(self, gpu_idle: bool) -> None:
         recorder, self.recorder = self.recorder, None
-        self.log.clear()
-        self._fetched_for = self._stepping = None
-        run = vars(self).pop("_run", None)  # or a cycle would keep the latest step
         if recorder is not None:
             if recorder.breadcrumbs is not None and recorder.breadcrumbs.left_out:
-                run.publisher.note_limit(recorder.breadcrumbs.left_out)
+                self._run.publisher.note_limit(recorder.breadcrumbs.left_out)
             recorder.close(gpu_idle)
+
+    def close(self, gpu_idle: bool) -> None:
+        self._stop_recording(gpu_idle)
+        vars(self).pop("_run", None)  # or a cycle would keep the latest step

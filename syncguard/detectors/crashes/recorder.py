@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -18,62 +18,63 @@ from syncguard.detectors.crashes.breadcrumbs import Breadcrumbs
 from syncguard.detectors.crashes.ring_buffer import Crumb
 from syncguard.detectors.crashes.shared_memory import MappedRing
 from syncguard.findings import BETWEEN_BATCHES, Finding
-from syncguard.options import Options
 from syncguard.retry import capsule, launcher, origins, saved_batch
 from syncguard.retry.tracer import AFTER_THE_LOSS, FORWARD
-from syncguard.runtime.recent import step_log
+from syncguard.runtime.account import Activity
+from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.recent.step_history import Record
+from syncguard.runtime.run import Run
 
 _CONFIRMING_S = 20.0  # a breadcrumb already names the line, so the finding should not wait long
 _RESTART = "This process can no longer use the GPU. Restart it (in a notebook, the kernel)."
 
 
-class Recorder:
-    """One run's record of the steps that the GPU may not have finished."""
+class CrashRecorder:
+    """A crash recorder keeps one run's record of the steps that the GPU may not have finished."""
 
-    def __init__(
-        self,
-        options: Options,
-        log: step_log.StepLog,
-        dirpath: Path | None,
-        rank: int,
-        tell: Callable[[str], None],
-    ) -> None:
-        self._options, self._dirpath, self._rank, self._tell = options, dirpath, rank, tell
+    def __init__(self, run: Run) -> None:
+        options, recent = run.options, run.recent
+        self._options, self._dirpath, self._rank = options, run.dirpath, run.rank
+        self._meter = run.meter
         self.device = torch.device("cuda", torch.cuda.current_device())
         self.stream = torch.cuda.current_stream()
         self.stream.query()  # makes the context current for the driver
-        health.protect_forks()
         while process.abandoned_rings and health.becomes_idle():
             process.abandoned_rings.pop().close()
         self.mapped = MappedRing()
         self.ring = self.mapped.ring
-        assert log.history is not None
-        self._log, self._history = log, log.history
+        assert recent.history is not None
+        self._recent, self._history = recent, recent.history
         self.breadcrumbs: Breadcrumbs | None = None
         if options.breadcrumbs:
             has_retry = options.retry_timeout_s is not None
-            self.breadcrumbs = Breadcrumbs(self.mapped, self.device, has_retry, log.running_layer)
-        self._finished = 0
+            self.breadcrumbs = Breadcrumbs(
+                self.mapped, self.device, has_retry, recent.running_layer
+            )
+        self.serial = self._finished = 0
         self._marker: postmortem.Marker | None = None
-        if dirpath is not None and self.mapped.path is not None:
+        if run.dirpath is not None and self.mapped.path is not None:
             with suppress(OSError):
-                self._marker = postmortem.Marker(dirpath, rank, self.mapped.path)
+                self._marker = postmortem.Marker(run.dirpath, run.rank, self.mapped.path)
+        recent.is_told_of_progress = True
 
     def begin(self, loop: str, number: int, batch_index: int) -> None:
-        """The log's latest turn begins, and so the one before it ends."""
+        """Write down that the latest turn begins, and have the GPU mark the end of the last."""
+        self.serial = self._recent.serial
         self.mapped.finish_step(self.ring.started)
-        self.ring.start_step(self._log.serial, loop, number, batch_index)
+        self.ring.start_step(self.serial, loop, number, batch_index)
 
-    def review(self, step_seconds: float) -> None:
-        """Raises CUDA's error if the GPU has failed in an earlier step."""
+    def review(self, loop: LoopState) -> None:
+        """Forget the turns that the GPU has finished, or raise CUDA's error if it has failed."""
         earlier, self._finished = self._finished, self.ring.finished
         if self._finished == earlier:  # a GPU that has just got through a step is not asked
             self.stream.query()
         else:
             self._history.forget(before=self._finished)
         if self.breadcrumbs is not None:
-            self.breadcrumbs.review(step_seconds)
+            allowance = loop.account.rate(Activity.BREADCRUMBS) * loop.schedule.step_seconds
+            spent = self.breadcrumbs.review(loop.schedule.step_seconds, allowance)
+            self._meter.charge(Activity.BREADCRUMBS, spent)
 
     def settle(self) -> None:
         """A sync can succeed while CUDA is giving up on a failed step, so the ring decides."""
@@ -142,21 +143,22 @@ class Recorder:
         try:
             path = capsule.write(
                 folder,
-                capsule.contents_of(self._log, record, traces),
-                self._log.weights,
-                self._log.layers,
+                capsule.contents_of(self._recent, record, traces),
+                self._recent.weights,
+                self._recent.layers,
             )
         except Exception as cause:
             return launcher.Retry.unpicklable(cause)
         try:
-            attempts = launcher.run(path, self.device.index, timeout_s, self._tell)
+            attempts = launcher.run(path, self.device.index, timeout_s)
         except KeyboardInterrupt:
             return launcher.Retry(["a retry: ended by Ctrl-C"])
         if attempts.fault is None:
-            notes.append(capsule.about_weights(path, self._log.weights.taken_at))
+            notes.append(capsule.about_weights(path, self._recent.weights.taken_at))
         return attempts
 
     def close(self, idle: bool) -> None:
+        self._recent.is_told_of_progress = False
         if self.breadcrumbs is not None:
             self.breadcrumbs.close()
         if self._marker is not None:

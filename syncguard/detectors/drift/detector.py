@@ -8,7 +8,6 @@ from typing import Any
 
 from syncguard.base import stacks, torch_private
 from syncguard.base.stacks import Stack
-from syncguard.cuda import health
 from syncguard.cuda.readings import Readings
 from syncguard.detectors.drift import messages, replicas
 from syncguard.detectors.drift.board import Board
@@ -18,15 +17,19 @@ from syncguard.distributed.mailbox import Mailbox
 from syncguard.distributed.timeouts import timeouts
 from syncguard.findings import BETWEEN_BATCHES
 from syncguard.runtime import digests
+from syncguard.runtime.account import Activity
 from syncguard.runtime.adapter import Step
-from syncguard.runtime.detector import Run, StepObserver
+from syncguard.runtime.detector import StepObserver
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.results import Found
+from syncguard.runtime.run import Run
 
 # A sample costs about half a step, so later ones take 0.2% of the time.
 _EARLY_SAMPLES, _STEPS_BETWEEN_SAMPLES = (0, 2, 8, 16, 32, 64, 128), 256
 _STEPS_TO_POST = (2, 8, 64)
 """Rank 0 compares this many steps after a sample. A GPU that is far behind posts it late."""
 _MOST_STEPS_NOTING_REDUCTIONS = 64
+_WAITING = "Waiting for the other ranks to end the loop, to compare their weights."
 
 
 class _Sampled:
@@ -51,6 +54,7 @@ class DriftDetector(StepObserver):
     loop's end brings about. Until then another stream might be in the middle of an update."""
 
     name, part = "comparisons of replicas", "ranks"
+    activity = Activity.REPLICAS
 
     def __init__(self) -> None:
         self._readings = Readings()
@@ -68,14 +72,14 @@ class DriftDetector(StepObserver):
     def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
         if (state := self._state_of(loop)) is None:
             return
-        started, finder = time.perf_counter(), state.finder
+        finder = state.finder
         if not finder.is_following:
             finder.follow(loop.model, heeds_no_sync=not loop.adapter.drives_ddp)
             self._in_this_run.callback(finder.stop)
         if finder.optimizer_steps or state.count >= _MOST_STEPS_NOTING_REDUCTIONS:
             finder.stop_noting_reductions()
         if state.count in _EARLY_SAMPLES or not state.count % _STEPS_BETWEEN_SAMPLES:
-            is_settled = state.board.is_suspected and health.becomes_idle()
+            is_settled = state.board.is_suspected and self._run.wait_for_gpu()
             self._sample(
                 loop, state, Moment(state.count, step.number, step.batch_index, is_settled), batch
             )
@@ -84,7 +88,6 @@ class DriftDetector(StepObserver):
                 self._in_this_step.enter_context(
                     ddp.module.register_forward_pre_hook(state.note_bypass)
                 )
-        self._run.publisher.charge(loop, time.perf_counter() - started)
 
     def _sample(self, loop: LoopState, state: _Sampled, moment: Moment, batch: Any) -> None:
         state.sampled = state.count
@@ -110,51 +113,54 @@ class DriftDetector(StepObserver):
         self._readings.then(post)
         self._readings.deliver()
 
-    def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+    def after_step(self, loop: LoopState, step: Step, batch: Any) -> list[Found] | None:
         self._in_this_step.close()
         if (state := self._state_of(loop)) is None:
             if loop.coordinator.size > 1 and not loop.may_train and loop.schedule.steps == 1:
                 loop.memory(_Sampled).finder.stop()
-            return
+            return None
         state.count, state.latest_step = state.count + 1, step.number
         self._readings.deliver()
-        if state.count - state.sampled in _STEPS_TO_POST and self._run.rank == 0:
-            self._compare(loop, state, step)
+        is_time = state.count - state.sampled in _STEPS_TO_POST and self._run.rank == 0
+        return self._compare(loop, state, step) if is_time else None
 
-    def _compare(self, loop: LoopState, state: _Sampled, step: Step) -> None:
-        started, publisher = time.perf_counter(), self._run.publisher
+    def _compare(self, loop: LoopState, state: _Sampled, step: Step) -> list[Found]:
         state.board.compare()
         for history in state.board.histories.values():
-            if history.is_proven and not state.has_reported:
+            if history.is_proven:
                 assert history.latest is not None and history.first is not None
                 state.has_reported, stack = True, state.bypass or state.finder.stack
                 finding = messages.finding(history.latest, history.first, history.agreed_at, stack)
-                publisher.found_alone(loop, step, [finding], is_stamped=True)
-        publisher.charge(loop, time.perf_counter() - started)
+                return [Found(finding, loop, step, is_stamped=True)]
+        return []
 
-    def end_loop(self, loops: list[LoopState]) -> None:
-        """A last sample catches what began since the one before, if the others post it in time."""
+    def end_loop(self, loops: list[LoopState]) -> list[Found]:
+        """Take a last sample, which shows what began since the one before."""
+        found = []
         for loop in loops:
             if (state := self._state_of(loop)) is None or not state.count:
                 continue
             moment = Moment(
                 state.count, state.latest_step + 1, BETWEEN_BATCHES, False, is_last=True
             )
-            moment.is_settled = health.becomes_idle()
+            moment.is_settled = self._run.wait_for_gpu()
             self._sample(loop, state, moment, None)
-            health.becomes_idle()
+            self._run.wait_for_gpu()
             self._readings.deliver()
             if self._run.rank == 0 and self._run.step is not None:
-                self._compare_the_last(loop, state, self._run.step)
+                with self._run.publisher.announcing(_WAITING):
+                    found += self._compare_the_last(loop, state, self._run.step)
+        return found
 
-    def _compare_the_last(self, loop: LoopState, state: _Sampled, step: Step) -> None:
+    def _compare_the_last(self, loop: LoopState, state: _Sampled, step: Step) -> list[Found]:
         deadline = time.monotonic() + timeouts.last_sample
-        self._compare(loop, state, step)
-        while not (state.has_reported or state.board.is_compared) and time.monotonic() < deadline:
+        found = self._compare(loop, state, step)
+        while not (found or state.board.is_compared) and time.monotonic() < deadline:
             time.sleep(0.01)
-            self._compare(loop, state, step)
+            found = self._compare(loop, state, step)
         for ranks in state.board.ranks_with_the_same_batches():
             self._run.publisher.note(messages.same_batches(ranks))
+        return found
 
     def close(self, gpu_idle: bool) -> None:
         self._in_this_step.close()

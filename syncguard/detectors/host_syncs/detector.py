@@ -15,9 +15,9 @@ from syncguard.detectors.races.search import RaceHistory, Search
 from syncguard.findings import Finding, Site
 from syncguard.replay.plan import SYNCHRONIZED, Plan, Wait, Work
 from syncguard.replay.replayer import Replayer
-from syncguard.runtime.check import CheckContext
-from syncguard.runtime.detector import AnalysisResult, ReplayAnalysis
+from syncguard.runtime.detector import CheckContext, ReplayAnalysis
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.results import AnalysisResult
 
 _MAX_TESTED = 8
 _MAX_TRACES = 16
@@ -56,13 +56,13 @@ class HostSyncDetector(ReplayAnalysis):
                 by_line[site.innermost_line].append((site, replace(wait, seconds=timing.seconds)))
         listed.lines.update(by_line)
         for place, line in by_line.items():  # a replay's host is slow, and so it waits too little
-            for _, wait in line if place in check.loop.real_waits else ():
-                wait.seconds = check.loop.real_waits[place] / len(line)
+            for _, wait in line if place in check.hints.real_waits else ():
+                wait.seconds = check.hints.real_waits[place] / len(line)
         lines = sorted(by_line.values(), key=lambda line: -sum(w.seconds for _, w in line))
         # A removed sync provokes a correct program, which must not cost it a crash or a hang.
         may_test = check.options.provoke and not traced.opaque and replayer.coordinator.size == 1
         findings, tested = [], 0
-        step_seconds = check.loop.schedule.step_seconds if check.loop.real_waits else timed.seconds
+        step_seconds = check.loop.schedule.step_seconds if check.hints.real_waits else timed.seconds
         for line in lines:
             finding = sync_finding(line, step_seconds)
             if may_test and tested < _MAX_TESTED and _can_remove(finding, line):

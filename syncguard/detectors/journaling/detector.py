@@ -8,17 +8,18 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from syncguard.cuda import health
 from syncguard.cuda.readings import Readings
 from syncguard.detectors.journaling import surroundings
 from syncguard.detectors.journaling.epochs import EpochOrders
 from syncguard.journal import entries, files, thinning
 from syncguard.journal.thinning import Batch, Span
 from syncguard.runtime import digests
+from syncguard.runtime.account import Activity
 from syncguard.runtime.adapter import Step
-from syncguard.runtime.detector import Run, StepObserver
+from syncguard.runtime.detector import StepObserver
 from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.recent import samples
+from syncguard.runtime.run import Run
 
 _MOST_NAMED_TENSORS, _MOST_RATES, _MOST_STATES = 4096, 4, 256
 _EARLY_STEPS, _STEPS_BETWEEN_STATES = 64, 256  # a digest of the state costs about half a step
@@ -45,6 +46,7 @@ class JournalKeeper(StepObserver):
     """It adds no sync: what the GPU computes is written down a few steps later."""
 
     name, part = "journals", "journal"
+    activity = Activity.JOURNAL
 
     def __init__(self) -> None:
         self._readings = Readings()
@@ -52,12 +54,8 @@ class JournalKeeper(StepObserver):
         self._writer: files.Writer | None = None
         self._early: list[entries.Entry] = []
 
-    def prepare(self) -> None:
-        samples.tracker.join(self)
-
     def start_loop(self, run: Run, loop: LoopState) -> None:
         self._run = run
-        self.prepare()
 
     def _kept_for(self, loop: LoopState, step: Step) -> _Kept | None:
         if not (loop.may_train and step.adapter.has_step_function):
@@ -80,11 +78,9 @@ class JournalKeeper(StepObserver):
 
     def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
         """A batch that is still on the host costs no launch, and no hook has drawn for it."""
-        if step.adapter.moves_batches and (kept := self._kept_for(loop, step)) is not None:
-            started = time.perf_counter()
-            if kept.running is None:  # or the step is moving data of its own
-                kept.fetched = self._look_at(batch, self._is_kept(kept, step))
-            self._run.publisher.charge(loop, time.perf_counter() - started)
+        kept = self._kept_for(loop, step) if step.adapter.moves_batches else None
+        if kept is not None and kept.running is None:  # or the step is moving data of its own
+            kept.fetched = self._look_at(batch, self._is_kept(kept, step))
 
     @staticmethod
     def _is_kept(kept: _Kept, step: Step) -> bool:
@@ -99,7 +95,6 @@ class JournalKeeper(StepObserver):
         return origin and origin.plain_indices, digests.of_batch(batch, self._readings), generators
 
     def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
-        started = time.perf_counter()
         if (kept := self._kept_for(loop, step)) is None:
             return
         is_kept = self._is_kept(kept, step)
@@ -123,7 +118,6 @@ class JournalKeeper(StepObserver):
         )
         if indices and (epoch := kept.epochs.add(step.number, step.batch_index, indices)):
             self._note_epoch(kept, *epoch)
-        self._run.publisher.charge(loop, time.perf_counter() - started)
 
     @staticmethod
     def _wants_state(kept: _Kept, step: Step) -> bool:
@@ -164,7 +158,6 @@ class JournalKeeper(StepObserver):
             self._run.publisher.note(_REPEATS.format(start, earlier), aloud=True)
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
-        started = time.perf_counter()
         if (kept := self._loops.get(loop)) is None or (running := kept.running) is None:
             return
         kept.running = None
@@ -182,7 +175,6 @@ class JournalKeeper(StepObserver):
             self._readings.request(loss, running.set_loss)
         self._readings.then(partial(self._fold, kept, running, loop.coordinator.size))
         self._readings.deliver()
-        self._run.publisher.charge(loop, time.perf_counter() - started)
 
     def _forget_loop(self, number: int) -> None:
         self._early = [each for each in self._early if each.loop != number]
@@ -205,10 +197,9 @@ class JournalKeeper(StepObserver):
 
     def end_loop(self, loops: list[LoopState]) -> None:
         if any(loop in self._loops for loop in loops):
-            health.becomes_idle()
+            self._run.wait_for_gpu()
 
     def close(self, gpu_idle: bool) -> None:
-        samples.tracker.leave(self)
         try:
             self._readings.deliver()
             if self._writer is not None:

@@ -19,13 +19,16 @@ from syncguard.detectors.non_finite import weights
 from syncguard.detectors.non_finite.inquiry import Inquiry
 from syncguard.detectors.non_finite.vitals import Vitals
 from syncguard.retry.saved_batch import StepRecord
+from syncguard.runtime.account import Activity
 from syncguard.runtime.adapter import Step
-from syncguard.runtime.check import CheckResult
-from syncguard.runtime.detector import Run, StepObserver
+from syncguard.runtime.detector import StepObserver
 from syncguard.runtime.loop_state import LoopState
-from syncguard.runtime.recent.step_log import StepLog
+from syncguard.runtime.results import Found
+from syncguard.runtime.run import Run
 
-_OPENING, _SHARE = 32, 0.001
+_OPENING = 32
+"""The weights are read after each of so many first steps, when training most often diverges."""
+_SHORTEST_STEP_S = 1e-4
 _MOST_INQUIRIES = 3
 _OTHER_RANKS = "It may have begun on another rank, which would then have a finding of its own."
 
@@ -34,16 +37,16 @@ class _Tag(NamedTuple):
     serial: int
     step: Step
     names: list[str] | None
-    """Of the weights, or None for a loss."""
+    """A reading of the weights has their names here, and one of the loss has None."""
 
 
 class NonFiniteDetector(StepObserver):
-    """Reports once for a model. Its copies of batches and weights are the crash detector's."""
+    """This detector notices a loss or weights that stop being finite, and reports that once."""
 
     name, part = "checks for NaNs", "non-finite"
+    activity = Activity.NON_FINITE
 
-    def __init__(self, log: StepLog) -> None:
-        self._log = log
+    def __init__(self) -> None:
         self._has_reported, self._inquiries, self._pid = False, 0, os.getpid()
         self._readings = Readings()
         self._forget_run()
@@ -59,67 +62,76 @@ class NonFiniteDetector(StepObserver):
         self._vitals = Vitals()
         self._serials: dict[LoopState, int] = {}
         self._steps = self._next_weights = 0
+        self._weights_s = math.inf
 
     @property
     def _is_in_a_fork(self) -> bool:
-        """A forked process has no thread that runs the retry, so it would wait for ever."""
+        """Return whether this is a forked process, which would wait for ever for the retry."""
         return os.getpid() != self._pid
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
         self._run, self._pid = run, os.getpid()
 
     def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
-        self._serials[loop] = self._log.serial  # another loop may run inside the step
-        tag = _Tag(self._log.serial, step, None)
+        serial = self._serials[loop] = self._run.recent.serial  # another loop may run in the step
+        tag = _Tag(serial, step, None)
         self._unfinished = (loop, tag) if step.adapter.loop == "train" else None
         if loop.may_train and not (self._has_started or self._has_reported):
             self._has_started = True
             self._request_weights(tag, loop)
 
-    def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+    def after_step(self, loop: LoopState, step: Step, batch: Any) -> list[Found] | None:
         self._unfinished = None
-        if self._has_reported or step.adapter.loop != "train" or self._log.history is None:
-            return
+        if self._has_reported or step.adapter.loop != "train" or self._run.recent.history is None:
+            return None
         self._loop, self._latest = loop, _Tag(self._serials[loop], step, None)
         self._steps += 1
         if step.loss is not None:
             self._readings.request(step.loss, partial(self._receive, self._latest))
         if self._steps >= self._next_weights or self._vitals.is_rising:
             self._request_weights(self._latest, loop)
-        self._look()
+        return self._look()
 
     def _request_weights(self, tag: _Tag, loop: LoopState) -> None:
+        """Ask for the weights' sizes, and put the next time off until this one is paid for."""
         if torch_private.is_profiling():
             return
-        optimizers = (each() for each in self._log.optimizers)
-        if (sizes := weights.measure(optimizers, self._log.tensor_names)) is not None:
-            self._readings.request(
-                sizes.values, partial(self._receive, tag._replace(names=sizes.names))
-            )
-            steps = sizes.seconds / (_SHARE * max(loop.schedule.step_seconds, 1e-4))
-            self._next_weights = self._steps + (0 if self._steps < _OPENING else math.ceil(steps))
+        recent, started = self._run.recent, time.perf_counter()
+        optimizers = (reference() for reference in recent.optimizers)
+        if (sizes := weights.measure(optimizers, recent.tensor_names)) is None:
+            return
+        self._readings.request(
+            sizes.values, partial(self._receive, tag._replace(names=sizes.names))
+        )
+        self._run.meter.charge(self.activity, sizes.gpu_seconds)
+        # The quickest time counts, since a launch into a full queue also waits for the job's work.
+        self._weights_s = min(self._weights_s, time.perf_counter() - started + sizes.gpu_seconds)
+        earned = loop.account.rate(self.activity) * max(
+            loop.schedule.step_seconds, _SHORTEST_STEP_S
+        )
+        pause = math.ceil(self._weights_s / earned) if self._steps >= _OPENING else 0
+        self._next_weights = self._steps + pause
 
-    def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
-        """The crash detector is about to replace its copy of the weights with these."""
-        if result.graph is not None and self._log.weights.is_due:
-            self._look_now()
+    def before_weights_copy(self) -> list[Found] | None:
+        return self._look_now()
 
-    def _look_now(self) -> None:
-        if self._latest is not None and not self._has_reported and self._read_weights_now():
-            self._look()
+    def _look_now(self) -> list[Found] | None:
+        is_open = self._latest is not None and not self._has_reported
+        return self._look() if is_open and self._read_weights_now() else None
 
     def _read_weights_now(self) -> bool:
         assert self._latest is not None and self._loop is not None
         self._request_weights(self._latest, self._loop)
-        return health.becomes_idle(self._log.weights.device)
+        return self._run.wait_for_gpu()
 
-    def _look(self) -> None:
+    def _look(self) -> list[Found] | None:
+        """Start a retry if a new reading is not finite, and report on one that has ended."""
         first = self._take_answers()
         may_inquire = self._inquiries < _MOST_INQUIRIES or self._vitals.is_lasting
         if first is not None and self._inquiry is None and may_inquire:
             self._inquire(first)
-        if self._inquiry is not None and self._inquiry.retry.done():
-            self._conclude()
+        is_over = self._inquiry is not None and self._inquiry.retry.done()
+        return self._conclude() if is_over else None
 
     def _receive(self, tag: _Tag, values: list[float]) -> None:
         if tag.names is None:
@@ -141,49 +153,45 @@ class NonFiniteDetector(StepObserver):
             self._take_answers()
         step = first.step
         record = StepRecord(first.serial, "train", step.number, step.batch_index)
-        self._inquiry = Inquiry(self._run, self._log, self._vitals, record, exited)
+        self._inquiry = Inquiry(self._run, self._vitals, record, exited)
 
-    def _conclude(self, is_fatal: bool = False) -> None:
+    def _conclude(self, is_fatal: bool = False) -> list[Found] | None:
         """Wait for the retry, and report. `is_fatal` means that the job stops at a bad loss."""
-        inquiry, started = self._inquiry, time.perf_counter()
-        assert inquiry is not None and self._loop is not None and self._latest is not None
+        if (inquiry := self._inquiry) is None:
+            return None
+        assert self._loop is not None and self._latest is not None
         origin, self._inquiry = inquiry.wait().origin, None
-        self._run.publisher.charge(self._loop, time.perf_counter() - started)
         if origin is None and not (is_fatal or self._vitals.is_lasting):
-            return
+            return None
         self._has_reported = True
         finding, loop = inquiry.finding(), self._loop
         if loop.coordinator.size > 1 and "origin" not in finding.evidence:
             notes = [*finding.evidence["notes"], _OTHER_RANKS]
             finding = replace(finding, evidence={**finding.evidence, "notes": notes})
-        if finding.sites or self._run.rank == 0:
-            self._run.publisher.found_alone(loop, self._latest.step, [finding], is_stamped=True)
+        is_ours = finding.sites or self._run.rank == 0
+        return [Found(finding, loop, self._latest.step, is_stamped=True)] if is_ours else None
 
-    def end_loop(self, loops: list[LoopState]) -> None:
-        self._look_now()
-        if self._inquiry is not None:
-            self._conclude()
+    def end_loop(self, loops: list[LoopState]) -> list[Found] | None:
+        return self._look_now() or self._conclude()
 
-    def on_error(self, error: BaseException) -> None:
-        """The error may be the program's own answer to a NaN, as `sys.exit` often is."""
+    def on_error(self, error: BaseException) -> list[Found] | None:
+        """Trace a NaN that the error may be the program's own answer to, as `sys.exit` often is."""
         unfinished, self._unfinished = self._unfinished, None
         if self._has_reported or self._is_in_a_fork or _is_from_outside(error):
-            return
+            return None
         if health.known_crash(self._run.stream):
-            return
-        if self._latest is not None:
-            self._look()
-        if self._inquiry is not None:
-            self._conclude(is_fatal=self._vitals.has_bad_loss)
+            return None
+        found = self._look() if self._latest is not None else None
+        found = found or self._conclude(is_fatal=self._vitals.has_bad_loss)
         if self._has_reported:
-            return
+            return found
         if self._vitals.has_bad_loss and self._latest is not None:
             self._inquire(self._latest)
-            self._conclude(is_fatal=True)
-        elif unfinished and isinstance(error, SystemExit) and error.code not in (0, None):
+            return self._conclude(is_fatal=True)
+        if unfinished and isinstance(error, SystemExit) and error.code not in (0, None):
             self._loop, self._latest = unfinished
             self._inquire(self._latest, exited=True)
-            self._conclude()
+        return self._conclude()
 
     def close(self, gpu_idle: bool) -> None:
         inquiry = self._inquiry
@@ -203,7 +211,7 @@ def _is_from_outside(error: BaseException) -> bool:
 
 
 def _handles_a_signal(frame: FrameType) -> bool:
-    """A handler is known by its last argument, which is the frame that was interrupted."""
+    """Return whether a frame is a signal handler's, whose last argument is another frame."""
     arguments = inspect.getargvalues(frame)
     values = [arguments.locals.get(name) for name in arguments.args]
     values += arguments.locals.get(arguments.varargs or "") or ()

@@ -13,13 +13,14 @@ import torch
 from syncguard.cuda import health
 from syncguard.detectors.non_finite.vitals import Vitals
 from syncguard.findings import Finding, Site
+from syncguard.reporting import terminal
 from syncguard.retry import capsule, launcher, origins, saved_batch
 from syncguard.retry.saved_batch import StepRecord
 from syncguard.retry.subject import Subject
 from syncguard.retry.tracer import AFTER_THE_LOSS, FORWARD
-from syncguard.runtime.detector import Run
-from syncguard.runtime.recent import step_log
 from syncguard.runtime.recent.step_history import Record
+from syncguard.runtime.recent.steps import RecentSteps
+from syncguard.runtime.run import Run
 from syncguard.state import host_memory
 
 _SPARE_BYTES = 2 << 30
@@ -33,16 +34,9 @@ _UNKNOWN = (
 class Inquiry:
     """Looks into the step at which a loss or the weights were first seen not to be finite."""
 
-    def __init__(
-        self,
-        run: Run,
-        log: step_log.StepLog,
-        vitals: Vitals,
-        step: StepRecord,
-        exited: bool = False,
-    ) -> None:
+    def __init__(self, run: Run, vitals: Vitals, step: StepRecord, exited: bool = False) -> None:
         """`exited` means that the step ended the program before it returned a loss."""
-        self._run, self._evidence = run, vitals.evidence()
+        self._run, self._evidence, recent = run, vitals.evidence(), run.recent
         self._divergence = vitals.divergence()
         loss = vitals.losses.get(step.serial, 0.0)
         self._symptom = "The weights stopped being finite."
@@ -50,27 +44,27 @@ class Inquiry:
             self._symptom = "The step exited on a value that was not finite."
         elif not math.isfinite(loss):
             self._symptom = f"The loss became {'NaN' if math.isnan(loss) else 'infinite'}."
-        record = log.history.find(step.serial) if log.history else None
+        record = recent.history.find(step.serial) if recent.history else None
         self._subject = Subject.of(record) if record else Subject(step)
         self._traced: list[Subject] = []
         self._notes: list[str] = []
         self._limit = launcher.TimeLimit(run.options.retry_timeout_s or 0.0)
         self.retry: Future[launcher.Retry] = Future()
-        traces = _traces(log, vitals, step.serial)
+        traces = _traces(recent, vitals, step.serial)
         if exited:
             traces = [(record, (FORWARD,))] if record and record.backup else []
         try:
-            self._start(log, traces)
+            self._start(recent, traces)
         except Exception as cause:
             self.retry.set_result(launcher.Retry.unpicklable(cause))
 
-    def _start(self, log: step_log.StepLog, traces: list[tuple[Record, tuple[str, ...]]]) -> None:
-        gpu, reason = _gpu_with_room(log.weights.device), ""
+    def _start(self, recent: RecentSteps, traces: list[tuple[Record, tuple[str, ...]]]) -> None:
+        gpu, reason = _gpu_with_room(recent.weights.device), ""
         if self._run.options.retry_timeout_s is None:
             reason = "retry_timeout_s is None"
-        elif not traces or log.weights.taken_at is None:
+        elif not traces or recent.weights.taken_at is None:
             reason = "there is no copy of that step's batch or weights"
-        elif not host_memory.has_room(_SPARE_BYTES + 6 * log.weights.nbytes):
+        elif not host_memory.has_room(_SPARE_BYTES + 6 * recent.weights.nbytes):
             reason = "the host has too little free memory"
         if reason:
             self.retry.set_result(launcher.Retry([f"no retry ran: {reason}"]))
@@ -79,22 +73,25 @@ class Inquiry:
         with ExitStack() as stack:
             file = stack.enter_context(tempfile.TemporaryFile())  # it cannot outlive the job
             capsule.dump(
-                file, capsule.contents_of(log, traces[0][0], traces), log.weights, log.layers
+                file,
+                capsule.contents_of(recent, traces[0][0], traces),
+                recent.weights,
+                recent.layers,
             )
             path, limit = capsule.path_of(file.fileno()), self._limit
-            self._notes.append(capsule.about_weights(path, log.weights.taken_at))
+            self._notes.append(capsule.about_weights(path, recent.weights.taken_at))
             stack.pop_all()
 
         def retry() -> launcher.Retry:
             with file:
                 return launcher.trace(path, gpu, limit)
 
-        self.retry = health.on_helper_thread(retry, log.weights.device)
+        self.retry = health.on_helper_thread(retry, recent.weights.device)
 
     def wait(self) -> launcher.Retry:
         """Wait for the retry. If that takes long, the user is told why."""
-        self._limit.announce(self._run.publisher.tell, "where a NaN or an infinity began")
-        return self.retry.result()
+        with terminal.announcing(self._limit.notice("where a NaN or an infinity began")):
+            return self.retry.result()
 
     def cancel(self) -> None:
         """End the retry, and wait until its processes and files are gone."""
@@ -140,11 +137,11 @@ class Inquiry:
 
 
 def _traces(
-    log: step_log.StepLog, vitals: Vitals, serial: int
+    recent: RecentSteps, vitals: Vitals, serial: int
 ) -> list[tuple[Record, tuple[str, ...]]]:
     """A retry has older weights, so its NaN counts only where the real steps allow for one."""
     traces: list[tuple[Record, tuple[str, ...]]] = []
-    for record in log.history.training_before(serial + 1) if log.history else ():
+    for record in recent.history.training_before(serial + 1) if recent.history else ():
         loss = vitals.losses.get(record.serial)
         if loss is None and record.serial > vitals.finite_at:
             traces.insert(0, (record, (FORWARD, *AFTER_THE_LOSS)))

@@ -1,4 +1,4 @@
-"""The largest magnitude in each weight that an optimizer trains, and what it costs to look."""
+"""Measures the largest magnitude in each weight that an optimizer trains."""
 
 from __future__ import annotations
 
@@ -12,17 +12,18 @@ from syncguard.base import layers, torch_private
 from syncguard.state import memory
 
 _MOST_TENSORS = 2048
-_CALL_S, _TENSOR_S, _BYTES_PER_S = 60e-6, 6e-6, {True: 1e12, False: 1e9}
+_GPU_BYTES_PER_S = 1e12
+"""Timing a kernel would take a sync, so its cost is reckoned from a modest bandwidth."""
 
 
 class Sizes(NamedTuple):
     names: list[str]
     values: torch.Tensor
-    seconds: float
+    gpu_seconds: float
 
 
 def measure(optimizers: Iterable[object], paths: Mapping[int, str]) -> Sizes | None:
-    """On the device that has most of them. `paths` names tensors by id."""
+    """Return the sizes of the weights on the device that has most. `paths` names them by id."""
     groups: dict[tuple[torch.device, torch.dtype], dict[str, torch.Tensor]] = defaultdict(dict)
     for weight in _trained(optimizers)[:_MOST_TENSORS]:
         for part in torch_private.parts_of(weight):
@@ -40,11 +41,11 @@ def measure(optimizers: Iterable[object], paths: Mapping[int, str]) -> Sizes | N
         parts = [torch.stack(torch_private.largest_of([*each.values()])).float() for each in chosen]
     names = [name for group in chosen for name in group]
     size = sum(each.nbytes for group in chosen for each in group.values())
-    seconds = _CALL_S + _TENSOR_S * len(names) + size / _BYTES_PER_S[device.type == "cuda"]
+    seconds = size / _GPU_BYTES_PER_S if device.type == "cuda" else 0.0
     return Sizes(names, torch.cat(parts) if len(parts) > 1 else parts[0], seconds)
 
 
 def _trained(optimizers: Iterable[object]) -> list[torch.Tensor]:
-    """A wrapper may have no groups of its own."""
+    """Return the optimizers' trainable weights. A wrapper may have no groups of its own."""
     groups = (g for each in optimizers if each for g in vars(each).get("param_groups", ()))
     return [each for group in groups for each in group["params"] if each.requires_grad]

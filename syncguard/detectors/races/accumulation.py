@@ -9,9 +9,10 @@ import torch
 
 from syncguard.base import torch_private
 from syncguard.runtime.adapter import Step
-from syncguard.runtime.check import CheckResult
-from syncguard.runtime.detector import Run, StepObserver
-from syncguard.runtime.loop_state import CheckRequest, LoopState
+from syncguard.runtime.detector import StepObserver
+from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.results import CheckResult
+from syncguard.runtime.run import Run
 
 _MOST_STEPS, _MOST_GUESSES = 1024, 3
 _SAMPLES = 4
@@ -44,9 +45,9 @@ class OptimizerStepFinder(StepObserver):
         if loop is self._loop:
             self._checked = loop.schedule.steps
 
-    def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+    def before_step(self, loop: LoopState, step: Step, batch: Any) -> bool:
         if loop is not self._loop:
-            return
+            return False
         steps, versions = loop.schedule.steps, _versions(self._optimizers)
         if versions != self._versions:
             self._versions, self._stepped = versions, [self._stepped[-1], steps - 1]
@@ -55,7 +56,8 @@ class OptimizerStepFinder(StepObserver):
             self.close(True)
         elif last and steps == 2 * last - self._stepped[0]:
             self._guesses += 1
-            loop.check_request = CheckRequest.NOW
+            return True
+        return False
 
     def close(self, gpu_idle: bool) -> None:
         self._optimizers, self._loop = [], None

@@ -5,13 +5,13 @@ from __future__ import annotations
 from syncguard.cuda import streams, zero_free_memory
 from syncguard.detectors.races.search import RaceHistory, Search
 from syncguard.replay.plan import Trace, Work
-from syncguard.runtime.check import CheckContext
-from syncguard.runtime.detector import AnalysisResult, ReplayAnalysis
+from syncguard.runtime.detector import CheckContext, ReplayAnalysis
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.results import AnalysisResult
 
 _RACES_IN_A_SINGLE_CHECK = 3
 _EARLY_SEARCHES = 3
-"""These delay every stream, since a kernel can hide its addresses from a recording."""
+"""So many first searches delay every stream, since a kernel can hide what it touches."""
 
 
 def race_history(loop: LoopState) -> RaceHistory:
@@ -19,31 +19,33 @@ def race_history(loop: LoopState) -> RaceHistory:
 
 
 class RaceDetector(ReplayAnalysis):
-    """A loop leaves a second race to its next check."""
+    """This analysis looks for one race in each check, and leaves a second to the next check."""
 
     name = "race checks"
 
     def run(self, check: CheckContext) -> AnalysisResult:
-        loop = check.loop
+        loop, hints = check.loop, check.hints
         history = loop.memory(race_history)
+        history.is_unsafe_to_delay |= hints.is_unsafe_to_delay
         unconfirmed = history.unconfirmed
         is_single = not loop.adapter.has_real_steps and loop.coordinator.size == 1
-        is_cleared = loop.is_cleared and history.searches >= _EARLY_SEARCHES
+        is_cleared = hints.is_cleared and history.searches >= _EARLY_SEARCHES
         provokes = check.options.provoke
         for _ in range(_RACES_IN_A_SINGLE_CHECK if is_single else 1):
-            search = Search(check.replayer, history, provokes, loop.late_lines, is_cleared)
+            search = Search(check.replayer, history, provokes, hints.late_lines, is_cleared)
             finding = search.run()
             check.latest_normal, check.reference = search.normal, search.reference
             if finding is None:
                 break
             check.results.append(AnalysisResult((finding,)))
-            loop.has_race = True
         return AnalysisResult(
-            (), _blind(check, search.reference.trace), history.unconfirmed - unconfirmed
+            not_checked=_blind_spots(check, search.reference.trace),
+            unconfirmed=history.unconfirmed - unconfirmed,
+            harmless_lines=frozenset(history.harmless_lines),
         )
 
 
-def _blind(check: CheckContext, synchronized: Trace) -> tuple[str, ...]:
+def _blind_spots(check: CheckContext, synchronized: Trace) -> tuple[str, ...]:
     trace, queues = check.normal().trace, streams.work_queues()
     if not trace.launches or streams.launches_block():
         return ()
@@ -56,7 +58,7 @@ def _blind(check: CheckContext, synchronized: Trace) -> tuple[str, ...]:
         f"CUDA_DEVICE_MAX_CONNECTIONS, which is {queues})": len(trace.handles) > queues,
         "races with a kernel that seems to wait for a later launch": synchronized.left_running,
         "races that need a delay (one could give a custom or compiled kernel a bad index)": (
-            check.loop.memory(race_history).is_unsafe_to_delay
+            check.hints.is_unsafe_to_delay
         ),
         "races that need a delay to show (provoke=False)": not check.options.provoke,
         "races hidden by stale memory (this allocator's free memory cannot be zeroed)": (

@@ -15,8 +15,9 @@ from syncguard.detectors.ranks.tracker import RankTracker
 from syncguard.distributed.timeouts import timeouts
 from syncguard.findings import BETWEEN_BATCHES, Finding
 from syncguard.runtime.adapter import Step
-from syncguard.runtime.detector import Run, StepObserver
+from syncguard.runtime.detector import StepObserver
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.run import Run
 
 _OF_A_COLLECTIVE = re.compile(r"gloo|nccl", re.IGNORECASE)
 _LOOKS = 8

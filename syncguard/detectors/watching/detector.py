@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -12,7 +13,6 @@ from syncguard.base import torch_private
 from syncguard.cuda import layout_trials, streams
 from syncguard.cuda.recorder import recorder
 from syncguard.cuda.recording import Recording
-from syncguard.detectors.races.detector import race_history
 from syncguard.detectors.watching import host_waits, indices, messages, other_process
 from syncguard.detectors.watching.checkpoints import TornCheckpoints
 from syncguard.detectors.watching.host_accesses import HostAccesses
@@ -22,16 +22,19 @@ from syncguard.detectors.watching.suspects import Suspects, find_suspects
 from syncguard.detectors.watching.verdicts import Verdict, Verdicts
 from syncguard.detectors.watching.window import Iteration, Window
 from syncguard.findings import Finding
+from syncguard.runtime.account import Activity
 from syncguard.runtime.adapter import Step
-from syncguard.runtime.check import CheckResult
-from syncguard.runtime.detector import AnalysisResult, Run, StepObserver
-from syncguard.runtime.loop_state import CheckRequest, LoopState
+from syncguard.runtime.detector import StepObserver
+from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.results import CheckResult, Found, Hints
+from syncguard.runtime.run import Run
 from syncguard.state import memory
 from syncguard.state.batch import addresses_of, graph_of_batch
 
 _SYNCS_FROM_STEPS, _SYNCS_BY_STEP = 3, 12
 _HISTORY_ENTRIES_A_CALL = 3
 _MOST_LISTED = 50
+_ANALYSING = "Looking for races in the recording of the latest iterations."
 _OVERFLOW = "real iterations that overflowed the recorder's buffer"
 _NO_HISTORY = "the allocator's blocks, whose history is the program's or is not kept"
 _HISTORY_IS_OFF = "proofs of races between streams, since the allocator's history does not fit"
@@ -42,15 +45,20 @@ _NO_HOST_ACCESSES = "CPU operators on pinned memory outside replays, which need 
 
 
 class _Watched:
-    """What is kept for one loop."""
+    """This holds what the recordings of one loop have shown."""
 
     def __init__(self, loop: LoopState) -> None:
-        self.stretches = Stretches(loop.schedule.budget)
+        self.stretches = Stretches(loop.account)
         self.foreign = other_process.ForeignBatches()
         self.has_listed_syncs = self.is_not_replayed = self.wants_check = False
+        self.is_cleared = self.is_unsafe_to_delay = False
+        self.late_lines: set[Hashable] = set()
+        self.real_waits: dict[Hashable, float] = {}
 
 
 class WatchDetector(StepObserver):
+    """This detector records real iterations, reports the races they prove, and guides checks."""
+
     name, part = "recordings of real iterations", "recordings"
 
     def __init__(self) -> None:
@@ -98,37 +106,40 @@ class WatchDetector(StepObserver):
             self._host.close()
             self._host = None
 
-    def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+    def before_step(self, loop: LoopState, step: Step, batch: Any) -> bool:
         self._follow_budget(loop)
         self._checkpoints = self._checkpoints or TornCheckpoints()
         self._checkpoints.boundaries += 1
-        self._publish_torn_checkpoints(loop, step)
         watched = loop.memory(_Watched)
-        if watched.wants_check:
-            watched.wants_check, loop.check_request = False, CheckRequest.NOW
+        wants_check, watched.wants_check = watched.wants_check, False
+        return wants_check
 
-    def _publish_torn_checkpoints(self, loop: LoopState, step: Step) -> None:
-        if self._checkpoints is not None and (findings := self._checkpoints.take_findings()):
-            publisher = self._run.publisher
-            publisher.act(step, publisher.found_alone(loop, step, findings))
+    def _torn_checkpoints(self, loop: LoopState, step: Step) -> list[Found]:
+        findings = self._checkpoints.take_findings() if self._checkpoints is not None else ()
+        return [Found(finding, loop, step) for finding in findings]
 
-    def before_check(self, loop: LoopState, step: Step, batch: Any) -> None:
-        loop.real_waits = {}
+    def hints(self, loop: LoopState) -> Hints:
+        seen = loop.memory(_Watched)
+        return Hints(seen.is_cleared, seen.late_lines, seen.is_unsafe_to_delay, seen.real_waits)
+
+    def before_sync(self, loop: LoopState) -> None:
+        watched = loop.memory(_Watched)
+        watched.real_waits = {}
         if (window := self._window) is None:
             return
         window.pause()
         self._analyse(window)
         last = window.iterations[-1] if window.iterations else None
-        if last and last.loop is loop and loop.schedule.steps > 2:  # a first step is slow
-            timeline = window.read(iterations=1)
-            loop.real_waits = host_waits.seconds_by_line(timeline, last.serial) if timeline else {}
+        is_timed = loop.schedule.steps > 2  # a first step is slow
+        if last and last.loop is loop and is_timed and (timeline := window.read(iterations=1)):
+            watched.real_waits = host_waits.seconds_by_line(timeline, last.serial)
 
-    def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
-        """Its host syncs join those of the check, to make one table."""
+    def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> list[Finding]:
+        """Return the recordings' host syncs, so that they and the check's make one table."""
         loop.memory(_Watched).is_not_replayed = bool(result.skipped) and not result.may_pass_soon
-        self._verdicts.clear(loop.memory(race_history).harmless_lines)
+        self._verdicts.clear(result.harmless_lines)
         self._list_unconfirmed()
-        result.analyses.append(AnalysisResult(tuple(self._unlisted_syncs(loop))))
+        return self._unlisted_syncs(loop)
 
     def _unlisted_syncs(self, loop: LoopState) -> list[Finding]:
         watched, window = loop.memory(_Watched), self._window
@@ -143,10 +154,11 @@ class WatchDetector(StepObserver):
         seconds = loop.schedule.step_seconds
         return host_waits.recurring(timeline, serials, watched.is_not_replayed, seconds)
 
-    def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
+    def step_starts(self, loop: LoopState, step: Step, batch: Any) -> list[Found]:
+        found = self._torn_checkpoints(loop, step)
         if (window := self._window) is None:
-            return
-        self._publish(step, self._verdicts.release())
+            return found
+        found += self._released()
         iteration, watched = window.start_step(loop, step), loop.memory(_Watched)
         self._is_in_step = True
         is_opening = watched.stretches.iterations < OPENING
@@ -159,6 +171,7 @@ class WatchDetector(StepObserver):
                 with memory.plain_torch():
                     for refill in watched.foreign.refills(iteration.serial, tensors):
                         self._look_at_refill(window, iteration, refill)
+        return found
 
     def _look_at_refill(
         self, window: Window, iteration: Iteration, refill: other_process.Refill
@@ -169,19 +182,22 @@ class WatchDetector(StepObserver):
             finding = messages.refill_finding(refill.field, timeline.site("read", read), loader)
             self._verdicts.hold(Verdict(finding, iteration))
 
-    def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
-        watched, window = loop.memory(_Watched), self._window
+    def after_step(self, loop: LoopState, step: Step, batch: Any) -> list[Found]:
+        watched, window, found = loop.memory(_Watched), self._window, []
         if self._checkpoints is not None:
             self._checkpoints.boundaries += 1
         if window is not None and self._is_in_step and self._is_current(window):
             self._account(window, window.end_step(), watched)
             if watched.stretches.iterations == _SYNCS_BY_STEP:
-                self._run.publisher.found_alone(loop, step, self._unlisted_syncs(loop))
-            self._publish(step, self._verdicts.release())
+                found = [Found(sync, loop, step) for sync in self._unlisted_syncs(loop)]
+            found += self._released()
         else:
-            loop.is_cleared = False
+            watched.is_cleared = False
         self._is_in_step = False
         watched.stretches.count(loop.schedule.step_seconds)
+        if window is not None and not watched.stretches.records:
+            self._run.publisher.note_thinned("recordings")
+        return found
 
     def _account(self, window: Window, iteration: Iteration, watched: _Watched) -> None:
         loop, before, now = iteration.loop, iteration.before, window.now
@@ -190,7 +206,8 @@ class WatchDetector(StepObserver):
             operators, self._host.calls = self._host.calls, 0
         waited_s = (now.waited_ns - before.waited_ns) / 1e9
         exposed = now.exposed_calls - before.exposed_calls
-        loop.schedule.charge(watched.stretches.recorded(calls, exposed, operators, waited_s))
+        cost = watched.stretches.recorded(calls, exposed, operators, waited_s)
+        self._run.meter.charge(Activity.RECORDINGS, cost)
         is_new = window.has_news and now.stream_switches + now.downloads > (
             before.stream_switches + before.downloads
         )
@@ -201,16 +218,22 @@ class WatchDetector(StepObserver):
             self._run.publisher.count_watched(loop, saw_cuda)
         recorder.history.make_room(WINDOW * _HISTORY_ENTRIES_A_CALL * calls)
         self._watch_host(window.has_downloads or self._verdicts.wants_host_lines)
-        loop.is_cleared = not (loop.late_lines or window.has_downloads or watched.wants_check)
+        watched.is_cleared = not (watched.late_lines or window.has_downloads or watched.wants_check)
 
     def _analyse(self, window: Window, is_last: bool = False) -> bool:
-        """False if there was something to analyse, and the recorder has lost it."""
+        """Analyse what is new in the window, and return False if the recorder has lost that."""
         if not window.iterations:
             return True
         if not (window.needs_analysis(is_last) or self._verdicts.wants_host_lines):
             return True
-        started, publisher = time.perf_counter(), self._run.publisher
-        loop, several = window.iterations[-1].loop, window.has_several_streams
+        started, watched = time.perf_counter(), window.iterations[-1].loop.memory(_Watched)
+        with self._run.meter.timing(Activity.CHECKS), self._run.publisher.announcing(_ANALYSING):
+            is_whole = self._look_for_races(window, watched)
+        watched.stretches.analysed(time.perf_counter() - started)
+        return is_whole
+
+    def _look_for_races(self, window: Window, watched: _Watched) -> bool:
+        publisher, several = self._run.publisher, window.has_several_streams
         if (timeline := window.read(with_memory=several)) is None:
             publisher.note_limit(_OVERFLOW)
             return False
@@ -221,16 +244,13 @@ class WatchDetector(StepObserver):
         suspects = self._suspects_in(timeline.recording, several)
         if not suspects.fits_history:
             publisher.note_limit(_HISTORY_IS_OFF)
-        loop.late_lines |= self._verdicts.add(suspects.pairs, timeline, window)
-        loop.memory(race_history).is_unsafe_to_delay |= any(
+        watched.late_lines |= self._verdicts.add(suspects.pairs, timeline, window)
+        watched.is_unsafe_to_delay |= any(
             timeline.is_in_step(each.late)
             and indices.may_feed_a_bad_index(each, timeline.recording)
             for each in suspects.pairs
         )
         self._list_unconfirmed()
-        seconds = time.perf_counter() - started
-        loop.memory(_Watched).stretches.analysed(seconds)
-        publisher.charge(loop, seconds)
         return True
 
     def _suspects_in(self, recording: Recording, reads_kernels: bool) -> Suspects:
@@ -251,23 +271,21 @@ class WatchDetector(StepObserver):
         coverage, pairs = self._run.publisher.report._coverage, self._verdicts.unconfirmed
         coverage.suspects, coverage.suspect_lines = len(pairs), pairs[:_MOST_LISTED]
 
-    def _publish(self, step: Step, verdicts: list[Verdict]) -> None:
-        publisher, bugs = self._run.publisher, []
-        for finding, iteration, *_ in verdicts:
-            bugs += publisher.found_alone(iteration.loop, iteration.step, [finding])
-        publisher.act(step, bugs)
+    def _released(self, everything: bool = False) -> list[Found]:
+        verdicts = self._verdicts.release(everything)
+        return [Found(finding, seen.loop, seen.step) for finding, seen, *_ in verdicts]
 
-    def end_loop(self, loops: list[LoopState]) -> None:
-        window, step = self._window, self._run.step
+    def end_loop(self, loops: list[LoopState]) -> list[Found]:
+        window, step, found = self._window, self._run.step, []
         if window is not None and self._is_current(window):
             window.pause()
             self._analyse(window, is_last=True)
             if step is not None:
                 for loop in self._run.loops.values():
-                    self._run.publisher.found_alone(loop, step, self._unlisted_syncs(loop))
+                    found += [Found(sync, loop, step) for sync in self._unlisted_syncs(loop)]
         if step is not None:
-            self._publish(step, self._verdicts.release(everything=True))
-            self._publish_torn_checkpoints(loops[0], step)
+            found += [*self._released(everything=True), *self._torn_checkpoints(loops[0], step)]
+        return found
 
     def close(self, gpu_idle: bool) -> None:
         self._window, self._is_in_step = None, False

@@ -12,7 +12,7 @@ from syncguard.runtime.adapter import Step
 from syncguard.runtime.recent.batch_backup import MAX_BATCH_BYTES, BatchBackup, BatchBackups
 from syncguard.runtime.recent.samples import Samples
 
-_WATCHED_STEPS = 32
+_LEARNING_STEPS = 32
 # A NaN shows some steps after it began, so finished training steps are kept for a while.
 _EARLIER_STEPS, _EARLIER_BYTES = 8, 64 << 20
 _FEWEST_EARLIER_STEPS = 2
@@ -44,7 +44,7 @@ class History:
         """The fields of each `Record`. A plain tuple is quicker to make."""
         self._names: list[tuple[Any, list[str]]] = []
         self._draws_in_torch = self._draws_in_python = False
-        self.is_watching = False
+        self.is_learning = False
         """Whether `note_draws` is wanted after the latest step."""
 
     def add(
@@ -55,14 +55,14 @@ class History:
         modules: list[Any],
         samples: Samples | None,
     ) -> None:
-        self.is_watching = watching = serial <= _WATCHED_STEPS
+        self.is_learning = learning = serial <= _LEARNING_STEPS
         generators = (
             self._generator and self._generator.initial_seed(),
             self._generator and self._generator.get_offset(),
-            torch.default_generator.get_state() if watching or self._draws_in_torch else None,
-            random.getstate() if watching or self._draws_in_python else None,
+            torch.default_generator.get_state() if learning or self._draws_in_torch else None,
+            random.getstate() if learning or self._draws_in_python else None,
         )
-        if watching or serial % _WATCHED_STEPS == 0:
+        if learning or serial % _LEARNING_STEPS == 0:
             self._names = [(each, names) for each in modules if (names := _plain_attributes(each))]
         attributes = [
             (module, {name: module.__dict__.get(name) for name in names})

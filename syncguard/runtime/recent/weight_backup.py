@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import re
-import time
 from collections.abc import Hashable
 
 import torch
@@ -15,7 +14,6 @@ from syncguard.state.object_graph import ObjectGraph
 from syncguard.state.stop_types import is_users_class
 
 MAX_WEIGHT_BYTES = 4 << 30
-_SHARE_OF_TIME = 0.001
 _MAX_MODULES = 4
 
 
@@ -28,18 +26,12 @@ class WeightBackup:
         self.taken_at: int | None = None
         self.own_modules: list[torch.nn.Module] = []
         """The first few of the user's own classes, whose counters are noted at every step."""
-        self._due_at = 0.0
-
-    @property
-    def is_due(self) -> bool:
-        return time.perf_counter() >= self._due_at
 
     @property
     def nbytes(self) -> int:
         return sum(each.nbytes for each in self._copies.values())
 
     def refresh(self, graph: ObjectGraph, step_number: int) -> None:
-        started = time.perf_counter()
         own = (module for module in graph.modules if is_users_class(type(module)))
         self.own_modules = list(itertools.islice(own, _MAX_MODULES))
         weights = [t for path, t in graph.tensors if t.is_cuda and _is_weight(path)]
@@ -48,7 +40,6 @@ class WeightBackup:
             held = (each for table in tables for each in table if each.is_cpu)
             weights = [each for each in held if not torch.nn.parameter.is_lazy(each)]
         self.copy(weights, step_number)
-        self._due_at = started + (time.perf_counter() - started) / _SHARE_OF_TIME
 
     def copy(self, tensors: list[torch.Tensor], step_number: int) -> None:
         """Earlier copies are refilled. New ones each time would leave the heap full of holes."""

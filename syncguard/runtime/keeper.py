@@ -1,0 +1,133 @@
+"""Fills in what detectors share: the steps' stream, the recent batches and the weights' copy."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from syncguard.base.errors import CannotReplay
+from syncguard.cuda import health
+from syncguard.options import Options
+from syncguard.runtime.account import Activity
+from syncguard.runtime.adapter import LoopAdapter, Step
+from syncguard.runtime.detector import StepObserver
+from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.recent import samples
+from syncguard.runtime.results import CheckResult
+from syncguard.runtime.run import Run
+from syncguard.state.object_graph import ObjectGraph
+from syncguard.state.snapshot import graph_from
+
+_COPYING = "Copying the weights to the host, so that a crash or a NaN can be traced."
+
+
+class RecentStepsKeeper(StepObserver):
+    """This observer is the runtime's own. It comes first, so that the others find its work done."""
+
+    name = "copies of recent steps"
+
+    def __init__(self, options: Options) -> None:
+        self._keeps_batches = not {"crashes", "non-finite"}.issubset(options.disable)
+        self._keeps_weights = self._keeps_batches and options.retry_timeout_s is not None
+        self._follows_samples = self._keeps_batches or "journal" not in options.disable
+        self._is_open = False
+        self._fetched_for: LoopState | None = None
+        self._stepping: LoopState | None = None
+
+    def prepare(self) -> None:
+        if self._follows_samples:
+            samples.tracker.join(self)
+
+    def start_loop(self, run: Run, loop: LoopState) -> None:
+        self._run = run
+        self.prepare()
+        self._open(loop.adapter)
+        self.between_batches(loop)
+
+    def _open(self, adapter: LoopAdapter) -> None:
+        """Find the model as a run starts, and again if CUDA starts only later."""
+        run, recent = self._run, self._run.recent
+        has_gpu = run.stream is None and torch.cuda.is_initialized()
+        if not has_gpu and (self._is_open or not adapter.has_real_steps):
+            return
+        self._is_open, self._fetched_for = True, None
+        with run.publisher.announcing(_COPYING if self._keeps_weights else "Finding the model."):
+            graph = self._graph_of(adapter)
+            if has_gpu:
+                current = torch.device("cuda", torch.cuda.current_device())
+                devices = (tensor.device for _, tensor in graph.tensors if tensor.is_cuda)
+                recent.weights.device = next(devices, current)
+                run.stream = torch.cuda.current_stream(recent.weights.device)
+            if has_gpu and self._keeps_batches:
+                health.protect_forks()
+            if self._keeps_batches:
+                recent.note_names(graph)
+                recent.open()
+                self._copy_weights(graph, adapter.steps_so_far())
+
+    def _graph_of(self, adapter: LoopAdapter) -> ObjectGraph:
+        try:
+            return graph_from(adapter.roots(), (), self._run.options.exclude, parks_tensors=False)
+        except CannotReplay:  # the step reaches too many objects
+            return ObjectGraph()
+
+    def wants_weights(self, loop: LoopState) -> bool:
+        """Return whether the budget has paid for a newer copy of the weights."""
+        recent = self._run.recent
+        is_wanted = self._keeps_weights and recent.history is not None and recent.may_be_retried
+        return is_wanted and loop.account.balance(Activity.WEIGHTS) >= 0
+
+    def refresh_weights(self, step: Step, graph: ObjectGraph | None) -> None:
+        """Copy the weights again. This waits for the GPU."""
+        with self._run.publisher.announcing(_COPYING), self._run.meter.timing(Activity.WEIGHTS):
+            graph = self._graph_of(step.adapter) if graph is None else graph
+            self._run.recent.note_names(graph)
+            self._copy_weights(graph, step.number)
+
+    def _copy_weights(self, graph: ObjectGraph, step_number: int) -> None:
+        if self._keeps_weights and self._run.recent.may_be_retried:
+            with self._run.meter.timing(Activity.WEIGHTS):
+                self._run.recent.weights.refresh(graph, step_number)
+
+    def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
+        recent = self._run.recent
+        if recent.history is not None and self._stepping is not loop:  # a step may move data too
+            recent.add(loop, step, batch, is_due=False)
+            self._fetched_for = loop if step.adapter.moves_batches else None
+
+    def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+        if self._run.stream is None:
+            self._open(step.adapter)
+        if (recent := self._run.recent).history is None:
+            return
+        if self._fetched_for is loop:
+            recent.history.replace_step(step)
+        else:
+            recent.add(loop, step, batch, loop.is_scheduled(step))
+        self._fetched_for, self._stepping = None, loop
+
+    def between_batches(self, loop: LoopState) -> None:
+        self._fetched_for = None
+        if self._run.stream is not None:  # a kernel that is launched now can fault too
+            self._run.recent.serial += 1
+
+    def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
+        if result.graph is not None and self._run.recent.history is not None:
+            self._run.recent.note_names(result.graph)
+
+    def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
+        self._stepping = None
+        if (history := self._run.recent.history) is not None and history.is_learning:
+            history.note_draws()
+
+    def on_error(self, error: BaseException) -> None:
+        self._stepping = None
+
+    def close(self, gpu_idle: bool) -> None:
+        samples.tracker.leave(self)
+        self._is_open, self._fetched_for, self._stepping = False, None, None
+        if (run := vars(self).pop("_run", None)) is not None:  # a cycle would keep the latest step
+            if not gpu_idle and health.known_crash(run.stream):
+                health.leak(run.recent.history)
+            run.recent.clear()

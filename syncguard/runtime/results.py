@@ -1,0 +1,86 @@
+"""Defines what detectors return to the runtime, and what it hands on to other detectors."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from syncguard.base.errors import CannotReplay
+from syncguard.distributed import wrappers
+from syncguard.findings import Finding
+from syncguard.replay.operator_trace import OperatorTrace
+from syncguard.replay.plan import Trace
+from syncguard.runtime.adapter import Step
+from syncguard.runtime.loop_state import LoopState
+from syncguard.state.object_graph import ObjectGraph
+
+
+class Found(NamedTuple):
+    """An observer returns this for a finding that it has made outside a check."""
+
+    finding: Finding
+    loop: LoopState
+    step: Step
+    is_stamped: bool = False
+    """The finding already has its loop and its step, so it does not get those of `step`."""
+
+
+@dataclass(frozen=True)
+class Hints:
+    """Hints tell a check what the loop's latest real iterations have shown."""
+
+    is_cleared: bool = False
+    """They showed nothing that a replay could confirm."""
+    late_lines: Collection[Hashable] = ()
+    """Other work may overtake what these lines of the step launch."""
+    is_unsafe_to_delay: bool = False
+    """A race that is provoked could give a bad index to a kernel that cannot be clamped."""
+    real_waits: Mapping[Hashable, float] = field(default_factory=dict)
+    """In the latest real step, each of these lines waited so many seconds for the GPU."""
+
+
+@dataclass(frozen=True)
+class AnalysisResult:
+    """An analysis returns this from one check."""
+
+    findings: tuple[Finding, ...] = ()
+    not_checked: tuple[str, ...] = ()
+    """These short phrases name what the analysis could not look at."""
+    unconfirmed: int = 0
+    """So many differences came back, but failed their control."""
+    harmless_lines: Collection[Hashable] = ()
+    """These late lines of the hints were delayed to no effect."""
+
+
+@dataclass
+class CheckResult:
+    """A check's result holds what it saw, for the observers and the report."""
+
+    batch: Any
+    """The real step gets this: the loader's batch, or its copy if someone has since changed it."""
+    started_at: float
+    skipped: CannotReplay | None = None
+    may_wait_for_gpu: bool = False
+    """This is false where the GPU may be busy with another rank until the next step."""
+    analyses: list[AnalysisResult] = field(default_factory=list)
+    changed_fields: list[str] = field(default_factory=list)
+    operator_trace: OperatorTrace | None = None
+    trace: Trace = field(default_factory=Trace)
+    method: str = ""
+    values: int = 0
+    snapshot_bytes: int = 0
+    graph: ObjectGraph | None = None
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for analysis in self.analyses for finding in analysis.findings]
+
+    @property
+    def harmless_lines(self) -> set[Hashable]:
+        return {line for analysis in self.analyses for line in analysis.harmless_lines}
+
+    @property
+    def may_pass_soon(self) -> bool:
+        """Return whether the check was skipped for a reason that may be gone by the next step."""
+        return self.skipped is not None and self.skipped.reason in wrappers.PASSING
