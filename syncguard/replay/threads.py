@@ -73,6 +73,7 @@ class HeldThreads:
             reason = "a debugger or a coverage tool is tracing the job's other threads"
             raise CannotReplay(reason, _LET_IT_RUN)
         self._released = threading.Event()
+        self._free |= {each.ident for each in threading.enumerate() if each.name == OWN_THREAD}
         frames = _frames_of_others()
         running = [
             each for t in self.threads for each in stacks.all_frames(frames.get(t.ident or 0))

@@ -33,12 +33,14 @@ from syncguard.runtime.adapter import Step
 from syncguard.runtime.detector import CheckContext, ReplayAnalysis
 from syncguard.runtime.error_boundary import ErrorBoundary
 from syncguard.runtime.loop_state import LoopState
+from syncguard.runtime.publisher import FindingPublisher
 from syncguard.runtime.results import AnalysisResult, CheckResult, Hints
 from syncguard.state.batch import BatchCopy
 from syncguard.state.object_graph import ObjectGraph
 from syncguard.state.snapshot import Snapshot, graph_from
 
 _MAX_WRITER_WAIT_S = 0.25
+_CHECKING = "Checking step {}: it is replayed a few times and undone, and then runs for real."
 _PROFILING = ("a profiler is running", "Checks go on once it has stopped.")
 
 
@@ -50,6 +52,7 @@ class Check:
     loop: LoopState
     options: Options
     boundary: ErrorBoundary
+    publisher: FindingPublisher
     _device: torch.device | None = None
 
     def run(self, batch: Any, signals: DeferredSignals) -> CheckResult:
@@ -81,12 +84,14 @@ class Check:
                 raise CannotReplay(reason)
             if threads.are_at_work:  # once they are held, they cannot refill the batch
                 self._let_a_writer_show(batch_copy, result)
-            gc.collect(0)  # or the finalizer of a real object would be taken for a replay's
-            threads.hold()
-            with adapter.replay_context(batch_copy.batch):
-                on_replay = partial(self.boundary.notify, "before_replay")
-                around = Surroundings(signals, threads, step_seconds, on_replay)
-                self._replay(batch_copy, around, result)
+            # This starts a thread. Any sooner, a writer could use that time to finish unseen.
+            with self.publisher.announcing(_CHECKING.format(self.step.number)):
+                gc.collect(0)  # or the finalizer of a real object would be taken for a replay's
+                threads.hold()
+                with adapter.replay_context(batch_copy.batch):
+                    on_replay = partial(self.boundary.notify, "before_replay")
+                    around = Surroundings(signals, threads, step_seconds, on_replay)
+                    self._replay(batch_copy, around, result)
             self.loop.coordinator.share(True)  # or a rank that skips at the very end is alone
         except CannotReplay as skip:
             result.skipped = CannotReplay(skip.reason, skip.way_out)

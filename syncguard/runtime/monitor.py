@@ -31,7 +31,6 @@ from syncguard.runtime.run import Run
 from syncguard.state.object_graph import ObjectGraph
 
 _CHECKS, _EVERYTHING = "checks", "checks and reports"
-_CHECKING = "Checking step {}: it is replayed a few times and undone, and then runs for real."
 _APART = CannotReplay(
     "the ranks did not reach the step together", "A loop is checked only if all ranks run it."
 )
@@ -242,8 +241,8 @@ class Monitor:
         # objects would also bring on a full one, which can take longer than the check.
         with DeferredSignals(UsersError.carrying) as signals, process.one_check, no_collections():
             with self._meter.timing(Activity.CHECKS):
-                with publisher.announcing(_CHECKING.format(step.number)):
-                    result = Check(step, loop, self.options, self._boundary).run(batch, signals)
+                check = Check(step, loop, self.options, self._boundary, publisher)
+                result = check.run(batch, signals)
                 publisher.count_check(result, loop, self.loops.values())
                 bugs = publisher.exchange(loop, step, result.findings)
             loop.schedule.checked(time.perf_counter() - result.started_at, result.may_pass_soon)
