@@ -108,13 +108,13 @@ def test_installed_demo_finds_its_bug(built, device, tmp_path):
     assert (site / f"syncguard-{__version__}.dist-info").is_dir()
     demo = syncguard("demo")
     assert demo.returncode == 0, demo
-    assert f"{1 if device == 'cpu' else 2} in the broken program, 0 in the fixed" in demo.stdout
+    assert "2 in the broken program, 0 in the fixed one" in demo.stdout
     assert ("stream races are left out" in demo.stdout) == (device == "cpu")
     assert ("in on_train_batch_end" in demo.stderr) == (device == "cuda")
     assert list(site.glob("syncguard/cuda/_recorder.*.so"))
     assert syncguard("report", "syncguard_logs/demo/broken", "--html", "page.html").returncode == 1
     assert str(site) in Path("syncguard_logs/demo/broken/findings-rank0.jsonl").read_text()
-    assert "programs.py" in Path("page.html").read_text()
+    assert "syncguard/demo/" in Path("page.html").read_text()
     assert main(["report", "syncguard_logs/demo/fixed"]) == (3 if device == "cpu" else 0)
     assert main(["report", "syncguard_logs/demo"]) == 2
     Path("train.py").write_text(
@@ -139,7 +139,8 @@ def test_install_with_no_compiler_still_replays(device, tmp_path):
     """
     hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {}
     demo = python(code, cold=True, PYTHONPATH=str(site), **hidden)
-    assert "1 in the broken program, 0 in the fixed one" in demo.stdout
+    found = 2 if device == "cpu" else 1  # only a recording sees the race in the callback
+    assert f"{found} in the broken program, 0 in the fixed one" in demo.stdout
     assert ("the recorder was not built" in demo.stderr) == (device == "cuda")
 
 

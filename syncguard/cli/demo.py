@@ -1,4 +1,4 @@
-"""`syncguard demo`: a program with planted bugs, then its fixed twin."""
+"""`syncguard demo` trains a program with planted bugs, and then its fixed twin."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import torch
 
 from syncguard import Guard
 from syncguard.cuda.availability import why_no_gpu
-from syncguard.demo import programs
+from syncguard.demo import cpu_program, programs
 from syncguard.options import DEFAULT_FOLDER
 from syncguard.reporting import summary
 
@@ -19,8 +19,9 @@ _ON_GPU = (
     "After it, a callback averages the weights without waiting for the optimizer."
 )
 _NO_GPU = (
-    "The stream races are left out, since {}. This is a bug that needs no GPU: a loader "
-    "thread that refills the batch while the step is using it."
+    "The stream races are left out, since {}. These two bugs need no GPU. A loader thread refills "
+    "the batch while the step is using it. A checkpointed block draws a random number, and draws "
+    "another when it is recomputed."
 )
 
 
@@ -36,8 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Train both programs, and return 0 if only the broken one has bugs."""
     on_gpu = torch.cuda.is_available()
-    program = programs.distill if on_gpu else programs.read_ahead
+    program = programs.distill if on_gpu else cpu_program.denoise
     _say(_ON_GPU if on_gpu else _NO_GPU.format(why_no_gpu()))
     counts = []
     for name in ("broken", "fixed"):

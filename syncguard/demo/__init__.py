@@ -1,1 +1,1 @@
-"""The programs that `syncguard demo` trains. Findings treat them as the user's code."""
+"""This package holds the programs of `syncguard demo`. Findings treat them as the user's code."""

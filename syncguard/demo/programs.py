@@ -1,10 +1,9 @@
-"""Two small training loops with planted bugs: one for a GPU, and one that needs none."""
+"""This module holds the demo's training loop for a GPU, which has two races between streams.
+
+The README shows a finding that names lines of this file.
+"""
 
 from __future__ import annotations
-
-import threading
-import time
-from collections.abc import Iterator
 
 import torch
 from torch import nn
@@ -14,16 +13,16 @@ from syncguard import Guard
 STEPS, ROWS, WIDTH = 16, 256, 512
 
 
-def _network() -> nn.Module:
+def network() -> nn.Module:
     return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH))
 
 
 class WeightAverage:
-    """A callback that keeps a moving average of the weights, on a stream of its own."""
+    """This callback keeps a moving average of the weights, on a stream of its own."""
 
     def __init__(self, model: nn.Module, fixed: bool) -> None:
-        self.weights, self.fixed = [each.detach() for each in model.parameters()], fixed
-        self.averages = [each.clone() for each in self.weights]
+        self.weights, self.fixed = [weight.detach() for weight in model.parameters()], fixed
+        self.averages = [weight.clone() for weight in self.weights]
         self.stream = torch.cuda.Stream()
         self.stream.wait_stream(torch.cuda.current_stream())
 
@@ -37,8 +36,9 @@ class WeightAverage:
 
 
 def distill(guard: Guard, fixed: bool) -> None:
+    """Train a student against a teacher on a side stream. Unless `fixed`, two waits are missing."""
     torch.manual_seed(0)
-    student, teacher = _network().cuda(), _network().cuda().requires_grad_(False)
+    student, teacher = network().cuda(), network().cuda().requires_grad_(False)
     optimizer = torch.optim.SGD(student.parameters(), lr=0.1)
     side = torch.cuda.Stream()
 
@@ -59,35 +59,3 @@ def distill(guard: Guard, fixed: bool) -> None:
     for _ in range(STEPS):
         step(torch.randn(ROWS, WIDTH, device="cuda"))
         callback.on_train_batch_end()
-
-
-def _batches(buffers: int) -> Iterator[torch.Tensor]:
-    slots = [torch.zeros(ROWS, WIDTH) for _ in range(buffers)]
-
-    def read(index: int) -> None:
-        time.sleep(0.005)  # the disk
-        slots[index % buffers].normal_(generator=torch.Generator().manual_seed(index))
-
-    read(0)
-    for index in range(STEPS):
-        reader = threading.Thread(target=read, args=(index + 1,))
-        reader.start()
-        yield slots[index % buffers]
-        reader.join()
-
-
-def read_ahead(guard: Guard, fixed: bool) -> None:
-    torch.manual_seed(0)
-    model = _network()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-
-    def training_step(batch: torch.Tensor) -> torch.Tensor:
-        loss = (model(batch.tanh()) - batch).square().mean()
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    step = guard.wrap(training_step)
-    for batch in _batches(buffers=2 if fixed else 1):
-        step(batch)
