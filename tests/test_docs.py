@@ -1,9 +1,12 @@
 """Every snippet in the manual runs, and every link leads somewhere."""
 
+import ast
+import inspect
 import os
 import re
 import shlex
 import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -14,20 +17,19 @@ import syncguard
 from benchmarks.__main__ import SECTIONS
 from lightning_syncguard import SyncGuard
 from syncguard.cli import make_parser
+from syncguard.findings import KINDS
+from syncguard.options import PARTS
 from syncguard.reporting.files import read_folder
+from tests.manual import ROOT, assert_as_shown, blocks, shown_findings
 from tests.processes import forked_python
 from tests.variants import each
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"
 
 
 def pages_with(language):
-    pages = [page for page in PAGES if blocks(page, language)]
+    pages = [page for page in PAGES if blocks(page, language) and page != TUTORIAL]
     return pytest.mark.parametrize("page", pages, ids=lambda page: page.name)
 
 
@@ -72,7 +74,7 @@ def test_commands_exist_and_take_their_arguments(page):
 
 @each(
     "page",
-    [page for page in PAGES if any(line.startswith("syncguard run") for line in commands(page))],
+    [page for page in PAGES if page != TUTORIAL and "syncguard run" in "".join(commands(page))],
     quick=PAGES[:1],
 )
 def test_run_guards_a_script(page):
@@ -88,6 +90,50 @@ def test_run_guards_a_script(page):
             assert done.returncode == 0 and report._coverage.iterations, done.stderr
         else:
             assert done.returncode == 3 and Path("report.html").exists(), done.stderr
+
+
+@each("start", ["entry point", "command"], quick=["entry point"])
+def test_tutorial_goes_from_its_wrong_loss_to_the_fix(start):
+    """The command starts Python cold. The entry point that it turns on gives the same guard."""
+    (program,), (diff,), (command,) = (
+        *(blocks(TUTORIAL, k) for k in ("python", "diff")),
+        commands(TUTORIAL),
+    )
+    old, new = (line[1:] for line in diff.splitlines())
+    arguments = ["-m", *command.split()] if start == "command" else ["train.py"]
+    runs = []
+    for text in (program, program.replace(old, new)):
+        Path("train.py").write_text(text)
+        runs.append(forked_python(*arguments, SYNCGUARD="on" if len(arguments) == 1 else ""))
+    broken, fixed = runs
+    assert_as_shown("batch-overwritten", broken.stderr)
+    assert "batch-overwritten" not in fixed.stderr and "NO CUDA WORK WAS CHECKED" in fixed.stderr
+    losses = [re.search(r"last loss: \S+", run.stdout)[0] for run in runs]
+    assert losses == re.findall(r"`(last loss: \S+)`", TUTORIAL.read_text())
+
+
+def test_shown_lines_are_those_of_the_examples_and_the_demo():
+    files = {
+        p.name: p for name in ("examples", "syncguard/demo") for p in (ROOT / name).glob("*.py")
+    }
+    sites = re.findall(r"(\w+\.py):(\d+) in .*\n +(.*)", "".join(shown_findings(PAGES)))
+    sites = [site for site in sites if site[0] in files]
+    assert sites
+    for name, number, source in sites:
+        assert files[name].read_text().splitlines()[int(number) - 1].strip() == source, name
+    (step,) = blocks(TUTORIAL, "py")
+    assert textwrap.indent(step, 8 * " ") in files["programs.py"].read_text()
+
+
+def test_reference_has_each_kind_option_and_part():
+    assert anchors(ROOT / "docs" / "findings.md") == {"findings", *KINDS}
+    rows = re.findall(r"^\| `(\w+)` \| `(.*?)` ", (ROOT / "docs" / "options.md").read_text(), re.M)
+    parameters = inspect.signature(syncguard.Guard).parameters
+    assert {name: ast.literal_eval(default) for name, default in rows} == {
+        name: parameter.default for name, parameter in parameters.items()
+    }
+    production = (ROOT / "docs" / "production.md").read_text()
+    assert all(f'`"{part}"`' in production for part in PARTS)
 
 
 def anchors(page):

@@ -9,7 +9,9 @@ from syncguard.cli import main
 from syncguard.reporting.files import read_folder
 from tests.expectations import needs_flight_recorder
 from tests.harness import DEVICES, bugs
+from tests.manual import assert_as_shown
 from tests.processes import forked_python
+from tests.variants import full
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 KINDS = {
@@ -61,6 +63,7 @@ def test_nan_example_needs_no_gpu():
     done = example("black_image", device="cpu")
     assert "div in layer standardize made a NaN" in done.stderr and done.returncode == 0
     assert "dataset index 3214" in done.stderr
+    assert_as_shown("non-finite", done.stderr)
 
 
 @pytest.mark.full
@@ -70,6 +73,7 @@ def test_rank_example_is_reported_once_before_gloo_aborts_and_its_twin_ends():
     assert done.returncode and done.stderr.count("rank 0 reduces a metric") == 1, done.stderr
     assert "rank-mismatch" in str(EventAccumulator("lightning_logs/version_0").Reload().Tags())
     twin = example("one_rank_logs", "--fixed", device="cpu")
+    assert_as_shown("rank-mismatch", done.stderr)
     assert twin.returncode == 0 and "rank-mismatch" not in twin.stderr, twin.stderr
 
 
@@ -77,11 +81,12 @@ def test_drift_example_names_its_line_and_its_twin_is_silent():
     said = [example("bypassed_wrapper", *twin, device="cpu") for twin in ([], ["--fixed"])]
     assert [each.stderr.count("[syncguard] rank-drift") for each in said] == [1, 0], said
     assert "head.module(features)" in said[0].stderr and not any(e.returncode for e in said)
+    assert_as_shown("rank-drift", said[0].stderr)
 
 
 def test_example_of_two_runs_prints_what_the_manual_shows_and_its_twin_agrees(capsys):
     assert not example("two_runs").returncode and main(["compare", "first", "second"]) == 1
-    assert capsys.readouterr().out in (EXAMPLES.parent / "docs" / "comparing.md").read_text()
+    assert capsys.readouterr().out in (EXAMPLES.parent / "docs" / "results-vary.md").read_text()
     assert not example("two_runs", "--fixed").returncode
     assert main(["compare", "first", "second"]) == 0
 
@@ -124,10 +129,13 @@ def test_language_model_by_name():
     [
         ("varying_results", "nondeterministic", "default_rng(self.generator)"),
         ("padded_rows", "uninitialized-read", "rows.new_empty(shape)"),
+        ("save_in_a_thread", "torn-checkpoint", "model.state_dict()"),
+        full("stalled_loader", "hang", "time.sleep(2)"),
     ],
 )
 def test_example_of_a_cause_names_its_line_and_its_twin_is_silent(name, kind, source):
     done, twin = (example(name, *flags, device="cpu") for flags in ([], ["--fixed"]))
     assert not (done.returncode or twin.returncode), (done.stderr, twin.stderr)
     assert f"[syncguard] {kind}" in done.stderr and source in done.stderr, done.stderr
-    assert kind not in twin.stderr, twin.stderr
+    assert f"[syncguard] {kind}" not in twin.stderr, twin.stderr
+    assert_as_shown(kind, done.stderr)
