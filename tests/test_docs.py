@@ -95,10 +95,8 @@ def test_run_guards_a_script(page):
 @each("start", ["entry point", "command"], quick=["entry point"])
 def test_tutorial_goes_from_its_wrong_loss_to_the_fix(start):
     """The command starts Python cold. The entry point that it turns on gives the same guard."""
-    (program,), (diff,), (command,) = (
-        *(blocks(TUTORIAL, k) for k in ("python", "diff")),
-        commands(TUTORIAL),
-    )
+    (program,), (diff,) = blocks(TUTORIAL, "python"), blocks(TUTORIAL, "diff")
+    (command,) = commands(TUTORIAL)
     old, new = (line[1:] for line in diff.splitlines())
     arguments = ["-m", *command.split()] if start == "command" else ["train.py"]
     runs = []

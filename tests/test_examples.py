@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from syncguard.reporting.files import read_folder
 from tests.expectations import needs_flight_recorder
 from tests.harness import DEVICES, bugs
 from tests.manual import assert_as_shown
-from tests.processes import forked_python
+from tests.processes import call, forked_python
 from tests.variants import full
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -69,7 +70,8 @@ def test_nan_example_needs_no_gpu():
 @pytest.mark.full
 @needs_flight_recorder
 def test_rank_example_is_reported_once_before_gloo_aborts_and_its_twin_ends():
-    done = example("one_rank_logs", device="cpu")
+    """Lightning starts rank 1 cold. A forked rank 0 would have other frames below its lines."""
+    done = call(sys.executable, EXAMPLES / "one_rank_logs.py", CUDA_VISIBLE_DEVICES="")
     assert done.returncode and done.stderr.count("rank 0 reduces a metric") == 1, done.stderr
     assert "rank-mismatch" in str(EventAccumulator("lightning_logs/version_0").Reload().Tags())
     twin = example("one_rank_logs", "--fixed", device="cpu")
