@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import bisect
+import functools
 import itertools
 import sys
 from collections import Counter
@@ -128,9 +130,18 @@ class Trace:
         """
         if (node := event.node) is None:
             return None
-        launches = self.launches[: event.position] if isinstance(event, Wait) else self.launches
-        earlier = itertools.takewhile(lambda each: each is not event, launches)
-        return next((each for each in earlier if each.next_node > node[1]), None)
+        index = bisect.bisect_right(self._nodes_made, node[1])
+        end = event.position if isinstance(event, Wait) else self._indices.get(id(event), NEVER)
+        return self.launches[index] if index < min(end, len(self.launches)) else None
+
+    @functools.cached_property
+    def _nodes_made(self) -> list[int]:
+        """For each launch, this is the highest `next_node` so far. The trace must be complete."""
+        return list(itertools.accumulate((launch.next_node for launch in self.launches), max))
+
+    @functools.cached_property
+    def _indices(self) -> dict[int, int]:
+        return {id(launch): index for index, launch in enumerate(self.launches)}
 
 
 def _is_in_backward(frame: Frame) -> bool:

@@ -11,7 +11,7 @@ import logging
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from syncguard.base import stacks, torch_private
 from syncguard.base.patching import patched, warning_filter
@@ -28,17 +28,25 @@ class _InReplays:
         return is_replaying()
 
 
+class _Message(NamedTuple):
+    say: Callable[[], object]
+    is_meant_once: bool
+    """It came through a function such as `warning_once`."""
+
+
 class SaidOnce:
     """Holds back the messages of one check's replays."""
 
     def __init__(self) -> None:
         self._replays = 0
-        self._held: dict[Hashable, tuple[Callable[[], object], bool]] = {}
-        """For each message of the first replay, this has what says it, and if it was meant once."""
+        self._held: dict[tuple[Hashable, str], _Message] = {}
+        """This has the first replay's messages in order, by their source line and their text."""
+        self._repeated: set[Hashable] = set()
+        """Later replays have had these source lines speak, and these pairs of line and text."""
 
     @property
     def holds_messages(self) -> bool:
-        return bool(self._held)
+        return bool(self._unrepeated())
 
     @contextmanager
     def holding_back(self) -> Iterator[None]:
@@ -80,18 +88,22 @@ class SaidOnce:
     def _hold(self, source: Hashable, text: str, say: Callable[[], object]) -> None:
         if self._replays == 1:
             is_meant_once = any(each.f_code.co_name.endswith("once") for each in stacks.frames())
-            self._held.setdefault((source, text), (say, is_meant_once))
-        else:  # the same line may give another text each time
-            self._held = {
-                key: held
-                for key, held in self._held.items()
-                if key[0] != source or (held[1] and key[1] != text)  # type: ignore[index]
-            }
+            self._held.setdefault((source, text), _Message(say, is_meant_once))
+        else:
+            self._repeated.update((source, (source, text)))
+
+    def _unrepeated(self) -> list[_Message]:
+        """Return the messages that no later replay gave. A line may give a new text each time."""
+        return [
+            message
+            for (source, text), message in self._held.items()
+            if ((source, text) if message.is_meant_once else source) not in self._repeated
+        ]
 
     def say(self, has_repeated: bool) -> None:
         """Say what came only once. With no second whole replay, a function's name must show it."""
-        held, self._held = self._held, {}
-        for say, is_meant_once in held.values():
+        messages, self._held = self._unrepeated(), {}
+        for say, is_meant_once in messages:
             if has_repeated or is_meant_once:
                 with suppress(Warning):  # the job's filters make it an error
                     say()

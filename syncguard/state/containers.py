@@ -111,16 +111,29 @@ class Empties(Holder):
 
     def __init__(self) -> None:
         self.targets: list[Any] = []
-        self.places: list[tuple[Namer, str, Any]] = []
+        self._places: list[tuple[Any, ...]] = []
         self._kept: dict[tuple[int, Any], Any] = {}
+
+    def add(self, target: dict[Any, Any], place: tuple[Any, ...]) -> None:
+        """Save an empty dict. Its names are made only if it is filled, since few ever are.
+
+        Args:
+            target: The dict.
+            place: A namer and the dict's path, or a namer and its owner's path and key.
+        """
+        self.targets.append(target)
+        self._places.append(place)
 
     def _filled(self) -> Iterator[int]:
         return itertools.compress(itertools.count(), self.targets)
 
     def changes(self) -> Entries:
         for index in self._filled():
-            (namer, path, key), target = self.places[index], self.targets[index]
-            yield namer(path, key), target.copy()
+            namer, path, *own_key = self._places[index]
+            if own_key:
+                namer, path = item_name, namer(path, *own_key)
+            for key, value in list(self.targets[index].items()):
+                yield namer(path, key), value
 
     def restore(self) -> object:
         displaced = self.contents()

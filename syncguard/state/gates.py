@@ -12,8 +12,8 @@ Each value behind a gate starts a region, which also holds what lies between it 
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -59,7 +59,16 @@ class Gates:
         self._opened: set[Hashable] = set()
         self._named: set[Hashable] = set()
         self._open_kinds: tuple[type, ...] = ()
-        self._barred: set[Gate] = set()
+        self._order: dict[int, int] = {}
+        """This numbers the regions that have held something, so that reviews keep one order."""
+        self._stale: set[int] = set()
+        """Something has changed for these regions since their last review."""
+        self._dependents: dict[Way, set[int]] = defaultdict(set)
+        """For each gate and each region, this has the reviewed regions that lie behind it."""
+        self._keeps_shut: dict[int, set[Gate]] = {}
+        """For each region, this has the gates that are in `shut` for its sake."""
+        self._reasons_to_shut: Counter[Gate] = Counter()
+        self._shut_attributes: Counter[tuple[type, str]] = Counter()
         self.shut: set[Gate] = set()
         """Something is parked behind each of these."""
         self.met: list[Obstacle] = []
@@ -80,12 +89,17 @@ class Gates:
     def add_way(self, value: object, way: Way) -> None:
         if (region := self._region_of.get(id(value))) is not None and way != region:
             self._ways_into[region].append(way)
+            self._mark_stale([region])
 
     def park(self, region: int, path: str, value: object) -> None:
         self._parked[region].append((path, value))
+        self._order.setdefault(region, len(self._order))
+        self._stale.add(region)
 
     def bar(self, region: int, obstacle: Obstacle) -> None:
         self._obstacles[region].append(obstacle)
+        self._order.setdefault(region, len(self._order))
+        self._stale.add(region)
 
     @property
     def parked(self) -> list[object]:
@@ -95,57 +109,97 @@ class Gates:
     def obstacles_ahead(self) -> list[Obstacle]:
         return [each for obstacles in self._obstacles.values() for each in obstacles]
 
-    def name(self, gates: Iterable[Gate]) -> None:
+    def name(self, gates: Collection[Gate]) -> None:
         """Note that a function which may open these is about to run."""
         self._named.update(gates)
+        self._mark_stale(gates)
 
-    def open(self, gates: Iterable[Gate]) -> None:
+    def open(self, gates: Collection[Gate]) -> None:
         self._opened.update(gates)
+        self._mark_stale(gates)
 
     def is_open(self, gate: Gate) -> bool:
         return gate in self._opened
 
     def open_all(self, *kinds: type) -> None:
         """For code whose use of such gates cannot be observed."""
-        self._open_kinds += tuple(kind for kind in kinds if kind not in self._open_kinds)
+        if new := tuple(kind for kind in kinds if kind not in self._open_kinds):
+            self._open_kinds += new
+            self._stale.update(self._order)
+
+    def _mark_stale(self, ways: Iterable[Way]) -> None:
+        for way in self._dependents.keys() & ways:
+            self._stale |= self._dependents.pop(way)
 
     def release(self, wanted: Callable[[Any], bool] | None = None) -> list[tuple[str, Any]]:
         """Unpark what can now be reached, and the `wanted` values whatever their gates."""
+        stale, self._stale = self._stale.union(self._parked if wanted else ()), set()
         released: list[tuple[str, Any]] = []
-        self.shut = set(self._barred)
-        for region, entries in list(self._parked.items()):
-            gates = list(self._gates_of(region))
-            if not (self._named.isdisjoint(gates) and all(map(self._is_shut, gates))):
-                released += self._parked.pop(region)
-                continue
-            if wanted is not None:
-                released += [entry for entry in entries if wanted(entry[1])]
-                entries[:] = [entry for entry in entries if not wanted(entry[1])]
-            self.shut.update(filter(None, gates))
-        for region in list(self._obstacles):
-            self._review_obstacles(region)
+        for region in sorted(stale, key=self._order.__getitem__):
+            gates = self._gates_of(region)
+            released += self._review_parked(region, gates, wanted)
+            self._review_obstacles(region, gates)
+            if region in self._parked:
+                self._keep_shut(region, set(filter(None, gates)))
+            else:
+                self._keep_shut(region, _visible(gates) if region in self._obstacles else set())
         return released
 
-    def _review_obstacles(self, region: int) -> None:
-        """A gate stays watched once it has stopped a replay, for the step's `finally` blocks."""
-        gates = list(self._gates_of(region))
-        self.shut.update(each for each in gates if each is not None and _can_see(each))
+    def _review_parked(
+        self, region: int, gates: list[Gate | None], wanted: Callable[[Any], bool] | None
+    ) -> list[tuple[str, Any]]:
+        """Take out what is to be released of a region's parked values."""
+        if region not in self._parked:
+            return []
+        if not (self._named.isdisjoint(gates) and all(map(self._is_shut, gates))):
+            return self._parked.pop(region)
+        if wanted is None:
+            return []
+        entries = self._parked[region]
+        self._parked[region] = [(path, value) for path, value in entries if not wanted(value)]
+        return [(path, value) for path, value in entries if wanted(value)]
+
+    def _review_obstacles(self, region: int, gates: list[Gate | None]) -> None:
+        """Count a region's obstacles as met if one of its gates is open.
+
+        A gate stays shut for good once it has stopped a replay, for the step's `finally` blocks.
+        """
+        if region not in self._obstacles:
+            return
         # Compiled code loads its globals unseen, but it leaves unknown code for Python to call.
-        is_code = all(each.is_code for each in self._obstacles[region])
+        is_code = all(obstacle.is_code for obstacle in self._obstacles[region])
         assumed = tuple(kind for kind in self._open_kinds if kind is Attribute or not is_code)
         if any(not _can_see(g) or g in self._opened or isinstance(g, assumed) for g in gates):
             self.met += self._obstacles.pop(region)
-            self._barred |= self.shut.intersection(gates)
+            self._count_reasons(_visible(gates), 1)
 
-    def _gates_of(self, region: int) -> Iterator[Gate | None]:
+    def _keep_shut(self, region: int, gates: set[Gate]) -> None:
+        self._count_reasons(gates, 1)
+        self._count_reasons(self._keeps_shut.get(region, ()), -1)
+        self._keeps_shut[region] = gates
+
+    def _count_reasons(self, gates: Iterable[Gate], change: int) -> None:
+        """Add or take away one reason for each of some gates to be in `shut`."""
+        for gate in gates:
+            self._reasons_to_shut[gate] += change
+            (self.shut.add if self._reasons_to_shut[gate] else self.shut.discard)(gate)
+            if isinstance(gate, Attribute):
+                self._shut_attributes[gate.owner, gate.name] += change
+
+    def _gates_of(self, region: int) -> list[Gate | None]:
+        """Return the gates that lead to a region, and note that it depends on all on the way."""
+        gates: list[Gate | None] = []
         pending, seen = [region], {region}
         while pending:
             for way in self._ways_into[pending.pop()]:
                 if not isinstance(way, int):
-                    yield way
+                    gates.append(way)
                 elif way not in seen:
                     seen.add(way)
                     pending.append(way)
+        for way in (*gates, *seen):
+            self._dependents[way].add(region)
+        return gates
 
     def _is_shut(self, gate: Gate | None) -> bool:
         return (
@@ -155,14 +209,17 @@ class Gates:
     def watching_attributes(self, on_read: Callable[[Attribute], None]) -> ExitStack:
         """Until the stack is closed, a replay's read of a shut attribute is told to `on_read`."""
         stack = ExitStack()
-        attributes = (g for g in self.shut if isinstance(g, Attribute))
-        for owner, name in {(gate.owner, gate.name) for gate in attributes}:
+        for owner, name in +self._shut_attributes:
             stack.enter_context(patched(owner, name, _Watched(owner, name, self, on_read)))
         return stack
 
 
 def _can_see(gate: Gate | None) -> bool:
     return _can_watch(gate.owner, gate.name) if isinstance(gate, Attribute) else gate is not None
+
+
+def _visible(gates: list[Gate | None]) -> set[Gate]:
+    return {gate for gate in gates if gate is not None and _can_see(gate)}
 
 
 def _on_class(owner: type, name: str) -> Any:

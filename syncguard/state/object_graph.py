@@ -31,6 +31,7 @@ from syncguard.state.obstacles import Obstacle, obstacle_of, refusal_for
 from syncguard.state.shared_memory import SharedMappings
 
 _MAX_OBJECTS = 5_000_000
+_LONGEST_PATH = 400  # or the paths into a long chain of objects would take quadratic memory
 
 
 class ObjectGraph:
@@ -139,6 +140,8 @@ class ObjectGraph:
                 gates.add_way(value, way)
             elif id(value) not in known:
                 seen[id(value)] = value
+                if len(path) > _LONGEST_PATH:
+                    path = f"{path[: _LONGEST_PATH // 4]}...{path[-_LONGEST_PATH // 4 :]}"
                 self.way = None if self.data_only else gates.enter(value, way)
                 kind: type = type(value)
                 stops = issubclass(kind, self._stop_at_types)
@@ -263,22 +266,29 @@ class ObjectGraph:
     ) -> None:
         """`owner`: the class of the object whose attributes these are."""
         namer = namer or self._item_name
+        if type(target) is dict and not target:
+            self._empties.add(target, (namer, path))
+            return
         holder = containers.Mapping(path, target, namer)
         self.holders.append(holder)
+        keeps_plain, seen, empties = self.keeps_plain, self._seen, self._empties
+        may_be_in_bulk = not self._excluded_names  # a path in `exclude` may name any of them
         for key, value in zip(holder.keys, holder.values, strict=True):
+            kind = type(value)
             if type(key) not in PLAIN:
                 self.add(f"{path}.keys()", key)
-            if type(value) is OrderedDict and not value and not self._excluded_names:
-                if self.is_new(value):
-                    self._empties.targets.append(value)
-                    self._empties.places.append((namer, path, key))
-            elif self.keeps_plain or type(value) not in PLAIN:
-                gate = None
-                if owner is not None and type(key) is str:
-                    gate = Attribute(owner, key, id(value))
+            if kind is OrderedDict and not value and may_be_in_bulk:
+                if id(value) not in seen:
+                    seen[id(value)] = value
+                    empties.add(value, (namer, path, key))
+            elif keeps_plain or kind not in PLAIN:
+                is_attribute = owner is not None and type(key) is str
+                gate = Attribute(owner, key, id(value)) if is_attribute else None  # type: ignore[arg-type]
                 self.add(namer(path, key), value, gate)
 
     def items(self, path: str, values: Sequence[Any]) -> None:
+        if not values:
+            return
         kinds = set(map(type, values))
         if self.keeps_plain and len(values) > 8 and kinds <= {int, float, bool}:
             self.arrays.append((path, np.array(values, dtype=np.float64)))

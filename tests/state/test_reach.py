@@ -21,6 +21,7 @@ from torch.utils.data import DataLoader
 import syncguard
 from syncguard.base import stacks
 from syncguard.state import host_memory
+from syncguard.state.gates import Gates
 from syncguard.state.snapshot import graph_from
 from tests.harness import GUARDS, QUIET
 
@@ -284,3 +285,29 @@ def test_limit_of_an_enclosing_cgroup_counts(group, mount, limit, used):
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     assert list(host_memory.free_bytes(Path())) == [5120, 880]
+
+
+class Tabled(nn.Identity):
+    def __init__(self):
+        super().__init__()
+        self.table = list(range(300))
+
+    def forward(self, values):
+        self.table[0] += 1
+        return values
+
+
+def test_each_of_many_parked_tables_is_reviewed_only_when_its_gate_opens(monkeypatch):
+    reviews, gates_of = [], Gates._gates_of
+    monkeypatch.setattr(Gates, "_gates_of", lambda *args: reviews.append(0) or gates_of(*args))
+    model = nn.Sequential(*(Tabled() for _ in range(50)))
+    assert syncguard.check(model, torch.ones(1)).checks == 1
+    assert [layer.table[0] for layer in model] == [0] * 50 and 100 <= len(reviews) < 200
+
+
+def test_paths_into_a_long_chain_stay_short():
+    chain = Holder(torch.ones(1))
+    for _ in range(2000):
+        chain = Holder(chain)
+    ((path, _),) = graph_from({"step": chain}).tensors
+    assert path.startswith("step.extra") and len(path) < 500
