@@ -61,7 +61,7 @@ def _is_in_own_loop(code: CodeType, offset: int) -> bool:
 def _leads_to(code: CodeType, start: int, goal: int) -> bool:
     """Return whether the instruction at `goal` can follow the one at `start`, with no error."""
     instructions = list(dis.get_instructions(code))
-    offsets = [each.offset for each in instructions]
+    offsets = [instruction.offset for instruction in instructions]
 
     def index_of(offset: int) -> int:
         return bisect.bisect(offsets, offset) - 1  # a frame's offset may lie in an inline cache

@@ -48,4 +48,4 @@ def version_of(package: str, file: str) -> str:
     if is_loaded and isinstance(version := module.get("__version__"), str):
         return str(version)
     beside = importlib.metadata.distributions(name=package, path=[home])
-    return next((each.version for each in beside), "")
+    return next((distribution.version for distribution in beside), "")

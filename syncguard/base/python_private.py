@@ -19,7 +19,7 @@ from typing import Any
 
 from syncguard.base.torch_private import never_compiled
 
-Watcher = Callable[..., None]
+ThreadHook = Callable[..., None]
 """A thread calls such a function with its frame. If not, the frame is the function's caller."""
 _SPARE_TOOL_IDS = (4, 3, 2)
 _TP_CALL, _TP_DEALLOC, _TP_INIT, _TP_NEW, _TP_TRAVERSE = 50, 52, 60, 65, 71
@@ -47,12 +47,12 @@ _set_async_error = _api("PyThreadState_SetAsyncExc", c_int, c_ulong, c_void_p)
 
 def is_native_class(kind: type) -> bool:
     """Return whether native code made a class. All that Python makes share one `tp_traverse`."""
-    return bool(_slot(kind, _TP_TRAVERSE) != _slot(InstructionWatcher, _TP_TRAVERSE))
+    return bool(_slot(kind, _TP_TRAVERSE) != _slot(InstructionHook, _TP_TRAVERSE))
 
 
 def addresses_in(kind: type) -> list[int]:
     """Return the address of a native class, and those of the functions that it is made of."""
-    slots = (_slot(kind, each) for each in (_TP_DEALLOC, _TP_NEW, _TP_INIT, _TP_CALL))
+    slots = (_slot(kind, slot) for slot in (_TP_DEALLOC, _TP_NEW, _TP_INIT, _TP_CALL))
     return [id(kind), *filter(None, slots)]
 
 
@@ -78,7 +78,7 @@ def raise_in_thread(ident: int, kind: type[BaseException]) -> None:
     _set_async_error(ident, id(kind))
 
 
-def watching_threads(on_event: Watcher, frames: list[FrameType]) -> ExitStack:
+def hooking_threads(on_event: ThreadHook, frames: list[FrameType]) -> ExitStack:
     """Have every thread call `on_event` as it runs, until the returned stack is closed.
 
     A thread calls it as it starts a Python function, and before each bytecode of `frames`, which
@@ -92,18 +92,18 @@ def watching_threads(on_event: Watcher, frames: list[FrameType]) -> ExitStack:
         return stack.pop_all()
 
 
-def can_watch_threads() -> bool:
-    """Return whether `watching_threads` would leave debuggers and coverage tools in place.
+def can_hook_threads() -> bool:
+    """Return whether `hooking_threads` would leave debuggers and coverage tools in place.
 
     Before Python 3.12 it replaces their trace function.
     """
     return sys.version_info >= (3, 12) or threading.gettrace() is None
 
 
-def _take_tool(stack: ExitStack, on_event: Watcher, *events: int) -> int:
+def _take_tool(stack: ExitStack, on_event: ThreadHook, *events: int) -> int:
     """Register a callback under a free `sys.monitoring` tool id, and return that id."""
     monitoring = vars(sys)["monitoring"]
-    tool = next(each for each in _SPARE_TOOL_IDS if monitoring.get_tool(each) is None)
+    tool = next(spare for spare in _SPARE_TOOL_IDS if monitoring.get_tool(spare) is None)
     monitoring.use_tool_id(tool, "syncguard")
     stack.callback(monitoring.free_tool_id, tool)
     for event in events:
@@ -112,7 +112,7 @@ def _take_tool(stack: ExitStack, on_event: Watcher, *events: int) -> int:
     return tool
 
 
-def _monitor(stack: ExitStack, on_event: Watcher, codes: set[CodeType]) -> None:
+def _monitor(stack: ExitStack, on_event: ThreadHook, codes: set[CodeType]) -> None:
     """Hook all threads through `sys.monitoring`, which Python has from 3.12."""
     monitoring = vars(sys)["monitoring"]
     events = monitoring.events
@@ -130,7 +130,7 @@ def _monitor(stack: ExitStack, on_event: Watcher, codes: set[CodeType]) -> None:
         sys.setprofile(None)
 
 
-def _trace(stack: ExitStack, on_event: Watcher, frames: list[FrameType]) -> None:
+def _trace(stack: ExitStack, on_event: ThreadHook, frames: list[FrameType]) -> None:
     """Hook all other threads through their trace functions, as Python needs before 3.12."""
     for frame in frames:
         frame.f_trace_opcodes = True
@@ -145,12 +145,12 @@ def _trace(stack: ExitStack, on_event: Watcher, frames: list[FrameType]) -> None
 
 
 @ctypes.CFUNCTYPE(c_int, py_object, py_object, c_int, c_void_p)
-def _call_tracer(on_event: Watcher, frame: FrameType, _event: int, _argument: int) -> int:
+def _call_tracer(on_event: ThreadHook, frame: FrameType, _event: int, _argument: int) -> int:
     on_event(frame)
     return 0
 
 
-def _trace_running_threads(tracer: Watcher | None) -> None:
+def _trace_running_threads(tracer: ThreadHook | None) -> None:
     """Set the trace function of every running thread, or with None clear it.
 
     This is one chain of C calls. With no bytecode between them, no thread can end half-way through.
@@ -168,7 +168,7 @@ def _trace_running_threads(tracer: Watcher | None) -> None:
     deque(calls, maxlen=0)
 
 
-class InstructionWatcher:
+class InstructionHook:
     """This object calls a function just before chosen instructions run. That may raise."""
 
     def __init__(self, on_instruction: Callable[[CodeType, int], None]) -> None:
@@ -178,7 +178,7 @@ class InstructionWatcher:
         self._codes: set[int] = set()
         self._tracer: Any = None
 
-    def watch(self, frame: FrameType, lines: Collection[int | None]) -> None:
+    def cover(self, frame: FrameType, lines: Collection[int | None]) -> None:
         """Report at least the instructions that a running frame has on some lines."""
         if sys.version_info >= (3, 12):
             self._monitor(frame.f_code)

@@ -32,7 +32,7 @@
 typedef uint64_t u64;
 typedef uint32_t u32;
 
-/* The same numbers as `Kind` and `Flag` in driver_calls.py. */
+/* These are the same numbers as `Kind` and `Flag` in driver_calls.py. */
 enum { KERNEL = 1, OPAQUE, COPY, MEMSET, RECORD, WAIT, WAIT_ALL, SYNC_EVENT, SYNC_STREAM, SYNC_ALL,
        CAPTURE_BEGIN, CAPTURE_END, ALLOC_ASYNC, UNLOAD, SOURCE_CHANGED, OWN_WORK, HOST_READ,
        HOST_WRITE, STEP_START, STEP_END, CHECK, SIGNAL, DESTROY_STREAM, MAP };
@@ -43,9 +43,9 @@ enum { RING_BYTES = 32 << 20, CALL_IDS = 1024, SLOTS = 1 << 16, SEEN_BITS = 1 <<
        MAX_PARAMS = 256, MAX_PARAM_BYTES = 32768, ANSWERS = 1 << 14,
        MAX_CALLERS = 32,
        UPLOADS = 8, SAMPLES = 32, LAUNCH_NS = 20000,
-       CALL_NS = 4000 /* What recording adds to a call, as in stretches.py. */ };
+       CALL_NS = 4000 /* Recording adds this to a call. The budget assumes the same. */ };
 
-typedef struct {  /* The start of CUpti_CallbackData. */
+typedef struct {  /* These are the first fields of CUpti_CallbackData. */
     int is_exit;
     const char *function, *params;
     const int *result;
@@ -53,9 +53,10 @@ typedef struct {  /* The start of CUpti_CallbackData. */
     u64 context;
 } CallData;
 
-typedef struct { int kind, flags, stream, a, b, c, unit; } Layout;  /* Offsets; -1 for none. */
+/* A Layout gives the byte offset of each of a call's parameters, or -1 if it has none. */
+typedef struct { int kind, flags, stream, a, b, c, unit; } Layout;
 
-typedef struct {  /* A kernel's arguments follow its entry. */
+typedef struct {  /* recording.py decodes this. In the ring, a kernel's arguments follow it. */
     u32 bytes;
     uint16_t kind, flags;
     u32 thread, stack;
@@ -68,7 +69,9 @@ typedef struct { int count; void *addresses[MAX_CALLERS]; } Callers;
 typedef struct { int depth; Callers *of_poll; u32 lines[]; } Stack;
 typedef struct { char *name; u64 epoch; int count; u32 spans[MAX_PARAMS][2]; } Kernel;
 typedef struct { u64 keys[SLOTS]; void *values[SLOTS]; int count; } Table;
+/* An Upload is a recent copy from pinned memory, with a checksum of some of its source's bytes. */
 typedef struct { u64 source, bytes, sum, stream, syncs, time; u32 stack; } Upload;
+/* An Answer is what the driver said of an address or a stream. It holds for one generation. */
 typedef struct { u64 subject, generation; int flags; } Answer;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -76,11 +79,11 @@ static Layout layouts[CALL_IDS];
 static Table lines, stacks, kernels;
 static Upload uploads[UPLOADS];
 static Answer answers[ANSWERS];
-static u64 generation = 1;  /* Of the answers. It ends when an address or a stream may change. */
+static u64 generation = 1;  /* This advances whenever an address or a stream may have changed. */
 static char ring[RING_BYTES], seen[SEEN_BITS / 8], forwarded[CALL_IDS];
 static volatile int is_on, is_first_step, captures;
 static u64 position, epoch, salt, last_stream, next_upload, syncs, threads;
-static struct {  /* As `Totals` in recorder.py. */
+static struct {  /* `Totals` in recorder.py explains these counts. */
     u64 entries, new_pairs, switches, downloads, changes, waited, exposed, questions;
     u64 backward_graphs;
 } totals, at_last_sync;
@@ -89,7 +92,7 @@ static int (*kernel_param)(u64, size_t, size_t *, size_t *);
 static int (*pointer_attribute)(void *, int, u64);
 static int (*stream_flags)(u64, unsigned *);
 
-static __thread struct {
+static __thread struct {  /* Each thread has its own. `own_since` is 0 outside the guard's work. */
     void (*forward)(void *, int, u32, const CallData *);
     u64 own_since, entered, last_key;
     u32 number;
@@ -101,7 +104,7 @@ static u64 mix(u64 hash, u64 value) {
     return hash ^ hash >> 29;
 }
 
-static u64 now(void) {  /* The clock of the allocator's history. */
+static u64 now(void) {  /* Read the clock that the allocator's history uses. */
     struct timespec time;
     clock_gettime(CLOCK_REALTIME, &time);
     return time.tv_sec * 1000000000ull + time.tv_nsec;
@@ -113,7 +116,7 @@ static u64 word(const char *start, int offset) {
     return value;
 }
 
-/* The key's slot, which is its id for good. Slot 0 stays empty, and is what a full table gives. */
+/* Return a key's slot, which is its id for good. Slot 0 stays empty, and a full table gives it. */
 static u32 slot_of(Table *table, u64 key) {
     u32 slot = key % SLOTS;
     while (!slot || (table->values[slot] && table->keys[slot] != key)) slot = (slot + 1) % SLOTS;
@@ -135,7 +138,8 @@ static Text copy_text(PyObject *text) {
     return copy;
 }
 
-static u64 line_key(PyCodeObject *code, int index) {  /* A dead code's address may be reused. */
+/* Hash an instruction. Its code's address is not enough, since a freed one's may be reused. */
+static u64 line_key(PyCodeObject *code, int index) {
     return mix(mix(mix(index, (u64)code), (u64)code->co_filename), code->co_firstlineno);
 }
 
@@ -150,6 +154,7 @@ static u32 line_id(PyCodeObject *code, int index) {
     return fill(&lines, slot, key, line);
 }
 
+/* Return the id of this thread's Python stack, or 0 if it has none. Hold the lock, not the GIL. */
 static u32 stack_id(void) {
     PyThreadState *state = Py_IsInitialized() ? PyGILState_GetThisThreadState() : NULL;
     PyCodeObject *codes[MAX_DEPTH];
@@ -183,7 +188,10 @@ static u32 stack_id(void) {
     return fill(&stacks, slot, key, stack);
 }
 
-/* After an unload, or a time in which one would have gone unseen, a handle may be another's. */
+/* Return the id of a kernel, and ask the driver for its parameters if they are not known.
+ *
+ * After a module is unloaded, or a time in which that would have gone unseen, a handle may be
+ * another kernel's. Each such time starts a new `epoch`, in which every handle is checked again. */
 static u32 kernel_id(u64 function, const char *name) {
     if (!name || !function_param || !kernel_param) return 0;
     for (u64 key = mix(0, function);; key = mix(key, 1)) {
@@ -225,7 +233,8 @@ static void write_at(u64 at, const void *data, size_t bytes) {
     memcpy(ring, (const char *)data + first, bytes - first);
 }
 
-static int note_pattern(u64 key) {  /* Whether it is new. */
+/* Mark a pattern as seen in the current loop, and return whether it is new. */
+static int note_pattern(u64 key) {
     u64 bit = mix(salt, key) % SEEN_BITS;
     if (seen[bit / 8] & 1 << bit % 8) return 0;
     if (++totals.new_pairs % (SEEN_BITS / 16) == 0) memset(seen, 0, sizeof seen);
@@ -233,7 +242,9 @@ static int note_pattern(u64 key) {  /* Whether it is new. */
     return 1;
 }
 
-/* Under the lock. A pattern is new if one thread makes two calls in a row that none has before. */
+/* Stamp an entry, add it to the ring and count it in the totals. Hold the lock.
+ *
+ * A pattern is new if one thread makes two calls in a row that none has before. */
 static void append(Entry *entry) {
     int kind = entry->kind;
     if (!self.number) {
@@ -267,6 +278,7 @@ static void append(Entry *entry) {
     }
 }
 
+/* Return a checksum of a few evenly spread words of an upload's source. */
 static u64 sample(const Upload *upload) {
     u64 sum = 0, size = Py_MIN(upload->bytes, 8), count = Py_MIN(upload->bytes / size, SAMPLES);
     for (u64 i = 0; i < count; i++) {
@@ -277,7 +289,9 @@ static u64 sample(const Upload *upload) {
     return sum;
 }
 
-/* Under the lock. Memory that a program has registered may have been unmapped behind our back. */
+/* Record each recent upload whose source has changed. Hold the lock.
+ *
+ * Memory that a program has registered may have been unmapped since, which `msync` shows. */
 static void look_at_uploads(void) {
     for (Upload *upload = uploads; upload < uploads + UPLOADS; upload++) {
         if (!upload->bytes) continue;
@@ -293,7 +307,8 @@ static void look_at_uploads(void) {
     }
 }
 
-static void forget_uploads(u64 stream) {  /* Of one stream, or with 0 of all. */
+/* Stop checking the sources of one stream's uploads, or with 0 of all. */
+static void forget_uploads(u64 stream) {
     for (Upload *upload = uploads; upload < uploads + UPLOADS; upload++)
         if (!stream || upload->stream == stream) upload->bytes = 0;
 }
@@ -310,7 +325,7 @@ static int ask_about_stream(u64 stream) {
     return stream_flags && !stream_flags(stream, &flags) && !(flags & 1) ? BLOCKING : 0;
 }
 
-/* The flags of an address or a stream. The driver is asked only if its last answer is stale. */
+/* Return the flags of an address or a stream, and ask the driver only if its answer is stale. */
 static int flags_of(u64 subject, int (*ask)(u64)) {
     Answer *kept = &answers[mix(0, subject) % ANSWERS];
     pthread_mutex_lock(&lock);
@@ -333,6 +348,7 @@ static void forget_answers(void) {
     pthread_mutex_unlock(&lock);
 }
 
+/* Read a call's parameters. A default stream gets a key that is unique to its context or thread. */
 static Entry entry_for(const Layout *layout, const CallData *call) {
     const char *params = call->params;
     const char *config = layout->flags & CONFIGURED ? (const char *)word(params, 0) : params;
@@ -352,6 +368,7 @@ static Entry entry_for(const Layout *layout, const CallData *call) {
     return entry;
 }
 
+/* Append a launch with its arguments, whether they were given one by one or packed in `extra`. */
 static void record_kernel(Entry *entry, const Layout *layout, const CallData *call) {
     char **params = (char **)entry->b, *packed = NULL;
     size_t packed_bytes = 0, bytes = 0;
@@ -376,6 +393,7 @@ static void record_kernel(Entry *entry, const Layout *layout, const CallData *ca
     pthread_mutex_unlock(&lock);
 }
 
+/* Record work as it is queued. A sync is recorded only once it has succeeded. */
 static void on_enter(const Layout *layout, const CallData *call) {
     int kind = layout->kind, is_sync = kind >= SYNC_EVENT && kind <= SYNC_ALL;
     self.copy_blocks = 0;
@@ -409,8 +427,10 @@ static void on_enter(const Layout *layout, const CallData *call) {
     self.entered = now();
 }
 
-/* Under the lock. A sync of the only stream in use leaves the GPU idle, so the calls since the last
- * sync can hide their cost in no wait but those among them. */
+/* Count the calls since the last sync whose recording has slowed the job. Hold the lock.
+ *
+ * A sync of the only stream in use leaves the GPU idle, so those calls can hide their cost in no
+ * wait but the ones among them. */
 static void count_exposed(const Entry *sync) {
     u64 calls = totals.entries - at_last_sync.entries;
     u64 hidden = (totals.waited - at_last_sync.waited) / CALL_NS;
@@ -420,7 +440,7 @@ static void count_exposed(const Entry *sync) {
     at_last_sync = totals;
 }
 
-/* The native calls between a line of Python and its poll show whether an allocator made it. */
+/* Keep the native callers of a stack's first poll. They show whether an allocator made it. */
 static void note_callers(u32 id) {
     Stack *stack = stacks.values[id];
     if (!stack || __atomic_load_n(&stack->of_poll, __ATOMIC_ACQUIRE)) return;
@@ -430,6 +450,7 @@ static void note_callers(u32 id) {
     __atomic_store_n(&stack->of_poll, callers, __ATOMIC_RELEASE);
 }
 
+/* Record what is known only once a call has returned: a wait, a poll or a new address. */
 static void on_success(const Layout *layout, const CallData *call) {
     int is_sync = layout->kind >= SYNC_EVENT && layout->kind <= SYNC_ALL;
     if (layout->kind <= MEMSET && !self.own_since && !self.copy_blocks) {
@@ -609,6 +630,7 @@ static PyObject *kernel(PyObject *module, PyObject *id) {
                          (Py_ssize_t)(found ? found->count * sizeof *found->spans : 0));
 }
 
+/* Stop recording in a forked child, where a thread that no longer exists may hold the lock. */
 static void after_fork(void) {
     is_on = 0;
     pthread_mutex_init(&lock, NULL);

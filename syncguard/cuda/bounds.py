@@ -73,8 +73,8 @@ def _replacing(args: Arguments, old: Tensor, new: Tensor) -> Arguments:
         if item is old:
             items[position] = new
             break
-        if isinstance(item, list | tuple) and any(each is old for each in item):
-            first = next(index for index, each in enumerate(item) if each is old)
+        if isinstance(item, list | tuple) and any(member is old for member in item):
+            first = next(index for index, member in enumerate(item) if member is old)
             items[position] = [*item[:first], new, *item[first + 1 :]]
             break
     return tuple(items)

@@ -138,9 +138,9 @@ class OperatorInterceptor(torch_private.OperatorMode):
             streams.spin(self._detour, seconds)
         else:
             self._drain(stream._replace(hidden=False))  # or the delay could end before its turn
-            for each in streams.pool():
-                if each != self._main:
-                    streams.spin(each, seconds)
+            for pooled in streams.pool():
+                if pooled != self._main:
+                    streams.spin(pooled, seconds)
 
     def wait_stream(self, waiter: _Stream, awaited: _Stream) -> None:
         if waiter.hidden or awaited.hidden or waiter == awaited:

@@ -26,7 +26,6 @@ class DriverError(RuntimeError):
     """This is raised when a driver call returns an error code."""
 
 
-
 @functools.cache
 def available() -> bool:
     """Return whether this is Linux, with a CUDA build of torch and a driver that loads."""

@@ -47,13 +47,13 @@ class Kind(enum.IntEnum):
 class Flag:
     """These bits qualify an entry or a layout. They are plain numbers, which test faster."""
 
-    OWN = 1  # the guard's
-    POLL = 2
+    OWN = 1  # the guard made the call
+    POLL = 2  # the call asks whether work is done, and does not wait
     IMPLIED = 4  # the call may order more than it says, as a free or a host function does
-    LEGACY = 8  # the default stream
-    BLOCKING = 16  # a stream that keeps in order with the default one
-    AUTOGRAD = 32  # autograd's thread
-    BACKGROUND = 64  # NCCL's watchdog
+    LEGACY = 8  # the call is on the default stream
+    BLOCKING = 16  # the stream keeps in order with the default one
+    AUTOGRAD = 32  # autograd's thread made the call
+    BACKGROUND = 64  # a thread of NCCL's, such as its watchdog, made the call
     TO_PINNED = 128
     TO_PAGEABLE = 256
     FROM_PINNED = 512

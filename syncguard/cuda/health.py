@@ -16,7 +16,7 @@ import torch
 from syncguard.base import torch_private
 from syncguard.base.process import OWN_THREAD, has_ranks
 from syncguard.cuda import driver
-from syncguard.cuda.native import own_work
+from syncguard.cuda.native import set_own_work
 
 PATIENCE_S = 20.0
 """The guard waits at most this long for GPU work that depends on another rank."""
@@ -26,7 +26,7 @@ NOT_IDLE_WAY_OUT = "A step is checked if every rank starts that collective in th
 
 def start_own_thread() -> None:
     """Hide this thread's CUDA calls from the recorder, and from other threads' graph captures."""
-    own_work(True)
+    set_own_work(True)
     if driver.available():
         driver.allow_calls_during_captures()
 

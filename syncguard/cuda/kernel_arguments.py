@@ -1,4 +1,4 @@
-"""What memory a kernel uses, read from the bytes of its arguments.
+"""Reads from the bytes of a kernel's arguments what memory it uses.
 
 Arguments have no types, and a large one may hold stale addresses in its unused parts. So an address
 counts as real only in a parameter that is small, in a place that is known for that family of
@@ -23,7 +23,7 @@ import numpy as np
 from syncguard.base import torch_private
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.kernel_names import Maker, maker_of
-from syncguard.cuda.recording import Entry, Kernel, Recording
+from syncguard.cuda.recording import Entry, KernelInfo, Recording
 
 
 class Access(NamedTuple):
@@ -58,6 +58,8 @@ A higher limit would prove more races in custom kernels, but would trust small t
 """
 _LOWEST, _HIGHEST = 1 << 32, 1 << 48
 """A word in this range may be an address. Sizes and indices lie below it, as a rule."""
+
+# These describe torch's C++ structs. `layout_trials.py` confirms them before a proof uses them.
 _OFFSETS_BYTES, _OFFSETS_BYTES_EACH = 304, 100  # an OffsetCalculator, and more for each operand
 _REDUCTION_SOURCE = -64  # from the end of a ReduceOp. The result comes next
 _LIST_LAYOUTS = ((320, np.uint8), (2240, np.uint16))  # the blocks of one launch, and their index
@@ -82,14 +84,14 @@ def accesses_of(entry: Entry, recording: Recording) -> list[Access]:
     return found
 
 
-def may_hold_stale_addresses(kernel: Kernel) -> bool:
+def may_hold_stale_addresses(kernel: KernelInfo) -> bool:
     """Return whether a large parameter may be a table of tensors that a launch fills in part."""
     maker = maker_of(kernel.name)
     return maker not in (Maker.TORCH, Maker.MATH_LIBRARY) or bool(_TABLES.search(kernel.name))
 
 
 @functools.lru_cache(maxsize=16384)
-def reader_for(kernel: Kernel, misread_families: frozenset[str] = frozenset()) -> Reader:
+def reader_for(kernel: KernelInfo, misread_families: frozenset[str] = frozenset()) -> Reader:
     """Return the most exact reader that can be trusted for a kernel."""
     maker = maker_of(kernel.name)
     scan = functools.partial(_scan, kernel.parameters, maker is Maker.MATH_LIBRARY)
@@ -101,7 +103,7 @@ def reader_for(kernel: Kernel, misread_families: frozenset[str] = frozenset()) -
     return functools.partial(_checked, reader, scan)
 
 
-def _by_signature(kernel: Kernel) -> Reader | None:
+def _by_signature(kernel: KernelInfo) -> Reader | None:
     """Return a reader that takes `const` pointers as inputs, or None for a complex signature."""
     signature = _PLAIN_SIGNATURE.search(torch_private.demangled(kernel.name))
     types = signature[1].split(", ") if signature else []
@@ -114,11 +116,11 @@ def _by_signature(kernel: Kernel) -> Reader | None:
 
 def _with_inputs(inputs: _Parameters, others: _Parameters, entry: Entry) -> list[Access]:
     """Return accesses where those of `inputs` only read, unless `others` has the same address."""
-    found = {each.start: each._replace(writes=False) for each in _scan(inputs, False, entry)}
-    return list((found | {each.start: each for each in _scan(others, False, entry)}).values())
+    found = {access.start: access._replace(writes=False) for access in _scan(inputs, False, entry)}
+    return list((found | {access.start: access for access in _scan(others, False, entry)}).values())
 
 
-def family_of(kernel: Kernel) -> tuple[str, Reader | None]:
+def family_of(kernel: KernelInfo) -> tuple[str, Reader | None]:
     """Return the name and the reader of a known family of torch's kernels, or "" and None."""
     name, parameters = kernel
     if not (parameters and name.startswith("_ZN2at6native")):
@@ -134,7 +136,8 @@ def family_of(kernel: Kernel) -> tuple[str, Reader | None]:
     if "18elementwise_kernelI" in name and "gpu_kernel_impl" in name:
         offset, size = parameters[1]
         count = (size - _OFFSETS_BYTES) // (_OFFSETS_BYTES_EACH + 8)
-        offset += -(-(_OFFSETS_BYTES + count * _OFFSETS_BYTES_EACH) // 8) * 8
+        calculator_bytes = _OFFSETS_BYTES + count * _OFFSETS_BYTES_EACH
+        offset += (calculator_bytes + 7) // 8 * 8  # the pointers that follow it are aligned
         return "strided elementwise", functools.partial(_operands, offset, count, 0)
     if "13reduce_kernelI" in name:
         return "reduction", functools.partial(_reduction, sum(parameters[0]) + _REDUCTION_SOURCE)
@@ -155,10 +158,10 @@ def _checked(family: Reader, scan: Reader, entry: Entry) -> list[Access]:
     Another version of torch may lay the family out otherwise. An empty tensor has the address 0.
     """
     try:
-        accesses = [each for each in family(entry) if each.start]
+        accesses = [access for access in family(entry) if access.start]
     except (struct.error, ValueError):
         accesses = []
-    fits = accesses and all(_LOWEST <= each.start < _HIGHEST for each in accesses)
+    fits = accesses and all(_LOWEST <= access.start < _HIGHEST for access in accesses)
     return accesses if fits else scan(entry)
 
 
@@ -192,7 +195,7 @@ def _operands(offset: int, count: int, type_bytes: int, entry: Entry) -> list[Ac
     size = max(1, _words(entry, 0, 1)[0] & 0x7FFFFFFF) if type_bytes else 1  # a byte an element
     result, *inputs = _words(entry, offset, count)
     written = Access(result, result + size, True, likely_bytes=size * type_bytes)
-    return [written, *(Access(each, each + size, False) for each in inputs)]
+    return [written, *(Access(start, start + size, False) for start in inputs)]
 
 
 def _reduction(offset: int, entry: Entry) -> list[Access]:
@@ -208,7 +211,7 @@ def _concatenation(offset: int, entry: Entry) -> list[Access]:
     (result,) = _words(entry, 0, 1)
     inputs = _words(entry, offset, entry.b >> 32)
     written = Access(result, result + 1, True, is_exact=False)
-    return [written, *(Access(each, each + 1, False) for each in inputs)]
+    return [written, *(Access(start, start + 1, False) for start in inputs)]
 
 
 def _writes_by_list(name: str, depth: int) -> list[bool | None]:
@@ -238,7 +241,7 @@ def _tensor_lists(size: int, extra: int, writes: list[bool | None], entry: Entry
             continue
         table = np.frombuffer(entry.arguments, np.uint64, (depth + 1) * columns)
         *rows, sizes = table.reshape(-1, columns)[:, : owners[-1] + 1].tolist()
-        if all(0 < each < _LOWEST for each in sizes):
+        if all(0 < elements < _LOWEST for elements in sizes):
             return [
                 Access(start, start + count, is_written)
                 for starts, is_written in zip(rows, writes, strict=True)

@@ -83,7 +83,9 @@ class Overrides:
     @property
     def obstacle(self) -> str:
         """Return why operators are not overridden, or "" if they are."""
-        return _threaded_extension and f"{_threaded_extension} may call operators from its threads"
+        if not _threaded_extension:
+            return ""
+        return f"{_threaded_extension} may call operators from its threads"
 
     def _add(self, operator: str) -> bool:
         """Override one operator, and return False if that could deadlock."""
@@ -137,8 +139,8 @@ def _step_aside() -> None:
     global _threaded_extension
     with _registering:
         _threaded_extension = _threaded_extension or threaded_extensions.find()
-        for each in list(_open) if _threaded_extension else ():
-            each._drop_all_but_collectives()
+        for overrides in list(_open) if _threaded_extension else ():
+            overrides._drop_all_but_collectives()
 
 
 class _OnThisThread(torch_private.OperatorMode):
@@ -154,7 +156,7 @@ class _OnThisThread(torch_private.OperatorMode):
         kernel = self._kernels.get(CALLERS.get(name, name))
         tensors = torch_private.tensors_in(args) if kernel else ()
         is_plain = not any(map(torch_private.wraps_tensors, tensors))
-        if kernel and is_plain and any(each.device.type == self._device for each in tensors):
+        if kernel and is_plain and any(tensor.device.type == self._device for tensor in tensors):
             return kernel(operator, *args, **kwargs)
         return operator(*args, **kwargs)
 
@@ -190,11 +192,11 @@ def _kernel_for(name: str, handlers: list[Handler], original: Kernel) -> Kernel:
     @torch_private.never_compiled
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         call: Kernel = functools.partial(original, keys, **kwargs)
-        if is_arithmetic and not all(isinstance(each, torch.Tensor) for each in args):
+        if is_arithmetic and not all(isinstance(argument, torch.Tensor) for argument in args):
             call = functools.partial(torch_private.call_composite, name, **kwargs)
         if keywords:
             call = functools.partial(_with_keywords, call, [name for name, _ in keywords])
-            args = (*args, *(kwargs.get(*each) for each in keywords))
+            args = (*args, *(kwargs.get(*keyword) for keyword in keywords))
         for place in tensor_places:
             if not isinstance(args[place], torch.Tensor):
                 args = (*args[:place], _as_tensor(args[place]), *args[place + 1 :])
@@ -284,8 +286,8 @@ def _way_of(key: _Key) -> _Replacing | _Preceding:
 def _after_fork() -> None:
     """Remove the overrides from a forked process, since a loader's worker has no use for them."""
     _registering.release()
-    for each in list(_open):
-        each._drop_all_but_collectives()
+    for overrides in list(_open):
+        overrides._drop_all_but_collectives()
 
 
 if hasattr(os, "register_at_fork"):

@@ -47,7 +47,7 @@ def misread_families() -> frozenset[str]:
     """
     health.becomes_idle()  # or these tensors could get memory that a racing stream still uses
     with torch_private.no_modes(), torch.no_grad(), torch.autocast("cuda", enabled=False):
-        return frozenset(each.family for each in _trials() if not _is_read_right(each))
+        return frozenset(trial.family for trial in _trials() if not _is_read_right(trial))
 
 
 def _is_read_right(trial: _Trial) -> bool:
@@ -58,9 +58,11 @@ def _is_read_right(trial: _Trial) -> bool:
         accesses = reader(entry) if reader else []
     except Exception:  # whatever went wrong, the layout has not been confirmed
         return False
-    expected = {each.data_ptr(): True for each in trial.written}
-    expected |= {each.data_ptr(): False for each in trial.read}
-    fits = all(each.stop - each.start <= _SIDE * _SIDE for each in accesses)
+    expected = {tensor.data_ptr(): True for tensor in trial.written}
+    expected |= {tensor.data_ptr(): False for tensor in trial.read}
+    fits = all(access.stop - access.start <= _SIDE * _SIDE for access in accesses)
     return (
-        family == trial.family and fits and {e.start: bool(e.writes) for e in accesses} == expected
+        family == trial.family
+        and fits
+        and {access.start: bool(access.writes) for access in accesses} == expected
     )

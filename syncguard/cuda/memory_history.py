@@ -79,8 +79,10 @@ class HistoryKeeper:
 def history_from(snapshot: dict[str, Any], since: int, capacity: int) -> MemoryHistory:
     """Return the history in a snapshot, working back from the blocks that are in use now."""
     traces = snapshot["device_traces"]
-    since = max([since, *(1000 * each[0]["time_us"] for each in traces if len(each) >= capacity)])
-    segments = {(each["address"], each["total_size"]) for each in snapshot["segments"]}
+    since = max(
+        [since, *(1000 * trace[0]["time_us"] for trace in traces if len(trace) >= capacity)]
+    )
+    segments = {(segment["address"], segment["total_size"]) for segment in snapshot["segments"]}
     blocks = {
         block["address"]: block["requested_size"]
         for segment in snapshot["segments"]
@@ -89,18 +91,20 @@ def history_from(snapshot: dict[str, Any], since: int, capacity: int) -> MemoryH
     }
     events = []
     for trace in traces:
-        for each in reversed(trace):
-            when, action = 1000 * each["time_us"], each["action"]
+        for change in reversed(trace):
+            when, action = 1000 * change["time_us"], change["action"]
             if when < since:
                 break
             if action in _ACTIONS:
-                events.append(MemoryEvent(when, action, each["addr"], each["size"], each["stream"]))
+                events.append(
+                    MemoryEvent(when, action, change["addr"], change["size"], change["stream"])
+                )
             if action == "alloc":
-                blocks.pop(each["addr"], None)
+                blocks.pop(change["addr"], None)
             elif action == "free_requested":
-                blocks[each["addr"]] = each["size"]
+                blocks[change["addr"]] = change["size"]
             elif action in _GONE:
-                segments.add((each["addr"], each["size"]))
+                segments.add((change["addr"], change["size"]))
     events.reverse()
     events.sort(key=lambda event: event.time)
     return MemoryHistory(since, sorted(blocks.items()), _without_pools(segments, snapshot), events)
@@ -114,9 +118,9 @@ def _without_pools(
     A graph's outputs are rebuilt on its pool's memory, and the allocator is not told.
     """
     pools = [
-        (each["address"], each["address"] + each["total_size"])
-        for each in snapshot["segments"]
-        if any(each["segment_pool_id"])
+        (segment["address"], segment["address"] + segment["total_size"])
+        for segment in snapshot["segments"]
+        if any(segment["segment_pool_id"])
     ]
     return sorted(
         (address, size)

@@ -15,5 +15,5 @@ if TYPE_CHECKING:
 else:
     native = importlib.import_module(_NAME) if IS_BUILT else None
 
-own_work: Callable[[bool], bool] = native.own_work if IS_BUILT else bool
+set_own_work: Callable[[bool], bool] = native.own_work if IS_BUILT else bool
 """This sets whether a thread's CUDA calls are the guard's, and returns the earlier setting."""

@@ -96,7 +96,8 @@ class ProfilerHooks:
             return end()
         version = tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))
         asks = _TEARDOWN not in os.environ and version >= _SAFE_TEARDOWN_FROM
-        os.environ.update({_TEARDOWN: "1"} if asks else {})
+        if asks:
+            os.environ[_TEARDOWN] = "1"
         try:
             return end()
         finally:

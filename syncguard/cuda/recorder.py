@@ -15,9 +15,9 @@ from syncguard.base import stacks
 from syncguard.cuda import cupti, driver, polls
 from syncguard.cuda.driver_calls import LAYOUTS, Flag, Kind
 from syncguard.cuda.memory_history import HistoryKeeper
-from syncguard.cuda.native import IS_BUILT, native, own_work
+from syncguard.cuda.native import IS_BUILT, native, set_own_work
 from syncguard.cuda.profilers import ProfilerHooks
-from syncguard.cuda.recording import Entry, Kernel, Recording, entries_of
+from syncguard.cuda.recording import Entry, KernelInfo, Recording, entries_of
 
 _T = TypeVar("_T")
 _TEARDOWN_S = 1.0
@@ -30,7 +30,7 @@ class Totals(NamedTuple):
     """`Totals` are counts since the process began, which say cheaply if a recording has news."""
 
     position: int = 0
-    """This is the recorder's position in its buffer, from which `Recorder.read` can start."""
+    """This is the recorder's position in its buffer, from which `CudaRecorder.read` can start."""
     calls: int = 0
     new_patterns: int = 0
     """This counts the pairs of consecutive calls that a loop had not made before."""
@@ -59,8 +59,8 @@ class _Lazy(dict[int, _T]):
         return self.setdefault(key, self._make(key))
 
 
-class Recorder:
-    """The `Recorder` holds CUPTI while any guard uses it, and records while any of them asks.
+class CudaRecorder:
+    """The `CudaRecorder` holds CUPTI while any guard uses it, and records while any of them asks.
 
     A guard uses it from its first `want` until its `leave`.
     """
@@ -70,7 +70,7 @@ class Recorder:
         self.is_on = self.reads_arguments = False
         self.stretch = 0
         """This counts the times that recording began. Calls between two stretches went unseen."""
-        self._wishes: dict[object, bool] = {}
+        self._users: dict[object, bool] = {}
         """This says for each user whether it wants calls to be recorded now."""
         self._subscription: cupti.Subscription | None = None
         self._hooks: ProfilerHooks | None = None
@@ -87,45 +87,51 @@ class Recorder:
         """Return why the recorder cannot record, or "" if it can."""
         if not IS_BUILT:
             return NOT_BUILT
-        return "" if self._subscription else NOT_FREE if driver.available() else NO_CUPTI
+        if self._subscription:
+            return ""
+        return NOT_FREE if driver.available() else NO_CUPTI
 
     def want(self, user: object, records: bool) -> None:
         """Register a user, and say whether it wants calls to be recorded now.
 
         CUDA must have started. If CUPTI is taken, a later call tries again.
         """
-        if not IS_BUILT or (self._wishes.get(user) is records and self._subscription):
+        if not IS_BUILT or (self._users.get(user) is records and self._subscription):
             return
         with self._lock:
-            if not self._wishes:
+            if not self._users:
                 for number, layout in LAYOUTS.items():
                     native.describe(number, *layout)
                 self._hooks = ProfilerHooks(self)
-            self._wishes[user] = records
-            self._follow_wishes()
+            self._users[user] = records
+            self._update_subscription()
 
     def leave(self, user: object) -> None:
         """Remove a user. The last one to leave gives CUPTI up."""
         with self._lock:
-            if self._wishes.pop(user, None) is not None:
-                self._follow_wishes()
-                if not self._wishes and self._hooks is not None:
+            if self._users.pop(user, None) is not None:
+                self._update_subscription()
+                if not self._users and self._hooks is not None:
                     self._hooks.close()
                     self._hooks, self._is_lent, self.is_lent_to_proton = None, False, False
 
-    def _follow_wishes(self) -> None:
+    def _update_subscription(self) -> None:
         """Subscribe, unsubscribe, start or stop, as the users and any profiler now require."""
-        subscribes = bool(self._wishes) and not self._is_lent
+        subscribes = bool(self._users) and not self._is_lent
         if subscribes and self._subscription is None:
             self._subscription = cupti.Subscription.take(native.CALLBACK)
         if (subscription := self._subscription) is None:
             return
-        if self.is_on != (subscribes and any(self._wishes.values())):
+        if self.is_on != (subscribes and any(self._users.values())):
             self.is_on = not self.is_on
             self.stretch += self.is_on
             self.reads_arguments = native.turn(self.is_on)
-            subscription.enable(LAYOUTS) if self.is_on else subscription.disable()
-            self.history.start() if self.is_on else self.history.stop()
+            if self.is_on:
+                subscription.enable(LAYOUTS)
+                self.history.start()
+            else:
+                subscription.disable()
+                self.history.stop()
         if not subscribes:
             self._subscription = None
             subscription.close()
@@ -134,7 +140,7 @@ class Recorder:
         """Give CUPTI up to a profiler that is about to subscribe."""
         with self._lock:
             self._is_lent, self.is_lent_to_proton = True, to_proton
-            self._follow_wishes()
+            self._update_subscription()
 
     def take_back(self, is_torn_down: bool) -> None:
         """Subscribe again after a profiler has ended.
@@ -143,16 +149,16 @@ class Recorder:
         some. If CUPTI is not free by the time that this returns, the next `want` tries again.
         """
         was_ours, self._is_lent, self.is_lent_to_proton = self._is_lent, False, False
-        deadline, before = time.perf_counter() + _TEARDOWN_S, own_work(True)
+        deadline, before = time.perf_counter() + _TEARDOWN_S, set_own_work(True)
         with self._lock, suppress(RuntimeError):
             while was_ours and is_torn_down and time.perf_counter() < deadline:
                 time.sleep(0.01)
                 torch.cuda.default_stream().query()
                 time.sleep(0.01)
-                self._follow_wishes()
-                if self._subscription or not self._wishes:
+                self._update_subscription()
+                if self._subscription or not self._users:
                     break
-        own_work(before)
+        set_own_work(before)
 
     def mark(self, kind: Kind, loop: int, serial: int) -> Totals:
         """Record the start or the end of a step, or a check's start, and return the totals.
@@ -165,37 +171,37 @@ class Recorder:
         """Return the recording from a mark until now, or None if the buffer has overflowed."""
         if (log := native.read(position)) is None:
             return None
-        entries = [each for each in entries_of(log) if not _is_probe(each)]
+        entries = [entry for entry in entries_of(log) if not _is_probe(entry)]
         memory = self.history.read(entries[0].time) if with_memory else None
         return Recording(entries, self._stacks, self._kernels, self._asks_for_poll, memory)
 
     def probe(self, launch: Callable[[], object]) -> Recording:
         """Return a recording of only the kernels that the guard itself launches in a function."""
-        was_own, position = own_work(True), native.probe(True)
+        was_own, position = set_own_work(True), native.probe(True)
         try:
             launch()
         finally:
             native.probe(False)
-            own_work(was_own)
-        entries = [each for each in entries_of(native.read(position) or b"") if _is_probe(each)]
+            set_own_work(was_own)
+        entries = [entry for entry in entries_of(native.read(position) or b"") if _is_probe(entry)]
         return Recording(entries, self._stacks, self._kernels, self._asks_for_poll)
 
     def calls_for_replays(self) -> cupti.CallSource | None:
         """Return a source of a replay's driver calls, or None if CUPTI is not to be had."""
         if self._subscription is None:
             return None if self._is_lent else cupti.Subscription.take(cupti.CALLBACK)
-        return _Loan(self, self._subscription)
+        return _SharedSubscription(self, self._subscription)
 
 
-class _Loan:
+class _SharedSubscription:
     """This `CallSource` passes a replay's calls on to Python, while other threads are recorded."""
 
-    def __init__(self, owner: Recorder, subscription: cupti.Subscription) -> None:
+    def __init__(self, owner: CudaRecorder, subscription: cupti.Subscription) -> None:
         self._owner, self._subscription = owner, subscription
 
     def enable(self, ids: Iterable[int]) -> None:
         wanted = set(ids)
-        native.forward(cupti.CALLBACK, bytes(each in wanted for each in range(max(wanted) + 1)))
+        native.forward(cupti.CALLBACK, bytes(number in wanted for number in range(max(wanted) + 1)))
         if not self._owner.is_on:
             self._subscription.enable(wanted)
 
@@ -208,13 +214,13 @@ class _Loan:
         pass
 
 
-def _kernel(key: int) -> Kernel:
+def _kernel(key: int) -> KernelInfo:
     name, spans = native.kernel(key)
-    return Kernel(name.decode(errors="replace"), tuple(struct.iter_unpack("<II", spans)))
+    return KernelInfo(name.decode(errors="replace"), tuple(struct.iter_unpack("<II", spans)))
 
 
 def _is_probe(entry: Entry) -> bool:
     return entry.kind == Kind.KERNEL and bool(entry.flags & Flag.OWN)
 
 
-recorder = Recorder()
+recorder = CudaRecorder()

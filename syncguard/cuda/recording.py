@@ -32,8 +32,8 @@ class Entry(NamedTuple):
     """These are a kernel's arguments, as the GPU gets them."""
 
 
-class Kernel(NamedTuple):
-    """A `Kernel` holds what the driver says of one GPU function."""
+class KernelInfo(NamedTuple):
+    """A `KernelInfo` holds what the driver says of one GPU function."""
 
     name: str
     """This is the name as the compiler mangled it."""
@@ -68,7 +68,7 @@ class Recording:
 
     entries: Sequence[Entry]
     stacks: Mapping[int, Stack]
-    kernels: Mapping[int, Kernel]
+    kernels: Mapping[int, KernelInfo]
     asks_for_poll: Mapping[int, bool]
     """This says for each stack whether a poll there is the program's, and not an allocator's."""
     memory: MemoryHistory | None = None
@@ -86,7 +86,7 @@ class Recording:
         if not poll.stack:
             return bool(poll.flags & (Flag.AUTOGRAD | Flag.BACKGROUND))
         if poll.flags & Flag.OWN:
-            return not any(each.function == "query" for each in self.stacks[poll.stack][:1])
+            return not any(frame.function == "query" for frame in self.stacks[poll.stack][:1])
         return not self.asks_for_poll[poll.stack]
 
 

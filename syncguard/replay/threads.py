@@ -69,7 +69,7 @@ class HeldThreads:
         """Returns when each thread is held, or is asleep and will be held as it wakes."""
         if not self.threads:
             return
-        if not python_private.can_watch_threads():
+        if not python_private.can_hook_threads():
             reason = "a debugger or a coverage tool is tracing the job's other threads"
             raise CannotReplay(reason, _LET_IT_RUN)
         self._released = threading.Event()
@@ -79,7 +79,7 @@ class HeldThreads:
             each for t in self.threads for each in stacks.all_frames(frames.get(t.ident or 0))
         ]
         places = list(filter(_is_a_place_to_wait, running))
-        self._watching = python_private.watching_threads(self._on_event, places)
+        self._watching = python_private.hooking_threads(self._on_event, places)
         deadline = time.monotonic() + _SETTLING_S
         while True:
             time.sleep(_GLANCE_S)

@@ -21,7 +21,7 @@ class Watchpoints:
         self._visits: dict[int, dict[int, list[Visit]]] = {}
         """These are kept by the id of the code, and then by the instruction's offset."""
         self._lines: dict[int, set[int | None]] = defaultdict(set)
-        self._watcher: python_private.InstructionWatcher
+        self._watcher: python_private.InstructionHook
         self._run: Callable[[Visit], bool]
 
     def add(self, code: CodeType, place: Place, visit: Visit) -> None:
@@ -35,12 +35,12 @@ class Watchpoints:
     def watch(self, frame: FrameType) -> None:
         """Have a running function stop at its watchpoints."""
         if self.are_in(frame.f_code):
-            self._watcher.watch(frame, self._lines[id(frame.f_code)])
+            self._watcher.cover(frame, self._lines[id(frame.f_code)])
 
     @contextmanager
     def active(self, run: Callable[[Visit], bool]) -> Iterator[None]:
         """Be ready for one replay. `run` makes a visit, or returns False if it does not count."""
-        self._run, self._watcher = run, python_private.InstructionWatcher(self._on_instruction)
+        self._run, self._watcher = run, python_private.InstructionHook(self._on_instruction)
         try:
             yield
         finally:

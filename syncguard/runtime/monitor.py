@@ -15,7 +15,7 @@ from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay, UsersError
 from syncguard.base.patching import no_collections
 from syncguard.base.process import is_replaying, process
-from syncguard.cuda.native import own_work
+from syncguard.cuda.native import set_own_work
 from syncguard.options import Options
 from syncguard.replay.signals import DeferredSignals
 from syncguard.runtime.account import Account, Activity, Meter
@@ -86,7 +86,7 @@ class Monitor:
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
         """Time one call by an adapter. A failure that belongs to no part disables the guard."""
-        was_own, started = own_work(True), self._meter.start()
+        was_own, started = set_own_work(True), self._meter.start()
         try:
             result = self._boundary.call(_EVERYTHING, action, *args)
         except UsersError as carrier:
@@ -97,7 +97,7 @@ class Monitor:
             return result
         finally:
             self._meter.stop(started, Activity.BOOKKEEPING)
-            own_work(was_own)
+            set_own_work(was_own)
         raise users
 
     def _notify_and_act(self, hook: str, *args: Any) -> None:

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from syncguard.cuda.driver_calls import Flag, Kind
-from syncguard.cuda.recording import Entry, Kernel, MemoryEvent, MemoryHistory, Recording
+from syncguard.cuda.recording import Entry, KernelInfo, MemoryEvent, MemoryHistory, Recording
 from syncguard.detectors.watching.indices import may_feed_a_bad_index
 from syncguard.detectors.watching.suspects import find_suspects
 from syncguard.detectors.watching.timeline import Timeline
@@ -23,13 +23,13 @@ SIZE = 16384
 X, Y, Z = (0x7F00_0000_0000 + SIZE * place for place in range(3))
 HOST, FOREIGN = 0x7E00_0000_0000, 0x7D00_0000_0000
 KERNELS = {
-    0: Kernel("triton_poi_fused_0", ((0, 8),)),
-    1: Kernel("cudnn_conv", ((0, 128),)),
-    2: Kernel("consume", ((0, 8), (8, 8))),
-    3: Kernel("_ZN2at6native6gatherEPKf", ((0, 8),)),
-    4: Kernel("cublas_gemv", ((0, 8),)),
-    5: Kernel("_Z25multi_tensor_apply_kernel", ((0, 128),)),
-    6: Kernel("_Z40ncclDevKernel_AllReduce_Sum_f32_RING_LL", ((0, 128),)),
+    0: KernelInfo("triton_poi_fused_0", ((0, 8),)),
+    1: KernelInfo("cudnn_conv", ((0, 128),)),
+    2: KernelInfo("consume", ((0, 8), (8, 8))),
+    3: KernelInfo("_ZN2at6native6gatherEPKf", ((0, 8),)),
+    4: KernelInfo("cublas_gemv", ((0, 8),)),
+    5: KernelInfo("_Z25multi_tensor_apply_kernel", ((0, 128),)),
+    6: KernelInfo("_Z40ncclDevKernel_AllReduce_Sum_f32_RING_LL", ((0, 128),)),
 }
 
 

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from syncguard.cuda.driver_calls import Kind
-from syncguard.cuda.recording import Entry, Kernel, MemoryEvent, MemoryHistory, Recording
+from syncguard.cuda.recording import Entry, KernelInfo, MemoryEvent, MemoryHistory, Recording
 from syncguard.findings import Frame
 
 FOLDER = Path(__file__).parent
@@ -40,7 +40,7 @@ def load(path):
     return Recording(
         [Entry(*each[:-1], arguments=base64.b16decode(each[-1])) for each in plain["entries"]],
         {key: tuple(Frame(*each) for each in stack) for key, stack, _ in plain["stacks"]},
-        {key: Kernel(name, tuple(map(tuple, spans))) for key, name, spans in plain["kernels"]},
+        {key: KernelInfo(name, tuple(map(tuple, spans))) for key, name, spans in plain["kernels"]},
         {key: asks for key, _, asks in plain["stacks"]},
         memory,
     )

@@ -42,7 +42,7 @@ def next_node_number() -> int:
 
 
 @contextmanager
-def checkpoints_watched(
+def checkpoints_hooked(
     new_region: Callable[[], Callable[[], AbstractContextManager[None]]],
     keep: Callable[[torch.Tensor], None],
 ) -> Iterator[None]:
@@ -60,13 +60,13 @@ def checkpoints_watched(
     def reentrant(function: Any, *rest: Any) -> Any:
         passing = new_region()
 
-        def watched(*args: Any) -> Any:
+        def hooked(*args: Any) -> Any:
             with passing():
-                for each in tensors_in(outputs := function(*args)):
-                    keep(each)
+                for output in tensors_in(outputs := function(*args)):
+                    keep(output)
             return outputs
 
-        return apply(watched, *rest)
+        return apply(hooked, *rest)
 
     def non_reentrant(function: Any, /, *args: Any, **kwargs: Any) -> Iterator[None]:
         passing = new_region()

@@ -85,9 +85,9 @@ def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     if not operator._schema.is_mutable:
         return []
     written = [
-        args[index] if index < len(args) else kwargs.get(each.name)
-        for index, each in enumerate(operator._schema.arguments)
-        if each.alias_info and each.alias_info.is_write
+        args[index] if index < len(args) else kwargs.get(argument.name)
+        for index, argument in enumerate(operator._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
     ]
     return tensors_in(written)
 
@@ -146,7 +146,11 @@ def _custom_op(name: str, function: Any, schema: str, backward: tuple[Any, Any])
     if (known := torch._library.custom_ops.OPDEFS.get(name)) is not None:
         return known
     arguments = torch._C.parse_schema(f"op{schema}").arguments
-    written = [each.name for each in arguments if each.alias_info and each.alias_info.is_write]
+    written = [
+        argument.name
+        for argument in arguments
+        if argument.alias_info and argument.alias_info.is_write
+    ]
     operator = torch.library.custom_op(name, function, mutates_args=written, schema=schema)
     if backward[0] is not None:
         operator.register_autograd(backward[0], setup_context=backward[1])
@@ -156,7 +160,7 @@ def _custom_op(name: str, function: Any, schema: str, backward: tuple[Any, Any])
 @functools.cache
 def argument_names(operator: str) -> list[str]:
     """Return the names of an operator's arguments, in the order of its schema."""
-    return [each.name for each in torch._C._get_schema(operator, "").arguments]
+    return [argument.name for argument in torch._C._get_schema(operator, "").arguments]
 
 
 def has_kernel(operator: str, backend: str) -> bool:
@@ -173,7 +177,9 @@ def tensor_places(operator: str) -> list[int]:
     """Return the positions of an operator's positional arguments that must be tensors."""
     arguments = _C._get_schema(*operator.partition(".")[::2]).arguments
     return [
-        i for i, each in enumerate(arguments) if str(each.type) == "Tensor" and not each.kwarg_only
+        i
+        for i, argument in enumerate(arguments)
+        if str(argument.type) == "Tensor" and not argument.kwarg_only
     ]
 
 

@@ -104,11 +104,14 @@ def reduction_in_stack() -> int:
 def is_async_collective(operator: Any, args: tuple[Any, ...]) -> bool:
     """Return whether an operator is a collective that runs on a stream of its own."""
     names = (
-        [each.name for each in operator._schema.arguments] if operator.namespace == "c10d" else []
+        [argument.name for argument in operator._schema.arguments]
+        if operator.namespace == "c10d"
+        else []
     )
     if "async_op" not in names:
         return bool(names)  # a send or a receive, or any collective of an older torch
-    return all(args[names.index("async_op") :][:1])
+    position = names.index("async_op")
+    return position >= len(args) or bool(args[position])  # its default is True
 
 
 def buckets_are_final(ddp: Any) -> bool:
@@ -125,7 +128,7 @@ def has_run_forward(ddp: Any) -> bool:
 @contextmanager
 def reducers_paused(wrappers: Sequence[Any], refusal: BaseException) -> Iterator[None]:
     """Keep these DDP wrappers from rebuilding their buckets, and raise if one is to reduce."""
-    kind, paused = _C._distributed_c10d.Reducer, [each.reducer for each in wrappers]
+    kind, paused = _C._distributed_c10d.Reducer, [ddp.reducer for ddp in wrappers]
     rebuild, prepare = kind._rebuild_buckets, kind.prepare_for_backward
 
     def rebuilding(reducer: Any) -> bool:

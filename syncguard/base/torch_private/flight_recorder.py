@@ -14,7 +14,7 @@ from syncguard.base.torch_private.distributed import name_of_group, uses_nccl
 
 _FLIGHT_RECORDERS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _FLIGHT_RECORDER_VARIABLES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
-FLIGHT_RECORDER_VARIABLE = _FLIGHT_RECORDER_VARIABLES[torch.__version__ < "2.8"]
+FLIGHT_RECORDER_VARIABLE = _FLIGHT_RECORDER_VARIABLES[1 if torch.__version__ < "2.8" else 0]
 """This environment variable sets the Flight Recorder's size in the installed torch."""
 
 
@@ -92,7 +92,7 @@ def _recording_backends() -> list[str]:
 def flight_status() -> list[tuple[int, int]]:
     """Return the numbers of each group's last issued and last finished operation. This is quick."""
     dumps = (_flight_dump(backend, entries=False) for backend in _recording_backends())
-    groups = (each for dump in dumps for each in dump.get("pg_status", {}).values())
+    groups = (group for dump in dumps for group in dump.get("pg_status", {}).values())
     return [
         (int(g["last_enqueued_collective"]), int(g["last_completed_collective"])) for g in groups
     ]
@@ -100,8 +100,15 @@ def flight_status() -> list[tuple[int, int]]:
 
 def flight_records() -> list[FlightRecord]:
     """Return the collectives in the Flight Recorder, without sends and receives."""
-    dumps = {each: _flight_dump(each, entries=True, frames=True) for each in _recording_backends()}
-    return [record for each in dumps for record in records_in(each, dumps[each].get("entries", []))]
+    dumps = {
+        backend: _flight_dump(backend, entries=True, frames=True)
+        for backend in _recording_backends()
+    }
+    return [
+        record
+        for backend in dumps
+        for record in records_in(backend, dumps[backend].get("entries", []))
+    ]
 
 
 def records_in(backend: str, entries: list[dict[str, Any]]) -> Iterator[FlightRecord]:
@@ -114,20 +121,20 @@ def records_in(backend: str, entries: list[dict[str, Any]]) -> Iterator[FlightRe
     def is_done(entry: dict[str, Any]) -> bool:
         return bool(entry["retired"] or entry["state"] == "completed")
 
-    collectives = [each for each in entries if not each["is_p2p"]]
-    ended = (each for each in collectives if backend == "nccl" and is_done(each))
-    latest = {each["process_group"][0]: each["collective_seq_id"] for each in ended}
-    for each in collectives:
-        group, number = each["process_group"][0], each["collective_seq_id"]
-        operator = each["profiling_name"].partition(":")[2].partition(" ")[0]
+    collectives = [entry for entry in entries if not entry["is_p2p"]]
+    ended = (entry for entry in collectives if backend == "nccl" and is_done(entry))
+    latest = {entry["process_group"][0]: entry["collective_seq_id"] for entry in ended}
+    for entry in collectives:
+        group, number = entry["process_group"][0], entry["collective_seq_id"]
+        operator = entry["profiling_name"].partition(":")[2].partition(" ")[0]
         if operator not in ("", "coalesced", "send", "recv"):
             yield FlightRecord(
                 f"{backend} {group}",
                 number,
                 operator,
-                each["input_sizes"],
-                "".join(each["input_dtypes"][:1]).lower(),
-                [(frame["filename"], frame["line"], frame["name"]) for frame in each["frames"]],
-                each["time_created_ns"],
-                is_done(each) or number <= latest.get(group, 0),
+                entry["input_sizes"],
+                "".join(entry["input_dtypes"][:1]).lower(),
+                [(frame["filename"], frame["line"], frame["name"]) for frame in entry["frames"]],
+                entry["time_created_ns"],
+                is_done(entry) or number <= latest.get(group, 0),
             )

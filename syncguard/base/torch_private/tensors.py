@@ -73,8 +73,8 @@ def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
     """Return a tensor and all the tensors that it says it wraps, as a DTensor does its shard."""
     flatten = getattr(type(tensor), "__tensor_flatten__", None)
     inner = [getattr(tensor, name) for name in flatten(tensor)[0]] if flatten else []
-    wrapped = (each for each in inner if isinstance(each, torch.Tensor))
-    return [tensor, *(part for each in wrapped for part in parts_of(each))]
+    wrapped = (value for value in inner if isinstance(value, torch.Tensor))
+    return [tensor, *(part for inner_tensor in wrapped for part in parts_of(inner_tensor))]
 
 
 def largest_of(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -98,7 +98,7 @@ def add_all(tensors: list[torch.Tensor], others: list[torch.Tensor] | list[float
 
 def fused_adam(*tensors: torch.Tensor) -> None:
     """Launch fused Adam on a parameter, its gradient, its two averages and its step count."""
-    parameter, gradient, average, square, step = ([each] for each in tensors)
+    parameter, gradient, average, square, step = ([tensor] for tensor in tensors)
     numbers: dict[str, Any] = {
         "lr": 0.1,
         "beta1": 0.9,

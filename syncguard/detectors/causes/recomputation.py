@@ -103,7 +103,7 @@ class _Regions:
 
     @contextmanager
     def sampling(self, _: TraceRecorder) -> Iterator[None]:
-        with torch_private.checkpoints_watched(self._new_region, self._keep):
+        with torch_private.checkpoints_hooked(self._new_region, self._keep):
             yield
 
     @contextmanager

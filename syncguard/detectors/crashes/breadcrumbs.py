@@ -14,7 +14,7 @@ import torch
 from syncguard.base import stacks, torch_private
 from syncguard.cuda.bounds import RULES, Arguments, Limit
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
-from syncguard.cuda.native import own_work
+from syncguard.cuda.native import set_own_work
 from syncguard.detectors.crashes.shared_memory import MappedRing
 
 _CALL_S = 12e-6
@@ -98,7 +98,7 @@ class Breadcrumbs:
         return kernel(*args)
 
     def _leave_crumbs(self, operator: str, args: Arguments) -> None:
-        was_own, started = own_work(True), time.perf_counter()
+        was_own, started = set_own_work(True), time.perf_counter()
         try:
             for limit in RULES[operator].limits(args):
                 if limit.values.device == self._device and limit.values.numel():
@@ -108,7 +108,7 @@ class Breadcrumbs:
             pass  # the operator itself has the better error for bad arguments, or for a dead GPU
         finally:
             self._spent += time.perf_counter() - started
-            own_work(was_own)
+            set_own_work(was_own)
 
     def _leave(self, operator: str, limit: Limit) -> None:
         values = limit.checked() if self._masks_exempt else limit.values

@@ -25,9 +25,9 @@ _TIME_BITS = 44  # nearly five hours of nanoseconds
 
 def aligned(history: MemoryHistory, writes: Sequence[tuple[int, int]]) -> MemoryHistory:
     """Return the history with corrected times, given the time and address of each known write."""
-    changes = [each for each in history.events if each.action != "free_completed"]
-    ranks = {address: rank for rank, address in enumerate({each.address for each in changes})}
-    writes = [each for each in writes if each[1] in ranks]
+    changes = [event for event in history.events if event.action != "free_completed"]
+    ranks = {address: rank for rank, address in enumerate({change.address for change in changes})}
+    writes = [write for write in writes if write[1] in ranks]
     writes = writes[:: len(writes) // _MOST_WRITES + 1]
     if not writes:
         return history
@@ -42,12 +42,10 @@ def aligned(history: MemoryHistory, writes: Sequence[tuple[int, int]]) -> Memory
         end = max(history.events[-1].time, writes[-1][0])
         return np.array([end - time for time in times]) / max(end - history.since, 1)
 
-    change_keys = keys([(each.time, each.address) for each in changes])
+    change_keys = keys([(change.time, change.address) for change in changes])
     order = np.argsort(change_keys, kind="stable")
-    change_keys, is_alloc = (
-        change_keys[order],
-        np.array([changes[i].action == "alloc" for i in order]),
-    )
+    change_keys = change_keys[order]
+    is_alloc = np.array([changes[index].action == "alloc" for index in order])
     write_keys, write_ages = keys(writes), ages([time for time, _ in writes])
 
     def strays(offset: int, power: int) -> int:
@@ -63,12 +61,14 @@ def aligned(history: MemoryHistory, writes: Sequence[tuple[int, int]]) -> Memory
         offset = fewest = 0
         for step in _STEPS_NS:
             tried = offset + step * np.arange(-_TRIES_EACH_WAY, _TRIES_EACH_WAY + 1)
-            counts = np.array([strays(each, power) for each in tried.tolist()])
+            counts = np.array([strays(candidate, power) for candidate in tried.tolist()])
             fewest = int(counts.min())
             offset = int(np.median(tried[counts == fewest]))
         return fewest, offset, power
 
     _, offset, power = min(best(0), best(1))  # the clock was set, or it has drifted
-    shifts = offset * ages([each.time for each in history.events]) ** power
+    shifts = offset * ages([event.time for event in history.events]) ** power
     events = zip(history.events, shifts.tolist(), strict=True)
-    return history._replace(events=[each._replace(time=each.time + int(by)) for each, by in events])
+    return history._replace(
+        events=[event._replace(time=event.time + int(by)) for event, by in events]
+    )

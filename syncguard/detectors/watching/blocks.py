@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.kernel_arguments import Access
 from syncguard.cuda.recording import MemoryEvent, Recording
-from syncguard.detectors.watching.clocks import Lane
+from syncguard.detectors.watching.clocks import StreamLane
 from syncguard.detectors.watching.touches import Touch
 
 _MARGIN_NS = 50_000
@@ -28,7 +28,7 @@ class Block:
     stop: int
     is_foreign: bool = False
     """The block is not from torch's allocator, so it may have changed hands unseen."""
-    touches: dict[Lane, list[Touch]] = field(default_factory=dict)
+    touches: dict[StreamLane, list[Touch]] = field(default_factory=dict)
     inherited: list[tuple[Touch, bool]] = field(default_factory=list)
     """These are its earlier owners' last touches, each with whether a poll came before reuse."""
     is_polled: bool = False
@@ -70,7 +70,7 @@ class _Sorted:
         first = self.at(start)
         low = bisect.bisect_left(self._starts, first.start if first else start)
         high = bisect.bisect_left(self._starts, stop)
-        taken = [self._blocks.pop(each) for each in self._starts[low:high]]
+        taken = [self._blocks.pop(address) for address in self._starts[low:high]]
         del self._starts[low:high]
         return taken
 
@@ -128,7 +128,7 @@ class Blocks:
         block = Block(event.address, event.address + event.size)
         for earlier in self._free.take(block.start, block.stop):
             for touches in earlier.touches.values():
-                real = (each for each in reversed(touches) if each.access.is_real)
+                real = (touch for touch in reversed(touches) if touch.access.is_real)
                 last = next(real, None)
                 if last and last.access.overlaps(block.start, block.stop):
                     block.inherited.append((last, earlier.is_polled))
@@ -146,7 +146,7 @@ class Blocks:
     def forget_fresh(self, since: int) -> None:
         """Forget the new blocks of the guard's own work since some time, which it wrote unseen."""
         for fresh in self._fresh.values():
-            fresh[:] = [each for each in fresh if each[0] < since - 1000]
+            fresh[:] = [pair for pair in fresh if pair[0] < since - 1000]
 
     def at(self, address: int) -> Block | None:
         return self._used.at(address) or self._foreign.at(address)

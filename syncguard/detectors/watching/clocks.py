@@ -1,4 +1,4 @@
-"""What is known to be done before what: a vector clock for each stream, and two for the host.
+"""Tracks what is known to be done, in a vector clock for each stream and two for the host.
 
 All threads share the host's clocks, because they can tell one another things unseen. An
 allocator's poll succeeds only by luck, so it must not hide a race. It does make the reuse of
@@ -7,7 +7,7 @@ memory safe, though, so it advances `polled` and not `waited`.
 Some calls may or may not give an order: a host function can tell the host that its stream has got
 there, a graph can wait for or record an external event, a wait for a value can be for any write,
 and a sync of one context can cover another. *Generous* clocks take all such orders as given, and
-the others take none.
+*strict* ones take none.
 """
 
 from __future__ import annotations
@@ -17,9 +17,9 @@ from collections import defaultdict
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.recording import Entry, Recording
 
-Lane = tuple[int, int]
+StreamLane = tuple[int, int]
 """A lane is a stream, with the number of the graph capture that it is in, or else 0."""
-Clock = dict[Lane, int]
+Clock = dict[StreamLane, int]
 """A clock says how many of each lane's launches are known to be done."""
 
 
@@ -40,9 +40,9 @@ class Clocks:
         """The program has waited for this work."""
         self.polled: Clock = {}
         """The host has seen this work to be done, if only through an allocator's poll."""
-        self.lanes: dict[Lane, Clock] = defaultdict(dict)
+        self.lanes: dict[StreamLane, Clock] = defaultdict(dict)
         self._recording, self._is_generous = recording, is_generous
-        self._contexts: dict[Lane, int] = {}
+        self._contexts: dict[StreamLane, int] = {}
         self._graphs: Clock = {}
         """This clock covers all that came before the end of any graph."""
         self._unused_events: set[int] = set()
@@ -50,10 +50,10 @@ class Clocks:
         self._events: dict[int, tuple[Clock, int]] = {}
         self._capturing: dict[int, int] = {}
         self._captures = 0
-        self._legacy: set[Lane] = set()
-        self._blocking: set[Lane] = set()
+        self._legacy: set[StreamLane] = set()
+        self._blocking: set[StreamLane] = set()
 
-    def launch(self, entry: Entry) -> tuple[Lane, int]:
+    def launch(self, entry: Entry) -> tuple[StreamLane, int]:
         """Take in a launch, and return its lane and its tick there."""
         lane = self._lane(entry)
         clock = self.lanes[lane]
@@ -71,7 +71,7 @@ class Clocks:
         self.has_guessed = True
         return self._is_generous
 
-    def _lane(self, entry: Entry) -> Lane:
+    def _lane(self, entry: Entry) -> StreamLane:
         """Return an entry's lane, with its clock advanced past all that it follows implicitly."""
         lane = (entry.stream, self._capturing.get(entry.stream, 0))
         clock = self.lanes[lane]
@@ -108,7 +108,9 @@ class Clocks:
             self._capturing[entry.stream] = self._captures = self._captures + 1
         elif kind == Kind.CAPTURE_END:
             ended = self._capturing.get(entry.stream)
-            self._capturing = {s: each for s, each in self._capturing.items() if each != ended}
+            self._capturing = {
+                s: number for s, number in self._capturing.items() if number != ended
+            }
 
     def _record(self, entry: Entry) -> None:
         lane = self._lane(entry)

@@ -37,5 +37,5 @@ def _added_to_itself(entry: Entry, recording: Recording) -> int:
     is_autograds = entry.kind == Kind.KERNEL and entry.flags & Flag.AUTOGRAD and not entry.stack
     if not (is_autograds and "CUDAFunctor_add" in recording.kernels[entry.a].name):
         return 0
-    operands = [each.start for each in accesses_of(entry, recording) if each.is_exact]
+    operands = [access.start for access in accesses_of(entry, recording) if access.is_exact]
     return operands[0] if len(operands) == 3 and len(set(operands)) == 1 else 0

@@ -7,7 +7,7 @@ import functools
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.kernel_arguments import Access, accesses_of
 from syncguard.cuda.recording import Entry, Recording
-from syncguard.detectors.watching.clocks import Clocks, Lane, join
+from syncguard.detectors.watching.clocks import Clocks, StreamLane, join
 from syncguard.detectors.watching.touches import Suspect, Touch
 
 KINDS = (Kind.HOST_READ, Kind.HOST_WRITE, Kind.SOURCE_CHANGED, Kind.HOST_VIEW, Kind.VIEW_DROPPED)
@@ -32,10 +32,9 @@ class HostOrdering:
         self._copies: list[Touch] = []
         """These copies to or from pinned memory may be running. Each has its host-side access."""
         self._views: dict[tuple[int, int], list[tuple[Touch, int, int]]] = {}
-        """This has the download, entry and step of each view made in flight, by address and size.
-        """
+        """By address and size, this has the download, entry and step of views made in flight."""
 
-    def take_copy(self, index: int, entry: Entry, lane: Lane, tick: int) -> None:
+    def take_copy(self, index: int, entry: Entry, lane: StreamLane, tick: int) -> None:
         """Take in a copy, if it is to or from pinned memory."""
         if entry.flags & Flag.TO_PINNED:
             self._copies.append(Touch(index, lane, tick, Access(entry.a, entry.a + entry.c, True)))
@@ -45,7 +44,7 @@ class HostOrdering:
     def take(self, index: int, entry: Entry) -> Suspect | None:
         """Take in an entry of one of `KINDS`, and return the suspect that it makes, if any."""
         polled = self._clocks.polled
-        self._copies = [each for each in self._copies if each.tick > polled.get(each.lane, 0)]
+        self._copies = [copy for copy in self._copies if copy.tick > polled.get(copy.lane, 0)]
         if entry.kind == Kind.SOURCE_CHANGED:
             return self._changed_source(index, entry)
         if entry.kind == Kind.VIEW_DROPPED:
@@ -87,36 +86,42 @@ class HostOrdering:
         The upload is matched by its time, since the change may be older than a later upload from
         the same memory.
         """
-        uploads = [each for each in self._copies if self._entries[each.index].time == entry.b]
+        uploads = [copy for copy in self._copies if self._entries[copy.index].time == entry.b]
         if (upload := _latest(uploads, entry, is_download=False)) is None:
             return None
         is_early = self.steps < _EARLY_STEPS and bool(self._downloads)
-        if is_early or any(each.overlaps(entry.a, entry.a + entry.c) for each in self._downloads):
+        if is_early or any(
+            download.overlaps(entry.a, entry.a + entry.c) for download in self._downloads
+        ):
             return None
         return self._suspect(upload, index, not self._gpu_may_write(entry.a, entry.a + entry.c))
 
     @functools.cached_property
     def _downloads(self) -> list[Access]:
         return [
-            Access(each.a, each.a + each.c)
-            for each in self._entries
-            if each.kind == Kind.COPY and each.flags & Flag.TO_PINNED
+            Access(entry.a, entry.a + entry.c)
+            for entry in self._entries
+            if entry.kind == Kind.COPY and entry.flags & Flag.TO_PINNED
         ]
 
     @functools.cached_property
     def _kernel_targets(self) -> set[int]:
-        kernels = (each for each in self._entries if each.kind in (Kind.KERNEL, Kind.MEMSET))
-        accesses = (access for each in kernels for access in accesses_of(each, self._recording))
-        return {each.start for each in accesses if each.is_real and each.writes is not False}
+        kernels = (entry for entry in self._entries if entry.kind in (Kind.KERNEL, Kind.MEMSET))
+        accesses = (access for kernel in kernels for access in accesses_of(kernel, self._recording))
+        return {
+            access.start for access in accesses if access.is_real and access.writes is not False
+        }
 
     def _gpu_may_write(self, start: int, stop: int) -> bool:
         """Return whether a kernel, a graph, or a 2D or batched copy may write to a host range."""
-        if any(each.kind == Kind.OPAQUE for each in self._entries):
+        if any(entry.kind == Kind.OPAQUE for entry in self._entries):
             return True
-        return any(start <= each < stop for each in self._kernel_targets)
+        return any(start <= target < stop for target in self._kernel_targets)
 
 
 def _latest(copies: list[Touch], entry: Entry, is_download: bool) -> Touch | None:
     """Return the last of the copies in one direction that uses an entry's memory."""
-    overlapping = (e for e in reversed(copies) if e.access.overlaps(entry.a, entry.a + entry.c))
-    return next((each for each in overlapping if each.access.writes == is_download), None)
+    overlapping = (
+        copy for copy in reversed(copies) if copy.access.overlaps(entry.a, entry.a + entry.c)
+    )
+    return next((copy for copy in overlapping if copy.access.writes == is_download), None)

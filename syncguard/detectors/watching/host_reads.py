@@ -108,7 +108,7 @@ def _viewed(tensor: torch.Tensor, view: Any, caller: FrameType) -> None:
 def _dropped(address: int, size: int, maker: types.CodeType) -> None:
     """Record that a view is dropped, and whether its maker did so by reassigning a variable."""
     frames = stacks.all_frames(sys._getframe())
-    dropper = next((each for each in frames if each.f_code is maker), None)
+    dropper = next((frame for frame in frames if frame.f_code is maker), None)
     is_replaced = dropper is not None and view_uses.is_assigning(dropper)
     native.note_host_access(Kind.VIEW_DROPPED, address, size, is_replaced)
 

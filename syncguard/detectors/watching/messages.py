@@ -71,7 +71,7 @@ def _side(timeline: Timeline, index: int) -> RaceSide:
 def _batch_finding(suspect: Suspect, timeline: Timeline, field: str) -> Finding:
     """Return the finding for a race between a step and the loader that fills its batch."""
     is_not_ready = timeline.is_in_step(suspect.early)
-    filled, read = (suspect.late, suspect.early)[:: 1 if is_not_ready else -1]
+    filled, read = (suspect.late, suspect.early) if is_not_ready else (suspect.early, suspect.late)
     sites = (timeline.site("filled", filled), timeline.site("read", read))
     kind, fix = "batch-overwritten", _RECORD_STREAM if suspect.is_reuse else RELEASE
     message = f"{field} is written again while {location(sites[1])} may still read it."

@@ -17,7 +17,7 @@ from syncguard.cuda.kernel_names import Maker, maker_of
 from syncguard.cuda.recording import Entry, Recording
 from syncguard.detectors.watching import host_ordering
 from syncguard.detectors.watching.blocks import Block, Blocks
-from syncguard.detectors.watching.clocks import Clocks, Lane, join
+from syncguard.detectors.watching.clocks import Clocks, StreamLane, join
 from syncguard.detectors.watching.touches import Suspect, Touch
 
 _DEEPEST = 64
@@ -137,7 +137,7 @@ class Ordering:
             if (block := self._block_for(access, entry)) is None:
                 continue
             access = _weighed(access, block, entry)
-            is_new = bool(fresh) and any(block is each for each in fresh)
+            is_new = bool(fresh) and any(block is new for new in fresh)
             if is_new and access.writes is None and self._is_current(access, entry):
                 access = access._replace(writes=True, is_real=True)
             found.append((block, access, is_new))
@@ -163,7 +163,7 @@ class Ordering:
             self.strays += block is None
         return block
 
-    def _is_ordered(self, earlier: Touch, lane: Lane, counts_polls: bool) -> bool:
+    def _is_ordered(self, earlier: Touch, lane: StreamLane, counts_polls: bool) -> bool:
         """Return whether an earlier touch is known to be done before a lane's next launch."""
         if earlier.lane[1] != lane[1]:  # what is captured does not run until the graph does
             return True
@@ -186,13 +186,11 @@ class Ordering:
                 theirs = earlier.access
                 if self._is_ordered(earlier, touch.lane, block.is_foreign):
                     break
-                if theirs.writes is ours.writes is False or self._is_one_library_call(
-                    earlier, touch
-                ):
+                both_read = theirs.writes is False and ours.writes is False
+                if both_read or self._is_one_library_call(earlier, touch):
                     continue
-                if _must_collide(theirs, ours, block) or self._reads_unwritten(
-                    block, earlier, touch
-                ):
+                collides = _must_collide(theirs, ours, block)
+                if collides or self._reads_unwritten(block, earlier, touch):
                     self._prove(earlier, touch, is_reuse=False)
                     unconfirmed = None
                     break
@@ -211,7 +209,10 @@ class Ordering:
             earlier is block.first_write
             and touch.access.is_real
             and touch.access.writes is False
-            and not any(self._is_ordered(e[0], touch.lane, False) for e in block.touches.values())
+            and not any(
+                self._is_ordered(touches[0], touch.lane, False)
+                for touches in block.touches.values()
+            )
         )
 
     def _compare_with_earlier_owners(self, block: Block, touch: Touch) -> None:

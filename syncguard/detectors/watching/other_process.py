@@ -44,7 +44,7 @@ class ForeignBatches:
             if tensor.untyped_storage().resizable():
                 continue
             span, sample = addresses_of(tensor), sample_of(tensor)
-            same = [each for each in self._samples if each[1] == span and each[0] < serial]
+            same = [kept for kept in self._samples if kept[1] == span and kept[0] < serial]
             if same and not same_bits(same[-1][2], sample):
                 found.append(Refill(field, span, same[-1][0], serial))
             self._samples.append((serial, span, sample))
@@ -54,14 +54,23 @@ class ForeignBatches:
 def unreleased_read(refill: Refill, timeline: Timeline) -> int | None:
     """Return the index of the earlier step's last read, if nothing since has waited for it."""
     entries = timeline.entries
-    starts = {each.a: index for index, each in enumerate(entries) if each.kind == Kind.STEP_START}
+    starts = {
+        entry.a: index for index, entry in enumerate(entries) if entry.kind == Kind.STEP_START
+    }
     if refill.earlier not in starts:
         return None
     last = None
     for index in range(starts[refill.earlier], starts.get(refill.later, len(entries))):
         entry = entries[index]
-        ours = [e for e in accesses_of(entry, timeline.recording) if e.start in refill.span]
-        writes, reads = any(each.writes for each in ours), any(each.is_real for each in ours)
+        ours = [
+            access
+            for access in accesses_of(entry, timeline.recording)
+            if access.start in refill.span
+        ]
+        writes, reads = (
+            any(access.writes for access in ours),
+            any(access.is_real for access in ours),
+        )
         is_outside = (reads or entry.kind == Kind.OPAQUE) and not timeline.is_in_step(index)
         if writes or is_outside:
             return None

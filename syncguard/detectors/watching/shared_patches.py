@@ -25,12 +25,13 @@ class SharedPatches(Generic[_User]):
 
     def add(self, user: _User) -> None:
         with self._lock:
-            for (owner, name), wrap in () if self.users else self._wrappers.items():
-                self._patches.enter_context(patched(owner, name, wrap(getattr(owner, name))))
+            if not self.users:
+                for (owner, name), wrap in self._wrappers.items():
+                    self._patches.enter_context(patched(owner, name, wrap(getattr(owner, name))))
             self.users += (user,)
 
     def remove(self, user: _User) -> None:
         with self._lock:
-            self.users = tuple(each for each in self.users if each is not user)
+            self.users = tuple(other for other in self.users if other is not user)
             if not self.users:
                 self._patches.close()

@@ -15,7 +15,7 @@ from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.kernel_arguments import accesses_of
 from syncguard.cuda.kernel_names import Maker, maker_of
 from syncguard.cuda.recording import Entry, Recording
-from syncguard.detectors.watching.clocks import Clock, Clocks, Lane
+from syncguard.detectors.watching.clocks import Clock, Clocks, StreamLane
 
 _FLAG_BYTES = 4096
 """A kernel's flags are taken to lie within this many bytes of one of its pointers.
@@ -29,7 +29,7 @@ class _Launch(NamedTuple):
     """A `_Launch` is an entry with its lane, and with that lane's clock just after it."""
 
     entry: Entry
-    lane: Lane
+    lane: StreamLane
     clock: Clock
 
     def precedes(self, other: _Launch) -> bool:
@@ -80,7 +80,7 @@ class Signals:
                 continue
             if waiter.entry.kind == Kind.WAIT_ALL:
                 return True
-            flags = [each.start for each in accesses_of(waiter.entry, self._recording)]
+            flags = [access.start for access in accesses_of(waiter.entry, self._recording)]
             for signal in self._launches.values():
                 is_between = before.precedes(signal) and not waiter.precedes(signal)
                 if is_between and self._may_set(signal.entry, flags, address):
@@ -93,8 +93,11 @@ class Signals:
         A write to the contested memory is no signal, unless it is small enough to be a flag.
         """
         return signal.kind in (Kind.SIGNAL, Kind.WAIT_ALL) or any(
-            each.writes is not False
-            and (each.stop - each.start <= _FLAG_BYTES or not each.start <= contested < each.stop)
-            and any(each.overlaps(flag, flag + _FLAG_BYTES) for flag in flags)
-            for each in accesses_of(signal, self._recording)
+            access.writes is not False
+            and (
+                access.stop - access.start <= _FLAG_BYTES
+                or not access.start <= contested < access.stop
+            )
+            and any(access.overlaps(flag, flag + _FLAG_BYTES) for flag in flags)
+            for access in accesses_of(signal, self._recording)
         )

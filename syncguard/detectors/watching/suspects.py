@@ -30,7 +30,9 @@ class Suspects(NamedTuple):
     @property
     def needs_layouts(self) -> bool:
         """Return whether some proof may rest on where a kernel's arguments lie."""
-        return any(e.is_proven and e.kind in ("stream-race", gradients.KIND) for e in self.pairs)
+        return any(
+            pair.is_proven and pair.kind in ("stream-race", gradients.KIND) for pair in self.pairs
+        )
 
 
 def find_suspects(recording: Recording, reads_kernels: bool = True) -> Suspects:
@@ -43,19 +45,21 @@ def find_suspects(recording: Recording, reads_kernels: bool = True) -> Suspects:
         corrected = replace(recording, memory=aligned(recording.memory, ordering.writes))
         if (again := Ordering(corrected, reads_kernels)).strays < ordering.strays:
             recording, ordering = corrected, again
-    fits_history, signals = (
-        ordering.strays <= _MOST_STRAYS * len(ordering.writes),
-        Signals(recording),
-    )
+    fits_history = ordering.strays <= _MOST_STRAYS * len(ordering.writes)
+    signals = Signals(recording)
 
     def holds(suspect: Suspect) -> bool:
         if not suspect.is_proven or suspect.kind != "stream-race":
             return suspect.is_proven
         return fits_history and not signals.may_order(suspect.late, suspect.early, suspect.address)
 
-    pairs = [each._replace(is_proven=holds(each)) for each in ordering.suspects]
+    pairs = [suspect._replace(is_proven=holds(suspect)) for suspect in ordering.suspects]
     if ordering.clocks.has_guessed:
-        known = {(each.late, each.early) for each in pairs}
+        known = {(pair.late, pair.early) for pair in pairs}
         strict = Ordering(recording, reads_kernels, is_generous=False).suspects
-        pairs += [e._replace(is_proven=False) for e in strict if (e.late, e.early) not in known]
+        pairs += [
+            pair._replace(is_proven=False)
+            for pair in strict
+            if (pair.late, pair.early) not in known
+        ]
     return Suspects(pairs + gradients.overwritten_gradients(recording), fits_history)

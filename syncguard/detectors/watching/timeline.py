@@ -27,7 +27,7 @@ class Timeline:
     def __init__(self, recording: Recording, frameworks: Collection[str] = ()) -> None:
         self.recording, self.entries, self._frameworks = recording, recording.entries, frameworks
         marks = (Kind.STEP_START, Kind.STEP_END)
-        self._marks = [index for index, each in enumerate(self.entries) if each.kind in marks]
+        self._marks = [index for index, entry in enumerate(self.entries) if entry.kind in marks]
 
     def latest_step(self, index: int) -> int:
         """Return the serial of the last step to start before an entry, or else of the first."""
@@ -44,7 +44,7 @@ class Timeline:
     @functools.cached_property
     def streams_in_steps(self) -> set[int]:
         """Return the streams on which some step has launched work."""
-        launches = (i for i, each in enumerate(self.entries) if each.kind <= Kind.MEMSET)
+        launches = (i for i, entry in enumerate(self.entries) if entry.kind <= Kind.MEMSET)
         return {self.entries[index].stream for index in launches if self.is_in_step(index)}
 
     def stream_number(self, index: int) -> int:
@@ -52,8 +52,10 @@ class Timeline:
         entry = self.entries[index]
         if entry.flags & Flag.LEGACY:
             return 0
-        launches = (each for each in self.entries if each.kind <= Kind.MEMSET)
-        sides = dict.fromkeys(each.stream for each in launches if not each.flags & Flag.LEGACY)
+        launches = (other for other in self.entries if other.kind <= Kind.MEMSET)
+        sides = dict.fromkeys(
+            launch.stream for launch in launches if not launch.flags & Flag.LEGACY
+        )
         return [*sides].index(entry.stream) + 1
 
     def stack(self, index: int) -> Stack:
@@ -62,7 +64,7 @@ class Timeline:
         stack = self.recording.stacks[entry.stack]
         if entry.flags & Flag.AUTOGRAD:
             stack += self._call_of_backward(index)
-        end = next((i for i, each in enumerate(stack) if stacks.is_boundary(each)), None)
+        end = next((i for i, frame in enumerate(stack) if stacks.is_boundary(frame)), None)
         if end is None:
             loop = [i for i, f in enumerate(stack) if stacks.library_of(f.file) in self._frameworks]
             end = loop[-1] + 1 if loop else len(stack)
@@ -77,7 +79,7 @@ class Timeline:
         for entry in reversed(self.entries[max(0, index - _LOOKS_BACK) : index]):
             if entry.stack and not entry.flags & Flag.AUTOGRAD:
                 stack = self.recording.stacks[entry.stack]
-                if any(each.function in torch_private.BACKWARD_CALLS for each in stack[:4]):
+                if any(frame.function in torch_private.BACKWARD_CALLS for frame in stack[:4]):
                     return tuple(itertools.dropwhile(_is_torchs, stack))
         return ()
 

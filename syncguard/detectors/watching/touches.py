@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from syncguard.cuda.kernel_arguments import Access
-from syncguard.detectors.watching.clocks import Lane
+from syncguard.detectors.watching.clocks import StreamLane
 
 
 class Touch(NamedTuple):
@@ -13,7 +13,7 @@ class Touch(NamedTuple):
 
     index: int  # type: ignore[assignment]
     """This is the index of the launch's entry in the recording."""
-    lane: Lane
+    lane: StreamLane
     tick: int
     """The launch has this number among those of its lane."""
     access: Access

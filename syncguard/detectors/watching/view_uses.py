@@ -12,6 +12,7 @@ from types import CodeType, FrameType
 
 _JUMPS = frozenset((*dis.hasjrel, *dis.hasjabs))
 _ALWAYS_JUMPS = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE")
+_PASSES_VALUE_ON = ("EXTENDED", "JUMP_F")
 _VARIABLES = ("_FAST", "_NAME", "_GLOBAL", "_DEREF")
 _METADATA = ("shape", "dtype", "ndim", "size", "nbytes", "itemsize", "strides", "flags")
 
@@ -41,20 +42,21 @@ _NONE: _Step = (None, -1)
 def _instructions(code: CodeType) -> dict[int, _Step]:
     """Map each offset in some code to its instruction and to the offset of the next."""
     listed = list(dis.get_instructions(code))
-    following = [*(each.offset for each in listed[1:]), -1]
-    return {each.offset: (each, after) for each, after in zip(listed, following, strict=True)}
+    following = [*(instruction.offset for instruction in listed[1:]), -1]
+    return {
+        instruction.offset: (instruction, after)
+        for instruction, after in zip(listed, following, strict=True)
+    }
 
 
 @functools.lru_cache(maxsize=1024)
 def _uses_result(code: CodeType, call: int) -> bool | None:
     """Return whether the result of the call at an offset is used, or None if it is returned."""
     steps = _instructions(code)
-    current, offset = steps[max(each for each in steps if each <= call)]
+    current, offset = steps[max(start for start in steps if start <= call)]
     if current is not None and current.opname == "PRECALL":  # Python 3.11 may make the call here
         offset = steps[offset][1]
-    while (taker := steps.get(offset, _NONE)[0]) and taker.opname.startswith(
-        ("EXTENDED", "JUMP_F")
-    ):
+    while (taker := steps.get(offset, _NONE)[0]) and taker.opname.startswith(_PASSES_VALUE_ON):
         offset = taker.argval if taker.opcode in _JUMPS else steps[offset][1]
     if taker is None or taker.opname == "RETURN_VALUE":
         return None
@@ -89,7 +91,7 @@ def _is_always_loaded(steps: dict[int, _Step], start: int, name: str) -> bool:
 
 def _is_variable(instruction: dis.Instruction | None, action: str) -> bool:
     return instruction is not None and any(
-        action + each in instruction.opname for each in _VARIABLES
+        action + suffix in instruction.opname for suffix in _VARIABLES
     )
 
 

@@ -90,8 +90,10 @@ class Window:
         none.
         """
         recent = list(self.iterations)[-iterations:]
-        frameworks = {name for each in recent for name in each.loop.adapter.profile.packages}
-        for start in [each.before for each in recent] or [self._first]:
+        frameworks = {
+            name for iteration in recent for name in iteration.loop.adapter.profile.packages
+        }
+        for start in [iteration.before for iteration in recent] or [self._first]:
             if (recording := recorder.read(start.position, with_memory)) is not None:
                 return Timeline(recording, frameworks)
         return None
