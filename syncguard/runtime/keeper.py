@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from syncguard.base import python_private
 from syncguard.base.errors import CannotReplay
 from syncguard.cuda import health
 from syncguard.options import Options
@@ -129,5 +130,5 @@ class RecentStepsKeeper(StepObserver):
         self._is_open, self._fetched_for, self._stepping = False, None, None
         if (run := vars(self).pop("_run", None)) is not None:  # a cycle would keep the latest step
             if not gpu_idle and health.known_crash(run.stream):
-                health.leak(run.recent.history)
+                python_private.leak(run.recent.history)
             run.recent.clear()
