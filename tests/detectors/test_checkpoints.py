@@ -1,6 +1,8 @@
-"""A background thread saves a checkpoint while training goes on. Events, not sleeps, order them."""
+"""A thread or a process saves a checkpoint while training goes on. Events order them."""
 
 import io
+import multiprocessing
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,14 +10,17 @@ import pytest
 import torch
 
 import syncguard
-from tests.harness import bugs, lines_of, marked_lines
+from tests.cases.base import Case
+from tests.expectations import each_framework
+from tests.harness import bugs, digest, guarded, lines_of, marked_lines, run, seed
+from tests.processes import in_new_process
 
 
 class Pause:
     """Holds up the save that pickles it until training has gone on."""
 
-    def __init__(self):
-        self.reached, self.over = threading.Event(), threading.Event()
+    def __init__(self, event=threading.Event):
+        self.reached, self.over = event(), event()
 
     def __reduce__(self):
         self.reached.set()
@@ -23,17 +28,17 @@ class Pause:
         return int, ()
 
 
-def train(after_step, **options):
+def train(after_step, steps=4, every_n_steps=100, **options):
     model = torch.nn.Linear(4, 2)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
     def step(batch):
         model(batch).sum().backward()
-        optimizer.step()
+        optimizer.step()  # culprit
 
-    with syncguard.Guard(every_n_steps=100, **options) as guard:
+    with syncguard.Guard(every_n_steps=every_n_steps, **options) as guard:
         guarded = guard.wrap(step)
-        for number in range(4):
+        for number in range(steps):
             guarded(torch.ones(3, 4))
             after_step(number, model)
     assert not guard.report._coverage.stood_down
@@ -67,12 +72,15 @@ def background_saver(starts_late, fixed, **options):
 
 
 @pytest.mark.parametrize("starts_late", [False, True])
-def test_torn_checkpoint_names_the_request_and_the_save(starts_late):
-    report, is_right = background_saver(starts_late, fixed=False)
+@pytest.mark.parametrize("every_n_steps", [1, 100])
+def test_torn_checkpoint_names_the_request_the_save_and_the_write(starts_late, every_n_steps):
+    report, is_right = background_saver(starts_late, fixed=False, every_n_steps=every_n_steps)
     (finding,) = bugs(report)
     assert not is_right and finding.kind == "torn-checkpoint"
-    assert [site.role for site in finding.sites] == ["requested", "saved"]
+    assert [site.role for site in finding.sites] == ["requested", "saved", "changed"]
     assert marked_lines(background_saver) <= lines_of(finding)
+    assert {(finding.sites[2].file, finding.sites[2].line)} == marked_lines(train)
+    assert finding.sites[2].library.file.endswith("sgd.py") and sys.gettrace() is None
     assert finding.evidence["values"] == ["model.weight", "model.bias"]
 
 
@@ -98,3 +106,141 @@ def test_live_view_that_is_saved_between_steps_is_silent():
 
     with ThreadPoolExecutor(1) as pool:
         assert not bugs(train(after_step))
+
+
+def save_that_outlasts_the_loop(change, steps=5):
+    """Saves a tensor that `change` is given after each step, and returns the finding."""
+    pause, average, saves = Pause(), torch.zeros(2), []
+
+    def after_step(number, model):
+        if number == 0:
+            saves.append(pool.submit(torch.save, [average, pause], io.BytesIO()))
+            assert pause.reached.wait(30)
+        change(average, number)
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            (finding,) = bugs(train(after_step, steps))
+        finally:
+            pause.over.set()
+    saves[0].result()
+    return finding
+
+
+def test_write_between_steps_that_calls_no_function_is_named():
+    def change(average, number):
+        if number % 3 == 0:
+            average += 1  # culprit
+        average.sum()
+
+    site = save_that_outlasts_the_loop(change).sites[-1]
+    assert site.role == "changed" and {(site.file, site.line)} == marked_lines(change)
+
+
+@pytest.mark.parametrize("steps", [3, 20])
+def test_write_that_does_not_happen_again_is_said_to_be_unseen(steps):
+    traced = []
+
+    def change(average, number):
+        traced.append(sys.gettrace() is not None)
+        if number == 0:
+            average += 1
+
+    finding = save_that_outlasts_the_loop(change, steps)
+    assert [site.role for site in finding.sites] == ["saved"]
+    assert "was not seen" in finding.evidence["notes"][0]
+    assert sum(traced) == min(steps - 1, 16) and sys.gettrace() is None
+
+
+def test_debuggers_trace_function_is_left_in_place():
+    sys.settrace(debugger := lambda *_: None)
+    try:
+        report, _ = background_saver(False, fixed=False)
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(None)
+    assert [site.role for site in bugs(report)[0].sites] == ["requested", "saved"]
+
+
+def test_correct_job_is_never_traced():
+    tracers = set()
+
+    def after_step(number, model):
+        tracers.add(sys.gettrace())
+        pool.submit(torch.save, model.state_dict(), io.BytesIO()).result()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert not bugs(train(after_step)) and tracers == {None}
+
+
+class OnTheCpu(Case):
+    device, hidden = "cpu", 8
+
+
+@each_framework
+def test_tracing_for_the_write_changes_no_result(framework):
+    def trained(start):
+        seed()
+        pause, case = Pause(), OnTheCpu(rows=8)
+
+        def batches():
+            for number in range(6):
+                if number == 2:
+                    pool.submit(torch.save, [case.state_dict(), pause], io.BytesIO())
+                    assert pause.reached.wait(30)
+                yield case.host_batch(number)
+
+        with ThreadPoolExecutor(1) as pool:
+            try:
+                return start(framework, case, steps=6, loader=batches()), digest(case.state_dict())
+            finally:
+                pause.over.set()
+
+    report, weights = trained(guarded)
+    assert weights == trained(lambda *args, **options: run(*args, None, **options))[1]
+    (finding,) = bugs(report)
+    assert "/torch/optim/" in finding.sites[-1].library.file
+
+
+def forked_saver(how):
+    """Returns the findings, and whether the file holds the weights that were asked for."""
+    context, kept = multiprocessing.get_context("fork"), {}
+    pause, is_told = Pause(context.Event), how == "told later"
+
+    def write(state):
+        if is_told:
+            pause.__reduce__()
+        torch.save({"model": state, "pause": pause}, "saved.pt")  # culprit
+
+    def after_step(number, model):
+        if number == 0 and how != "private":
+            model.share_memory()
+        elif number == 1:
+            state, kept["weight"] = model.state_dict(), model.weight.detach().clone()  # culprit
+            for name in state if how == "copied" else ():
+                state[name] = state[name].clone().share_memory_()
+            kept["writer"] = context.Process(target=write, args=(state,))
+            kept["writer"].start()
+            assert pause.reached.wait(30)
+        elif number == 2:
+            if is_told:
+                kept["weight"] = model.weight.detach().clone()
+            pause.over.set()
+            kept["writer"].join()
+
+    found = bugs(train(after_step))
+    return found, torch.equal(
+        torch.load("saved.pt", weights_only=False)["model"]["weight"], kept["weight"]
+    )
+
+
+def test_forked_writer_of_shared_memory_is_torn():
+    (finding,), is_right = in_new_process(forked_saver, "shared")
+    assert not is_right and "another process" in finding.message
+    assert [site.role for site in finding.sites] == ["requested", "saved", "changed"]
+    assert marked_lines(forked_saver) | marked_lines(train) <= lines_of(finding)
+
+
+@pytest.mark.parametrize("how", ["private", "copied", "told later"])
+def test_forked_writer_that_saves_the_right_weights_is_silent(how):
+    assert in_new_process(forked_saver, how) == ([], True)

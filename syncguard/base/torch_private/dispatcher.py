@@ -19,6 +19,8 @@ HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")
 _MODES_SPARE_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
 no_modes = _disable_current_modes
 """This context manager suspends all dispatch modes on the current thread."""
+no_torch_function = torch._C.DisableTorchFunction
+"""This context manager hides calls from every `__torch_function__`, of modes and of subclasses."""
 
 
 class OperatorMode(TorchDispatchMode):

@@ -1,7 +1,11 @@
 """Finds a checkpoint whose tensors change between the request for it and its being written.
 
-Only a save on another thread than the loop's can be torn. Version counters show the change, so no
-value is read and nothing waits for the GPU.
+Only a save on another thread or in a forked process can be torn. On a thread, version counters show
+the change, so no value is read and nothing waits for the GPU. They do not show who made it, so the
+finding waits while the next steps are traced for the line that changes the same tensor again.
+
+A forked process is held only to what changes during its `torch.save`. A change since the fork
+proves nothing: memory is shared so that such a process can be told later to save the latest values.
 """
 
 from __future__ import annotations
@@ -12,129 +16,267 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from syncguard.base import stacks, torch_private
 from syncguard.base.process import is_replaying, process
-from syncguard.detectors.watching import saves
+from syncguard.base.stacks import Stack
+from syncguard.detectors.watching import forked_writers, saves
 from syncguard.detectors.watching.shared_patches import SharedPatches
+from syncguard.detectors.watching.write_tracer import WriteTracer
 from syncguard.findings import Finding
 from syncguard.state import memory
 
-_SAMPLES = 16  # of a state dict's tensors, since an average of the weights asks for one every step
-_MOST_REQUESTS = 16
+_SAMPLES = 16
+"""Frequent comparisons look at this many tensors. An EMA asks for a state dict at every step."""
+_MOST_KEPT = 16
+_TRACED_STEPS = 16
+"""The write is looked for in this many steps. With accumulation, most steps change no weight."""
+_MESSAGE = "Training changes a checkpoint's tensors before another {} has saved them."
+_NO_WRITE = "The line that changes them was not seen: it did not run again, or could not be traced."
 _FIX = """\
 Copy the state before training goes on, and hand the copy to the saver:
 state = {name: value.to("cpu", copy=True) for name, value in model.state_dict().items()}
 Do the same for the optimizer's state, or wait for the save before the next step."""
 
-_Versions = dict[int, int]
-"""The version of each tensor, by its address."""
+_Tensors = list[tuple[str, torch.Tensor]]
+_Marks = dict[int, int]
+"""This maps each tensor's address to its version, or in a forked process to a hash of its bytes."""
 
 
 class _Request(NamedTuple):
-    """One call of `Module.state_dict`, whose result shares its memory with the module."""
+    """A `_Request` is one call of `Module.state_dict`, whose result shares the module's memory."""
 
     state: weakref.ref[Any]
-    versions: _Versions
+    versions: _Marks
     boundaries: int
-    stack: stacks.Stack
+    stack: Stack
+
+
+@dataclass(eq=False)
+class _Save:
+    """A `_Save` is one running call of `torch.save`, outside the loop's thread."""
+
+    tensors: _Tensors
+    marks: _Marks
+    boundaries: int
+    stack: Stack
+    request: _Request | None
+    is_reported: bool = False
+
+
+class _Tear(NamedTuple):
+    """A `_Tear` is a proven torn checkpoint whose finding is still to be made."""
+
+    saver: str
+    requested: Stack
+    saved: Stack
+    names: list[str]
+    changed: int
+    aliases: Callable[[], list[torch.Tensor]]
+    """This returns the tensors to trace, which all lie in the memory of one that changed."""
 
 
 class TornCheckpoints:
-    """Watches from its creation until it is closed."""
+    """This object follows state dicts and saves from its creation until it is closed.
+
+    A *boundary* is the start or the end of a step. A change with none around it is not training's.
+    """
 
     def __init__(self) -> None:
-        self.boundaries = 0
-        """Counts the starts and ends of steps. A change with none around it is not training's."""
         self._loop_thread = threading.get_ident()
+        self._channel = forked_writers.ForkChannel()
         self._requests: list[_Request] = []
-        self._findings: deque[Finding] = deque(maxlen=_MOST_REQUESTS)
+        self._saves: set[_Save] = set()
+        self._tears: deque[_Tear] = deque()
+        self._reported: set[tuple[Stack, Stack]] = set()
+        self._tracer: WriteTracer | None = None
+        self._traced_steps = 0
         saves.listeners.add(self)
         _state_dicts.add(self)
 
     def close(self) -> None:
+        self._stop_tracing()
         saves.listeners.remove(self)
         _state_dicts.remove(self)
 
-    def take_findings(self) -> list[Finding]:
-        return [self._findings.popleft() for _ in range(len(self._findings))]
+    def note_boundary(self) -> None:
+        """Count the start or the end of a step, and see whether it has torn a running save."""
+        self._channel.count_boundary()
+        for save in self._saves.copy():
+            with suppress(Exception):  # whatever a checkpoint holds, training must go on
+                if not save.is_reported and self._changed(_sample_of(save.tensors), save.marks):
+                    self._compare(save, save.marks)
+
+    def take_findings(self, is_last: bool = False) -> list[Finding]:
+        """Return the findings that are complete, or at a loop's end all of them.
+
+        Call this just before each real step, since it may start tracing that step.
+        """
+        if (message := self._channel.receive()) is not None:
+            self._hold(_tear_in(message))
+        findings = []
+        while self._tears and (is_last or not self._traces_next_step()):
+            findings.append(_finding(self._tears.popleft(), self._stop_tracing()))
+        return findings
+
+    def _traces_next_step(self) -> bool:
+        """Go on looking for the oldest tear's write, and return False once that search is over."""
+        if self._tracer is None:
+            self._tracer, self._traced_steps = WriteTracer(self._tears[0].aliases()), 0
+        self._traced_steps += 1
+        is_over = self._tracer.stack or self._traced_steps > _TRACED_STEPS
+        return not is_over and self._tracer.start()
+
+    def _stop_tracing(self) -> Stack:
+        """Stop the tracer, and return the stack of the write if it has seen one."""
+        tracer, self._tracer = self._tracer, None
+        if tracer is None:
+            return ()
+        tracer.stop()
+        return tracer.stack
 
     def note_request(self, state: Mapping[str, object]) -> None:
-        values = list(state.values())
-        versions = _versions_of(values[:: -(len(values) // _SAMPLES + 1)])
-        kept = [each for each in self._requests if each.state() is not None]
-        request = _Request(weakref.ref(state), versions, self.boundaries, stacks.capture())
-        self._requests = [*kept[-_MOST_REQUESTS:], request]
+        """Remember where a state dict was made, and the versions of some of its tensors."""
+        versions = _versions_of(_dense(_sample_of(list(state.items()))))
+        request = _Request(weakref.ref(state), versions, self._channel.boundaries, stacks.capture())
+        alive = [earlier for earlier in self._requests if earlier.state() is not None]
+        self._requests = [*alive[-_MOST_KEPT:], request]
 
     @contextmanager
     def saving(self, saved: object) -> Iterator[None]:
-        parts, request, versions, is_reported = [], None, {}, False
-        boundaries = self.boundaries
-        if threading.get_ident() != self._loop_thread:
+        save = None
+        if threading.get_ident() != self._loop_thread or self._channel.is_in_child:
             with suppress(Exception):  # whatever a checkpoint holds, its save must go on
-                parts = saves.parts_of(saved)
-                versions = _versions_of([value for _, value in parts])
-                request = self._take_request({id(value) for _, value in parts})
-                if request is not None and request.boundaries < boundaries:
-                    is_reported = self._compare(parts, request.versions, request)
-        yield
-        if not is_reported and boundaries < self.boundaries:
+                self._saves.add(save := self._start_save(saved))
+        try:
+            yield
+        finally:
+            self._saves.discard(save)
+        if save and not save.is_reported and save.boundaries < self._channel.boundaries:
             with suppress(Exception):
-                self._compare(parts, versions, request)
+                self._compare(save, save.marks)
+
+    def _start_save(self, saved: object) -> _Save:
+        boundaries, parts = self._channel.boundaries, saves.parts_of(saved)
+        tensors, request = _dense(parts), self._take_request({id(value) for _, value in parts})
+        save = _Save(tensors, self._marks_of(tensors), boundaries, stacks.capture(), request)
+        if request and request.boundaries < boundaries and not self._channel.is_in_child:
+            self._compare(save, request.versions)
+        return save
 
     def _take_request(self, saved_ids: set[int]) -> _Request | None:
-        """A state dict that is saved a second time is kept as a live view on purpose."""
-        alive = [each for each in self._requests if each.state() is not None]
-        self._requests = [each for each in alive if id(each.state()) not in saved_ids]
-        return next((each for each in alive if id(each.state()) in saved_ids), None)
+        """Return the request behind a save, and forget it.
 
-    def _compare(
-        self, parts: list[tuple[str, object]], before: _Versions, request: _Request | None
-    ) -> bool:
-        """Reports the tensors that have changed since `before`, and returns whether any has."""
-        changed = [
-            name
-            for name, value in parts
-            for address, version in _versions_of([value]).items()
-            if version > before.get(address, version)
-        ]
+        A state dict that is saved a second time is kept as a live view on purpose.
+        """
+        alive = [request for request in self._requests if request.state() is not None]
+        self._requests = [request for request in alive if id(request.state()) not in saved_ids]
+        return next((request for request in alive if id(request.state()) in saved_ids), None)
+
+    def _marks_of(self, tensors: _Tensors) -> _Marks:
+        if not self._channel.is_in_child:
+            return _versions_of(tensors)
+        return {tensor.data_ptr(): forked_writers.hash_of_shared(tensor) for _, tensor in tensors}
+
+    def _changed(self, tensors: _Tensors, before: _Marks) -> _Tensors:
+        """Return the tensors that have changed since some marks were taken."""
+        if self._channel.is_in_child:
+            now = self._marks_of(tensors)
+            return [pair for pair in tensors if now[at := pair[1].data_ptr()] != before[at]]
+        return [pair for pair in tensors if _is_newer(pair[1], before)]
+
+    def _compare(self, save: _Save, before: _Marks) -> None:
+        """Note a tear if any of a save's tensors has changed since `before`."""
+        changed = self._changed(save.tensors, before)
         if not changed or process.one_check.locked():  # a replay's changes are undone
-            return False
-        sites = [stacks.site_of("requested", request.stack)] if request else []
-        sites.append(stacks.site_of("saved", stacks.capture()))
-        finding = Finding(
-            kind="torn-checkpoint",
-            message="Training changes a checkpoint's tensors before another thread has saved them.",
-            fix=_FIX,
-            sites=tuple(sites),
-            evidence={"values": changed[:_SAMPLES], "value_count": len(changed)},
-        )
-        self._findings.append(finding)
-        return True
+            return
+        save.is_reported = True
+        names, requested = [name for name, _ in changed[:_SAMPLES]], save.request
+        # A weight's write says more than that of a counter, such as BatchNorm's.
+        traced = max((tensor for _, tensor in changed), key=torch.is_floating_point)
+        stack = requested.stack if requested else ()
+        tear = _Tear("thread", stack, save.stack, names, len(changed), lambda: [traced])
+        if self._channel.is_in_child:
+            self._channel.send(_message_for(tear, traced.data_ptr()))
+        else:
+            self._hold(tear)
+
+    def _hold(self, tear: _Tear) -> None:
+        """Keep a tear for its finding, unless its request and its save have been reported."""
+        if (key := (tear.requested, tear.saved)) not in self._reported:
+            self._reported.add(key)
+            self._tears.append(tear)
 
 
-def _versions_of(values: list[object]) -> _Versions:
-    versions: _Versions = {}
-    for each in values:
-        if isinstance(each, torch.Tensor) and memory.is_dense(each) and each.numel():
-            address, version = each.data_ptr(), torch_private.version(each) or 0
-            versions[address] = max(versions.get(address, 0), version)  # aliases may differ
+def _finding(tear: _Tear, write: Stack) -> Finding:
+    sites = [stacks.site_of("requested", tear.requested)] if tear.requested else []
+    sites.append(stacks.site_of("saved", tear.saved))
+    evidence: dict[str, Any] = {"values": tear.names, "value_count": tear.changed}
+    if write:
+        sites.append(stacks.site_of("changed", write))
+    else:
+        evidence["notes"] = [_NO_WRITE]
+    return Finding(
+        kind="torn-checkpoint",
+        message=_MESSAGE.format(tear.saver),
+        fix=_FIX,
+        sites=tuple(sites),
+        evidence=evidence,
+    )
+
+
+def _message_for(tear: _Tear, address: int) -> dict[str, Any]:
+    """Return a tear as JSON. A forked process has its parent's tensors at the same addresses."""
+    places = {"requested": stacks.to_rows(tear.requested), "saved": stacks.to_rows(tear.saved)}
+    return {**places, "names": tear.names, "changed": tear.changed, "address": address}
+
+
+def _tear_in(message: dict[str, Any]) -> _Tear:
+    requested, saved = stacks.from_rows(message["requested"]), stacks.from_rows(message["saved"])
+    aliases = functools.partial(forked_writers.shared_tensors_at, message["address"])
+    return _Tear("process", requested, saved, message["names"], message["changed"], aliases)
+
+
+def _sample_of(items: list[Any]) -> list[Any]:
+    return items[:: -(len(items) // _SAMPLES + 1)]
+
+
+def _dense(parts: list[tuple[str, object]]) -> _Tensors:
+    """Return the named tensors among some values that have memory of their own."""
+    return [
+        (name, value)
+        for name, value in parts
+        if isinstance(value, torch.Tensor) and memory.is_dense(value) and value.numel()
+    ]
+
+
+def _versions_of(tensors: _Tensors) -> _Marks:
+    versions: _Marks = {}
+    for _, tensor in tensors:
+        address, version = tensor.data_ptr(), torch_private.version(tensor) or 0
+        versions[address] = max(versions.get(address, 0), version)  # aliases may differ
     return versions
+
+
+def _is_newer(tensor: torch.Tensor, versions: _Marks) -> bool:
+    version = torch_private.version(tensor) or 0
+    return version > versions.get(tensor.data_ptr(), version)
 
 
 def _noting_requests(state_dict: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(state_dict)
     def noting(module: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
         state = state_dict(module, *args, **kwargs)
-        if args or kwargs.get("destination") is not None:  # a child's part of it
+        if args or kwargs.get("destination") is not None:  # a child module's part of it
             return state
         if not (torch.compiler.is_compiling() or is_replaying()):
-            for watcher in _state_dicts.users:
+            for listener in _state_dicts.users:
                 with suppress(Exception):  # a hook may have made anything of it
-                    watcher.note_request(state)
+                    listener.note_request(state)
         return state
 
     return noting

@@ -109,13 +109,13 @@ class WatchDetector(StepObserver):
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> bool:
         self._follow_budget(loop)
         self._checkpoints = self._checkpoints or TornCheckpoints()
-        self._checkpoints.boundaries += 1
+        self._checkpoints.note_boundary()
         watched = loop.memory(_Watched)
         wants_check, watched.wants_check = watched.wants_check, False
         return wants_check
 
-    def _torn_checkpoints(self, loop: LoopState, step: Step) -> list[Found]:
-        findings = self._checkpoints.take_findings() if self._checkpoints is not None else ()
+    def _torn_checkpoints(self, loop: LoopState, step: Step, is_last: bool = False) -> list[Found]:
+        findings = self._checkpoints.take_findings(is_last) if self._checkpoints is not None else ()
         return [Found(finding, loop, step) for finding in findings]
 
     def hints(self, loop: LoopState) -> Hints:
@@ -185,7 +185,7 @@ class WatchDetector(StepObserver):
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> list[Found]:
         watched, window, found = loop.memory(_Watched), self._window, []
         if self._checkpoints is not None:
-            self._checkpoints.boundaries += 1
+            self._checkpoints.note_boundary()
         if window is not None and self._is_in_step and self._is_current(window):
             self._account(window, window.end_step(), watched)
             if watched.stretches.iterations == _SYNCS_BY_STEP:
@@ -284,7 +284,8 @@ class WatchDetector(StepObserver):
                 for loop in self._run.loops.values():
                     found += [Found(sync, loop, step) for sync in self._unlisted_syncs(loop)]
         if step is not None:
-            found += [*self._released(everything=True), *self._torn_checkpoints(loops[0], step)]
+            found += self._released(everything=True)
+            found += self._torn_checkpoints(loops[0], step, is_last=True)
         return found
 
     def close(self, gpu_idle: bool) -> None:
