@@ -86,13 +86,19 @@ def is_wrapper(frame: Frame) -> bool:
 
 
 def _is_launcher(frame: Frame) -> bool:
-    """Return whether a frame is Inductor's launcher. Only `capture` can leave those out itself."""
+    """Return whether a frame is Inductor's launcher, whose file name looks like the user's.
+
+    A captured stack has no such frame, but a recording or a traceback does.
+    """
     return (frame.file, frame.function) == torch_private.INDUCTORS_LAUNCHER
 
 
 @functools.lru_cache(maxsize=4096)
 def _is_wrapper_file(file: str) -> bool:
-    """Decide by the package first, since other libraries have folders named `triton` or `torch`."""
+    """Return whether all the code in a file only passes calls on.
+
+    This goes by the package first, since other libraries have folders named `triton` or `torch`.
+    """
     package, path = library_of(file), file.replace(os.sep, "/")
     if package == "torch":
         return any(f"/{start}" in path for start in torch_private.WRAPPER_PATHS)

@@ -151,7 +151,7 @@ class Subscription:
         self._quiet_since = time.perf_counter()
 
     def close(self) -> None:
-        """Give the place back, so that the user's profiler can have it."""
+        """Unsubscribe from CUPTI, so that the user's profiler can have it."""
         time.sleep(max(0.0, self._quiet_since + _SETTLE_S - time.perf_counter()))
         self._library.cuptiUnsubscribe(self._handle)
 

@@ -58,6 +58,8 @@ def from_handle(handle: int, device: torch.device) -> torch.cuda.Stream:
 
 
 class _Memory:
+    """This object presents a range of addresses through CUDA's array interface."""
+
     def __init__(self, address: int, size: int) -> None:
         self.__cuda_array_interface__ = {
             "shape": (size,),

@@ -21,10 +21,10 @@ WRAPPER_PATHS = (
     *("torch/utils/_device.py", "torch/utils/_pytree.py", "torch/utils/_stats.py"),
     *("torch/_compile.py", "torch/_dynamo/", "torch/_functorch/", "torch/_inductor/", "torch/fx/"),
 )
-"""Torch's files whose paths start so only carry out their caller's request.
+"""A file of torch whose path starts with one of these only carries out its caller's request.
 
-They are its tensor methods and layers, and the wrappers of autograd, the dispatcher, custom
-operators and the compiler. Its optimizers and its distributed code make choices of their own.
+Such files hold its tensor methods and layers, and the wrappers of autograd, the dispatcher, custom
+operators and the compiler. Its optimizers and distributed code make choices of their own.
 """
 GENERATED_FILES = re.compile(
     r"^<eval_with_key|(^|/)fx_generated_\w+\.py$|torchinductor|/(?P<key>\w\w)/c(?P=key)\w{49}\.py$"
@@ -77,7 +77,7 @@ COMPILER_PACKAGES = (
 SAVE_WRITERS = ((torch.serialization, "_save"), (torch.serialization, "_legacy_save"))
 """`torch.save` calls one of these functions, with the object as its first argument."""
 THREAD_NAMES = ("pt_autograd", "pt_nccl")
-"""Autograd's threads and NCCL's have names that start so. `cuda/_recorder.c` looks for them."""
+"""`cuda/_recorder.c` knows autograd's threads and NCCL's by these prefixes of their names."""
 ALLOCATOR_SYMBOL = "_ZN3c1015GetCPUAllocatorEv"
 """A shared object in which this symbol resolves is torch, or links it."""
 ALLOCATING_SYMBOLS = re.compile(rb"^_ZN(2at|3c10).*(Allocator|empty_|_pin_memory)")

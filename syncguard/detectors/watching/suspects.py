@@ -49,6 +49,7 @@ def find_suspects(recording: Recording, reads_kernels: bool = True) -> Suspects:
     signals = Signals(recording)
 
     def holds(suspect: Suspect) -> bool:
+        """Return whether a suspect stays proven, given the history's fit and any flags."""
         if not suspect.is_proven or suspect.kind != "stream-race":
             return suspect.is_proven
         return fits_history and not signals.may_order(suspect.late, suspect.early, suspect.address)
