@@ -1,4 +1,4 @@
-"""SyncGuard for PyTorch-Ignite: `SyncGuard().attach(engine)`."""
+"""This package adds SyncGuard to a PyTorch-Ignite engine, with `SyncGuard().attach(engine)`."""
 
 import importlib.util
 

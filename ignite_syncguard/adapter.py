@@ -1,4 +1,4 @@
-"""How an engine runs a step, and what state it adds to it."""
+"""This module tells the guard how an engine runs a step, and what state the engine adds to it."""
 
 from __future__ import annotations
 
@@ -18,15 +18,20 @@ from syncguard.state.frameworks import IGNITE
 
 
 class SyncGuardEvents(EventEnum):
-    """Fired on the engine that the guard is attached to."""
+    """A guard fires these events on the engine that it is attached to.
+
+    Attributes:
+        FINDING: It fires for each new finding, which is in `engine.state.syncguard_finding` while
+            the handlers run. A hang does not fire it.
+        CHECK_COMPLETED: It fires after each check, before the real step.
+    """
 
     FINDING = "syncguard_finding"
-    """A new finding, which is in `engine.state.syncguard_finding` while the handlers run."""
     CHECK_COMPLETED = "syncguard_check_completed"
 
 
 class EngineAdapter(LoopAdapter):
-    """An engine's loop."""
+    """An `EngineAdapter` stands for the loop of one engine."""
 
     profile = IGNITE
 
@@ -66,6 +71,7 @@ class EngineAdapter(LoopAdapter):
             self._fire(SyncGuardEvents.FINDING)
 
     def _fire(self, event: SyncGuardEvents) -> None:
+        """Fire an event, and leave `last_event_name` as the user's step would find it."""
         with patched(self._engine, "last_event_name", self._engine.last_event_name):
             self._engine.fire_event(event)
 
@@ -74,5 +80,6 @@ class EngineAdapter(LoopAdapter):
 
 
 def _run_at(function: Any, engine: Engine, iteration: int, batch: Any) -> Any:
+    """Run an engine's step in a retry. Stored capsules call this function by its name."""
     engine.state.iteration, engine.state.batch = iteration, batch
     return function(engine, batch)

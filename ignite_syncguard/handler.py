@@ -1,4 +1,4 @@
-"""The handler."""
+"""This module defines Ignite's `SyncGuard`, and the handlers and wrappers that it attaches."""
 
 from __future__ import annotations
 
@@ -14,18 +14,30 @@ from ignite_syncguard import private
 from ignite_syncguard.adapter import EngineAdapter, SyncGuardEvents
 from syncguard.base import stacks
 from syncguard.base.patching import Wrapper, patched
-from syncguard.guard import BaseGuard
+from syncguard.guard import BaseGuard, documents_options
 from syncguard.reporting.loggers import as_loggers
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.monitor import Monitor
 
 ATTACHMENT = "_syncguard"
 _running: weakref.WeakKeyDictionary[_Attachment, None] = weakref.WeakKeyDictionary()
-"""In the order in which their engines started."""
+"""These are the attachments of the running engines, in the order in which those started."""
 
 
+@documents_options
 class SyncGuard(BaseGuard):
-    """`SyncGuard().attach(engine)`, for trainers and evaluators alike."""
+    """Find CUDA races, and explain crashes, NaNs and hangs, while an Ignite engine runs.
+
+    One guard can be attached to a trainer and to its evaluators, and leaves their results
+    unchanged. Findings are printed, logged to the loggers given to `attach`, fired as
+    `SyncGuardEvents.FINDING`, and kept in `report`. The files go to `syncguard` in the folder of a
+    TensorBoard logger, or else to `syncguard_logs`.
+
+    Example:
+        guard = SyncGuard().attach(trainer)
+        trainer.run(loader)
+        print(guard.report)
+    """
 
     _attached = 0
     _not_pickled = ("_attached",)
@@ -36,13 +48,13 @@ class SyncGuard(BaseGuard):
         event: CallableEventWithFilter | EventsList | None = None,
         logger: Any = None,
     ) -> SyncGuard:
-        """Guard an engine's steps, in place of any guard that it already has.
+        """Guard an engine's steps, in place of any guard that it already has, and return this one.
 
         Args:
-            engine: The engine.
-            event: The schedule, such as `Events.ITERATION_STARTED(every=50)`. The first step
-                after each time it fires is checked.
-            logger: A TensorBoard, W&B, MLflow or ClearML logger, or several.
+            engine: A trainer or an evaluator.
+            event: A schedule in place of `every_n_steps`, such as
+                `Events.ITERATION_STARTED(every=50)`. The first step after each firing is checked.
+            logger: Ignite's logger for TensorBoard, W&B, MLflow or ClearML, or a list of them.
         """
         if not isinstance(engine, Engine):
             raise TypeError(f"SyncGuard: attach needs an Engine, but got {type(engine).__name__}.")
@@ -59,17 +71,27 @@ class SyncGuard(BaseGuard):
         return self
 
     def detach(self, engine: Engine) -> None:
+        """Take this guard off an engine. Do nothing if it is not attached to that one.
+
+        Args:
+            engine: The engine that was given to `attach`.
+        """
         if self.is_attached(engine):
             vars(engine)[ATTACHMENT].remove()
 
     def is_attached(self, engine: Engine) -> bool:
+        """Return whether this guard is attached to an engine.
+
+        Args:
+            engine: Any engine.
+        """
         return getattr(vars(engine).get(ATTACHMENT), "monitor", None) is self._monitor
 
     def _check_event(self, engine: Engine, event: Any) -> None:
         events = list(event) if isinstance(event, EventsList) else [event]
-        for each in events:
-            known = isinstance(each, CallableEventWithFilter) and private.knows_event(engine, each)
-            if not known or each == Events.EXCEPTION_RAISED:
+        for part in events:
+            known = isinstance(part, CallableEventWithFilter) and private.knows_event(engine, part)
+            if not known or part == Events.EXCEPTION_RAISED:
                 raise ValueError(
                     "SyncGuard: event must be one of the engine's events, such as "
                     f"Events.ITERATION_STARTED(every=50), but got {event!r}. "
@@ -80,6 +102,7 @@ class SyncGuard(BaseGuard):
 
 
 def _beside_logs(loggers: list[object]) -> Path | None:
+    """Return `syncguard` in the first logger's local folder, unless that is the working one."""
     for logger in loggers:
         writer = vars(logger).get("writer", logger)
         folder = vars(writer).get("log_dir") or vars(writer).get("logdir")
@@ -89,11 +112,11 @@ def _beside_logs(loggers: list[object]) -> Path | None:
 
 
 def _nothing() -> None:
-    """Takes the place of the guard's handlers in a copy of an engine."""
+    """Do nothing. In a copy of an engine, this takes the place of each of the guard's handlers."""
 
 
 class _Attachment:
-    """Everything that attaching adds to one engine."""
+    """An `_Attachment` holds everything that `attach` adds to one engine."""
 
     def __init__(
         self,
@@ -110,10 +133,10 @@ class _Attachment:
         name = getattr(function, "__qualname__", type(function).__qualname__)
         self._adapter = EngineAdapter(engine, f"{name}/{number}", loggers)
         self._function = functools.partial(function, engine)
-        self._due: bool | None = None if event is None else False
+        self._follows_event, self._event_has_fired = event is not None, False
         self._batch_index = -1
-        self._axis = engine
-        """The engine whose iterations are the loggers' steps: an evaluator uses its trainer's."""
+        self._logging_engine = engine
+        """This engine's iterations are the loggers' steps. An evaluator uses its trainer's."""
         self._undo = ExitStack()
         self._undo.enter_context(patched(engine, ATTACHMENT, self))
         if monitor.enabled:
@@ -147,7 +170,7 @@ class _Attachment:
             private.put_first(engine, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the engine, such as a spawned worker gets, is not guarded."""
+        """Pickle as None, so that a copy of the engine, as in a spawned worker, is not guarded."""
         return type(None), ()
 
     def remove(self) -> None:
@@ -156,23 +179,22 @@ class _Attachment:
 
     def _begin(self) -> None:
         _running[self] = None
-        self._axis = next(each for each in list(_running) if self._logs_with(each))._engine
+        self._logging_engine = next(filter(self._logs_with, list(_running)))._engine
         self.monitor.start_loop(self._adapter, self._folder)
 
     def _logs_with(self, other: _Attachment) -> bool:
-        theirs = set(map(id, other._adapter.loggers()))
-        return other.monitor is self.monitor or not theirs.isdisjoint(
-            map(id, self._adapter.loggers())
-        )
+        """Return whether another attachment has the same guard as this one, or shares a logger."""
+        ours, theirs = set(map(id, self._adapter.loggers())), map(id, other._adapter.loggers())
+        return other.monitor is self.monitor or not ours.isdisjoint(theirs)
 
     def _new_epoch(self) -> None:
-        """A resumed run may start in the middle of an epoch."""
+        """Start counting the epoch's batches. A resumed run may start in the middle of one."""
         state, is_first = self._engine.state, self._batch_index < 0
         done = state.iteration % state.epoch_length if is_first and state.epoch_length else 0
         self._batch_index = done - 1
 
     def _fetched(self) -> None:
-        """Only other handlers need the batch's turn to begin before its step."""
+        """Tell the monitor of a new batch, if other handlers get to it before the step does."""
         engine = self._engine
         if private.handler_count(engine, Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED) > 1:
             number = engine.state.iteration + 1
@@ -188,13 +210,13 @@ class _Attachment:
         self.monitor.end_loop(self._adapter)
 
     def _make_due(self) -> None:
-        self._due = True
+        self._event_has_fired = True
 
     def _step(self, engine: Engine, batch: Any) -> Any:
         self.monitor.start_loop(self._adapter, self._folder)
         self._batch_index += 1
-        number, due = engine.state.iteration, self._due
-        self._due = due and False
-        logger_step = self._axis.state.iteration
+        due = self._event_has_fired if self._follows_event else None
+        self._event_has_fired = False
+        number, logger_step = engine.state.iteration, self._logging_engine.state.iteration
         step = Step(self._adapter, self._function, number, self._batch_index, logger_step, due)
         return self.monitor.run_step(step, batch)

@@ -1,4 +1,7 @@
-"""Every use of Ignite's private API. `tests/base/test_private_api.py` fails when one moves."""
+"""This module holds every use of the private API of Ignite.
+
+`tests/base/test_private_api_of_frameworks.py` fails when one of these names moves.
+"""
 
 from __future__ import annotations
 
@@ -13,11 +16,13 @@ from syncguard.base.patching import patched
 from syncguard.distributed.labels import labelling
 
 STEP = "_process_function"
+"""An engine keeps the user's step in this attribute."""
 ON_ERROR = "_handle_exception"
-"""Wrapped in place of handling EXCEPTION_RAISED, which would make the engine swallow errors."""
+"""The guard wraps this method, since a handler of EXCEPTION_RAISED would swallow the error."""
 
 
 def handlers_muted(engine: Engine) -> AbstractContextManager[None]:
+    """Keep the engine from calling any handler, until the block ends."""
     return patched(engine, "_event_handlers", defaultdict(list))
 
 
@@ -30,7 +35,7 @@ def loader_iterator(engine: Engine) -> object:
 
 
 def put_first(engine: Engine, event: object) -> None:
-    """The handler that was added last is to run before the others."""
+    """Make the handler that was added last run before the event's other handlers."""
     handlers = engine._event_handlers[event]
     handlers.insert(0, handlers.pop())
 
@@ -40,7 +45,10 @@ def handler_count(engine: Engine, *events: object) -> int:
 
 
 def labelling_metrics() -> AbstractContextManager[None]:
-    """A metric's state is reduced below its `completed` handler, which has its name."""
+    """Label the reductions of Ignite's metrics with the metrics' names.
+
+    A metric's state is reduced below its `completed` handler, which has the name as an argument.
+    """
 
     def name_in(frame: FrameType) -> str:
         return str(frame.f_locals.get("name", "")) if frame.f_code.co_name == "completed" else ""
@@ -49,5 +57,6 @@ def labelling_metrics() -> AbstractContextManager[None]:
 
 
 def handlers_arguments(engine: Engine) -> list[object]:
-    """A logger that is attached to the engine is among them."""
-    return [a for each in engine._event_handlers.values() for _, args, _ in each for a in args]
+    """Return the extra arguments of all handlers. A logger that is attached is among them."""
+    handlers = [handler for group in engine._event_handlers.values() for handler in group]
+    return [argument for _, arguments, _ in handlers for argument in arguments]

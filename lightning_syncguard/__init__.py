@@ -1,4 +1,4 @@
-"""SyncGuard for Lightning: `Trainer(callbacks=[SyncGuard()])`."""
+"""This package adds SyncGuard to Lightning, with `Trainer(callbacks=[SyncGuard()])`."""
 
 import importlib.util
 from typing import TYPE_CHECKING, Any

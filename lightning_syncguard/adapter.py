@@ -1,4 +1,4 @@
-"""How each of a trainer's loops runs a step, and what state the trainer adds to it."""
+"""This module tells the guard how a trainer's loops run a step, and what state they add to it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ STEP_HOOKS = {
     "test": "test_step",
     "predict": "predict_step",
 }
-# The callback hooks that fire inside a step. Lightning passes over one that is not callable.
+# These callback hooks fire inside a step. Lightning passes over one that is not callable.
 _INNER_HOOKS = (
     "on_before_zero_grad",
     "on_before_backward",
@@ -34,7 +34,7 @@ _UNSAFE_STRATEGIES = {"FSDPStrategy": "FSDP1", "DeepSpeedStrategy": "DeepSpeed"}
 
 
 class TrainerAdapter(LoopAdapter):
-    """One of a trainer's four loops."""
+    """A `TrainerAdapter` stands for one of a trainer's four loops, such as validation."""
 
     profile = LIGHTNING
     moves_batches = True
@@ -48,7 +48,7 @@ class TrainerAdapter(LoopAdapter):
         self.drives_ddp = not trainer.lightning_module.automatic_optimization
         self.loader_gives_device_memory = not self.has_batches
         self.step_arguments: tuple[Any, ...] = ()
-        """The latest step's, after the batch."""
+        """The latest step got these arguments after its batch."""
 
     @property
     def is_sanity_checking(self) -> bool:  # type: ignore[override]
@@ -96,7 +96,7 @@ class TrainerAdapter(LoopAdapter):
         return private.prefetched_batch(self._trainer)
 
     def fetch_in(self, stack: list[FrameType]) -> object:
-        return any(Path(each.f_code.co_filename).match(private.FETCHING_FILE) for each in stack)
+        return any(Path(frame.f_code.co_filename).match(private.FETCHING_FILE) for frame in stack)
 
     def hands_over_device_memory(self) -> bool:
         defaults = private.package_of(self._trainer).core.hooks.DataHooks
@@ -111,12 +111,11 @@ class TrainerAdapter(LoopAdapter):
         if self._trainer.state.fn != "fit":
             return False
         self._trainer.should_stop = True
-        fit_loop = self._trainer.fit_loop  # it would train on until it had its minimums
-        self._stopping.enter_context(patched(fit_loop, "min_epochs", None))
-        self._stopping.enter_context(patched(fit_loop.epoch_loop, "min_steps", None))
+        self._stopping.enter_context(private.minimums_lifted(self._trainer))
         return True
 
     def undo_stop(self) -> None:
+        """Give the trainer back the `min_epochs` and `min_steps` that `stop` took away."""
         self._stopping.close()
 
     def standalone_step(self, step: Step) -> Callable[[Any], Any]:

@@ -1,4 +1,4 @@
-"""The guard that SYNCGUARD=on and `syncguard run` add to every Trainer."""
+"""This module defines the guard that SYNCGUARD=on and `syncguard run` add to every Trainer."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ from lightning_syncguard.callback import SyncGuard
 
 
 class AutomaticSyncGuard(SyncGuard):
-    """It leaves checkpoints alone, and yields to a guard of the user's."""
+    """An `AutomaticSyncGuard` adds nothing to checkpoints, and yields to a guard of the user's."""
 
     def state_dict(self) -> dict[str, Any]:
         return {}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        guards = [each for each in trainer.callbacks if isinstance(each, SyncGuard)]
+        guards = [callback for callback in trainer.callbacks if isinstance(callback, SyncGuard)]
         chosen = min(guards, key=lambda guard: isinstance(guard, AutomaticSyncGuard), default=self)
         if chosen is self:
             super().setup(trainer, pl_module, stage)

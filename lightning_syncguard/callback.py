@@ -1,4 +1,4 @@
-"""The callback."""
+"""This module defines the `SyncGuard` callback for Lightning's Trainer."""
 
 from __future__ import annotations
 
@@ -13,12 +13,15 @@ from lightning_syncguard.hooks import StepHooks
 from syncguard.base import stacks
 from syncguard.base.patching import patched
 from syncguard.findings import BETWEEN_BATCHES, SyncGuardError
-from syncguard.guard import BaseGuard
+from syncguard.guard import BaseGuard, documents_options
 from syncguard.report import Report
 
 
 def _callback_classes() -> list[type]:
-    """With both bases, either package's Trainer and LightningCLI take the callback as their own."""
+    """Return the `Callback` class of each of Lightning's two packages that is installed.
+
+    With both as bases, either package's Trainer and LightningCLI take the callback as their own.
+    """
     found, errors = [], []
     for name in ("lightning.pytorch", "pytorch_lightning"):
         try:
@@ -36,8 +39,19 @@ else:
     _Callback = type("_Callback", tuple(_callback_classes()), {"__module__": __name__})
 
 
+@documents_options
 class SyncGuard(BaseGuard, _Callback):
-    """`Trainer(callbacks=[SyncGuard()])`. It checks the steps of all four loops."""
+    """Find CUDA races, and explain crashes, NaNs and hangs, while a Lightning Trainer runs.
+
+    This callback covers `fit`, `validate`, `test` and `predict`, and leaves their results
+    unchanged. Findings are printed, logged to the trainer's loggers, and kept in `report`. The
+    files go to `syncguard` in the logger's folder, or else to `syncguard_logs`.
+
+    Example:
+        guard = SyncGuard()
+        Trainer(callbacks=[guard]).fit(model)
+        print(guard.report)
+    """
 
     _hooks: StepHooks | None = None
     _dirpath: Path | None = None
@@ -50,7 +64,7 @@ class SyncGuard(BaseGuard, _Callback):
 
     @property
     def report(self) -> Report:
-        """The findings so far, and how much was checked. After ddp_spawn: those of all ranks."""
+        """Return the findings so far, and how much was checked, on all ranks after ddp_spawn."""
         ddp_spawn.collect(self._monitor)
         return super().report
 
@@ -78,6 +92,7 @@ class SyncGuard(BaseGuard, _Callback):
         self._release(exception)
 
     def _release(self, error: BaseException | None = None) -> None:
+        """Take the wrappers off the trainer, and end any loop that is still open."""
         hooks, self._hooks = self._hooks, None
         if hooks is not None:
             hooks.remove()
@@ -91,7 +106,7 @@ class SyncGuard(BaseGuard, _Callback):
             self._monitor.between_batches(self._hooks.adapters[loop])
 
     def _end(self, trainer: Any) -> None:
-        """Before Lightning's teardown can be the first to see a crash in the last steps."""
+        """End the run now, or Lightning's teardown would be the first to see a late CUDA error."""
         try:
             self._monitor.end_loop()
         except RuntimeError as error:
@@ -130,8 +145,11 @@ class SyncGuard(BaseGuard, _Callback):
 
 
 def _beside_logs(trainer: Any) -> Path | None:
-    """A folder named like the package does not belong in the working directory. MLflow would take
-    one in its store for an experiment."""
+    """Return `syncguard` in the logger's local folder, or None if it should not go there.
+
+    In the working directory, a folder named like the package would shadow it. In MLflow's store,
+    it would be taken for an experiment.
+    """
     log_dir = trainer.log_dir  # every rank must ask
     if isinstance(trainer.logger, private.package_of(trainer).loggers.MLFlowLogger):
         return None
@@ -141,7 +159,10 @@ def _beside_logs(trainer: Any) -> Path | None:
 
 
 def _skip_teardown(trainer: Any) -> None:
-    """Teardown moves the model off the failed GPU. Its error would replace the user's own."""
+    """Skip the trainer's next teardown, which would move the model off the failed GPU.
+
+    That raises another CUDA error, which would replace the one that the user needs to see.
+    """
     undo = ExitStack()
 
     def teardown() -> None:

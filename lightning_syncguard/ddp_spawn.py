@@ -1,6 +1,7 @@
-"""Under ddp_spawn and in notebooks, the callback that the user holds never sees a step.
+"""This module brings the report back from ranks that the trainer has spawned or forked.
 
-Rank 0 notes in a marker file where the files are, and the parent reads its report from them.
+Under ddp_spawn and in notebooks, the callback that the user holds never sees a step. So rank 0
+notes in a marker file where the files are, and the parent reads its report from them.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lightning_syncguard import private
 from syncguard.reporting import files
 from syncguard.runtime.monitor import Monitor
 
@@ -21,8 +23,9 @@ def _marker(monitor: Monitor, parent: int) -> Path:
 
 
 def write_marker(monitor: Monitor, trainer: Any, dirpath: Path) -> None:
-    parent, launcher = multiprocessing.parent_process(), trainer.strategy.launcher
-    if not (parent and parent.pid and hasattr(launcher, "procs")):
+    """Tell the parent process where the files go, if this process is a spawned rank 0."""
+    parent = multiprocessing.parent_process()
+    if not (parent and parent.pid and private.starts_processes(trainer)):
         return
     if trainer.is_global_zero:
         with suppress(OSError), _marker(monitor, parent.pid).open("x") as file:
@@ -33,6 +36,7 @@ def write_marker(monitor: Monitor, trainer: Any, dirpath: Path) -> None:
 
 
 def collect(monitor: Monitor) -> None:
+    """Replace the parent's report with that of its ranks, if they have left a marker."""
     marker = _marker(monitor, os.getpid())
     with suppress(OSError, ValueError):
         merged = files.read_folder(marker.read_text(), [monitor.publisher.reporter.run_id])

@@ -1,4 +1,7 @@
-"""Called for every Trainer and Fabric, with no error handling, so these import nothing early."""
+"""Lightning calls these entry points for every Trainer and Fabric, wanted or not.
+
+It does not handle their errors. So they import nothing until SYNCGUARD is on, and never raise.
+"""
 
 import os
 import sys
@@ -7,10 +10,12 @@ from typing import Any
 
 
 def callbacks() -> list[object]:
+    """Return the callbacks to add to a new Trainer."""
     return _if_asked_for(_for_a_trainer)
 
 
 def fabric_callbacks() -> list[object]:
+    """Return the callbacks to add to a new Fabric."""
     return _if_asked_for(FabricWatch)
 
 
@@ -32,12 +37,12 @@ def _for_a_trainer() -> object:
 
 
 class FabricWatch:
-    """Starts the watch of Fabric's loop, in spawned ranks too, and hands it the loggers."""
+    """This callback starts a guard for Fabric's loop, in spawned ranks too, with its loggers."""
 
     def __init__(self) -> None:
         from syncguard import unwrapped
 
-        unwrapped.watch()
+        unwrapped.start()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return FabricWatch, ()
@@ -45,4 +50,4 @@ class FabricWatch:
     def on_after_setup(self, fabric: Any, module: Any) -> None:
         from syncguard import unwrapped
 
-        unwrapped.watch(fabric.loggers)
+        unwrapped.start(fabric.loggers)

@@ -1,4 +1,4 @@
-"""Puts the guard around a trainer's steps, by wrapping methods of its loops and its strategy.
+"""This module puts the guard around a trainer's steps, by wrapping its loops and its strategy.
 
 A callback's own hooks come too early: the module's batch-start hook runs after them.
 """
@@ -23,18 +23,19 @@ _LOOPS = {"sanity_check": "validate", **{loop: loop for loop in STEP_HOOKS}}
 
 
 class StepHooks:
-    """The wrappers on one trainer, from `setup` to `teardown`."""
+    """A `StepHooks` holds the wrappers on one trainer, from `setup` to `teardown`."""
 
     def __init__(self, trainer: Any, monitor: Monitor) -> None:
         self._trainer, self._monitor = trainer, monitor
         self.adapters = {loop: TrainerAdapter(trainer, loop) for loop in STEP_HOOKS}
         self.batch_index = 0
-        """Of the batch that an evaluation loop is about to run."""
+        """The batch that an evaluation loop is about to run has this index."""
         self._loader_index = 0
         self._stage: object = None
         self._fed: TrainerAdapter | None = None
-        """The runner whose batches are being moved to the device."""
+        """The batches that are being moved to the device belong to this loop."""
         self._sampled: set[str] = set()
+        """For these loops, a batch has shown whether the loader gives CUDA tensors."""
         self._patches = ExitStack()
         strategy = trainer.strategy
         for loop in private.optimization_loops(trainer):
@@ -55,6 +56,8 @@ class StepHooks:
             adapter.undo_stop()
 
     def _moving(self, to_device: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap `batch_to_device`, which is the first to get each batch from the loader."""
+
         def moving(batch: Any, *args: Any, **kwargs: Any) -> Any:
             if self._trainer.state.stage is not self._stage:
                 self._enter_stage(self._trainer.state.stage, batch)
@@ -65,7 +68,7 @@ class StepHooks:
         return moving
 
     def _upcoming(self, adapter: TrainerAdapter, options: dict[str, Any]) -> Step:
-        """Lightning has not counted the batch yet."""
+        """Return the numbers of the step for a batch that Lightning has not counted yet."""
         number, index, logger_step = private.position(self._trainer)
         if adapter.loop != "train":
             earlier, self._loader_index = self._loader_index, options.get("dataloader_idx", 0)
@@ -73,6 +76,8 @@ class StepHooks:
         return Step(adapter, lambda batch: None, number, index + 1, logger_step)
 
     def _after_batches(self, loop: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap the method that runs the hooks of an epoch's end, which belong to no batch."""
+
         def after_batches(*args: Any) -> Any:
             self._monitor.between_batches(self.adapters[loop])
             return run(*args)
@@ -80,6 +85,7 @@ class StepHooks:
         return after_batches
 
     def _enter_stage(self, stage: Any, batch: Any) -> None:
+        """Note which loop the batches now belong to. `batch` is the first of that stage."""
         loop = _LOOPS.get(getattr(stage, "value", ""))
         self._stage, self._fed = stage, None
         if loop is not None and self.adapters[loop].has_batches:
@@ -90,6 +96,8 @@ class StepHooks:
                 self._fed.loader_gives_device_memory = on_device
 
     def _training(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap an optimization loop's `run`, whose last argument maps names to the step's own."""
+
         def training(*args: Any) -> Any:
             values = tuple(args[-1].values())
 
@@ -107,6 +115,8 @@ class StepHooks:
         return training
 
     def _evaluating(self, loop: str, run: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap the strategy's `validation_step`, `test_step` or `predict_step`."""
+
         def evaluating(batch: Any, *rest: Any) -> Any:
             return self._run(loop, lambda batch: run(batch, *rest), batch, rest)
 
@@ -127,7 +137,7 @@ class StepHooks:
 
 
 class _Fetches:
-    """Stands in for `dataloader_iter`. To the guard, each batch that a step takes starts a step."""
+    """A `_Fetches` stands in for `dataloader_iter`. Each batch taken from it counts as a step."""
 
     def __init__(self, iterator: Any, monitor: Monitor, step: Step) -> None:
         self._iterator, self._monitor, self._step = iterator, monitor, step

@@ -1,8 +1,12 @@
-"""Every use of Lightning's private API. `tests/base/test_private_api.py` fails when one moves."""
+"""This module holds every use of the private API of Lightning.
+
+`tests/base/test_private_api_of_frameworks.py` fails when one of these names moves.
+"""
 
 from __future__ import annotations
 
 import importlib
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from types import FrameType
@@ -12,23 +16,28 @@ from syncguard.base.patching import patched
 from syncguard.distributed.labels import labelling
 
 TEARDOWN = "_teardown"
+"""This method of a trainer moves the model back to the CPU at the end of a run."""
 FETCHING_FILE = "loops/fetchers.py"
+"""A loop that waits for its next batch has this file on its stack."""
 
 
 def package_of(trainer: Any) -> Any:
-    """`lightning.pytorch` or `pytorch_lightning`, whichever the trainer comes from."""
+    """Return `lightning.pytorch` or `pytorch_lightning`, whichever the trainer comes from."""
     owner = next(kind for kind in reversed(type(trainer).__mro__) if kind.__name__ == "Trainer")
     return importlib.import_module(owner.__module__.removesuffix(".trainer.trainer"))
 
 
 def optimization_loops(trainer: Any) -> tuple[Any, Any]:
-    """Their `run` methods bring precision, accumulation, clipping and the optimizer's step."""
+    """Return the loops of automatic and of manual optimization.
+
+    Their `run` methods cover precision, accumulation, clipping and the optimizer's step.
+    """
     epoch_loop = trainer.fit_loop.epoch_loop
     return epoch_loop.automatic_optimization, epoch_loop.manual_optimization
 
 
 def after_batches(trainer: Any) -> dict[str, tuple[Any, str]]:
-    """By loop, the method that calls the hooks of an epoch's end."""
+    """Return, for each loop, the object and the method that call the hooks of an epoch's end."""
     validates = trainer.state.fn == "validate"
     validation = trainer.validate_loop if validates else trainer.fit_loop.epoch_loop.val_loop
     return {
@@ -40,7 +49,10 @@ def after_batches(trainer: Any) -> dict[str, tuple[Any, str]]:
 
 
 def labelling_logged_keys(trainer: Any) -> AbstractContextManager[None]:
-    """Every `self.log(sync_dist=True)` is reduced by one function, below the key's own result."""
+    """Label the reductions of `self.log(sync_dist=True)` with their keys.
+
+    One function reduces them all, and a caller of it is a method of the key's own result.
+    """
 
     def key_in(frame: FrameType) -> str:
         is_result = frame.f_code.co_filename.endswith("result.py")
@@ -55,7 +67,7 @@ def labelling_logged_keys(trainer: Any) -> AbstractContextManager[None]:
 
 
 def state_of(trainer: Any) -> dict[str, object]:
-    """What a step changes in the trainer."""
+    """Return the parts of the trainer that a step changes, and a rollback must restore."""
     automatic, manual = optimization_loops(trainer)
     return {
         "optimizers": trainer.optimizers,
@@ -67,6 +79,7 @@ def state_of(trainer: Any) -> dict[str, object]:
 
 
 def logged(trainer: Any) -> dict[str, object]:
+    """Return the latest value of each key that the running loop has logged."""
     found = {}
     results: dict[str, Any] = trainer._results or {}
     for metric in results.values():
@@ -77,7 +90,7 @@ def logged(trainer: Any) -> dict[str, object]:
 
 @contextmanager
 def batch_replaced(trainer: Any, batch: Any) -> Iterator[None]:
-    """The results keep the batch, to learn its size."""
+    """Show a replay's batch to the trainer's results, which read the batch size from it."""
     if trainer._results is None:
         yield
     else:
@@ -86,12 +99,13 @@ def batch_replaced(trainer: Any, batch: Any) -> Iterator[None]:
 
 
 def position(trainer: Any) -> tuple[int, int, int]:
-    """The global step, the training batch's index and the loggers' step."""
+    """Return the global step, the training batch's index and the loggers' step."""
     loop = trainer.fit_loop.epoch_loop
     return loop.global_step, loop.batch_idx, loop._batches_that_stepped
 
 
 def loader_iterator(trainer: Any) -> object:
+    """Return the iterator of the running loop's loader, or None if there are several."""
     fetcher = getattr(trainer._active_loop, "_data_fetcher", None)
     combined = getattr(getattr(fetcher, "iterator", None), "_iterator", None)
     iterators = getattr(combined, "iterators", [])
@@ -99,9 +113,22 @@ def loader_iterator(trainer: Any) -> object:
 
 
 def prefetched_batch(trainer: Any) -> object:
-    """Lightning fetches one ahead from a loader that has no length."""
+    """Return the batch that Lightning has fetched ahead from a loader with no length, if any."""
     batches = getattr(getattr(trainer._active_loop, "_data_fetcher", None), "batches", ())
     return batches[0][0] if batches else None
+
+
+@contextmanager
+def minimums_lifted(trainer: Any) -> Iterator[None]:
+    """Let `should_stop` take effect at once. It would wait for `min_epochs` and `min_steps`."""
+    fit_loop = trainer.fit_loop
+    with patched(fit_loop, "min_epochs", None), patched(fit_loop.epoch_loop, "min_steps", None):
+        yield
+
+
+def starts_processes(trainer: Any) -> bool:
+    """Return whether the trainer's strategy has a launcher that starts the ranks itself."""
+    return hasattr(trainer.strategy.launcher, "procs")
 
 
 def restore_signal_handlers(trainer: Any) -> None:
@@ -127,17 +154,34 @@ def run_alone(trainer: Any, module: Any, optimizers: list[Any], loop: str, progr
     trainer._data_connector.attach_datamodule(module, None)
 
 
+def dummy_logger(package: Any) -> Any:
+    """Return a logger that accepts every call and writes nothing."""
+    return package.loggers.logger.DummyLogger()
+
+
+def run_training_step(trainer: Any, batch: Any, rest: tuple[Any, ...]) -> Any:
+    """Run a training step with its update. `rest` holds its arguments after the batch."""
+    automatic, manual = optimization_loops(trainer)
+    arguments = OrderedDict(enumerate((batch, *rest)))
+    if trainer.lightning_module.automatic_optimization:
+        batch_index = rest[0] if rest else 0
+        return automatic.run(trainer.optimizers[0], batch_index, arguments)
+    return manual.run(arguments)
+
+
 def call_step(trainer: Any, hook: str, *args: Any) -> Any:
+    """Call an evaluation step through the strategy, as the trainer's loop does."""
     call = importlib.import_module(f"{package_of(trainer).__name__}.trainer.call")
     return call._call_strategy_hook(trainer, hook, *args)
 
 
 def announce_batch(trainer: Any, batch: Any) -> None:
+    """Tell the trainer that a batch starts, which `self.log` needs."""
     trainer._logger_connector.on_batch_start(batch)
 
 
 def progress_of(trainer: Any) -> dict[str, Any]:
-    """The counters alone: the loops' own state may be on the GPU."""
+    """Return only the loops' counters, since the rest of their state may be on the GPU."""
     automatic, manual = optimization_loops(trainer)
     return {
         "epochs": trainer.fit_loop.epoch_progress.state_dict(),

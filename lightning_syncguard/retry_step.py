@@ -1,9 +1,8 @@
-"""Runs one step of a module in another process, under a trainer that never fits."""
+"""This module runs one step of a LightningModule in a retry, under a trainer that never fits."""
 
 from __future__ import annotations
 
 import importlib
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +12,11 @@ from syncguard.retry import reducers
 
 @dataclass
 class StandaloneStep:
+    """A `StandaloneStep` holds what another process needs to run a step on a batch.
+
+    Stored capsules hold the names of its fields.
+    """
+
     package: str
     module: Any
     optimizers: list[Any]
@@ -22,7 +26,7 @@ class StandaloneStep:
     loop: str
     hook: str
     rest: tuple[Any, ...]
-    """The step's arguments after the batch."""
+    """The step gets these arguments after the batch."""
     fetches: bool
     """The step takes `dataloader_iter`."""
 
@@ -51,7 +55,7 @@ class StandaloneStep:
             devices=1,
             precision=self.precision,
             plugins=[environments.LightningEnvironment()],  # joins no cluster
-            logger=package.loggers.logger.DummyLogger(),
+            logger=private.dummy_logger(package),
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
@@ -62,8 +66,4 @@ class StandaloneStep:
         private.announce_batch(trainer, batch)
         if self.loop != "train":
             return private.call_step(trainer, self.hook, batch, *self.rest)
-        automatic, manual = private.optimization_loops(trainer)
-        arguments = OrderedDict(enumerate((batch, *self.rest)))
-        if self.module.automatic_optimization:
-            return automatic.run(trainer.optimizers[0], (*self.rest, 0)[0], arguments)
-        return manual.run(arguments)
+        return private.run_training_step(trainer, batch, self.rest)

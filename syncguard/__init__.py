@@ -1,4 +1,11 @@
-"""Finds CUDA ordering bugs and explains device-side asserts. Only these names are public."""
+"""SyncGuard finds CUDA races, and explains crashes, NaNs and hangs, while a PyTorch job runs.
+
+Use `Guard` in a plain loop, `check` on one call, and `assert_no_races` in a test. The packages
+`lightning_syncguard`, `ignite_syncguard` and `transformers_syncguard` each have a `SyncGuard` for
+their framework, and `syncguard run train.py` guards a script that is left unchanged.
+
+Only the names in `__all__` are public.
+"""
 
 from syncguard import options, report
 from syncguard.base import torch_private

@@ -1,3 +1,5 @@
+"""`python -m syncguard` runs the same command line as `syncguard` does."""
+
 import sys
 
 from syncguard.cli import main

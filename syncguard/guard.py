@@ -1,8 +1,9 @@
-"""The guard for plain loops, and what all guards have in common."""
+"""This module defines the guard for plain loops, and what all guards have in common."""
 
 from __future__ import annotations
 
 import functools
+import inspect
 import os
 import sys
 import weakref
@@ -28,6 +29,7 @@ from syncguard.runtime.monitor import Monitor
 
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
+_Documented = TypeVar("_Documented")
 _RECORD = "_syncguard_record"
 
 
@@ -53,23 +55,37 @@ class BaseGuard:
         exclude: Sequence[Any] = (),
         disable: Sequence[str] = (),
     ) -> None:
-        """Finds CUDA ordering bugs by replaying steps, and explains crashes and hangs.
+        """Make a guard. A bad value raises ValueError.
+
+        Now and then the guard *checks* a step. It saves the state, *replays* the step a few times
+        with and without CUDA syncs, compares the results, and restores the state. The real step
+        then runs as it would have.
 
         Args:
-            every_n_steps: Check every n-th batch. None: a few early checks, then by the budget.
-            budget: The share of wall time that checks may take.
-            on_finding: Whether a bug gives a warning, stops the run, or raises SyncGuardError.
-            provoke: False runs no delayed replay.
-            watch: More objects to roll back and compare. What the step reaches is found anyway.
-            ignore: Rules for findings to leave out, such as "host-sync:transformers/*".
-            dirpath: Where the files go. By default, beside the trainer's logs.
-            breadcrumbs: Whether to note the extremes of indices and labels, for crash reports.
-            retry_timeout_s: The time limit for retrying a crashed step. None: no retry.
-            hang_timeout_s: How long a run may make no progress. None: hangs are not watched.
-            exclude: Objects, or their names in messages, that replays may use with no rollback.
-            disable: Parts to turn off: "replays", "recordings", "loaders", "host-syncs", "crashes",
-                "nondeterminism", "recomputation", "uninitialized", "non-finite", "hangs", "ranks"
-                or "journal". With "replays" off, it only watches.
+            every_n_steps: Check every n-th batch. With None, a few early batches are checked, and
+                later ones as `budget` allows.
+            budget: The share of wall time that the guard may take, above 0 and up to 1.
+            on_finding: What a bug leads to. "warn" prints it, "stop" also ends the run cleanly
+                where the framework can, and "raise" raises `syncguard.SyncGuardError`.
+            provoke: Whether replays may delay a stream or poison new memory, so that a latent bug
+                shows. Real steps are never provoked.
+            watch: A list of more objects to restore and compare. Whatever the step can reach is
+                found without it.
+            ignore: A list of rules for findings to leave out, each written "kind",
+                "kind:file-pattern" or "kind:file-pattern::function". Each finding prints its own.
+            dirpath: The local folder for the findings and other files. With None, they go beside
+                the trainer's logs, or to `syncguard_logs`.
+            breadcrumbs: Whether to note the smallest and largest index or label that operators
+                get, so that the report of a device-side assert can name the bad value.
+            retry_timeout_s: The time limit, in seconds, for running a step again in another
+                process to explain its crash or its NaN. None turns that off.
+            hang_timeout_s: After this many seconds with no progress, a hang is reported and the
+                job keeps running. None turns that off.
+            exclude: A list of objects that replays may use without restoring them. An object can
+                also be given by its name in a message, such as "self.cache".
+            disable: A list of parts to turn off: "replays", "recordings", "loaders", "host-syncs",
+                "nondeterminism", "recomputation", "uninitialized", "crashes", "non-finite",
+                "hangs", "ranks" and "journal". With "replays" off, each step runs exactly once.
         """
         options = Options(
             every_n_steps,
@@ -106,34 +122,62 @@ class BaseGuard:
         self._announce()
 
     def _announce(self) -> None:
+        """Make the guard that `syncguard run` started by itself give way to this one."""
         process.has_guard = True
         process.on_new_guard()
 
     @property
     def report(self) -> Report:
-        """The findings so far, and how much was checked."""
+        """Return the findings so far, and how much was checked. Printing it shows them all."""
         return self._monitor.publisher.report
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain values only, so a checkpoint that holds them loads without this package."""
+        """Return the guard's part of a checkpoint: its totals, and what it has measured.
+
+        It holds plain values only, so the checkpoint loads without this package. It holds no
+        findings, so a bug that is still there after a resume is reported again.
+        """
         return checkpoint.save(self._monitor)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Carry on from a checkpoint. A damaged or newer state raises ValueError.
+
+        Args:
+            state_dict: What `state_dict` returned.
+        """
         checkpoint.load(self._monitor, state_dict)
 
     def _folder(self, default: Path | None = None) -> Path:
+        """Return the folder for the files: the user's choice, else `default`, else the usual."""
         chosen = self._monitor.options.dirpath
         return Path(chosen).expanduser() if chosen is not None else default or Path(DEFAULT_FOLDER)
 
 
+def documents_options(public: _Documented) -> _Documented:
+    """Add the list of a guard's options to the docstring of a class or function that takes them.
+
+    The list is then written once, and still comes first in each `help()`.
+    """
+    if public.__doc__ and BaseGuard.__init__.__doc__:  # `python -OO` drops both
+        _, _, options = inspect.cleandoc(BaseGuard.__init__.__doc__).partition("\n\n")
+        if not isinstance(public, type):
+            options = options.replace("Args:", "Keyword Args:")
+        public.__doc__ = f"{inspect.cleandoc(public.__doc__)}\n\n{options}"
+    return public
+
+
 def _callers_line() -> str:
+    """Return the line that makes the guard, which gives it the same name on every rank."""
     frame = next(stacks.frames(sys._getframe()), None)
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
 @dataclass
 class Call:
-    """Calls a step whose arguments, taken together, are the batch."""
+    """A `Call` runs a step whose arguments, taken together, are the batch.
+
+    Stored capsules hold the names of this class and of its fields.
+    """
 
     function: Callable[..., Any]
     positional: int
@@ -143,6 +187,7 @@ class Call:
     def of(
         cls, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Call, Any]:
+        """Return the call and its batch, which is the only argument or a tuple of them all."""
         values = (*args, *kwargs.values())
         return cls(function, len(args), tuple(kwargs)), values[0] if len(values) == 1 else values
 
@@ -153,6 +198,7 @@ class Call:
 
 
 def adapter_for(step: Callable[..., Any], number: int = 0, logger: Any = None) -> LoopAdapter:
+    """Return the adapter for a plain step. `number` tells apart steps that have the same name."""
     if not callable(step):
         raise TypeError(f"SyncGuard: the step must be callable, but got {type(step).__name__}.")
     stacks.claim(step)
@@ -160,18 +206,37 @@ def adapter_for(step: Callable[..., Any], number: int = 0, logger: Any = None) -
     return LoopAdapter(f"{name}/{number}", step, loggers=as_loggers(logger))
 
 
+@documents_options
 class Guard(BaseGuard):
-    """Guards the steps of a plain loop: `step = guard.wrap(step)`.
+    """Find CUDA races, and explain crashes, NaNs and hangs, in a plain PyTorch loop.
 
-    Use it in a `with` block, or call `close`, to have the last steps checked for a crash and the
-    summary printed. Otherwise that happens when the guard is dropped or Python exits.
+    Wrap the function that runs one step, and call the wrapper in its place. The loop's results do
+    not change. Findings are printed, written to `dirpath`, and kept in `report`.
+
+    Use the guard in a `with` block, or call `close`, to have a crash in the last steps explained
+    and the summary printed. Otherwise that happens when the guard is dropped or Python exits.
+
+    Example:
+        with syncguard.Guard() as guard:
+            step = guard.wrap(train_step)
+            for batch in loader:
+                step(batch)
+        print(guard.report)
     """
 
     _wrapped = 0
     _not_pickled = ("_wrapped",)
 
     def wrap(self, step: Callable[_P, _R], logger: Any = None) -> Callable[_P, _R]:
-        """`logger` is one or several, such as `fabric.loggers` or `accelerator.trackers`."""
+        """Return a function that runs a step under this guard, with the same arguments and result.
+
+        Args:
+            step: A function that runs one whole iteration, with any backward pass and update. Its
+                arguments are taken to be the batch.
+            logger: A logger that also gets the findings, or a list of them. It may be a
+                `SummaryWriter`, a W&B run, a logger of Lightning, Fabric or Ignite, or a tracker
+                of Accelerate.
+        """
         adapter, count = adapter_for(step, self._wrapped, logger), 0
         if not self._wrapped:
             weakref.finalize(self, _end_quietly, self._monitor, os.getpid())
@@ -199,19 +264,22 @@ class Guard(BaseGuard):
         return guarded
 
     def close(self) -> None:
-        """End the run. Raises CUDA's error, explained, if one of the last steps crashed."""
+        """End the run and print the summary. Explain and raise a CUDA error of the last steps."""
         self._monitor.end_loop()
 
     def __enter__(self) -> Guard:
+        """Return this guard."""
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
+        """End the run. If a CUDA error is ending the block, explain it and let it pass."""
         self._monitor.end_loop(error=error)
 
 
 def _end_quietly(monitor: Monitor, pid: int) -> None:
+    """End the run of a guard that was never closed, unless this process is a fork of its own."""
     if os.getpid() == pid:
         with suppress(Exception):  # a crash has been printed, and there is no caller to raise to
             monitor.end_loop()

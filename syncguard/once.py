@@ -1,4 +1,4 @@
-"""One check of any callable, with no real step."""
+"""These functions check one call of any function, and never run it for real."""
 
 from __future__ import annotations
 
@@ -9,22 +9,43 @@ from typing import Any
 
 import torch
 
-from syncguard.guard import BaseGuard, Call, adapter_for
+from syncguard.guard import BaseGuard, Call, adapter_for, documents_options
 from syncguard.report import Report
 from syncguard.reporting import console
 from syncguard.runtime.adapter import Step
 
 
+@documents_options
 def check(step: Callable[..., Any], /, *args: Any, **options: Any) -> Report:
-    """Check `step(*args)` once and change nothing. Takes the options of `Guard`."""
+    """Check `step(*args)` once for races, and return the report.
+
+    The call is only replayed, so the model, the optimizer and the arguments end as they began.
+    Findings are also printed, and written to `dirpath`.
+
+    Args:
+        step: The function to check.
+        *args: The arguments to call it with.
+        **options: The options of `Guard`, which are listed below.
+    """
     guard = BaseGuard(**options)
     return _checked(guard, step, args, guard._folder())
 
 
+@documents_options
 def assert_no_races(step: Callable[..., Any], /, *args: Any, **options: Any) -> Report:
-    """For tests: fail with the full message if `step(*args)` has a race.
+    """Check `step(*args)` once in a test, and return the report if no bug is found.
 
-    It also fails if the step could not be checked, unless there is no GPU to check it on.
+    The call is only replayed, so it changes nothing. No file is written unless `dirpath` is given,
+    and `on_finding` has no effect.
+
+    Args:
+        step: The function to check.
+        *args: The arguments to call it with.
+        **options: The options of `Guard`, which are listed below.
+
+    Raises:
+        AssertionError: The step has a bug, or it could not be replayed, or it gave the GPU no work
+            on a machine that has one. The message holds the findings or the reason.
     """
     __tracebackhide__ = True
     guard = BaseGuard(**{**options, "on_finding": "warn"})

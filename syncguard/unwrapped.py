@@ -1,4 +1,4 @@
-"""Watches a loop that has no step function, for `syncguard run` and for Fabric.
+"""This module guards a loop that has no step function, for `syncguard run` and for Fabric.
 
 An iteration starts at each batch of a DataLoader, or else after each step of an optimizer, or else
 where the program leaves a side stream at the line where it first did. Each is marked by an empty
@@ -37,7 +37,9 @@ _NO_LOOP = (
 )
 
 
-class _Loop(LoopAdapter):
+class _UnwrappedLoop(LoopAdapter):
+    """An `_UnwrappedLoop` stands for the whole program, whose steps cannot be run again."""
+
     has_step_function = False
 
     def __init__(self, loggers: Sequence[object]) -> None:
@@ -46,39 +48,44 @@ class _Loop(LoopAdapter):
         """These are the program's optimizers and DDP wrappers."""
 
     def model_roots(self) -> Mapping[str, object]:
-        alive = (made for each in self.made if (made := each()) is not None)
-        return {f"{type(each).__name__}[{index}]": each for index, each in enumerate(alive)}
+        alive = (made for reference in self.made if (made := reference()) is not None)
+        return {f"{type(made).__name__}[{index}]": made for index, made in enumerate(alive)}
 
 
-class _Watch(BaseGuard):
-    """A process has at most one, and only until it makes any other guard."""
+class _UnwrappedGuard(BaseGuard):
+    """An `_UnwrappedGuard` finds a program's iterations by patching torch.
+
+    A process has at most one, and only until it makes any other guard.
+    """
 
     def __init__(self) -> None:
         flags = options.from_flags()
         flags["retry_timeout_s"] = None
         super().__init__(**flags)
         self._loggers: list[object] = []
-        self._adapter = _Loop(self._loggers)
+        self._adapter = _UnwrappedLoop(self._loggers)
         self._adapter.plain_loops = self._loops = PlainLoops()
         self._dirpath = self._folder().absolute()
         self._pid, self._had_ranks = os.getpid(), False
         self._iterations, self._has_batch, self._is_marking = 0, False, False
+        self._follows_streams = True
+        """Leaving a side stream marks an iteration until a loader or an optimizer is seen."""
         self._stream_site: object = None
-        """False once there is a better sign of an iteration."""
         self._patches = ExitStack()
         self._monitor.publisher.note_limit(_NO_REPLAYS)
         process.on_new_guard = self._give_way
         self._listen()
 
     def _announce(self) -> None:
-        pass
+        """Do nothing, since this guard does not count as one that the program has made."""
 
     def log_to(self, loggers: Sequence[object]) -> None:
-        """The run may have started before the loggers were known."""
+        """Send findings to these loggers, even if the run has started before they were known."""
         self._loggers[:] = loggers
         self._monitor.publisher.reporter.use_loggers(loggers)
 
     def _listen(self) -> None:
+        """Patch each call that can start the run, mark an iteration or end the program."""
         self._after(torch_private.LOADER_ASKS[0], "__next__", self._on_batch)
         self._after(torch.optim.Optimizer, "__init__", self._on_made)
         self._after(torch.nn.parallel.DistributedDataParallel, "__init__", self._on_made)
@@ -90,7 +97,10 @@ class _Watch(BaseGuard):
         atexit.register(self._at_exit)
 
     def _after(self, owner: object, name: str, listener: Callable[..., None]) -> None:
-        """The wrapper stays for good, since other patches may have been put on top of it."""
+        """Call a listener after each call of a method or function, with its first argument.
+
+        The wrapper stays for good, since other patches may have been put on top of it.
+        """
         original = getattr(owner, name)
 
         @functools.wraps(original)
@@ -104,6 +114,7 @@ class _Watch(BaseGuard):
 
     @torch_private.never_compiled
     def _tell(self, listener: Callable[..., None], *owner: object) -> None:
+        """Call a listener, if this is the program's main thread and no other guard took over."""
         is_main = threading.current_thread() is threading.main_thread()
         if process.has_guard or self._is_marking or not is_main or os.getpid() != self._pid:
             return
@@ -124,18 +135,19 @@ class _Watch(BaseGuard):
         self._monitor.start_loop(self._adapter, self._dirpath)
 
     def _on_made(self, made: object) -> None:
-        self._adapter.made = [each for each in self._adapter.made if each() is not None]
+        self._adapter.made = [earlier for earlier in self._adapter.made if earlier() is not None]
         self._adapter.made.append(weakref.ref(made))
         self._start()
 
     def _mark(self) -> None:
+        """Mark the start of an iteration, by running an empty step."""
         self._start()
         self._loops.note(next(stacks.frames(), None))
         number, self._iterations = self._iterations, self._iterations + 1
         self._monitor.run_step(Step(self._adapter, _nothing, number, number, number), None)
 
     def _on_batch(self, _: object) -> None:
-        self._has_batch, self._stream_site = True, False
+        self._has_batch, self._follows_streams = True, False
         self._mark()
 
     def _on_optimizer_step(self, *_: object) -> None:
@@ -143,13 +155,13 @@ class _Watch(BaseGuard):
             self._tell(self._after_optimizer_step)
 
     def _after_optimizer_step(self) -> None:
-        had_batch, self._has_batch, self._stream_site = self._has_batch, False, False
+        had_batch, self._has_batch, self._follows_streams = self._has_batch, False, False
         if not had_batch:
             self._iterations = max(self._iterations, 1)
             self._mark()
 
     def _on_stream(self, _: object) -> None:
-        if self._stream_site is False or not torch.cuda.is_initialized():
+        if not (self._follows_streams and torch.cuda.is_initialized()):
             return
         frame = next(stacks.frames())
         site = (frame.f_code, frame.f_lineno)
@@ -158,14 +170,15 @@ class _Watch(BaseGuard):
             self._mark()
 
     def _give_way(self) -> None:
+        """Stop for good, because the program has made a guard of its own."""
         process.on_new_guard = bool
         self._patches.close()
         self._end_unseen()
 
     def _end_unseen(self) -> None:
-        """What ran before the real start leaves no trace, unless it had a bug."""
+        """End a run that came before the real one. It leaves no trace, unless it found a bug."""
         publisher = self._monitor.publisher
-        publisher.silent = all(each.is_advice for each in self.report.findings)
+        publisher.silent = all(finding.is_advice for finding in self.report.findings)
         with suppress(Exception):
             self._monitor.end_loop()
             if publisher.silent:
@@ -190,13 +203,13 @@ def _nothing(batch: object) -> None:
     pass
 
 
-_watch: _Watch | None = None
+_guard: _UnwrappedGuard | None = None
 
 
-def watch(loggers: Sequence[object] = ()) -> None:
-    """From now on. Calling it again only sets the loggers."""
-    global _watch
-    if _watch is None and not process.has_guard and options.switch() is not False:
-        _watch = _Watch()
-    if _watch is not None:
-        _watch.log_to(loggers)
+def start(loggers: Sequence[object] = ()) -> None:
+    """Guard this process's loop from now on. Calling it again only sets the loggers."""
+    global _guard
+    if _guard is None and not process.has_guard and options.switch() is not False:
+        _guard = _UnwrappedGuard()
+    if _guard is not None:
+        _guard.log_to(loggers)

@@ -1,4 +1,4 @@
-"""SyncGuard for Hugging Face's Trainer: `SyncGuard().attach(trainer)`."""
+"""This package adds SyncGuard to Hugging Face's Trainer, with `SyncGuard().attach(trainer)`."""
 
 import importlib.util
 

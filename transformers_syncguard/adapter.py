@@ -1,4 +1,4 @@
-"""How a Trainer runs a step, and what state it adds to it."""
+"""This module tells the guard how a Trainer runs a step, and what state the Trainer adds to it."""
 
 from __future__ import annotations
 
@@ -9,15 +9,13 @@ from types import FrameType
 from typing import Any
 
 from syncguard.base import stacks
-from syncguard.base.patching import patched
 from syncguard.runtime.adapter import LoopAdapter, Step
 from syncguard.state.frameworks import FrameworkProfile
-
-_FETCHING = ("get_batch_samples", "__next__")
+from transformers_syncguard import private
 
 
 class TrainerAdapter(LoopAdapter):
-    """One of a trainer's three loops."""
+    """A `TrainerAdapter` stands for the loop of `train`, `evaluate` or `predict`."""
 
     profile = FrameworkProfile(("transformers",))
 
@@ -30,24 +28,26 @@ class TrainerAdapter(LoopAdapter):
         return {"model": trainer.model, "optimizer": trainer.optimizer, "trainer": trainer}
 
     def replay_context(self, batch: Any) -> AbstractContextManager[object]:
-        return patched(self._trainer.callback_handler, "callbacks", [])
+        return private.callbacks_muted(self._trainer)
 
     def steps_so_far(self) -> int:
         return int(self._trainer.state.global_step)
 
     def loggers(self) -> Sequence[object]:
-        return list(self._trainer.callback_handler.callbacks)
+        return private.callbacks_of(self._trainer)
 
     def fetch_in(self, stack: list[FrameType]) -> object:
-        return next((each for each in stack if each.f_code.co_name in _FETCHING), None)
+        fetches = (frame for frame in stack if frame.f_code.co_name in private.FETCHING_FUNCTIONS)
+        return next(fetches, None)
 
     def stop(self) -> bool:
-        if self._trainer.is_in_train:
-            self._trainer.control.should_training_stop = True
-        return bool(self._trainer.is_in_train)
+        return private.stop_training(self._trainer)
 
     def standalone_step(self, step: Step) -> Callable[[Any], Any]:
-        """The count of the batches' labels is on the GPU, and only scales the loss."""
+        """Return the step for a retry, without the count of labels that `training_step` got.
+
+        That count is on the failed GPU, and only scales the loss.
+        """
         if not isinstance(whole := step.function, TrainingStep):
             return step.function
         rest = [None for _ in whole.call.rest]
@@ -56,7 +56,7 @@ class TrainerAdapter(LoopAdapter):
 
 @dataclass
 class MethodCall:
-    """`training_step` or `prediction_step`, with all of its arguments but the batch."""
+    """A `MethodCall` is `training_step` or `prediction_step`, bound to all but the batch."""
 
     method: Callable[..., Any]
     model: Any
@@ -70,7 +70,7 @@ class MethodCall:
 
 @dataclass
 class TrainingStep:
-    """`training_step`, then what the Trainer's loop does after the last batch that it accumulates.
+    """A `TrainingStep` runs `training_step`, and then the update if the accumulation ends here.
 
     Only replays and retries run this. In a real step the loop itself runs the optimizer.
     """
@@ -82,7 +82,7 @@ class TrainingStep:
     def __call__(self, batch: Any) -> Any:
         trainer, loss = self.trainer, self.call(batch)
         if self.updates:
-            if (most := trainer.args.max_grad_norm) and most > 0:
-                trainer.accelerator.clip_grad_norm_(self.call.model.parameters(), most)
+            if (trainer.args.max_grad_norm or 0) > 0:
+                private.clip_gradients(trainer, self.call.model)
             trainer.optimizer.step()
         return loss

@@ -1,66 +1,100 @@
-"""Puts the guard around a Trainer's steps, by wrapping its methods. A callback sees no batch."""
+"""This module puts the guard around a Trainer's steps.
+
+It wraps the trainer's methods, because a `TrainerCallback` never sees a batch.
+"""
 
 from __future__ import annotations
 
 import functools
+import os
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from transformers import Trainer, TrainerCallback
-from transformers.trainer_utils import has_length
 
 from syncguard.base import stacks
 from syncguard.base.patching import Wrapper, patched
 from syncguard.base.process import is_replaying
-from syncguard.guard import BaseGuard
+from syncguard.guard import BaseGuard, documents_options
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.monitor import Monitor
+from transformers_syncguard import private
 from transformers_syncguard.adapter import MethodCall, TrainerAdapter, TrainingStep
 
 _ATTACHMENT = "_syncguard"
 _LOOPS = {"train": "train", "evaluate": "validate", "predict": "predict"}
 
 
+@documents_options
 class SyncGuard(BaseGuard):
-    """`SyncGuard().attach(trainer)`. It checks the steps of `train`, `evaluate` and `predict`."""
+    """Find CUDA races, and explain crashes, NaNs and hangs, while a Hugging Face Trainer runs.
+
+    It covers `train`, `evaluate` and `predict`, and leaves their results unchanged. Findings are
+    printed, logged to the trainer's TensorBoard or W&B, and kept in `report`. The files go to
+    `_syncguard` in `output_dir`, or to `syncguard_logs` if a callback uploads that whole folder.
+
+    Example:
+        guard = SyncGuard().attach(trainer)
+        trainer.train()
+        print(guard.report)
+    """
 
     def attach(self, trainer: Trainer) -> SyncGuard:
-        """Guard a trainer, in place of any guard that it already has."""
+        """Guard a trainer, in place of any guard that it already has, and return this guard.
+
+        Args:
+            trainer: A `transformers.Trainer`, or a subclass such as one of TRL's.
+        """
         if not isinstance(trainer, Trainer):
             raise TypeError(f"SyncGuard: attach needs a Trainer, but got {type(trainer).__name__}.")
         if (earlier := vars(trainer).get(_ATTACHMENT)) is not None:
             earlier.remove()
-        folder = self._folder(_beside_checkpoints(trainer.args.output_dir)).absolute()
-        _Attachment(self._monitor, trainer, folder)
+        usual = self._folder(_beside_checkpoints(trainer.args.output_dir))
+        _Attachment(self._monitor, trainer, usual.absolute(), self._folder().absolute())
         return self
 
     def detach(self, trainer: Trainer) -> None:
+        """Take this guard off a trainer. Do nothing if it is not attached to that one.
+
+        Args:
+            trainer: The trainer that was given to `attach`.
+        """
         if self.is_attached(trainer):
             vars(trainer)[_ATTACHMENT].remove()
 
     def is_attached(self, trainer: Trainer) -> bool:
+        """Return whether this guard is attached to a trainer.
+
+        Args:
+            trainer: Any trainer.
+        """
         return getattr(vars(trainer).get(_ATTACHMENT), "monitor", None) is self._monitor
 
 
 def _beside_checkpoints(output_dir: str | None) -> Path | None:
-    """`push_to_hub` uploads the folder, less what starts with an underscore. A saved batch holds
-    training data."""
+    """Return the default folder. `push_to_hub` leaves out a name that starts with an underscore."""
     return Path(output_dir, "_syncguard") if output_dir else None
 
 
 class _Attachment(TrainerCallback):
-    """Everything that attaching adds to one trainer. It is the first callback, so that a step ends
-    before the others run, and a run before they close their loggers."""
+    """An `_Attachment` holds everything that `attach` adds to one trainer.
 
-    def __init__(self, monitor: Monitor, trainer: Any, folder: Path) -> None:
+    It is the trainer's first callback. A step therefore ends before the other callbacks run, and a
+    run ends before they close their loggers.
+    """
+
+    def __init__(self, monitor: Monitor, trainer: Any, folder: Path, unshared_folder: Path) -> None:
+        """The files go to `unshared_folder` if a callback uploads all of `output_dir`."""
         self.monitor, self._trainer, self._folder = monitor, trainer, folder
+        self._usual_folder, self._unshared_folder = folder, unshared_folder
         self._adapters = {loop: TrainerAdapter(trainer, loop) for loop in _LOOPS.values()}
         self._running: list[TrainerAdapter] = []
         self._batches = dict.fromkeys(self._adapters, 0)
         self._unfinished: tuple[Step, Any, Any] | None = None
-        """A training step, its batch and its loss, until the optimizer has had its turn."""
+        """A training step waits here with its batch and its loss, until the optimizer has run."""
         self._undo = ExitStack()
         self._undo.enter_context(patched(trainer, _ATTACHMENT, self))
         if monitor.enabled:
@@ -68,8 +102,7 @@ class _Attachment(TrainerCallback):
                 self._wrap(method, functools.partial(self._run_loop, self._adapters[loop]))
             self._wrap("training_step", self._train_step)
             self._wrap("prediction_step", self._predict_step)
-            trainer.callback_handler.callbacks.insert(0, self)
-            self._undo.callback(trainer.remove_callback, self)
+            self._undo.enter_context(private.as_first_callback(trainer, self))
 
     def _wrap(self, name: str, around: Callable[..., Any]) -> None:
         original = getattr(self._trainer, name)
@@ -77,7 +110,7 @@ class _Attachment(TrainerCallback):
         self._undo.enter_context(patched(self._trainer, name, wrapper))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the trainer is not guarded."""
+        """Pickle as a callback that does nothing, so that a copy of the trainer is not guarded."""
         return TrainerCallback, ()
 
     def remove(self) -> None:
@@ -86,8 +119,11 @@ class _Attachment(TrainerCallback):
     def _run_loop(
         self, adapter: TrainerAdapter, run: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
+        """Run `train`, `evaluate` or `predict`, and end the guard's loop however that ends."""
         if is_replaying():
             return run(*args, **kwargs)
+        if not self._running:
+            self._choose_folder()
         if adapter.loop == "train":
             stacks.claim(type(self._trainer.model))
             self.monitor.start_afresh(same_model=self._trainer.model_init is None)
@@ -107,6 +143,23 @@ class _Attachment(TrainerCallback):
             finally:
                 error = None  # or it would be in a cycle with this frame
 
+    def _choose_folder(self) -> None:
+        """Keep the files out of uploads, since the batch that a crash saves is training data.
+
+        This waits for a run to start, because callbacks may be added after `attach`.
+        """
+        uploader = private.uploader_of_output_dir(self._trainer)
+        self._folder = self._unshared_folder if uploader else self._usual_folder
+        exposed = self._usual_folder if os.path.exists(self._usual_folder) else self._folder
+        if uploader and exposed.resolve().is_relative_to(
+            Path(self._trainer.args.output_dir).resolve()
+        ):
+            warnings.warn(
+                f"SyncGuard: {uploader} uploads all of output_dir, and so also {exposed}, where a "
+                "crash saves its batch. Move that folder, and set dirpath= outside output_dir.",
+                stacklevel=1,
+            )
+
     def _step_for(self, adapter: TrainerAdapter, function: Callable[[Any], Any]) -> Step:
         self.monitor.start_loop(adapter, self._folder)
         index, number = self._batches[adapter.loop], adapter.steps_so_far()
@@ -116,6 +169,7 @@ class _Attachment(TrainerCallback):
     def _train_step(
         self, method: Callable[..., Any], /, model: Any, inputs: Any, *rest: Any, **keywords: Any
     ) -> Any:
+        """Run `training_step`. To the guard, the step lasts until the optimizer has run too."""
         call, trainer = MethodCall(method, model, rest, keywords), self._trainer
         if self._running[-1:] != [self._adapters["train"]] or is_replaying():
             return call(inputs)
@@ -147,10 +201,10 @@ class _Attachment(TrainerCallback):
         self._batches["train"] = self._resumed_batches(args, state)
 
     def _resumed_batches(self, args: Any, state: Any) -> int:
-        """A resumed run may start in the middle of an epoch."""
-        loader = self._trainer.callback_handler.train_dataloader
-        is_first = not self._batches["train"] and not args.ignore_data_skip
-        return round((state.epoch or 0) % 1 * len(loader)) if is_first and has_length(loader) else 0
+        """Return how many batches are skipped, as a resumed run may start within an epoch."""
+        if self._batches["train"] or args.ignore_data_skip:
+            return 0
+        return round((state.epoch or 0) % 1 * (private.batches_per_epoch(self._trainer) or 0))
 
     def on_epoch_end(self, *_: Any, **__: Any) -> None:
         self.monitor.between_batches(self._adapters["train"])

@@ -1,4 +1,4 @@
-"""The `syncguard` command."""
+"""This package implements the `syncguard` command. Each subcommand has a module of its own."""
 
 from __future__ import annotations
 
@@ -18,7 +18,11 @@ _COMMANDS = {
 
 
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="syncguard", description="Finds CUDA ordering bugs.")
+    parser = argparse.ArgumentParser(
+        prog="syncguard",
+        description="Find CUDA races, and explain crashes, NaNs and hangs, in a PyTorch job.",
+        epilog="`syncguard COMMAND --help` describes each command.",
+    )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, (module, summary) in _COMMANDS.items():
@@ -27,5 +31,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's own, and return its exit code."""
     args = make_parser().parse_args(argv)
-    return int(_COMMANDS[args.command][0].run(args))
+    module, _ = _COMMANDS[args.command]
+    return int(module.run(args))

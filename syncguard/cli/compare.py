@@ -1,4 +1,4 @@
-"""`syncguard compare`: says at which step two runs part, and why."""
+"""`syncguard compare` says at which step two runs begin to differ, and why."""
 
 from __future__ import annotations
 
@@ -19,21 +19,24 @@ AGREE, PART, BAD_USAGE = 0, 1, 2
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.description = (
-        "Compare the journals of the latest run in each folder. "
-        "Given one folder twice, compare its two latest runs."
+        "Say at which step two training runs begin to differ, and why. Each guarded run keeps a "
+        "journal in its folder, and this compares that of the latest run in A with that in B. "
+        "Given one folder twice, it compares that folder's two latest runs."
     )
     parser.epilog = (
         "exit codes: 0 they agree as far as both go, 1 they part, 2 bad usage or no journal"
     )
     parser.add_argument("one", metavar="A", type=Path, help="the guard's folder of one run")
-    parser.add_argument("other", metavar="B", type=Path, help="that of the other run")
+    parser.add_argument("other", metavar="B", type=Path, help="the guard's folder of the other")
     parser.add_argument("--json", action="store_true", help="print one JSON object, not text")
-    parser.add_argument("--html", metavar="FILE", type=Path, help="also draw both loss curves")
+    parser.add_argument(
+        "--html", metavar="FILE", type=Path, help="also write a page with both loss curves"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
     try:
-        folders = [folder_with_journals(each) for each in (args.one, args.other)]
+        folders = [folder_with_journals(args.one), folder_with_journals(args.other)]
         runs = _runs(*folders)
         result = comparison.compare(*runs)
         explanations = _explanations(folders) if result.first is not None else []
@@ -52,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _runs(one: Path, other: Path) -> list[dict[int, Journal]]:
+    """Return each folder's latest run, or the two latest of one folder with the earlier first."""
     if not one.samefile(other):
         return [*runs_in(one), *runs_in(other)]
     latest = runs_in(one, most=2)
@@ -67,13 +71,11 @@ def _explanations(folders: list[Path]) -> list[str]:
     """Name the runs' own findings that can make the same inputs give another result."""
     found = []
     for name, folder in zip("AB", folders, strict=True):
-        with suppress(
-            OSError, ValueError
-        ):  # `syncguard report` says what is wrong with those files
+        with suppress(OSError, ValueError):  # `syncguard report` says what is wrong with them
             findings = files.load_folder(folder).report.findings
             found += [
-                f"in {name}: {summary.brief(each)}"
-                for each in findings
-                if each.kind in EXPLAIN_VARIATION
+                f"in {name}: {summary.brief(finding)}"
+                for finding in findings
+                if finding.kind in EXPLAIN_VARIATION
             ]
     return found

@@ -1,4 +1,4 @@
-"""`syncguard report`: shows a folder of results, and turns it into an exit code for CI."""
+"""`syncguard report` shows a folder of results, and turns it into an exit code for CI."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 from syncguard.detectors.crashes import postmortem
 from syncguard.detectors.ranks import comparison, messages
 from syncguard.detectors.ranks.position_store import stored_positions
-from syncguard.findings import KINDS, is_lenient
+from syncguard.findings import ADVICE_KINDS, KINDS, is_lenient
 from syncguard.reporting import console, files, html, merging, summary
 from syncguard.reporting.ignore import unknown_kind
 from syncguard.reporting.json_format import to_record
@@ -26,19 +26,28 @@ _SEARCH_LIMIT = 2000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.description = "Print the findings and the summary stored in a folder, ranks merged."
+    parser.description = (
+        "Print the findings and the summary that a guard has stored in a folder, with all ranks "
+        "and runs merged. It works while the job runs, and after the job was killed."
+    )
     parser.epilog = (
         "exit codes: 0 checked and clean, 1 findings, 2 bad usage or unreadable files, "
         "3 no finding, but no CUDA work was checked or checking stopped early"
     )
-    parser.add_argument("dirpath", metavar="DIR", type=Path, help="the guard's dirpath")
+    parser.add_argument(
+        "dirpath",
+        metavar="DIR",
+        type=Path,
+        help="the folder that the guard wrote to, such as syncguard_logs",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object, not text")
     parser.add_argument(
         "--fail-on",
         metavar="KINDS",
         action="append",
         help="the kinds that give exit code 1, with commas between "
-        "(default: all but advice, non-finite and a rank-mismatch that does not hang)",
+        f"(default: all but {', '.join(ADVICE_KINDS)}, non-finite and a rank-mismatch that does "
+        f"not hang). The kinds are {', '.join(KINDS)}",
     )
     parser.add_argument("--html", metavar="FILE", type=Path, help="also write an HTML report")
 
@@ -67,6 +76,7 @@ def _say(text: str) -> None:
 
 
 def _parse_kinds(options: list[str] | None) -> set[str] | None:
+    """Return the kinds that all `--fail-on` options name, or None if there is no such option."""
     if options is None:
         return None
     kinds = ",".join(options).replace(",", " ").split()
@@ -79,6 +89,7 @@ def _parse_kinds(options: list[str] | None) -> set[str] | None:
 
 
 def _load(dirpath: Path) -> files.Folder:
+    """Read a folder, and add the findings that a killed job had no time to write."""
     if not dirpath.exists():
         raise ValueError(f"{dirpath} does not exist. Give the folder that the guard wrote to.")
     if not dirpath.is_dir():
@@ -89,7 +100,7 @@ def _load(dirpath: Path) -> files.Folder:
             folder.warnings.append(leftovers.note)
         else:
             folder.report.findings = merging.distinct([*folder.report.findings, leftovers.finding])
-    if not any(each.kind == "rank-mismatch" for each in folder.report.findings):
+    if not any(finding.kind == "rank-mismatch" for finding in folder.report.findings):
         positions = stored_positions(dirpath, folder.warnings)
         if mismatch := next(comparison.mismatches(positions), None):
             folder.report.findings.append(messages.finding(mismatch, messages.gaps(positions)))
@@ -99,7 +110,8 @@ def _load(dirpath: Path) -> files.Folder:
 
 
 def _where_to_look(dirpath: Path) -> str:
-    # Bounded, because the folder given by mistake may be a data set or a home folder.
+    """Return a sentence on where results may be, for a folder that holds none."""
+    # The search is bounded, because the folder given by mistake may be a data set or a home folder.
     below = itertools.chain.from_iterable(map(dirpath.glob, _SEARCH_PATTERNS))
     nearby = itertools.islice(below, _SEARCH_LIMIT)
     found = sorted(p for p in nearby if p.name.startswith("syncguard") and files.result_files(p))

@@ -1,1 +1,1 @@
-"""What `syncguard run` does in each Python process of the job."""
+"""This package starts a guard in each Python process of a job under `syncguard run`."""

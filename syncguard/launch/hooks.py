@@ -1,6 +1,7 @@
-"""Guards each Ignite Engine and Hugging Face Trainer. Lightning has an entry point for that.
+"""This module attaches a guard to each Ignite Engine and Hugging Face Trainer of a program.
 
-An adapter is imported only when it is used, since it may be what is importing its framework.
+Lightning needs no patch, since it has an entry point for callbacks. An adapter is imported only
+when it is used, because the adapter itself may be what is importing its framework.
 """
 
 from __future__ import annotations
@@ -24,15 +25,17 @@ _of_this_thread = threading.local()
 
 
 def install(_: ModuleType) -> None:
+    """Guard whatever loop this process will run. `sitecustomize` has this called on import."""
     with _surviving():
         if options.switch() is not False:
-            unwrapped.watch()
+            unwrapped.start()
             wrapt.register_post_import_hook(_on_ignite, "ignite.engine.engine")
             wrapt.register_post_import_hook(_on_transformers, "transformers.trainer")
 
 
 @contextmanager
 def _surviving() -> Iterator[None]:
+    """Print an error in place of raising it, so that the program runs on without a guard."""
     try:
         yield
     except Exception as error:
@@ -53,7 +56,7 @@ def _on_ignite(module: ModuleType) -> None:
 
 
 def _guard_engine(engine: Any) -> None:
-    """A trainer and its evaluators share one guard."""
+    """Attach this thread's guard to an engine that has none. Evaluators share their trainer's."""
     from ignite_syncguard import SyncGuard, handler, private
 
     code = getattr(getattr(engine, private.STEP), "__code__", None)

@@ -5,6 +5,7 @@ import copy
 import importlib.util
 import os
 import re
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -252,6 +253,59 @@ def test_attach_replaces_and_detach_leaves_nothing():
     assert in_new_process(attaching) == (0, 4 + 4)
     with pytest.raises(TypeError, match="attach needs a Trainer, but got int"):
         SyncGuard().attach(3)
+
+
+def with_gradients_on_a_mesh_and_off_it():
+    """A weight that is a DTensor beside plain ones, as tensor parallelism leaves a model."""
+    from torch.distributed.tensor import distribute_tensor, init_device_mesh
+
+    trainer = bert.trainer_for("cpu", max_steps=2, gradient_accumulation_steps=1)
+    store = torch.distributed.FileStore("store", 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    scale = distribute_tensor(torch.ones(3), init_device_mesh("cpu", (1,)))
+    head = trainer.model.classifier
+    head.scale = torch.nn.Parameter(scale)
+    head.register_forward_hook(lambda head, _, logits: logits * head.scale.to_local().mean())
+    guard = SyncGuard(every_n_steps=1).attach(trainer)
+    trainer.train()
+    return guard.report
+
+
+@pytest.mark.skipif(not hasattr(transformers.Trainer, "_mixed_mesh_grad_norm"), reason="too old")
+def test_replays_clip_gradients_as_the_trainer_does():
+    report = in_new_process(with_gradients_on_a_mesh_and_off_it)
+    assert (report.checks, report.skipped) == (2, {}) and not bugs(report), report
+
+
+def idle(name, **attributes):
+    """The integration's real class with no hooks, since its own library would need an account."""
+    hooks = {key: hook for key, hook in vars(transformers.TrainerCallback).items() if "on_" in key}
+    kind = type(name, (getattr(transformers.integrations, name),), hooks | {"__del__": bool})
+    vars(callback := object.__new__(kind)).update(attributes)
+    return callback
+
+
+def folders_beside_each_uploader():
+    def folders(callback, **options):
+        os.chdir(tempfile.mkdtemp(dir=home))
+        trainer = bert.trainer_for("cpu", max_steps=1)
+        SyncGuard(**options).attach(trainer)
+        trainer.add_callback(callback)
+        trainer.train()
+        return {str(path.parent) for path in Path().rglob("summary-rank*")}
+
+    home, inside, outside = os.getcwd(), {"out/_syncguard"}, {"syncguard_logs"}
+    assert folders(idle("CometCallback")) == inside
+    assert folders(idle("DVCLiveCallback", _log_model=True)) == inside
+    os.environ |= {"COMET_LOG_ASSETS": "true", "HF_DAGSHUB_LOG_ARTIFACTS": "1"}
+    assert folders(idle("CometCallback")) == folders(idle("DagsHubCallback")) == outside
+    assert folders(idle("DVCLiveCallback", _log_model="all")) == outside
+    with pytest.warns(UserWarning, match="CometCallback uploads all of output_dir.*out/mine"):
+        assert folders(idle("CometCallback"), dirpath="out/mine") == {"out/mine"}
+
+
+def test_files_stay_out_of_an_output_dir_that_a_callback_uploads():
+    in_new_process(folders_beside_each_uploader)
 
 
 def under_trl(version, device, raises=False):

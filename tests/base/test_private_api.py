@@ -10,22 +10,16 @@ import time
 import weakref
 from pathlib import Path
 
-import lightning.pytorch as pl
 import numpy as np
 import pytest
-import pytorch_lightning
 import torch
-from ignite.engine import Engine, Events
 
-from ignite_syncguard import private as ignite_private
-from lightning_syncguard import private as lightning_private
 from syncguard.base import python_private, torch_private
 from syncguard.base.torch_private import GENERATED_MODULES, script_class_name
 from syncguard.cuda.bounds import RULES
 from syncguard.cuda.memory_history import history_from
 from syncguard.state import policy, stop_types
 from tests.expectations import needs_flight_recorder
-from tests.harness import QUIET
 
 HOME = os.path.dirname(os.path.dirname(torch.__file__))
 
@@ -173,47 +167,6 @@ def test_collectives_say_whether_they_are_asynchronous():
 
 def test_every_operator_in_the_table_exists():
     assert all(torch_private.tensor_places(f"aten::{name}") for name in RULES)
-
-
-@pytest.mark.parametrize("package", [pl, pytorch_lightning])
-def test_lightning(package):
-    __import__(f"{package.__name__}.demos.boring_classes")
-    seen = {}
-
-    class Model(package.demos.boring_classes.BoringModel):
-        def training_step(self, batch, batch_idx):
-            self.log("one", 1.0)
-            for name in ("logged", "position", "loader_iterator"):
-                seen[name] = getattr(lightning_private, name)(self.trainer)
-            seen["batch"] = self.trainer._results.batch is batch
-            return super().training_step(batch, batch_idx)
-
-    trainer = package.Trainer(accelerator="cpu", max_steps=2, **QUIET)
-    trainer.fit(Model())
-    assert "DataLoaderIter" in type(seen.pop("loader_iterator")).__name__
-    assert seen == {
-        "logged": {"logged one": 1},
-        "position": (1, 1, 1),
-        "batch": True,
-    }
-    assert lightning_private.package_of(trainer) is package
-    automatic, manual = (loop.run for loop in lightning_private.optimization_loops(trainer))
-    assert list(inspect.signature(automatic).parameters) == ["optimizer", "batch_idx", "kwargs"]
-    assert list(inspect.signature(manual).parameters) == ["kwargs"]
-    assert callable(getattr(trainer, lightning_private.TEARDOWN))
-    lightning_private.restore_signal_handlers(trainer)
-
-
-def test_ignite():
-    engine, calls = Engine(step := lambda engine, batch: None), []
-    assert getattr(engine, ignite_private.STEP) is step
-    with pytest.raises(KeyError):
-        getattr(engine, ignite_private.ON_ERROR)(KeyError())
-    engine.on(Events.STARTED)(lambda: calls.append(1))
-    with ignite_private.handlers_muted(engine):
-        engine.fire_event(Events.STARTED)
-    assert not calls and ignite_private.knows_event(engine, Events.STARTED)
-    assert ignite_private.loader_iterator(engine) is None
 
 
 def test_torch_profiler_calls_what_is_patched():

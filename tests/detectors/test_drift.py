@@ -147,9 +147,9 @@ SCRIPT = """
 def under_the_command():
     from syncguard import unwrapped
 
-    unwrapped.watch()
+    unwrapped.start()
     exec(textwrap.dedent(SCRIPT), {})
-    unwrapped._watch._monitor.end_loop()
+    unwrapped._guard._monitor.end_loop()
 
 
 def test_loop_with_no_step_function_is_compared():

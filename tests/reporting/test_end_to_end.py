@@ -1,13 +1,16 @@
 """A real finding, from a real Trainer and Engine, read back from the user's own logger."""
 
+import csv
 import importlib
 import json
 import threading
 import time
 
+import fsspec
 import pytest
 import torch
 
+import syncguard
 from tests.harness import ignite_handlers
 from tests.processes import python
 from tests.reporting.readback import (
@@ -173,9 +176,25 @@ def test_scalars_and_text(host, backend, tmp_path, caplog):
 def test_csv(host, tmp_path):
     plain = train(host, "csv", tmp_path / "plain", guarded=False)
     guarded = train(host, "csv", tmp_path / "guarded", guarded=True)
-    ours = [row for row in guarded if "syncguard/checks" in row]
-    assert [row for row in guarded if row not in ours] == plain and len(plain) == STEPS
+    assert guarded == plain and len(plain) == STEPS
+    ours = csv_rows(tmp_path / "guarded", "syncguard.csv")
     assert (ours[-1]["syncguard/findings"], ours[-1]["syncguard/checks"]) == ("1", str(STEPS))
+
+
+@pytest.mark.parametrize("root", ["logs", "memory://logs"])
+def test_csv_rows_that_are_logged_with_no_step_keep_their_numbers(root):
+    from lightning.pytorch.loggers import CSVLogger
+
+    logger = CSVLogger(root)
+    with syncguard.Guard(every_n_steps=1) as guard:
+        step = guard.wrap(abs, logger=logger)
+        for value in range(3):
+            logger.log_metrics({"value": step(value)})
+    logger.save()
+    with fsspec.open(f"{logger.log_dir}/metrics.csv", "r") as file:
+        assert file.read().split() == ["step,value", "0,0", "1,1", "2,2"]
+    with fsspec.open(f"{logger.log_dir}/syncguard.csv", "r") as file:
+        assert [row["syncguard/checks"] for row in csv.DictReader(file)] == ["1", "2", "3", "3"]
 
 
 @pytest.mark.full

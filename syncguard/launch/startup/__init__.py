@@ -1,1 +1,1 @@
-"""On the PYTHONPATH of a job, so it holds nothing else."""
+"""This folder goes on a job's PYTHONPATH, so it must hold nothing but `sitecustomize`."""

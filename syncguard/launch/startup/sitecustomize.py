@@ -1,6 +1,6 @@
 """Python runs this as it starts, since `syncguard run` puts its folder on PYTHONPATH.
 
-It imports no torch: a script may set the environment first, and helpers never need it.
+It imports no torch: a script may set the environment first, and helper processes never need it.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ with contextlib.suppress(ImportError):  # a child may be another installation's 
         wrapt.register_post_import_hook(lambda _: importlib.import_module("syncguard"), "torch")
         wrapt.register_post_import_hook("syncguard.launch.hooks:install", "syncguard")
 
-# The one that this hides still runs.
+# Run the environment's own sitecustomize, which this file has hidden.
 sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 this = sys.modules.pop(__name__)
 if importlib.util.find_spec(__name__) is not None:

@@ -1,4 +1,4 @@
-"""Writes to the user's own loggers, without importing any of them up front."""
+"""This package writes to the user's own loggers, without importing any of them up front."""
 
 from __future__ import annotations
 
@@ -32,10 +32,10 @@ _SINKS: dict[tuple[str, str], Callable[[Any], Sink]] = {
     ("lightning", "WandbLogger"): partial(WandbSink, _EXPERIMENT),
     ("lightning", "MLFlowLogger"): sinks.LightningMLflowSink,
     ("lightning", "CometLogger"): sinks.CometSink,
-    ("lightning", "CSVLogger"): sinks.LightningSink,
+    ("lightning", "CSVLogger"): sinks.CSVSink,
     ("lightning", "Logger"): sinks.LightningSink,
     ("fabric", "TensorBoardLogger"): partial(sinks.TensorBoardSink, _EXPERIMENT),
-    ("fabric", "CSVLogger"): sinks.FabricCSVSink,
+    ("fabric", "CSVLogger"): sinks.CSVSink,
     ("fabric", "Logger"): sinks.LightningSink,
     ("ignite", "TensorboardLogger"): partial(sinks.TensorBoardSink, attrgetter("writer")),
     ("ignite", "WandBLogger"): partial(WandbSink, attrgetter("run")),
@@ -52,6 +52,7 @@ _SINKS: dict[tuple[str, str], Callable[[Any], Sink]] = {
     ("tensorboardX", "SummaryWriter"): partial(sinks.TensorBoardSink, _itself),
     ("wandb", "Run"): partial(WandbSink, _itself),
 }
+"""This maps a logger's package and class name to the maker of its sink."""
 _ALIASES = {
     "lightning.fabric.": "fabric",
     "lightning_fabric.": "fabric",
@@ -65,6 +66,7 @@ def _package_of(kind: type) -> str:
 
 
 def _sink_for(logger: object) -> Sink | None:
+    """Return the sink for the nearest of a logger's classes that is known, or None."""
     keys = ((_package_of(kind), kind.__name__) for kind in type(logger).__mro__)
     return next((_SINKS[key](logger) for key in keys if key in _SINKS), None)
 
@@ -74,18 +76,21 @@ def is_supported_logger(obj: object) -> bool:
 
 
 def as_loggers(logger: Any) -> list[object]:
-    """What a user gave as `logger=`: none, one or several."""
-    given = logger if isinstance(logger, list | tuple) else [] if logger is None else [logger]
-    for each in given:
-        if not is_supported_logger(each):
+    """Return what a user gave as `logger=` as a list, or raise TypeError for an unknown logger."""
+    if logger is None:
+        return []
+    given = logger if isinstance(logger, list | tuple) else [logger]
+    for candidate in given:
+        if not is_supported_logger(candidate):
             raise TypeError(
                 "SyncGuard: logger must be a Lightning or Fabric logger; Ignite's logger for "
                 "TensorBoard, W&B, MLflow or ClearML; Accelerate's tracker for one of the first "
-                f"three; a SummaryWriter or a wandb run. Got {type(each).__name__}."
+                f"three; a SummaryWriter or a wandb run. Got {type(candidate).__name__}."
             )
     return list(given)
 
 
 def sinks_for(loggers: Iterable[object]) -> list[Sink]:
+    """Return one sink for each distinct logger. Objects that are no known logger are left out."""
     once_each = {id(logger): logger for logger in loggers}.values()
     return [sink for sink in map(_sink_for, once_each) if sink is not None]

@@ -1,4 +1,4 @@
-"""How each kind of logger takes scalars and text."""
+"""Each class here writes scalars and text in the way that one kind of logger takes them."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ from syncguard.reporting.loggers.base import Sink
 
 
 class TensorBoardSink(Sink):
+    """A `TensorBoardSink` writes to a `SummaryWriter`."""
+
     name = "TensorBoard"
 
     def _add_scalars(self, values: dict[str, float], step: int) -> None:
@@ -24,7 +26,7 @@ class TensorBoardSink(Sink):
 
 
 class LightningSink(Sink):
-    """Any logger of Lightning's or Fabric's, through the interface that they all have."""
+    """A `LightningSink` writes scalars to any logger of Lightning's or Fabric's."""
 
     def __init__(self, logger: object) -> None:
         super().__init__(lambda logger: logger, logger)
@@ -35,30 +37,43 @@ class LightningSink(Sink):
 
 
 class LightningMLflowSink(LightningSink):
+    """A `LightningMLflowSink` also stores each text as an artifact of the logger's run."""
+
     def _add_text(self, name: str, text: str, step: int) -> None:
         self._target.experiment.log_text(self._target.run_id, text, f"{name}.txt")
 
 
 class CometSink(LightningSink):
+    """A `CometSink` also logs each text to the logger's experiment."""
+
     def _add_text(self, name: str, text: str, step: int) -> None:
         self._target.experiment.log_text(text, step=step, metadata={"name": name})
 
 
-class FabricCSVSink(LightningSink):
-    """A file of its own: without a step, Fabric numbers the user's rows by counting them."""
+class CSVSink(LightningSink):
+    """A `CSVSink` writes `syncguard.csv`, beside the `metrics.csv` of a `CSVLogger`.
+
+    That logger numbers a row that has no step by counting its rows, so ours would shift the user's.
+    """
 
     def _add_scalars(self, values: dict[str, float], step: int) -> None:
-        path = os.path.join(self._target.experiment.log_dir, "syncguard.csv")
-        with open(path, "a", newline="") as file:
+        from fsspec.core import url_to_fs  # Lightning depends on it, since logs may be remote
+
+        files, path = url_to_fs(os.path.join(self._target.experiment.log_dir, "syncguard.csv"))
+        is_new = not files.exists(path)
+        with files.open(path, "a", newline="") as file:
             writer = csv.DictWriter(file, ["step", *values])
-            if not file.tell():
+            if is_new:
                 writer.writeheader()
             writer.writerow({"step": step, **values})
 
 
 class MLflowSink(Sink):
-    """Its target is a client and a run's id. The plain functions would start a run of their own
-    on another thread, or once the user's has ended."""
+    """An `MLflowSink` writes through a client to the run of a given id.
+
+    MLflow's plain functions would start a run of their own on another thread, or once the user's
+    has ended.
+    """
 
     name = "MLflow"
 
@@ -74,6 +89,8 @@ class MLflowSink(Sink):
 
 
 class ClearMLSink(Sink):
+    """A `ClearMLSink` writes to a task's logger. Texts appear in the task's console."""
+
     name = "ClearML"
 
     def _add_scalars(self, values: dict[str, float], step: int) -> None:
