@@ -1,1 +1,1 @@
-"""Detection and cost, beside the alternatives. Run `python -m benchmarks` in a checkout."""
+"""Measure what the guard costs against its targets. Run `python -m benchmarks` in a checkout."""

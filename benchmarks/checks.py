@@ -1,103 +1,69 @@
-"""The time and the GPU memory that one check takes."""
+"""Measure what a check costs once the early ones are over, in steps of its job."""
 
-import gc
-import itertools
+from __future__ import annotations
+
 import statistics
-from dataclasses import dataclass
+from collections.abc import Iterator
+from functools import partial
 
-import torch
+from benchmarks.jobs import Job, TinyMLP
+from benchmarks.plan import Plan
+from benchmarks.tables import Table, Target
+from benchmarks.training import EARLY_CHECKS, StepTime, Training, account, flaws
+from benchmarks.workers import Deadline, Figures, Link, one_at_a_time
+from tests.harness import GUARDS
 
-import syncguard
-from benchmarks.timing import MODELS, alone, seconds_per_step, training
-from syncguard.base.torch_private import memory_segments
-from tests.cases import models
-from tests.harness import bugs, lines_of, marked_lines
-
-CHECKED = {
-    **MODELS,
-    "ResNet-50 with its batch on the GPU": models.ResNet50OnDevice,
-    "GPT-2 with hook buffers": lambda: models.with_hook_buffers(models.GPT2()),
-    "GPT-2 with a 2 GiB constant": lambda: models.with_constant(models.GPT2(), 2),
-    "GPT-2 with a side stream": lambda: models.GPT2WithRace(fixed=True),
-}
-RACING = {
-    "GPT-2 with a race": models.GPT2WithRace,
-    "GPT-2 with a race and hook buffers": lambda: models.with_hook_buffers(models.GPT2WithRace()),
-}
+_MOST_STEPS, _MOST_STEPS_WITH_SIDE_STREAMS = 4, 7
+_LATER_CHECKS, _FEWEST_LATER_CHECKS = 8, 4
+"""Checks differ, since some have longer delays. A job whose time is up still runs the fewest."""
 
 
-@dataclass
-class Measured:
-    step_seconds: float
-    check_seconds: list[float]
-    extra_bytes: int
-    """The rise in peak allocated memory."""
-    gradient_bytes: int
-    report: syncguard.Report
+def time_checks(
+    training: Training, framework: str, fewest: int, most: int, aim: Deadline
+) -> Figures:
+    """Check every other step, and return the time that each check adds to its step."""
 
-    @property
-    def memory(self):
-        snapshot = self.report._coverage.snapshot_bytes
-        share = self.extra_bytes / (snapshot + self.gradient_bytes)
-        return (
-            f"{self.extra_bytes / 2**20:.0f} MiB extra, {share:.3f} of the snapshot "
-            f"({snapshot / 2**20:.0f} MiB) plus gradients ({self.gradient_bytes / 2**20:.0f} MiB)"
-        )
+    def is_enough(steps: list[StepTime]) -> bool:
+        return len(steps) >= 2 * (most if aim.seconds_left else fewest)
 
-
-def free_memory():
-    while gc.collect():
-        pass
-    torch.cuda.empty_cache()
+    guard = GUARDS[framework](every_n_steps=2)
+    _, *steps = training.time_steps(framework, guard, is_enough)  # the first builds lazy state
+    unchecked = statistics.median(step.seconds for step in steps if not step.was_checked)
+    return {
+        "check_seconds": [step.seconds - unchecked for step in steps if step.was_checked],
+        "checks_due": (len(steps) + 1) // 2,
+        "resident_bytes": max(step.resident_bytes for step in steps),
+        "guard": account(guard.report),
+    }
 
 
-def _gradient_bytes(model):
-    """As the allocator counts them, like the other figures. It rounds blocks up."""
-    addresses = {each.grad.data_ptr() for each in model.parameters()}
-    blocks = (block for segment in memory_segments() for block in segment["blocks"])
-    return sum(block["size"] for block in blocks if block["address"] in addresses)
+def _measure_job(job: type[Job], device: str, link: Link) -> Figures:
+    training = Training(job, device)
+    training.warm_up("lightning")
+    aim = link.pause()
+    step_seconds = training.plain_step_seconds("lightning")
+    fewest, most = EARLY_CHECKS + _FEWEST_LATER_CHECKS, EARLY_CHECKS + _LATER_CHECKS
+    figures = time_checks(training, "lightning", fewest, most, aim)
+    return figures | {"step_seconds": step_seconds, "has_side_streams": job.has_side_streams}
 
 
-def measure_checks(model, checks):
-    free_memory()
-    step, batches = training(model)
-    torch.cuda.reset_peak_memory_stats()
-    step_seconds = seconds_per_step(step, batches, 5, warm_up=3)
-    peak, spent, gradients = torch.cuda.max_memory_allocated(), [0.0], 0
-    with syncguard.Guard(every_n_steps=2, retry_timeout_s=None) as guard:
-        step = guard.wrap(step)
-        for _ in range(20 * checks):
-            gradients = max(gradients, _gradient_bytes(model))
-            step(next(batches))
-            if guard.report.checks == len(spent):
-                spent.append(guard.report._coverage.check_seconds)
-            if len(spent) > checks:
-                break
-    seconds = [after - before for before, after in itertools.pairwise(spent)]
-    extra = torch.cuda.max_memory_allocated() - peak
-    return Measured(step_seconds, seconds, extra, gradients, guard.report)
+def measure(plan: Plan, deadline: Deadline) -> Iterator[tuple[str, Figures]]:
+    cases = {job.title: partial(_measure_job, job, plan.device) for job in plan.jobs}
+    return one_at_a_time(cases, deadline)
 
 
-def _clean_check(name):
-    measured = measure_checks(CHECKED[name](), 8)
-    first, _, *later = (each / measured.step_seconds for each in measured.check_seconds)
-    return (
-        f"{name}: a clean check takes {statistics.median(later):.1f} steps (the first "
-        f"{first:.1f}, the worst after the second {max(later):.1f}); "
-        f"{measured.memory}; {len(bugs(measured.report))} alarms"
-    )
+def _cells(name: str, figures: Figures) -> list[str | Target]:
+    step_seconds, step = figures["step_seconds"], f"{1e3 * figures['step_seconds']:.1f} ms"
+    later = [seconds / step_seconds for seconds in figures["check_seconds"][EARLY_CHECKS:]]
+    reasons = flaws(figures["guard"], figures["checks_due"])
+    if not later:
+        return [step, "0", Target(", ".join(reasons), False), ""]
+    mean = statistics.fmean(later)
+    most = _MOST_STEPS_WITH_SIDE_STREAMS if figures["has_side_streams"] else _MOST_STEPS
+    cost: str | Target = Target.unless(reasons, f"{mean:.1f} (limit {most})", mean <= most)
+    if name == TinyMLP.title and not reasons:  # the fixed part of a check is many of its steps
+        cost = f"{mean:.1f}"
+    return [step, str(len(later)), cost, f"{max(later):.1f}"]
 
 
-def _locating(name):
-    measured = measure_checks(RACING[name](), 1)
-    marked = marked_lines(models.GPT2WithRace)
-    located = any(marked <= lines_of(each) for each in bugs(measured.report))
-    return (
-        f"{name}: {'located' if located else 'NOT LOCATED'} in "
-        f"{measured.check_seconds[0] / measured.step_seconds:.0f} steps' time; {measured.memory}"
-    )
-
-
-def checks():
-    yield from (alone(_clean_check, name) for name in CHECKED)
-    yield from (alone(_locating, name) for name in RACING)
+TABLES = (Table(("Job", "Step", "Later checks", "Their mean, in steps", "The longest"), _cells),)

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 import syncguard
-from benchmarks.__main__ import SECTIONS
+from benchmarks.__main__ import make_parser as make_benchmark_parser
 from lightning_syncguard import SyncGuard
 from syncguard.cli import make_parser
 from syncguard.findings import KINDS
@@ -68,7 +68,7 @@ def test_commands_exist_and_take_their_arguments(page):
         if words[0] == "syncguard":
             assert make_parser().parse_args(words[1:]).command == words[1]
         elif words[:3] == ["python", "-m", "benchmarks"]:
-            assert set(words[3:]) <= set(SECTIONS)
+            make_benchmark_parser().parse_args(words[3:])
         assert all((ROOT / w).exists() for w in words if w.startswith(("scripts/", "examples/")))
 
 

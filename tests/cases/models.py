@@ -71,25 +71,3 @@ class GPT2WithRace(GPT2):
         if self.fixed:
             torch.cuda.current_stream().wait_stream(self.side)
         return output + self.steering  # culprit
-
-
-def with_hook_buffers(gpt2):
-    """Each block's output stays, with its history, until the next step replaces it."""
-    gpt2.outputs = {}
-    for block in gpt2.net.transformer.h:
-        block.register_forward_hook(
-            lambda block, args, output: gpt2.outputs.update({block: output})
-        )
-    return gpt2
-
-
-def with_constant(model, gibibytes):
-    model.table = torch.zeros(gibibytes << 30, dtype=torch.uint8, device="cuda")
-    return model
-
-
-class ResNet50OnDevice(ResNet50):
-    """Its batches reach the step on the GPU, as a Trainer hands them over."""
-
-    def batch(self):
-        return tuple(each.cuda() for each in super().batch())
