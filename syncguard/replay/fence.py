@@ -40,6 +40,10 @@ from syncguard.state.obstacles import Obstacle, obstacle_of
 
 Action = Callable[["Fence", FrameType], None]
 
+PARTLY_WRITTEN = frozenset(("_grouped_mm",))
+"""These operators, and the functions of the same names, may not write all of their output."""
+_ALLOCATING = ALLOCATIONS | PARTLY_WRITTEN
+
 _LOCKS = (type(threading.Lock()), type(threading.RLock()))
 _READS = ("read", "read1", "readinto", "readinto1", "readline", "readlines", "peek", "seek")
 _LOOKS_AT_A_FILE = re.compile(r"_?get|is|(fileno|tell|flush|readable|writable|seekable)$")
@@ -178,7 +182,7 @@ class Fence:
                 if action := self._actions.get(id(frame.f_code), Fence._on_first_call):
                     action(self, frame)
             elif event == "c_call":
-                if argument.__name__ in ALLOCATIONS:
+                if argument.__name__ in _ALLOCATING:
                     self._on_allocation(frame, argument)
                 is_harmless = type(argument.__self__) in _HARMLESS_TYPES
                 if not (is_harmless or argument in self._harmless):
@@ -272,6 +276,9 @@ class Fence:
         self._state.meet(obstacle_of(found, self._graph.paths.get(id(subject), "")), frame)
 
     def _on_allocation(self, frame: FrameType, function: Any) -> None:
+        """Note the line that asks for unwritten memory, unless torch asks for its own use."""
+        if function.__name__ in PARTLY_WRITTEN and calls.module_of(frame) == "torch.nn.functional":
+            frame = frame.f_back or frame
         is_method, file = isinstance(function.__self__, torch.Tensor), frame.f_code.co_filename
         is_torchs = is_method or function is getattr(torch, function.__name__, None)
         if is_torchs and not stacks.is_guard(file) and stacks.library_of(file) != "torch":

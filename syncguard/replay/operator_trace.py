@@ -71,21 +71,21 @@ class _BatchReads(Naming):
         self._unread = [each for each in self._unread if each[0] not in self.stacks]
 
 
-def watch_operators(replayer: Replayer, observer: Observer) -> Trace | None:
+def replay_under_a_mode(replayer: Replayer, observer: Observer) -> Trace | None:
     """One replay under a dispatch mode. None if the step raises there, or has done before.
 
     Some operators take another path under a mode, and `ctc_loss` can raise on it. All ranks call
     this together, because an error on one alone would leave the others in a collective.
     """
-    if (history := replayer.history).watchable is False:
+    if (history := replayer.history).runs_under_a_mode is False:
         return None
     try:
         trace = replayer.replay(Plan(describe=True), observer, compare=()).trace
     except StepRaised:
-        history.watchable = False
+        history.runs_under_a_mode = False
         raise
-    history.watchable = not trace.raised
-    return trace if history.watchable else None
+    history.runs_under_a_mode = not trace.raised
+    return trace if history.runs_under_a_mode else None
 
 
 def trace_operators(replayer: Replayer, batch_copy: BatchCopy) -> OperatorTrace | None:
@@ -96,7 +96,7 @@ def trace_operators(replayer: Replayer, batch_copy: BatchCopy) -> OperatorTrace 
         watchers.append(_BatchReads(recorder, fields))
         return watchers[0]
 
-    if (trace := watch_operators(replayer, watch)) is None:
+    if (trace := replay_under_a_mode(replayer, watch)) is None:
         return None
     reads = watchers[0].stacks
     unnamed = any(not each.operation and each.work is Work.KERNEL for each in trace.launches)

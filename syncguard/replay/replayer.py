@@ -74,7 +74,7 @@ class ReplayHistory:
 
     pinned_blocks: Counter[int] = field(default_factory=Counter)
     """By size, the most pinned blocks that one replay has downloaded to."""
-    watchable: bool | None = None
+    runs_under_a_mode: bool | None = None
     """Whether the step runs while its operators are watched. None: not tried yet."""
     ranks: RankMemory = field(default_factory=RankMemory)
 

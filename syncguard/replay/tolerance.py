@@ -10,7 +10,7 @@ import numpy as np
 
 from syncguard.replay.sketch import NUMBER, ROUNDING, Values
 
-_MARGIN = 8.0
+MARGIN = 8.0
 _MEMORY = 0.7  # of the old level, kept at a new measurement: noise falls as training settles
 _TIME_DEPENDENT_NOISE = 0.01
 _FAMILIAR_UP_TO = 0.05
@@ -28,7 +28,7 @@ class Noise:
 
     def tolerance(self, name: str) -> float:
         """Never less than rounding, since two streams may add to one tensor in either order."""
-        return max(ROUNDING, _MARGIN * self.levels.get(name, 0.0))
+        return max(ROUNDING, MARGIN * self.levels.get(name, 0.0))
 
     def wrong(self, reference: Values, other: Values) -> dict[str, float]:
         return {

@@ -155,7 +155,7 @@ class FindingPublisher:
             coverage.unconfirmed += analysis.unconfirmed
             for limit in analysis.not_checked:
                 self.note_limit(limit)
-        if any(loop.replays.watchable is False for loop in loops):
+        if any(loop.replays.runs_under_a_mode is False for loop in loops):
             self.note_limit("host syncs, since the step raises under a dispatch mode")
         if not all(loop.replays.ranks.waits_for_collectives for loop in loops):
             self.note_limit("unwaited collectives (a wait for one timed out)")

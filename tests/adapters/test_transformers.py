@@ -17,9 +17,9 @@ import transformers
 import syncguard
 from syncguard.reporting.console import render_findings
 from tests import releases
-from tests.cases import bert
+from tests.cases import bert, differences
 from tests.cases.words import sentences, word_tokenizer
-from tests.harness import DEVICES, bugs, digest, generator_states, patchable, seed
+from tests.harness import DEVICES, bugs, digest, generator_states, marked_lines, patchable, seed
 from tests.processes import in_new_process
 from tests.reporting.readback import TensorBoardLog, WandbLog, finish_wandb
 from tests.variants import full
@@ -100,6 +100,45 @@ def test_healthy_bert_is_checked_silent_and_unchanged(kind, changes, device):
     assert report._coverage.replayed["train"] == BATCHES, report
     assert report._coverage.replayed.keys() == {"train", "validate", "predict"}
     assert report.cuda_checked == (device == "cuda")
+
+
+class CaseModel(torch.nn.Module):
+    def __init__(self, case):
+        super().__init__()
+        self.case = case
+
+    def forward(self, inputs, labels):
+        return {"loss": self.case((inputs, labels))}
+
+
+def causes_under_the_trainer(kind):
+    """Returns the kinds and lines that are found with the bug, and in its fixed twin."""
+    found = []
+    for case in (kind(), kind(fixed=True)):
+        rows = [{"inputs": x, "labels": y} for x, y in zip(*case.host_batch(0), strict=True)]
+        changes = {
+            "bf16": False,
+            "gradient_accumulation_steps": 1,
+            "per_device_train_batch_size": 8,
+        }
+        settings = transformers.TrainingArguments(**bert.arguments("cpu", **changes))
+        trainer = transformers.Trainer(CaseModel(case), settings, train_dataset=rows * 2)
+        guard = SyncGuard(every_n_steps=2, disable=["non-finite"]).attach(trainer)
+        trainer.train()
+        assert guard.report.checks == 1
+        sites = [(each.kind, each.sites[0]) for each in guard.report.findings]
+        found.append({(name, site.file, site.line) for name, site in sites})
+    return found
+
+
+def test_causes_of_differences_are_named_and_their_twins_are_silent():
+    kinds = [differences.Unseeded, differences.Recomputed, differences.PaddedRows]
+    expected = [[{(kind.kind, *line) for line in marked_lines(kind)}, set()] for kind in kinds]
+    assert in_new_process(causes_of_each, kinds) == expected
+
+
+def causes_of_each(kinds):
+    return [causes_under_the_trainer(kind) for kind in kinds]
 
 
 def trl_trainer(method, device):

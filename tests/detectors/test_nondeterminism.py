@@ -154,14 +154,35 @@ def test_step_that_raises_in_an_experiment_is_still_checked():
     assert "why results vary (the step raised AssertionError in a replay)" in str(report)
 
 
-def test_noisy_operator_on_two_ranks():
-    assert on_ranks(2, operators_on_a_rank) == [["index_add in IndexSelectBackward0"]] * 2
+def test_generator_with_no_seed_is_explained_in_three_replays():
+    def replays(kind):
+        case, calls = kind, []
+        syncguard.check(lambda: calls.append(None) or case(case.host_batch(0)), exclude=[calls])
+        return len(calls)
+
+    assert replays(differences.Unseeded()) == replays(differences.Unseeded(fixed=True)) + 3
 
 
-def operators_on_a_rank():
-    with unordered_kernel():
-        report = guarded("plain", in_ddp(Looking()), steps=3, every_n_steps=3)
-    return [each.sites[0].operation for each in found(report)]
+class Clocked(differences.Small):
+    def loss(self, features, labels):
+        return super().loss(features * (1 if self.fixed else clock()), labels)  # culprit
+
+
+def test_causes_on_two_ranks():
+    """Where only rank 1 has the cause, rank 0's gradients vary too, and it is not blamed."""
+    first, second = on_ranks(2, causes_on_a_rank)
+    assert first == [["index_add in IndexSelectBackward0"], [], []]
+    assert second == [["index_add in IndexSelectBackward0"], ["no seed"], ["mul"]]
+
+
+def causes_on_a_rank():
+    rank, causes = torch.distributed.get_rank(), []
+    for case in (Looking(), differences.Unseeded(fixed=not rank), Clocked(fixed=not rank)):
+        with unordered_kernel():
+            report = guarded("plain", in_ddp(case), steps=3, every_n_steps=3)
+        sites = [each.sites[0] for each in found(report) if each.rank == rank]
+        causes.append([site.operation or site.role for site in sites])
+    return causes
 
 
 def operators_in(report):

@@ -11,8 +11,10 @@ from torch.utils.checkpoint import checkpoint
 import syncguard
 from syncguard.base.process import own_work
 from syncguard.detectors.causes.poison import Poison
-from tests.cases.differences import PaddedRows
-from tests.harness import DEVICES, GUARDS, bugs, digest, guarded, lines_of, marked_lines, seed
+from tests.cases.base import WIDTH
+from tests.cases.differences import PaddedRows, Small
+from tests.harness import DEVICES, GUARDS, bugs, digest, guarded, lines_of, marked_lines, run, seed
+from tests.ranks import in_ddp, on_ranks
 from tests.variants import crossed
 
 
@@ -116,6 +118,56 @@ def test_custom_operator_that_leaves_its_tail_unwritten():
     finding = only_finding(lambda values: doubled(values).sum(), torch.ones(4))
     assert finding.sites[0].source == "result = torch.empty_like(values)"
     assert "holds 0.5" in finding.message
+
+
+@pytest.mark.skipif(not hasattr(F, "grouped_mm"), reason="this torch has no grouped_mm")
+def test_rows_that_grouped_mm_leaves_unwritten():
+    experts = nn.Parameter(torch.randn(2, 16, 16).bfloat16())
+    ends = torch.tensor([8, 16], dtype=torch.int32)
+
+    def step(tokens, rows):
+        routed = F.grouped_mm(tokens, experts, offs=ends)  # culprit
+        loss = routed[:rows].float().square().mean()
+        loss.backward()
+        return loss
+
+    tokens = torch.randn(24, 16).bfloat16()
+    finding = only_finding(step, tokens, 24)
+    assert marked_lines(step) <= lines_of(finding) and "from _grouped_mm" in finding.message
+    assert_silent(step, tokens, 16)
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+class UnwrittenTail(Small):
+    def loss(self, features, labels):
+        padded = features.new_empty(len(features) + (not self.fixed), WIDTH)  # culprit
+        if not syncguard.is_replaying():
+            padded.zero_()
+        padded[: len(features)] = features
+        return super().loss(features + padded.mean(0), labels)
+
+
+def trained_on_a_rank(is_guarded, ranks_with_the_bug):
+    seed()
+    case = UnwrittenTail(fixed=torch.distributed.get_rank() not in ranks_with_the_bug)
+    guard = syncguard.Guard(every_n_steps=3) if is_guarded else None
+    report = run("plain", in_ddp(case), guard, steps=4)
+    return digest(list(case.parameters())), report
+
+
+def found_on_a_rank():
+    found = []
+    for ranks_with_the_bug in ([1], []):
+        weights, report = trained_on_a_rank(True, ranks_with_the_bug)
+        assert weights == trained_on_a_rank(False, ranks_with_the_bug)[0]
+        assert report.checks == 1 and "uninitialized memory (" not in str(report), report
+        assert all(marked_lines(UnwrittenTail) <= lines_of(each) for each in bugs(report))
+        found.append([(each.kind, each.rank) for each in bugs(report)])
+    return found
+
+
+def test_read_on_one_of_two_ranks():
+    assert on_ranks(2, found_on_a_rank) == [[[("uninitialized-read", 1)], []]] * 2
 
 
 def test_step_that_refuses_a_nan_gets_a_finite_poison():

@@ -20,7 +20,11 @@ class Inconclusive(Exception):
 def experiment(
     check: CheckContext, observer: Observer, compare: Wanted = (), plan: Plan = SYNCHRONIZED
 ) -> Outcome:
-    """Replay the step under an observer. By default it is synchronized, so no race can show."""
+    """Replay the step under an observer. By default it is synchronized, so no race can show.
+
+    Raises:
+        Inconclusive: The replay raised or was given up, and the check can go on without it.
+    """
     plan = replace(plan, step_s=check.normal().trace.seconds)
     try:
         outcome = check.replayer.replay(plan, observer, compare)
@@ -33,43 +37,43 @@ def experiment(
     return outcome
 
 
-def require_one_rank(check: CheckContext) -> None:
-    """Refuse to compare whole replays where another rank's experiments can change their results."""
-    if check.loop.coordinator.size > 1:
-        raise Inconclusive("the job has several ranks")
-
-
 class CauseAnalysis(ReplayAnalysis):
-    """Looks for one cause, once for a model, in the first check that gives it a reason to."""
+    """A `CauseAnalysis` looks for one cause, in the first check of a model that gives it reason."""
 
     subject: str
     """This is what the summary calls not checked, if the experiments cannot be run."""
 
     def has_reason(self, check: CheckContext) -> bool:
-        """Tell from the replays that the check has already run."""
+        """Return whether the replays that the check has already run call for experiments."""
         raise NotImplementedError
 
     def find(self, check: CheckContext) -> list[Finding]:
+        """Run the experiments on this rank, while the other ranks run their own."""
         raise NotImplementedError
 
     def run(self, check: CheckContext) -> AnalysisResult:
         with check.replayer.phase():
-            return self._run(check)
+            try:
+                return AnalysisResult(tuple(self.find(check) if self.begins(check) else ()))
+            except Inconclusive as why:
+                return self.not_checked(why)
 
-    def _run(self, check: CheckContext) -> AnalysisResult:
+    def begins(self, check: CheckContext) -> bool:
+        """Return whether the experiments are to run in this check, which is true once at most."""
         done, reference = check.loop.memory(_done), check.reference
         if self.name in done or reference is None or not self.has_reason(check):
-            return AnalysisResult()
+            return False
         done.add(self.name)
-        try:
-            if reference.trace.left_running:  # any sync could then wait for ever
-                raise Inconclusive("a kernel seems to wait for a later launch")
-            if check.replayer.history.watchable is False:
-                raise Inconclusive("the step raises under a dispatch mode")
-            return AnalysisResult(tuple(self.find(check)))
-        except Inconclusive as why:
-            return AnalysisResult(not_checked=(f"{self.subject} ({why})",))
+        if reference.trace.left_running:  # any sync could then wait for ever
+            raise Inconclusive("a kernel seems to wait for a later launch")
+        if check.replayer.history.runs_under_a_mode is False:
+            raise Inconclusive("the step raises under a dispatch mode")
+        return True
+
+    def not_checked(self, why: Inconclusive) -> AnalysisResult:
+        return AnalysisResult(not_checked=(f"{self.subject} ({why})",))
 
 
 def _done(loop: LoopState) -> set[str]:
+    """Return the set in which a loop keeps the names of the analyses that have run."""
     return set()

@@ -11,17 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from syncguard.base import stacks
+from syncguard.base import stacks, torch_private
 from syncguard.detectors.causes import cures
-from syncguard.detectors.causes.experiments import (
-    CauseAnalysis,
-    Inconclusive,
-    experiment,
-    require_one_rank,
-)
-from syncguard.detectors.causes.operators import Place, unnamed
+from syncguard.detectors.causes.experiments import CauseAnalysis, Inconclusive, experiment
+from syncguard.detectors.causes.operators import Origin, unnamed
 from syncguard.detectors.causes.repeats import Repeats
-from syncguard.detectors.causes.tape import Comparison, Entry, Mark, Root, Tape, Why
+from syncguard.detectors.causes.tape import Comparison, Mark, OperatorCall, Root, Tape, Why
 from syncguard.findings import Finding, Site
 from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Trace
 from syncguard.replay.replayer import Observer
@@ -49,14 +44,20 @@ _MESSAGES = {
 
 
 class NondeterminismAnalysis(CauseAnalysis):
+    """This analysis names what varies, if a check's normal and synchronized replays differ.
+
+    One replay runs each of torch's operators twice. If the step makes a generator with no seed,
+    two more try it with one. Only if neither explains the difference are two replays taped.
+    """
+
     name, part = "nondeterminism checks", "nondeterminism"
     subject = "why results vary"
 
     def has_reason(self, check: CheckContext) -> bool:
         is_explained = check.has_race or any(
-            each.kind == "uninitialized-read"
+            finding.kind == "uninitialized-read"
             for result in check.results
-            for each in result.findings
+            for finding in result.findings
         )
         # Another rank's race would show here too, but not between synchronized replays.
         has_gpu_ranks = check.loop.coordinator.size > 1 and check.normal().trace.launches
@@ -70,9 +71,11 @@ class NondeterminismAnalysis(CauseAnalysis):
             plan = NORMAL if has_one_stream else SYNCHRONIZED
             experiment(check, repeats.observing, plan=plan)
         findings = _repeated_operators(check, repeats)
-        if seeding.stacks or not findings:
+        if seeding.stacks and _price_of(check, seeding.applied):
+            findings.append(_unseeded(seeding))
+        elif seeding.stacks or not findings:
             try:
-                findings += _first_to_differ(check, seeding, has_named_torchs=bool(findings))
+                findings += _first_to_differ(check, has_named_torchs=bool(findings))
             except Inconclusive:
                 if not findings:
                     raise
@@ -81,13 +84,15 @@ class NondeterminismAnalysis(CauseAnalysis):
         if not is_compiled and not (dist.is_available() and dist.is_initialized()):
             findings = _with_deterministic_algorithms(check, findings)
         varying = _varying(check)
+        wants_determinism = (
+            torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
+        )
         shared = {
             "values": varying[:_MOST_NAMES],
             "value_count": len(varying),
-            "wants_determinism": torch.are_deterministic_algorithms_enabled()
-            or torch.backends.cudnn.deterministic,
+            "wants_determinism": wants_determinism,
         }
-        return [replace(each, evidence={**each.evidence, **shared}) for each in findings]
+        return [replace(found, evidence={**found.evidence, **shared}) for found in findings]
 
 
 def _varying(check: CheckContext) -> list[str]:
@@ -118,39 +123,76 @@ def _repeated_operators(check: CheckContext, repeats: Repeats) -> list[Finding]:
     """Return one finding for each operator and line, the one that varies most first."""
     paths = check.replayer.snapshot.graph.layers
     by_line: dict[Hashable, list[tuple[float, str, Site]]] = defaultdict(list)
-    for name, place, share in repeats.varying():
-        site = place.site("varies", name, paths)
-        by_line[site.operation, site.file, site.line, site.innermost_line].append(
-            (share, name, site)
-        )
-    worst = [max(each, key=lambda call: call[0]) for each in by_line.values()]
+    for name, origin, share in repeats.varying():
+        site = origin.site("varies", name, paths)
+        line = site.operation, site.file, site.line, site.innermost_line
+        by_line[line].append((share, name, site))
+    worst = [max(calls, key=lambda call: call[0]) for calls in by_line.values()]
     return [
         _finding(Why.ITSELF, name, [site], varies_by=f"{share:.1e} of its largest value")
         for share, name, site in sorted(worst, key=lambda call: -call[0])[:_MOST_FINDINGS]
     ]
 
 
-def _first_to_differ(
-    check: CheckContext, seeding: cures.Seeding, has_named_torchs: bool
-) -> list[Finding]:
-    """Compare two replays, operator by operator. After the first difference all else differs."""
-    require_one_rank(check)
+def _unseeded(seeding: cures.Seeding) -> Finding:
+    sites = dict.fromkeys(stacks.site_of("no seed", stack) for stack in seeding.stacks)
+    return Finding(
+        kind="nondeterministic",
+        message="The step draws from a random generator that it makes with no seed.",
+        fix="Make that generator once, with a seed. With a fixed seed, two replays agreed.",
+        sites=tuple(sites)[:_MOST_SITES],
+        evidence={"cause": Why.ARGUMENTS.name.lower()},
+    )
+
+
+def _first_to_differ(check: CheckContext, has_named_torchs: bool) -> list[Finding]:
+    """Compare two replays, operator by operator, and return a finding for the first difference.
+
+    After the first difference all else differs, so there is one finding at most.
+
+    Args:
+        check: The running check.
+        has_named_torchs: One of torch's own operators has a finding already, and needs no other.
+    """
     (earlier, _), (later, trace) = _taped(check), _taped(check)
     comparison = Comparison(earlier, later, _digests_differ)
+    has_ranks = check.loop.coordinator.size > 1
     for entry in comparison.differing():
+        if has_ranks and _is_collective(entry):  # its result may still have been on its way
+            continue
         root = comparison.root_of(entry)
+        if has_ranks and _may_be_another_ranks(root):
+            raise Inconclusive(
+                "they first differ after a collective, so the cause may be elsewhere"
+            )
         if root.why is Why.ITSELF and root.entry.operator.namespace == "aten":
             if has_named_torchs:
                 return []
             if root.entry is not entry:  # the input that differs may be a workspace
                 root = root._replace(entry=entry)
         if root.why not in (Why.ARGUMENTS, Why.PATH) or entry.elements > 1:  # or it may be a timer
-            return [_explained(check, root, trace, seeding)]
+            return [_explained(check, root, trace)]
     return []
 
 
-def _taped(check: CheckContext) -> tuple[list[Entry], Trace]:
-    entries: list[Entry] = []
+def _is_collective(entry: OperatorCall) -> bool:
+    return entry.operator.namespace in torch_private.COLLECTIVE_NAMESPACES
+
+
+def _may_be_another_ranks(root: Root) -> bool:
+    """Return whether a collective can have brought a difference in from another rank.
+
+    That is ruled out for one of torch's operators whose inputs were the same. A custom operator
+    may have a collective inside.
+    """
+    had_equal_inputs = root.why in (Why.ITSELF, Why.DRAWS)
+    if had_equal_inputs and root.entry.operator.namespace == "aten":
+        return False
+    return had_equal_inputs or root.entry.follows_collective
+
+
+def _taped(check: CheckContext) -> tuple[list[OperatorCall], Trace]:
+    entries: list[OperatorCall] = []
     plan = replace(SYNCHRONIZED, describe=True)
     return entries, experiment(check, Tape(digest, [entries]).observing, plan=plan).trace
 
@@ -159,19 +201,15 @@ def _digests_differ(one: Mark, other: Mark) -> bool:
     return one is not None and other is not None and one.item() != other.item()
 
 
-def _explained(check: CheckContext, root: Root, trace: Trace, seeding: cures.Seeding) -> Finding:
+def _explained(check: CheckContext, root: Root, trace: Trace) -> Finding:
+    """Return the finding for a root. An input that differs gets the kernels that may be why."""
     entry, paths = root.entry, check.replayer.snapshot.graph.layers
     role = "varies" if root.why in (Why.ITSELF, Why.DRAWS) else "differs"
-    sites = [entry.place.site(role, entry.name, paths)]
-    if seeding.stacks and root.why is not Why.ITSELF and _price_of(check, seeding.applied):
-        unseeded = dict.fromkeys(stacks.site_of("no seed", each) for each in seeding.stacks)
-        finding = _finding(Why.ARGUMENTS, entry.name, [*list(unseeded)[:_MOST_SITES], *sites])
-        fix = "Make that generator once, with a seed. With a fixed seed, two replays agreed."
-        return replace(finding, fix=fix)
+    sites = [entry.origin.site(role, entry.name, paths)]
     if root.why is Why.INPUT:
         between = trace.launches[root.writer.launch if root.writer else 0 : entry.launch]
-        kernels = (Place(trace.origin(each)[0], each.module) for each in unnamed(between))
-        launched = list(dict.fromkeys(each.site("launched", "", paths) for each in kernels))
+        kernels = (Origin(trace.origin(launch)[0], launch.module) for launch in unnamed(between))
+        launched = list(dict.fromkeys(kernel.site("launched", "", paths) for kernel in kernels))
         sites = [*launched[-_MOST_SITES:], *sites]
     if root.why is Why.ARGUMENTS and entry.numbers != root.twin.numbers:
         given = f"{root.twin.numbers}, and then {entry.numbers}"
@@ -193,7 +231,8 @@ def _price_of(check: CheckContext, cure: Observer) -> float | None:
 
 
 def _with_deterministic_algorithms(check: CheckContext, findings: list[Finding]) -> list[Finding]:
-    curable = [each for each in findings if each.evidence["cause"] == Why.ITSELF.name.lower()]
+    """Try torch's deterministic algorithms, and add the result to the findings they may cure."""
+    curable = [found for found in findings if found.evidence["cause"] == Why.ITSELF.name.lower()]
     if not curable:
         return findings
     if price := _price_of(check, cures.deterministic_algorithms):
@@ -201,7 +240,7 @@ def _with_deterministic_algorithms(check: CheckContext, findings: list[Finding])
             "Call torch.use_deterministic_algorithms(True). With it, two replays agreed, and one "
             f"took {price:.1f} times as long as without it."
         )
-        return [replace(each, fix=fix) if each in curable else each for each in findings]
+        return [replace(found, fix=fix) if found in curable else found for found in findings]
     tried = {
         "tried": ["torch.use_deterministic_algorithms(True): the step raises, or still varies"]
     }

@@ -1,10 +1,11 @@
-"""The dispatch mode that the experiments build on, which knows where each operator comes from."""
+"""Provides the dispatch mode that the experiments build on, which knows each operator's origin."""
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -21,40 +22,51 @@ from syncguard.state import memory
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
+_LISTS = (list, tuple)
 
-class Place(NamedTuple):
-    """An operator of the backward pass has the stack and the module of its forward pass."""
+
+class Origin(NamedTuple):
+    """An `Origin` says where an operator was called from.
+
+    An operator of the backward pass has the stack and the module of its forward pass.
+    """
 
     stack: Stack
     module: int
+    """This is the id of the module that was running, or 0."""
     node: str = ""
+    """In the backward pass, this names the autograd node."""
 
     def site(self, role: str, operation: str, paths: Mapping[int, str]) -> Site:
-        """`paths` has the path of each module, by its id."""
+        """Return the site for a finding, given the path of each module by its id."""
         operation = " in ".join(filter(None, (operation, self.node)))
         layer = layers.name_of(paths.get(self.module, ""))
         return stacks.site_of(role, self.stack, operation, layer=layer)
 
 
-class Watching(torch_private.OperatorMode):
-    """Names the launches of operators and zeroes new memory, so that neither hides a cause."""
+class ExperimentMode(torch_private.OperatorMode):
+    """This mode names each operator's launches and zeroes new memory, which could hide a cause."""
 
     def __init__(self) -> None:
         super().__init__()
         self.recorder = TraceRecorder()
-        self._forward: dict[int, Place] = {}
+        self._forward: dict[int, Origin] = {}
+        """This has the origin of each autograd node, by its number."""
         self._stacks: dict[Hashable, Stack] = {}
+        self._origin: Origin | None = None
+        """This is the running operator's origin, once it has been asked for."""
 
-    def observing(self, recorder: TraceRecorder) -> Watching:
-        """Pass this method to a replay as its observer."""
+    def observing(self, recorder: TraceRecorder) -> ExperimentMode:
+        """Return the mode, ready for one replay. This method is that replay's observer."""
         self.recorder = recorder
         return self
 
     def run(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return operator(*args, **kwargs)
+        self._origin = None
         if (node := torch_private.next_node_number() - 1) not in self._forward:
-            self._forward[node] = self.place()  # autograd has made this operator's node already
+            self._forward[node] = self.origin()  # autograd has made this operator's node already
         self.recorder.operation = name = dispatch.name_of(operator)
         try:
             if name not in dispatch.ALLOCATIONS:
@@ -64,34 +76,55 @@ class Watching(torch_private.OperatorMode):
                 self.allocated(name, tensor)
             return tensor
         finally:
-            self.recorder.operation = ""
+            self.recorder.operation, self._origin = "", None
 
     def call(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
         """Run any operator but an allocation."""
         raise NotImplementedError
 
     def allocated(self, name: str, tensor: torch.Tensor) -> None:
+        """Fill a tensor that an operator such as `empty` has just returned."""
         memory.Span(tensor.untyped_storage(), *memory.extent(tensor), []).bytes().zero_()
 
-    @own_work
-    def place(self) -> Place:
+    def origin(self) -> Origin:
         """Return where the running operator comes from."""
+        self._origin = self._origin or self._find_origin()
+        return self._origin
+
+    @own_work
+    def _find_origin(self) -> Origin:
         if (key := stacks.fingerprint(sys._getframe())) not in self._stacks:
             self._stacks[key] = stacks.capture()
         stack, node = self._stacks[key], torch_private.running_node()
         hook = itertools.takewhile(lambda f: f.function != torch_private.ENTERS_BACKWARD, stack)
         if node is None or torch.is_grad_enabled() or any(stacks.is_users(f.file) for f in hook):
-            return Place(stack, layers.running_module())
-        return self._forward.get(node[1], Place(stack, 0))._replace(node=node[0])
+            return Origin(stack, layers.running_module())
+        name, number = node
+        return self._forward.get(number, Origin(stack, 0))._replace(node=name)
+
+
+does_work = functools.cache(dispatch.does_work)
+
+
+def flattened(values: Iterable[Any]) -> list[Any]:
+    """Return an operator's arguments or results, with each list among them replaced by its items.
+
+    Operators nest no deeper, and this takes a fraction of the time of a pytree.
+    """
+    return [item for value in values for item in (value if type(value) in _LISTS else (value,))]
+
+
+def tensors_of(*values: Any) -> list[torch.Tensor]:
+    """Return the tensors among an operator's arguments or results."""
+    return [value for value in flattened(flattened(values)) if isinstance(value, torch.Tensor)]
 
 
 def unnamed(launches: list[Launch]) -> list[Launch]:
     """Return the launches that no operator made, such as Triton's."""
-    return [
-        each for each in launches if not each.operation and each.work in (Work.KERNEL, Work.GRAPH)
-    ]
+    kinds = (Work.KERNEL, Work.GRAPH)
+    return [launch for launch in launches if not launch.operation and launch.work in kinds]
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Tell whether a tensor has values, in a storage of its own."""
+    """Return whether a tensor has values, in a storage of its own."""
     return memory.is_dense(tensor) and tensor.numel() > 0 and memory.storage_of(tensor) is not None

@@ -16,11 +16,20 @@ import torch
 from syncguard.base import stacks, torch_private
 from syncguard.base.process import own_work
 from syncguard.cuda import dispatch
-from syncguard.detectors.causes.operators import Arguments, Keywords, Place, Watching, is_plain
+from syncguard.detectors.causes.operators import (
+    Arguments,
+    ExperimentMode,
+    Keywords,
+    Origin,
+    does_work,
+    is_plain,
+    tensors_of,
+)
+from syncguard.replay.fence import PARTLY_WRITTEN
 from syncguard.state import memory
 
 MILD = 0.5
-"""This is a valid probability, and as an index it is 0."""
+"""This poison is a valid probability, and as an index it is 0."""
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INDICES = (torch.int32, torch.int64)
 _CARRIES_NAN = re.compile(
@@ -33,19 +42,30 @@ _CARRIES_NAN = re.compile(
 )
 
 
-class Poison(Watching):
-    """Allocations that are not chosen hold zeros, so with none chosen this is the control."""
+class Poison(ExperimentMode):
+    """This mode fills the chosen allocations with poison, and all others with zeros.
+
+    With none chosen, a replay under it is the control.
+
+    Args:
+        lines: The lines outside torch that call an allocating function.
+        chosen: The keys of `seen` whose allocations get the poison.
+        value: The poison.
+        contains_nans: Whether to keep NaNs from operators that could assert on them, which takes
+            a sync for each. It must be the same for a poisoned replay and its control.
+    """
 
     def __init__(
         self,
         lines: Collection[tuple[str, int]],
         chosen: Collection[Hashable] = (),
         value: float = 0,
+        contains_nans: bool = True,
     ) -> None:
-        """`lines` are those that call an allocating function, and `chosen` are keys of `seen`."""
         super().__init__()
         self._lines, self._chosen, self._value = lines, chosen, value
-        self.seen: dict[Hashable, tuple[str, Place]] = {}
+        self._contains_nans = contains_nans
+        self.seen: dict[Hashable, tuple[str, Origin]] = {}
         """This has the allocations of floats on those lines, with their operators."""
         self.has_foreign_operators = self.makes_indices = self.reinterprets = False
         self._on_host: list[tuple[torch.UntypedStorage, torch.dtype]] = []
@@ -53,52 +73,80 @@ class Poison(Watching):
     @own_work
     def allocated(self, name: str, tensor: torch.Tensor) -> None:
         super().allocated(name, tensor)
-        place = self.place()
-        caller = next((f for f in place.stack if stacks.library_of(f.file) != "torch"), None)
-        if tensor.dtype in _FLOATS and caller and (caller.file, caller.line) in self._lines:
-            self.seen.setdefault(place.stack, (name, place))
-            if place.stack in self._chosen:
-                _whole(tensor.untyped_storage(), tensor.dtype).fill_(self._value)
-                self._hold([tensor], [])
+        if tensor.dtype in _FLOATS and self._is_on_a_line() and self._is_chosen(name):
+            _whole(tensor.untyped_storage(), tensor.dtype).fill_(self._value)
+            self._hold([tensor], [])
+
+    @own_work
+    def _is_on_a_line(self) -> bool:
+        callers = (
+            frame for frame in self.origin().stack if stacks.library_of(frame.file) != "torch"
+        )
+        caller = next(callers, None)
+        return caller is not None and (caller.file, caller.line) in self._lines
+
+    def _is_chosen(self, name: str) -> bool:
+        """Note the running operator in `seen`, and return whether its new memory gets poison."""
+        origin = self.origin()
+        self.seen.setdefault(origin.stack, (name, origin))
+        return origin.stack in self._chosen
 
     def call(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
-        name, inputs = dispatch.name_of(operator), torch_private.tensors_in(args, kwargs)
+        name, inputs = dispatch.name_of(operator), tensors_of(*args, *kwargs.values())
         if operator.namespace not in ("aten", "prim", "profiler"):
             self.has_foreign_operators = True
-            devices = {each.device for each in inputs} if all(map(is_plain, inputs)) else set()
+            devices = {tensor.device for tensor in inputs} if all(map(is_plain, inputs)) else set()
             if len(devices) == 1 and (kernel := torch_private.python_kernel(operator, *devices)):
                 with self:  # its own allocations count too
                     return kernel(*args, **kwargs)
         elif name == "_assert_async":
             return None
-        elif dispatch.does_work(operator) and not _carries_nan(operator, args, kwargs):
-            written = set(map(id, torch_private.written_by(operator, args, kwargs)))
-            args, kwargs = torch_private.with_tensors(
-                (args, kwargs), lambda each: each if id(each) in written else _without_nan(each)
-            )
-        result = operator(*args, **kwargs)
-        outputs = torch_private.tensors_in(result)
-        if outputs and any(each.dtype in _FLOATS for each in inputs):
+        elif (
+            self._contains_nans and does_work(operator) and not _carries_nan(operator, args, kwargs)
+        ):
+            args, kwargs = _without_nans(operator, args, kwargs)
+        if name in PARTLY_WRITTEN and self._is_on_a_line():
+            result = self._run_filling_output(operator, args, kwargs)
+        else:
+            result = operator(*args, **kwargs)
+        outputs = tensors_of(result)
+        if outputs and any(tensor.dtype in _FLOATS for tensor in inputs):
             self.makes_indices |= name in ("_to_copy", "copy_") and outputs[0].dtype in _INDICES
             self.reinterprets |= name == "view" and outputs[0].dtype != inputs[0].dtype
         self._hold(outputs, inputs)
         return result
 
     @own_work
+    def _run_filling_output(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
+        """Run an operator that allocates its output in C++, and fill what it leaves unwritten.
+
+        Under deterministic algorithms, torch fills that with NaN first. So the NaNs of the output
+        are the unwritten elements, provided that the inputs are finite.
+        """
+        floats = [tensor for tensor in tensors_of(*args) if tensor.is_floating_point()]
+        if not all(is_plain(t) and t.dtype in _FLOATS and t.isfinite().all() for t in floats):
+            return operator(*args, **kwargs)
+        with torch_private.deterministic_without_fill():  # this puts both settings back
+            torch.utils.deterministic.fill_uninitialized_memory = True  # type: ignore[attr-defined]
+            output = operator(*args, **kwargs)
+        value = self._value if self._is_chosen(dispatch.name_of(operator)) else 0
+        unwritten = output.isnan()
+        _whole(output.untyped_storage(), output.dtype).nan_to_num_(0, math.inf, -math.inf)
+        return output.masked_fill_(unwritten, value)
+
+    @own_work
     def _hold(self, outputs: list[torch.Tensor], inputs: list[torch.Tensor]) -> None:
         """Keep new host memory with a NaN in it from being freed before `wipe`."""
         if not math.isnan(self._value):
             return
-        old = {
-            torch_private.storage_id(each.untyped_storage()) for each in filter(is_plain, inputs)
-        }
-        for each in filter(is_plain, outputs):
-            is_new = torch_private.storage_id(each.untyped_storage()) not in old
-            if is_new and each.is_cpu and each.dtype in _FLOATS and each.isnan().any():
-                self._on_host.append((each.untyped_storage(), each.dtype))
+        old = {torch_private.storage_id(t.untyped_storage()) for t in filter(is_plain, inputs)}
+        for output in filter(is_plain, outputs):
+            is_new = torch_private.storage_id(output.untyped_storage()) not in old
+            if is_new and output.is_cpu and output.dtype in _FLOATS and output.isnan().any():
+                self._on_host.append((output.untyped_storage(), output.dtype))
 
     def wipe(self) -> None:
-        """Call this after the replay. A check zeroes the GPU's free memory, but not the host's."""
+        """Overwrite the NaNs that a replay has left on the host. A check zeroes only the GPU."""
         with memory.plain_torch():
             while self._on_host:
                 _whole(*self._on_host.pop()).nan_to_num_(0, math.inf, -math.inf)
@@ -111,10 +159,20 @@ def _whole(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _carries_nan(operator: Any, args: Arguments, kwargs: Keywords) -> bool:
+    """Return whether an operator is known to pass a NaN on, with no index or assert made of it."""
     name = dispatch.name_of(operator)
     if name in ("_to_copy", "copy_"):
         return (kwargs.get("dtype") or args[0].dtype) in _FLOATS
     return torch.Tag.pointwise in operator.tags or bool(_CARRIES_NAN.match(name))
+
+
+def _without_nans(operator: Any, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
+    """Return the arguments with `MILD` in place of each NaN, except in what the operator writes."""
+    written = set(map(id, torch_private.written_by(operator, args, kwargs)))
+    args, kwargs = torch_private.with_tensors(
+        (args, kwargs), lambda tensor: tensor if id(tensor) in written else _without_nan(tensor)
+    )
+    return args, kwargs
 
 
 @own_work

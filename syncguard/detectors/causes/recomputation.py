@@ -18,7 +18,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 from syncguard.base import stacks, torch_private
 from syncguard.base.process import own_work
 from syncguard.detectors.causes.experiments import CauseAnalysis, experiment
-from syncguard.detectors.causes.tape import Comparison, Entry, Mark, Root, Tape, Why
+from syncguard.detectors.causes.tape import Comparison, Mark, OperatorCall, Root, Tape, Why
 from syncguard.findings import Finding
 from syncguard.replay.recorder import TraceRecorder
 from syncguard.runtime.detector import CheckContext
@@ -57,7 +57,7 @@ class _Kept(NamedTuple):
 @dataclass(eq=False)
 class _Pass:
     kept: list[_Kept] = field(default_factory=list)
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[OperatorCall] = field(default_factory=list)
     generators: list[str] = field(default_factory=list)
     """It drew from these, which checkpointing does not restore."""
     is_rough: bool = False
@@ -95,7 +95,7 @@ class _Regions:
     def __init__(self) -> None:
         self._all: list[_Region] = []
         self._running: list[_Pass] = []
-        self._tapes: list[list[Entry]] = []
+        self._tapes: list[list[OperatorCall]] = []
 
     def recomputed(self) -> dict[int, _Region]:
         """Return the regions that ran twice, by their order in the step."""
@@ -207,7 +207,7 @@ def _described(check: CheckContext, region: _Region, root: Root) -> Finding:
         evidence["given"] = f"{twin.numbers}, and then {entry.numbers}"
     paths = check.replayer.snapshot.graph.layers
     sites = (
-        twin.place.site("differs", entry.name, paths),
+        twin.origin.site("differs", entry.name, paths),
         stacks.site_of("checkpointed", region.stack),
     )
     return Finding(

@@ -2,67 +2,101 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from syncguard.base import torch_private
 from syncguard.base.process import own_work, replaying
 from syncguard.cuda import dispatch
-from syncguard.detectors.causes.operators import Arguments, Keywords, Place, Watching, is_plain
+from syncguard.detectors.causes.operators import (
+    Arguments,
+    ExperimentMode,
+    Keywords,
+    Origin,
+    is_plain,
+    tensors_of,
+)
 from syncguard.state import memory
 
 _LEFT_ALONE = re.compile(
     r"_foreach|_fused|_amp|_assert|.*(rnn|lstm)|.*(_like|_copy)$|new_"
     r"|(copy_|fill_|zero_|clone|cat|stack|zeros|ones|full|arange|_local_scalar_dense)$"
 )
-"""These only move values, or change state that their schemas do not mention."""
+"""These operators only move values, or change state that their schemas do not mention."""
 _UNWRITTEN_FROM = 0.1
-"""One of several outputs that differs by this much is one that the operator does not write."""
+"""One of several outputs that differs by this share is taken to be one that is never written.
+
+The order of a sum changes far less, and a higher limit would blame operators for leftover bytes.
+"""
 
 
-class Repeats(Watching):
-    """Other libraries' operators may have side effects, so they run only once."""
+class _Gap(NamedTuple):
+    """A `_Gap` says how far two results of one operator are apart. It is read after the replay."""
+
+    operator: str
+    origin: Origin
+    largest_difference: torch.Tensor
+    largest_value: torch.Tensor
+    limit: float
+
+
+class Repeats(ExperimentMode):
+    """This mode runs each of torch's operators twice, and measures how far the results are apart.
+
+    Other libraries' operators may have side effects, so they run only once.
+    """
 
     def __init__(self) -> None:
         super().__init__()
-        self._gaps: list[tuple[str, Place, torch.Tensor, float]] = []
+        self._gaps: list[_Gap] = []
 
     def call(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
-        inputs = torch_private.tensors_in(args, kwargs)
-        if not (_can_vary(operator) and all(map(memory.is_dense, inputs))):
+        if not (_can_vary(operator) and _are_dense(args, kwargs)):
             return operator(*args, **kwargs)
-        trial = _on_copies(operator, args, kwargs)
-        if torch_private.written_by(operator, args, kwargs):  # a copy may have other strides
-            self._compare(operator, trial, _on_copies(operator, args, kwargs))
+        if written := torch_private.written_by(operator, args, kwargs):
+            # Both trials get copies, since a copy may have other strides.
+            trials = [_on_copies(written, operator, args, kwargs) for _ in range(2)]
+            self._compare(operator, *trials)
             return operator(*args, **kwargs)
-        result = operator(*args, **kwargs)
+        trial, result = operator(*args, **kwargs), operator(*args, **kwargs)
         self._compare(operator, trial, result)
         return result
 
     @own_work
     def _compare(self, operator: Any, trial: Any, result: Any) -> None:
-        """The later outputs of a forward operator are workspaces, and may have padding."""
+        """Measure the gap between two results of an operator, with no sync.
+
+        The later outputs of a forward operator are workspaces, and may have padding.
+        """
         name = dispatch.name_of(operator)
-        pairs = list(zip(*map(torch_private.tensors_in, (trial, result)), strict=True))
+        pairs = list(zip(tensors_of(trial), tensors_of(result), strict=True))
         limit = _UNWRITTEN_FROM if len(pairs) > 1 else math.inf
         for ours, theirs in pairs if "backward" in name else pairs[:1]:
             if is_plain(ours) and ours.is_floating_point() and ours.element_size() > 1:
                 with replaying(False):  # these launches need not be intercepted
                     scale = torch.linalg.vector_norm(theirs, math.inf)
-                    gap = torch.linalg.vector_norm(ours - theirs, math.inf).double() / scale
-                self._gaps.append((name, self.place(), gap, limit))
+                    gap = torch.linalg.vector_norm(ours - theirs, math.inf)
+                self._gaps.append(_Gap(name, self.origin(), gap, scale, limit))
 
-    def varying(self) -> Iterator[tuple[str, Place, float]]:
+    def varying(self) -> Iterator[tuple[str, Origin, float]]:
         """Yield each output that differed, with the largest gap as a share of the largest value."""
-        for name, place, gap, limit in self._gaps:
-            if 0 < (share := gap.item()) < limit:
-                yield name, place, share
+        for gap in self._gaps:
+            difference = gap.largest_difference.item()
+            scale = gap.largest_value.item() if difference else 0
+            if scale and 0 < difference / scale < gap.limit:
+                yield gap.operator, gap.origin, difference / scale
 
 
+def _are_dense(args: Arguments, kwargs: Keywords) -> bool:
+    return all(map(memory.is_dense, tensors_of(*args, *kwargs.values())))
+
+
+@functools.cache
 def _can_vary(operator: Any) -> bool:
     name = dispatch.name_of(operator)
     if operator.namespace != "aten" or torch.Tag.pointwise in operator.tags:
@@ -72,7 +106,10 @@ def _can_vary(operator: Any) -> bool:
     return dispatch.does_work(operator) and not (draws or is_left_alone)
 
 
-def _on_copies(operator: Any, args: Arguments, kwargs: Keywords) -> Any:
-    copies = {id(each): each.clone() for each in torch_private.written_by(operator, args, kwargs)}
+def _on_copies(
+    written: list[torch.Tensor], operator: Any, args: Arguments, kwargs: Keywords
+) -> Any:
+    """Run an operator with copies in place of the arguments that it writes to."""
+    copies = {id(tensor): tensor.clone() for tensor in written}
     args, kwargs = torch_private.with_tensors((args, kwargs), lambda t: copies.get(id(t), t))
     return operator(*args, **kwargs)

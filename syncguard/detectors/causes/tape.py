@@ -3,38 +3,49 @@
 from __future__ import annotations
 
 import enum
-import itertools
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from syncguard.base import torch_private
 from syncguard.base.process import own_work, replaying
+from syncguard.base.stacks import Stack
 from syncguard.cuda import dispatch
-from syncguard.detectors.causes.operators import Arguments, Keywords, Place, Watching, is_plain
+from syncguard.detectors.causes.operators import (
+    Arguments,
+    ExperimentMode,
+    Keywords,
+    Origin,
+    does_work,
+    flattened,
+    is_plain,
+    tensors_of,
+)
 
 Mark = torch.Tensor | None
 """This stands for the values of a tensor, as a digest or a sample does."""
 Differ = Callable[[Mark, Mark], bool]
 _FROM_PYTHON = "lift_fresh"
+_ON_LISTS = ("_foreach_", "_fused_")
+"""These operators treat each tensor of a list alike, so only the first is marked."""
 
 
 class Input(NamedTuple):
     mark: Mark
-    writer: Entry | None
+    writer: OperatorCall | None
     """This is the last operator that wrote to its memory."""
 
 
 @dataclass(eq=False)
-class Entry:
+class OperatorCall:
     """One call of an operator."""
 
     operator: Any
-    place: Place
+    origin: Origin
     key: Hashable
     """Together with its count so far, this identifies the call in another pass."""
     numbers: str
@@ -42,6 +53,8 @@ class Entry:
     needs_grad: bool
     launch: int
     """This many launches came before it."""
+    follows_collective: bool
+    """What differs here may have come from another rank."""
     outputs: Sequence[Mark] = ()
     elements: int = 0
 
@@ -54,23 +67,27 @@ class Entry:
         return dispatch.name_of(self.operator) == _FROM_PYTHON
 
 
-class Tape(Watching):
+class Tape(ExperimentMode):
     """Appends each call to every list in `open`."""
 
-    def __init__(self, mark: Callable[[torch.Tensor], Mark], open: list[list[Entry]]) -> None:
+    def __init__(
+        self, mark: Callable[[torch.Tensor], Mark], open: list[list[OperatorCall]]
+    ) -> None:
         super().__init__()
         self._make_mark, self._open = mark, open
-        self._writers: Any = WeakIdKeyDictionary()
+        self._writers: weakref.WeakKeyDictionary[torch.UntypedStorage, OperatorCall]
+        self._writers = weakref.WeakKeyDictionary()
+        self._follows_collective = False
 
     def call(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
-        counts = dispatch.does_work(operator) or dispatch.name_of(operator) == _FROM_PYTHON
+        counts = does_work(operator) or dispatch.name_of(operator) == _FROM_PYTHON
+        if operator.namespace in torch_private.COLLECTIVE_NAMESPACES:
+            self._follows_collective = True
         if not (self._open and counts):
             return operator(*args, **kwargs)
         entry = self._before(operator, args, kwargs)
         result = operator(*args, **kwargs)
-        outputs = torch_private.tensors_in(result) or torch_private.written_by(
-            operator, args, kwargs
-        )
+        outputs = tensors_of(result) or torch_private.written_by(operator, args, kwargs)
         self._after(entry, outputs)
         return result
 
@@ -79,36 +96,46 @@ class Tape(Watching):
             return self._make_mark(tensor)
 
     @own_work
-    def _before(self, operator: Any, args: Arguments, kwargs: Keywords) -> Entry:
-        name, place = dispatch.name_of(operator), self.place()
+    def _before(self, operator: Any, args: Arguments, kwargs: Keywords) -> OperatorCall:
+        name, origin = dispatch.name_of(operator), self.origin()
         ignores_first = (
             name in ("copy_", _FROM_PYTHON) or name.startswith("new_") or "_like" in name
         )
-        read = args[ignores_first:], {key: each for key, each in kwargs.items() if key != "out"}
-        tensors = list(filter(is_plain, torch_private.tensors_in(read)))
+        read = [*args[ignores_first:], *(value for key, value in kwargs.items() if key != "out")]
+        numbers = [value for value in flattened(read) if type(value) in (int, float, bool)]
+        if name.startswith(_ON_LISTS):
+            read = [value[:1] if type(value) is list else value for value in read]
+        tensors = list(filter(is_plain, tensors_of(*read)))
         inputs = [Input(self._mark(t), self._writers.get(t.untyped_storage())) for t in tensors]
-        numbers = [each for each in torch_private.leaves_of(read) if isinstance(each, int | float)]
-        inside = itertools.takewhile(lambda f: f.file != torch_private.CHECKPOINT_FILE, place.stack)
-        forms = tuple((each.shape, isinstance(each, torch.nn.Parameter)) for each in tensors)
-        return Entry(
+        forms = tuple((tensor.shape, isinstance(tensor, torch.nn.Parameter)) for tensor in tensors)
+        return OperatorCall(
             operator,
-            place,
-            (name, tuple(inside), forms),
+            origin,
+            (name, _inside_checkpoint(origin.stack), forms),
             ", ".join(map(repr, numbers)),
             inputs,
-            any(each.requires_grad for each in tensors),
+            any(tensor.requires_grad for tensor in tensors),
             len(self.recorder.trace.launches),
+            self._follows_collective,
         )
 
     @own_work
-    def _after(self, entry: Entry, outputs: list[torch.Tensor]) -> None:
+    def _after(self, entry: OperatorCall, outputs: list[torch.Tensor]) -> None:
         outputs = list(filter(is_plain, outputs))
-        entry.outputs = [self._mark(each) for each in outputs]
+        marked = outputs[:1] if entry.name.startswith(_ON_LISTS) else outputs
+        entry.outputs = [self._mark(tensor) for tensor in marked]
         entry.elements = outputs[0].numel() if outputs else 0
-        for each in outputs:
-            self._writers[each.untyped_storage()] = entry
+        for tensor in outputs:
+            self._writers[tensor.untyped_storage()] = entry
         for entries in self._open:
             entries.append(entry)
+
+
+def _inside_checkpoint(stack: Stack) -> Stack:
+    """Return the frames below a call of `checkpoint`, which both of its passes have."""
+    files = [frame.file for frame in stack]
+    is_checkpointed = torch_private.CHECKPOINT_FILE in files
+    return stack[: files.index(torch_private.CHECKPOINT_FILE)] if is_checkpointed else stack
 
 
 class Why(enum.Enum):
@@ -128,28 +155,30 @@ class Why(enum.Enum):
 
 class Root(NamedTuple):
     why: Why
-    entry: Entry
-    twin: Entry
+    entry: OperatorCall
+    twin: OperatorCall
     """This is the same call in the earlier pass."""
-    writer: Entry | None = None
+    writer: OperatorCall | None = None
     """This is the last operator to write the input that differs, if one does."""
 
 
 class Comparison:
     """Pairs the calls of two passes. Either may have calls that the other lacks."""
 
-    def __init__(self, earlier: list[Entry], later: list[Entry], differ: Differ) -> None:
+    def __init__(
+        self, earlier: list[OperatorCall], later: list[OperatorCall], differ: Differ
+    ) -> None:
         twins = dict(_numbered(earlier))
         self._twins = {entry: twins[key] for key, entry in _numbered(later) if key in twins}
         self._later, self._differ = set(later), differ
 
-    def differing(self) -> Iterator[Entry]:
+    def differing(self) -> Iterator[OperatorCall]:
         """Yield the calls whose first output differs. Later outputs may have padding."""
         for entry, twin in self._twins.items():
             if any(map(self._differ, entry.outputs[:1], twin.outputs)):
                 yield entry
 
-    def root_of(self, entry: Entry) -> Root:
+    def root_of(self, entry: OperatorCall) -> Root:
         while True:
             twin = self._twins[entry]
             pairs = zip(entry.inputs, twin.inputs, strict=True)
@@ -164,14 +193,14 @@ class Comparison:
             entry = writer
 
 
-def _why_with_equal_inputs(entry: Entry, twin: Entry) -> Why:
+def _why_with_equal_inputs(entry: OperatorCall, twin: OperatorCall) -> Why:
     if entry.numbers != twin.numbers or entry.is_from_python:
         return Why.ARGUMENTS
     is_seeded = torch.Tag.nondeterministic_seeded in entry.operator.tags
     return Why.DRAWS if is_seeded and "backward" not in entry.name else Why.ITSELF
 
 
-def _numbered(entries: list[Entry]) -> Iterator[tuple[Hashable, Entry]]:
+def _numbered(entries: list[OperatorCall]) -> Iterator[tuple[Hashable, OperatorCall]]:
     counts: Counter[Hashable] = Counter()
     for entry in entries:
         counts[entry.key] += 1

@@ -2,31 +2,35 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
 import math
 from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from syncguard.cuda import zero_free_memory
-from syncguard.detectors.causes.experiments import (
-    CauseAnalysis,
-    Inconclusive,
-    experiment,
-    require_one_rank,
-)
-from syncguard.detectors.causes.operators import Watching, unnamed
+from syncguard.detectors.causes.experiments import CauseAnalysis, Inconclusive, experiment
+from syncguard.detectors.causes.operators import ExperimentMode, unnamed
 from syncguard.detectors.causes.poison import MILD, Poison
 from syncguard.findings import Finding
 from syncguard.replay.recorder import TraceRecorder
 from syncguard.replay.replayer import Outcome
 from syncguard.replay.sketch import ROUNDING, Values
-from syncguard.replay.tolerance import Noise
+from syncguard.replay.tolerance import MARGIN, Noise
 from syncguard.runtime.detector import CheckContext
+from syncguard.runtime.results import AnalysisResult
 from syncguard.state import digest
 
-_MOST_FINDINGS, _MOST_NAMES, _TRIALS = 3, 8, 8
-_MARGIN, _SMALL_WEIGHT = 8.0, 0.01
+_MOST_FINDINGS, _MOST_NAMES, _MOST_RANKS = 3, 8, 2
+_TRIALS = 8
+"""Noise that picks one of two results at random passes this many trials once in 65,536 times."""
+_HIGHEST_FLOOR = 0.5
+"""However noisy a step is, a value that changes by half of its size is taken to have changed."""
+_SMALL_WEIGHT = 0.01
+_PAIRWISE = ("send", "recv", "isend", "irecv")
 _FIX = (
     "Write all of it before it is read, or allocate it with zeros. A product with a mask does not "
     "hide what it holds, since 0 * NaN is NaN: use torch.where for that."
@@ -34,6 +38,12 @@ _FIX = (
 
 
 class UninitializedAnalysis(CauseAnalysis):
+    """This analysis poisons new memory, if the step calls a function such as `torch.empty`.
+
+    All ranks try the poison at once. Where it changes a result, they take turns to look for the
+    allocation, because one rank's poison reaches the gradients of all.
+    """
+
     name, part = "checks of new memory", "uninitialized"
     subject = "reads of uninitialized memory"
 
@@ -41,35 +51,89 @@ class UninitializedAnalysis(CauseAnalysis):
         """A race can read memory too early, and then that is the cause."""
         return bool(check.replayer.fence.allocating_lines) and not check.has_race
 
-    def find(self, check: CheckContext) -> list[Finding]:
-        require_one_rank(check)
-        if not check.options.provoke:
-            raise Inconclusive("provoke=False")
-        if check.options.exclude:
-            raise Inconclusive("poison could stay in what `exclude` names")
-        if check.replayer.device is not None and not zero_free_memory.is_possible():
-            raise Inconclusive("this allocator's free memory cannot be zeroed")
-        return _Search(check).run()
+    def run(self, check: CheckContext) -> AnalysisResult:
+        search, reach, result = None, 0, AnalysisResult()
+        with check.replayer.phase():
+            try:
+                if self.begins(check):
+                    _require_harmless_poison(check)
+                    search = _Search(check)
+                    reach = search.screen()
+            except Inconclusive as why:
+                result = self.not_checked(why)
+        reaches, races = zip(*check.loop.coordinator.share([reach, check.has_race]), strict=True)
+        # The rank with the bug also has a wrong loss, so most of its values have changed.
+        suspects = sorted(range(len(reaches)), key=lambda rank: -reaches[rank])[:_MOST_RANKS]
+        for rank in suspects:
+            if reaches[rank] and not any(races):
+                result = self._take_turn(check, search, rank) or result
+        return result
+
+    def _take_turn(
+        self, check: CheckContext, search: _Search | None, rank: int
+    ) -> AnalysisResult | None:
+        """Let one rank look for its allocation, while the new memory of the others holds zeros."""
+        replayer, is_own_turn = check.replayer, rank == check.loop.coordinator.rank
+        replayer.alteration = search.control if search and not is_own_turn else None
+        try:
+            with replayer.phase():
+                try:
+                    return (
+                        AnalysisResult(tuple(search.locate())) if search and is_own_turn else None
+                    )
+                except Inconclusive as why:
+                    return self.not_checked(why)
+        finally:
+            replayer.alteration = None
+
+
+def _require_harmless_poison(check: CheckContext) -> None:
+    """Raise `Inconclusive` where poison is unwanted, or could outlast the check."""
+    if not check.options.provoke:
+        raise Inconclusive("provoke=False")
+    if check.options.exclude:
+        raise Inconclusive("poison could stay in what `exclude` names")
+    if check.replayer.device is not None and not zero_free_memory.is_possible():
+        raise Inconclusive("this allocator's free memory cannot be zeroed")
+    if check.loop.coordinator.size > 1:
+        # An early read of what a replay does not wait for could pass for an uninitialized one.
+        if not check.replayer.history.ranks.waits_for_collectives:
+            raise Inconclusive("replays cannot wait for collectives")
+        pairwise = (inspect.unwrap(getattr(dist, name)).__code__ for name in _PAIRWISE)
+        if any(map(check.replayer.fence.has_run, pairwise)):
+            raise Inconclusive("the step sends or receives")
 
 
 class _Search:
-    """Compares replays whose new memory holds poison with one in which it holds zeros."""
+    """A `_Search` compares replays whose new memory holds poison with one where it holds zeros."""
 
     def __init__(self, check: CheckContext) -> None:
         self._check, self._lines = check, set(check.replayer.fence.allocating_lines)
         self._value, self._floor, self._noise = MILD, ROUNDING, Noise()
         tensors = check.replayer.snapshot.graph.tensors
         self._weights = {path: t for path, t in tensors if isinstance(t, torch.nn.Parameter)}
-        self._spoilt = [
-            values for each in self._weights.values() if (values := _with_nans(each)) is not None
-        ]
-        self._survey = Poison(self._lines)
+        nan_weights = map(_with_nans, self._weights.values())
+        self._nan_weights = [values for values in nan_weights if values is not None]
+        self._is_alone = check.loop.coordinator.size == 1
+        self._new_poison = functools.partial(Poison, self._lines, contains_nans=self._is_alone)
+        self._survey = self._new_poison()
         self._clean = self._outcome(self._survey)
+        self._poisoned = self._clean.values
 
-    def run(self) -> list[Finding]:
-        if not (suspects := list(self._survey.seen)):
-            return []
-        poisoned = self._first_poisoned(suspects)
+    def screen(self) -> int:
+        """Poison every allocation at once, and return how many results that changes."""
+        if self._survey.seen:
+            self._poisoned = self._first_poisoned(list(self._survey.seen))
+        return len(self._reached(self._poisoned))
+
+    def control(self, recorder: TraceRecorder) -> ExperimentMode:
+        """Return a mode that zeroes all new memory. This method is a replay's observer."""
+        return self._observing(self._new_poison(), recorder)
+
+    def locate(self) -> list[Finding]:
+        """Return a finding for each allocation whose poison changes a result."""
+        suspects = list(self._survey.seen)
+        poisoned = self._poisoned if self._is_alone else self._replay(suspects)
         if not self._reached(poisoned):
             return []
         self._learn_noise(poisoned, self._replay(suspects), self._replay([]))
@@ -84,7 +148,10 @@ class _Search:
         return findings
 
     def _first_poisoned(self, suspects: list[Hashable]) -> Values:
-        """Choose the poison. A NaN shows more, but is known to be safe only in torch's kernels."""
+        """Choose the poison, and return the values of a replay in which all suspects hold it.
+
+        A NaN shows more, but it is known to be safe only in torch's kernels, and on this rank.
+        """
         survey, replayer = self._survey, self._check.replayer
         is_opaque = (
             survey.has_foreign_operators
@@ -94,7 +161,7 @@ class _Search:
         )
         if survey.reinterprets or (is_opaque and survey.makes_indices):
             raise Inconclusive("poison could become an index")
-        if not is_opaque:
+        if self._is_alone and not is_opaque:
             try:
                 self._value = math.nan
                 return self._replay(suspects)
@@ -103,38 +170,36 @@ class _Search:
         return self._replay(suspects)
 
     def _replay(self, chosen: Sequence[Hashable]) -> Values:
-        return self._outcome(Poison(self._lines, set(chosen), self._value)).values
+        return self._outcome(self._new_poison(set(chosen), self._value)).values
 
     def _outcome(self, poison: Poison) -> Outcome:
-        """The bug may have made the weights NaN already, and then no poison would show."""
-
-        def observer(recorder: TraceRecorder) -> Watching:
-            recorder.operation = "nan_to_num_"  # or these would pass for a custom kernel's launches
-            for each in self._spoilt:
-                each.nan_to_num_(_SMALL_WEIGHT, math.inf, -math.inf)
-            recorder.operation = ""
-            return poison.observing(recorder)
-
         try:
-            return experiment(self._check, observer, None)
+            return experiment(self._check, functools.partial(self._observing, poison), None)
         finally:
             poison.wipe()
 
+    def _observing(self, poison: Poison, recorder: TraceRecorder) -> ExperimentMode:
+        """Prepare one replay. Weights that the bug has made NaN would keep poison from showing."""
+        recorder.operation = "nan_to_num_"  # or these would pass for a custom kernel's launches
+        for weight in self._nan_weights:
+            weight.nan_to_num_(_SMALL_WEIGHT, math.inf, -math.inf)
+        recorder.operation = ""
+        return poison.observing(recorder)
+
     def _learn_noise(self, poisoned: Values, poisoned_again: Values, clean_again: Values) -> None:
-        """Rounding comes in rare jumps, so each value must pass the level of the noisiest."""
+        """Measure the noise. It comes in rare jumps, so a value must pass the highest level."""
         self._noise.learn([poisoned, poisoned_again])
         self._noise.learn([self._clean.values, clean_again])
         levels = [level for name, level in self._noise.levels.items() if self._counts(name)]
-        self._floor = max(ROUNDING, min(_MARGIN * max(levels, default=0.0), 0.5))
+        self._floor = max(ROUNDING, min(MARGIN * max(levels, default=0.0), _HIGHEST_FLOOR))
 
     def _reached(self, values: Values) -> list[str]:
-        distances = self._noise.wrong(self._clean.values, values)
-        return [
-            name for name, each in distances.items() if each > self._floor and self._counts(name)
-        ]
+        """Return the names of the results that differ from the control's by more than noise."""
+        wrong = self._noise.wrong(self._clean.values, values)
+        return [name for name in wrong if wrong[name] > self._floor and self._counts(name)]
 
     def _counts(self, name: str) -> bool:
-        """A tensor that the step only stores may be a buffer with room to spare."""
+        """Return whether a value is a result. A tensor that is only stored may have spare room."""
         is_result = name.startswith(("output", "logger")) or name.endswith(".grad")
         return is_result or name in self._weights or self._clean.values.scalar(name) is not None
 
@@ -158,9 +223,9 @@ class _Search:
         return reached
 
     def _finding(self, culprit: Hashable, reached: list[str]) -> Finding:
-        name, place = self._survey.seen[culprit]
+        name, origin = self._survey.seen[culprit]
         evidence: dict[str, Any] = {"values": reached[:_MOST_NAMES], "value_count": len(reached)}
-        if self._spoilt:
+        if self._nan_weights:
             evidence["notes"] = ["The weights hold NaNs already, which such a read can have made."]
         return Finding(
             kind="uninitialized-read",
@@ -170,7 +235,7 @@ class _Search:
                 "zeros, and in a real step it holds whatever was there before."
             ),
             fix=_FIX,
-            sites=(place.site("allocated", name, self._check.replayer.snapshot.graph.layers),),
+            sites=(origin.site("allocated", name, self._check.replayer.snapshot.graph.layers),),
             evidence=evidence,
         )
 

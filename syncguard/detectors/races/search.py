@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from syncguard.detectors.races import delays, messages
 from syncguard.detectors.races.confirm import Diagnosis
 from syncguard.findings import Finding
-from syncguard.replay.operator_trace import Naming, watch_operators
+from syncguard.replay.operator_trace import Naming, replay_under_a_mode
 from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Plan, Trace, Workaround
 from syncguard.replay.replayer import Outcome, Replayer
 from syncguard.replay.tolerance import Noise
@@ -167,8 +167,8 @@ class Search:
         self.inconclusive = suspicious
         ready = suspicious and history.searches >= history.diagnose_from
         ranks = [rank for rank, wants in enumerate(coordinator.share(ready)) if wants]
-        if ranks and coordinator.size > 1 and self._replayer.history.watchable is None:
-            watch_operators(self._replayer, Naming)  # before one rank tries alone
+        if ranks and coordinator.size > 1 and self._replayer.history.runs_under_a_mode is None:
+            replay_under_a_mode(self._replayer, Naming)  # before one rank tries alone
         finding = None
         for rank in sorted(ranks, key=history.diagnosed_ranks.__getitem__)[:_MAX_RANKS]:
             history.diagnosed_ranks[rank] += 1
@@ -179,7 +179,7 @@ class Search:
 
     def _diagnose(self) -> Finding | None:
         history, repeated = self._history, 0
-        may_watch = self._replayer.history.watchable is not False
+        may_watch = self._replayer.history.runs_under_a_mode is not False
         for plan, outcome in self._suspects:
             diagnosis = Diagnosis(self._replayer, self._noise, self.reference, may_watch)
             if repeated == _MAX_DIAGNOSES or not diagnosis.repeats(plan, outcome):
