@@ -294,17 +294,17 @@ def test_attach_replaces_and_detach_leaves_nothing():
         SyncGuard().attach(3)
 
 
-def with_gradients_on_a_mesh_and_off_it():
-    """A weight that is a DTensor beside plain ones, as tensor parallelism leaves a model."""
+def with_gradients_on_two_meshes():
+    """Expert parallelism leaves a model's weights on different meshes like this."""
     from torch.distributed.tensor import distribute_tensor, init_device_mesh
 
     trainer = bert.trainer_for("cpu", max_steps=2, gradient_accumulation_steps=1)
     store = torch.distributed.FileStore("store", 1)
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
-    scale = distribute_tensor(torch.ones(3), init_device_mesh("cpu", (1,)))
-    head = trainer.model.classifier
-    head.scale = torch.nn.Parameter(scale)
-    head.register_forward_hook(lambda head, _, logits: logits * head.scale.to_local().mean())
+    for layer, shape in ((trainer.model.classifier, (1,)), (trainer.model.bert.pooler, (1, 1))):
+        scale = distribute_tensor(torch.ones(3), init_device_mesh("cpu", shape))
+        layer.scale = torch.nn.Parameter(scale)
+        layer.register_forward_hook(lambda layer, _, output: output * layer.scale.to_local().mean())
     guard = SyncGuard(every_n_steps=1).attach(trainer)
     trainer.train()
     return guard.report
@@ -312,7 +312,7 @@ def with_gradients_on_a_mesh_and_off_it():
 
 @pytest.mark.skipif(not hasattr(transformers.Trainer, "_mixed_mesh_grad_norm"), reason="too old")
 def test_replays_clip_gradients_as_the_trainer_does():
-    report = in_new_process(with_gradients_on_a_mesh_and_off_it)
+    report = in_new_process(with_gradients_on_two_meshes)
     assert (report.checks, report.skipped) == (2, {}) and not bugs(report), report
 
 
