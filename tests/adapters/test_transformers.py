@@ -305,6 +305,8 @@ def with_gradients_on_two_meshes():
         scale = distribute_tensor(torch.ones(3), init_device_mesh("cpu", shape))
         layer.scale = torch.nn.Parameter(scale)
         layer.register_forward_hook(lambda layer, _, output: output * layer.scale.to_local().mean())
+    # Older releases of Accelerate only pass the call on to torch, which cannot span meshes.
+    trainer.accelerator.clip_grad_norm_ = torch.nn.utils.clip_grad_norm_
     guard = SyncGuard(every_n_steps=1).attach(trainer)
     trainer.train()
     return guard.report
