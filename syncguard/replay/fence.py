@@ -166,6 +166,8 @@ class Fence:
 
     @torch_private.never_compiled
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "c_return":
+            return
         try:
             if self._trusted is not None:
                 if event == "return" and frame is self._trusted:

@@ -21,7 +21,7 @@ _memcmp = (ctypes.cdll.msvcrt if sys.platform == "win32" else ctypes.CDLL(None))
 _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 
-@dataclass
+@dataclass(slots=True)
 class Span:
     """The part of one storage that some tensors cover."""
 
@@ -105,11 +105,13 @@ def spans_of(tensors: Iterable[torch.Tensor]) -> dict[int, Span]:
     for tensor in tensors:
         if not is_dense(tensor) or (storage := storage_of(tensor)) is None:
             continue
-        start, stop = (min(edge, storage.nbytes()) for edge in extent(tensor))
-        start -= start % _ALIGNMENT
-        span = spans.setdefault(torch_private.storage_id(storage), Span(storage, start, stop, []))
-        span.start, span.stop = min(span.start, start), max(span.stop, stop)
-        span.tensors.append(tensor)
+        (start, stop), size = extent(tensor), storage.nbytes()
+        start, stop = min(start, size) // _ALIGNMENT * _ALIGNMENT, min(stop, size)
+        if (span := spans.get(key := torch_private.storage_id(storage))) is None:
+            spans[key] = Span(storage, start, stop, [tensor])
+        else:
+            span.start, span.stop = min(span.start, start), max(span.stop, stop)
+            span.tensors.append(tensor)
     return spans
 
 

@@ -15,11 +15,17 @@ from syncguard.state import memory
 from syncguard.state.containers import Entries
 from syncguard.state.memory import Span
 
+_UNPACKED = (torch.strided, torch.jagged)
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 class SavedTensor:
     """All of a tensor but its values."""
+
+    __slots__ = (
+        *("_grad", "_holds_grad", "_in_graph", "_no_hooks", "_packed", "_requires_grad"),
+        *("alias", "dense", "node", "path", "tensor", "version"),
+    )
 
     def __init__(self, path: str, tensor: torch.Tensor) -> None:
         self.path, self.tensor = path, tensor
@@ -31,7 +37,7 @@ class SavedTensor:
         self._holds_grad = memory.is_leaf(tensor) or tensor.retains_grad
         self._grad = tensor.grad if self._holds_grad else None
         self._no_hooks = [n for n in torch_private.TENSOR_HOOKS if getattr(tensor, n) is None]
-        is_packed = tensor.layout not in (torch.strided, torch.jagged) or tensor.is_quantized
+        is_packed = not self.dense and (tensor.layout not in _UNPACKED or tensor.is_quantized)
         self._packed = tensor.detach().clone() if is_packed else None
         """A sparse or a quantized tensor is more than its storage."""
         self._in_graph = None
@@ -57,9 +63,10 @@ class SavedTensor:
 
     def restore_bookkeeping(self) -> None:
         tensor = self.tensor
-        if self.was_written() and memory.node_of(tensor) is not self.node:
+        may_have_history = tensor.requires_grad or self.node is not None
+        if may_have_history and self.was_written() and memory.node_of(tensor) is not self.node:
             self._restore_history()
-        if memory.is_leaf(tensor) and tensor.requires_grad != self._requires_grad:
+        if tensor.requires_grad != self._requires_grad and memory.is_leaf(tensor):
             tensor.requires_grad_(self._requires_grad)
         if self._holds_grad and tensor.grad is not self._grad:
             tensor.grad = self._grad
@@ -91,7 +98,7 @@ class SavedValues:
         self._sizes = [span.storage.nbytes() for span in self._spans]
         self._views = [span.bytes() for span in self._spans]
         self._copies = [
-            view.to("cpu" if key in on_host else view.device, copy=True)
+            view.to("cpu", copy=True) if key in on_host else view.clone()
             for key, view in zip(self._keys, self._views, strict=True)
         ]
 
