@@ -30,11 +30,13 @@ def main(fixed):
 
     with syncguard.Guard() as guard, ThreadPoolExecutor(1) as saver:
         step = guard.wrap(step)
-        for number, batch in enumerate(torch.randn(16, 8, 64)):
+        for number, batch in enumerate(torch.randn(20, 8, 64)):
             step(batch)
             if number == 12:
                 state = model.state_dict()
-                saver.submit(save, copy.deepcopy(state) if fixed else state, "step12.pt")
+                saving = saver.submit(save, copy.deepcopy(state) if fixed else state, "step12.pt")
+            if number == 15:
+                saving.result()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,3 @@
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ from syncguard.reporting.files import read_folder
 from tests.expectations import needs_flight_recorder
 from tests.harness import DEVICES, bugs
 from tests.manual import assert_as_shown
-from tests.processes import call, forked_python
+from tests.processes import forked_python
 from tests.variants import full
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -70,8 +69,7 @@ def test_nan_example_needs_no_gpu():
 @pytest.mark.full
 @needs_flight_recorder
 def test_rank_example_is_reported_once_before_gloo_aborts_and_its_twin_ends():
-    """Lightning starts rank 1 cold. A forked rank 0 would have other frames below its lines."""
-    done = call(sys.executable, EXAMPLES / "one_rank_logs.py", CUDA_VISIBLE_DEVICES="")
+    done = example("one_rank_logs", device="cpu")
     assert done.returncode and done.stderr.count("rank 0 reduces a metric") == 1, done.stderr
     assert "rank-mismatch" in str(EventAccumulator("lightning_logs/version_0").Reload().Tags())
     twin = example("one_rank_logs", "--fixed", device="cpu")
