@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,9 +35,9 @@ class Readings:
     def __init__(self) -> None:
         self._cells: _Cells | None = None
         self._next = self._taken = 0
-        self._waiting: deque[tuple[Receiver, np.ndarray, int]] = deque()
+        self._waiting: deque[tuple[Receiver, Any, int]] = deque()
 
-    def request(self, values: torch.Tensor | Sequence[float] | float, receiver: Receiver) -> bool:
+    def request(self, values: torch.Tensor | float, receiver: Receiver) -> bool:
         """Ask for some values to be handed to a receiver later, and return whether they will be.
 
         A request for a GPU's values is dropped if there is no room for it, or if a profiler is
@@ -45,7 +45,7 @@ class Readings:
         """
         if not isinstance(values, torch.Tensor) or values.is_cpu:
             at_hand = values.tolist() if isinstance(values, torch.Tensor) else values
-            self._waiting.append((receiver, np.array(at_hand, ndmin=1), 0))
+            self._waiting.append((receiver, at_hand if type(at_hand) is list else [at_hand], 0))
             return True
         if not values.is_cuda or torch_private.is_profiling():
             return False
@@ -62,12 +62,15 @@ class Readings:
 
     def then(self, action: Callable[[], object]) -> None:
         """Call `action` once all that has been requested so far is delivered."""
-        self.request((), lambda _: action())
+        self._waiting.append((lambda _: action(), [], 0))
 
     def deliver(self) -> None:
         """Call the receivers whose values have arrived."""
-        while self._waiting and _UNWRITTEN not in (values := self._waiting[0][1].tolist()):
-            receiver, _, count = self._waiting.popleft()
+        while self._waiting:
+            receiver, values, count = self._waiting[0]
+            if count and _UNWRITTEN in (values := values.tolist()):
+                return
+            self._waiting.popleft()
             self._taken -= count
             receiver(values)
 

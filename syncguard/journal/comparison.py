@@ -23,6 +23,10 @@ CAUSES = (
 )
 """Where several differ at one step, the earliest in this list explains the others."""
 INITIAL_STATE, SAMPLE_ORDER, BATCH_CONTENTS, RANDOM_STATE, HYPERPARAMETERS, COMPUTATION = CAUSES
+_THINNED = (
+    "Here the journals have the batch, the generators and the settings of some steps only. The "
+    "cause is taken from the next of those, so an input that differed just once is not ruled out."
+)
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Difference:
     rank: int = 0
     loop: int = 0
     turn: int = 0
+    is_certain: bool = True
+    """This is false if a journal lacks the inputs of a step at which the runs may have parted."""
 
     @property
     def sort_key(self) -> tuple[int, ...]:
@@ -113,37 +119,45 @@ class _Pair:
         self._harmless: set[str] = set()
 
     def differences(self) -> Iterator[Difference]:
+        """Yield every difference. Where a loss first differs, the next inputs stand for its own."""
         earlier: dict[int, int] = {}
+        unexplained: dict[int, Difference | None] = {}
         for ours, theirs in self.steps:
-            after = earlier.get(ours.loop) if max(ours.count, theirs.count) > 1 else None
-            for cause, names in self._between(ours, theirs).items():
-                if names:
-                    place = ours.step, ours.batch_index
-                    yield Difference(cause, *place, names, after, self._rank, ours.loop, ours.turn)
+            is_span, has_inputs = max(ours.count, theirs.count) > 1, ours.has_inputs
+            has_inputs &= theirs.has_inputs
+            after = earlier.get(ours.loop) if is_span else None
+            place = ours.step, ours.batch_index, [], after, self._rank, ours.loop, ours.turn
+            here = Difference(COMPUTATION, *place, is_certain=has_inputs and not is_span)
             earlier[ours.loop] = ours.step
+            if names := _order_between(ours, theirs):
+                yield replace(here, cause=SAMPLE_ORDER, differs=names, is_certain=True)
+            if loss_differs := _loss_differs(ours, theirs):
+                yield replace(here, differs=["the loss"])
+                unexplained.setdefault(ours.loop, here)
+            if has_inputs:
+                blamed = unexplained.get(ours.loop) or here
+                for cause, names in self._inputs_between(ours, theirs, loss_differs).items():
+                    if names:
+                        yield replace(blamed, cause=cause, differs=names)
+                if ours.loop in unexplained:
+                    unexplained[ours.loop] = None
         yield from self._between_states()
 
-    def _between(self, ours: Steps, theirs: Steps) -> dict[str, list[str]]:
-        """Running digests are comparable only if they cover the same batches."""
-        is_alike = ours.count == theirs.count
-        has_loss = bool(ours.loss and theirs.loss)
-        loss_differs = has_loss and ours.loss != theirs.loss
-        loss_differs |= is_alike and _differ(ours.losses, theirs.losses)
-        fields = _differing(ours.fields, theirs.fields) if is_alike else []
+    def _inputs_between(
+        self, ours: Steps, theirs: Steps, loss_differs: bool
+    ) -> dict[str, list[str]]:
+        fields = _differing(ours.fields, theirs.fields)
         drawn = ours.generators | theirs.generators
         generators = [n for n in drawn if ours.generators.get(n) != theirs.generators.get(n)]
-        if has_loss and not loss_differs:
+        if ours.loss and theirs.loss and not loss_differs:
             self._harmless.update(fields, generators)
-        order = ["the dataset indices"] * (is_alike and _differ(ours.order, theirs.order))
         settings = ["lr"] * (ours.learning_rates != theirs.learning_rates)
-        if is_alike and not settings and _differ(ours.hyperparameters, theirs.hyperparameters):
+        if not settings and ours.hyperparameters != theirs.hyperparameters:
             settings = self._first_settings(ours.loop) or ["a setting of the optimizer"]
         return {
-            SAMPLE_ORDER: order or ["the batch index"] * (ours.batch_index != theirs.batch_index),
             BATCH_CONTENTS: [name for name in fields if name not in self._harmless],
             RANDOM_STATE: [name for name in generators if name not in self._harmless],
             HYPERPARAMETERS: settings,
-            COMPUTATION: ["the loss"] * loss_differs,
         }
 
     def _first_settings(self, loop: int) -> list[str]:
@@ -173,6 +187,8 @@ class _Pair:
     def notes(self, first: Difference | None) -> Iterator[str]:
         if self._harmless:
             yield f"These differ with no effect on the loss: {', '.join(sorted(self._harmless))}."
+        if first is not None and not first.is_certain:
+            yield _THINNED
         if first is None or first.cause != COMPUTATION:
             return
         one, other = self._states
@@ -183,6 +199,18 @@ class _Pair:
                     f"Run {name} was resumed at step {start.step}. The other has no digest of its "
                     "state there, so a checkpoint that lacks some state is not ruled out."
                 )
+
+
+def _order_between(ours: Steps, theirs: Steps) -> list[str]:
+    """Name what differs in the samples' order. Running digests must cover the same batches."""
+    if ours.count == theirs.count and _differ(ours.order, theirs.order):
+        return ["the dataset indices"]
+    return ["the batch index"] * (ours.batch_index != theirs.batch_index)
+
+
+def _loss_differs(ours: Steps, theirs: Steps) -> bool:
+    last_differs = bool(ours.loss and theirs.loss) and ours.loss != theirs.loss
+    return last_differs or (ours.count == theirs.count and _differ(ours.losses, theirs.losses))
 
 
 def _differ(ours: int | None, theirs: int | None) -> bool:

@@ -23,7 +23,8 @@ class Header(msgspec.Struct, tag="journal"):
 class Steps(msgspec.Struct, tag="steps", omit_defaults=True):
     """This stands for one batch, or for all since the entry before where the journal is thinned.
 
-    Each digest covers all of those batches, and is missing if one of them could not be read.
+    `order` and `losses` cover all of those batches, and are missing if one could not be read. The
+    rest is of the last batch. Its inputs are left out where a step is too short to pay for them.
     """
 
     loop: int
@@ -41,6 +42,11 @@ class Steps(msgspec.Struct, tag="steps", omit_defaults=True):
     losses: int | None = None
     loss: str = ""
     """This is the last batch's, as text, since JSON has no NaN."""
+
+    @property
+    def has_inputs(self) -> bool:
+        """Return whether the entry has the batch's fields, the generators and the settings."""
+        return self.hyperparameters is not None
 
     @property
     def place(self) -> tuple[int, int, int]:

@@ -53,6 +53,8 @@ def headline(result: Comparison) -> str:
         return (
             f"The runs agree as far as both go: steps {result.compared[0]} to {result.compared[1]}."
         )
+    if not first.is_certain:
+        return f"The runs part {_when(first)}: probably {first.cause}."
     return f"The runs part {_when(first)}: {first.cause}. {_ADVICE[first.cause][0]}"
 
 
@@ -89,7 +91,7 @@ def as_text(result: Comparison, explanations: Sequence[str]) -> str:
 
 
 def as_record(result: Comparison, explanations: Sequence[str]) -> dict[str, Any]:
-    keys = ("cause", "step", "batch_index", "rank", "after_step", "differs")
+    keys = ("cause", "step", "batch_index", "rank", "after_step", "differs", "is_certain")
     first = asdict(result.first) if result.first else {"differs": []}
     return {
         "format": JSON_FORMAT,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import struct
 import zlib
 from dataclasses import dataclass, field
 
@@ -11,6 +12,8 @@ from syncguard.journal.entries import Steps
 # With these, a million steps leave 6,600 entries, and each doubling adds 512.
 _DENSE_STEPS = 2048
 _DENSE_TURNS = 64
+_LONGEST_STRIDE = 256
+_NUMBER = struct.Struct("<d")
 
 
 def is_kept(step: int, turn: int, earlier_step: int) -> bool:
@@ -22,19 +25,40 @@ def is_kept(step: int, turn: int, earlier_step: int) -> bool:
     return step >> shift != earlier_step >> shift
 
 
+def has_inputs(step: int, earlier_step: int, stride: int) -> bool:
+    """Return whether a kept batch has its inputs digested, if one step in `stride` can afford it.
+
+    A stride is a power of two, so a run that can afford more has all the steps of one that cannot.
+    """
+    return stride == 1 or step // stride != earlier_step // stride
+
+
+def stride_for(seconds: float, allowance: float) -> int:
+    """Return the stride at which work of so many seconds fits into an allowance for each step."""
+    steps = min(math.ceil(seconds / max(allowance, 1e-9)), _LONGEST_STRIDE)
+    return 1 << max(steps - 1, 0).bit_length()
+
+
+@dataclass(slots=True)
+class Inputs:
+    """These digests say what a step was given. Those that a GPU makes arrive later."""
+
+    fields: dict[str, int | None]
+    generators: dict[str, int]
+    hyperparameters: int | None = None
+    learning_rates: list[float] = field(default_factory=list)
+
+
 @dataclass(slots=True)
 class Batch:
-    """This is what is known of one real step. The digests that a GPU makes arrive later."""
+    """A `Batch` holds what is known of one real step."""
 
     step: int
     turn: int
     batch_index: int
     is_kept: bool
-    order: int | None = None
-    fields: dict[str, int | None] = field(default_factory=dict)
-    generators: dict[str, int] = field(default_factory=dict)
-    hyperparameters: int | None = None
-    learning_rates: list[float] = field(default_factory=list)
+    order: int | None
+    inputs: Inputs | None
     loss: float | None = None
 
     def set_loss(self, values: list[float]) -> None:
@@ -42,41 +66,37 @@ class Batch:
 
 
 class Span:
-    """Folds the batches between two entries into running digests."""
+    """A span folds the order and the losses of the batches between two entries into digests."""
 
     def __init__(self, loop: int) -> None:
         self._loop, self._count = loop, 0
-        self._digests: dict[str, int | None] = {}
+        self._order: int | None = 0
+        self._losses: int | None = 0
         self._latest: Batch | None = None
 
     def add(self, batch: Batch) -> None:
-        loss = batch.loss if batch.loss is None else zlib.crc32(batch.loss.hex().encode())
-        own = {"order": batch.order, "hyperparameters": batch.hyperparameters, "losses": loss}
-        for name, value in (*own.items(), *batch.fields.items()):
-            so_far = self._digests.get(name, None if self._count else 0)
-            if so_far is None or value is None:
-                self._digests[name] = None
-            else:
-                self._digests[name] = zlib.crc32(b"%d" % value, so_far)
+        self._order = _folded(self._order, batch.order)
+        self._losses = _folded(self._losses, batch.loss)
         self._count, self._latest = self._count + 1, batch
 
     def take(self) -> Steps | None:
         """Return the entry for the batches since the last one, if there were any."""
         if (batch := self._latest) is None:
             return None
-        digests, count = self._digests, self._count
-        self._digests, self._count, self._latest = {}, 0, None
-        return Steps(
-            self._loop,
-            batch.step,
-            batch.turn,
-            batch.batch_index,
-            count,
-            order=digests["order"],
-            fields={name: found for name in batch.fields if (found := digests[name]) is not None},
-            generators=batch.generators,
-            hyperparameters=digests["hyperparameters"],
-            learning_rates=[each for each in batch.learning_rates if math.isfinite(each)],
-            losses=digests["losses"],
-            loss="" if batch.loss is None else repr(batch.loss),
-        )
+        place = self._loop, batch.step, batch.turn, batch.batch_index
+        entry = Steps(*place, self._count, order=self._order, losses=self._losses)
+        self._order, self._losses, self._count, self._latest = 0, 0, 0, None
+        entry.loss = "" if batch.loss is None else repr(batch.loss)
+        if (inputs := batch.inputs) is not None:
+            known = ((name, found) for name, found in inputs.fields.items() if found is not None)
+            entry.fields = {name: found & 0xFFFFFFFF for name, found in known}
+            entry.generators, entry.hyperparameters = inputs.generators, inputs.hyperparameters
+            entry.learning_rates = list(filter(math.isfinite, inputs.learning_rates))
+        return entry
+
+
+def _folded(so_far: int | None, value: float | None) -> int | None:
+    """Add a number to a running digest, which is None for good once a number is missing."""
+    if so_far is None or value is None:
+        return None
+    return zlib.crc32(_NUMBER.pack(math.nan if math.isnan(value) else value), so_far)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from syncguard.base import stacks
 from syncguard.findings import RACE_KINDS, Finding, Site
 from syncguard.retry.subject import Subject
-from syncguard.retry.tracer import BACKWARD, FORWARD, UPDATE
+from syncguard.retry.tracer import BACKWARD, CUSTOM_KERNEL, FORWARD, UPDATE
 
 NOT_TRACED = "Where it began is not known."
 _PHASES = {
@@ -62,7 +62,10 @@ def tell(origin: dict[str, Any], subject: Subject) -> Told:
     layer = f" in layer {site.layer}" if site.layer else ""
     message = f"It began in {_PHASES[origin['phase']]}{step}: {operator}{layer} made {value}"
     fix = next((text for names, text in _ADVICE.items() if operator.rstrip("_") in names), "")
-    if holder:
+    if operator == CUSTOM_KERNEL:
+        message += f" in a tensor that was finite at {stacks.location(site)}"
+        fix = "Look at the kernel that is given this tensor next, and at the values that it gets."
+    elif holder:
         message += f" from an infinity {'in' if is_data else 'of'} {holder}"
         fix = "If that is a mask, leave at least one place of each row unmasked."
     else:
@@ -73,7 +76,7 @@ def tell(origin: dict[str, Any], subject: Subject) -> Told:
             )
     fix = fix or f"Keep the arguments of {operator} at {stacks.location(site)} where it is finite."
     if origin.get("rows"):
-        fix += "\nOr drop that sample: without it, the step is finite."
+        fix += "\nWithout that sample the step is finite, so drop it if it is at fault."
     return Told(f"{message}.", fix, site, evidence)
 
 

@@ -25,6 +25,8 @@ from syncguard.state import memory
 
 FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
 AFTER_THE_LOSS = (BACKWARD, UPDATE)
+CUSTOM_KERNEL = "a custom kernel"
+"""This stands for code that writes to a tensor with none of torch's operators, as Triton does."""
 _NAN, _INFINITY = "a NaN", "an infinity"
 
 
@@ -60,6 +62,8 @@ class Tracer(torch_private.OperatorMode):
         self._layers = {id(module): name for module, name in modules.items()}
         self._parameters = [each for module in modules for each in module.parameters(False)]
         self._origins: Any = WeakIdKeyDictionary()
+        self._last_finite: Any = WeakIdKeyDictionary()
+        """This maps a storage to the origin of any NaN that gets into it with no operator."""
         self._forward: dict[int, tuple[Stack, str]] = {}
         self._order = 0
         self._has_gradients = False
@@ -75,18 +79,27 @@ class Tracer(torch_private.OperatorMode):
             self._hold(path, tensor)
 
     def _hold(self, path: str, tensor: torch.Tensor) -> None:
-        if value := _non_finite(tensor):
+        if value := non_finite_in(tensor):
             bad = tensor.isnan() if value == _NAN else tensor.isinf()
             place = f"{path}{bad.nonzero()[0].tolist() or ''}"
             held = Origin(value, holder=place, was_held=True, may_be_a_mask=value == _INFINITY)
             self._origins[tensor.untyped_storage()] = _with_rows(held, tensor)
 
     def origin_of(self, tensor: torch.Tensor) -> Origin | None:
-        origin = self._origins.get(tensor.untyped_storage()) if memory.is_dense(tensor) else None
-        return origin if origin is not None and _non_finite(tensor) else None
+        """Return where a tensor's NaN or infinity began, or None if it has none or is unknown."""
+        if not (value := non_finite_in(tensor)):
+            return None
+        storage = tensor.untyped_storage()
+        if storage not in self._origins and (written := self._last_finite.get(storage)):
+            self._order += 1
+            made = replace(written, value=value, order=self._order, may_be_a_mask=value != _NAN)
+            made = replace(made, holder=f"{CUSTOM_KERNEL}'s output") if value != _NAN else made
+            self._origins[storage] = _with_rows(made, tensor)
+        origin: Origin | None = self._origins.get(storage)
+        return origin
 
     def stop_at(self, tensors: Iterable[torch.Tensor | None]) -> None:
-        if bad := [each for each in tensors if each is not None and _non_finite(each)]:
+        if bad := [each for each in tensors if each is not None and non_finite_in(each)]:
             origins = filter(None, map(self.origin_of, bad))
             raise Reached(min(origins, key=lambda each: each.order, default=None))
 
@@ -117,25 +130,36 @@ class Tracer(torch_private.OperatorMode):
         if not torch_private.in_backward():  # autograd has made this operator's node already
             self._forward.setdefault(torch_private.next_node_number() - 1, self._here())
         if not dispatch.does_work(operator):
-            return operator(*args, **kwargs)
+            result = operator(*args, **kwargs)
+            if "empty" in dispatch.name_of(operator) and _has_floats(result):
+                self._note_finite(operator, result.zero_())
+            return result
         inputs = torch_private.tensors_in(args, kwargs)
-        causes = [(origin, _non_finite(t)) for t in inputs if (origin := self.origin_of(t))]
+        causes = [(origin, non_finite_in(t)) for t in inputs if (origin := self.origin_of(t))]
         result = operator(*args, **kwargs)
         if isinstance(result, float):
             self.last_read = causes[0][0] if causes else None
         # An operator that returns nothing, such as a fused optimizer's, writes to its arguments.
         for output in inputs if result is None else torch_private.tensors_in(result):
-            if value := _non_finite(output):
+            if value := non_finite_in(output):
                 others = [each for each in inputs if each is not output and result is not None]
                 origin = self._explain(operator, (args, kwargs), value, causes, others)
                 if origin is None:
                     self._origins.pop(output.untyped_storage(), None)
+                    self._last_finite.pop(output.untyped_storage(), None)
                 else:
                     origin = origin if origin.row_count else _with_rows(origin, output)
                     self._origins[output.untyped_storage()] = origin
                     if output.numel() == 1 and not origin.may_be_a_mask:
                         self.last_number = origin
+            elif _has_floats(output):
+                self._note_finite(operator, output)
         return result
+
+    def _note_finite(self, operator: Any, tensor: torch.Tensor) -> None:
+        """Note the last place at which a tensor was finite, in case a custom kernel spoils it."""
+        if tensor.nbytes == (storage := tensor.untyped_storage()).nbytes():
+            self._last_finite[storage] = replace(self._made(operator, ""), operator=CUSTOM_KERNEL)
 
     def _explain(
         self,
@@ -156,7 +180,7 @@ class Tracer(torch_private.OperatorMode):
                 return cause
             made = self._made(operator, value)
             return replace(cause, operator=made.operator, stack=made.stack, layer=made.layer)
-        unseen = set(map(_non_finite, others))
+        unseen = set(map(non_finite_in, others))
         if _NAN in unseen:
             return None
         made, leaves = self._made(operator, value), torch_private.leaves_of(arguments)
@@ -195,8 +219,14 @@ def no_loss_scale() -> Iterator[None]:
         yield
 
 
-def _non_finite(tensor: torch.Tensor) -> str:
-    if not (memory.is_dense(tensor) and tensor.is_floating_point()) or tensor.element_size() < 2:
+def _has_floats(value: object) -> bool:
+    is_dense = isinstance(value, torch.Tensor) and memory.is_dense(value)
+    return is_dense and value.is_floating_point() and value.element_size() > 1  # type: ignore
+
+
+def non_finite_in(tensor: torch.Tensor) -> str:
+    """Return "a NaN" or "an infinity" if the tensor holds one, and otherwise an empty string."""
+    if not _has_floats(tensor):
         return ""
     return "" if tensor.isfinite().all() else _NAN if tensor.isnan().any() else _INFINITY
 

@@ -92,20 +92,18 @@ class RecentStepsKeeper(StepObserver):
                 self._run.recent.weights.refresh(graph, step_number)
 
     def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
-        recent = self._run.recent
-        if recent.history is not None and self._stepping is not loop:  # a step may move data too
-            recent.add(loop, step, batch, is_due=False)
+        if self._stepping is not loop:  # a step may move data of its own
+            self._run.recent.add(loop, step, batch, is_due=False)
             self._fetched_for = loop if step.adapter.moves_batches else None
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         if self._run.stream is None:
             self._open(step.adapter)
-        if (recent := self._run.recent).history is None:
-            return
-        if self._fetched_for is loop:
-            recent.history.replace_step(step)
-        else:
+        recent = self._run.recent
+        if self._fetched_for is not loop:
             recent.add(loop, step, batch, loop.is_scheduled(step))
+        elif recent.history is not None:
+            recent.history.replace_step(step)
         self._fetched_for, self._stepping = None, loop
 
     def between_batches(self, loop: LoopState) -> None:

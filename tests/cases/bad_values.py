@@ -1,6 +1,7 @@
 """Jobs on a shuffled dataset in which one sample is bad, or whose weights go bad by themselves."""
 
 import lightning.pytorch as pl
+import numpy as np
 import torch
 import torch.nn.functional as F
 from ignite.engine import Engine
@@ -114,3 +115,36 @@ def train(framework, guard, device, make, spoil=None, workers=0, accumulate=1):
         for batch in loader:
             guarded(batch)
     return model
+
+
+class Saturates(pl.LightningModule):
+    """Its own cross-entropy is sound until the model has learnt enough for a sigmoid to reach 1."""
+
+    def __init__(self, fixed=False):
+        super().__init__()
+        self.fixed = fixed
+        self.body = nn.Sequential(nn.Linear(WIDTH, 64), nn.BatchNorm1d(64), nn.Linear(64, 1))
+
+    def forward(self, batch):
+        scores = self.body(batch[0])[:, 0]
+        labels = (scores > 0).float()  # it trains on its own guesses
+        if self.fixed:
+            return F.binary_cross_entropy_with_logits(scores, labels)
+        p = scores.sigmoid()
+        return -(labels * p.log() + (1 - labels) * (1 - p).log()).mean()  # culprit
+
+    def training_step(self, batch, batch_idx):
+        return self(batch)
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01)
+
+
+class NativeScale(nn.Module):
+    """It fills its output with none of torch's operators, as a Triton kernel does."""
+
+    def forward(self, images):
+        scaled = torch.empty_like(images)  # culprit
+        with np.errstate(invalid="ignore"):
+            np.divide(images.numpy(), images.numpy().max(1, keepdims=True), out=scaled.numpy())
+        return scaled

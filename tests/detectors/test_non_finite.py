@@ -75,6 +75,56 @@ def test_nan_of_the_backward_pass(framework, accumulate, device):
     assert_traced(finding, "backward", bad_values.Length, "SqrtBackward0")
 
 
+@pytest.mark.parametrize("framework", ["lightning", full("ignite"), full("plain")])
+def test_nan_that_needs_the_weights_of_its_own_step(framework):
+    finding = found(framework, "cpu", bad_values.Saturates)
+    assert finding.step > 12 and finding.evidence.get("origin") == "forward", finding
+    assert marked_lines(bad_values.Saturates) <= lines_of(finding)
+    guard, twin = GUARDS[framework](), partial(bad_values.Saturates, fixed=True)
+    ends = [digest(train(framework, each, "cpu", twin).state_dict()) for each in (guard, None)]
+    assert ends[0] == ends[1] and not bugs(guard.report)
+
+
+def test_nan_of_a_batch_long_before_the_optimizers_step():
+    finding = found(
+        "lightning", "cpu", partial(Classifier, bad_values.Length), black, accumulate=48
+    )
+    assert finding.batch_index < 36
+    assert_traced(finding, "backward", bad_values.Length, "SqrtBackward0")
+
+
+def test_nan_that_a_custom_kernel_makes():
+    finding = found("ignite", "cpu", partial(Classifier, bad_values.NativeScale), black)
+    assert_traced(finding, "forward", bad_values.NativeScale, "a custom kernel")
+
+
+def test_nan_that_a_table_outside_the_model_held_is_not_blamed_on_a_custom_kernel():
+    class Shifted(torch.nn.Module):
+        def forward(self, images):
+            return images.clone().add_(table)
+
+    table = torch.full([bad_values.WIDTH], torch.nan)
+    assert not found("ignite", "cpu", partial(Classifier, Shifted)).sites
+
+
+class Grows(Classifier):
+    def forward(self, batch):
+        self.body[0].bias.data[0] *= 3
+        self.body[1].weight.data[:, 0] = 0
+        return super().forward(batch)
+
+    def configure_optimizers(self):
+        self.body[1].requires_grad_(False)
+        return super().configure_optimizers()
+
+
+@pytest.mark.parametrize("retry_timeout_s", [60, None])
+def test_input_that_held_it_is_not_blamed_on_weights_that_grew(retry_timeout_s):
+    finding = found("ignite", "cpu", Grows, damaged, {"retry_timeout_s": retry_timeout_s})
+    assert finding.evidence.get("origin") == ("input" if retry_timeout_s else None), finding
+    assert "batch[0]" in finding.message and "learning rate" not in finding.fix
+
+
 @quick_on_the_cpu
 def test_row_that_is_masked_everywhere(device):
     finding = found("ignite", device, partial(Classifier, bad_values.Attention), black)

@@ -174,7 +174,8 @@ def test_job_that_never_reshuffles_is_not_told_that_its_resume_repeats():
     assert not engine_run("a", start=16, reshuffles=False)._coverage.notes
 
 
-def plain_run(folder, steps, odd_step=None, returns_loss=True):
+def plain_run(folder, steps, odd_step=None, returns_loss=True, lasts=False, **options):
+    """One batch is odd, or all from that one on if the change `lasts`."""
     torch.manual_seed(0)
     weight = nn.Parameter(torch.ones(()))
     optimizer = torch.optim.SGD([weight], 0.01)
@@ -185,21 +186,35 @@ def plain_run(folder, steps, odd_step=None, returns_loss=True):
         optimizer.step()
         return loss.detach() if returns_loss else None
 
-    with syncguard.Guard(dirpath=folder, disable=["replays", "crashes"]) as guard:
+    with syncguard.Guard(dirpath=folder, disable=["replays", "crashes"], **options) as guard:
         step = guard.wrap(step)
         for index in range(steps):
             batch = {"x": torch.tensor(index % 5.0)}
             if returns_loss:
-                batch |= {"x": batch["x"] + (index == odd_step), "<b>id</b>": time.time_ns()}
+                is_odd = index == odd_step or (lasts and index > odd_step)
+                batch |= {"x": batch["x"] + is_odd, "<b>id</b>": time.time_ns()}
             weight.data += index == odd_step and not returns_loss
             step(batch)
 
 
 def test_thinned_journal_gives_the_span_and_a_harmless_field_is_no_cause(compared):
-    plain_run("a", 2100), plain_run("b", 2100, odd_step=2061)
+    plain_run("a", 2320), plain_run("b", 2320, odd_step=2061, lasts=True)
     result = compared()
     assert (result["cause"], result["after_step"], result["step"]) == ("batch contents", 2060, 2064)
     assert result["differs"] == ["batch['x']"] and "batch['<b>id</b>']" in result["notes"][0]
+
+
+@pytest.mark.parametrize(("lasts", "cause"), [(True, "batch contents"), (False, "computation")])
+def test_runs_that_can_afford_different_detail_part_at_the_exact_step(lasts, cause, compared):
+    plain_run("a", 300, budget=1.0), plain_run("b", 300, 201, lasts=lasts, budget=1e-6)
+    result = compared()
+    assert (result["cause"], result["step"], result["agree_through"]) == (cause, 201, 200)
+    assert not result["is_certain"] and "probably" in result["summary"]
+
+
+def test_summary_says_that_the_journal_was_thinned(capsys):
+    plain_run("a", 300, budget=1e-6)
+    assert "the journal's digests of batches, to keep within" in capsys.readouterr().err
 
 
 def test_loop_that_gives_no_loss_is_compared_by_its_weights(compared):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -12,17 +12,18 @@ from syncguard.cuda.readings import Readings
 from syncguard.detectors.journaling import surroundings
 from syncguard.detectors.journaling.epochs import EpochOrders
 from syncguard.journal import entries, files, thinning
-from syncguard.journal.thinning import Batch, Span
+from syncguard.journal.thinning import Batch, Inputs, Span
 from syncguard.runtime import digests
 from syncguard.runtime.account import Activity
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.detector import StepObserver
 from syncguard.runtime.loop_state import LoopState
-from syncguard.runtime.recent import samples
 from syncguard.runtime.run import Run
 
 _MOST_NAMED_TENSORS, _MOST_RATES, _MOST_STATES = 4096, 4, 256
 _EARLY_STEPS, _STEPS_BETWEEN_STATES = 64, 256  # a digest of the state costs about half a step
+_OPENING = 128
+"""So many of a run's first batches have their inputs digested, whatever that costs."""
 _REPEATS = (
     "From step {}, this resumed run takes its samples in the order of the epoch that began at "
     "step {}. To shuffle anew, save the sampler's generator in the checkpoint, or seed it by epoch."
@@ -30,7 +31,7 @@ _REPEATS = (
 
 
 class _Kept:
-    """This is what the journal knows of one loop in one run."""
+    """This holds what the journal knows of one loop in one run."""
 
     def __init__(self, number: int, loop: LoopState, is_resumed: bool) -> None:
         self.number, self.span = number, Span(number)
@@ -38,12 +39,26 @@ class _Kept:
         self.step, self.turn = -1, 0
         self.states, self.latest_state = 0, 0
         self.has_loss = False
-        self.fetched: tuple[Sequence[Any] | None, digests.Digests, dict[str, int]] | None = None
+        self.batches, self.stride = 0, 1
+        self.inputs_s = math.inf
+        """Digesting a batch's inputs has taken this long at the least."""
+        self.fetched: Inputs | None = None
         self.running: Batch | None = None
+
+    def turn_of(self, step: Step) -> int:
+        """Return how many batches the step has had before this one, as under accumulation."""
+        return self.turn + 1 if step.number == self.step else 0
+
+
+def _wants_inputs(kept: _Kept, step: Step) -> bool:
+    """Return whether to digest a batch's inputs. Runs resume at the start of an epoch."""
+    is_sure = kept.batches < _OPENING or step.batch_index == 0
+    is_paid = is_sure or thinning.has_inputs(step.number, kept.step, kept.stride)
+    return is_paid and thinning.is_kept(step.number, kept.turn_of(step), kept.step)
 
 
 class JournalKeeper(StepObserver):
-    """It adds no sync: what the GPU computes is written down a few steps later."""
+    """This observer writes the journal. It adds no sync, so a GPU's digests come in steps later."""
 
     name, part = "journals", "journal"
     activity = Activity.JOURNAL
@@ -58,9 +73,9 @@ class JournalKeeper(StepObserver):
         self._run = run
 
     def _kept_for(self, loop: LoopState, step: Step) -> _Kept | None:
-        if not (loop.may_train and step.adapter.has_step_function):
-            return None
-        if loop not in self._loops and self._run.dirpath is not None:
+        if loop in self._loops:
+            return self._loops[loop]
+        if loop.may_train and step.adapter.has_step_function and self._run.dirpath is not None:
             is_resumed = not loop.has_run and step.number > 1
             if is_resumed:
                 self._recall_epochs(loop)
@@ -68,7 +83,7 @@ class JournalKeeper(StepObserver):
         return self._loops.get(loop)
 
     def _recall_epochs(self, loop: LoopState) -> None:
-        """A checkpoint may lack the guard's state, so the folder's journal is read too."""
+        """Read the earlier epochs' orders from the folder, since a checkpoint may lack them."""
         assert self._run.dirpath is not None
         with suppress(files.JournalError):
             earlier = files.latest_of(self._run.dirpath, self._run.rank)
@@ -77,51 +92,56 @@ class JournalKeeper(StepObserver):
                     loop.epoch_orders.setdefault(each.step, each.digest)
 
     def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
-        """A batch that is still on the host costs no launch, and no hook has drawn for it."""
+        """Digest a batch now: it is on the host, and no hook has drawn random numbers for it."""
         kept = self._kept_for(loop, step) if step.adapter.moves_batches else None
         if kept is not None and kept.running is None:  # or the step is moving data of its own
-            kept.fetched = self._look_at(batch, self._is_kept(kept, step))
+            kept.fetched = self._inputs_of(batch, kept) if _wants_inputs(kept, step) else None
 
-    @staticmethod
-    def _is_kept(kept: _Kept, step: Step) -> bool:
-        turn = kept.turn + 1 if step.number == kept.step else 0
-        return thinning.is_kept(step.number, turn, kept.step)
-
-    def _look_at(
-        self, batch: Any, is_kept: bool
-    ) -> tuple[Sequence[Any] | None, digests.Digests, dict[str, int]]:
-        origin = samples.tracker.claim(batch)
-        generators = surroundings.generator_states() if is_kept else {}
-        return origin and origin.plain_indices, digests.of_batch(batch, self._readings), generators
+    def _inputs_of(self, batch: Any, kept: _Kept) -> Inputs:
+        started, generators = time.perf_counter(), surroundings.generator_states()
+        twice = time.perf_counter() - started  # the generators are read again after the step
+        inputs = Inputs(digests.of_batch(batch, self._readings), generators)
+        kept.inputs_s = min(kept.inputs_s, time.perf_counter() - started + twice)
+        return inputs
 
     def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
         if (kept := self._kept_for(loop, step)) is None:
             return
-        is_kept = self._is_kept(kept, step)
-        indices, fields, generators = kept.fetched or self._look_at(batch, is_kept)
-        kept.turn = kept.turn + 1 if step.number == kept.step else 0
-        kept.step, kept.fetched = step.number, None
+        inputs, kept.fetched = kept.fetched, None
+        if inputs is None and _wants_inputs(kept, step):
+            inputs = self._inputs_of(batch, kept)
+        turn = kept.turn_of(step)
+        is_kept = thinning.is_kept(step.number, turn, kept.step)
+        kept.step, kept.turn, kept.batches = step.number, turn, kept.batches + 1
         if self._wants_state(kept, step):
             self._note_state(kept, loop, step)
+        if inputs is not None:
+            self._add_settings(inputs, loop)
+            self._fit_to_budget(kept, loop)
+        origin = self._run.recent.samples
+        order = None if origin is None or origin.indices is None else origin.digest()
+        kept.running = Batch(step.number, turn, step.batch_index, is_kept, order, inputs)
+        if origin is not None and kept.epochs.wants(step.batch_index):
+            indices = origin.plain_indices
+            if indices and (epoch := kept.epochs.add(step.number, step.batch_index, indices)):
+                self._note_epoch(kept, *epoch)
+
+    @staticmethod
+    def _add_settings(inputs: Inputs, loop: LoopState) -> None:
         settings = loop.model.hyperparameters()
         rates = [value for name, value in settings.items() if name.partition(" ")[0] == "lr"]
-        kept.running = Batch(
-            step.number,
-            kept.turn,
-            step.batch_index,
-            is_kept,
-            order=None if indices is None else digests.of_plain(indices),
-            fields=fields,
-            generators=generators,
-            hyperparameters=digests.of_plain([*settings.values()]),
-            learning_rates=[each for each in rates[:_MOST_RATES] if isinstance(each, float)],
-        )
-        if indices and (epoch := kept.epochs.add(step.number, step.batch_index, indices)):
-            self._note_epoch(kept, *epoch)
+        inputs.hyperparameters = digests.of_plain([*settings.values()])
+        inputs.learning_rates = [rate for rate in rates[:_MOST_RATES] if isinstance(rate, float)]
+
+    def _fit_to_budget(self, kept: _Kept, loop: LoopState) -> None:
+        allowance = loop.account.rate(self.activity) * loop.schedule.step_seconds
+        kept.stride = thinning.stride_for(kept.inputs_s, allowance)
+        if kept.stride > 1 and kept.batches > _OPENING:
+            self._run.publisher.note_thinned("the journal's digests of batches")
 
     @staticmethod
     def _wants_state(kept: _Kept, step: Step) -> bool:
-        """Runs resume at the start of an epoch. With no loss, only the state shows a difference."""
+        """Return whether to digest the weights: where runs resume, and in a loop with no loss."""
         if not kept.states or kept.turn or kept.states >= _MOST_STATES:
             return not kept.states
         is_rested = step.number - kept.latest_state >= _STEPS_BETWEEN_STATES
@@ -165,9 +185,9 @@ class JournalKeeper(StepObserver):
             del self._loops[loop]
             self._readings.then(partial(self._forget_loop, kept.number))
             return
-        if running.is_kept:
-            before, after = running.generators, surroundings.generator_states()
-            running.generators = {
+        if (inputs := running.inputs) is not None:
+            before, after = inputs.generators, surroundings.generator_states()
+            inputs.generators = {
                 name: now for name, now in after.items() if before.get(name, now) != now
             }
         if (loss := step.loss) is not None:
@@ -180,7 +200,7 @@ class JournalKeeper(StepObserver):
         self._early = [each for each in self._early if each.loop != number]
 
     def _fold(self, kept: _Kept, batch: Batch, ranks: int) -> None:
-        """The file is made here, so that a run which never trains has none."""
+        """Add a finished batch to the journal, whose file is made only for a run that trains."""
         if self._writer is None:
             assert self._run.dirpath is not None
             settings = surroundings.settings(ranks)

@@ -12,7 +12,7 @@ _MOST_EPOCHS = 256
 
 
 class EpochOrders:
-    """Takes a digest of the first dataset indices of each epoch, and of a resumed run."""
+    """This keeps a digest of the dataset indices with which each epoch or resumed run begins."""
 
     def __init__(self, known: dict[int, int], is_resumed: bool) -> None:
         """`known` has the digests of earlier epochs by their first step, and is added to."""
@@ -20,6 +20,10 @@ class EpochOrders:
         self._start: int | None = None
         self._indices: list[Any] = []
         self._is_first = True
+
+    def wants(self, batch_index: int) -> bool:
+        """Return whether `add` has any use for this batch's indices."""
+        return batch_index == 0 or self._is_first or self._start is not None
 
     def add(self, step: int, batch_index: int, indices: Sequence[Any]) -> tuple[int, int] | None:
         """Return an epoch's first step and its digest, once that is known."""

@@ -16,6 +16,7 @@ from syncguard.base import torch_private
 from syncguard.cuda import health
 from syncguard.cuda.readings import Readings
 from syncguard.detectors.non_finite import weights
+from syncguard.detectors.non_finite.gradients import GradientProbe
 from syncguard.detectors.non_finite.inquiry import Inquiry
 from syncguard.detectors.non_finite.vitals import Vitals
 from syncguard.retry.saved_batch import StepRecord
@@ -30,6 +31,8 @@ _OPENING = 32
 """The weights are read after each of so many first steps, when training most often diverges."""
 _SHORTEST_STEP_S = 1e-4
 _MOST_INQUIRIES = 3
+_OVERDRAFT_S = 2.0
+"""A gradient scaler overflows again and again, so copies for bad gradients have this limit."""
 _OTHER_RANKS = "It may have begun on another rank, which would then have a finding of its own."
 
 
@@ -48,11 +51,16 @@ class NonFiniteDetector(StepObserver):
 
     def __init__(self) -> None:
         self._has_reported, self._inquiries, self._pid = False, 0, os.getpid()
-        self._readings = Readings()
+        self._readings, self._probe = Readings(), GradientProbe(self._keep_own_step)
         self._forget_run()
 
     def _forget_run(self) -> None:
         self._readings.close()
+        self._probe.stop()
+        self._probe.choose(())
+        self._own_step: int | None = None
+        """The copy of the weights is of the turn with this serial, whose gradients went bad."""
+        self._running: tuple[LoopState, _Tag] | None = None
         self._has_started = False
         self._first_bad: _Tag | None = None
         self._loop: LoopState | None = None
@@ -79,9 +87,29 @@ class NonFiniteDetector(StepObserver):
         if loop.may_train and not (self._has_started or self._has_reported):
             self._has_started = True
             self._request_weights(tag, loop)
+        if loop.may_train and not self._has_reported and self._inquiry is None:
+            self._running = loop, tag
+            self._probe.start()
+
+    def _keep_own_step(self) -> None:
+        """Keep the weights and the batch of a step whose gradients have just gone bad."""
+        recent = self._run.recent
+        if self._running is None or recent.history is None or self._vitals.bad_weights:
+            return
+        loop, tag = self._running
+        if loop.account.balance(Activity.WEIGHTS) > -_OVERDRAFT_S:
+            self._refill_weights(loop, tag.step)
+            recent.history.pin(tag.serial)
+            self._own_step = tag.serial
+
+    def _refill_weights(self, loop: LoopState, step: Step) -> None:
+        with self._run.meter.timing(Activity.WEIGHTS):
+            tensors = loop.model.weights(with_buffers=True).values()
+            self._run.recent.weights.refill_finite(tensors, step.number)
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> list[Found] | None:
-        self._unfinished = None
+        self._unfinished = self._running = None
+        self._probe.stop()
         if self._has_reported or step.adapter.loop != "train" or self._run.recent.history is None:
             return None
         self._loop, self._latest = loop, _Tag(self._serials[loop], step, None)
@@ -97,7 +125,9 @@ class NonFiniteDetector(StepObserver):
         if torch_private.is_profiling():
             return
         recent, started = self._run.recent, time.perf_counter()
-        optimizers = (reference() for reference in recent.optimizers)
+        optimizers = [reference() for reference in recent.optimizers]
+        if recent.weights.device is None and recent.weights.taken_at is not None:
+            self._probe.choose(weights.trained(optimizers))
         if (sizes := weights.measure(optimizers, recent.tensor_names)) is None:
             return
         self._readings.request(
@@ -149,11 +179,15 @@ class NonFiniteDetector(StepObserver):
 
     def _inquire(self, first: _Tag, exited: bool = False) -> None:
         self._inquiries += 1
+        assert self._loop is not None and self._latest is not None
         if self._read_weights_now():
             self._take_answers()
+            # As when a gradient scaler has skipped the update, these may be the step's own still.
+            if not self._vitals.bad_weights and self._own_step != first.serial:
+                self._refill_weights(self._loop, self._latest.step)
         step = first.step
         record = StepRecord(first.serial, "train", step.number, step.batch_index)
-        self._inquiry = Inquiry(self._run, self._vitals, record, exited)
+        self._inquiry = Inquiry(self._run, self._vitals, record, self._own_step, exited)
 
     def _conclude(self, is_fatal: bool = False) -> list[Found] | None:
         """Wait for the retry, and report. `is_fatal` means that the job stops at a bad loss."""
@@ -176,7 +210,8 @@ class NonFiniteDetector(StepObserver):
 
     def on_error(self, error: BaseException) -> list[Found] | None:
         """Trace a NaN that the error may be the program's own answer to, as `sys.exit` often is."""
-        unfinished, self._unfinished = self._unfinished, None
+        unfinished, self._unfinished, self._running = self._unfinished, None, None
+        self._probe.stop()
         if self._has_reported or self._is_in_a_fork or _is_from_outside(error):
             return None
         if health.known_crash(self._run.stream):

@@ -14,7 +14,7 @@ from syncguard.cuda import health
 from syncguard.detectors.non_finite.vitals import Vitals
 from syncguard.findings import Finding, Site
 from syncguard.reporting import terminal
-from syncguard.retry import capsule, launcher, origins, saved_batch
+from syncguard.retry import capsule, launcher, origins, saved_batch, tracer
 from syncguard.retry.saved_batch import StepRecord
 from syncguard.retry.subject import Subject
 from syncguard.retry.tracer import AFTER_THE_LOSS, FORWARD
@@ -32,10 +32,20 @@ _UNKNOWN = (
 
 
 class Inquiry:
-    """Looks into the step at which a loss or the weights were first seen not to be finite."""
+    """An inquiry retries the steps that led to a NaN or an infinity, and words the finding."""
 
-    def __init__(self, run: Run, vitals: Vitals, step: StepRecord, exited: bool = False) -> None:
-        """`exited` means that the step ended the program before it returned a loss."""
+    def __init__(
+        self, run: Run, vitals: Vitals, step: StepRecord, own_step: int | None, exited: bool
+    ) -> None:
+        """Start the retry.
+
+        Args:
+            run: The run whose recent steps are retried.
+            vitals: What the latest losses and weights have shown.
+            step: The step at which something was first seen not to be finite.
+            own_step: The serial of the turn that the copy of the weights was made in, if any.
+            exited: Whether the step ended the program before it returned a loss.
+        """
         self._run, self._evidence, recent = run, vitals.evidence(), run.recent
         self._divergence = vitals.divergence()
         loss = vitals.losses.get(step.serial, 0.0)
@@ -51,6 +61,10 @@ class Inquiry:
         self._limit = launcher.TimeLimit(run.options.retry_timeout_s or 0.0)
         self.retry: Future[launcher.Retry] = Future()
         traces = _traces(recent, vitals, step.serial)
+        traces.sort(key=lambda trace: trace[0].serial != own_step)
+        taken_at, divergence = recent.weights.taken_at or 0, self._divergence
+        self._has_recent_weights = divergence is not None and taken_at > divergence[0].step
+        self._bad_input = _new_bad_input(recent, step.serial)
         if exited:
             traces = [(record, (FORWARD,))] if record and record.backup else []
         try:
@@ -102,11 +116,11 @@ class Inquiry:
         retry, subject = self.retry.result(), self._subject
         evidence: dict[str, Any] = {**self._evidence}
         sites: tuple[Site, ...] = ()
-        if retry.origin is not None and (retry.origin.get("rows") or not self._divergence):
+        if retry.origin is not None and self._outweighs_divergence(retry.origin):
             subject = self._traced[retry.origin["trace"]]
             cause, fix, site, found = origins.tell(retry.origin, subject)
             sites, evidence = (site,), {**found, **evidence, "found_by": retry.how}
-        elif self._divergence is not None:
+        elif self._divergence is not None and not self._bad_input:
             (before, after), fix, evidence["origin"] = self._divergence, _DIVERGED, "divergence"
             cause = (
                 f"Training had diverged: {after.name} reached {after.size:.3g} at step "
@@ -114,6 +128,9 @@ class Inquiry:
             )
         else:
             cause, fix = origins.NOT_TRACED, _UNKNOWN
+            if self._bad_input:
+                cause += f" {self._bad_input} held a NaN or an infinity, as no batch before it did."
+                fix = "Clean or drop that sample, unless the model is meant to mask the value."
             evidence |= {**subject.about_samples(()), "tried": retry.tried, "notes": self._notes}
         if race := origins.after_a_race(self._run.publisher.report.findings):
             if sites:
@@ -127,6 +144,16 @@ class Inquiry:
             Finding(kind="non-finite", message=message, fix=fix, sites=sites, evidence=evidence)
         )
 
+    def _outweighs_divergence(self, origin: dict[str, Any]) -> bool:
+        """Return whether to report a traced origin even if the weights had also blown up.
+
+        Weights that have blown up overflow in some operator, and in some samples first. So a sample
+        is the cause only if it held the value, or if it fails under older and sounder weights.
+        """
+        is_input = origin["was_held"] and origin["holder"].startswith("batch")
+        fails_anyway = origin.get("rows") and not self._has_recent_weights
+        return bool(is_input or fails_anyway or not self._divergence)
+
     def _save(self, subject: Subject) -> dict[str, str]:
         run, step = self._run, subject.step
         with suppress(OSError):
@@ -139,7 +166,7 @@ class Inquiry:
 def _traces(
     recent: RecentSteps, vitals: Vitals, serial: int
 ) -> list[tuple[Record, tuple[str, ...]]]:
-    """A retry has older weights, so its NaN counts only where the real steps allow for one."""
+    """Return the steps to retry, each with the phases in which the real losses allow for a NaN."""
     traces: list[tuple[Record, tuple[str, ...]]] = []
     for record in recent.history.training_before(serial + 1) if recent.history else ():
         loss = vitals.losses.get(record.serial)
@@ -154,8 +181,20 @@ def _traces(
     return traces
 
 
+def _new_bad_input(recent: RecentSteps, serial: int) -> str:
+    """Return the field of a recent batch that is not finite, if the batches before it are."""
+    earlier: list[str] | None = None
+    for record in reversed(recent.history.training_before(serial + 1) if recent.history else []):
+        fields = saved_batch.fields(Subject.of(record).batch)
+        bad = [path for path, tensor in fields if tracer.non_finite_in(tensor)]
+        if new := [path for path in bad if earlier is not None and path not in earlier]:
+            return f"{new[0]} of step {record.step.number}"
+        earlier = [*(earlier or ()), *bad]
+    return ""
+
+
 def _gpu_with_room(device: torch.device | None) -> int | None:
-    """The job must not run short of memory for the retry's sake."""
+    """Return the GPU's index if a retry can use it without the job running short of memory."""
     if device is None:
         return None
     needed = 2 * torch.cuda.max_memory_reserved(device) + _SPARE_BYTES

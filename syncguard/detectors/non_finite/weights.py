@@ -25,7 +25,7 @@ class Sizes(NamedTuple):
 def measure(optimizers: Iterable[object], paths: Mapping[int, str]) -> Sizes | None:
     """Return the sizes of the weights on the device that has most. `paths` names them by id."""
     groups: dict[tuple[torch.device, torch.dtype], dict[str, torch.Tensor]] = defaultdict(dict)
-    for weight in _trained(optimizers)[:_MOST_TENSORS]:
+    for weight in [each for own in trained(optimizers) for each in own][:_MOST_TENSORS]:
         for part in torch_private.parts_of(weight):
             storage = memory.storage_of(part) if memory.is_dense(part) else None
             # Offloading may leave a weight with no memory between steps.
@@ -45,7 +45,10 @@ def measure(optimizers: Iterable[object], paths: Mapping[int, str]) -> Sizes | N
     return Sizes(names, torch.cat(parts) if len(parts) > 1 else parts[0], seconds)
 
 
-def _trained(optimizers: Iterable[object]) -> list[torch.Tensor]:
-    """Return the optimizers' trainable weights. A wrapper may have no groups of its own."""
-    groups = (g for each in optimizers if each for g in vars(each).get("param_groups", ()))
-    return [each for group in groups for each in group["params"] if each.requires_grad]
+def trained(optimizers: Iterable[object]) -> list[list[torch.Tensor]]:
+    """Return each optimizer's trainable weights. A wrapper may have no groups of its own."""
+    own_groups = (vars(optimizer).get("param_groups", ()) for optimizer in optimizers if optimizer)
+    return [
+        [weight for group in groups for weight in group["params"] if weight.requires_grad]
+        for groups in own_groups
+    ]

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import sys
 import weakref
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
@@ -19,6 +21,7 @@ from syncguard.base.process import is_replaying, process
 from syncguard.runtime.recent.shared_tensors import is_shared
 
 _LOOKS_BACK, _DEEPEST = 72, 8  # Hugging Face's Trainer fetches all that it accumulates at once
+_ANY_FAILURE = suppress(Exception)  # a failure to follow the samples must not reach the loader
 _MOVERS = {
     "accelerate.data_loader": "send_to_device",
     "lightning.fabric.wrappers": "move_data_to_device",
@@ -45,6 +48,13 @@ class Samples(NamedTuple):
     def plain_indices(self) -> list[Any] | None:
         """These are the indices as Python's own numbers, whatever the sampler made."""
         return None if self.indices is None else [_plain(each) for each in self.indices]
+
+    def digest(self) -> int:
+        """Return a digest of the indices, which is the same whatever type of integer they are."""
+        try:
+            return zlib.crc32(array.array("q", self.indices or ()))
+        except (TypeError, ValueError, RuntimeError, OverflowError):  # not a list of integers
+            return zlib.crc32(ascii(self.plain_indices).encode())
 
     def evidence(self, rows: Sequence[int], row_count: int) -> dict[str, Any]:
         """`rows` are the bad ones among `row_count`, and may be empty."""
@@ -143,14 +153,14 @@ class SampleTracker:
 
         def asking(iterator: Any) -> Any:
             index = ask(iterator)
-            with suppress(Exception):
+            with _ANY_FAILURE:
                 number = torch_private.batches_asked_for(iterator)
                 self._of(iterator).asked[number] = index.copy() if type(index) is list else index
             return index
 
         def delivering(iterator: Any) -> Any:
             batch = deliver(iterator)
-            with suppress(Exception):
+            with _ANY_FAILURE:
                 if not is_replaying():
                     self._note(iterator, batch)
             return batch
@@ -165,10 +175,10 @@ class SampleTracker:
     def _follow_move(self, move: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
         """Some batches move in place, so it is looked up first."""
         samples = None
-        with suppress(Exception):
+        with _ANY_FAILURE:
             samples = None if is_replaying() else self._holding(_ends(batch))
         moved = move(batch, *args, **kwargs)
-        with suppress(Exception):
+        with _ANY_FAILURE:
             if samples is not None:
                 self._keep(_Delivery.of(samples, moved))
         return moved
@@ -234,18 +244,22 @@ class SampleTracker:
 
 def _ends(batch: Any) -> list[torch.Tensor | None]:
     """Its first and its last field, where those are tensors."""
-    ends = []
-    for place in (0, -1):
-        value = batch
-        for _ in range(_DEEPEST):
-            if isinstance(value, torch.Tensor):
-                break
-            items = list(value.values()) if isinstance(value, Mapping) else value
-            if not (isinstance(items, list | tuple) and items):
-                break
-            value = items[place]
-        ends.append(value if isinstance(value, torch.Tensor) else None)
-    return ends
+    if type(batch) in (list, tuple) and batch:
+        first, last = batch[0], batch[-1]
+        if isinstance(first, torch.Tensor) and isinstance(last, torch.Tensor):
+            return [first, last]
+    return [_end(batch, 0), _end(batch, -1)]
+
+
+def _end(value: Any, place: int) -> torch.Tensor | None:
+    for _ in range(_DEEPEST):
+        if isinstance(value, torch.Tensor):
+            return value
+        items = list(value.values()) if isinstance(value, Mapping) else value
+        if not (isinstance(items, list | tuple) and items):
+            return None
+        value = items[place]
+    return None
 
 
 def _shapes(ends: list[torch.Tensor | None]) -> list[torch.Size | None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,7 @@ class History:
         )
         self._records: deque[tuple[Any, ...]] = deque()
         """The fields of each `Record`. A plain tuple is quicker to make."""
+        self._pinned: Record | None = None
         self._names: list[tuple[Any, list[str]]] = []
         self._draws_in_torch = self._draws_in_python = False
         self.is_learning = False
@@ -90,18 +92,29 @@ class History:
                 room = MAX_BATCH_BYTES // 2 if age <= _FEWEST_EARLIER_STEPS else _EARLIER_BYTES
                 if self.backups.held <= room:
                     return
-            self._records.popleft()
-            if backup is not None:
+            serial = self._records.popleft()[0]
+            if backup is not None and (self._pinned is None or self._pinned.serial != serial):
                 self.backups.release(backup)
 
+    def pin(self, serial: int) -> None:
+        """Keep one step however old it gets, in place of any that was kept so before."""
+        earlier, self._pinned = self._pinned, self.find(serial)
+        if earlier is not None and earlier.backup is not None and not self.find(earlier.serial):
+            self.backups.release(earlier.backup)
+
+    def _latest_first(self) -> Iterator[Record]:
+        yield from (Record(*fields) for fields in reversed(self._records))
+        is_older = self._pinned and not (self._records and self._records[0][0] <= self._pinned[0])
+        if self._pinned is not None and is_older:
+            yield self._pinned
+
     def training_before(self, serial: int) -> list[Record]:
-        """The training steps whose batches are at hand, the latest first."""
-        records = (Record(*each) for each in reversed(self._records))
-        kept = (each for each in records if each.backup and each.step.watched)
+        """Return the earlier training steps whose batches are at hand, the latest first."""
+        kept = (each for each in self._latest_first() if each.backup and each.step.watched)
         return [each for each in kept if each.serial < serial and each.loop == "train"]
 
     def find(self, serial: int) -> Record | None:
-        return next((Record(*fields) for fields in self._records if fields[0] == serial), None)
+        return next((record for record in self._latest_first() if record.serial == serial), None)
 
 
 def _plain_attributes(module: object) -> list[str]:

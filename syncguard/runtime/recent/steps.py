@@ -10,7 +10,7 @@ import torch
 from syncguard.base import layers, torch_private
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.loop_state import LoopState
-from syncguard.runtime.recent import samples
+from syncguard.runtime.recent.samples import Samples, tracker
 from syncguard.runtime.recent.step_history import History
 from syncguard.runtime.recent.weight_backup import WeightBackup
 from syncguard.state.object_graph import ObjectGraph
@@ -34,6 +34,8 @@ class RecentSteps:
         """This is None if no detector needs copies, or if keeping them has failed."""
         self.serial = 0
         """This numbers the latest turn."""
+        self.samples: Samples | None = None
+        """The latest batch came from these samples of a dataset."""
         self.autocast: torch.dtype | None = None
         self.is_told_of_progress = False
         """A detector knows which turns the GPU has finished, and has the history forget those."""
@@ -57,16 +59,16 @@ class RecentSteps:
 
     def add(self, loop: LoopState, step: Step, batch: Any, is_due: bool) -> None:
         """Begin a batch's turn. `is_due` says that its step is about to be checked."""
-        assert self.history is not None
-        self.serial += 1
+        self.serial, self.samples = self.serial + 1, tracker.claim(batch)
+        if self.history is None:
+            return
         backup, adapter = None, step.adapter
         may_train = adapter.loop == "train" or adapter.guesses_loop
         is_wanted = self.weights.device is not None or (may_train and self.optimizers)
         if is_wanted and adapter.has_step_function and not torch_private.is_profiling():
-            source = loop, samples.tracker.has_seen_shared_memory  # such batches are always copied
+            source = loop, tracker.has_seen_shared_memory  # such batches are always copied
             backup = self.history.backups.keep(batch, source, loop.schedule.step_seconds, is_due)
-        origin = samples.tracker.claim(batch)
-        self.history.add(self.serial, step, backup, self.weights.own_modules, origin)
+        self.history.add(self.serial, step, backup, self.weights.own_modules, self.samples)
         if not self.is_told_of_progress:
             self.history.forget(before=self.serial)
 
@@ -76,5 +78,5 @@ class RecentSteps:
 
     def clear(self) -> None:
         """Let go of every copy, and of the model."""
-        self.weights, self.history = WeightBackup(), None
+        self.weights, self.history, self.samples = WeightBackup(), None, None
         self.layers, self.tensor_names, self.optimizers = {}, {}, []

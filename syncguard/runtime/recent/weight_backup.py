@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import re
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 
 import torch
 
@@ -60,8 +61,26 @@ class WeightBackup:
                 self._copies[key].copy_(tensor.detach())
         self.taken_at = step_number
 
+    def refill_finite(self, tensors: Iterable[torch.Tensor], step_number: int) -> None:
+        """Copy these tensors again, less any that has stopped being finite. This waits for the GPU.
+
+        The forward pass that makes a NaN may already have spoilt buffers, such as BatchNorm's.
+        """
+        with memory.plain_torch(), kernel_overrides.bypassed():
+            for tensor in tensors:
+                if (copy := self.values_of(tensor)) is not None and _is_finite(tensor.detach()):
+                    copy.copy_(tensor.detach())
+                    self.taken_at = step_number
+
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         return self._copies.get(_key(tensor)) if memory.storage_of(tensor) is not None else None
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """Return whether no value is a NaN or an infinity. A reduction needs no mask of that size."""
+    if not tensor.is_floating_point() or tensor.element_size() < 2:
+        return True
+    return all(map(math.isfinite, torch.aminmax(tensor)))
 
 
 def _room_for(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,65 @@
+"""Notices a backward pass whose gradients are not finite, before an optimizer can apply them.
+
+Most NaNs come back only with the weights of their own step, and the update destroys those. Python
+can look at a gradient on the CPU without waiting, so this is for weights that are there.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import torch
+from torch.utils.hooks import RemovableHandle
+
+from syncguard.base import torch_private
+
+_CANDIDATES, _SMALL = 8, 1 << 16
+
+
+class GradientProbe:
+    """A probe reads one gradient for each optimizer, of a weight near the model's input.
+
+    The backward pass carries a NaN from wherever it began to all earlier layers.
+    """
+
+    def __init__(self, on_first_bad: Callable[[], object]) -> None:
+        """`on_first_bad` is called inside the backward pass when a gradient stops being finite."""
+        self._on_first_bad = on_first_bad
+        self._weights: list[torch.Tensor] = []
+        self._handles: list[RemovableHandle] = []
+        self._bad: set[int] = set()
+
+    def choose(self, optimizers: Iterable[list[torch.Tensor]]) -> None:
+        """Choose the weights to read, given those that each optimizer trains."""
+        self._weights = []
+        for weights in optimizers:
+            plain = (each for each in weights[:_CANDIDATES] if type(each) is torch.nn.Parameter)
+            small = (each for each in plain if each.is_cpu and each.numel() <= _SMALL)
+            self._weights += [each for each in small if each.is_floating_point()][:1]
+
+    def start(self) -> None:
+        """Hook the weights for one real step, so that no replay meets the hook."""
+        self.stop()
+        if self._weights and not torch_private.is_profiling():
+            for weight in self._weights:
+                if weight.requires_grad and weight.is_cpu:
+                    self._handles.append(weight.register_post_accumulate_grad_hook(self._read))
+
+    def stop(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def _read(self, weight: torch.Tensor) -> None:
+        if not torch.compiler.is_compiling():  # compiled autograd traces hooks
+            self._read_eagerly(weight)
+
+    @torch_private.never_compiled
+    def _read_eagerly(self, weight: torch.Tensor) -> None:
+        with suppress(Exception):  # an error here would end the job's step
+            if weight.grad is None or math.isfinite(weight.grad.detach().sum()):
+                self._bad.discard(id(weight))
+            elif id(weight) not in self._bad:
+                self._bad.add(id(weight))
+                self._on_first_bad()
