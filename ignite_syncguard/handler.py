@@ -143,6 +143,7 @@ class _Attachment:
             self._install(event)
 
     def _install(self, event: Any) -> None:
+        """Wrap the engine's step and its handling of errors, and add the guard's handlers."""
         engine, on_error = self._engine, getattr(self._engine, private.ON_ERROR)
 
         def failing(error: BaseException) -> None:

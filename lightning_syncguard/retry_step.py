@@ -48,6 +48,7 @@ class StandaloneStep:
         )
 
     def __call__(self, batch: Any) -> Any:
+        """Make a trainer for one device, and run the step under it on the loader's batch."""
         package = importlib.import_module(self.package)
         environments = importlib.import_module(f"{self.package}.plugins.environments")
         trainer = package.Trainer(

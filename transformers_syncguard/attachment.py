@@ -87,7 +87,7 @@ class _Attachment(TrainerCallback):
     """
 
     def __init__(self, monitor: Monitor, trainer: Any, folder: Path, unshared_folder: Path) -> None:
-        """The files go to `unshared_folder` if a callback uploads all of `output_dir`."""
+        """Attach to a trainer. Files go to `unshared_folder` if all of `output_dir` is uploaded."""
         self.monitor, self._trainer, self._folder = monitor, trainer, folder
         self._usual_folder, self._unshared_folder = folder, unshared_folder
         self._adapters = {loop: TrainerAdapter(trainer, loop) for loop in _LOOPS.values()}

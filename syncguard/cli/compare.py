@@ -35,6 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print the comparison of two runs, and return the exit code."""
     try:
         folders = [folder_with_journals(args.one), folder_with_journals(args.other)]
         runs = _runs(*folders)

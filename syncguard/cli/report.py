@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Print a folder's report, and return the exit code for CI."""
     try:
         kinds = _parse_kinds(args.fail_on)
         folder = _load(args.dirpath)

@@ -112,6 +112,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """Replace this process with the program. This returns only for bad usage, with code 2."""
     flags = {name: value for name, value in vars(args).items() if name in _FLAGS}
     program = args.program[1:] if args.program[:1] == ["--"] else args.program
     try:

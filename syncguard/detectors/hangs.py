@@ -1,4 +1,4 @@
-"""Notices a run that makes no progress. It only reports: the job may yet carry on."""
+"""This module notices a run that makes no progress. It only reports, as the job may carry on."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import time
 import traceback
 from dataclasses import replace
 from types import FrameType
+from typing import NamedTuple
 
 import torch
 
@@ -22,7 +23,9 @@ from syncguard.runtime.detector import StepObserver
 from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.run import Run
 
-_PATIENCE_FOR_THOSE = 10
+_PATIENCE_WHEN_SLOW = 10
+"""Compiling and saving can take many minutes in a healthy job, so they get this many times as long.
+The factor is a judgement: a late report is better than a false one."""
 _QUERY_TIMEOUT_S = 2.0
 _ON_THE_GPU = "Look for a kernel that never ends, or a collective that another rank never joined."
 _ON_THE_HOST = "Look in the stacks for a lock, a queue or a loader that is being waited for."
@@ -32,23 +35,44 @@ _IN_A_CHECK = (
 )
 
 
+class _Look(NamedTuple):
+    """A `_Look` holds what one look at the loop's thread has shown."""
+
+    files: list[str]
+    """These files were on its stack."""
+    fetch: object
+    """This object stays the same while the loop waits for one batch, between two steps."""
+    lines: object
+    """This holds the count of loaded batches and the stack's lines, if it was in the loop."""
+
+    def stands_still_since(self, earlier: _Look) -> bool:
+        """Return whether one fetch has lasted, or the same lines have run with no batch loaded.
+
+        Between steps, nothing else counts as a lack of progress.
+        """
+        is_same_fetch = bool(self.fetch) and self.fetch is earlier.fetch
+        return is_same_fetch or (self.lines is not None and self.lines == earlier.lines)
+
+
 class HangDetector(StepObserver):
-    """Notes each sign of progress, for a thread that looks at it now and then."""
+    """A `HangDetector` notes each sign of progress, for a thread that looks at it now and then."""
 
     name, part = "hang reports", "hangs"
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
         self._progress = (0.0, False)
-        """The time of the last progress, and whether a step is running."""
+        """This holds the time of the last progress, and whether a step is running."""
         self._is_checking = False
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
         if self._thread is None and run.options.hang_timeout_s is not None:
-            self._timeout_s, self._watched = run.options.hang_timeout_s, threading.get_ident()
+            self._timeout_s, self._loop_thread = run.options.hang_timeout_s, threading.get_ident()
             self._progress = (time.perf_counter(), False)
             self._stop = threading.Event()
-            self._thread = threading.Thread(None, self._watch, OWN_THREAD, [run], daemon=True)
+            self._thread = threading.Thread(
+                None, self._report_stalls, OWN_THREAD, [run], daemon=True
+            )
             self._thread.start()
 
     def before_step(self, *_: object) -> None:
@@ -74,58 +98,60 @@ class HangDetector(StepObserver):
             self._stop.set()
             thread.join(2 * _QUERY_TIMEOUT_S)
 
-    def _watch(self, run: Run) -> None:
+    def _report_stalls(self, run: Run) -> None:
+        """Look at the loop's thread every second or so, and report each stall once.
+
+        Time does not count while the whole process is suspended, or while the program is doing
+        something else between two steps.
+        """
         reported, interval = None, min(self._timeout_s / 8, 1.0)
         now, excused_until = time.perf_counter(), 0.0
-        place: tuple[object, object] = (None, None)
+        look = _Look([], None, None)
         while not self._stop.wait(interval):
-            last, now, (since, in_step) = now, time.perf_counter(), self._progress
-            earlier = place
-            files, place = self._look(run)
-            is_still = (place[0] and place[0] is earlier[0]) or (
-                place[1] and place[1] == earlier[1]
-            )
+            last, now = now, time.perf_counter()
+            since, in_step = self._progress
+            earlier, look = look, self._look(run)
             was_suspended = now - last > interval + self._timeout_s / 2
-            if was_suspended or not (in_step or is_still):
+            if was_suspended or not (in_step or look.stands_still_since(earlier)):
                 excused_until = now
             seconds = now - max(since, excused_until)
-            if since != reported and seconds > self._allowed(files):
+            if since != reported and seconds > self._allowed(look.files):
                 reported = since
                 finding = self._finding(seconds, sys._current_frames(), _is_busy(run.stream))
                 finding = run.step.stamp(finding, run.rank) if run.step else finding
                 run.publisher.reporter.publish([replace(finding, rank=run.rank)], run.logger_step)
 
-    def _look(self, run: Run) -> tuple[list[str], tuple[object, object]]:
-        """The files on the loop's stack, its fetch, and its lines while it is in the loop.
+    def _look(self, run: Run) -> _Look:
+        """Return where the loop's thread is now.
 
-        Between steps, only a fetch that lasts, or lines that never change while no DataLoader
-        gives a batch, are a lack of progress.
-        A frame that was kept would keep its tensors, and with them a check's whole snapshot.
+        No frame of a step is kept. It would keep its tensors, and a check's whole snapshot.
         """
-        stack = stacks.all_frames(sys._current_frames().get(self._watched))
+        stack = stacks.all_frames(sys._current_frames().get(self._loop_thread))
         adapters = [loop.adapter for loop in list(run.loops.values())]
-        fetch = next(filter(None, (each.fetch_in(stack) for each in adapters)), None)
-        codes = [each.f_code for each in stack]
-        loops = [each.plain_loops for each in adapters]
-        is_in_loop = any(each is None or each.are_running_in(stack) for each in loops)
-        lines = process.batches_loaded, [(each.f_code, each.f_lineno) for each in stack]
-        files = [each.co_filename.replace(os.sep, "/") for each in codes]
-        return files, (None if self._progress[1] else fetch, lines if is_in_loop else None)
+        fetch = next(filter(None, (adapter.fetch_in(stack) for adapter in adapters)), None)
+        plain_loops = [adapter.plain_loops for adapter in adapters]
+        is_in_loop = any(loops is None or loops.are_running_in(stack) for loops in plain_loops)
+        lines = process.batches_loaded, [(frame.f_code, frame.f_lineno) for frame in stack]
+        files = [frame.f_code.co_filename.replace(os.sep, "/") for frame in stack]
+        _, in_step = self._progress
+        return _Look(files, None if in_step else fetch, lines if is_in_loop else None)
 
     def _allowed(self, files: list[str]) -> float:
+        """Return for how many seconds there may be no progress, given the files on the stack."""
         if any(file.endswith(("/bdb.py", "/pydevd.py")) for file in files):
             return float("inf")  # a debugger
         slow = any(part in file for file in files for part in torch_private.SLOW_FILES)
-        return self._timeout_s * (_PATIENCE_FOR_THOSE if slow else 1)
+        return self._timeout_s * (_PATIENCE_WHEN_SLOW if slow else 1)
 
     def _finding(self, seconds: float, frames: dict[int, FrameType], busy: bool | None) -> Finding:
+        """Return the finding for a hang, with every thread's stack and every rank's position."""
         names = {thread.ident: thread.name for thread in threading.enumerate()}
         threads = {
             f"{names.get(ident, 'thread')} ({ident})": "".join(traceback.format_stack(frame))
             for ident, frame in frames.items()
             if ident != threading.get_ident()
         }
-        stack = stacks.capture(frames[self._watched]) if self._watched in frames else ()
+        stack = stacks.capture(frames[self._loop_thread]) if self._loop_thread in frames else ()
         what = "step" if self._progress[1] else "run"
         message = f"The {what} has made no progress for {seconds:.3g} s. The job keeps running."
         fix = f"{_ON_THE_GPU if busy else _ON_THE_HOST} If it is only slow, raise hang_timeout_s."
@@ -142,7 +168,10 @@ class HangDetector(StepObserver):
 
 
 def _is_busy(stream: torch.cuda.Stream | None) -> bool | None:
-    """Asked from yet another thread, since the stuck one may hold the driver's lock."""
+    """Return whether a stream has work queued, or None if that cannot be learnt.
+
+    Yet another thread asks, since the stuck one may hold the driver's lock.
+    """
     with contextlib.suppress(RuntimeError, TimeoutError):
         if stream is not None:
             return not health.on_helper_thread(stream.query, stream.device).result(_QUERY_TIMEOUT_S)

@@ -1,1 +1,1 @@
-"""What several ranks must agree on."""
+"""This package lets several ranks agree on a check, and replay a step together."""

@@ -1,4 +1,4 @@
-"""Keeps the ranks' collectives matched when their replays differ.
+"""This module keeps the ranks' collectives matched when their replays differ.
 
 A rank may have to abandon a replay while the others are already in a collective with it. So each
 rank posts every collective that its replays issue. One whose replay is over issues, with zeros,
@@ -11,7 +11,6 @@ operations pair up in order, so counting them is enough.
 
 from __future__ import annotations
 
-import itertools
 import json
 import time
 from collections import Counter
@@ -30,7 +29,7 @@ from syncguard.cuda.bounds import Arguments
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
 from syncguard.distributed import dummy_collectives
 from syncguard.distributed.coordinator import Coordinator, StoreCoordinator
-from syncguard.distributed.dummy_collectives import Entry
+from syncguard.distributed.dummy_collectives import Operation
 
 IN_FLIGHT = "a send or a receive is in flight between steps"
 IN_FLIGHT_WAY_OUT = "A step is checked if each message is received in the step that sends it."
@@ -39,17 +38,22 @@ _UNKNOWN_HISTORY = (
     f"Set {torch_private.FLIGHT_RECORDER_VARIABLE}=20000 before the job starts, to rule that out.",
 )
 _LOOK_EVERY = 64
+"""A replay looks for another rank's failure once in this many collectives, since each look is a
+round trip to the store."""
 _PENDING_S = 5.0
+"""A collective that is still pending after this many seconds is taken to wait for a later step."""
 _HISTORIES_READ = 3
+"""Only a loop's first checks count sends and receives, to save reading the Flight Recorder."""
 
 
 @dataclass
 class RankMemory:
-    """What one loop's checks have learnt of its collectives."""
+    """A `RankMemory` holds what one loop's checks have learnt of its collectives."""
 
     waits_for_collectives: bool = True
-    """False once a sync after a collective has timed out."""
+    """Replays sync after each collective, until one such sync has timed out."""
     in_flight: bool = False
+    """The ranks have sent more messages than they have received, or fewer."""
     histories_read: int = 0
     knows_history: bool = False
     """Every rank's Flight Recorder has held all of its NCCL operations, sends among them."""
@@ -57,7 +61,10 @@ class RankMemory:
 
 
 def wait_for_earlier(works: list[tuple[str, Any]]) -> None:
-    """A collective that an earlier step left pending would write into the snapshot."""
+    """Wait for the collectives that an earlier step left pending, or raise CannotReplay.
+
+    They would write into the tensors while the snapshot is taken.
+    """
     deadline = time.monotonic() + _PENDING_S
     for path, work in works:
         while not work.is_completed():
@@ -67,33 +74,40 @@ def wait_for_earlier(works: list[tuple[str, Any]]) -> None:
 
 
 def are_in_flight(coordinator: Coordinator, memory: RankMemory) -> bool:
-    """NCCL completes a small send before it is received, and a replay would take that message."""
+    """Return whether some rank has sent a message that has not been received. All ranks must ask.
+
+    NCCL completes a small send before it is received, and a replay would take that message.
+    """
     has_nccl_peers = coordinator.size > 1 and torch_private.uses_nccl()
     if has_nccl_peers and memory.histories_read < _HISTORIES_READ:
         memory.histories_read += 1
         names = torch_private.nccl_history()
-        surplus = names and sum((":send" in name) - (":recv" in name) for name in names)
-        everyone = coordinator.share(None if names is None else surplus or 0)
+        surplus = sum((":send" in name) - (":recv" in name) for name in names or ())
+        everyone = coordinator.share(None if names is None else surplus)
         if None not in everyone:
             memory.in_flight, memory.knows_history = sum(everyone) != 0, True
     return memory.in_flight
 
 
 class Collectives:
-    """Matches the collectives of one check's replays. This base class serves a single process."""
+    """A `Collectives` matches the collectives of one check's replays across ranks.
+
+    This base class serves a single process, where there is nothing to match.
+    """
 
     latest_is_pairwise = False
+    """The latest operation was a send or a receive."""
 
     def finish(self, outcome: Any) -> list[Any]:
-        """After each replay, however it ended. Returns every rank's `outcome`."""
+        """End a replay on all ranks, however it went here, and return every rank's `outcome`."""
         return [outcome]
 
     def close(self) -> None:
-        pass
+        """Undo the patches, at the end of the check."""
 
 
 class RankCollectives(Collectives):
-    """Posts this rank's collectives to the store, and issues those that it lacks on zeros."""
+    """A `RankCollectives` posts this rank's collectives, and issues missing ones on zeros."""
 
     def __init__(self, coordinator: StoreCoordinator, memory: RankMemory) -> None:
         self._may_send = memory.knows_history or not torch_private.uses_nccl()
@@ -105,21 +119,22 @@ class RankCollectives(Collectives):
         self._works: list[tuple[Any, bool]] = []
         self._replay = 0
         self._outcome: list[Any] = []
-        """Holds this rank's once its replay is over."""
+        """This list holds the outcome of this rank's replay once that is over."""
         # Not empty: a FileStore drops an append that equals all that the key holds.
         self._store.set(self._log_keys[coordinator.rank], "\n")
         self._post_status()
         devices = ("CPU", "CUDA") if torch.cuda.is_initialized() else ("CPU",)
         self._overrides = [
             Overrides(self._issue, dummy_collectives.operators(backend), backend)
-            for backend in (*devices, *(f"Sparse{each}" for each in devices))
+            for backend in (*devices, *(f"Sparse{device}" for device in devices))
         ]
 
     def close(self) -> None:
-        for each in self._overrides:
-            each.close()
+        for overrides in self._overrides:
+            overrides.close()
 
     def _issue(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
+        """Run a c10d operator, and tell the other ranks first if a replay has called it."""
         if not is_replaying():
             return kernel(*args)
         self._announce(operator, args)
@@ -129,6 +144,7 @@ class RankCollectives(Collectives):
 
     @own_work
     def _announce(self, operator: str, args: Arguments) -> None:
+        """Post a collective that is about to be issued, or refuse one that cannot be matched."""
         if operator == dummy_collectives.FROM_ANYONE:
             raise CannotReplay("the step receives from any rank", f"Name the source. {GUARD_IT}")
         entry = dummy_collectives.describe(operator, args)
@@ -141,7 +157,7 @@ class RankCollectives(Collectives):
             raise CannotReplay("")
         self._post(entry)
 
-    def _post(self, entry: Entry) -> None:
+    def _post(self, entry: Operation) -> None:
         self._counts[entry["channel"]] += 1
         self._store.append(self._log_keys[self._coordinator.rank], json.dumps(entry) + "\n")
         self._post_status()
@@ -151,7 +167,7 @@ class RankCollectives(Collectives):
         self._keep(dummy_collectives.gloo_work(result, args))
 
     def _keep(self, work: Any) -> None:
-        """NCCL's work is over when the GPU is idle. gloo has threads of its own."""
+        """Keep a work of gloo's to wait for. NCCL's needs no wait once the GPU is idle."""
         if work is not None:
             self._works.append((work, self.latest_is_pairwise))
 
@@ -189,7 +205,7 @@ class RankCollectives(Collectives):
         return outcomes
 
     def _catch_up(self, statuses: list[dict[str, Any]]) -> bool:
-        """Issue what others have and this rank has not. Returns whether there was any."""
+        """Issue what other ranks have and this one has not, and return whether there was any."""
         ahead = [
             rank
             for rank, status in enumerate(statuses)
@@ -209,7 +225,8 @@ class RankCollectives(Collectives):
                 members = dist.get_process_group_ranks(group)
                 theirs = [logs[member].get((channel, number)) for member in members]
                 is_known = (
-                    e or self._is_over(statuses[m]) for e, m in zip(theirs, members, strict=True)
+                    issued or self._is_over(statuses[member])
+                    for issued, member in zip(theirs, members, strict=True)
                 )
                 if dummy_collectives.needs_all_sizes(entry) and not all(is_known):
                     break
@@ -217,28 +234,31 @@ class RankCollectives(Collectives):
         return True
 
     def _lacks(self, channel: str, count: int) -> bool:
+        """Return whether this rank takes part in a channel, and has issued fewer than `count`."""
         name, _, pair = channel.partition("|")
         if name not in self._groups or count <= self._counts[channel]:
             return False
         return not pair or self._groups[name].rank() in json.loads(pair)[:2]
 
-    def _issue_dummy(self, entry: Entry, group: Any) -> None:
+    def _issue_dummy(self, entry: Operation, group: Any) -> None:
         self._post(entry)
         self.latest_is_pairwise = entry["pair"] is not None
         self._keep(dummy_collectives.issue(entry, group))
 
 
-def _numbered(lines: list[str]) -> dict[tuple[str, int], Entry]:
-    """By channel and place in it, from 1, in the order in which they were issued."""
-    numbers: dict[str, Any] = {}
-    entries: list[Entry] = [json.loads(line) for line in lines]
-    return {
-        (each["channel"], next(numbers.setdefault(each["channel"], itertools.count(1)))): each
-        for each in entries
-    }
+def _numbered(lines: list[str]) -> dict[tuple[str, int], Operation]:
+    """Return a rank's posted collectives in order, by channel and by their number in it from 1."""
+    counts: Counter[str] = Counter()
+    numbered = {}
+    for entry in map(json.loads, lines):
+        channel = entry["channel"]
+        counts[channel] += 1
+        numbered[channel, counts[channel]] = entry
+    return numbered
 
 
 def for_check(coordinator: Coordinator, memory: RankMemory) -> Collectives:
+    """Return what matches the collectives of one check, for one process or for several."""
     return (
         RankCollectives(coordinator, memory)
         if isinstance(coordinator, StoreCoordinator)

@@ -1,4 +1,4 @@
-"""Agreement between ranks, through the process group's store.
+"""This module lets ranks agree with one another, through the process group's store.
 
 The store is used, not a collective, so that a rank which never arrives costs a wait and no more,
 and so that the guard cannot disturb the order of the user's collectives.
@@ -27,6 +27,7 @@ from syncguard.distributed.timeouts import timeouts
 from syncguard.state import host_memory
 
 _SHARE_TIMEOUT_S = 1800.0
+"""Ranks that have met wait this long for one another, which is gloo's default for a collective."""
 _GO, _MISSED = b"go", b"missed"
 
 Place = tuple[float, float]
@@ -35,11 +36,11 @@ LOOP_END: Place = (math.inf, math.inf)
 
 
 class Coordinator:
-    """How ranks agree on a check. This base class serves a single process."""
+    """A `Coordinator` lets ranks agree on a check. This base class serves a single process."""
 
     rank, size = 0, 1
     long_waits = 0
-    """This counts the latest rendezvous in a row that failed although the ranks were expected."""
+    """This counts the rendezvous that have failed in a row, although the ranks were expected."""
 
     def announce(self, place: Place | None) -> None:
         """Tell the others the earliest place where this rank can meet them, or that it has left."""
@@ -49,15 +50,17 @@ class Coordinator:
         return True
 
     def share(self, value: Any) -> list[Any]:
-        """Each rank's value. Valid only after a rendezvous, and all ranks must call it."""
+        """Return each rank's value. All ranks must call this, and only after a rendezvous."""
         return [value]
 
     def skip(self, refusal: CannotReplay) -> None:
-        """In place of this rank's next `share`: make the others' raise CannotReplay.
-        It does nothing on a rank whose own `share` has just raised."""
+        """Make the other ranks' next `share` raise CannotReplay, in place of sharing a value.
+
+        This does nothing on a rank whose own `share` has just raised.
+        """
 
     def is_first_with(self, news: str) -> bool:
-        """True on one rank only. It needs no rendezvous."""
+        """Return True on the first rank to ask with this text. This needs no rendezvous."""
         return True
 
     def disable(self, reason: str) -> None:
@@ -65,12 +68,12 @@ class Coordinator:
 
     @property
     def is_current(self) -> bool:
-        """False once a process group has been made or replaced."""
+        """Return False once a process group has been made or replaced since this was made."""
         return not has_ranks()
 
 
 class StoreCoordinator(Coordinator):
-    """Coordinates several ranks through the default process group's store."""
+    """A `StoreCoordinator` lets several ranks agree, through the default process group's store."""
 
     def __init__(self, name: str) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -90,19 +93,22 @@ class StoreCoordinator(Coordinator):
 
     @property
     def store(self) -> Any:
-        """Valid after a rendezvous."""
+        """Return this job's part of the store, which is known once there has been a rendezvous."""
         assert self._keys is not None
         return self._keys
 
     def _join(self) -> bool:
-        """Whether this rank knows where the keys are."""
+        """Pick up rank 0's answer, and return whether this rank now knows where the keys are."""
         answer = f"answer/{self._token}"
         if self._keys is None and self._lobby.check([answer]):
             self._keys = dist.PrefixStore(self._lobby.get(answer).decode(), self._lobby)
         return self._keys is not None
 
     def _answer(self, answered: set[bytes]) -> None:
-        """A question left by an earlier job gets an answer that nobody reads."""
+        """On rank 0, tell each rank that has asked where the keys are.
+
+        A question that an earlier job left gets an answer that nobody reads.
+        """
         questions = [f"asks/{rank}" for rank in range(self.size)]
         if self._unanswered and self._lobby.check(questions):
             for token in set(self._lobby.multi_get(questions)) - answered:
@@ -114,11 +120,14 @@ class StoreCoordinator(Coordinator):
             self._lobby.set(f"at/{self.rank}", json.dumps(place))
 
     def _can_come_to(self, place: Place) -> bool:
-        """Rank 0 looks at all ranks, and the others at rank 0. An earlier job's stale places can
-        only make a rank wait longer, or skip a check together with all the others."""
+        """Return whether the other ranks are in the loop, and not yet past a place.
+
+        Rank 0 looks at all ranks, and the others at rank 0. An earlier job's stale places can only
+        make a rank wait longer, or skip a check together with all the others.
+        """
         keys = [f"at/{rank}" for rank in range(self.size if self.rank == 0 else 1)]
         places = map(json.loads, self._lobby.multi_get(keys)) if self._lobby.check(keys) else [None]
-        return all(each is not None and tuple(each) <= place for each in places)
+        return all(theirs is not None and tuple(theirs) <= place for theirs in places)
 
     def rendezvous(self, place: Place) -> bool:
         self.announce(place)
@@ -126,7 +135,7 @@ class StoreCoordinator(Coordinator):
         started = time.monotonic()
 
         def is_hopeless() -> bool:
-            """A rank that waits for this one in a collective will not come either."""
+            """Return whether some rank will not come, as one that waits for this one cannot."""
             is_late = time.monotonic() - started >= patience
             return process.holds_up_a_rank() or (is_late and not self._can_come_to(place))
 
@@ -140,6 +149,10 @@ class StoreCoordinator(Coordinator):
         return False
 
     def _meet(self, name: str, is_hopeless: Callable[[], bool]) -> bool:
+        """Wait for all ranks under a name, and return whether they came.
+
+        The last to arrive and the first to give up race to set one key, so all read one verdict.
+        """
         _poll(lambda: self._join() or is_hopeless(), timeouts.rendezvous)
         if not self._join():
             return False
@@ -174,6 +187,7 @@ class StoreCoordinator(Coordinator):
         return [message["value"] for message in messages]
 
     def count_neighbours(self) -> None:
+        """Count the ranks on this host, which share its memory. All ranks must call this."""
         hosts = self.share(socket.gethostname())
         host_memory.ranks_on_host = hosts.count(hosts[self.rank])
 
@@ -186,29 +200,37 @@ class StoreCoordinator(Coordinator):
         return not self._join() or self.store.add(f"news/{news}", 1) == 1
 
     def disable(self, reason: str) -> None:
-        """Before the first rendezvous the others may not see this, and time out instead."""
+        """Tell the others that this rank checks no more.
+
+        Before the first rendezvous they may not see this, and time out instead.
+        """
         self._answer(set())
         if self._join():
             self.store.set("down", f"on rank {self.rank}: {reason}")
 
     def _say(self, message: dict[str, Any]) -> list[str]:
+        """Post this rank's message for the next turn, and return every rank's key for that turn."""
         self._turn += 1
         keys = self.keys_for(str(self._turn))
         self.store.set(keys[self.rank], json.dumps(message))
         return keys
 
     def keys_for(self, topic: str) -> list[str]:
-        """Every rank's key for a topic of this rendezvous. Its own is deleted at the next."""
+        """Return every rank's key for a topic. This rank's is deleted at the next rendezvous."""
         keys = [f"{self._rendezvous}/{topic}/{rank}" for rank in range(self.size)]
         self._stale_keys.append(keys[self.rank])
         return keys
 
     def wait_for_all(self, is_over: Callable[[], bool]) -> None:
+        """Wait for a condition that the other ranks bring about, or raise TimeoutError."""
         if not self.wait(is_over, _SHARE_TIMEOUT_S):
             raise TimeoutError("another rank stopped answering in the middle of a check")
 
     def wait(self, is_over: Callable[[], bool], timeout_s: float) -> bool:
-        """The others' messages count before news of a failure: they may be acting on them."""
+        """Return whether a condition came true in time. Raise GuardDisabled if a rank has failed.
+
+        The others' messages count before the news of a failure, since they may be acting on them.
+        """
 
         def is_over_or_down() -> bool:
             if is_over():
@@ -221,10 +243,12 @@ class StoreCoordinator(Coordinator):
 
 
 def on_rank(rank: int, reason: str, way_out: str) -> tuple[str, str]:
+    """Return a reason for skipping and its remedy, saying which rank they come from."""
     return reason, f"That is on rank {rank}. {way_out}".strip()
 
 
 def _poll(is_over: Callable[[], bool], timeout_s: float) -> bool:
+    """Return whether a condition came true in time. The pauses grow with the wait, up to 20 ms."""
     started = time.monotonic()
     while not is_over():
         if (waited := time.monotonic() - started) > timeout_s:
@@ -234,4 +258,5 @@ def _poll(is_over: Callable[[], bool], timeout_s: float) -> bool:
 
 
 def current(name: str) -> Coordinator:
+    """Return a new coordinator for the loop of this name, which suits the number of ranks."""
     return StoreCoordinator(name) if has_ranks() else Coordinator()

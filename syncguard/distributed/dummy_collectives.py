@@ -1,4 +1,4 @@
-"""Describes a c10d operation in plain values, and issues its counterpart on zeros."""
+"""This module describes a c10d operation in plain values, and issues its counterpart on zeros."""
 
 from __future__ import annotations
 
@@ -21,29 +21,33 @@ _OPERATORS = (
 )
 
 
-class Entry(TypedDict):
+class Operation(TypedDict):
+    """An `Operation` describes a collective, send or receive for other ranks to match."""
+
     operator: str
     group: str
     channel: str
     pair: list[int] | None
-    """The sender, the receiver and the tag, by their ranks in the group."""
+    """A send or a receive lists its sender and receiver here, by rank in the group, and its tag."""
     coalesced: bool
     arguments: dict[str, Any]
-    """By name. A tensor is a dict of its shape, dtype, device type and any sparse dimensions."""
+    """The arguments are given by name. A tensor is a dict of its shape, dtype, device type and any
+    sparse dimensions."""
 
 
 def operators(backend: str) -> list[str]:
-    """Those that have a kernel for a dispatch key, such as "CUDA" or "SparseCPU"."""
+    """Return the c10d operators that have a kernel for a key such as "CUDA" or "SparseCPU"."""
     names = (f"c10d::{name}" for name in _OPERATORS.split())
     return [name for name in names if torch_private.has_kernel(name, backend)]
 
 
 def _group_in(args: Arguments) -> Any:
-    boxed = next(each for each in args if isinstance(each, torch.ScriptObject))
+    boxed = next(argument for argument in args if isinstance(argument, torch.ScriptObject))
     return torch_private.unboxed(boxed, "ProcessGroup")
 
 
-def describe(operator: str, args: Arguments) -> Entry:
+def describe(operator: str, args: Arguments) -> Operation:
+    """Return the description of an operator's call that is posted to the other ranks."""
     group = _group_in(args)
     arguments = dict(zip(torch_private.argument_names(operator), map(_plain, args), strict=False))
     if arguments.get("reduce_op", 0) is None:
@@ -56,7 +60,7 @@ def describe(operator: str, args: Arguments) -> Entry:
     # NCCL has no tags.
     ends = pair and (pair[:2] if _backend(group, args) == "nccl" else pair)
     channel = name if pair is None else f"{name}|{json.dumps(ends)}"
-    return Entry(
+    return Operation(
         operator=operator,
         group=name,
         channel=channel,
@@ -72,7 +76,7 @@ def _plain(value: Any) -> Any:
         dense = {"shape": list(value.shape), "dtype": dtype, "device": value.device.type}
         return {**dense, "sparse_dim": value.sparse_dim()} if value.is_sparse else dense
     if isinstance(value, list | tuple):
-        return [_plain(each) for each in value]
+        return [_plain(item) for item in value]
     if isinstance(value, torch.ScriptObject):  # the group, or the kind of reduction
         return value.op() if hasattr(value, "op") else None  # type: ignore[attr-defined]
     return value
@@ -83,21 +87,22 @@ def _backend(group: Any, args: Arguments) -> str:
 
 
 def gloo_work(result: Any, args: Arguments) -> Any:
+    """Return the work in an operator's result if gloo runs it, and otherwise None."""
     work = result[-1] if isinstance(result, tuple) else result
     if work is None or _backend(_group_in(args), args) != "gloo":
         return None
     return torch_private.unboxed(work, "Work")
 
 
-def needs_all_sizes(entry: Entry) -> bool:
-    """Whether each member of the group has a say in this rank's sizes."""
+def needs_all_sizes(entry: Operation) -> bool:
+    """Return whether each member of the group has a say in the sizes that this rank must use."""
     return entry["operator"].startswith("c10d::alltoall")
 
 
-def counterpart(entry: Entry, theirs: list[Entry | None], group: Any) -> Entry:
-    """What this rank must issue to match another's `entry`.
+def counterpart(entry: Operation, theirs: list[Operation | None], group: Any) -> Operation:
+    """Return what this rank must issue to match another rank's `entry`.
 
-    `theirs`: by rank in the group, the entry of each member that has issued this operation.
+    `theirs` holds, by rank in the group, the entry of each member that has issued this operation.
     """
     operator, arguments, own = entry["operator"], dict(entry["arguments"]), group.rank()
     name, pair = operator.removeprefix("c10d::"), entry["pair"]
@@ -105,46 +110,52 @@ def counterpart(entry: Entry, theirs: list[Entry | None], group: Any) -> Entry:
         operator = _SEND if own == pair[0] else _RECEIVE
         arguments |= {"src": pair[0], "dst": pair[1]}
     elif name in ("gather_", "scatter_"):
-        many, one = ("output_tensors", "input_tensors")[:: 1 if name == "gather_" else -1]
+        many = "output_tensors" if name == "gather_" else "input_tensors"
+        one = "input_tensors" if name == "gather_" else "output_tensors"
         is_root = own == arguments["root_rank"]
         arguments[many] = [arguments[one] * group.size()] if is_root else []
     elif name == "allgather_":
-        arguments["input_tensors"] = [each[own] for each in arguments["output_tensors"]]
+        arguments["input_tensors"] = [by_rank[own] for by_rank in arguments["output_tensors"]]
     elif name == "reduce_scatter_":
-        arguments["output_tensors"] = [each[own] for each in arguments["input_tensors"]]
+        arguments["output_tensors"] = [by_rank[own] for by_rank in arguments["input_tensors"]]
     elif name == "alltoall_":
         like = arguments["input_tensors"][own]
         for ours, others in (("input", "output"), ("output", "input")):
             arguments[f"{ours}_tensors"] = [
-                each["arguments"][f"{others}_tensors"][own] if each else like for each in theirs
+                member["arguments"][f"{others}_tensors"][own] if member else like
+                for member in theirs
             ]
     elif name == "alltoall_base_":
         _match_splits(arguments, theirs, own)
-    return Entry(**{**entry, "operator": operator, "arguments": arguments})  # type: ignore[typeddict-item]
+    return Operation(**{**entry, "operator": operator, "arguments": arguments})  # type: ignore[typeddict-item]
 
 
-def _match_splits(arguments: dict[str, Any], theirs: list[Entry | None], own: int) -> None:
-    """Two ranks that both issue a dummy exchange nothing."""
+def _match_splits(arguments: dict[str, Any], theirs: list[Operation | None], own: int) -> None:
+    """Set the splits of an uneven all-to-all to what the other ranks send and expect.
+
+    Two ranks that both issue a dummy exchange nothing.
+    """
     if not any(
-        each and (each["arguments"]["input_split_sizes"] or each["arguments"]["output_split_sizes"])
-        for each in theirs
+        member
+        and (member["arguments"]["input_split_sizes"] or member["arguments"]["output_split_sizes"])
+        for member in theirs
     ):
         return
 
-    def share(entry: Entry | None, side: str) -> int:
+    def share(entry: Operation | None, side: str) -> int:
         if entry is None:
             return 0
         splits = entry["arguments"][f"{side}_split_sizes"]
         return int(splits[own] if splits else entry["arguments"][side]["shape"][0] // len(theirs))
 
     for ours, others in (("input", "output"), ("output", "input")):
-        splits = [share(each, others) for each in theirs]
+        splits = [share(member, others) for member in theirs]
         shape = [sum(splits), *arguments[ours]["shape"][1:]]
         arguments |= {f"{ours}_split_sizes": splits, ours: {**arguments[ours], "shape": shape}}
 
 
-def issue(entry: Entry, group: Any) -> Any:
-    """Start it and do not wait. Returns its work, if that is gloo's."""
+def issue(entry: Operation, group: Any) -> Any:
+    """Start an operation on zeros without waiting for it, and return its work if that is gloo's."""
     given = {name: _zeros(value) for name, value in entry["arguments"].items()}
     device = torch_private.tensors_in(given)[0].device
     name = entry["operator"].removeprefix("c10d::")
@@ -165,16 +176,17 @@ def issue(entry: Entry, group: Any) -> Any:
 def _reduce(name: str, given: dict[str, Any], group: Any) -> Any:
     """Start a reduction. Its tensors are the arguments that come before the process group."""
     names = list(given)
-    tensors = [given[each] for each in names[: names.index("process_group")]]
+    tensors = [given[key] for key in names[: names.index("process_group")]]
     root_rank = given.get("root_rank")
     return torch_private.start_reduction(group, name, tensors, given["reduce_op"], root_rank)
 
 
 def _zeros(value: Any) -> Any:
+    """Return an argument with a tensor of zeros in place of each description of a tensor."""
     if isinstance(value, dict):
         shape, dtype, device = value["shape"], getattr(torch, value["dtype"]), value["device"]
         if (sparse_dim := value.get("sparse_dim")) is None:
             return torch.zeros(shape, dtype=dtype, device=device)
         empty = torch.zeros(shape, dtype=dtype, device=device, layout=torch.sparse_coo)
         return empty.sparse_resize_(shape, sparse_dim, len(shape) - sparse_dim)
-    return [_zeros(each) for each in value] if isinstance(value, list) else value
+    return [_zeros(item) for item in value] if isinstance(value, list) else value

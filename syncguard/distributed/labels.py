@@ -1,4 +1,7 @@
-"""What a framework's collective carries, such as a logged key. Its line is the same for all."""
+"""This module notes what a framework's collective carries, such as a logged key.
+
+The stack cannot tell, since one line of the framework reduces all keys.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,7 @@ from syncguard.base.patching import patched
 
 _LOOKS_UP = 10
 spans: deque[tuple[int, int, str]] = deque(maxlen=2048)
-"""When each labelled call began and ended, on the Flight Recorder's clock, and its label."""
+"""This holds the start, the end and the label of each call, on the Flight Recorder's clock."""
 _NOT_YET = sys.maxsize
 _users: Counter[tuple[int, str]] = Counter()
 _patches: dict[tuple[int, str], ExitStack] = {}
@@ -45,7 +48,7 @@ def _labelled(function: Any, label_in: Callable[[FrameType], str]) -> Callable[.
     @functools.wraps(function)
     def labelled(*args: Any, **kwargs: Any) -> Any:
         callers = itertools.islice(traceback.walk_stack(sys._getframe(1)), _LOOKS_UP)
-        if not (label := next(filter(None, (label_in(each) for each, _ in callers)), "")):
+        if not (label := next(filter(None, (label_in(frame) for frame, _ in callers)), "")):
             return function(*args, **kwargs)
         spans.append((started := time.time_ns(), _NOT_YET, label))
         try:

@@ -1,24 +1,24 @@
-"""How long ranks wait for one another. The values depend on each other, so they stand together."""
+"""This module says how long ranks wait for one another. The values depend on each other."""
 
 from dataclasses import dataclass
 
 
 @dataclass
 class Timeouts:
-    """All values are in seconds."""
+    """A `Timeouts` holds the waits and intervals of all work between ranks, in seconds."""
 
     rendezvous: float = 30.0
     """A rank waits this long for the others to come to a check, if they are in the same loop."""
     latecomers: float = 0.5
-    """It waits this long, once, for a rank that is not in the loop or is past the check."""
+    """A rank waits this long, once, for another that is not in the loop or is past the check."""
     tick: float = 0.5
     """The thread that compares ranks looks at its own rank this often."""
     stall: float = 2.0
     """A rank whose collectives stand still for this long posts that it waits."""
     longest_stall: float = 10.0
-    """`stall` grows with each pause that came to an end, up to this."""
+    """The wait before a stall is posted grows with each pause that came to an end, up to this."""
     longest_stall_on_gloo: float = 3.0
-    """This is shorter, since a process that gloo aborts has only 6 s to report why."""
+    """On gloo that wait stays shorter, since a process that aborts has only 6 s to report why."""
     settling: float = 4.0
     """A proof that rests on where ranks are now must hold this long, since positions come late."""
     stragglers: float = 1.0

@@ -1,4 +1,4 @@
-"""Which of the wrappers that a step reaches allow a replay, and when."""
+"""This module decides whether DDP, FSDP and other wrappers of a model allow a replay, and when."""
 
 from __future__ import annotations
 
@@ -19,30 +19,39 @@ _UNSAFE = {
 NOT_YET = "DDP has not yet rebuilt its gradient buckets"
 MID_ACCUMULATION = "DDP with find_unused_parameters is in the middle of an accumulation"
 PASSING = (NOT_YET, MID_ACCUMULATION)
+"""These reasons for skipping a check go away within a few steps."""
 _LONGEST_ACCUMULATION = 16  # later, a check takes the trouble to see whether the step reduces
 
 
 def unsafe(name: str) -> str:
+    """Return the reason why no step is replayed under the wrapper of this name."""
     return f"{name} keeps state that cannot be rolled back"
 
 
 def _wrappers(modules: Iterable[torch.nn.Module]) -> list[DistributedDataParallel]:
-    return [each for each in modules if isinstance(each, DistributedDataParallel)]
+    return [module for module in modules if isinstance(module, DistributedDataParallel)]
 
 
 def interrupted(modules: Iterable[torch.nn.Module]) -> list[int]:
-    """The places of those whose backward pass was cut short. They allow no more replays."""
+    """Return the indices of the DDP wrappers whose backward pass was cut short.
+
+    Such a wrapper allows no more replays.
+    """
     return [place for place, ddp in enumerate(_wrappers(modules)) if torch_private.is_reducing(ddp)]
 
 
 def recover(modules: Iterable[torch.nn.Module], places: Collection[int]) -> None:
-    """After the last rollback, on every rank: DDP's next forward pass is then a collective."""
+    """Make the DDP wrappers at these indices usable again, after the last rollback.
+
+    Every rank must do so, since DDP's next forward pass is then a collective.
+    """
     for place, module in enumerate(_wrappers(modules)):
         if place in places:
             torch_private.abandon_reduction(module)
 
 
 def _may_reduce_soon(ddp: DistributedDataParallel, steps_run: int) -> bool:
+    """Return whether a DDP wrapper that has not rebuilt its buckets is likely to do so soon."""
     if torch_private.has_run_forward(ddp):
         return ddp.static_graph or steps_run < _LONGEST_ACCUMULATION
     return not steps_run
@@ -54,7 +63,7 @@ def first_reductions_refused(modules: Iterable[torch.nn.Module]) -> Iterator[Non
 
     Only real steps may take such a wrapper further, since its rebuild changes the order of sums.
     """
-    unready = [each for each in _wrappers(modules) if not torch_private.buckets_are_final(each)]
+    unready = [ddp for ddp in _wrappers(modules) if not torch_private.buckets_are_final(ddp)]
     with (
         torch_private.reducers_paused(unready, CannotReplay(NOT_YET)) if unready else nullcontext()
     ):

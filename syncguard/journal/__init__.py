@@ -1,1 +1,1 @@
-"""The journal that each run keeps, and the comparison of two. Nothing here needs a GPU."""
+"""This package stores the journal that each run keeps, and compares two. It needs no GPU."""

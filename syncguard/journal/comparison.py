@@ -1,4 +1,4 @@
-"""Finds where two runs part, and why.
+"""This module finds the step at which two runs begin to differ, and why.
 
 A generator or a field of the batch may differ and do no harm, as an unseeded one that only a logger
 uses does. So each is a cause only at a step whose loss differs too, or that has no loss.
@@ -31,11 +31,13 @@ _THINNED = (
 
 @dataclass(frozen=True)
 class Difference:
+    """A `Difference` says that two runs differ at one step, and in what."""
+
     cause: str
     step: int
     batch_index: int
     differs: list[str]
-    """These name the fields, tensors, generators or settings."""
+    """These are the names of the fields, tensors, generators or settings that differ."""
     after_step: int | None = None
     """Where the journal was thinned, the difference began after this step, and by `step`."""
     rank: int = 0
@@ -50,31 +52,38 @@ class Difference:
 
 
 @dataclass
-class Comparison:
+class RunComparison:
+    """A `RunComparison` is the result of comparing the journals of two runs."""
+
     first: Difference | None = None
-    """This is where the runs part. It is None if they agree as far as both go."""
+    """The runs begin to differ here. This is None if they agree as far as both go."""
     later: list[Difference] = field(default_factory=list)
-    """These are the first differences in the data and the generators, which weights do not move."""
+    """These are the first differences in the data and in the generators, if they come later.
+    Weights that differ cannot cause those, so each is a problem of its own."""
     compared: tuple[int, int] = (0, 0)
     """These are the first and the last step that both journals have."""
     agree_through: int | None = None
+    """The runs agree up to and including this step."""
     last_steps: tuple[int, int] = (0, 0)
     settings: dict[str, tuple[str, str]] = field(default_factory=dict)
+    """This maps each setting or version that differs to its values in the two runs."""
     notes: list[str] = field(default_factory=list)
 
 
-def compare(one: Mapping[int, Journal], other: Mapping[int, Journal]) -> Comparison:
+def compare(one: Mapping[int, Journal], other: Mapping[int, Journal]) -> RunComparison:
     """Compare two runs, each given as its journals by rank."""
     ranks = sorted(one.keys() & other.keys())
     pairs = [_Pair(one[rank], other[rank], rank) for rank in ranks]
     shared = sorted(ours.step for pair in pairs for ours, _ in pair.steps)
     if not shared:
         raise JournalError(f"The runs have no step in common: {_extent(one)} and {_extent(other)}.")
-    found = sorted((each for pair in pairs for each in pair.differences()), key=_sort_key)
-    result = Comparison(found[0] if found else None, compared=(shared[0], shared[-1]))
+    differences = (difference for pair in pairs for difference in pair.differences())
+    found = sorted(differences, key=lambda difference: difference.sort_key)
+    result = RunComparison(found[0] if found else None, compared=(shared[0], shared[-1]))
     for cause in (SAMPLE_ORDER, BATCH_CONTENTS, RANDOM_STATE):
-        first = next((each for each in found if each.cause == cause), None)
-        result.later += [first] if first is not None and first is not result.first else []
+        first = next((difference for difference in found if difference.cause == cause), None)
+        if first is not None and first is not result.first:
+            result.later.append(first)
     agreeing = [step for step in shared if not found or step < found[0].step]
     if found and found[0].after_step is not None:
         agreeing = [step for step in agreeing if step <= found[0].after_step]
@@ -92,28 +101,24 @@ def compare(one: Mapping[int, Journal], other: Mapping[int, Journal]) -> Compari
     return result
 
 
-def _sort_key(difference: Difference) -> tuple[int, ...]:
-    return difference.sort_key
-
-
 def _last_step(run: Mapping[int, Journal]) -> int:
-    return max((each.step for journal in run.values() for each in journal.steps), default=0)
+    return max((entry.step for journal in run.values() for entry in journal.steps), default=0)
 
 
 def _extent(run: Mapping[int, Journal]) -> str:
-    numbers = [each.step for journal in run.values() for each in journal.steps]
+    numbers = [entry.step for journal in run.values() for entry in journal.steps]
     return f"steps {min(numbers)} to {max(numbers)}" if numbers else "no finished step"
 
 
 class _Pair:
-    """These are one rank's journals of the two runs."""
+    """A `_Pair` compares one rank's journals of the two runs."""
 
     def __init__(self, one: Journal, other: Journal, rank: int) -> None:
         self._rank = rank
-        theirs = {each.place: each for each in other.steps}
-        self.steps = [(each, theirs[each.place]) for each in one.steps if each.place in theirs]
+        theirs = {entry.place: entry for entry in other.steps}
+        self.steps = [(entry, theirs[entry.place]) for entry in one.steps if entry.place in theirs]
         self._states = [
-            {(each.loop, each.step): each for each in run.entries if isinstance(each, State)}
+            {(entry.loop, entry.step): entry for entry in run.entries if isinstance(entry, State)}
             for run in (one, other)
         ]
         self._harmless: set[str] = set()
@@ -123,11 +128,19 @@ class _Pair:
         earlier: dict[int, int] = {}
         unexplained: dict[int, Difference | None] = {}
         for ours, theirs in self.steps:
-            is_span, has_inputs = max(ours.count, theirs.count) > 1, ours.has_inputs
-            has_inputs &= theirs.has_inputs
-            after = earlier.get(ours.loop) if is_span else None
-            place = ours.step, ours.batch_index, [], after, self._rank, ours.loop, ours.turn
-            here = Difference(COMPUTATION, *place, is_certain=has_inputs and not is_span)
+            is_span = max(ours.count, theirs.count) > 1
+            has_inputs = ours.has_inputs and theirs.has_inputs
+            here = Difference(
+                COMPUTATION,
+                ours.step,
+                ours.batch_index,
+                differs=[],
+                after_step=earlier.get(ours.loop) if is_span else None,
+                rank=self._rank,
+                loop=ours.loop,
+                turn=ours.turn,
+                is_certain=has_inputs and not is_span,
+            )
             earlier[ours.loop] = ours.step
             if names := _order_between(ours, theirs):
                 yield replace(here, cause=SAMPLE_ORDER, differs=names, is_certain=True)
@@ -146,12 +159,13 @@ class _Pair:
     def _inputs_between(
         self, ours: Steps, theirs: Steps, loss_differs: bool
     ) -> dict[str, list[str]]:
+        """Return, for each cause, the names of the inputs that differ between two entries."""
         fields = _differing(ours.fields, theirs.fields)
         drawn = ours.generators | theirs.generators
         generators = [n for n in drawn if ours.generators.get(n) != theirs.generators.get(n)]
         if ours.loss and theirs.loss and not loss_differs:
             self._harmless.update(fields, generators)
-        settings = ["lr"] * (ours.learning_rates != theirs.learning_rates)
+        settings = ["lr"] if ours.learning_rates != theirs.learning_rates else []
         if not settings and ours.hyperparameters != theirs.hyperparameters:
             settings = self._first_settings(ours.loop) or ["a setting of the optimizer"]
         return {
@@ -161,14 +175,18 @@ class _Pair:
         }
 
     def _first_settings(self, loop: int) -> list[str]:
+        """Return the names of the optimizer's settings that differed when a loop started."""
         firsts = [
-            next((each.hyperparameters for each in run.values() if each.loop == loop), {})
+            next((entry.hyperparameters for entry in run.values() if entry.loop == loop), {})
             for run in self._states
         ]
         return _differing(*firsts)
 
     def _between_states(self) -> Iterator[Difference]:
-        """A state in the middle of both runs counts only in a loop that gives no loss."""
+        """Yield the differences in the weights, the buffers and the optimizers' state.
+
+        A state in the middle of both runs counts only in a loop that gives no loss.
+        """
         with_loss = {ours.loop for ours, theirs in self.steps if ours.loss and theirs.loss}
         earlier: dict[int, int] = {}
         for key, ours in self._states[0].items():
@@ -185,6 +203,7 @@ class _Pair:
             earlier[ours.loop] = ours.step
 
     def notes(self, first: Difference | None) -> Iterator[str]:
+        """Yield sentences on harmless differences, and on what the journals leave uncertain."""
         if self._harmless:
             yield f"These differ with no effect on the loss: {', '.join(sorted(self._harmless))}."
         if first is not None and not first.is_certain:
@@ -193,8 +212,8 @@ class _Pair:
             return
         one, other = self._states
         for name, ours, theirs in (("A", one, other), ("B", other, one)):
-            starts = [each for key, each in ours.items() if each.is_first and key not in theirs]
-            for start in (each for each in starts if 1 < each.step <= first.step):
+            starts = [entry for key, entry in ours.items() if entry.is_first and key not in theirs]
+            for start in (entry for entry in starts if 1 < entry.step <= first.step):
                 yield (
                     f"Run {name} was resumed at step {start.step}. The other has no digest of its "
                     "state there, so a checkpoint that lacks some state is not ruled out."
@@ -205,7 +224,7 @@ def _order_between(ours: Steps, theirs: Steps) -> list[str]:
     """Name what differs in the samples' order. Running digests must cover the same batches."""
     if ours.count == theirs.count and _differ(ours.order, theirs.order):
         return ["the dataset indices"]
-    return ["the batch index"] * (ours.batch_index != theirs.batch_index)
+    return ["the batch index"] if ours.batch_index != theirs.batch_index else []
 
 
 def _loss_differs(ours: Steps, theirs: Steps) -> bool:
@@ -214,8 +233,10 @@ def _loss_differs(ours: Steps, theirs: Steps) -> bool:
 
 
 def _differ(ours: int | None, theirs: int | None) -> bool:
+    """Return whether two digests are both known, and differ."""
     return None not in (ours, theirs) and ours != theirs
 
 
 def _differing(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> list[str]:
+    """Return the keys that both mappings have, with different values."""
     return [name for name, value in ours.items() if theirs.get(name, value) != value]

@@ -1,4 +1,4 @@
-"""What a journal holds. It is stored as one JSON object a line, in format 1."""
+"""This module defines what a journal holds. It is stored as one JSON object a line, in format 1."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ WEIGHTS, OPTIMIZER_STATE = "the weights", "the optimizer's state"
 
 
 class Header(msgspec.Struct, tag="journal"):
-    """This is the first line."""
+    """A `Header` is a journal's first line, which says whose it is."""
 
     format: int
     rank: int
@@ -21,7 +21,7 @@ class Header(msgspec.Struct, tag="journal"):
 
 
 class Steps(msgspec.Struct, tag="steps", omit_defaults=True):
-    """This stands for one batch, or for all since the entry before where the journal is thinned.
+    """A `Steps` entry stands for one batch, or in a thinned journal for all since the last entry.
 
     `order` and `losses` cover all of those batches, and are missing if one could not be read. The
     rest is of the last batch. Its inputs are left out where a step is too short to pay for them.
@@ -30,18 +30,21 @@ class Steps(msgspec.Struct, tag="steps", omit_defaults=True):
     loop: int
     step: int
     turn: int
-    """This counts the earlier batches of the same step, as under gradient accumulation."""
+    """The turn counts the earlier batches of the same step, as under gradient accumulation."""
     batch_index: int
     count: int
+    """The entry stands for this many batches."""
     order: int | None = None
+    """The order is a digest of the batches' indices in the dataset."""
     fields: dict[str, int] = {}
+    """Each field of the batch has a digest of its values here."""
     generators: dict[str, int] = {}
-    """These are the states after the last batch, of the generators which that batch drew from."""
+    """Each random generator that the last batch drew from has a digest of its new state here."""
     hyperparameters: int | None = None
     learning_rates: list[float] = []
     losses: int | None = None
     loss: str = ""
-    """This is the last batch's, as text, since JSON has no NaN."""
+    """The loss of the last batch is stored as text, since JSON has no NaN."""
 
     @property
     def has_inputs(self) -> bool:
@@ -50,23 +53,25 @@ class Steps(msgspec.Struct, tag="steps", omit_defaults=True):
 
     @property
     def place(self) -> tuple[int, int, int]:
+        """Return the key by which this entry is matched with one of another run."""
         return self.loop, self.step, self.turn
 
 
 class State(msgspec.Struct, tag="state", omit_defaults=True):
-    """This holds digests of the weights, the buffers and the optimizers' state before a step."""
+    """A `State` holds digests of the weights, buffers and optimizer state before a step."""
 
     loop: int
     step: int
     batch_index: int
     digests: dict[str, int]
-    """Each has `WEIGHTS` and `OPTIMIZER_STATE`. A loop's first also has each tensor by name."""
+    """These always include `WEIGHTS` and `OPTIMIZER_STATE`. A loop's first state also has each
+    tensor by name."""
     hyperparameters: dict[str, Any] = {}
     is_first: bool = False
 
 
 class EpochOrder(msgspec.Struct, tag="epoch"):
-    """This is a digest of the dataset indices that an epoch began with."""
+    """An `EpochOrder` holds a digest of the dataset indices that an epoch began with."""
 
     loop: int
     step: int

@@ -1,8 +1,7 @@
-"""Writes a run's journal, and reads the journals of a folder."""
+"""This module writes a run's journal, and reads the journals of a folder."""
 
 from __future__ import annotations
 
-import codecs
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from pathlib import Path
 import msgspec
 
 from syncguard.journal.entries import FORMAT, Entry, Header, Steps
+from syncguard.reporting.text import not_utf8
 
 _PATTERN = "journal-rank*.jsonl"
 _BESIDE_LOGS = ("", "syncguard", "_syncguard", "syncguard_logs")
@@ -20,11 +20,11 @@ _ENTRY = msgspec.json.Decoder(Entry)
 
 
 class JournalError(ValueError):
-    """A journal is missing or cannot be read. The message says which, and why."""
+    """A `JournalError` says which journal is missing or cannot be read, and why."""
 
 
 class Writer:
-    """Appends entries every few seconds, and keeps no file open for a fork to inherit."""
+    """A `Writer` appends entries every few seconds. It keeps no file open for a fork to get."""
 
     def __init__(self, folder: Path, header: Header) -> None:
         self._path = folder / f"journal-rank{header.rank}-{time.time_ns()}.jsonl"
@@ -37,6 +37,7 @@ class Writer:
             self.write()
 
     def write(self) -> None:
+        """Append the entries that are waiting."""
         waiting, self._waiting, self._written_at = self._waiting, [], time.monotonic()
         if waiting:
             with self._path.open("ab") as file:
@@ -45,14 +46,14 @@ class Writer:
 
 @dataclass
 class Journal:
-    """One rank's entries. Those of a resumed run follow those of the run that it continues."""
+    """A `Journal` holds one rank's entries, with those of any run that this one resumed."""
 
     header: Header
     entries: list[Entry] = field(default_factory=list)
 
     @property
     def steps(self) -> list[Steps]:
-        return [each for each in self.entries if isinstance(each, Steps)]
+        return [entry for entry in self.entries if isinstance(entry, Steps)]
 
 
 def folder_with_journals(folder: Path) -> Path:
@@ -75,7 +76,7 @@ def runs_in(folder: Path, most: int = 1) -> list[dict[int, Journal]]:
     for path in folder.glob(_PATTERN):
         header = _header_of(path)
         by_rank[header.rank].append((header.started, path))
-    left = {rank: [path for _, path in sorted(each)] for rank, each in sorted(by_rank.items())}
+    left = {rank: [path for _, path in sorted(found)] for rank, found in sorted(by_rank.items())}
     runs: list[dict[int, Journal]] = []
     while len(runs) < most and (ranks := [rank for rank, paths in left.items() if paths]):
         first = _take_latest(left[ranks[0]])
@@ -91,19 +92,23 @@ def latest_of(folder: Path, rank: int) -> Journal | None:
 
 
 def _take_latest(paths: list[Path]) -> Journal:
-    """A run that starts past step 1 was resumed, and continues the runs before it."""
+    """Take the latest run's files off the list, and return them as one journal.
+
+    A run that starts past step 1 was resumed, and continues the runs before it.
+    """
     journal = _read(paths.pop())
     while paths and journal.entries and (start := journal.entries[0].step) > 1:
-        journal.entries[:0] = [each for each in _read(paths.pop()).entries if each.step < start]
+        journal.entries[:0] = [entry for entry in _read(paths.pop()).entries if entry.step < start]
     return journal
 
 
 def _header_of(path: Path) -> Header:
+    """Read a journal's first line, or raise a JournalError that says what is wrong."""
     try:
         if (size := path.stat().st_size) > _LARGEST:
             raise JournalError(f"{path} is too large for a journal: {size >> 20} MiB.")
         with path.open("rb") as file:
-            fields = msgspec.json.decode(file.readline().removeprefix(codecs.BOM_UTF8), type=dict)
+            fields = msgspec.json.decode(file.readline().decode("utf-8-sig"), type=dict)
         if fields.get("type") == "journal" and fields.get("format") != FORMAT:
             raise JournalError(
                 f"{path} has format {fields.get('format')!r}, and this version reads format "
@@ -112,12 +117,14 @@ def _header_of(path: Path) -> Header:
         return msgspec.convert(fields, Header)
     except OSError as error:
         raise JournalError(f"{path} cannot be read: {error.strerror}.") from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise JournalError(f"{path} is not a SyncGuard journal in UTF-8: {error}.") from None
+    except UnicodeDecodeError as error:
+        raise JournalError(f"{path} cannot be read: {not_utf8(error)}.") from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise JournalError(f"{path} is not a SyncGuard journal: {error}.") from None
 
 
 def _read(path: Path) -> Journal:
-    """A last line with no end is one that a killed job did not finish, and is passed over."""
+    """Read one file. A last line that a killed job did not finish is passed over."""
     journal = Journal(_header_of(path))
     for number, line in enumerate(path.read_bytes().splitlines(keepends=True)[1:], start=2):
         try:

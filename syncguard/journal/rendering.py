@@ -1,4 +1,4 @@
-"""A comparison of two runs in words, as JSON, and as a page with both loss curves."""
+"""This module renders a comparison of two runs as text, as JSON, and as a page with loss curves."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from syncguard.journal import comparison
-from syncguard.journal.comparison import Comparison, Difference
+from syncguard.journal.comparison import Difference, RunComparison
 from syncguard.journal.files import Journal
 from syncguard.reporting import html
 from syncguard.reporting.console import PREFIX
@@ -46,9 +46,11 @@ _ADVICE = {
         "`syncguard report`, or for a generator of the program's own.",
     ),
 }
+"""Each cause has a sentence on what it means, and one on what to try."""
 
 
-def headline(result: Comparison) -> str:
+def headline(result: RunComparison) -> str:
+    """Return the sentence that says whether, where and why the runs differ."""
     if (first := result.first) is None:
         return (
             f"The runs agree as far as both go: steps {result.compared[0]} to {result.compared[1]}."
@@ -65,10 +67,13 @@ def _when(difference: Difference) -> str:
     return f"at step {difference.step} (batch {difference.batch_index}{rank})"
 
 
-def rows(result: Comparison, explanations: Sequence[str]) -> list[Row]:
-    """`explanations` name the runs' own findings that can make the same inputs give two results."""
+def rows(result: RunComparison, explanations: Sequence[str]) -> list[Row]:
+    """Return the labelled rows below the headline.
+
+    `explanations` name the runs' own findings that can make the same inputs give two results.
+    """
     first, through = result.first, result.agree_through
-    later = (f"{each.cause} {_when(each)}: {listed(each.differs, 4)}" for each in result.later)
+    later = (f"{also.cause} {_when(also)}: {listed(also.differs, 4)}" for also in result.later)
     settings = (
         f"{name}: {ours} in A, {theirs} in B" for name, (ours, theirs) in result.settings.items()
     )
@@ -86,11 +91,12 @@ def rows(result: Comparison, explanations: Sequence[str]) -> list[Row]:
     return [(label, text) for label, text in found if text]
 
 
-def as_text(result: Comparison, explanations: Sequence[str]) -> str:
+def as_text(result: RunComparison, explanations: Sequence[str]) -> str:
     return paragraphs(f"{PREFIX} {headline(result)}", labelled(rows(result, explanations)))
 
 
-def as_record(result: Comparison, explanations: Sequence[str]) -> dict[str, Any]:
+def as_record(result: RunComparison, explanations: Sequence[str]) -> dict[str, Any]:
+    """Return the object that `syncguard compare --json` prints."""
     keys = ("cause", "step", "batch_index", "rank", "after_step", "differs", "is_certain")
     first = asdict(result.first) if result.first else {"differs": []}
     return {
@@ -99,7 +105,7 @@ def as_record(result: Comparison, explanations: Sequence[str]) -> dict[str, Any]
         **{key: first.get(key) for key in keys},
         "agree_through": result.agree_through,
         "last_steps": result.last_steps,
-        "also": [{key: getattr(each, key) for key in keys} for each in result.later],
+        "also": [{key: getattr(also, key) for key in keys} for also in result.later],
         "settings": result.settings,
         "findings": explanations,
         "notes": result.notes,
@@ -108,7 +114,7 @@ def as_record(result: Comparison, explanations: Sequence[str]) -> dict[str, Any]
 
 @dataclass(frozen=True)
 class _Plot:
-    """It maps steps and losses to the picture's coordinates."""
+    """A `_Plot` maps steps and losses to the picture's coordinates."""
 
     curves: list[list[tuple[int, float]]]
     steps: tuple[int, int]
@@ -123,16 +129,17 @@ class _Plot:
 
 
 def _curve(journal: Journal, loop: int) -> list[tuple[int, float]]:
+    """Return the step and the loss of each of a loop's entries that has a finite loss."""
     curve = []
-    for each in journal.steps:
+    for entry in journal.steps:
         with suppress(ValueError):
-            if each.loop == loop and math.isfinite(loss := float(each.loss)):
-                curve.append((each.step, loss))
+            if entry.loop == loop and math.isfinite(loss := float(entry.loss)):
+                curve.append((entry.step, loss))
     return curve
 
 
 def as_page(
-    result: Comparison,
+    result: RunComparison,
     explanations: Sequence[str],
     names: Sequence[object],
     runs: Sequence[Mapping[int, Journal]],

@@ -1,4 +1,7 @@
-"""Which batches get an entry in the journal. Step numbers decide, so two runs keep the same."""
+"""This module decides which batches get an entry in the journal.
+
+Only the step numbers decide, so that two runs keep the same batches.
+"""
 
 from __future__ import annotations
 
@@ -17,10 +20,11 @@ _NUMBER = struct.Struct("<d")
 
 
 def is_kept(step: int, turn: int, earlier_step: int) -> bool:
-    """Tell whether a batch gets an entry, given the step of the batch before it."""
+    """Return whether a batch gets an entry, given the step of the batch before it."""
     if turn:
         is_early = step < _DENSE_TURNS and turn < _DENSE_TURNS
         return is_early or (turn >= _DENSE_TURNS and turn.bit_count() == 1)
+    # A later step is kept if its ten highest bits differ from those of the step before it.
     shift = step.bit_length() - 10 if step >= _DENSE_STEPS else 0
     return step >> shift != earlier_step >> shift
 
@@ -65,8 +69,8 @@ class Batch:
         self.loss = values[0]
 
 
-class Span:
-    """A span folds the order and the losses of the batches between two entries into digests."""
+class DigestSpan:
+    """A `DigestSpan` folds the order and losses of the batches between entries into digests."""
 
     def __init__(self, loop: int) -> None:
         self._loop, self._count = loop, 0

@@ -1,1 +1,1 @@
-"""Renders and stores findings. Every output shows the same record."""
+"""This package renders and stores findings. Every output shows the same record."""

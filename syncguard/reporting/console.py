@@ -1,4 +1,4 @@
-"""Findings and the summary as plain text, in the order what, where, evidence, fix."""
+"""This module renders findings as plain text, in the order what, where, evidence and fix."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ PREFIX = "[syncguard]"
 
 
 def render_finding(finding: Finding) -> str:
+    """Return one finding in full, as the console shows it."""
     if finding.is_host_sync:
         return render_syncs([finding])
     title = f"{PREFIX} {printable(finding.kind)} {evidence.when(finding)}"
@@ -35,20 +36,21 @@ def render_finding(finding: Finding) -> str:
 
 
 def render_note(finding: Finding) -> str:
-    """For the end of a traceback that follows the whole finding."""
+    """Return a short form of a finding, for the end of a traceback that follows the full one."""
     places = "".join(f"\n{s.role}: {evidence.site_heading(s)}" for s in finding.sites)
     title = f"{PREFIX} {printable(finding.kind)} {evidence.when(finding)}, in full above"
     return f"{title}\n{printable_lines(finding.message)}{places}"
 
 
 def render_findings(findings: Sequence[Finding]) -> str:
-    """Each finding in turn, then each loop's host syncs as one table."""
+    """Return each finding in turn, and then each loop's host syncs as one table."""
     syncs = [finding for finding in findings if finding.is_host_sync]
     blocks = [render_finding(finding) for finding in findings if not finding.is_host_sync]
     return paragraphs(*blocks, *map(render_syncs, sync_table.by_loop(syncs).values()))
 
 
 def render_syncs(syncs: Sequence[Finding]) -> str:
+    """Return the host syncs of one loop as a table, with the advice below it."""
     syncs = sync_table.one_per_site(syncs)
     advice = "\n".join(f"{places}: {fix}" for places, fix in sync_table.advice(syncs))
     return paragraphs(
@@ -61,6 +63,7 @@ def render_syncs(syncs: Sequence[Finding]) -> str:
 
 
 def _sync_rows(syncs: Sequence[Finding]) -> str:
+    """Return the table of host syncs, with its columns aligned across all groups of rows."""
     groups = sync_table.groups(syncs)
     table = [sync_table.HEADING, *(row for rows in groups.values() for row in rows)]
     aligned = iter(columns(table, right=(0, 1)))
@@ -76,10 +79,12 @@ def _hidden_race(sync: Finding) -> str:
 
 
 def render_summary(report: Report, dirpath: Path | None = None, ranks: int = 1) -> str:
+    """Return the closing summary. With `dirpath`, it ends in the command that shows the details."""
     details = f"syncguard report {printable(shlex.quote(str(dirpath)))}" if dirpath else ""
     rows = labelled([*summary.rows(report), ("details", details)])
     return f"{PREFIX} {summary.headline(report, ranks)}\n{rows}".rstrip()
 
 
 def render_report(report: Report, ranks: int = 1) -> str:
+    """Return all findings of a report, followed by its summary."""
     return paragraphs(render_findings(report.findings), render_summary(report, ranks=ranks))

@@ -1,4 +1,4 @@
-"""Where a run took place: versions, host, GPU and SLURM job."""
+"""This module describes where a run took place: its versions, host, GPU and SLURM job."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _PACKAGES = ("torch", "lightning", "pytorch_lightning", "ignite")
 
 
 def describe() -> dict[str, object]:
-    """Imports nothing and does not touch CUDA."""
+    """Return the versions, the host and any SLURM job, with no import and no CUDA call."""
     versions = {"python": platform.python_version(), "syncguard": __version__}
     for name in _PACKAGES:
         if version := getattr(sys.modules.get(name), "__version__", None):
@@ -25,7 +25,10 @@ def describe() -> dict[str, object]:
 
 
 def gpu_name() -> str:
-    """The current GPU, if CUDA has already started. Not for use during a crash or a hang."""
+    """Return the name of the current GPU, or "" if CUDA has not started.
+
+    This calls CUDA, so it must not be used during a crash or a hang.
+    """
     torch = sys.modules.get("torch")
     with contextlib.suppress(Exception):
         if torch is not None and torch.cuda.is_initialized():

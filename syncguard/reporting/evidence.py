@@ -1,4 +1,4 @@
-"""A finding's evidence in words, shared by the console and the HTML report.
+"""This module puts a finding's evidence into words, for the console and the HTML report alike.
 
 Evidence may come from a file that another release wrote, so no key is assumed to be
 there or to have the usual type.
@@ -24,6 +24,7 @@ _PLAIN_ROWS = {
     "found_by": "found by",
     "error": "CUDA said",
 }
+"""Each of these keys of the evidence is shown as it is, under this label."""
 _FORMATTED_KEYS = frozenset(
     {"notes", "ranks", "replays", "value_name", "values", "value_count", "without_delay"}
     | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
@@ -31,11 +32,13 @@ _FORMATTED_KEYS = frozenset(
     | {"dataset_indices", "origin", "lanes", "odd_ranks", "silent"}
     | {"tensors", "tensor_count", "steps", "wants_determinism"}
 )
+"""These keys are shown in a form of their own, or not at all. Any other key gets a plain row."""
 METHODS = {"launches": "CUDA launches", "operators": "PyTorch operators"}
 _OTHER_VALUE_CHARS = 200
 
 
 def items(finding: Finding, key: str) -> list[Any]:
+    """Return a key of the evidence as a list, which is empty if the key is missing."""
     value = finding.evidence.get(key)
     if isinstance(value, list | tuple):
         return list(value)
@@ -43,21 +46,24 @@ def items(finding: Finding, key: str) -> list[Any]:
 
 
 def amount(finding: Finding, key: str) -> float | None:
+    """Return a key of the evidence as a number, or None unless it is a finite one of sane size."""
     value = finding.evidence.get(key)
     return value if isinstance(value, int | float) and abs(value) < 1e18 else None  # NaN too
 
 
 def words(finding: Finding, key: str) -> str:
+    """Return a key of the evidence as text, which is empty if the key is missing."""
     value = finding.evidence.get(key)
     return "" if value is None else str(value)
 
 
 def ranks(finding: Finding) -> list[int]:
-    """Every rank that saw the finding."""
+    """Return every rank that saw the finding, in order."""
     return sorted({finding.rank, *(r for r in items(finding, "ranks") if isinstance(r, int))})
 
 
 def when(finding: Finding) -> str:
+    """Return a phrase such as "at step 12 (train, batch 3, rank 0)"."""
     seen_on = ranks(finding)
     rank = f"rank{'s' if len(seen_on) > 1 else ''} {listed(seen_on, 8)}"
     is_between = finding.batch_index == BETWEEN_BATCHES
@@ -66,6 +72,7 @@ def when(finding: Finding) -> str:
 
 
 def site_heading(site: Site) -> str:
+    """Return one line that names a site, with its operation, layer and stream where known."""
     place = where(site) if site.line else "no Python line"
     if site.library is not None and not library_heading(site):
         place += f" [{site.library.release}]"
@@ -77,13 +84,14 @@ def site_heading(site: Site) -> str:
 
 
 def library_heading(site: Site) -> str:
-    """Empty unless the site's line leads to another, in a library."""
+    """Return the line in a library that a site's own line leads to, or "" if there is none."""
     if site.library is None or site.innermost_line == (site.file, site.line):
         return ""
     return printable(f"-> {where(site.library)} [{site.library.release}]")
 
 
 def site_rows(sites: Iterable[Site]) -> list[Row]:
+    """Return a row for each site, labelled with its role and holding its source lines."""
     return [(site.role, "\n".join(_site_lines(site))) for site in sites]
 
 
@@ -95,6 +103,7 @@ def _site_lines(site: Site) -> list[str]:
 
 
 def fact_rows(finding: Finding) -> list[Row]:
+    """Return a labelled row for each piece of evidence that is not a table or a remark."""
     rows = [(label, words(finding, key)) for key, label in _PLAIN_ROWS.items()]
     total = int(amount(finding, "value_count") or 0)
     if values := items(finding, "values"):
@@ -117,6 +126,7 @@ def fact_rows(finding: Finding) -> list[Row]:
 
 
 def _other_rows(finding: Finding) -> list[Row]:
+    """Return a short row for each key that this release does not know, so that none is hidden."""
     rows = []
     for key, value in finding.evidence.items():
         if key not in _PLAIN_ROWS and key not in _FORMATTED_KEYS and value is not None:
@@ -127,7 +137,7 @@ def _other_rows(finding: Finding) -> list[Row]:
 
 
 def replay_table(finding: Finding) -> list[list[str]]:
-    """A heading and one row for each replay, or nothing."""
+    """Return a heading and one row for each kind of replay, or nothing if there was none."""
     replays = [replay for replay in items(finding, "replays") if isinstance(replay, Mapping)]
     if not replays:
         return []
@@ -142,25 +152,26 @@ def replay_table(finding: Finding) -> list[list[str]]:
 
 
 def lanes(finding: Finding) -> list[Mapping[str, Any]]:
-    """One for each set of ranks that agree."""
+    """Return the rows of a finding about ranks, one for each set of ranks that agree."""
     return [lane for lane in items(finding, "lanes") if isinstance(lane, Mapping)]
 
 
 def lane_table(finding: Finding) -> list[list[str]]:
+    """Return a heading and one row for each set of ranks that agree, or nothing."""
     keys = ("ranks", "doing", "where", "batches")
     rows = [[printable(lane.get(key, "")) for key in keys] for lane in lanes(finding)]
     return [["", "collective", "at", "has run"], *rows] if rows else []
 
 
 def _told_apart(values: list[object]) -> list[str]:
-    """Rounded values, unless rounding would make a wrong one look like the right one."""
+    """Return the values rounded, unless that would make a wrong one look like the right one."""
     rounded = ["" if value is None else number(value) for value in values]
     exact = ["" if value is None else printable(value) for value in values]
     return rounded if len(set(rounded)) == len(set(exact)) else exact
 
 
 def remarks(finding: Finding) -> list[str]:
-    """Whole sentences that follow the evidence."""
+    """Return the whole sentences that follow the evidence."""
     sentences = []
     without_delay = finding.evidence.get("without_delay")
     if without_delay:
@@ -174,6 +185,7 @@ def remarks(finding: Finding) -> list[str]:
 
 
 def thread_stacks(finding: Finding) -> list[Row]:
+    """Return the name and the stack of each thread in a hang."""
     threads = finding.evidence.get("threads")
     if not isinstance(threads, Mapping):
         return []
@@ -181,6 +193,6 @@ def thread_stacks(finding: Finding) -> list[Row]:
 
 
 def ignore_option(findings: Iterable[Finding]) -> str:
-    """Text that is valid both as a Python argument and as a line of `[tool.syncguard]`."""
+    """Return the `ignore=[...]` that silences these findings, as both Python and TOML read it."""
     rules = [json.dumps(rule, ensure_ascii=False) for rule in map(rule_for, findings)]
     return "ignore=[" + ",\n        ".join(dict.fromkeys(rules)) + "]"

@@ -1,4 +1,7 @@
-"""The folder of results: a findings file for each rank, a summary for each run and rank."""
+"""This module writes and reads the folder of results.
+
+The folder has a file of findings for each rank, and a summary for each run and rank.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +20,7 @@ from syncguard.reporting.json_format import StoredSummary, from_record, to_recor
 from syncguard.reporting.text import byte_size, listed, not_utf8
 
 MAX_FILE_BYTES = 32 * 2**20
+"""No larger file is written or read, so a job cannot fill a disk, nor a stray file the memory."""
 
 _FINDINGS = "findings-rank*.jsonl"
 _SUMMARIES = "summary-rank*.json"
@@ -57,27 +61,29 @@ def write_summary(dirpath: Path, summary: StoredSummary, run: Mapping[str, Any])
 
 @dataclasses.dataclass(frozen=True)
 class Folder:
-    """Everything read from a folder."""
+    """A `Folder` holds everything that was read from a folder of results."""
 
     report: Report
     ranks: list[int]
     warnings: list[str]
-    """The damage that reading skipped."""
+    """Each of these sentences names some damage that was skipped."""
 
 
 def result_files(dirpath: Path) -> list[Path]:
+    """Return the findings files and the summaries in a folder."""
     return [*_matching(dirpath, _FINDINGS), *_matching(dirpath, _SUMMARIES)]
 
 
 def read_folder(dirpath: str | Path, run_ids: Collection[str] | None = None) -> Report:
-    """One report for all ranks and runs in a folder, or for the runs in `run_ids`.
+    """Return one report for all ranks and runs in a folder, or for the runs in `run_ids`.
 
-    Raises ValueError, naming the file, for one that is too large, newer or not a result.
+    A file that is too large, newer, not UTF-8 or not a result raises a ValueError that names it.
     """
     return load_folder(Path(dirpath), run_ids).report
 
 
 def load_folder(dirpath: Path, run_ids: Collection[str] | None = None) -> Folder:
+    """Read a folder as `read_folder` does, and also return its ranks and any warnings."""
     reader = _Reader({run_ids} if isinstance(run_ids, str) else run_ids)
     findings = [f for path in _matching(dirpath, _FINDINGS) for f in reader.findings(path)]
     summaries = [s for path in _matching(dirpath, _SUMMARIES) for s in reader.summaries(path)]
@@ -94,6 +100,7 @@ def load_folder(dirpath: Path, run_ids: Collection[str] | None = None) -> Folder
 
 
 def _matching(dirpath: Path, pattern: str) -> list[Path]:
+    """Return the files that match a pattern, in the order of their ranks."""
     files = (path for path in dirpath.glob(pattern) if path.is_file())
     return sorted(files, key=lambda path: (_rank_of(path), path.name))
 
@@ -104,10 +111,12 @@ def _rank_of(path: Path) -> int:
 
 
 class _Reader:
+    """A `_Reader` parses the files of one folder, and keeps track of what is damaged or lost."""
+
     def __init__(self, run_ids: Collection[str] | None) -> None:
         self._run_ids = run_ids
-        self._traces: dict[str, int] = {}
-        """Kinds that a cut-off line or a summary mentions, each with a rank."""
+        self._mentioned: dict[str, int] = {}
+        """This maps each kind that a cut-off line or a summary mentions to a rank that found it."""
         self.warnings: list[str] = []
 
     def findings(self, path: Path) -> Iterator[Finding]:
@@ -116,6 +125,7 @@ class _Reader:
                 yield from self._finding(line, path, number)
 
     def _finding(self, line: str, path: Path, number: int) -> Iterator[Finding]:
+        """Yield the finding on one line. A cut-off line gives a warning, and any other an error."""
         try:
             record = json.loads(line)
             finding = from_record(record)
@@ -129,7 +139,7 @@ class _Reader:
                 ) from None
             self.warnings.append(f"{path}, line {number} is cut off or damaged, and was skipped.")
             if self._run_ids is None and (kind := _KIND.search(line)):
-                self._traces.setdefault(kind[1], _rank_of(path))
+                self._mentioned.setdefault(kind[1], _rank_of(path))
         except (ValueError, RecursionError) as error:
             raise ValueError(f"Cannot read {path}, line {number}: {error}.") from None
 
@@ -144,13 +154,13 @@ class _Reader:
             raise ValueError(f"Cannot read {path}: {error}.") from None
         if self._wanted(summary.run_id):
             for kind in summary.kinds:
-                self._traces.setdefault(kind, summary.rank)
+                self._mentioned.setdefault(kind, summary.rank)
             yield summary
 
     def lost_findings(self, findings: list[Finding]) -> Iterator[Finding]:
-        """Placeholders for bugs whose records are gone, so that damage never reads as clean."""
+        """Yield a placeholder for each bug whose record is gone, so damage never reads as clean."""
         present = {finding.kind for finding in findings}
-        for kind, rank in self._traces.items():
+        for kind, rank in self._mentioned.items():
             if kind in KINDS and kind not in ADVICE_KINDS and kind not in present:
                 yield Finding(
                     kind=kind,

@@ -1,4 +1,4 @@
-"""The report as HTML: one file with no script and no link, or a fragment for a notebook."""
+"""This module renders a report as HTML, with no script and no link, for a file or a notebook."""
 
 from __future__ import annotations
 
@@ -20,13 +20,16 @@ _CONTEXT_LINES = 2
 
 @dataclass(frozen=True)
 class SourceLine:
+    """A `SourceLine` is one line of an excerpt of source code."""
+
     number: int
     text: str
     marked: bool
+    """This is the line that the finding names."""
 
 
 def render_page(report: Report, ranks: int = 1, whole_page: bool = True) -> str:
-    """Without `whole_page`, one element whose styles reach nothing outside it."""
+    """Return a report as a page, or else as one element whose styles reach nothing outside it."""
     page = template("report.html").render(
         whole_page=whole_page,
         state={"findings": "found", "clean": "clean"}.get(summary.status(report), "unchecked"),
@@ -57,6 +60,7 @@ def write(path: Path, page: str) -> None:
 
 @functools.cache
 def template(name: str) -> jinja2.Template:
+    """Return one of this package's Jinja templates. It escapes all that it is given."""
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("syncguard.reporting", ""),
         autoescape=True,
@@ -78,6 +82,7 @@ def template(name: str) -> jinja2.Template:
 
 
 def _race_picture(finding: Finding) -> race_diagram.Picture | None:
+    """Return the diagram of a race, or of the race that a host sync hides, if there is one."""
     if finding.kind in RACE_KINDS and len(finding.sites) == 2:
         return race_diagram.picture(*finding.sites)
     if sync_table.hides_a_race(finding) and len(finding.sites) == 3:
@@ -86,7 +91,7 @@ def _race_picture(finding: Finding) -> race_diagram.Picture | None:
 
 
 def excerpt(site: Site | LibraryLine) -> list[SourceLine]:
-    """The site's line, among its neighbours if the file on this machine still has that line."""
+    """Return the site's line, among its neighbours if the file on this machine still has it."""
     stored = site.source.strip()
     if not stored:
         return []

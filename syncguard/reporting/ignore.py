@@ -1,4 +1,4 @@
-"""Rules that silence known findings: from `ignore=`, pyproject.toml and comments."""
+"""This module silences known findings, by rules from `ignore=`, pyproject.toml and comments."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ _TABLE_KEYS = ("kind", "where", "reason")
 
 @dataclass(frozen=True)
 class IgnoreRule:
-    """A kind, with glob patterns for the end of a file's path and for a function."""
+    """An `IgnoreRule` matches findings of one kind, by glob patterns for a file and a function.
+
+    The file's pattern need only match the end of its path.
+    """
 
     text: str
     kind: str
@@ -31,6 +34,7 @@ class IgnoreRule:
     function: str = "*"
 
     def matches(self, finding: Finding) -> bool:
+        """Return whether this rule covers a site of the finding, or a library frame below one."""
         if finding.kind != self.kind:
             return False
         if self.file == self.function == "*":
@@ -54,7 +58,7 @@ def _own_sites(finding: Finding) -> tuple[Site, ...]:
 
 
 def unknown_kind(kind: str) -> str:
-    """The sentences that refuse `kind`."""
+    """Return the sentences that refuse a kind, with a guess at the one that was meant."""
     close = difflib.get_close_matches(kind.lower(), KINDS, n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""
     return f"{kind!r} is not a kind of finding.{guess} The kinds are {', '.join(KINDS)}."
@@ -89,22 +93,22 @@ def parse_rule(text: str) -> IgnoreRule:
 
 
 def rule_for(finding: Finding) -> str:
-    """The narrowest rule that silences this finding and survives edits to the file."""
+    """Return the narrowest rule that silences this finding and survives edits to the file."""
     places = [paths.origin(finding, site) for site in _own_sites(finding) if site.line]
     if not places:
         return finding.kind
-    place = next((each for each in places if isinstance(each, Frame)), places[0])  # a library's
+    place = next((frame for frame in places if isinstance(frame, Frame)), places[0])  # a library's
     return f"{finding.kind}:{_literal(paths.short_path(place.file))}::{_literal(place.function)}"
 
 
 def _literal(name: str) -> str:
-    """A pattern for `name` that is safe to print and to parse again."""
+    """Return a pattern that matches a name, and is safe to print and to parse again."""
     pattern = re.sub(r"[*?\[:]|^ | $|^\d(?=\d*$)", r"[\g<0>]", name)
     return "".join(char if char.isprintable() else "?" for char in pattern) or "*"
 
 
 def commented_kinds(finding: Finding) -> Iterator[str]:
-    """What the `# syncguard: ignore[...]` comments on a finding's lines name, valid or not."""
+    """Yield the kinds, valid or not, in the `# syncguard: ignore[...]` on a finding's lines."""
     lines = [site.source for site in _own_sites(finding)]
     if caller := paths.library_caller(finding):
         lines.append(linecache.getline(caller.file, caller.line))
@@ -114,7 +118,11 @@ def commented_kinds(finding: Finding) -> Iterator[str]:
 
 
 def project_rules(start: Path | None = None) -> list[IgnoreRule]:
-    """The rules of the nearest pyproject.toml at or above `start`, the working folder."""
+    """Return the rules of the nearest pyproject.toml at or above a folder.
+
+    The default is the working folder. A bad rule, or a file that mentions syncguard and is not TOML
+    in UTF-8, raises ValueError.
+    """
     try:
         start = start or Path.cwd()
         candidates = (folder / "pyproject.toml" for folder in (start, *start.parents))
@@ -138,6 +146,7 @@ def project_rules(start: Path | None = None) -> list[IgnoreRule]:
 
 
 def _section_rules(section: object) -> list[IgnoreRule]:
+    """Return the rules of a `[tool.syncguard]` table."""
     if not isinstance(section, dict):
         raise ValueError(f"{section!r} is not a table. Write ignore = [...] under that heading.")
     if unknown := sorted(set(section) - {"ignore"}):
@@ -155,6 +164,7 @@ def _section_rules(section: object) -> list[IgnoreRule]:
 
 
 def _table_rule(table: dict[str, object]) -> IgnoreRule:
+    """Return the rule of one `[[tool.syncguard.ignore]]` table."""
     strings = all(isinstance(value, str) for value in table.values())
     if "kind" not in table or not strings or not set(table) <= set(_TABLE_KEYS):
         raise ValueError(

@@ -83,18 +83,26 @@ class StoredSummary:
 
 
 class _Versioned(msgspec.Struct):
+    """A `_Versioned` reads only the format of a record, whose other keys depend on that."""
+
     format: int
 
 
 class _Run(msgspec.Struct, frozen=True):
+    """A `_Run` reads only the id from the description of a run."""
+
     id: str = ""
 
 
 class _OfARun(msgspec.Struct, kw_only=True):
+    """An `_OfARun` reads only the run that stored a record."""
+
     run: _Run = _Run()
 
 
 class _SummaryRecord(_OfARun):
+    """A `_SummaryRecord` gives the keys and the types of a stored summary."""
+
     checks: int
     cuda_checked: bool
     rank: int = 0

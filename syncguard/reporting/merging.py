@@ -1,4 +1,4 @@
-"""Joins the reports of several ranks, and of several runs that shared a folder."""
+"""This module joins the reports of several ranks, and of several runs that shared a folder."""
 
 from __future__ import annotations
 
@@ -14,11 +14,13 @@ from syncguard.reporting.json_format import identity
 _Total = Callable[[list[Any]], Any]
 
 _PEAKS = ("noise", "noisy_values", "compared_values", "snapshot_bytes")
+"""Of these fields of the coverage, the largest value is kept."""
 _EVENT_COUNTS = ("unconfirmed", "repeats", "ignored")
+"""These fields count events that each happen on one rank, so they add up over ranks too."""
 
 
 def distinct(findings: Iterable[Finding]) -> list[Finding]:
-    """The first of each finding, with every rank that saw it."""
+    """Return the first finding of each bug, with every rank that saw it in its evidence."""
     first: dict[Hashable, Finding] = {}
     for finding in findings:
         kept = first.setdefault(identity(finding), finding)
@@ -29,7 +31,10 @@ def distinct(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def merge(reports: Sequence[Report], total: _Total) -> Report:
-    """All but the findings. `total` is `sum` for runs in a row, and `max` for parallel ranks."""
+    """Return one report with the counts of all, and no findings.
+
+    `total` combines the counts: it is `sum` for runs in a row, and `max` for parallel ranks.
+    """
     if not reports:
         return Report()
     reasons = dict.fromkeys(reason for report in reports for reason in report.skipped)

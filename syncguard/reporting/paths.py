@@ -1,4 +1,4 @@
-"""Names for source files that stay the same on another machine."""
+"""This module gives source files names that stay the same on another machine."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ import re
 from syncguard.findings import Finding, Frame, Site
 
 CELL = "<cell>"
-"""Stands for every notebook cell, since a cell's file name changes when it is edited."""
+"""This name stands for every notebook cell, since a cell's file name changes with each edit."""
 
 _CELL_FILE = re.compile(r"^<ipython-input-|^Cell In ?\[|/(ipykernel|xpython)_\d+/[^/]+\.py$")
 _INSTALLED = re.compile(r"^.*/(?:site|dist)-packages/")
 
 
 def matching_path(file: str) -> str:
-    """The part of a path that rules are matched against, with forward slashes."""
+    """Return the part of a path that rules are matched against, with forward slashes."""
     path = file.replace("\\", "/")
     return CELL if _CELL_FILE.search(path) else _INSTALLED.sub("", path)
 
 
 def short_path(file: str) -> str:
-    """The path from the top of the file's package, or the bare name of a script."""
+    """Return the path from the top of the file's package, or the bare name of a script."""
     path = matching_path(file)
     if path != file.replace("\\", "/"):
         return path
@@ -43,7 +43,7 @@ def where(place: Site | Frame) -> str:
 
 
 def frames_within(site: Site) -> tuple[Frame, ...]:
-    """The library frames that the site's line called into, innermost first."""
+    """Return the library frames that the site's line called into, innermost first."""
     for depth, frame in enumerate(site.stack):
         if (frame.file, frame.line) == (site.file, site.line):
             return site.stack[:depth]
@@ -51,7 +51,7 @@ def frames_within(site: Site) -> tuple[Frame, ...]:
 
 
 def origin(finding: Finding, site: Site) -> Site | Frame:
-    """The library's own frame where a site only calls into it, and otherwise the site."""
+    """Return the library's own frame if the finding blames a library, and otherwise the site."""
     library, function = finding.evidence.get("library"), finding.evidence.get("library_function")
     if site.library is not None and site.library.package == library:
         return site.library
@@ -66,7 +66,7 @@ def _package(place: Site | Frame) -> str:
 
 
 def library_caller(finding: Finding) -> Frame | None:
-    """The user's line that reached a library's host sync."""
+    """Return the user's line that reached a library's host sync, or None if none is known."""
     library = finding.evidence.get("library")
     if not (library and finding.sites):
         return None

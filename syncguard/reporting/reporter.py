@@ -1,4 +1,4 @@
-"""Sends each distinct finding to the file, the console and the loggers, in that order."""
+"""This module sends each distinct finding to the file, then the console, then the loggers."""
 
 from __future__ import annotations
 
@@ -54,6 +54,7 @@ class Reporter:
         self._rank = 0
         self._run: dict[str, object] = {}
         self._stored: dict[tuple[Path, str, int], dict[Hashable, str]] = {}
+        """For each folder, run and rank, this maps the findings on file to their kinds."""
         self._warned: set[str] = set()
         self._sinks: list[Sink] = []
         # Two locks, so that a thread stuck in a logger cannot keep a hang off the file.
@@ -98,6 +99,7 @@ class Reporter:
             self._store_summary()
 
     def use_loggers(self, loggers: Sequence[object]) -> None:
+        """Log to these loggers from now on, if this is rank 0."""
         self._sinks = sinks_for(loggers) if self._rank == 0 else []
 
     def discard(self) -> None:
@@ -124,13 +126,14 @@ class Reporter:
         return new
 
     def forward(self, findings: Sequence[Finding], logger_step: int) -> None:
-        """Take in what other ranks have already stored and printed."""
+        """Add findings that other ranks have stored and printed to the report and the loggers."""
         with self._lock:
             new = self._add([finding for finding in findings if not self._ignores(finding)])
         if new:
             self._log(lambda sink: sink.log_findings(new, self.report, logger_step))
 
     def log_progress(self, logger_step: int) -> None:
+        """Store the summary so far, and send its figures to the loggers."""
         with self._lock:
             self._note_gpu()
             self._store_summary()
@@ -147,6 +150,7 @@ class Reporter:
         self._sinks = []
 
     def _ignores(self, finding: Finding) -> bool:
+        """Return whether a finding is silenced, and warn of a comment that names no kind."""
         with self._surviving("apply its ignore rules"):
             for kind in commented_kinds(finding):
                 if kind not in KINDS:
@@ -156,7 +160,7 @@ class Reporter:
         return False
 
     def _add(self, findings: Sequence[Finding]) -> list[Finding]:
-        """Returns those that the report did not have."""
+        """Add findings to the report, and return those that it did not have."""
         known = set(map(identity, self.report.findings))
         self.report.findings[:] = merging.distinct([*self.report.findings, *findings])
         self.report._coverage.unused_rules = self._silencer.unused_rules()
@@ -166,7 +170,10 @@ class Reporter:
         return self._stored.setdefault((dirpath, self.run_id, self._rank), {})
 
     def _store_findings(self, findings: Sequence[Finding]) -> None:
-        """A repeat is stored too if this folder lacks it, or the folder would read as clean."""
+        """Append the findings that this folder lacks.
+
+        That includes a repeat of one from another folder, or this folder would read as clean.
+        """
         if self._dirpath is None:
             return
         stored = self._stored_in(self._dirpath)
@@ -188,6 +195,7 @@ class Reporter:
             files.write_summary(self._dirpath, summary, self._stamp())
 
     def _stamp(self) -> dict[str, object]:
+        """Return the description of the run that goes with each stored record."""
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")
         return {"id": self.run_id, "time": now, **self._run}
 
@@ -196,12 +204,14 @@ class Reporter:
             self._run["gpu"] = name
 
     def _print_findings(self, findings: Sequence[Finding]) -> None:
+        """Print findings in full, or just their messages if laying them out fails."""
         text = "\n".join(f"{console.PREFIX} {f.kind}: {printable(f.message)}" for f in findings)
         with self._surviving("lay out a finding"):
             text = console.render_findings(findings)
         terminal.write(text)
 
     def _log(self, write: Callable[[Sink], None]) -> None:
+        """Write to each logger in turn. One that fails does not keep the others from theirs."""
         if not self._sinks:
             return
         if not self._logger_lock.acquire(timeout=_LOGGER_WAIT_SECONDS):
@@ -216,6 +226,7 @@ class Reporter:
 
     @contextlib.contextmanager
     def _surviving(self, action: str) -> Iterator[None]:
+        """Turn an error in the block into a warning that the guard could not do this."""
         try:
             yield
         except Exception as error:
@@ -223,14 +234,15 @@ class Reporter:
             self._warn(action, f"could not {action} ({cause}). The other outputs carry on.")
 
     def _warn(self, topic: str, text: str) -> None:
+        """Print a warning, unless there has been one on this topic."""
         if topic not in self._warned:
             self._warned.add(topic)
             terminal.write(f"{console.PREFIX} warning: {printable(text)}")
 
 
 def _worth_printing(findings: Sequence[Finding]) -> list[Finding]:
-    """The summary mentions the advice that this leaves out."""
-    shows_syncs = sync_table.are_worth_printing([each for each in findings if each.is_host_sync])
+    """Return the findings to print in full. The summary mentions the advice that is left out."""
+    shows_syncs = sync_table.are_worth_printing([found for found in findings if found.is_host_sync])
 
     def is_shown(finding: Finding) -> bool:
         if finding.is_host_sync:

@@ -1,4 +1,4 @@
-"""Host syncs as one table: the user's code first, and the longest wait first."""
+"""This module arranges host syncs as one table, with the user's code and the longest wait first."""
 
 from __future__ import annotations
 
@@ -17,21 +17,27 @@ CAUTION = (
 HIDES_A_RACE = "hides a race"
 _SOURCE_CHARS = 44
 _NOTABLE_SHARE = 0.05
+"""Most steps have a few harmless syncs, so the table is printed only if they wait for more than
+this share of the step. The value is a judgement, which trades noise against a missed saving."""
 
 
 def calls_per_step(syncs: Sequence[Finding]) -> float:
-    """In the loop that has most."""
+    """Return the number of host syncs in a step, for the loop that has the most."""
     loops = by_loop(syncs).values()
-    return max((sum(evidence.amount(s, "count") or 0 for s in each) for each in loops), default=0)
+    return max((sum(evidence.amount(s, "count") or 0 for s in own) for own in loops), default=0)
 
 
 def by_loop(syncs: Sequence[Finding]) -> dict[str, list[Finding]]:
+    """Return each loop's syncs, one for each site."""
     loops = dict.fromkeys(sync.loop for sync in syncs)
     return {loop: one_per_site([sync for sync in syncs if sync.loop == loop]) for loop in loops}
 
 
 def are_worth_printing(syncs: Sequence[Finding]) -> bool:
-    """Otherwise the summary counts them, and the report has their table."""
+    """Return whether these syncs hide a race, or wait for a notable share of the step.
+
+    Otherwise the summary only counts them, and `syncguard report` has their table.
+    """
     shares = (
         (evidence.amount(sync, "wait_ms") or 0) / (evidence.amount(sync, "step_ms") or 1e-9)
         for sync in syncs
@@ -40,7 +46,10 @@ def are_worth_printing(syncs: Sequence[Finding]) -> bool:
 
 
 def one_per_site(syncs: Sequence[Finding]) -> list[Finding]:
-    """Longest wait first. A sync that was later shown to hide a race is listed as that."""
+    """Return one sync for each site, the longest wait first.
+
+    A sync that was later shown to hide a race is listed as that.
+    """
     chosen: dict[object, Finding] = {}
     for sync in syncs:
         key = sync.sites[0].innermost_line if sync.sites else id(sync)
@@ -54,7 +63,7 @@ def hides_a_race(sync: Finding) -> bool:
 
 
 def totals(syncs: Sequence[Finding]) -> str:
-    """Such as "5 per train step at 2 sites"."""
+    """Return a phrase such as "5 per train step at 2 sites", for the summary."""
     parts = []
     for loop, own in by_loop(syncs).items():
         often = f"{number(calls)} per {loop} step " if (calls := calls_per_step(own)) else ""
@@ -63,7 +72,7 @@ def totals(syncs: Sequence[Finding]) -> str:
 
 
 def headline(syncs: Sequence[Finding]) -> str:
-    """For the syncs of one loop."""
+    """Return the line that says how often and how long the syncs of one loop wait."""
     syncs = one_per_site(syncs)
     calls = calls_per_step(syncs)
     wait_ms = sum(evidence.amount(sync, "wait_ms") or 0 for sync in syncs)
@@ -74,7 +83,7 @@ def headline(syncs: Sequence[Finding]) -> str:
 
 
 def groups(syncs: Sequence[Finding]) -> dict[str, list[tuple[str, ...]]]:
-    """Rows by title: those of the user's code, then of each library reached from one line."""
+    """Return the table's rows by title: the user's code, then each library with its caller."""
     by_title: dict[str, list[tuple[str, ...]]] = {"your code": []}
     for sync in one_per_site(syncs):
         by_title.setdefault(_owner(sync), []).append(_row(sync))
@@ -82,13 +91,14 @@ def groups(syncs: Sequence[Finding]) -> dict[str, list[tuple[str, ...]]]:
 
 
 def place(sync: Finding) -> str:
+    """Return the file and the line of a sync, which may be in a library."""
     if not (sync.sites and sync.sites[0].line):
         return "no Python line"
     return printable(file_and_line(origin(sync, sync.sites[0])))
 
 
 def advice(syncs: Sequence[Finding]) -> list[Row]:
-    """Each distinct fix, with the places that it is for."""
+    """Return each distinct fix, with the places that it is for."""
     places: dict[str, list[str]] = {}
     for sync in one_per_site(syncs):
         if sync.fix:
@@ -97,10 +107,12 @@ def advice(syncs: Sequence[Finding]) -> list[Row]:
 
 
 def notes(syncs: Sequence[Finding]) -> list[str]:
+    """Return the remarks of all these syncs, each once."""
     return list(dict.fromkeys(note for sync in syncs for note in evidence.remarks(sync)))
 
 
 def _owner(sync: Finding) -> str:
+    """Return the title of the group that a sync's row belongs to."""
     library = evidence.words(sync, "library")
     if not library:
         return "your code"

@@ -1,4 +1,4 @@
-"""Writes the guard's text to the standard error stream without garbling a progress bar."""
+"""This module writes the guard's text to standard error without garbling a progress bar."""
 
 from __future__ import annotations
 

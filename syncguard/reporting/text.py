@@ -1,4 +1,4 @@
-"""Plain-text building blocks: escaping, numbers and aligned rows."""
+"""This module has the building blocks of plain text: escaping, numbers and aligned rows."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable, Sequence
 _MOST_RANGES = 6
 
 Row = tuple[str, str]
-"""A label and its text, which may have several lines."""
+"""A row is a label and its text, which may have several lines."""
 
 
 def printable(value: object) -> str:
-    """One line, with control characters spelled out so that a terminal cannot obey them."""
+    """Return one line, with control characters spelled out so that a terminal cannot obey them."""
     text = str(value).replace("\t", "    ")
     if text.isprintable():
         return text
@@ -20,12 +20,13 @@ def printable(value: object) -> str:
 
 
 def printable_lines(value: object) -> str:
+    """Return what `printable` would, but keep the line breaks."""
     lines = str(value).replace("\r\n", "\n").strip("\n").split("\n")
     return "\n".join(printable(line).rstrip() for line in lines)
 
 
 def writable(text: str, stream: object) -> str:
-    """`text` with the characters that the stream's encoding lacks spelled out."""
+    """Return a text with the characters that the stream's encoding lacks spelled out."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
@@ -38,10 +39,12 @@ def not_utf8(error: UnicodeDecodeError) -> str:
 
 
 def counted(count: float, noun: str) -> str:
+    """Return a phrase such as "1 check" or "1,024 checks"."""
     return f"{number(count)} {noun}{'' if count == 1 else 's'}"
 
 
 def number(value: object) -> str:
+    """Return a number with commas, a float with six digits at most, and anything else as text."""
     if isinstance(value, float):
         return f"{value:,.6g}"
     if isinstance(value, int) and not isinstance(value, bool):
@@ -64,7 +67,7 @@ def byte_size(count: int) -> str:
 
 
 def listed(items: Sequence[object], limit: int, total: int = 0) -> str:
-    """The first `limit` items, and how many of `total` they leave out."""
+    """Return the first `limit` items, and how many of `total` they leave out."""
     shown = items[:limit]
     rest = max(total, len(items)) - len(shown)
     return ", ".join(map(printable, shown)) + (f" and {rest:,} more" if rest else "")
@@ -83,7 +86,7 @@ def ranks_named(ranks: Iterable[int]) -> str:
 
 
 def labelled(rows: Iterable[Row]) -> str:
-    """Rows with their texts lined up. A row with no text is dropped."""
+    """Return rows with their texts lined up. A row with no text is dropped."""
     kept = [(printable(label), printable_lines(text)) for label, text in rows if text]
     width = max((len(label) for label, _ in kept), default=0)
     return "\n".join(
@@ -94,7 +97,7 @@ def labelled(rows: Iterable[Row]) -> str:
 
 
 def columns(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[str]:
-    """One line for each row, with the columns numbered in `right` aligned to the right."""
+    """Return one line for each row, with the columns numbered in `right` aligned to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     specs = [f"{'>' if index in right else '<'}{width}" for index, width in enumerate(widths)]
@@ -102,4 +105,5 @@ def columns(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> list[
 
 
 def paragraphs(*blocks: str) -> str:
+    """Join the blocks that are not empty, with blank lines between them."""
     return "\n\n".join(block for block in blocks if block)

@@ -56,6 +56,14 @@ def test_wrapper_that_started_one_rank_does_not_move_the_place_of_a_mismatch():
     assert [site.line for site in finding.sites] == [20, 20]
 
 
+def test_position_with_a_byte_order_mark_is_read_and_one_in_utf_16_is_named():
+    for rank, text in enumerate(many_ranks(2, {1}, 9)):
+        Path(f"position-rank{rank}.json").write_text(f"{text}\r\n", ["utf-8-sig", "utf-16"][rank])
+    positions = stored_positions(Path(), warnings := [])
+    assert [each.rank for each in positions] == [0]
+    assert "position-rank1.json" in warnings[0] and "it is not UTF-8" in warnings[0]
+
+
 def test_files_of_an_earlier_job_and_damaged_ones_are_left_out():
     first, second = many_ranks(2, {1}, 9)
     Path("position-rank0.json").write_text(json.dumps(json.loads(first) | {"since": 5, "time": 6}))

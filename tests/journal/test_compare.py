@@ -286,7 +286,7 @@ def spoil(change):
         (lambda text: text.replace(b'"format":1', b'"format":2'), "has format 2"),
         (lambda text: b"step,loss\n1,0.5\n", "is not a SyncGuard journal"),
         (lambda text: b"", "is not a SyncGuard journal"),
-        (lambda text: text.decode().encode("utf-16"), "in UTF-8"),
+        (lambda text: text.decode().encode("utf-16"), "it is not UTF-8"),
         (lambda text: text.replace(b'"step":2,', b'"step":"2",'), "is damaged at line"),
         (lambda text: text + bytes(65 << 20), "too large for a journal"),
         (lambda text: text.partition(b"\n")[0], "no step in common"),

@@ -1,1 +1,1 @@
-"""Finds ranks that should hold the same weights and learning rates, and do not."""
+"""This package finds ranks that should hold the same weights and learning rates, and do not."""

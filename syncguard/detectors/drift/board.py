@@ -1,4 +1,4 @@
-"""Passes samples of the replicas to rank 0 through the store, and compares them there."""
+"""This module passes samples of the replicas to rank 0, which compares them."""
 
 from __future__ import annotations
 
@@ -16,45 +16,57 @@ from syncguard.distributed.mailbox import Mailbox
 _KEPT = 4
 """Each rank's latest samples stay in the store, so that ranks may be this many samples apart."""
 _SAME_BATCHES = 3
+"""Ranks are said to train on the same batches only after this many samples with equal ones. One or
+two could be a dummy batch for warming up, and more would delay the note."""
 
 _Posted = list[tuple[int, dict[str, tuple[int, Brief]]]]
-"""These are a rank's samples, each with its slot and, by group, that group's size and its brief."""
+"""A rank posts its samples, each with its slot and, by group, that group's size and its brief."""
 
 
 @dataclass
-class History:
-    """This is what the samples of one process group have shown."""
+class DriftHistory:
+    """A `DriftHistory` holds what the samples of one process group have shown."""
 
     compared: int = -1
+    """The latest sample that was compared was taken after this many steps."""
     agreed_at: int | None = None
+    """The ranks were last seen to agree before this step."""
     first: Drift | None = None
+    """The ranks have differed ever since this sample."""
     latest: Drift | None = None
     is_settled: bool = False
+    """Every rank took the latest sample with its GPU idle."""
     same_batches: Counter[tuple[int, ...]] = field(default_factory=Counter)
+    """This counts how often each set of ranks had equal batches. The key () counts all samples."""
     latest_batch: int | None = None
 
     @property
     def is_suspected(self) -> bool:
+        """Return whether the latest sample shows a difference that is more than rounding."""
         return self.latest is not None and self.latest.is_material
 
     @property
     def is_proven(self) -> bool:
-        """A second sample tells a wrapper that has not reduced yet from one that never does."""
+        """Return whether the ranks differ with their GPUs idle, in a second sample or the last.
+
+        A second sample tells a wrapper that has not reduced yet from one that never does.
+        """
         if self.latest is None or not (self.is_suspected and self.is_settled):
             return False
         return self.latest is not self.first or self.latest.moment.is_last
 
 
 class Board:
-    """One loop's samples. Each rank writes two keys a sample, and only rank 0 reads them."""
+    """A `Board` carries one loop's samples. Each rank posts them, and only rank 0 reads them."""
 
     def __init__(self, mailbox: Mailbox, name: str, rank: int, size: int) -> None:
         self._mailbox, self._name, self._rank, self._size = mailbox, f"drift/{name}", rank, size
         self._posted: _Posted = []
         self._turn = 0
-        self.histories: dict[str, History] = defaultdict(History)
+        self.histories: dict[str, DriftHistory] = defaultdict(DriftHistory)
 
     def post(self, briefs: dict[str, tuple[int, Brief]], details: dict[str, Details]) -> None:
+        """Post this rank's sample of each process group, as two messages."""
         slot, self._turn = self._turn % _KEPT, self._turn + 1
         self._posted = [*self._posted[1 - _KEPT :], (slot, briefs)]
         self._mailbox.post(f"{self._name}/{self._rank}/{slot}", msgspec.to_builtins(details))
@@ -62,16 +74,16 @@ class Board:
 
     @property
     def is_compared(self) -> bool:
-        """This rank's latest sample has been compared in each of its groups."""
+        """Return whether this rank's latest sample has been compared in each of its groups."""
         briefs = self._posted[-1][1] if self._posted else {}
         return all(
-            self.histories[group].compared >= each.moment.count
-            for group, (_, each) in briefs.items()
+            self.histories[group].compared >= brief.moment.count
+            for group, (_, brief) in briefs.items()
         )
 
     @property
     def is_suspected(self) -> bool:
-        """Rank 0 has asked for samples that are taken with the GPU idle."""
+        """Return whether rank 0 has asked for samples that are taken with the GPU idle."""
         return self._mailbox.read(f"{self._name}/suspected") is not None
 
     def compare(self) -> None:
@@ -88,30 +100,32 @@ class Board:
             history = self.histories[group]
             if count > history.compared and len(briefs_by_rank) == size and not history.is_proven:
                 history.compared = count
-                if len({each.collectives for each in briefs_by_rank.values()}) == 1:
+                if len({brief.collectives for brief in briefs_by_rank.values()}) == 1:
                     self._add(history, briefs_by_rank, partial(self._details, slots, group, count))
-        if any(each.is_suspected for each in self.histories.values()):
+        if any(history.is_suspected for history in self.histories.values()):
             self._mailbox.post(f"{self._name}/suspected", True)
 
     def _details(
         self, slots: dict[tuple[int, int], int], group: str, count: int, rank: int
     ) -> Details | None:
+        """Return a rank's details of one sample, or None if a later one has taken its slot."""
         message = self._mailbox.read(f"{self._name}/{rank}/{slots[rank, count]}")
         details = msgspec.convert(message.value.get(group), Details | None) if message else None
         return details if details is not None and details.count == count else None
 
     @staticmethod
     def _add(
-        history: History, briefs: dict[int, Brief], details_of: partial[Details | None]
+        history: DriftHistory, briefs: dict[int, Brief], details_of: partial[Details | None]
     ) -> None:
+        """Compare one sample of all ranks of a group, and add the result to its history."""
         brief = briefs[min(briefs)]
         history.latest = samples.drift_in(briefs, details_of)
-        history.is_settled = all(each.moment.is_settled for each in briefs.values())
+        history.is_settled = all(brief.moment.is_settled for brief in briefs.values())
         if history.latest is None:
             history.agreed_at, history.first = brief.moment.step, None
         history.first = history.first or history.latest
         if brief.batch not in (None, history.latest_batch):  # a benchmark repeats one batch
-            sides = samples.sides_by(briefs, lambda each: each.batch)
+            sides = samples.sides_by(briefs, lambda brief: brief.batch)
             history.same_batches.update(tuple(side) for side in sides if len(side) > 1)
             history.same_batches[()] += 1
         history.latest_batch = brief.batch

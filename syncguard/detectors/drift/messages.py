@@ -1,4 +1,4 @@
-"""Turns a drift into a finding, with its cause where the evidence rules the others out."""
+"""This module words a drift as a finding, with its cause if the evidence rules out the others."""
 
 from __future__ import annotations
 
@@ -14,46 +14,48 @@ from syncguard.reporting.text import listed, number, ranks_named
 _MOST_SIDES, _MOST_NAMES = 4, 50
 
 
-class Cause(NamedTuple):
+class DriftCause(NamedTuple):
+    """A `DriftCause` holds the name of a reason for drift, a sentence on it, and its fix."""
+
     name: str
     text: str
     fix: str
 
 
-AT_THE_START = Cause(
+AT_THE_START = DriftCause(
     "initial state",
     "They differed before the first step.",
     "Load or initialize the model and the optimizer alike on every rank, or broadcast them.",
 )
-BYPASS = Cause(
+BYPASS = DriftCause(
     "bypassed DDP",
     "The forward pass never goes through their DistributedDataParallel wrapper, so it does not "
     "average their gradients.",
     "Call the wrapper itself, not its .module or a method of that.",
 )
-UNREDUCED = Cause(
+UNREDUCED = DriftCause(
     "unreduced gradients",
     "The forward pass goes through DDP, but no backward pass has averaged their gradients.",
     "Under Lightning's manual optimization, call self.manual_backward(loss), not loss.backward().",
 )
-ORDER = Cause(
+ORDER = DriftCause(
     "order of reductions",
     "The ranks all-reduce their gradients in different orders, so different weights' are mixed.",
     "Reduce them in a fixed order, such as sorted(names). The order of a set differs by process.",
 )
-RATES = Cause(
+RATES = DriftCause(
     "learning rates",
     "Their learning rates differ.",
     "Step the scheduler alike on every rank. If it follows a metric, as ReduceLROnPlateau does, "
     "reduce that across ranks first: in Lightning, with self.log(..., sync_dist=True).",
 )
-UPDATES = Cause(
+UPDATES = DriftCause(
     "update on some ranks",
     "Some ranks have updated them more often than others.",
     "Run optimizer.step() and any other write to these weights on every rank, or on none. To skip "
     "a step, all-reduce the decision first.",
 )
-UNKNOWN = Cause(
+UNKNOWN = DriftCause(
     "",
     "",
     "Look for a write to these weights or to their gradients on some ranks only, for a forward "
@@ -61,11 +63,11 @@ UNKNOWN = Cause(
 )
 
 
-def cause_of(drift: Drift, first: Drift) -> Cause:
-    """`first` is the earliest sample at which the ranks differed."""
-    ours, theirs = (each.weights for each in drift.details)
+def cause_of(drift: Drift, first: Drift) -> DriftCause:
+    """Return the cause of a drift. `first` is the earliest sample at which the ranks differed."""
+    ours, theirs = (details.weights for details in drift.details)
     pairs = [(ours[name], theirs[name]) for name in drift.gaps]
-    reductions = {each.reduction for pair in pairs for each in pair}
+    reductions = {weight.reduction for pair in pairs for weight in pair}
     if not first.moment.count and not first.learning_rates:
         return AT_THE_START
     if reductions == {samples.NEVER_CALLED}:
@@ -80,7 +82,7 @@ def cause_of(drift: Drift, first: Drift) -> Cause:
 
 
 def finding(drift: Drift, first: Drift, agreed_at: int | None, stack: Stack) -> Finding:
-    """`agreed_at` is the last step before which the ranks were seen to agree."""
+    """Return the finding for a drift. The ranks last agreed before the step `agreed_at`."""
     cause, step = cause_of(drift, first), first.moment.step
     names = sorted(drift.gaps, key=drift.gaps.__getitem__, reverse=True)
     sides = " against ".join(map(ranks_named, drift.sides[:_MOST_SIDES]))
@@ -97,7 +99,7 @@ def finding(drift: Drift, first: Drift, agreed_at: int | None, stack: Stack) -> 
     if names:
         evidence["largest_gap"] = f"{drift.gaps[names[0]]:.2g} of the norm of {names[0]}"
     if drift.learning_rates:
-        rates = (listed([*map(number, each)], 4) for each in drift.learning_rates)
+        rates = (listed([*map(number, of_rank)], 4) for of_rank in drift.learning_rates)
         evidence["learning_rates"] = " against ".join(rates)
     if first.optimizer_state:
         evidence["optimizer_state"] = listed(first.optimizer_state, 4)
@@ -119,6 +121,7 @@ def _between(first: int, last: int) -> str:
 
 
 def same_batches(ranks: list[int]) -> str:
+    """Return the summary's note on ranks that train on equal batches."""
     return (
         f"{ranks_named(ranks).capitalize()} average their gradients, and train on the same "
         "batches. Unless that is meant, give the DataLoader a DistributedSampler."

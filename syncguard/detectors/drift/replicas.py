@@ -1,4 +1,4 @@
-"""Which weights a rank shares with which others.
+"""This module finds out which weights a rank shares with which other ranks.
 
 A weight counts as a replica only on evidence: DDP manages it, or the program all-reduces its
 gradient. Equal values are no evidence, since shards and experts can start from one seed.
@@ -32,15 +32,17 @@ _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks")
 
 @dataclass
 class Replicas:
-    """These are the weights that this rank shares with one process group."""
+    """A `Replicas` holds the weights that this rank shares with one process group."""
 
     group: Any
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
     wrappers: dict[str, DistributedDataParallel] = field(default_factory=dict)
-    """These manage the weights, by the weights' names."""
+    """This maps the name of each weight that DDP manages to its wrapper."""
 
 
 class _AllReduce(NamedTuple):
+    """An `_AllReduce` notes which bytes of a storage the program has all-reduced, and where."""
+
     storage: StorageWeakRef
     """A weak reference keeps a later storage from being taken for this one once it is freed."""
     start: int
@@ -50,14 +52,14 @@ class _AllReduce(NamedTuple):
 
 
 class ReplicaFinder:
-    """Follows a loop's optimizers and first all-reduces, to learn which weights are replicas."""
+    """A `ReplicaFinder` follows a loop's optimizers and first all-reduces, to find the replicas."""
 
     def __init__(self) -> None:
         self.optimizer_steps = 0
         self.turns: dict[int, int] = {}
-        """These count the all-reduces before each gradient's own, by the id of its weight."""
+        """This maps the id of a weight to the number of all-reduces before that of its gradient."""
         self.stack: Stack = ()
-        """This is where the program all-reduces a gradient by hand."""
+        """The program all-reduces a gradient by hand at this stack."""
         self._groups: dict[int, Any] = {}
         self._local: set[int] = set()
         self._wrappers: list[DistributedDataParallel] = []
@@ -66,11 +68,15 @@ class ReplicaFinder:
         self.is_following = False
 
     def follow(self, model: Model, heeds_no_sync: bool) -> None:
-        """Start, until `stop`. Lightning's manual optimization looks like `no_sync`, but is not."""
+        """Follow the model's optimizers and all-reduces, until `stop` is called.
+
+        `heeds_no_sync` is False under Lightning's manual optimization, which only looks like
+        `no_sync`.
+        """
         self.is_following, wrappers = True, wrappers_in(model)
         self._wrappers = wrappers if heeds_no_sync else []
         self._hook.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
-        managed = {each for ddp in wrappers for each in torch_private.managed_by(ddp)}
+        managed = {weight for ddp in wrappers for weight in torch_private.managed_by(ddp)}
         if not (self.optimizer_steps or managed.issuperset(_trained_weights(model).values())):
             for backend in ("CPU", "CUDA") if torch.cuda.is_initialized() else ("CPU",):
                 self._overrides.callback(Overrides(self._note, [_ALL_REDUCE], backend).close)
@@ -103,6 +109,7 @@ class ReplicaFinder:
         return found
 
     def _note(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
+        """Run an all-reduce, and note its tensors unless a replay has called it."""
         for tensor in () if is_replaying() else args[0]:
             if memory.is_dense(tensor) and (storage := memory.storage_of(tensor)) is not None:
                 place = StorageWeakRef(storage), *memory.extent(tensor)
@@ -116,25 +123,27 @@ class ReplicaFinder:
 
     @torch_private.never_compiled
     def _look_at(self, optimizer: torch.optim.Optimizer) -> None:
-        """An update after a pass that stayed under `no_sync` is local SGD's."""
+        """Learn from an optimizer's step which of its weights are replicas.
+
+        An update after a pass that stayed under `no_sync` is local SGD's, whose weights may differ.
+        """
         if is_replaying():
             return
         self.optimizer_steps += 1
         unsynced = [
-            each
-            for each in self._wrappers
-            if not each.require_forward_param_sync and id(each) not in self._local
+            ddp
+            for ddp in self._wrappers
+            if not ddp.require_forward_param_sync and id(ddp) not in self._local
         ]
         if unsynced or self._calls:
-            weights = {each for group in optimizer.param_groups for each in group["params"]}
+            weights = {weight for group in optimizer.param_groups for weight in group["params"]}
             self._local.update(
-                id(each)
-                for each in unsynced
-                if not weights.isdisjoint(torch_private.managed_by(each))
+                id(ddp) for ddp in unsynced if not weights.isdisjoint(torch_private.managed_by(ddp))
             )
             self._match_gradients(weights)
 
     def _match_gradients(self, weights: set[torch.Tensor]) -> None:
+        """Take each weight whose gradient lay within an all-reduce for a replica of that group."""
         turns = defaultdict(list)
         for turn, call in enumerate(self._calls):
             turns[call.storage].append(turn)
@@ -149,16 +158,23 @@ class ReplicaFinder:
 
 
 def wrappers_in(model: Model) -> list[DistributedDataParallel]:
-    return [each for _, each in model.modules() if isinstance(each, DistributedDataParallel)]
+    return [module for _, module in model.modules() if isinstance(module, DistributedDataParallel)]
 
 
 def _trained_weights(model: Model) -> dict[str, torch.Tensor]:
     """Return the whole weights that an optimizer updates. A DTensor is only a shard."""
-    trained = {each for group in model.groups() for each in group["params"] if each.requires_grad}
+    trained = {
+        weight for group in model.groups() for weight in group["params"] if weight.requires_grad
+    }
     weights = model.weights().items()
-    return {name: each for name, each in weights if each in trained and memory.is_dense(each)}
+    return {
+        name: weight for name, weight in weights if weight in trained and memory.is_dense(weight)
+    }
 
 
 def _averages_gradients(ddp: DistributedDataParallel) -> bool:
+    """Return whether every comm hook of a wrapper is known to give all ranks equal gradients."""
     modules = (getattr(hook, "__module__", "") or "" for hook in torch_private.comm_hooks(ddp))
-    return all(each.startswith("torch.") and each.endswith(_AVERAGING_HOOKS) for each in modules)
+    return all(
+        module.startswith("torch.") and module.endswith(_AVERAGING_HOOKS) for module in modules
+    )

@@ -1,4 +1,4 @@
-"""What each rank posts of its replicas now and then, and the comparison of those posts."""
+"""This module defines what each rank posts of its replicas now and then, and compares the posts."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _SMALLEST_GAP = 1e-4
 
 
 class Moment(msgspec.Struct, array_like=True):
-    """This says when a sample was taken: before this step, with `count` steps run."""
+    """A `Moment` says when a sample was taken: before `step`, with `count` steps run."""
 
     count: int
     step: int
@@ -21,32 +21,41 @@ class Moment(msgspec.Struct, array_like=True):
     is_settled: bool
     """The GPU was idle, so no other stream can have been updating the weights."""
     is_last: bool = False
+    """The loop has ended, so no other sample will follow."""
 
 
 class Brief(msgspec.Struct, array_like=True):
-    """This is all that rank 0 reads of a rank while the replicas agree."""
+    """A `Brief` holds all that rank 0 reads of a rank while the replicas agree."""
 
     moment: Moment
     collectives: int
-    """Ranks that have run as many steps, and not as many collectives, are at different points."""
+    """This counts the group's collectives. Ranks with as many steps and another count are at
+    different points, and are not compared."""
     weights: int
+    """One digest covers all of the weights."""
     learning_rates: list[float]
     batch: int | None
+    """The batch has this digest, if it could be read."""
 
 
 class Weight(msgspec.Struct, array_like=True):
+    """A `Weight` describes one weight on one rank."""
+
     digest: int
     norm: float | None
     writes: int
-    """This counts its updates in place since the first sample."""
+    """This counts the weight's updates in place since the first sample."""
     reduction: str
-    """This is one of the constants below, or the turn of its all-reduce by hand."""
+    """This says how the gradient is averaged. It is one of the constants below, or the turn of its
+    all-reduce by hand."""
 
 
 NEVER_CALLED, NEVER_REDUCED, REDUCED = "never called", "never reduced", "reduced"
 
 
 class Details(msgspec.Struct, array_like=True):
+    """A `Details` describes each tensor of a sample. It is read only if the briefs differ."""
+
     count: int
     weights: dict[str, Weight]
     optimizer_state: dict[str, int | None]
@@ -54,26 +63,28 @@ class Details(msgspec.Struct, array_like=True):
 
 @dataclass(frozen=True)
 class Drift:
-    """The ranks of one group differ at one sample."""
+    """A `Drift` says how the ranks of one group differ at one sample."""
 
     sides: list[list[int]]
     """These are the sets of ranks that agree, the largest first."""
     moment: Moment
     details: list[Details]
-    """These are from the first rank of each of the first two sides."""
+    """The details come from the first rank of each of the two largest sides."""
     gaps: dict[str, float]
-    """These are the relative gaps between the norms of each weight that differs."""
+    """This maps each weight that differs to the relative gap between its two norms."""
     learning_rates: list[list[float]]
-    """These are those two ranks', if they differ."""
+    """The learning rates of the same two ranks are listed here, if they differ."""
     optimizer_state: list[str]
-    """These name its tensors that differ, at a loop's first sample."""
+    """These tensors of the optimizer's state differ. They are compared at a loop's first sample."""
 
     @property
     def is_material(self) -> bool:
+        """Return whether the ranks differ by more than rounding."""
         return bool(self.learning_rates) or max(self.gaps.values(), default=0.0) > _SMALLEST_GAP
 
 
 def sides_by(briefs: Mapping[int, Brief], key: Callable[[Brief], Hashable]) -> list[list[int]]:
+    """Sort ranks into sets whose briefs have the same key, the largest first."""
     sides = defaultdict(list)
     for rank, brief in sorted(briefs.items()):
         sides[key(brief)].append(rank)
@@ -84,7 +95,7 @@ def drift_in(
     briefs: Mapping[int, Brief], details_of: Callable[[int], Details | None]
 ) -> Drift | None:
     """Return how the ranks differ, or None if they agree. Only two ranks' details are read."""
-    sides = sides_by(briefs, lambda each: (each.weights, *each.learning_rates))
+    sides = sides_by(briefs, lambda brief: (brief.weights, *brief.learning_rates))
     if len(sides) == 1:
         return None
     ranks = [side[0] for side in sides[:2]]
@@ -101,7 +112,9 @@ def drift_in(
     rates = [briefs[rank].learning_rates for rank in ranks]
     differing = rates if share_all and rates[0] != rates[1] else []
     state = [
-        n for n, each in ours.optimizer_state.items() if theirs.optimizer_state.get(n, each) != each
+        n
+        for n, digest in ours.optimizer_state.items()
+        if theirs.optimizer_state.get(n, digest) != digest
     ]
     if not (gaps or differing or state):
         return None
@@ -109,7 +122,7 @@ def drift_in(
 
 
 def _gap(one: float | None, other: float | None) -> float:
-    """A norm that is not finite arrives as None."""
+    """Return the relative gap between two norms. One that is not finite arrives as None."""
     if one is None or other is None:
         return float(one is not other)
     return abs(one - other) / (max(one, other) or 1)

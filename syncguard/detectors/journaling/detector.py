@@ -12,7 +12,7 @@ from syncguard.cuda.readings import Readings
 from syncguard.detectors.journaling import surroundings
 from syncguard.detectors.journaling.epochs import EpochOrders
 from syncguard.journal import entries, files, thinning
-from syncguard.journal.thinning import Batch, Inputs, Span
+from syncguard.journal.thinning import Batch, DigestSpan, Inputs
 from syncguard.runtime import digests
 from syncguard.runtime.account import Activity
 from syncguard.runtime.adapter import Step
@@ -34,7 +34,7 @@ class _Kept:
     """This holds what the journal knows of one loop in one run."""
 
     def __init__(self, number: int, loop: LoopState, is_resumed: bool) -> None:
-        self.number, self.span = number, Span(number)
+        self.number, self.span = number, DigestSpan(number)
         self.epochs = EpochOrders(loop.epoch_orders, is_resumed)
         self.step, self.turn = -1, 0
         self.states, self.latest_state = 0, 0

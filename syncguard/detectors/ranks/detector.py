@@ -1,4 +1,4 @@
-"""Tells this process's tracker how far its loops have come. It adds no collective and no sync."""
+"""This module tells the process's `RankTracker` how far each loop has come."""
 
 from __future__ import annotations
 
@@ -21,10 +21,14 @@ from syncguard.runtime.run import Run
 
 _OF_A_COLLECTIVE = re.compile(r"gloo|nccl", re.IGNORECASE)
 _LOOKS = 8
+"""After a failed collective the positions are compared this often, for about 4 s in all. That is
+within the 6 s by which an abort is delayed."""
 _NO_RECORDER = "whether ranks are in step, since torch's Flight Recorder is off"
 
 
 class RankDetector(StepObserver):
+    """A `RankDetector` notes the progress of one guard's loops, with no collective and no sync."""
+
     name, part = "comparisons of ranks", "ranks"
 
     def __init__(self) -> None:
@@ -34,6 +38,7 @@ class RankDetector(StepObserver):
         self._labelling = ExitStack()
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
+        """Join the process's tracker, if there are several ranks, and count the loop's new run."""
         if self._tracker is None and loop.adapter.has_real_steps:
             self._run, self._tracker, self._has_failed = run, RankTracker.current(), False
             if self._tracker is not None:
@@ -59,17 +64,25 @@ class RankDetector(StepObserver):
         return self._counts.get(loop.adapter.title) or Progress(loop.adapter.title)
 
     def _mark(self, progress: Progress) -> None:
+        """Note a loop's progress with the time, so that each collective can be tied to a batch."""
         assert self._tracker is not None
         self._counts[progress.loop] = progress
         self._tracker.marks.append((time.time_ns(), progress))
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         if self._tracker is not None:
-            name, run, batches, *_ = self._latest(loop)
-            kind = step.adapter.loop
-            self._mark(
-                Progress(name, run, batches + 1, True, step.number, step.batch_index, kind, True)
+            name, run, batches = self._latest(loop).batch
+            progress = Progress(
+                name,
+                run,
+                batches + 1,
+                is_in_step=True,
+                step=step.number,
+                batch_index=step.batch_index,
+                kind=step.adapter.loop,
+                is_in_loop=True,
             )
+            self._mark(progress)
 
     def before_check(self, *_: object) -> None:
         if self._tracker is not None:
@@ -94,14 +107,18 @@ class RankDetector(StepObserver):
         if (tracker := self._tracker) is not None:
             for loop in loops:
                 self.between_batches(loop)
-                name, run, batches, *_ = self._latest(loop)
+                name, run, batches = self._latest(loop).batch
                 tracker.ended[name] = [run, batches]
             tracker.post(RUNNING, to_file=True)
             if tracker.own is not None and not tracker.own.has_recorder:
                 self._run.publisher.note_limit(_NO_RECORDER)
 
     def on_error(self, error: BaseException) -> None:
-        """Ranks that are cut off all fail at about the same time, so rank 0 or 1 waits a little."""
+        """Post that this rank has failed. If a collective failed, look for a mismatch first.
+
+        Ranks that are cut off all fail at about the same time, so ranks 0 and 1 wait a little for
+        the others' positions.
+        """
         if (tracker := self._tracker) is None or self._has_failed:
             return
         self._has_failed, tracker.is_checking = True, False
@@ -113,7 +130,8 @@ class RankDetector(StepObserver):
             for look in range(_LOOKS):
                 if tracker.has_reported_a_hang:
                     return
-                time.sleep(timeouts.after_an_error * (1 + tracker.rank * (not look)))
+                lets_rank_0_go_first = tracker.rank == 1 and look == 0
+                time.sleep(timeouts.after_an_error * (2 if lets_rank_0_go_first else 1))
                 tracker.compare(is_final=True)
         if gaps := tracker.gaps():
             self._run.publisher.tell(" ".join(["No mismatch of ranks could be shown.", *gaps]))

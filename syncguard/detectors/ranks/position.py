@@ -144,7 +144,7 @@ class PositionBuilder:
     """A `PositionBuilder` fills a position's tables from the Flight Recorder, each item once."""
 
     def __init__(self, position: Position, stack: Stack) -> None:
-        """`stack` is the stack of the loop's thread at this moment."""
+        """Start a position's tables with the stack that the loop's thread has at this moment."""
         self._position, self._current = position, stack
         self._indices: dict[tuple[int, Hashable], int] = {}
         self._stacks: dict[Hashable, tuple[int, str]] = {}

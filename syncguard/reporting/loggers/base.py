@@ -1,4 +1,4 @@
-"""What goes to a logger, and at which of its steps."""
+"""This module decides what goes to a logger, and at which of its steps."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _TOTALS = ("syncguard/findings", "syncguard/checks", "syncguard/skipped")
 
 
 def scalars(report: Report) -> dict[str, float]:
+    """Return the figures that every logger gets, by their tags."""
     return {
         "syncguard/findings": len(summary.bugs(report)),
         "syncguard/checks": report.checks,
@@ -25,7 +26,7 @@ def scalars(report: Report) -> dict[str, float]:
 
 
 class Axis:
-    """One logger's, shared by all guards that write to it.
+    """An `Axis` chooses the steps at which all guards write to one logger.
 
     Its steps only go up, because TensorBoard drops a tag's points from a step on when that step
     comes again. At a step that has a point, routine values are left out and news goes one later.
@@ -34,15 +35,18 @@ class Axis:
     def __init__(self) -> None:
         self.step = -1
         self._latest: dict[int, tuple[Report, dict[str, float]]] = {}
-        """A report is kept so that no other gets its id."""
+        """This holds each guard's latest figures, by the id of its report. The report is kept too,
+        so that no other gets its id."""
 
     def advance(self, step: int, is_news: bool) -> bool:
+        """Move to the step for the next point, and return whether that point is to be written."""
         if step <= self.step and not is_news:
             return False
         self.step = max(step, self.step + 1)
         return True
 
     def values(self, report: Report) -> dict[str, float]:
+        """Take in one guard's report, and return the figures of all guards together."""
         self._latest[id(report)] = report, scalars(report)
         rows = [row for _, row in self._latest.values()]
         return {tag: (sum if tag in _TOTALS else max)([r[tag] for r in rows]) for tag in rows[0]}
@@ -52,7 +56,7 @@ _axes: dict[int, Axis] = {}
 
 
 def axis_of(logger: object) -> Axis:
-    """By id, since a logger need not be hashable."""
+    """Return a logger's axis. It is kept by id, since a logger need not be hashable."""
     if id(logger) not in _axes:
         weakref.finalize(logger, _axes.pop, id(logger))
         _axes[id(logger)] = Axis()
@@ -60,7 +64,7 @@ def axis_of(logger: object) -> Axis:
 
 
 class Sink:
-    """Writes to one logger of the user's."""
+    """A `Sink` writes to one of the user's loggers. A subclass knows that logger's methods."""
 
     name: str
 
@@ -69,13 +73,18 @@ class Sink:
 
     @property
     def _target(self) -> Any:
-        """Looked up on each use: frameworks make their writer, or start their run, late."""
+        """Return what to write to, or None while the framework has not yet made its writer."""
         return self._find_target(self._logger)
 
     def log_findings(self, new: Sequence[Finding], report: Report, logger_step: int) -> None:
-        """A logger shows one text for a name and step, so each text holds all of its kind."""
+        """Log the new findings.
+
+        A logger shows one text for a name and a step, so each text holds all findings of its kind.
+        """
         texts = {
-            kind: console.render_findings([each for each in report.findings if each.kind == kind])
+            kind: console.render_findings(
+                [found for found in report.findings if found.kind == kind]
+            )
             for kind in dict.fromkeys(finding.kind for finding in new)
         }
         self._write(report, logger_step, texts)
@@ -98,4 +107,4 @@ class Sink:
         raise NotImplementedError
 
     def _add_text(self, name: str, text: str, step: int) -> None:
-        """Where the logger takes text."""
+        """Write a text. This does nothing for a logger that takes only scalars."""

@@ -1,4 +1,4 @@
-"""Scalars, a table of findings and alerts, in the user's own run."""
+"""This module adds scalars, a table of findings and alerts to the user's own W&B run."""
 
 from __future__ import annotations
 
@@ -22,11 +22,13 @@ _ALERT_TEXT_CHARS = 4000
 
 
 def current_run(_: object) -> object:
-    """None until the framework has started it."""
+    """Return the process's W&B run, or None until the framework has started it."""
     return getattr(sys.modules.get("wandb"), "run", None)
 
 
 class WandbSink(Sink):
+    """A `WandbSink` writes to a run on an axis of its own, so that the user's steps do not move."""
+
     name = "W&B"
 
     def __init__(self, find_target: Callable[[Any], Any], logger: object) -> None:
