@@ -21,7 +21,7 @@ def place_in_step(frame: FrameType | None = None) -> str:
 
 
 def is_compiling(frame: FrameType) -> bool:
-    """Tell whether a frame is an importer's or a compiler's, which run with all that they call."""
+    """Return whether a frame is an importer's or a compiler's, all of whose calls pass."""
     return policy.rule_for(module_of(frame)) is policy.COMPILES
 
 
@@ -36,7 +36,7 @@ def rule_for(frame: FrameType) -> Rule:
 
 
 def _qualified_name(code: CodeType, namespace: dict[str, Any]) -> str:
-    """Python 3.10 does not keep a method's class in its code."""
+    """Return a function's name with its class, which Python 3.10 does not keep in the code."""
     if name := getattr(code, "co_qualname", ""):
         return str(name)
     classes = (each for each in list(namespace.values()) if issubclass(type(each), type))

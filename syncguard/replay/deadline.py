@@ -22,22 +22,34 @@ from syncguard.replay.threads import HeldThreads
 
 _TICK_S = 0.1
 _SHORTEST_S, _STEPS, _UNTIMED_S = 3.0, 50, 30.0
+"""A replay may wait for 3 s and 50 steps, or for 30 s if the step has not been timed.
+
+Less would end slow replays that are healthy, and more would stall the job for a wait that never
+ends.
+"""
 _LOCK_S = 1.0
 _WAKING = signal.SIGURG  # nothing happens if it arrives late
 
 
 class _Overdue(CannotReplay):
+    """This error is raised in a replay that has waited for too long."""
+
     def __init__(self) -> None:
         super().__init__("the step waits for something that a replay does not get", GUARD_IT)
 
 
 class Deadline:
-    """A thread that interrupts any replay of one check that waits for too long."""
+    """A `Deadline` has a thread that interrupts any replay of one check that waits for too long.
+
+    Args:
+        step_seconds: How long a real step takes, or 0 if that is not known.
+        threads: The threads that the check holds.
+        may_be_waiting: Only the time in which this returns true is counted.
+    """
 
     def __init__(
         self, step_seconds: float, threads: HeldThreads, may_be_waiting: Callable[[], bool]
     ) -> None:
-        """Only the time in which `may_be_waiting` holds is counted."""
         self._allowed_s = _SHORTEST_S + _STEPS * step_seconds if step_seconds else _UNTIMED_S
         self._threads, self._may_be_waiting = threads, may_be_waiting
         self._ident = threading.get_ident()
@@ -48,7 +60,7 @@ class Deadline:
         self._can_wake &= signal.getsignal(_WAKING) == signal.SIG_DFL
         if self._can_wake:
             signal.signal(_WAKING, self._on_wake)
-        self._thread = threading.Thread(target=self._watch, name=OWN_THREAD, daemon=True)
+        self._thread = threading.Thread(target=self._count_down, name=OWN_THREAD, daemon=True)
         self._thread.start()
 
     def close(self) -> None:
@@ -58,11 +70,18 @@ class Deadline:
             signal.signal(_WAKING, signal.SIG_DFL)
 
     def _on_wake(self, *_: object) -> None:
-        """Raise the error that is pending. Nothing but a handler's error ends a lock's wait."""
+        """Do nothing, so that the pending error is raised.
+
+        Only a signal ends the wait for a lock.
+        """
 
     @contextmanager
     def counting(self, delays_s: float) -> Iterator[None]:
-        """Around the step. The error is raised in it, at whatever bytecode it has come to."""
+        """Count the time of a step, which gets the error at whatever bytecode it has come to.
+
+        Args:
+            delays_s: The seconds for which the replay's plan delays streams.
+        """
         self._left_s, self._place = self._allowed_s + 2 * delays_s, ""
         try:
             self._is_counting = True
@@ -77,8 +96,10 @@ class Deadline:
             raise CannotReplay(f"{overdue.reason} ({self._place})", overdue.way_out)
 
     def _stop(self) -> None:
-        """An error that is still pending is drawn out here. Taking it back would leave Python 3.11
-        with a flag on which traced threads spin for ever."""
+        """Draw out an error that is still pending.
+
+        Taking it back would leave Python 3.11 with a flag on which traced threads spin for ever.
+        """
         with suppress(_Overdue):
             with self._lock:
                 pass
@@ -86,7 +107,7 @@ class Deadline:
                 python_private.raise_in_thread(self._ident, _Overdue)
                 time.sleep(0)
 
-    def _watch(self) -> None:
+    def _count_down(self) -> None:
         while not self._closed.wait(_TICK_S):
             with self._lock:
                 if self._is_counting and self._may_be_waiting():

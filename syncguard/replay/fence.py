@@ -33,7 +33,7 @@ from syncguard.base.process import OWN_WORK, replaying
 from syncguard.cuda.dispatch import ALLOCATIONS
 from syncguard.replay import calls
 from syncguard.replay.late_state import LateState
-from syncguard.replay.results import Results
+from syncguard.replay.returned_values import ReturnedValues
 from syncguard.state import files, natives, policy, stop_types
 from syncguard.state.natives import Native
 from syncguard.state.obstacles import Obstacle, obstacle_of
@@ -53,15 +53,16 @@ _ADDS_A_FINALIZER = weakref.finalize.__init__.__code__
 _FRAMES_OF_AN_ERROR = 2  # the one that it is raised in, or its caller
 
 _HARMLESS_TYPES = frozenset((dict, OrderedDict, list, str, tuple, torch.Tensor, torch.nn.Parameter))
+"""The built-in methods of these types change nothing but what a snapshot holds."""
 
 
 class Fence:
-    """Carries out the policy on the replays of one check."""
+    """A `Fence` applies the isolation policy to each call of one check's replays."""
 
     def __init__(self, state: LateState) -> None:
         self._state, self._graph = state, state.graph
         self.refusal: CannotReplay | None = None
-        """Why the replay was given up. The step may have swallowed the exception."""
+        """This says why the replay was given up, since the step may swallow the exception."""
         self.may_wait_in_vain = False
         """The step has slept, or something that it sent was held back."""
         self.allocating_lines: set[tuple[str, int]] = set()
@@ -69,15 +70,17 @@ class Fence:
         self._own_files: dict[int, object] = {}
         self._locks: list[Any] = []
         self._trusted: FrameType | None = None
+        """While this frame of the guard's, an importer's or a compiler's runs, all calls pass."""
         self._is_importing = self._is_generated = False
         """These say what the trusted frame is doing."""
         self._back_to: dict[FrameType, FrameType] = {}
-        """This has the trusted frame above each of the user's that generated code has called."""
-        self._results = Results(state)
+        """This has the trusted frame above each frame of the user's that generated code called."""
+        self._returned = ReturnedValues(state)
         self._is_running = self._has_run_python = False
         self._actions: dict[int, Action | None] = {}
-        """This has what to do at a call, by the id of the code."""
+        """This has what to do at each call of a function, by the id of its code."""
         self._codes: list[CodeType] = []
+        """This keeps that code alive, so that no id is used twice."""
         self._harmless: set[object] = set()
         self._profile: Callable[..., None]
 
@@ -86,17 +89,17 @@ class Fence:
         return self._trusted is not None
 
     def has_run(self, code: CodeType) -> bool:
-        """Tell whether any replay of this check has called a function."""
+        """Return whether any replay of this check has called a function."""
         return id(code) in self._actions
 
     def run(self, function: Callable[[Any], Any], batch: Any) -> Any:
-        """Run one replay of a step."""
+        """Run one replay of a step behind the fence, and return its output."""
         self.refusal, self.may_wait_in_vain, self._state.seconds = None, False, 0.0
         with torch.autograd.set_multithreading_enabled(False):  # hooks run where the fence is
             return self._fenced(self._on_event, function, batch)
 
     def dispose(self, *releases: Callable[[], object]) -> bool:
-        """Free a replay's objects, and tell whether that ran any finalizer written in Python."""
+        """Free a replay's objects, and return whether that ran any finalizer written in Python."""
         refusal, seconds, self._has_run_python = self.refusal, self._state.seconds, False
         with replaying():
             self._fenced(self._on_finalizers_event, _call_each, releases)
@@ -109,8 +112,8 @@ class Fence:
         self._trusted, self._profile = None, profile
         with ExitStack() as stack:
             stack.callback(self._forget_replay)
-            stack.enter_context(self._state.watching(self.refuse))
-            stack.enter_context(self._state.watchpoints.active(self._visit))
+            stack.enter_context(self._state.guarding_gates(self.refuse))
+            stack.enter_context(self._state.breakpoints.active(self._visit))
             try:
                 self._is_running = True
                 sys.setprofile(self._profile)
@@ -120,8 +123,11 @@ class Fence:
                 sys.setprofile(None)
 
     def _come_back_after_error(self, frame: FrameType) -> None:
-        """Python drops a profile function that raises, and the step's `finally` blocks are yet to
-        run. A trace function sees the error first, and puts it back."""
+        """Have the profile function installed again once it has raised.
+
+        Python drops a profile function that raises, and the step's `finally` blocks are yet to run.
+        A trace function sees the error first, and puts it back.
+        """
         frames = stacks.all_frames(frame)[:_FRAMES_OF_AN_ERROR]
         tracer, local_tracers = sys.gettrace(), [each.f_trace for each in frames]
 
@@ -141,7 +147,7 @@ class Fence:
 
     def _forget_replay(self) -> None:
         self._own_files.clear()
-        self._results.awaited.clear()
+        self._returned.awaited.clear()
         self._back_to.clear()
         self._is_importing = self._is_generated = False
         del self._profile  # a cycle would keep the snapshot alive
@@ -152,20 +158,29 @@ class Fence:
                 continue
 
     def adopt(self, file: Any) -> Any:
-        """A file that this replay has opened, and may do with as it likes."""
+        """Note a file that this replay has opened and may use as it likes, and return it."""
         self._own_files[id(files.raw_file(file))] = files.raw_file(file)
         return file
 
     def refuse(self, refusal: CannotReplay) -> NoReturn:
+        """Give the replay up, and remember the first reason."""
         self.refusal = self.refusal or refusal
         raise refusal
 
     def give_up(self, effect: str, subject: object, frame: FrameType | None) -> NoReturn:
+        """Give the replay up because the step is about to have an effect that cannot be undone.
+
+        Args:
+            effect: What the step does, worded to follow "the step".
+            subject: The object that it does that to, or None.
+            frame: Where it does so, or None for the running frame.
+        """
         path = self._graph.paths.get(id(subject), "")
         self._state.meet(Obstacle(effect, path, is_code=True, way_out=GUARD_IT), frame)
 
     @torch_private.never_compiled
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        """Handle one event of `sys.setprofile`. This runs for every call, so it has to be quick."""
         if event == "c_return":
             return
         try:
@@ -189,7 +204,7 @@ class Fence:
                 is_harmless = type(argument.__self__) in _HARMLESS_TYPES
                 if not (is_harmless or argument in self._harmless):
                     self._on_builtin(frame, argument)
-            elif event == "return" and (self._results.awaited or self._back_to):
+            elif event == "return" and (self._returned.awaited or self._back_to):
                 self._on_return(frame, argument)
         except BaseException:
             self._come_back_after_error(frame)
@@ -202,12 +217,13 @@ class Fence:
         self._on_event(frame, event, argument)
 
     def _visit(self, visit: Callable[[], None]) -> bool:
+        """Act on a breakpoint, and return whether it counts. In trusted code it does not."""
         if counts := self._trusted is None:
             self._as_own_work(sys._getframe(), visit)
         return counts
 
     def _as_own_work(self, frame: FrameType, work: Callable[..., None], *args: Any) -> None:
-        """The time that this takes is not the step's, and what it opens is really opened."""
+        """Call a function as the guard's: its time is not the step's, and its files are real."""
         before, self._trusted = self._trusted, frame
         try:
             work(*args)
@@ -215,24 +231,25 @@ class Fence:
             self._trusted = before
 
     def _on_return(self, frame: FrameType, value: Any) -> None:
-        if (react := self._results.awaited.pop(frame, None)) is not None:
+        if (react := self._returned.awaited.pop(frame, None)) is not None:
             self._as_own_work(frame, react, value)
         if frame in self._back_to:
             self._trusted, self._is_generated = self._back_to.pop(frame), True
 
     def _on_first_call(self, frame: FrameType) -> None:
+        """Choose what to do at each call of a function that the check has not seen called yet."""
         code, rule = frame.f_code, calls.rule_for(frame)
         action: Action | None = None
         if id(code) in OWN_WORK:
             action = Fence._trust
         elif rule is policy.COMPILES:
             action = Fence._on_compiler
-        elif rule.verdict is policy.Verdict.REFUSED:
+        elif rule.treatment is policy.Treatment.REFUSED:
             action = Fence._on_effect
         else:
             self._as_own_work(frame, self._state.entered, frame)
-            is_watched = self._state.watchpoints.are_in(code) or self._results.matter_for(code)
-            action = Fence._on_watched if is_watched or code is _ADDS_A_FINALIZER else None
+            is_inspected = self._state.breakpoints.are_in(code) or self._returned.matter_for(code)
+            action = Fence._on_inspected if is_inspected or code is _ADDS_A_FINALIZER else None
         self._actions[id(code)] = action
         self._codes.append(code)
         if action is not None:
@@ -247,25 +264,27 @@ class Fence:
             self._state.suspend()
         self._is_importing = "importlib" in module
         self._is_generated = module.startswith(torch_private.GENERATED_MODULES)
-        self._results.called(frame)
+        self._returned.called(frame)
 
     def _on_import(self, frame: FrameType, event: str, importer: FrameType | None) -> None:
         if event == "call":
-            self._results.importing(frame, importer)
+            self._returned.importing(frame, importer)
         elif event == "return":
             self._on_return(frame, None)
-            if importer is not None and self._state.watchpoints.are_in(importer.f_code):
-                self._actions[id(importer.f_code)] = Fence._on_watched
+            if importer is not None and self._state.breakpoints.are_in(importer.f_code):
+                self._actions[id(importer.f_code)] = Fence._on_inspected
 
-    def _on_watched(self, frame: FrameType) -> None:
-        self._state.watchpoints.watch(frame)
-        self._results.called(frame)
+    def _on_inspected(self, frame: FrameType) -> None:
+        """Handle a call of a function that has breakpoints, or whose result or arguments matter."""
+        self._state.breakpoints.arm(frame)
+        self._returned.called(frame)
         caller = frame.f_back
         is_finalizer = frame.f_code is _ADDS_A_FINALIZER and caller and _is_users_or_unknown(caller)
         if is_finalizer and self._graph.has_seen(frame.f_locals["obj"]):
             self.give_up("adds a finalizer to an object that outlives it", None, frame)
 
     def _on_effect(self, frame: FrameType) -> None:
+        """Handle a call of a Python function that the policy refuses."""
         code, rule, module = frame.f_code, calls.rule_for(frame), calls.module_of(frame)
         subject = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
         is_allowed = id(subject) in self._graph.excluded or self._graph.vouches_for(module)
@@ -287,6 +306,7 @@ class Fence:
             self.allocating_lines.add((file, frame.f_lineno))
 
     def _on_builtin(self, frame: FrameType, function: Any) -> None:
+        """Handle a call of a built-in function that is not yet known to be harmless."""
         subject, name, owner = function.__self__, function.__name__, natives.owner_of(function)
         key = (owner, name) if owner else function
         if key in self._harmless or id(subject) in self._graph.excluded:
@@ -320,7 +340,10 @@ class Fence:
             self.give_up(policy.FILE.detail, file, frame)
 
     def _on_lock(self, frame: FrameType, lock: Any, name: str) -> None:
-        """A `with` block releases its lock on the way out, and so do Python's own modules."""
+        """Keep track of the locks that a replay takes, so that they can be released.
+
+        A `with` block releases its lock on the way out, and so do Python's own modules.
+        """
         if stop_types.is_standard(frame.f_globals.get("__name__")):
             return
         is_taken = isinstance(lock, _LOCKS[0]) and lock.locked()
@@ -338,7 +361,7 @@ def _call_each(releases: tuple[Callable[[], object], ...]) -> None:
 
 
 def _is_custom_operator(frame: FrameType) -> bool:
-    """Tell whether generated code has come back to the user's. Its own files may lie anywhere."""
+    """Return whether generated code, whose files may lie anywhere, has called the user's."""
     is_users = stacks.runs_users_code(frame) and not calls.is_compiling(frame)
     return is_users and calls.module_of(frame) in sys.modules
 
@@ -348,10 +371,10 @@ def _is_users_or_unknown(frame: FrameType) -> bool:
 
 
 def _is_progress_bars(frame: FrameType | None) -> bool:
-    """tqdm takes locks between processes, and gives them back."""
+    """Return whether a frame is tqdm's, which takes locks between processes and gives them back."""
     return frame is not None and stop_types.in_packages(frame.f_globals.get("__name__"), ("tqdm",))
 
 
 def _finds_nothing(items: object, frame: FrameType) -> bool:
-    """Tell whether a call polls an empty queue."""
+    """Return whether a call polls an empty queue."""
     return isinstance(items, queue.Queue) and not frame.f_locals["block"] and items.empty()

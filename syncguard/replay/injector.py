@@ -19,11 +19,16 @@ from syncguard.cuda.events import Interceptor, StreamLaunch, SyncEvent, Work
 from syncguard.replay.plan import Plan, Workaround
 from syncguard.replay.recorder import TraceRecorder
 
-_SIGNAL_S = 0.01  # how long a kernel may overrun before it is taken to wait for a later launch
+_SIGNAL_S = 0.01
+"""A kernel that overruns the whole step by this much is taken to wait for a later launch.
+
+Less would stop waiting for a kernel that is only slow, and more is lost in each replay of one that
+does wait.
+"""
 
 
 class DelayInjector:
-    """A listener that delays streams inside a plan's window, and synchronizes outside it.
+    """A `DelayInjector` delays streams inside a plan's window, and synchronizes outside it.
 
     Every wait is a poll with a limit, and after one has run out there are no more.
 
@@ -45,14 +50,22 @@ class DelayInjector:
         workarounds: Sequence[Workaround] = (),
         may_wait: Callable[[], bool] = lambda: True,
     ) -> None:
-        """`may_wait` says whether the collective that is being launched may be waited for."""
+        """Prepare for one replay.
+
+        Args:
+            interceptor: It reports the launches, and carries out delays and waits.
+            recorder: It builds the replay's trace.
+            plan: Where to delay streams, and where to synchronize.
+            workarounds: The waits that known races lack.
+            may_wait: It says whether the collective that is being launched may be waited for.
+        """
         self.timed_out = False
         self._interceptor, self._recorder, self._trace = interceptor, recorder, recorder.trace
         self._plan, self._workarounds, self._may_wait = plan, workarounds, may_wait
         self._in_collective = self._sync_is_put_off = False
         self._not_waited_for: set[Hashable] = set()
         self._busy: dict[Hashable, bool] = {}
-        """The streams not yet seen to be idle, each with whether it may be awaiting a signal."""
+        """This has each stream not yet seen to be idle, with whether it may await a signal."""
         self._left_running: set[Hashable] = set()
         self._last_stream: Hashable = None
         # A stream keeps its own order, so bisection syncs only where another stream or the host
@@ -62,7 +75,10 @@ class DelayInjector:
 
     @contextmanager
     def injecting(self) -> Iterator[None]:
-        """The recorder listens first, so the launch at hand is always the last of its trace."""
+        """Carry out the plan during one replay.
+
+        The recorder listens first, so the launch at hand is always the last of its trace.
+        """
         polls: list[tuple[Any, str]] = [(torch.cuda.Event, "query"), (torch.cuda.Stream, "query")]
         if torch.distributed.is_available():
             polls.append((torch.distributed.Work, "is_completed"))
@@ -76,8 +92,11 @@ class DelayInjector:
             yield
 
     def _succeeding(self, poll: Callable[[Any], bool]) -> Callable[[Any], bool]:
-        """Make `query()` wait and say yes. A step that polls is correct whatever the answer is,
-        but its values would depend on the delays."""
+        """Return a `query()` that waits and then says yes.
+
+        A step that polls is correct whatever the answer is, but its values would depend on the
+        delays.
+        """
 
         @torch_private.never_compiled
         @own_work
@@ -93,14 +112,7 @@ class DelayInjector:
         index, plan = len(self._trace.launches) - 1, self._plan
         stream, is_collective = event.stream, event.is_collective
         switches, self._last_stream = stream != self._last_stream, stream
-        for workaround in self._workarounds:
-            if (
-                workaround.awaited is not None
-                and workaround.place == self._trace.launches[-1].place
-            ):
-                used = list(self._recorder.streams)
-                if workaround.awaited < len(used):
-                    self._interceptor.wait_stream(stream, used[workaround.awaited])
+        self._apply_workarounds(stream)
         self._in_collective &= is_collective
         owes_sync = self._sync_is_put_off or (self._owes_sync and (switches or index == plan.start))
         if 2 * index == plan.end or owes_sync:
@@ -115,6 +127,15 @@ class DelayInjector:
             self._not_waited_for.discard(stream)
         if index in plan.delays and index >= plan.start and 2 * index < plan.end:
             self._interceptor.delay(stream, plan.delays[index])
+
+    def _apply_workarounds(self, stream: Hashable) -> None:
+        """Add the waits that known races lack before the launch at hand."""
+        for workaround in self._workarounds:
+            is_here = workaround.place == self._trace.launches[-1].place
+            if is_here and workaround.awaited is not None:
+                used = list(self._recorder.streams)
+                if workaround.awaited < len(used):
+                    self._interceptor.wait_stream(stream, used[workaround.awaited])
 
     def after_launch(self) -> None:
         launches, plan = self._trace.launches, self._plan
@@ -135,15 +156,15 @@ class DelayInjector:
         pass
 
     def _synchronize(self, stream: Hashable = None) -> None:
-        """Wait for one stream, or for all."""
+        """Wait for one stream, or for all if none is given."""
         self._owes_sync, self._sync_is_put_off = False, self._in_collective
         if self._in_collective:
             return
-        for each in list(self._busy):
-            is_wanted = stream in (None, each) and each not in self._not_waited_for
-            if is_wanted and not self.timed_out and self._becomes_idle(each):
-                del self._busy[each]
-                self._left_running.discard(each)
+        for busy in list(self._busy):
+            is_wanted = stream in (None, busy) and busy not in self._not_waited_for
+            if is_wanted and not self.timed_out and self._becomes_idle(busy):
+                del self._busy[busy]
+                self._left_running.discard(busy)
 
     def _becomes_idle(self, stream: Hashable) -> bool:
         is_idle = functools.partial(self._interceptor.is_idle, stream)
@@ -163,6 +184,7 @@ class DelayInjector:
 
     @torch_private.never_compiled
     def _on_trace_event(self, frame: FrameType, event: str, _: object) -> Any:
+        """Count the user's lines at the end of the window, and synchronize at the plan's line."""
         if event == "call":
             return self._on_trace_event if stacks.runs_users_code(frame) else None
         if 2 * len(self._trace.launches) == self._plan.end:

@@ -19,6 +19,7 @@ _callbacks_work: bool | None = None
 
 
 def open_interceptor() -> Interceptor:
+    """Return an interceptor of launches if CUPTI is free and works, or else one of operators."""
     global _callbacks_work
     if _callbacks_work is False or (source := recorder.calls_for_replays()) is None:
         return OperatorInterceptor()
@@ -34,7 +35,10 @@ def open_interceptor() -> Interceptor:
 
 
 def _passes_self_test(interceptor: Interceptor) -> bool:
-    """NVIDIA does not promise that CUDA calls work inside a callback, so try the ones we need."""
+    """Return whether a launch can be delayed and waited for from inside a callback.
+
+    NVIDIA does not promise that CUDA calls work there.
+    """
     scratch = torch.zeros(1, device="cuda").fill_(1)
     seen, plan = TraceRecorder(), Plan(delays={0: 5e-3}, end=1)
     try:

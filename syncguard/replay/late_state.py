@@ -20,11 +20,11 @@ from syncguard.base.errors import CannotReplay
 from syncguard.base.process import own_work, replaying
 from syncguard.cuda import health
 from syncguard.replay import calls
+from syncguard.replay.breakpoints import Breakpoints
 from syncguard.replay.threads import HeldThreads
-from syncguard.replay.watchpoints import Watchpoints
 from syncguard.state import references, stop_types
 from syncguard.state.bytecode import names_in
-from syncguard.state.gates import Attribute, Call, Gate, Load
+from syncguard.state.gates import AttributeGate, CallGate, Gate, LoadGate
 from syncguard.state.obstacles import Obstacle
 from syncguard.state.snapshot import Snapshot
 
@@ -34,13 +34,13 @@ _RUNS_A_GRAPH = torch.cuda.CUDAGraph.replay.__code__
 
 
 class LateState:
-    """Saves state that a replay reaches only as it runs."""
+    """`LateState` saves the state that a replay reaches only as it runs."""
 
     def __init__(self, snapshot: Snapshot, threads: HeldThreads) -> None:
         self.snapshot, self.graph, self._threads = snapshot, snapshot.graph, threads
         self.seconds = 0.0
-        """This much was spent here in the latest replay."""
-        self.watchpoints = Watchpoints()
+        """The latest replay spent this long here."""
+        self.breakpoints = Breakpoints()
         self._attributes: ExitStack | None = None
         self._shields, self._shielded = ExitStack(), 0
         self._known_locks = len(self.graph.locks)
@@ -48,8 +48,8 @@ class LateState:
         self._nested: set[int] = set()
 
     @contextmanager
-    def watching(self, refuse: Callable[[CannotReplay], NoReturn]) -> Iterator[None]:
-        """Watch the gates for one replay."""
+    def guarding_gates(self, refuse: Callable[[CannotReplay], NoReturn]) -> Iterator[None]:
+        """Intercept the gates during one replay, which `refuse` gives up."""
         self._refuse, self._shielded = refuse, 0
         try:
             self.resume()
@@ -60,28 +60,29 @@ class LateState:
             del self._refuse  # a cycle would keep the snapshot alive
 
     def suspend(self) -> None:
-        """Neither the graph nor torch.compile may see the classes with the guard's descriptors."""
+        """Take the guard's descriptors off the classes, since no walk or compiler may see them."""
         if self._attributes is not None:
             self._attributes.close()
             self._attributes = None
 
     def resume(self) -> None:
+        """Put the descriptors on the classes, and enter the shields that are new."""
         if self._attributes is None:
             for shield in self.graph.shields[self._shielded :]:
                 self._shields.enter_context(shield())
             self._shielded = len(self.graph.shields)
-            self._attributes = self.graph.gates.watching_attributes(self._read)
+            self._attributes = self.graph.gates.intercepting_attributes(self._read)
 
     def entered(self, frame: FrameType) -> None:
-        """Prepare for the check's first call of some code."""
+        """Prepare for the check's first call of a function."""
         code, module, graph = frame.f_code, calls.module_of(frame), self.graph
-        graph.gates.open([Call(id(code))])
+        graph.gates.open([CallGate(id(code))])
         if code is _RUNS_A_GRAPH:  # it writes to tensors that Python does not touch
             self._extend(lambda value: isinstance(value, torch.Tensor | np.ndarray | list | dict))
         elif module == torch_private.COMPILED_CALL_MODULE and code.co_name.startswith("compile"):
-            graph.gates.open_all(Call, Load, str)
+            graph.gates.open_all(CallGate, LoadGate, str)
             self._extend()
-        elif Call(id(code)) in graph.gates.shut:
+        elif CallGate(id(code)) in graph.gates.shut:
             self._extend()
         self.follow(frame)
 
@@ -103,24 +104,24 @@ class LateState:
         graph.gates.name(places)
         opens_all = is_users and not _NAMES_ALL_ATTRIBUTES.isdisjoint(code.co_names)
         if opens_all:
-            graph.gates.open_all(Attribute)
+            graph.gates.open_all(AttributeGate)
         self.seconds += time.perf_counter() - started
         if opens_all or graph.has_pending or not graph.gates.shut.isdisjoint(places):
             self._extend()
         for gate in graph.gates.shut.intersection(places):
             for place in places[gate]:
-                self.watchpoints.add(code, place, functools.partial(self._open, gate))
+                self.breakpoints.add(code, place, functools.partial(self._open, gate))
         graph.gates.open(places.keys() - graph.gates.shut)
         for name, augmented in names_in(code).augmented.items() if has_state else ():
-            named = (
-                key for key, each in graph.sets.items() if f".{each.path}".endswith(f".{name}")
-            )
-            for key, place in itertools.product(named, augmented):
-                self.watchpoints.add(
-                    code, place, functools.partial(self.changes_set, key, "update")
-                )
+            keys = [
+                key for key, saved in graph.sets.items() if f".{saved.path}".endswith(f".{name}")
+            ]
+            for key, place in itertools.product(keys, augmented):
+                on_update = functools.partial(self.changes_set, key, "update")
+                self.breakpoints.add(code, place, on_update)
 
     def _find_closure(self, code: CodeType) -> None:
+        """Add the closure of a running function that the walk has not come to."""
         is_known = id(code) in self.graph.functions or id(code) in self._nested
         self._nested.update(id(each) for each in code.co_consts if isinstance(each, CodeType))
         if set(code.co_freevars) - {"__class__"} and not is_known:
@@ -133,11 +134,12 @@ class LateState:
         self._extend()
 
     def changes_set(self, key: int, method: str) -> None:
+        """Give the replay up if a method is to change a set, by id, that cannot be put back."""
         if (saved := self.graph.sets.get(key)) is not None and not saved.survives(method):
             self.meet(Obstacle("changes a set whose order cannot be put back", saved.path))
 
     def meet(self, obstacle: Obstacle, frame: FrameType | None = None) -> NoReturn:
-        """Give the replay up."""
+        """Give the replay up because of an obstacle."""
         self._refuse(self.graph.refusal([obstacle], calls.place_in_step(frame)))
 
     def got(self, path: str, value: Any) -> None:
@@ -147,12 +149,14 @@ class LateState:
             self._extend()
 
     @own_work
-    def _read(self, gate: Attribute) -> None:
+    def _read(self, gate: AttributeGate) -> None:
+        """Open the gate of an attribute that is being read, unless only for the sake of `len`."""
         callers = itertools.islice(stacks.frames(sys._getframe()), _LENGTH_DEPTH)
         if all(frame.f_code.co_name != "__len__" for frame in callers):
             self._open(gate)
 
     def _extend(self, wanted: Callable[[Any], bool] | None = None) -> None:
+        """Walk and save what has become reachable, and the parked values that are `wanted`."""
         started, graph = time.perf_counter(), self.graph
         self.suspend()
         try:
@@ -172,7 +176,7 @@ class LateState:
             self.seconds += time.perf_counter() - started
 
     def _save(self) -> None:
-        """Save on another thread, where none of the modes apply that the step has entered."""
+        """Extend the snapshot on another thread, where none of the step's modes apply."""
         device = self.snapshot.device
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise CannotReplay("the step captures a CUDA graph")

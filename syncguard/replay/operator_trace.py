@@ -1,4 +1,4 @@
-"""One replay that watches operators: where the host waits, and what of the batch is read."""
+"""Replays a step under a dispatch mode, to see where the host waits and what reads the batch."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from syncguard.base.stacks import Stack
 from syncguard.cuda import dispatch
 from syncguard.replay.plan import Plan, Trace, Work
 from syncguard.replay.recorder import TraceRecorder
-from syncguard.replay.replayer import Observer, Replayer
+from syncguard.replay.replayer import Replayer, ReplayObserver
 from syncguard.state.batch import BatchCopy, Field, addresses_of
 
 _UNDERSTOOD = ("aten", *torch_private.COLLECTIVE_NAMESPACES, "prim", "profiler")
@@ -21,17 +21,18 @@ _UNDERSTOOD = ("aten", *torch_private.COLLECTIVE_NAMESPACES, "prim", "profiler")
 
 @dataclass(frozen=True)
 class OperatorTrace:
-    """A trace with its operators named, and where the step first reads each field of its batch."""
+    """An `OperatorTrace` names a trace's operators, and the first read of each batch field."""
 
     trace: Trace
     opaque: bool
     """Compiled or custom kernels ran. Their reads go unseen, and their asserts stay armed."""
     read: frozenset[str]
+    """These are the paths of the fields that the step reads, or may read unseen."""
     first_reads: dict[str, Stack]
 
 
 class Naming(torch_private.OperatorMode):
-    """Tells a recorder which operator its launches belong to."""
+    """This dispatch mode tells a recorder which operator each launch belongs to."""
 
     def __init__(self, recorder: TraceRecorder) -> None:
         super().__init__()
@@ -48,10 +49,12 @@ class Naming(torch_private.OperatorMode):
         return result
 
     def ran(self, operator: Any, arguments: Any, result: Any, launches: range) -> None:
-        """For subclasses."""
+        """Let a subclass act on an operator that has run, given the indices of its launches."""
 
 
 class _BatchReads(Naming):
+    """This dispatch mode notes the stack of the first operator to read each field of the batch."""
+
     def __init__(self, recorder: TraceRecorder, fields: list[tuple[str, Field]]) -> None:
         super().__init__(recorder)
         self._unread = [(path, span) for path, field in fields if (span := addresses_of(field))]
@@ -68,14 +71,15 @@ class _BatchReads(Naming):
             for path, field in self._unread:
                 if used.start < field.stop and field.start < used.stop and path not in self.stacks:
                     self.stacks[path] = stacks.capture()
-        self._unread = [each for each in self._unread if each[0] not in self.stacks]
+        self._unread = [(path, span) for path, span in self._unread if path not in self.stacks]
 
 
-def replay_under_a_mode(replayer: Replayer, observer: Observer) -> Trace | None:
-    """One replay under a dispatch mode. None if the step raises there, or has done before.
+def replay_under_a_mode(replayer: Replayer, observer: ReplayObserver) -> Trace | None:
+    """Return the trace of a replay under a dispatch mode, or None if the step raises under one.
 
-    Some operators take another path under a mode, and `ctc_loss` can raise on it. All ranks call
-    this together, because an error on one alone would leave the others in a collective.
+    Some operators take another path under a mode, and `ctc_loss` can raise on it. A step that has
+    raised is not tried again. All ranks call this together, because an error on one alone would
+    leave the others in a collective.
     """
     if (history := replayer.history).runs_under_a_mode is False:
         return None
@@ -89,18 +93,19 @@ def replay_under_a_mode(replayer: Replayer, observer: Observer) -> Trace | None:
 
 
 def trace_operators(replayer: Replayer, batch_copy: BatchCopy) -> OperatorTrace | None:
+    """Run one replay that names its operators, or return None if the step cannot be run so."""
     fields = [(path, ours) for path, _, ours in batch_copy.fields]
-    watchers: list[_BatchReads] = []
+    modes: list[_BatchReads] = []
 
-    def watch(recorder: TraceRecorder) -> _BatchReads:
-        watchers.append(_BatchReads(recorder, fields))
-        return watchers[0]
+    def observe(recorder: TraceRecorder) -> _BatchReads:
+        modes.append(_BatchReads(recorder, fields))
+        return modes[0]
 
-    if (trace := replay_under_a_mode(replayer, watch)) is None:
+    if (trace := replay_under_a_mode(replayer, observe)) is None:
         return None
-    reads = watchers[0].stacks
-    unnamed = any(not each.operation and each.work is Work.KERNEL for each in trace.launches)
-    opaque = watchers[0].foreign or unnamed or replayer.snapshot.graph.compiled
+    reads = modes[0].stacks
+    unnamed = any(not launch.operation and launch.work is Work.KERNEL for launch in trace.launches)
+    opaque = modes[0].foreign or unnamed or replayer.snapshot.graph.compiled
     # A batch that carries an event or a future may be meant to arrive unfinished.
     read = frozenset(
         path

@@ -1,4 +1,4 @@
-"""What a replay is told to do to the step's launches, and what it saw of them."""
+"""Describes what a replay is to do to the step's launches, and what it saw of them."""
 
 from __future__ import annotations
 
@@ -17,34 +17,37 @@ from syncguard.findings import Frame
 
 NEVER = sys.maxsize
 QUEUE_DEPTH = 2048
-"""More launches than a delayed stream accepts before the host has to wait. CUDA's limit is half."""
+"""A delayed stream accepts fewer launches than this before the host has to wait.
+
+It is twice CUDA's limit.
+"""
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Launches run freely inside a window, and in the order of the program outside it.
+    """A `Plan` lets launches run freely inside a window, and in the program's order outside it.
 
     Launch `i` has two positions: `2 * i` just before it and `2 * i + 1` just after it.
     """
 
     delays: Mapping[int, float] = field(default_factory=dict)
-    """Seconds for which to delay a launch's stream just before it, by launch."""
+    """For a launch's index, this has the seconds for which to delay its stream just before it."""
     start: int = 0
-    """The first launch that the host does not wait for."""
+    """This is the first launch that the host does not wait for."""
     end: int = NEVER
-    """The position of the sync that closes the window."""
+    """This is the position of the sync that closes the window."""
     line: int | None = None
-    """Close it sooner: at this line, counted from the last launch before `end`."""
+    """If this is set, the window closes this many lines after the last launch before `end`."""
     idle_s: float = 0.0
-    """Delay the stream of the launch before `start` for this long, once that launch is done."""
+    """The stream of the launch before `start` is delayed this long, once that launch is done."""
     describe: bool = False
-    """Record stacks."""
+    """This says whether the trace gets a stack for each launch and each wait."""
     step_s: float = 0.0
-    """How long the step takes undisturbed, if that is known. No launch should take longer."""
+    """The step takes this long undisturbed, if that is known. No launch should take longer."""
 
     @property
     def longest_wait_s(self) -> float:
-        """How long the GPU may stay busy, unless it waits for something that is yet to come."""
+        """Return how long the GPU may stay busy, unless it waits for something yet to come."""
         return 1.25 * self.step_s + sum(self.delays.values()) + self.idle_s
 
 
@@ -54,34 +57,35 @@ SYNCHRONIZED = Plan(end=0)
 
 @dataclass(slots=True)
 class Launch:
-    """One kernel, graph or copy in a trace."""
+    """A `Launch` is one kernel, CUDA graph or copy in a trace."""
 
     stream: int
-    """Streams are numbered by first use, since `torch.cuda.Stream()` rotates through a pool."""
+    """This numbers the stream by first use, since `torch.cuda.Stream()` rotates through a pool."""
     work: Work
     fresh: bool
     """The host or another stream may have caught up with this stream since its last launch."""
     operation: str = ""
     source: int = 0
-    """The host address that an upload reads."""
+    """This is the host address that an upload reads."""
     time: float = 0.0
-    """When the host got here."""
+    """The host reached the launch at this time."""
     stack: Stack = ()
     place: Hashable = None
-    """Identifies the launch in later steps, where its index may differ."""
+    """This identifies the launch in later steps, where its index may differ."""
     node: tuple[str, int] | None = None
-    """The autograd node that launched it, in the backward pass."""
+    """In the backward pass, this is the name and the number of the running autograd node."""
     next_node: int = 0
+    """This is the number that autograd was about to give its next node."""
     module: int = 0
-    """The id of the module that was running."""
+    """This is the id of the module that was running."""
 
 
 @dataclass(slots=True)
 class Wait:
-    """The host waited for the GPU."""
+    """A `Wait` is one time that the host waited for the GPU."""
 
     position: int
-    """How many launches came before it."""
+    """This many launches came before the wait."""
     seconds: float
     copy: Work | None = None
     operation: str = ""
@@ -91,18 +95,18 @@ class Wait:
 
 @dataclass
 class Trace:
-    """What one replay asked of the GPU, in the order of the program."""
+    """A `Trace` holds what one replay asked of the GPU, in the order of the program."""
 
     launches: list[Launch] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
     records: list[int] = field(default_factory=list)
-    """For each event that Python code recorded, how many launches came before it."""
+    """For each event that Python code recorded, this has how many launches came before it."""
     lines: list[Stack] = field(default_factory=list)
-    """The user's lines that ran between the last launch and the window's end."""
+    """These lines of the user's ran between the last launch and the window's end."""
     handles: list[int | None] = field(default_factory=list)
-    """By stream number: its CUDA handle, or None for streams hidden inside an operator."""
+    """This has each stream's CUDA handle, or None for the streams hidden inside an operator."""
     pinned_blocks: Counter[int] = field(default_factory=Counter)
-    """How many downloads went to a pinned block of each size."""
+    """This counts the downloads to a pinned block of each size."""
     raised: bool = False
     left_running: bool = False
     """A kernel seemed to wait for a later launch, so the replay went on without it."""
@@ -110,9 +114,10 @@ class Trace:
     seconds: float = 0.0
 
     def origin(self, event: Launch | Wait) -> tuple[Stack, str]:
-        """The stack and the operation. For autograd's own work: its forward line, and its node.
+        """Return the stack and the operation that a finding should show for a launch or a wait.
 
-        A library's hook is taken as called from that line.
+        Autograd's own work gets its forward line and its node. A library's hook is taken as called
+        from that line.
         """
         hook = tuple(itertools.takewhile(_is_in_backward, event.stack))
         if event.node is None or any(is_users(frame.file) for frame in hook):
@@ -124,9 +129,10 @@ class Trace:
         return stack, event.node[0]
 
     def forward_of(self, event: Launch | Wait) -> Launch | None:
-        """A node gets its number just before its forward launches, which come before its own.
+        """Return the forward launch of the autograd node that a launch or a wait belongs to.
 
-        Where a custom backward pass recomputes a layer, they lie in the backward pass too.
+        A node gets its number just before its forward launches, which come before its own. Where a
+        custom backward pass recomputes a layer, they lie in the backward pass too.
         """
         if (node := event.node) is None:
             return None
@@ -150,8 +156,8 @@ def _is_in_backward(frame: Frame) -> bool:
 
 @dataclass(frozen=True)
 class Workaround:
-    """Stands in for the fix of a known race, so that replays can look past it."""
+    """A `Workaround` stands in for the fix of a known race, so that replays can look past it."""
 
     place: Hashable
     awaited: int | None = None
-    """The stream to wait for before launches at `place`. None: sync after each of them."""
+    """Launches at `place` wait for this stream. If it is None, a sync follows each of them."""

@@ -15,14 +15,19 @@ _BLOCKING = {Work.UPLOAD: Work.BLOCKING_UPLOAD, Work.DOWNLOAD: Work.BLOCKING_DOW
 
 
 class TraceRecorder:
-    """A listener that only watches. `describe` records stacks, and `find_places` only lines."""
+    """A `TraceRecorder` listens to a replay's launches and syncs, and changes none of them.
+
+    Args:
+        describe: Whether to keep a stack for each launch and each wait.
+        find_places: Whether to keep at least the line of each launch.
+    """
 
     def __init__(self, describe: bool = False, find_places: bool = False) -> None:
         self.trace = Trace()
         self.streams: dict[Hashable, int] = {}
-        """The number of each stream, in the order of first use."""
+        """This has the number of each stream, in the order of first use."""
         self.operation = ""
-        """The operator now running, kept current by whoever watches operators."""
+        """This names the running operator. A dispatch mode keeps it current, if there is one."""
         self._describes, self._finds_places = describe, describe or find_places
         self._stacks: dict[Hashable, tuple[stacks.Stack, Hashable, Hashable]] = {}
         self._last_stream: Hashable = None
@@ -46,7 +51,7 @@ class TraceRecorder:
             self._describe(launch)
 
     def _describe(self, launch: Launch) -> None:
-        """Most launches come from a stack that an earlier one came from."""
+        """Note where a launch comes from. Most share their stack with an earlier one."""
         if (key := stacks.fingerprint(sys._getframe(1))) not in self._stacks:
             stack = stacks.capture()
             self._stacks[key] = stack, *_places_in(stack)
@@ -71,7 +76,7 @@ class TraceRecorder:
         self._caught_up = True
 
     def _record_wait(self, sync: HostSync) -> None:
-        """A wait in the very call that copied makes that a blocking copy."""
+        """Add a wait to the trace. One in the very call that copied makes that a blocking copy."""
         launches, waits = self.trace.launches, self.trace.waits
         copy = None
         if self._copy_call is not None and self._copy_call == _current_call():
@@ -86,7 +91,7 @@ class TraceRecorder:
 
     @contextmanager
     def polling(self) -> Iterator[None]:
-        """A wait that stands in for a poll is the guard's, not one of the step's host syncs."""
+        """Leave out the waits that stand in for a poll, which are not the step's host syncs."""
         self.on_sync(StreamWait())
         self._polling = True
         try:
@@ -101,8 +106,11 @@ def _current_call() -> Hashable:
 
 
 def _places_in(stack: stacks.Stack) -> tuple[Hashable, Hashable]:
-    """The user's innermost line, and anyone's. What lies outside a backward pass is left out, so
-    that they are the same whether or not autograd has a thread of its own."""
+    """Return the user's innermost line in a stack, and the innermost of anyone's.
+
+    What lies outside a backward pass is left out, so that they are the same whether or not autograd
+    has a thread of its own.
+    """
     first = None
     for frame in stack:
         if frame.function == torch_private.ENTERS_BACKWARD:

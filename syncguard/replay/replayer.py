@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -40,11 +40,11 @@ from syncguard.replay.threads import HeldThreads
 from syncguard.state.batch import BatchCopy
 from syncguard.state.snapshot import Snapshot
 
-Observer = Callable[[TraceRecorder], AbstractContextManager[Any]]
-"""Gives a context that watches or alters one replay from the inside."""
+ReplayObserver = Callable[[TraceRecorder], AbstractContextManager[Any]]
+"""An observer returns a context that looks at or alters one replay from the inside."""
 
 Wanted = Collection[str] | None
-"""The names of a replay's values that are to be kept. None: all of them."""
+"""These are the names of the values to keep of a replay, or None for all of them."""
 
 OUT_OF_MEMORY = "there is not enough free GPU memory"
 OUT_OF_MEMORY_WAY_OUT = "Later snapshots go to the host."
@@ -62,7 +62,7 @@ _PROVOKED_CRASH = (
 
 
 class ReplayedStep(Protocol):
-    """What a replay needs of a training or evaluation step."""
+    """A `ReplayedStep` is what a replay needs of a training or an evaluation step."""
 
     def run(self, batch: Any, /) -> Any: ...
     def logged_values(self) -> Mapping[str, object]: ...
@@ -70,24 +70,26 @@ class ReplayedStep(Protocol):
 
 @dataclass
 class ReplayHistory:
-    """What the replays of one loop have learnt, kept from one check to the next."""
+    """A `ReplayHistory` keeps what a loop's replays have learnt, from one check to the next."""
 
     pinned_blocks: Counter[int] = field(default_factory=Counter)
-    """By size, the most pinned blocks that one replay has downloaded to."""
+    """For each size, this is the most pinned blocks that one replay has downloaded to."""
     runs_under_a_mode: bool | None = None
-    """Whether the step runs while its operators are watched. None: not tried yet."""
+    """This says whether the step runs under a dispatch mode, and is None until that is tried."""
     ranks: RankMemory = field(default_factory=RankMemory)
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """An `Outcome` holds what one replay produced, and what it asked of the GPU."""
+
     values: Values
     trace: Trace
 
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What a check has paused, and the callback that it gives each replay's plan."""
+    """`Surroundings` holds what a check has paused, and a callback for each replay's plan."""
 
     signals: DeferredSignals
     threads: HeldThreads
@@ -95,8 +97,18 @@ class Surroundings:
     on_replay: Callable[[Plan], object]
 
 
+class _Failure(NamedTuple):
+    """A rank whose replay has failed sends this to the others."""
+
+    reason: str
+    """This is empty if the rank gave up only because another had."""
+    way_out: str
+    raised: bool
+    interrupted_wrappers: Collection[int]
+
+
 class Replayer:
-    """Replays one step for the length of a check. Each replay ends with the snapshot restored."""
+    """A `Replayer` runs the replays of one check, and restores the snapshot after each."""
 
     def __init__(
         self,
@@ -109,12 +121,12 @@ class Replayer:
     ) -> None:
         self.snapshot, self.coordinator, self.history = snapshot, coordinator, history
         self.has_failed = False
-        """Whether an error of the guard's own has ended a replay."""
+        """This says whether an error of the guard's own has ended a replay."""
         self.workarounds: Sequence[Workaround] = ()
-        self.alteration: Observer | None = None
-        """Applied to every replay while it is set."""
+        self.alteration: ReplayObserver | None = None
+        """While this observer is set, every replay runs under it."""
         self.cut_short: set[int] = set()
-        """The DDP wrappers, by their index in the graph, whose backward pass ended on a rank."""
+        """This has the index of each DDP wrapper whose backward pass some rank did not finish."""
         self._step, self._batch, self._batch_copy = step, batch_copy.batch, batch_copy
         self._around = around
         self._interceptor: Interceptor | None = None
@@ -136,11 +148,12 @@ class Replayer:
 
     @property
     def method(self) -> str:
+        """Return how launches are intercepted, or "" if the step has not used CUDA."""
         return self._interceptor.method if self._interceptor else ""
 
     @property
     def survives_errors(self) -> bool:
-        """Whether more replays may follow one that has just raised."""
+        """Return whether more replays may follow one that has just raised."""
         return self.coordinator.size == 1 and not self.cut_short
 
     @property
@@ -149,10 +162,16 @@ class Replayer:
         return self._said_once.holds_messages
 
     def is_batch(self, address: int) -> bool:
+        """Return whether a host address lies in a part of the batch that replays only read."""
         return bool(address) and self._batch_copy.only_reads(address, self.snapshot.written_on_host)
 
     def start(self, warm_up: bool) -> None:
-        """Compilation and autotuning are best left to a replay that nothing slows down."""
+        """Prepare to intercept launches.
+
+        Args:
+            warm_up: Whether to run one replay before that. Compilation and autotuning are best left
+                to a replay that nothing slows down.
+        """
         if warm_up:
             self._install_clamps()
             self.replay(NORMAL, compare=())
@@ -168,7 +187,7 @@ class Replayer:
 
     def close(self) -> None:
         self._deadline.close()
-        self._late.watchpoints.clear()  # they refer back to it, and would keep the snapshot alive
+        self._late.breakpoints.clear()  # they refer back to it, and would keep the snapshot alive
         self._collectives.close()
         if self._overrides is not None:
             self._overrides.close()
@@ -177,8 +196,15 @@ class Replayer:
         self._said_once.say(has_repeated=self._whole_replays > 1)
 
     def replay(
-        self, plan: Plan, observer: Observer | None = None, compare: Wanted = None
+        self, plan: Plan, observer: ReplayObserver | None = None, compare: Wanted = None
     ) -> Outcome:
+        """Run the step once and undo it. Every rank runs a replay at the same time.
+
+        Args:
+            plan: Where to delay streams, and where to synchronize.
+            observer: What to enter around the step, if anything.
+            compare: The names of the values to keep, or None for all of them.
+        """
         if self._around.signals.is_urgent:
             raise CannotReplay("a signal arrived during the check")
         self._around.threads.check_patience()
@@ -187,20 +213,25 @@ class Replayer:
 
     @contextmanager
     def phase(self) -> Iterator[None]:
-        """Ranks may need different numbers of replays, but each replay needs all the ranks.
-        One that has finished a phase runs synchronized replays until all have."""
+        """Enclose replays of which each rank may need another number.
+
+        Each replay needs all the ranks, so one that has finished a phase runs synchronized replays
+        until all have.
+        """
         yield
         while any(self.coordinator.share(False)):
             self._run(SYNCHRONIZED, None, ())
 
-    def _run(self, plan: Plan, observer: Observer | None, compare: Wanted) -> Outcome:
+    def _run(self, plan: Plan, observer: ReplayObserver | None, compare: Wanted) -> Outcome:
         try:
             return self._run_and_undo(plan, observer, compare)
         except Exception as error:  # CannotReplay and UsersError are not among them
             self.has_failed |= not isinstance(error, torch.OutOfMemoryError)
             raise
 
-    def _run_and_undo(self, plan: Plan, observer: Observer | None, compare: Wanted) -> Outcome:
+    def _run_and_undo(
+        self, plan: Plan, observer: ReplayObserver | None, compare: Wanted
+    ) -> Outcome:
         self._around.on_replay(plan)
         with isolated(self.snapshot, self.fence) as logged, self._said_once.holding_back():
             try:
@@ -209,7 +240,7 @@ class Replayer:
                 self._undo(logged)
 
     def _outcome(
-        self, plan: Plan, observer: Observer | None, compare: Wanted, logged: Logged
+        self, plan: Plan, observer: ReplayObserver | None, compare: Wanted, logged: Logged
     ) -> Outcome:
         results, trace = self._execute(plan, observer, logged)
         self._whole_replays += not trace.raised
@@ -220,8 +251,9 @@ class Replayer:
         return Outcome(sketch(observed, compare), trace)
 
     def _execute(
-        self, plan: Plan, observer: Observer | None, logged: Logged
+        self, plan: Plan, observer: ReplayObserver | None, logged: Logged
     ) -> tuple[dict[str, Any], Trace]:
+        """Run the step, and return its results and its trace, or raise why that failed."""
         recorder, injector = TraceRecorder(plan.describe, bool(self.workarounds)), None
         if self._interceptor is not None:
             injector = DelayInjector(
@@ -262,14 +294,14 @@ class Replayer:
         self,
         recorder: TraceRecorder,
         injector: DelayInjector | None,
-        watch: Observer | None,
+        observer: ReplayObserver | None,
         plan: Plan,
     ) -> tuple[Any, Any, float]:
-        """The step's output or its error, and the time at which it started."""
+        """Return the step's output, its error, and the time at which it started."""
         with ExitStack() as stack:
             if injector is not None:
                 stack.enter_context(injector.injecting())
-            for context in filter(None, (self.alteration, watch)):
+            for context in filter(None, (self.alteration, observer)):
                 stack.enter_context(context(recorder))
             started = time.perf_counter()
             try:
@@ -282,30 +314,34 @@ class Replayer:
                 recorder.trace.host_seconds = time.perf_counter() - started - waited
 
     def _agree(self, error: Any, plan: Plan, results: object) -> CannotReplay | None:
-        """Match the other ranks' collectives, wait for the GPU, and learn who has failed."""
+        """Match the other ranks' collectives, wait for the GPU, and return any rank's failure."""
         self._raise_if_crashed(error, plan, results, waits=self.coordinator.size == 1)
         own, report = None, None
         if error is not None:
             own, modules = _refusal_for(error), self.snapshot.graph.modules
             self._dispose(functools.partial(traceback.clear_frames, error.__traceback__))
             raised = isinstance(own, StepRaised)
-            report = [own.reason, own.way_out, raised, wrappers.interrupted(modules)]
+            report = _Failure(own.reason, own.way_out, raised, wrappers.interrupted(modules))
         try:
             reports = self._collectives.finish(report)
         finally:
             if self.coordinator.size > 1:
                 self._raise_if_crashed(error, plan, results, waits=True)
-        failed = [(rank, each) for rank, each in enumerate(reports) if each is not None]
-        self.cut_short.update(place for _, each in failed for place in each[3])
-        if any(each[0] == _TIMED_OUT[0] for _, each in failed):
-            self.history.ranks.waits_for_collectives = False
-        if not failed or self.coordinator.size == 1:
+        failures = {rank: _Failure(*sent) for rank, sent in enumerate(reports) if sent is not None}
+        for failure in failures.values():
+            self.cut_short.update(failure.interrupted_wrappers)
+            if failure.reason == _TIMED_OUT[0]:
+                self.history.ranks.waits_for_collectives = False
+        if not failures or self.coordinator.size == 1:
             return own
         # The others' errors may come from the zeros of a rank that gave up.
-        rank, (reason, way_out, raised, _) = min(failed, key=lambda f: (not f[1][0], f[1][2]))
-        return (StepRaised if raised else CannotReplay)(*on_rank(rank, reason, way_out))
+        rank = min(failures, key=lambda rank: (not failures[rank].reason, failures[rank].raised))
+        first = failures[rank]
+        kind = StepRaised if first.raised else CannotReplay
+        return kind(*on_rank(rank, first.reason, first.way_out))
 
     def _raise_if_crashed(self, error: Any, plan: Plan, results: object, waits: bool) -> None:
+        """Raise the user's error if CUDA has failed. Without `waits`, only a known crash counts."""
         stream = torch.cuda.current_stream(self.device) if self.device is not None else None
         if not (waits or health.known_crash(stream)) or not (crash := health.crash(self.device)):
             return
@@ -329,7 +365,10 @@ class Replayer:
                 break
 
     def _dispose(self, *releases: Callable[[], object]) -> bool:
-        """Tell whether a finalizer ran. One that waits for too long is ended."""
+        """Free objects under the fence, and return whether a finalizer ran.
+
+        A finalizer that waits for too long is ended.
+        """
         with suppress(CannotReplay), self._deadline.counting(0):
             return self.fence.dispose(*releases)
         return True
@@ -345,6 +384,7 @@ class Replayer:
 
 
 def _refusal_for(error: BaseException) -> CannotReplay:
+    """Return the reason to skip a check for an error of a replay."""
     if isinstance(error, CannotReplay):
         return error
     if isinstance(error, torch.OutOfMemoryError):

@@ -19,7 +19,7 @@ from syncguard.base.process import is_replaying, own_work
 
 
 class _InReplays:
-    """Takes the place of a warning filter's pattern, so that other threads warn as ever."""
+    """This takes the place of a warning filter's pattern, so that other threads warn as ever."""
 
     @staticmethod
     @torch_private.never_compiled
@@ -29,20 +29,22 @@ class _InReplays:
 
 
 class _Message(NamedTuple):
+    """A `_Message` is a warning or a log record that has been held back."""
+
     say: Callable[[], object]
     is_meant_once: bool
-    """It came through a function such as `warning_once`."""
+    """The message came through a function such as `warning_once`."""
 
 
 class SaidOnce:
-    """Holds back the messages of one check's replays."""
+    """`SaidOnce` holds back the messages of one check's replays."""
 
     def __init__(self) -> None:
         self._replays = 0
         self._held: dict[tuple[Hashable, str], _Message] = {}
         """This has the first replay's messages in order, by their source line and their text."""
         self._repeated: set[Hashable] = set()
-        """Later replays have had these source lines speak, and these pairs of line and text."""
+        """This has the source line of each later replay's message, both alone and with its text."""
 
     @property
     def holds_messages(self) -> bool:
@@ -101,7 +103,12 @@ class SaidOnce:
         ]
 
     def say(self, has_repeated: bool) -> None:
-        """Say what came only once. With no second whole replay, a function's name must show it."""
+        """Say the messages that came only once.
+
+        Args:
+            has_repeated: Whether a second whole replay has run. Without one, only a function's name
+                can show that a message is meant once.
+        """
         messages, self._held = self._unrepeated(), {}
         for say, is_meant_once in messages:
             if has_repeated or is_meant_once:

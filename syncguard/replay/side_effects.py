@@ -34,7 +34,10 @@ Patch = tuple[Any, str, Any]
 
 @contextmanager
 def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
-    """Run one replay. Yields what it gives straight to loggers, which is compared and not sent."""
+    """Suppress the side effects of one replay.
+
+    It yields what the replay gives straight to loggers, which is compared and not sent.
+    """
     logged: Logged = {}
     patches = [
         *((sys, name, _MutedStream(getattr(sys, name))) for name in ("stdout", "stderr")),
@@ -56,6 +59,8 @@ def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
 
 
 class _MutedStream:
+    """A `_MutedStream` drops what a replay prints, and passes on what other threads do."""
+
     def __init__(self, stream: Any) -> None:
         self._stream = stream
 
@@ -74,7 +79,10 @@ class _MutedStream:
 
 
 def _in_replays(owner: Any, name: str, substitute: Callable[..., Any]) -> Patch:
-    """`substitute` gets the original function first. Other threads call that as ever."""
+    """Return a patch that calls `substitute` in a replay, with the original function first.
+
+    Other threads call the original as ever.
+    """
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -98,7 +106,10 @@ def _recorded(owner: Any, name: str, logged: Logged) -> Patch:
 
 
 def _logger_methods(loggers: list[object]) -> list[tuple[Any, str]]:
-    """Classes are patched, not instances, to reach the writers that libraries have cached."""
+    """Return the owner and the name of each function that writes to a logger.
+
+    Classes are patched, not instances, to reach the writers that libraries have cached.
+    """
     kinds: set[Any] = set()
     pending = list(filter(None, map(stop_types.imported_class, stop_types.logger_types())))
     while pending:
@@ -122,7 +133,10 @@ def _is_logging_function(name: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _writing_methods(kind: type) -> list[str]:
-    """Less those that it inherits from another logger, which are patched there."""
+    """Return the names of a logger class's writing methods.
+
+    Those that it inherits from another logger are left out, since they are patched there.
+    """
     own = [base for base in kind.__mro__ if base is kind or not stop_types.is_logger(base)]
     names = {name for base in own for name in vars(base) if name.startswith(policy.WRITING)}
     found = {name: next(vars(b)[name] for b in kind.__mro__ if name in vars(b)) for name in names}
@@ -130,7 +144,7 @@ def _writing_methods(kind: type) -> list[str]:
 
 
 def _file_writes_suppressed(fence: Fence) -> list[Patch]:
-    """A file that is opened for writing is the null device, and a new folder is not made."""
+    """Return patches that open the null device for any write, and make no folder."""
 
     def suppress(effect: str) -> bool:
         if fence.is_in_own_work:
@@ -170,7 +184,7 @@ def _file_writes_suppressed(fence: Fence) -> list[Patch]:
 
 
 def _may_be_remembered() -> bool:
-    """Whether the caller is one whose state is not rolled back, and might keep a dummy file."""
+    """Return whether the caller's state is not rolled back, so that it might keep a dummy file."""
     for frame in stacks.frames():
         module = frame.f_globals.get("__name__")
         if stacks.runs_users_code(frame):
@@ -184,7 +198,7 @@ def _may_be_remembered() -> bool:
 
 
 def _threads_kept_out(fence: Fence, snapshot: Snapshot) -> list[Patch]:
-    """Nothing is put on a queue, and a pool's task runs on the step's own thread."""
+    """Return patches that put nothing on a queue, and run a pool's task on this thread."""
 
     def put(original: Any, items: Any, /, *args: Any, **kwargs: Any) -> None:
         if fence.is_in_own_work or id(items) in snapshot.graph.excluded:
@@ -222,7 +236,10 @@ def _resolve(setter: Callable[[Any], None], outcome: object) -> None:
 
 
 def _native_methods_fenced(fence: Fence, snapshot: Snapshot) -> list[Patch]:
-    """Refuse torch's methods that write. Some Pythons hide pybind11's methods from the fence."""
+    """Return patches that refuse torch's writing methods.
+
+    Some Pythons hide those from the fence.
+    """
 
     def refuse(effect: str, original: Any, subject: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not (fence.is_in_own_work or id(subject) in snapshot.graph.excluded):
@@ -246,7 +263,10 @@ def _refused_methods() -> list[tuple[type, str, str]]:
 
 
 def _scripts_interpreted(fence: Fence) -> list[Patch]:
-    """TorchScript fuses a function after a number of calls, which changes its rounding."""
+    """Return patches that run TorchScript without its executor.
+
+    The executor fuses a function after a number of calls, which changes its rounding.
+    """
 
     def interpret(original: Any, scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
         if fence.is_in_own_work or not torch_private.is_scripted(scripted):
@@ -257,7 +277,12 @@ def _scripts_interpreted(fence: Fence) -> list[Patch]:
 
 
 def _sparing(name: str, earlier: set[Any]) -> Patch:
-    """Keep the graph when a backward pass enters a part of it that the real step will need."""
+    """Return a patch for `backward` or `grad` that keeps a graph which the real step will need.
+
+    Args:
+        name: The function in `torch.autograd`.
+        earlier: The autograd nodes that were made before the step.
+    """
 
     def sparing(differentiate: Any, /, *args: Any, **kwargs: Any) -> Any:
         roots = torch_private.tensors_in(args[:1], kwargs.get("tensors"), kwargs.get("outputs"))
@@ -275,6 +300,7 @@ def _sparing(name: str, earlier: set[Any]) -> Patch:
 
 
 def _reaches(pending: list[Any], targets: set[Any]) -> bool:
+    """Return whether a backward pass from some autograd nodes would get to any of the targets."""
     seen = {None}
     while pending:
         if (node := pending.pop()) in targets:

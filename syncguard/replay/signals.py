@@ -15,7 +15,11 @@ _URGENT = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2")
 
 
 class DeferredSignals:
-    """Defers each signal that has a Python handler, except a second Ctrl-C."""
+    """This context defers each signal that has a Python handler, except a second Ctrl-C.
+
+    Args:
+        around_handlers: It returns the context in which each deferred handler is run at the end.
+    """
 
     def __init__(self, around_handlers: Callable[[], AbstractContextManager[object]]) -> None:
         self._around_handlers = around_handlers
@@ -24,7 +28,10 @@ class DeferredSignals:
 
     @property
     def is_urgent(self) -> bool:
-        """The job may be about to end. A timer's signal can wait for the check."""
+        """Return whether a pending signal may end the job.
+
+        A timer's signal can wait for the check.
+        """
         return any(getattr(signal, name, None) in self.pending for name in _URGENT)
 
     def __enter__(self) -> DeferredSignals:

@@ -40,6 +40,12 @@ _LET_IT_RUN = "If it shares nothing with the step, pass the thread in exclude=."
 
 
 class HeldThreads:
+    """`HeldThreads` finds the threads that run the job's code, and holds them during one check.
+
+    Args:
+        exclude: The guard's `exclude=`. A thread that is in it is not held.
+    """
+
     def __init__(self, exclude: Sequence[object]) -> None:
         frames, own = _frames_of_others(), threading.current_thread()
         others = [each for each in threading.enumerate() if each.ident in frames]
@@ -54,11 +60,11 @@ class HeldThreads:
         self._released = threading.Event()
         self._released.set()
         self._waiting: dict[int, float] = {}
-        self._watching = ExitStack()
+        self._hooks = ExitStack()
 
     @property
     def are_at_work(self) -> bool:
-        """False if there are none but idle workers of pools."""
+        """Return whether any of the threads is more than an idle worker of a pool."""
         if self.threads:
             time.sleep(_GLANCE_S)
         frames = _frames_of_others()
@@ -66,7 +72,7 @@ class HeldThreads:
         return any(frame and calls.module_of(frame) != _POOL for frame in innermost)
 
     def hold(self) -> None:
-        """Returns when each thread is held, or is asleep and will be held as it wakes."""
+        """Wait until each thread is held, or is asleep and will be held as it wakes."""
         if not self.threads:
             return
         if not python_private.can_hook_threads():
@@ -75,11 +81,10 @@ class HeldThreads:
         self._released = threading.Event()
         self._free |= {each.ident for each in threading.enumerate() if each.name == OWN_THREAD}
         frames = _frames_of_others()
-        running = [
-            each for t in self.threads for each in stacks.all_frames(frames.get(t.ident or 0))
-        ]
+        innermost = (frames.get(thread.ident or 0) for thread in self.threads)
+        running = [frame for top in innermost for frame in stacks.all_frames(top)]
         places = list(filter(_is_a_place_to_wait, running))
-        self._watching = python_private.hooking_threads(self._on_event, places)
+        self._hooks = python_private.hooking_threads(self._on_event, places)
         deadline = time.monotonic() + _SETTLING_S
         while True:
             time.sleep(_GLANCE_S)
@@ -92,15 +97,16 @@ class HeldThreads:
                 raise CannotReplay(f"another thread is busy ({busy[0].name})", _LET_IT_RUN)
 
     def release(self) -> None:
+        """Let the threads run on, and remove the hooks that held them."""
         self.let_go()
-        self._watching.close()
+        self._hooks.close()
 
     def let_go(self) -> None:
-        """From any thread."""
+        """Let the threads run on. Any thread may call this."""
         self._released.set()
 
     def have_any_of(self, locks: Sequence[tuple[str, Any]]) -> bool:
-        """Whether one of the step's locks is taken, perhaps by a thread that is now held."""
+        """Return whether one of the step's locks is taken, perhaps by a thread that is now held."""
         for _, lock in locks if self.threads else ():
             if not lock.acquire(False):
                 return True
@@ -114,7 +120,10 @@ class HeldThreads:
                 raise _taken(path)
 
     def hold_again_without(self, locks: Sequence[tuple[str, Any]]) -> None:
-        """While this thread has the locks, no other can be held with one."""
+        """Release the threads, and hold them again at a time when none has any of some locks.
+
+        While this thread has the locks, no other can be held with one.
+        """
         self.release()
         with ExitStack() as stack:
             for path, lock in locks:
@@ -124,7 +133,10 @@ class HeldThreads:
             self.hold()
 
     def check_patience(self) -> None:
-        """Between replays."""
+        """Skip the rest of the check if a thread has been let go, or has waited for too long.
+
+        This is called between replays.
+        """
         if self.threads and self._released.is_set():
             raise CannotReplay("the step needs a lock that another thread has", _LET_IT_RUN)
         for thread in self.threads:
@@ -150,7 +162,10 @@ def _taken(path: str) -> CannotReplay:
 
 
 def _frames_of_others() -> dict[int, FrameType]:
-    """With its own frame in a local variable, a caller would keep its whole stack alive."""
+    """Return the innermost frame of each other thread.
+
+    With its own frame in a local variable, a caller would keep its whole stack alive.
+    """
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return frames
@@ -161,7 +176,7 @@ def _is_serving(module: object) -> bool:
 
 
 def _is_reading_into(frame: FrameType | None) -> bool:
-    """Tell whether the job's code may be in a call that fills a buffer whenever its data comes."""
+    """Return whether the job's code may be in a call that fills a buffer when its data comes."""
     if frame is None or not _is_a_place_to_wait(frame):
         return False
     named = names_in(frame.f_code).attributes
@@ -170,7 +185,10 @@ def _is_reading_into(frame: FrameType | None) -> bool:
 
 
 def _runs_the_job(frame: FrameType) -> bool:
-    """A thread belongs to whoever's code it ran first, unless the user's is on its stack."""
+    """Return whether a thread belongs to the job, given its innermost frame.
+
+    A thread belongs to whoever's code it ran first, unless the user's is on its stack.
+    """
     stack = stacks.all_frames(frame)
     if any(map(stacks.runs_users_code, stack)):
         return True
@@ -192,6 +210,7 @@ def _is_a_place_to_wait(frame: FrameType) -> bool:
 
 
 def _may_wait_in(frame: FrameType) -> bool:
+    """Return whether the calling thread can be held in a frame without holding up the step."""
     if not _is_a_place_to_wait(frame):
         return False
     stack = stacks.all_frames(frame)
@@ -206,7 +225,10 @@ def _may_wait_in(frame: FrameType) -> bool:
 
 
 def _is_running(thread: threading.Thread) -> bool:
-    """It may be in the middle of a long operator, which has let go of the GIL."""
+    """Return whether the kernel is running a thread.
+
+    It may be in the middle of a long operator, which has let go of the GIL.
+    """
     with suppress(OSError):
         status = Path(f"/proc/self/task/{thread.native_id}/stat").read_bytes()
         return status.rpartition(b") ")[2][:1] in (b"R", b"D")

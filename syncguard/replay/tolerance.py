@@ -1,4 +1,4 @@
-"""How much each value varies with no race at all, and so what counts as wrong."""
+"""Measures how much each value varies with no race at all, and so what counts as wrong."""
 
 from __future__ import annotations
 
@@ -11,15 +11,34 @@ import numpy as np
 from syncguard.replay.sketch import NUMBER, ROUNDING, Values
 
 MARGIN = 8.0
-_MEMORY = 0.7  # of the old level, kept at a new measurement: noise falls as training settles
+"""A value is wrong only if it is this many times as far off as it has been seen to vary.
+
+Noise is measured from three replays, which seldom show its largest jumps. A smaller margin would
+start searches for noise, and a larger one would hide small races.
+"""
+_MEMORY = 0.7
+"""A new measurement keeps this share of the old level, since noise falls as training settles."""
 _TIME_DEPENDENT_NOISE = 0.01
+"""A single number that varies by more than this is taken for a clock, and is not compared.
+
+Rounding seldom moves a loss so far. A higher limit would keep clocks as noisy values, and a lower
+one would leave a noisy loss out.
+"""
 _FAMILIAR_UP_TO = 0.05
+"""Known noise never excuses a larger distance than this, however wild one value is.
+
+It trades searches for rare jumps of rounding against races that change noisy values only a little.
+"""
 _STRIKES = 2
+"""A number is taken for a clock once it has moved with the delay this often. Once may be noise."""
 _MAX_NAMES = 200_000
 
 
 class Noise:
-    """Each value's variation between synchronized replays, measured again after a mismatch."""
+    """`Noise` holds how much each value varies between synchronized replays.
+
+    It is measured again after a mismatch.
+    """
 
     def __init__(self) -> None:
         self.levels: dict[str, float] = {}
@@ -27,10 +46,14 @@ class Noise:
         self._strikes: Counter[str] = Counter()
 
     def tolerance(self, name: str) -> float:
-        """Never less than rounding, since two streams may add to one tensor in either order."""
+        """Return the distance up to which a value counts as right.
+
+        It is never less than rounding, since two streams may add to one tensor in either order.
+        """
         return max(ROUNDING, MARGIN * self.levels.get(name, 0.0))
 
     def wrong(self, reference: Values, other: Values) -> dict[str, float]:
+        """Return the distance of each value that is beyond its tolerance."""
         return {
             name: distance
             for name, distance in reference.distances(other).items()
@@ -38,15 +61,17 @@ class Noise:
         }
 
     def is_familiar(self, reference: Values, other: Values) -> bool:
-        """Whether only noisy values are wrong, and by no more than the noisiest has varied.
+        """Return whether only noisy values are wrong, and by no more than the noisiest has varied.
 
-        Rounding noise comes in rare jumps, so of hundreds of values one is often beyond its own.
+        Rounding noise comes in rare jumps, so of hundreds of values one is often beyond its own
+        tolerance.
         """
         largest = min(max(self.levels.values(), default=0.0), _FAMILIAR_UP_TO)
         wrong = self.wrong(reference, other)
         return all(name in self.levels and each <= largest for name, each in wrong.items())
 
     def learn(self, synchronized: Sequence[Values]) -> None:
+        """Measure each value's noise from replays in which nothing can have raced."""
         fresh: dict[str, float] = {}
         for one, other in itertools.combinations(synchronized, 2):
             for name, distance in one.distances(other).items():
@@ -60,23 +85,30 @@ class Noise:
                 self.levels[name] = max(level, _MEMORY * self.levels.get(name, 0.0))
 
     def moved_with_delay(self, names: Sequence[str], values: Values) -> None:
-        """A race gives the same wrong value however long the delay. A timer does not."""
+        """Note values that changed with the length of a delay.
+
+        A race gives the same wrong value however long the delay is, and a timer does not.
+        """
         self._strikes.update(name for name in names if _is_single(name, values))
         if all(self._strikes[name] >= _STRIKES for name in names):
             self.mark_time_dependent(names, values)
 
     def mark_time_dependent(self, names: Sequence[str], values: Values) -> None:
-        """Only if all are single numbers: a loss that moves with its gradients is not a timer."""
+        """Leave values out of later comparisons, if all of them are single numbers.
+
+        A loss that moves together with its gradients is not a timer.
+        """
         if all(_is_single(name, values) for name in names):
             self.time_dependent.update(names)
 
 
 def _is_single(name: str, values: Values) -> bool:
+    """Return whether a value is one number or one text."""
     return values.scalar(name) is not None or isinstance(values.form(name), int)
 
 
 def _is_time_dependent(name: str, level: float, values: Values) -> bool:
-    """Judges a value that differs between synchronized replays."""
+    """Return whether a value that differs between synchronized replays looks like a clock."""
     if not _is_single(name, values):
         return False
     value = values.scalar(name)

@@ -1,1 +1,1 @@
-"""Finding all that a step reaches, saving it, and putting it back."""
+"""Finds all that a step reaches, saves it, and puts it back."""

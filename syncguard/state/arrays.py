@@ -7,11 +7,11 @@ from collections.abc import Iterator
 import numpy as np
 
 _PIECE_BYTES = 4 << 20
-Named = list[tuple[str, np.ndarray]]
+NamedArrays = list[tuple[str, np.ndarray]]
 
 
-def distinct_arrays(arrays: Named) -> Named:
-    """Those that can be written to, less the views of one that is saved whole."""
+def distinct_arrays(arrays: NamedArrays) -> NamedArrays:
+    """Return the arrays that can be written to, less the views of one that is saved whole."""
     writable = {id(values) for _, values in arrays if values.flags.writeable}
     return [pair for pair in arrays if id(pair[1]) in writable and id(pair[1].base) not in writable]
 
@@ -21,6 +21,8 @@ def same_elements(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 class SavedArray:
+    """A `SavedArray` holds the values and the shape of a NumPy array."""
+
     def __init__(self, path: str, values: np.ndarray) -> None:
         self._path, self._values, self._shape = path, values, values.shape
         self._view = values.view(np.ndarray)  # a subclass may redefine copying
@@ -43,6 +45,7 @@ class SavedArray:
 def _pieces(
     path: str, one: np.ndarray, other: np.ndarray
 ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    """Yield matching parts of two arrays, each with its path, that are small enough to copy."""
     if one.nbytes <= _PIECE_BYTES or one.size == 1:
         yield path, one, other
     elif rows := _PIECE_BYTES * len(one) // one.nbytes:

@@ -15,39 +15,43 @@ _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 _TYPE_TESTS = ("isinstance", "issubclass")
 _SET_OPERATORS = ("|=", "&=", "-=", "^=", "INPLACE_OR", "INPLACE_AND", "INPLACE_SUBTRACT")
 
-Place = tuple[int, int | None]
-"""This is an instruction's offset and its line."""
+CodePlace = tuple[int, int | None]
+"""A `CodePlace` is an instruction's offset and its line."""
 
 
 class Reference(NamedTuple):
-    """One use of a name from outside the function, such as `os.path.join`."""
+    """A `Reference` is one use of a name from outside the function, such as `os.path.join`."""
 
     scope: str
-    """It starts from a "global", from a "cell" of the closure, or from an "import"."""
+    """The name starts from a "global", from a "cell" of the closure, or from an "import"."""
     names: tuple[str, ...]
     """An import's first name is the module's, with a dot for each level that it goes up."""
-    place: Place
+    place: CodePlace
     is_type_test: bool = False
-    """It is only an argument of `isinstance`, so a class is not called."""
+    """The name is only an argument of `isinstance`, so a class is not called."""
 
 
 class Names(NamedTuple):
+    """`Names` lists what one function's bytecode refers to."""
+
     references: tuple[Reference, ...]
     assigned: frozenset[str]
-    """These are the globals that it assigns to."""
-    attributes: dict[str, list[Place]]
-    """String constants count too, since they may be given to `getattr`."""
+    """The function assigns to these globals."""
+    attributes: dict[str, list[CodePlace]]
+    """This has each attribute that it uses. Strings count too, since `getattr` may get them."""
     stored: frozenset[str]
-    """These are the attributes that it assigns to."""
-    augmented: dict[str, list[Place]]
-    """These are the variables and attributes to which it applies an operator such as `|=`."""
+    """The function assigns to these attributes."""
+    augmented: dict[str, list[CodePlace]]
+    """The function applies an operator such as `|=` to these variables and attributes."""
 
 
 class _Instruction(NamedTuple):
+    """An `_Instruction` holds what is needed of a `dis.Instruction`, in any version of Python."""
+
     operation: str
     value: object
     text: str
-    place: Place
+    place: CodePlace
     stack_effect: int
 
 
@@ -78,7 +82,10 @@ def names_in(code: CodeType) -> Names:
 
 
 def _instructions(code: CodeType) -> list[_Instruction]:
-    """An instruction with a long argument takes the offset of its prefix, where tracing stops."""
+    """Return the instructions of some code.
+
+    One with a long argument takes the offset of its prefix, where tracing stops.
+    """
     found, start = [], None
     lines = {at: line for first, stop, line in code.co_lines() for at in range(first, stop, 2)}
     for each in dis.get_instructions(code):
@@ -92,6 +99,7 @@ def _instructions(code: CodeType) -> list[_Instruction]:
 
 
 def _references(code: CodeType, instructions: list[_Instruction]) -> list[Reference]:
+    """Return each load of a global, a cell or an import, with the attributes that follow it."""
     found: list[Reference] = []
     imported = _imported_names(instructions)
     depth, test_starts_at = 0, None

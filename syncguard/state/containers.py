@@ -1,7 +1,7 @@
-"""Saved contents of mutable Python objects. Each is put back in place, so aliases stay aliases.
+"""Saves the contents of mutable Python objects, and puts them back in place, keeping aliases.
 
-Containers are read and written through their base type, because subclasses such as
-transformers' ModelOutput forbid or redefine the usual methods.
+Containers are read and written through their base type, because subclasses such as transformers'
+ModelOutput forbid or redefine the usual methods.
 """
 
 from __future__ import annotations
@@ -23,21 +23,21 @@ Entries = Iterator[tuple[str, Any]]
 Namer = Callable[[str, Any], str]
 
 
-class Holder:
-    """Saves one piece of Python state when it is made, and can put it back."""
+class StateHolder:
+    """A `StateHolder` saves one piece of Python state when it is made, and can put it back."""
 
     __slots__ = ()
 
     def changes(self) -> Entries:
-        """The name and the new value of each compared entry that is no longer what was saved."""
+        """Yield the name and the new value of each compared entry that is not what was saved."""
         return iter(())
 
     def restore(self) -> object:
-        """Put it back, and return what that displaced, so that no finalizer runs yet."""
+        """Put the state back, and return what that displaced, so that no finalizer runs yet."""
         return None
 
     def contents(self) -> dict[Any, Any]:
-        """Return what it holds now, by key, so that two moments can be compared."""
+        """Return the state as it is now, by key, so that two moments can be compared."""
         return {}
 
     def keep(self, entries: dict[Any, Any]) -> None:
@@ -53,7 +53,12 @@ def item_name(path: str, key: Any) -> str:
 
 
 def are_constant(values: Iterable[Any], kinds: set[type]) -> bool:
-    """Plain values, or tuples of them, as in a dataset's list of files. `kinds` are their types."""
+    """Return whether values are plain, or tuples of plain values, as a dataset's files are.
+
+    Args:
+        values: The values.
+        kinds: The set of their types.
+    """
     if kinds == {tuple}:
         kinds = set(map(type, itertools.chain.from_iterable(values)))
     return kinds <= PLAIN
@@ -63,7 +68,9 @@ def _same(now: Any, saved: list[Any]) -> bool:
     return len(now) == len(saved) and all(map(is_, now, saved))
 
 
-class Mapping(Holder):
+class SavedMapping(StateHolder):
+    """A `SavedMapping` holds the entries of a dict, in their order."""
+
     __slots__ = ("_base", "_namer", "_path", "_target", "keys", "values")
 
     def __init__(self, path: str, target: dict[Any, Any], namer: Namer = item_name) -> None:
@@ -106,8 +113,11 @@ class Mapping(Holder):
         self.keys, self.values = list(saved), list(saved.values())
 
 
-class Empties(Holder):
-    """Containers that were empty. Every module has a dozen, so they are looked at in bulk."""
+class SavedEmptyDicts(StateHolder):
+    """`SavedEmptyDicts` holds dicts that were empty.
+
+    Each module has a dozen, so this works in bulk.
+    """
 
     def __init__(self) -> None:
         self.targets: list[Any] = []
@@ -150,8 +160,8 @@ class Empties(Holder):
         self._kept |= entries
 
 
-class Sequence(Holder):
-    """A list or a deque."""
+class SavedSequence(StateHolder):
+    """A `SavedSequence` holds the items of a list or a deque."""
 
     __slots__ = ("_base", "_path", "_target", "values")
 
@@ -186,8 +196,8 @@ class Sequence(Holder):
             self.values[index : index + 1] = [value]
 
 
-class Set(Holder):
-    """A set is refilled with its members, which need not bring back its order."""
+class SavedSet(StateHolder):
+    """A `SavedSet` holds the members of a set. Refilling the set need not bring back its order."""
 
     __slots__ = ("_has_gaps", "_size", "_target", "path", "values")
 
@@ -198,13 +208,16 @@ class Set(Holder):
         self._has_gaps = python_private.has_lost_members(target)
 
     def survives(self, method: str) -> bool:
-        """Tell whether the job would go on as it was if this changed it and it were refilled."""
+        """Return whether a refill would undo a method's change, as far as the job could tell."""
         if not all(map(_has_fixed_hash, self.values)):
             return True  # its order differs from run to run anyway
         return method != "pop" and not self._has_gaps and self._exact_filling() is not None
 
     def _exact_filling(self) -> Iterable[Any] | None:
-        """A list makes the table grow step by step, and a dict makes it grow at once."""
+        """Return the members in a form that gives the set its old order and size, or None.
+
+        A list makes the table grow step by step, and a dict makes it grow at once.
+        """
         for members in (self.values, dict.fromkeys(self.values)):
             twin = set(members)
             if _same(twin, self.values) and twin.__sizeof__() == self._size:
@@ -228,6 +241,7 @@ class Set(Holder):
 
 
 def _has_fixed_hash(value: object) -> bool:
+    """Return whether a value has the same hash in every run of the program."""
     if isinstance(value, tuple | frozenset):
         return all(map(_has_fixed_hash, value))
     if isinstance(value, str | bytes):
@@ -235,8 +249,8 @@ def _has_fixed_hash(value: object) -> bool:
     return type(value).__hash__ not in (object.__hash__, torch.Tensor.__hash__)
 
 
-class Class(Holder):
-    """An object's `__class__`, which a parametrization replaces."""
+class SavedClass(StateHolder):
+    """A `SavedClass` holds an object's `__class__`, which a parametrization replaces."""
 
     __slots__ = ("_kind", "_target")
 
@@ -248,8 +262,8 @@ class Class(Holder):
             object.__setattr__(self._target, "__class__", self._kind)
 
 
-class Binding(Holder):
-    """One name: a global, a class attribute, a slot or a closure's variable."""
+class Binding(StateHolder):
+    """A `Binding` holds the value of a global, a class attribute, a slot or a closure's cell."""
 
     __slots__ = ("_delete", "_get", "_path", "_set", "value")
 
@@ -274,6 +288,7 @@ class Binding(Holder):
 
     @classmethod
     def through(cls, path: str, descriptor: Any, owner: object) -> Binding:
+        """Return the binding of what a descriptor keeps in an object."""
         return cls(
             path,
             lambda: descriptor.__get__(owner),
@@ -283,7 +298,7 @@ class Binding(Holder):
 
     @property
     def is_stored(self) -> bool:
-        """Tell whether the value is kept somewhere, and not computed for each read."""
+        """Return whether the value is kept somewhere, and not computed for each read."""
         return self._now() is self.value and type(self.value) not in (int, float)
 
     def _now(self) -> Any:
@@ -309,7 +324,9 @@ class Binding(Holder):
         self.value = entries[None]
 
 
-class ClassAttributes(Holder):
+class SavedClassAttributes(StateHolder):
+    """`SavedClassAttributes` holds the attributes of a class itself."""
+
     def __init__(self, target: type) -> None:
         self._target = target
         self.saved = dict(vars(target))
@@ -335,8 +352,8 @@ class ClassAttributes(Holder):
         self.saved |= entries
 
 
-class Opaque(Holder):
-    """State that has its own getter and setter, and nothing to compare: a generator's, say."""
+class Opaque(StateHolder):
+    """An `Opaque` holds state that has its own getter and setter, and is not compared."""
 
     def __init__(self, get: Callable[[], Any], set: Callable[[Any], object]) -> None:
         self._set, self._state = set, get()

@@ -1,4 +1,7 @@
-"""Open files and mapped arrays that the step reaches. Writes are dropped, and reads are rewound."""
+"""Protects the open files and mapped arrays that a step reaches.
+
+A replay's writes are dropped, and its reads are rewound.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +62,7 @@ def written_by(file: object, method: Any) -> Native | None:
 
 
 def raw_file(file: object) -> object:
-    """What lies under its decoder and its buffer."""
+    """Return the file that lies under a file's decoder and its buffer."""
     if isinstance(file, io.TextIOWrapper):
         file = file.buffer
     return getattr(file, "raw", file) if isinstance(file, ON_DISK) else file
@@ -73,7 +76,7 @@ def _is_closed(file: Any) -> bool:
 
 
 def _position(file: Any) -> int | None:
-    """A pipe has none, nor has a text file that is being iterated over."""
+    """Return a file's position, or None for a pipe or a text file that is being iterated over."""
     try:
         return int(file.tell()) if type(file) in ON_DISK and file.seekable() else None
     except OSError:
@@ -90,11 +93,18 @@ def _refill(file: Any, saved: tuple[Any, int]) -> None:
 
 @contextmanager
 def writes_dropped(file: Any, path: str) -> Iterator[None]:
-    """Set on the file itself, so that C code such as `print` and `pickle.dump` finds these too."""
+    """Drop a replay's writes to a file.
+
+    The methods are set on the file itself, so that C code such as `print` and `pickle.dump` finds
+    them too.
+    """
     write, writelines, fileno = file.write, file.writelines, file.fileno
 
     def descriptor() -> int:
-        """NumPy and Pillow write straight to it. A console is asked only for its width."""
+        """Refuse a replay the descriptor, since NumPy and Pillow write straight to it.
+
+        A console is asked only for its width.
+        """
         if is_replaying() and file not in (sys.__stdout__, sys.__stderr__):
             raise CannotReplay(f"the step writes through a file's descriptor ({path})", GUARD_IT)
         return int(fileno())
@@ -117,7 +127,7 @@ def _owner_of(values: Any) -> Any:
 
 
 def is_mapped(values: np.ndarray, mappings: SharedMappings) -> bool:
-    """Tell whether an array lies in a file, or in memory that another process may write to."""
+    """Return whether an array lies in a file, or in memory that another process may write to."""
     owner = _owner_of(values)
     if isinstance(owner, torch.Tensor):
         return mappings.holds_storage(owner.untyped_storage())
@@ -127,7 +137,7 @@ def is_mapped(values: np.ndarray, mappings: SharedMappings) -> bool:
 
 
 def visit_mapped(graph: ObjectGraph, values: np.ndarray) -> None:
-    """A mapped array is a file, and may be larger than memory. A replay may read it."""
+    """Let a replay only read a mapped array, which is a file and may be larger than memory."""
     if values.flags.writeable:
         graph.maps_files |= not isinstance(_owner_of(values), torch.Tensor)
         graph.shields.append(lambda: _read_only(values))
@@ -135,7 +145,10 @@ def visit_mapped(graph: ObjectGraph, values: np.ndarray) -> None:
 
 @contextmanager
 def _read_only(values: np.ndarray) -> Iterator[None]:
-    """NumPy's Python API would not make the array of a tensor writable again. Its C API does."""
+    """Make an array read-only for a while.
+
+    NumPy's Python API would not make the array of a tensor writable again. Its C API does.
+    """
     flags, before = ctypes.c_int.from_address(id(values) + _FLAGS_OFFSET), values.flags.num
     if flags.value != before:
         raise CannotReplay("the step reaches a mapped array that cannot be protected")

@@ -1,4 +1,4 @@
-"""What the core has to know about a framework. Classes are named, not imported.
+"""Describes what the core has to know about a framework. Classes are named, not imported.
 
 A plain `Guard` can reach a Fabric or an Engine with no adapter loaded, so the built-in frameworks
 are known from the start.
@@ -14,15 +14,18 @@ from syncguard.base import stacks
 
 @dataclass(frozen=True)
 class FrameworkProfile:
+    """A `FrameworkProfile` names a framework's packages, and its classes by their dotted names."""
+
     packages: tuple[str, ...] = ()
-    """Their frames are not the user's, and their globals are not rolled back."""
+    """The frames of these packages are not the user's, and their globals are not rolled back."""
     root_types: tuple[str, ...] = ()
-    """Such as a trainer. Only the attributes that the step's code names are looked into."""
+    """In such an object, a trainer say, only the attributes that the step names are followed."""
     part_types: tuple[str, ...] = ()
-    """The same, for what a root is made of."""
+    """A root is made of objects of these classes, which are treated as it is."""
     logger_types: tuple[str, ...] = ()
+    """The writing methods of these classes are muted in replays."""
     opaque_types: tuple[str, ...] = ()
-    """Never saved and never looked into."""
+    """Objects of these classes are never saved and never looked into."""
 
 
 def _under(packages: tuple[str, ...], *names: str) -> tuple[str, ...]:
@@ -48,6 +51,7 @@ on_change: list[Callable[[], None]] = [stacks.is_users.cache_clear]
 
 
 def register(profile: FrameworkProfile) -> None:
+    """Make a framework known to every guard of the process."""
     if profile not in _known:
         _known.append(profile)
         stacks.FRAMEWORKS.update(profile.packages)
@@ -56,6 +60,7 @@ def register(profile: FrameworkProfile) -> None:
 
 
 def named(field: str) -> list[str]:
+    """Return the names that all known profiles have in one of their fields."""
     return [name for profile in _known for name in getattr(profile, field)]
 
 

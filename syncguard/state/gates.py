@@ -28,28 +28,35 @@ from syncguard.state.obstacles import Obstacle
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
-class Attribute(NamedTuple):
+class AttributeGate(NamedTuple):
+    """This gate opens when the step reads an attribute that holds one particular value."""
+
     owner: type
     name: str
     value_id: int
 
 
-class Call(NamedTuple):
+class CallGate(NamedTuple):
+    """This gate opens when the step calls a function."""
+
     code_id: int
 
 
-class Load(NamedTuple):
+class LoadGate(NamedTuple):
+    """This gate opens when a function loads a global or a variable of its closure."""
+
     code_id: int
     name: str
 
 
-Gate = Attribute | Call | Load | str
+Gate = AttributeGate | CallGate | LoadGate | str
+"""A gate that is a string opens when the step's code uses an attribute of that name."""
 Way = Gate | int | None
-"""How a value was reached: through a gate, from inside a region, or by an open way."""
+"""A value is reached through a gate, from inside a region, or, as None, by an open way."""
 
 
 class Gates:
-    """Tracks which objects are parked, and the gates that would release them."""
+    """`Gates` tracks which objects are parked, and the gates that would release them."""
 
     def __init__(self) -> None:
         self._region_of: dict[int, int] = {}
@@ -70,12 +77,12 @@ class Gates:
         self._reasons_to_shut: Counter[Gate] = Counter()
         self._shut_attributes: Counter[tuple[type, str]] = Counter()
         self.shut: set[Gate] = set()
-        """Something is parked behind each of these."""
+        """Something is parked behind each of these gates, or an obstacle lies there."""
         self.met: list[Obstacle] = []
         """These are the obstacles whose gates have opened."""
 
     def enter(self, value: object, way: Way) -> int | None:
-        """The region of a value that is reached for the first time."""
+        """Note a value that is reached for the first time, and return its region, if it has one."""
         if way is None:
             return None
         if isinstance(way, int):
@@ -87,6 +94,7 @@ class Gates:
         return region
 
     def add_way(self, value: object, way: Way) -> None:
+        """Note another way to a value that has been reached before."""
         if (region := self._region_of.get(id(value))) is not None and way != region:
             self._ways_into[region].append(way)
             self._mark_stale([region])
@@ -110,7 +118,7 @@ class Gates:
         return [each for obstacles in self._obstacles.values() for each in obstacles]
 
     def name(self, gates: Collection[Gate]) -> None:
-        """Note that a function which may open these is about to run."""
+        """Note that a function which may open some gates is about to run."""
         self._named.update(gates)
         self._mark_stale(gates)
 
@@ -122,7 +130,7 @@ class Gates:
         return gate in self._opened
 
     def open_all(self, *kinds: type) -> None:
-        """For code whose use of such gates cannot be observed."""
+        """Count all gates of some kinds as open, for code whose use of them cannot be observed."""
         if new := tuple(kind for kind in kinds if kind not in self._open_kinds):
             self._open_kinds += new
             self._stale.update(self._order)
@@ -132,7 +140,7 @@ class Gates:
             self._stale |= self._dependents.pop(way)
 
     def release(self, wanted: Callable[[Any], bool] | None = None) -> list[tuple[str, Any]]:
-        """Unpark what can now be reached, and the `wanted` values whatever their gates."""
+        """Unpark and return what can now be reached, and the `wanted` values in any case."""
         stale, self._stale = self._stale.union(self._parked if wanted else ()), set()
         released: list[tuple[str, Any]] = []
         for region in sorted(stale, key=self._order.__getitem__):
@@ -168,7 +176,7 @@ class Gates:
             return
         # Compiled code loads its globals unseen, but it leaves unknown code for Python to call.
         is_code = all(obstacle.is_code for obstacle in self._obstacles[region])
-        assumed = tuple(kind for kind in self._open_kinds if kind is Attribute or not is_code)
+        assumed = tuple(kind for kind in self._open_kinds if kind is AttributeGate or not is_code)
         if any(not _can_see(g) or g in self._opened or isinstance(g, assumed) for g in gates):
             self.met += self._obstacles.pop(region)
             self._count_reasons(_visible(gates), 1)
@@ -183,7 +191,7 @@ class Gates:
         for gate in gates:
             self._reasons_to_shut[gate] += change
             (self.shut.add if self._reasons_to_shut[gate] else self.shut.discard)(gate)
-            if isinstance(gate, Attribute):
+            if isinstance(gate, AttributeGate):
                 self._shut_attributes[gate.owner, gate.name] += change
 
     def _gates_of(self, region: int) -> list[Gate | None]:
@@ -206,16 +214,20 @@ class Gates:
             _can_see(gate) and gate not in self._opened and not isinstance(gate, self._open_kinds)
         )
 
-    def watching_attributes(self, on_read: Callable[[Attribute], None]) -> ExitStack:
-        """Until the stack is closed, a replay's read of a shut attribute is told to `on_read`."""
+    def intercepting_attributes(self, on_read: Callable[[AttributeGate], None]) -> ExitStack:
+        """Tell `on_read` of a replay's reads of shut attributes, until the stack is closed."""
         stack = ExitStack()
         for owner, name in +self._shut_attributes:
-            stack.enter_context(patched(owner, name, _Watched(owner, name, self, on_read)))
+            stack.enter_context(patched(owner, name, _GatedAttribute(owner, name, self, on_read)))
         return stack
 
 
 def _can_see(gate: Gate | None) -> bool:
-    return _can_watch(gate.owner, gate.name) if isinstance(gate, Attribute) else gate is not None
+    return (
+        _can_intercept(gate.owner, gate.name)
+        if isinstance(gate, AttributeGate)
+        else gate is not None
+    )
 
 
 def _visible(gates: list[Gate | None]) -> set[Gate]:
@@ -224,11 +236,14 @@ def _visible(gates: list[Gate | None]) -> set[Gate]:
 
 def _on_class(owner: type, name: str) -> Any:
     found = next((vars(base)[name] for base in owner.__mro__ if name in vars(base)), MISSING)
-    return found.default if isinstance(found, _Watched) else found
+    return found.default if isinstance(found, _GatedAttribute) else found
 
 
-def _can_watch(owner: type, name: str) -> bool:
-    """Torch reads the tables of modules and optimizers straight from their `__dict__`."""
+def _can_intercept(owner: type, name: str) -> bool:
+    """Return whether a descriptor on a class would see every read of an instance attribute.
+
+    Torch reads the tables of modules and optimizers straight from their `__dict__`.
+    """
     return (
         owner.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
         and _on_class(owner, "__getattribute__") is object.__getattribute__
@@ -238,11 +253,11 @@ def _can_watch(owner: type, name: str) -> bool:
     )
 
 
-class _Watched:
-    """A descriptor that reports reads of an instance attribute, and otherwise acts like it."""
+class _GatedAttribute:
+    """This descriptor reports reads of an instance attribute, and otherwise acts like it."""
 
     def __init__(
-        self, owner: type, name: str, gates: Gates, on_read: Callable[[Attribute], None]
+        self, owner: type, name: str, gates: Gates, on_read: Callable[[AttributeGate], None]
     ) -> None:
         self.default = _on_class(owner, name)
         self._name, self._gates, self._on_read = name, gates, on_read
@@ -252,7 +267,7 @@ class _Watched:
         value = self.default if instance is None else vars(instance).get(self._name, self.default)
         if value is MISSING:
             raise AttributeError(self._name)
-        gate = Attribute(type(instance), self._name, id(value))
+        gate = AttributeGate(type(instance), self._name, id(value))
         if gate in self._gates.shut and is_replaying():
             self._on_read(gate)
         return value

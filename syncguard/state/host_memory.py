@@ -1,4 +1,4 @@
-"""How much of the host's memory one rank's copies may take."""
+"""Works out how much of the host's memory one rank's copies may take."""
 
 from __future__ import annotations
 
@@ -14,11 +14,14 @@ _V2_FILES = ("memory.max", "anon", "shmem")
 _V1_FILES = ("memory.limit_in_bytes", "total_rss", "total_shmem")
 
 ranks_on_host: int | None = None
-"""Known after the first rendezvous."""
+"""This many ranks share the host. It is known after the first rendezvous."""
 
 
 def has_room(size: int) -> bool:
-    """The ranks of a host all ask at once, and together get half of what is free."""
+    """Return whether this rank may take some bytes.
+
+    The ranks of a host all ask at once, and together get half of what is free.
+    """
     if sys.platform != "linux":
         return True
     shared = all(size <= free // (2 * _sharers()) for free in free_bytes(Path("/")))
@@ -32,7 +35,7 @@ def _sharers() -> int:
 
 
 def free_bytes(root: Path) -> Iterator[int]:
-    """Of the host, and under the limit of each cgroup that this process is in, at any depth."""
+    """Yield the free bytes of the host, and those under the limit of each enclosing cgroup."""
     with suppress(OSError, KeyError):
         yield _table(root / "proc/meminfo")["MemAvailable:"] * 1024
     with suppress(OSError):
@@ -45,7 +48,10 @@ def free_bytes(root: Path) -> Iterator[int]:
 
 
 def _under_limits(mount: Path, group: str, names: tuple[str, str, str]) -> Iterator[int]:
-    """A container sees only the upper part of its group's path. The page cache can be freed."""
+    """Yield the free bytes under the limit of a cgroup, and under those of its parents.
+
+    A container sees only the upper part of its group's path. The page cache can be freed.
+    """
     limit, *used = names
     for folder in (Path(group), *Path(group).parents):
         with suppress(OSError, KeyError, ValueError):  # no such folder, or no limit

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 
 def by_attributes(graph: ObjectGraph, path: str, target: Any) -> None:
+    """Save an object's `__dict__`, its slots and its class, and queue what they hold."""
     kind: type = type(target)
     has_dict, slots, classes = _layout(kind)
     if issubclass(kind, torch.optim.Optimizer):
@@ -23,7 +24,7 @@ def by_attributes(graph: ObjectGraph, path: str, target: Any) -> None:
     if has_dict and graph.is_new(namespace := stop_types.namespace_of(target)):
         graph.mapping(path, namespace, attribute_name, kind)
         if kind not in (torch.Tensor, torch.nn.Parameter):
-            graph.holders.append(containers.Class(target))
+            graph.holders.append(containers.SavedClass(target))
     for name, descriptor in slots:
         graph.bind(f"{path}.{name}", Binding.through(f"{path}.{name}", descriptor, target))
     for each in classes:
@@ -38,17 +39,20 @@ def as_subclass(graph: ObjectGraph, path: str, target: Any) -> None:
 
 
 def outside(graph: ObjectGraph, path: str, value: object) -> None:
+    """Note an object that is not saved. Of a custom operator, the functions are still followed."""
     graph.outside.append(value)
     if isinstance(value, torch.library.CustomOpDef):
         graph.items(path, [each for each in vars(value).values() if callable(each)])
 
 
 def has_class_state(kind: type) -> bool:
+    """Return whether a class's own attributes may be the step's state."""
     module = getattr(kind, "__module__", None)
     return stop_types.is_users_class(kind) or stop_types.is_unknown_library(module)
 
 
 @functools.lru_cache(maxsize=4096)
 def _layout(kind: type) -> tuple[bool, list[tuple[str, Any]], list[type]]:
+    """Return whether a class's objects have a `__dict__`, their slots, and its stateful bases."""
     has_dict = kind.__dictoffset__ != 0 or stop_types.descends_from(kind, "_thread._local")
     return has_dict, stop_types.slots_of(kind), list(filter(has_class_state, kind.__mro__))

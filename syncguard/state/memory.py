@@ -1,4 +1,4 @@
-"""The memory behind tensors, as runs of bytes."""
+"""Treats the memory behind tensors as runs of bytes."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _memcmp.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)
 
 @dataclass(slots=True)
 class Span:
-    """The part of one storage that some tensors cover."""
+    """A `Span` is the part of one storage that some tensors cover."""
 
     storage: torch.UntypedStorage
     start: int
@@ -35,7 +35,7 @@ class Span:
         return self.stop - self.start
 
     def bytes(self) -> torch.Tensor:
-        """A view with a version counter of its own, so that autograd notices no write to it."""
+        """Return a view of the bytes with its own version counter, so autograd notices no write."""
         view = torch.empty(0, dtype=torch.uint8, device=self.storage.device)
         return view.set_(self.storage, self.start, (self.size,), (1,))
 
@@ -55,13 +55,14 @@ def plain_torch() -> Iterator[None]:
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its values are in a storage of its own, unlike a sparse tensor's or a DTensor's."""
+    """Return whether a tensor's values are in its own storage, unlike a DTensor's, say."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta or tensor.is_quantized:
         return False
     return not torch_private.wraps_tensors(tensor)
 
 
 def node_of(tensor: torch.Tensor) -> Any:
+    """Return a tensor's `grad_fn`, or None where autograd will not say."""
     try:
         return tensor.grad_fn
     except RuntimeError:  # see is_leaf
@@ -69,7 +70,10 @@ def node_of(tensor: torch.Tensor) -> Any:
 
 
 def is_leaf(tensor: torch.Tensor) -> bool:
-    """Autograd will not say, for a view whose base was changed in place, as FSDP1's weights are."""
+    """Return whether a tensor is known to be a leaf.
+
+    Autograd will not say for a view whose base was changed in place, as FSDP1's weights are.
+    """
     try:
         return tensor.is_leaf
     except RuntimeError:
@@ -77,7 +81,7 @@ def is_leaf(tensor: torch.Tensor) -> bool:
 
 
 def extent(tensor: torch.Tensor) -> tuple[int, int]:
-    """The first byte that a tensor covers in its storage, and the one past its last."""
+    """Return the first byte that a tensor covers in its storage, and the one past its last."""
     start = int(tensor.storage_offset()) * tensor.element_size()
     if tensor.is_contiguous() or not tensor.numel():
         return start, start + tensor.numel() * tensor.element_size()
@@ -86,12 +90,13 @@ def extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def fills_extent(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor has as many bytes as it spans, as one with no gaps has."""
     start, stop = extent(tensor)
     return stop - start == tensor.nbytes
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """None where the values are gone, as for the output of a CUDA graph that has run again."""
+    """Return a tensor's storage, or None if it is gone, as for a CUDA graph's old output."""
     try:
         storage = tensor.untyped_storage()
         storage.data_ptr()
@@ -101,6 +106,7 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
 
 
 def spans_of(tensors: Iterable[torch.Tensor]) -> dict[int, Span]:
+    """Return the span that some tensors cover in each of their storages, by the storage's id."""
     spans: dict[int, Span] = {}
     for tensor in tensors:
         if not is_dense(tensor) or (storage := storage_of(tensor)) is None:
@@ -116,7 +122,7 @@ def spans_of(tensors: Iterable[torch.Tensor]) -> dict[int, Span]:
 
 
 def view_like(tensor: torch.Tensor, span: Span, copy: torch.Tensor) -> torch.Tensor:
-    """A tensor that lies in a copy of a span as the given one lies in the span."""
+    """Return a tensor that lies in a copy of a span as the given one lies in the span."""
     offset = int(tensor.storage_offset()) - span.start // tensor.element_size()
     view = torch.empty(0, dtype=tensor.dtype, device=copy.device)
     view.set_(copy.untyped_storage(), max(0, offset), tensor.shape, tensor.stride())
@@ -124,7 +130,7 @@ def view_like(tensor: torch.Tensor, span: Span, copy: torch.Tensor) -> torch.Ten
 
 
 def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """For two host tensors that fill their extents alike.
+    """Return whether two host tensors that fill their extents alike have the same bytes.
 
     `torch.equal` beats `memcmp` only on whole words, and with several threads to share them.
     """
@@ -138,5 +144,8 @@ def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def device_has_room(device: torch.device, size: int) -> bool:
-    """Cached blocks do not count as room: the replay needs those, and room for its gradients."""
+    """Return whether a snapshot of some bytes fits on a GPU.
+
+    Cached blocks do not count as room: the replay needs those, and room for its gradients.
+    """
     return size * 3 // 2 + _DEVICE_MARGIN_BYTES <= torch.cuda.mem_get_info(device)[0]

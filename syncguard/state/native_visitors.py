@@ -17,6 +17,7 @@ _STATELESS_SCRIPT_CLASSES = ("quantized", "sparse", "c10d", "profiler", "rnn", "
 
 
 def visit_hidden_state(graph: ObjectGraph, path: str, target: Any) -> None:
+    """Refuse an object whose native state cannot be saved, unless `exclude=` vouches for it."""
     kind: type = type(target)
     found = natives.of_class(kind)
     if graph.data_only or any(graph.vouches_for(each.name) for each in found):
@@ -26,7 +27,10 @@ def visit_hidden_state(graph: ObjectGraph, path: str, target: Any) -> None:
 
 
 def visit_native_object(graph: ObjectGraph, path: str, target: Any) -> None:
-    """Its slots run when it is indexed or added to, and no profile function sees that."""
+    """Refuse an object of a refused native class, unless `exclude=` vouches for it.
+
+    Its slots run when it is indexed or added to, and no profile function sees that.
+    """
     kind: type = type(target)
     found = next(each for each in natives.of_class(kind) if each.is_refused)
     if graph.data_only or graph.vouches_for(found.name):
@@ -36,6 +40,7 @@ def visit_native_object(graph: ObjectGraph, path: str, target: Any) -> None:
 
 
 def visit_native_function(graph: ObjectGraph, path: str, function: Any) -> None:
+    """Refuse a native function if the policy does, and follow the object that it is bound to."""
     if graph.data_only:
         outside(graph, path, function)
         return
@@ -49,7 +54,7 @@ def visit_native_function(graph: ObjectGraph, path: str, function: Any) -> None:
 
 
 def visit_refused_python_object(graph: ObjectGraph, path: str, target: Any) -> None:
-    """The fence refuses its methods, so it is not looked into."""
+    """Note an object without looking into it, since the fence refuses its methods."""
     graph.libraries.add(type(target).__module__.partition(".")[0])
     outside(graph, path, target)
 
@@ -69,9 +74,9 @@ def visit_fields(graph: ObjectGraph, path: str, target: Any) -> None:
 
 
 def visit_tokenizer(graph: ObjectGraph, path: str, tokenizer: Any) -> None:
-    """Transformers sets its padding and its truncation anew for each call."""
+    """Save a tokenizer's padding and truncation, which transformers sets anew for each call."""
 
-    def holder(name: str) -> containers.Holder:
+    def holder(name: str) -> containers.StateHolder:
         def assign(saved: dict[str, Any] | None) -> None:
             if getattr(tokenizer, name) != saved:
                 getattr(tokenizer, f"enable_{name}" if saved else f"no_{name}")(**saved or {})
@@ -82,7 +87,10 @@ def visit_tokenizer(graph: ObjectGraph, path: str, tokenizer: Any) -> None:
 
 
 def visit_script_object(graph: ObjectGraph, path: str, target: Any) -> None:
-    """Torch's own such classes are packed weights and handles. Anyone else's may count."""
+    """Refuse an object of a TorchScript class that is written in C++, unless it is torch's own.
+
+    Torch's are packed weights and handles. Anyone else's may count its calls.
+    """
     names = torch_private.script_class_name(target).split(".")
     is_native = names[1:3] == ["torch", "classes"]
     if graph.data_only or not is_native or names[3] in _STATELESS_SCRIPT_CLASSES:

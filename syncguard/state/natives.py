@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from syncguard.base import python_private, shared_objects, stacks
 from syncguard.state import policy
-from syncguard.state.policy import Rule, Verdict
+from syncguard.state.policy import Rule, Treatment
 from syncguard.state.stop_types import is_standard, namespace_of
 
 _POINTER = ctypes.CFUNCTYPE(None).__base__
@@ -31,11 +31,11 @@ _INERT_TYPES = (
     "SwigPyObject",
     "SwigPyPacked",
 )
-"""These are shared too, and do nothing without the functions of a library."""
+"""Libraries share these types too, which do nothing without a library's functions."""
 
 
 class Native(NamedTuple):
-    """Some native code, under its dotted name, and the rule that applies to it."""
+    """A `Native` is some native code, under its dotted name, with the rule that applies to it."""
 
     name: str
     rule: Rule
@@ -46,7 +46,7 @@ class Native(NamedTuple):
 
     @property
     def is_refused(self) -> bool:
-        return self.rule.verdict is Verdict.REFUSED or self.rule is policy.REPLACED
+        return self.rule.treatment is Treatment.REFUSED or self.rule is policy.REPLACED
 
 
 @functools.lru_cache(maxsize=4096)
@@ -127,7 +127,7 @@ def refused_code(value: Any) -> Native | None:
 def of_package(package: str) -> Native | None:
     """Identify a package that is refused, or that has loaded unknown native code."""
     if (rule := policy.rule_for(package)) is not None:
-        return Native(package, rule) if rule.verdict is Verdict.REFUSED else None
+        return Native(package, rule) if rule.treatment is Treatment.REFUSED else None
     names = [name for name in list(sys.modules) if name.partition(".")[0] == package]
     found = (_judge(name, file) for name in names if (file := _file_of(name)))
     return next((each for each in found if each.rule is policy.UNKNOWN), None)
@@ -175,6 +175,7 @@ def _package_of(file: str) -> str:
 
 @functools.lru_cache(maxsize=16384)
 def _judge(name: str, file: str) -> Native:
+    """Return the true name and the rule of native code, given its claimed name and its file."""
     is_foreign = bool(file) and not shared_objects.is_pythons(file)
     if is_foreign and (is_standard(name) or name.partition(".")[0] not in sys.modules):
         name = f"{_package_of(file)}.{name.partition('.')[2]}"
@@ -188,6 +189,9 @@ def _judge(name: str, file: str) -> Native:
 
 
 def _computes_on_tensors(file: str) -> bool:
-    """A library that merely has kernels inside, as a booster of trees may, does not count."""
+    """Return whether a shared object links torch or CUDA, or holds the user's own kernels.
+
+    A library that merely has kernels inside, as a booster of trees may, does not count.
+    """
     is_own_kernel = stacks.is_users(file) and shared_objects.holds_kernels(file)
     return is_own_kernel or shared_objects.links_tensor_library(file)

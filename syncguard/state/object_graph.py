@@ -23,8 +23,8 @@ import torch
 
 from syncguard.base.errors import CannotReplay
 from syncguard.state import containers, natives, stop_types, visitors
-from syncguard.state.containers import PLAIN, Binding, Holder, attribute_name, item_name
-from syncguard.state.gates import Attribute, Gates, Way
+from syncguard.state.containers import PLAIN, Binding, StateHolder, attribute_name, item_name
+from syncguard.state.gates import AttributeGate, Gates, Way
 from syncguard.state.instances import outside
 from syncguard.state.natives import Native
 from syncguard.state.obstacles import Obstacle, obstacle_of, refusal_for
@@ -35,7 +35,15 @@ _LONGEST_PATH = 400  # or the paths into a long chain of objects would take quad
 
 
 class ObjectGraph:
-    """The objects reached from some roots, sorted by what a snapshot must do with them."""
+    """An `ObjectGraph` holds the objects reached from some roots, sorted by how they are saved.
+
+    Args:
+        known: An earlier graph. This one skips what that one saw, and keeps plain values too.
+        stop_at_types: Objects of these types are not looked into.
+        data_only: Whether to leave out code, and to park nothing.
+        exclude: The objects to leave alone, and paths such as "self.cache".
+        parks_tensors: Whether a large tensor may be parked behind a gate.
+    """
 
     def __init__(
         self,
@@ -46,21 +54,18 @@ class ObjectGraph:
         exclude: Sequence[object] = (),
         parks_tensors: bool = True,
     ) -> None:
-        """A graph given a `known` one skips what that one saw, and keeps plain values.
-        One that is `data_only` does not follow code, and parks nothing.
-        `exclude` holds objects, and paths such as "self.cache"."""
         self.data_only, self._stop_at_types = data_only, stop_at_types
         self.parks_tensors = parks_tensors
         self.keeps_plain = known is not None
         self.gates = Gates()
         self.roots: list[tuple[str, Any]] = []
-        self.holders: list[Holder] = []
+        self.holders: list[StateHolder] = []
         self.tensors: list[tuple[str, torch.Tensor]] = []
         self.arrays: list[tuple[str, np.ndarray]] = []
         self.plain: list[tuple[str, Any]] = []
         self.modules: list[torch.nn.Module] = []
         self.layers: dict[int, str] = {}
-        """The names of the modules, by id."""
+        """This has the name of each module, by its id."""
         self.optimizers: list[torch.optim.Optimizer] = []
         self.streams: dict[int, str] = {}
         self.loggers: list[object] = []
@@ -68,21 +73,22 @@ class ObjectGraph:
         self.collectives: list[tuple[str, Any]] = []
         self.signals: list[object] = []
         self.outside: list[object] = []
+        """These objects were reached, and are neither saved nor copied with a batch."""
         self.paths: dict[int, str] = {}
-        """Of the queues and the files, by id."""
+        """This has the path of each queue and each file, by its id."""
         self.rewound_files: set[int] = set()
         self.shields: list[Callable[[], AbstractContextManager[object]]] = []
-        """To be entered for each replay. Each keeps it from changing what is not saved."""
-        self.sets: dict[int, containers.Set] = {}
+        """Each replay enters these contexts, which keep it from changing what is not saved."""
+        self.sets: dict[int, containers.SavedSet] = {}
         self.bounded_caches: set[int] = set()
-        """The code, by id, of the functions whose results cannot be taken out of their cache."""
+        """This has the id of each function's code whose results cannot leave its cache."""
         self.libraries: set[str] = set()
-        """The packages that the user's code names, or whose objects were reached."""
+        """The user's code names these packages, or their objects were reached."""
         self.shared_mappings = SharedMappings()
         self.getters: dict[int, str] = {}
-        """The properties of trainers and engines, by the id of their code."""
+        """This has the path of each property of a trainer or an engine, by the id of its code."""
         self.functions: set[int] = set()
-        """The code, by id, of the functions whose closures have been followed."""
+        """This has the id of each function's code whose closure has been followed."""
         self.compiled = self.maps_files = False
         self.excluded: dict[int, object] = dict(known.excluded) if known else {}
         self._excluded_names = tuple(each for each in exclude if isinstance(each, str))
@@ -93,8 +99,8 @@ class ObjectGraph:
         self._item_name = functools.partial(_item_name, self.tensor_names)
         self._pending: deque[tuple[str, Any, Way]] = deque()
         self.way: Way = None
-        """How the value that is being visited passes on what it holds."""
-        self._empties = containers.Empties()
+        """This is the way to the value that is being visited, which all that it holds inherits."""
+        self._empties = containers.SavedEmptyDicts()
         self._attributes: set[str] = set()
         self._stored: set[str] = set()
         self._by_name: list[tuple[str, dict[str, Any], set[str]]] = []
@@ -105,6 +111,7 @@ class ObjectGraph:
                 self._exclude(each)
 
     def visit(self, entries: Iterable[tuple[str, Any]]) -> ObjectGraph:
+        """Walk from some roots, each given with its path, and return the graph."""
         for path, root in entries:
             self.roots.append((path, root))
             self.add(path, root)
@@ -112,7 +119,11 @@ class ObjectGraph:
         return self.finish()
 
     def finish(self, wanted: Callable[[Any], bool] | None = None) -> ObjectGraph:
-        """Follow what has been added, and what lies behind the gates that have opened."""
+        """Follow what has been added and what lies behind open gates, and return the graph.
+
+        Args:
+            wanted: The parked values for which this is true are followed too.
+        """
         while True:
             self._drain()
             self._follow_names()
@@ -126,11 +137,12 @@ class ObjectGraph:
                 visitors.visitor_for(kind)(self, path, value)
         if self._empties.targets:
             self.holders.append(self._empties)
-            self._empties = containers.Empties()
+            self._empties = containers.SavedEmptyDicts()
         self.way = None
         return self
 
     def _drain(self) -> None:
+        """Visit each pending value, and all that those visits add."""
         pending, seen, known, gates = self._pending, self._seen, self._known, self.gates
         while pending:
             path, value, way = pending.popleft()
@@ -159,7 +171,7 @@ class ObjectGraph:
             self._seen[id(each)] = self.excluded[id(each)] = each
 
     def parks(self, path: str, value: object) -> bool:
-        """Defer the value that is being visited, if it lies behind a gate."""
+        """Park the value being visited if it lies behind a gate, and return whether it does."""
         if isinstance(self.way, int):
             self.gates.park(self.way, path, value)
         return self.way is not None
@@ -177,13 +189,14 @@ class ObjectGraph:
             self.bar(obstacle_of(native))
 
     def bar(self, obstacle: Obstacle) -> None:
+        """Put an obstacle behind the gates of the value being visited, or count it as met."""
         if isinstance(self.way, int):
             self.gates.bar(self.way, obstacle)
         else:
             self.gates.met.append(obstacle)
 
     def vouches_for(self, name: str) -> bool:
-        """Tell whether `exclude=` names this function, or a package that it is in."""
+        """Return whether `exclude=` names a function, or a package that it is in."""
         return bool(self._excluded_names) and stop_types.in_packages(name, self._excluded_names)
 
     def raise_if_refused(self) -> None:
@@ -191,7 +204,10 @@ class ObjectGraph:
             raise self.refusal(self.gates.met)
 
     def refusal(self, obstacles: Sequence[Obstacle], place: str = "") -> CannotReplay:
-        """Word a skip. It also names what else the step may reach, so that one change is enough."""
+        """Return the reason to skip a check for some obstacles.
+
+        It also names what else the step may reach, so that one change is enough.
+        """
         return refusal_for(obstacles, place, self._obstacles_ahead(), self._excluded_names)
 
     def _obstacles_ahead(self) -> Iterator[Obstacle]:
@@ -203,12 +219,13 @@ class ObjectGraph:
         return id(value) in self._seen
 
     def is_new(self, value: object) -> bool:
-        """True once, for something that the caller saves itself."""
+        """Mark a value that the caller saves itself as seen, and return whether it was new."""
         is_new = id(value) not in self._seen
         self._seen[id(value)] = value
         return is_new
 
     def add(self, path: str, value: Any, gate: Way = None) -> None:
+        """Queue a value to be visited. `gate` is the gate that leads to it, if there is one."""
         if type(value) in PLAIN or issubclass(type(value), np.generic):
             if self.keeps_plain:
                 self.plain.append((path, value))
@@ -218,6 +235,7 @@ class ObjectGraph:
             self._pending.append((path, value, gate or self.way))
 
     def bind(self, path: str, binding: Binding, gate: Way = None) -> None:
+        """Keep a saved name, and queue its value."""
         self.holders.append(binding)
         self.add(path, binding.value, gate)
 
@@ -264,12 +282,19 @@ class ObjectGraph:
     def mapping(
         self, path: str, target: dict[Any, Any], namer: Any = None, owner: type | None = None
     ) -> None:
-        """`owner`: the class of the object whose attributes these are."""
+        """Save a dict, and queue its keys and its values.
+
+        Args:
+            path: The path of the dict, or of the object whose attributes it holds.
+            target: The dict.
+            namer: It makes an entry's path from `path` and the key. By default that is an index.
+            owner: The class of the object whose attributes these are. Each is then behind a gate.
+        """
         namer = namer or self._item_name
         if type(target) is dict and not target:
             self._empties.add(target, (namer, path))
             return
-        holder = containers.Mapping(path, target, namer)
+        holder = containers.SavedMapping(path, target, namer)
         self.holders.append(holder)
         keeps_plain, seen, empties = self.keeps_plain, self._seen, self._empties
         may_be_in_bulk = not self._excluded_names  # a path in `exclude` may name any of them
@@ -283,10 +308,11 @@ class ObjectGraph:
                     empties.add(value, (namer, path, key))
             elif keeps_plain or kind not in PLAIN:
                 is_attribute = owner is not None and type(key) is str
-                gate = Attribute(owner, key, id(value)) if is_attribute else None  # type: ignore[arg-type]
+                gate = AttributeGate(owner, key, id(value)) if is_attribute else None  # type: ignore[arg-type]
                 self.add(namer(path, key), value, gate)
 
     def items(self, path: str, values: Sequence[Any]) -> None:
+        """Queue the items of a sequence, unless all are constants."""
         if not values:
             return
         kinds = set(map(type, values))

@@ -12,16 +12,16 @@ from syncguard.state.natives import Native
 
 
 class Obstacle(NamedTuple):
-    """Something that a replay must not touch, since no rollback would undo that."""
+    """An `Obstacle` is something that a replay must not touch, since no rollback undoes that."""
 
     what: str
-    """This is worded to follow "the step"."""
+    """This says what the step would do, worded to follow "the step"."""
     name: str
-    """This lets the step touch it, if it is given in `exclude=`."""
+    """Giving this name in `exclude=` lets the step touch the obstacle."""
     is_code: bool = False
-    """Code is reported with the line that would have run it."""
+    """An obstacle that is code is reported with the line that would have run it."""
     way_out: str = ""
-    """This is the advice where `exclude=` is not."""
+    """This is the advice for an obstacle that `exclude=` does not help with."""
 
     @property
     def can_be_excluded(self) -> bool:
@@ -33,7 +33,11 @@ class Obstacle(NamedTuple):
 
 
 def obstacle_of(native: Native, subject: str = "") -> Obstacle:
-    """A library can be vouched for. What Python and the frameworks do outside is no guess."""
+    """Return the obstacle that some refused native code is.
+
+    A user can vouch for a library. What Python and the frameworks do outside is known, so
+    `exclude=` is not advised for that.
+    """
     what = (policy.FILE if native.rule is policy.REPLACED else native.rule).detail
     is_known = stop_types.is_standard(native.name) or native.package in stacks.FRAMEWORKS
     if is_known and native.rule is not policy.UNKNOWN:
@@ -44,9 +48,13 @@ def obstacle_of(native: Native, subject: str = "") -> Obstacle:
 def refusal_for(
     met: Sequence[Obstacle], place: str, ahead: Iterable[Obstacle], excluded: Sequence[str]
 ) -> CannotReplay:
-    """Word a skip for the obstacles that a replay has met at a place.
+    """Return the reason to skip a check, with the `exclude=` that would let it run.
 
-    Its `exclude=` also has those that may lie ahead, and the names that are excluded already.
+    Args:
+        met: The obstacles that a replay has met.
+        place: The line at which it met them, or "".
+        ahead: The obstacles that may lie further on, which the advice names too.
+        excluded: The names that are excluded already.
     """
     reason = "the step " + "; it ".join(dict.fromkeys(each.described(place) for each in met))
     advice = [each.way_out or (GUARD_IT if each.is_code else "") for each in met]

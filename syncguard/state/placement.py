@@ -25,16 +25,21 @@ _HEADROOM = 8  # sparing the GPU is optional, so it gets only a part of the host
 
 @dataclass
 class Places:
+    """`Places` says where the copies of one layer of a snapshot go."""
+
     on_host: set[int] = field(default_factory=set)
-    """The GPU storages whose copies go to the host."""
+    """The copies of these GPU storages go to the host."""
     undecided: set[int] = field(default_factory=set)
-    """Those of them that belong on the GPU unless a replay replaces them."""
+    """The copies of these storages move to the GPU unless a replay replaces the storage."""
     device_bytes: int = 0
-    """Of the copies on the GPU, and of the originals that may take their place."""
+    """This counts the copies on the GPU, and the originals that may take their place."""
 
 
 class Placer:
-    """Places one loop's snapshots. A storage seen at two checks is not one that steps replace."""
+    """A `Placer` places one loop's snapshots.
+
+    A storage that it sees at two checks is not one that steps replace.
+    """
 
     def __init__(self) -> None:
         self.gpu_is_full = False
@@ -43,9 +48,13 @@ class Placer:
     def place(
         self, graph: ObjectGraph, spans: dict[int, Span], batch: Collection[int], host_bytes: int
     ) -> Places | None:
-        """`batch`: the storages of the replays' batch. `host_bytes` are needed there besides.
+        """Return where the copies of some spans go, or None if there is room nowhere.
 
-        None if there is room nowhere.
+        Args:
+            graph: The graph that the spans come from.
+            spans: The spans, by the id of their storage.
+            batch: The ids of the storages of the replays' batch.
+            host_bytes: This much is needed on the host besides.
         """
         on_gpu = {key: span for key, span in spans.items() if span.storage.device.type == "cuda"}
         size = sum(span.size for span in on_gpu.values())
@@ -60,7 +69,7 @@ class Placer:
         return Places(device_bytes=size) if host_memory.has_room(host_bytes) else None
 
     def _perhaps_doubled(self, graph: ObjectGraph, spans: dict[int, Span]) -> dict[int, int]:
-        """The size of each storage that is new since the last check, and is not trained."""
+        """Return the size of each storage that is new since the last check, and is not trained."""
         trained = {id(part) for each in _trained(graph) for part in torch_private.parts_of(each)}
         rest = {
             key: span for key, span in spans.items() if trained.isdisjoint(map(id, span.tensors))
@@ -71,7 +80,7 @@ class Placer:
 
 
 def _trained(graph: ObjectGraph) -> Iterator[torch.Tensor]:
-    """Parameters, gradients and optimizer state: too much to send to and fro at every replay."""
+    """Yield the parameters, gradients and optimizer state: too much to move at every replay."""
     for _, tensor in graph.tensors:
         if memory.is_leaf(tensor) and (
             tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
@@ -84,7 +93,7 @@ def _trained(graph: ObjectGraph) -> Iterator[torch.Tensor]:
 
 
 def worth_moving(sizes: dict[int, int]) -> set[int]:
-    """Counting up from the smallest, those whose running total is between the two limits."""
+    """Return the storages whose running total, from the smallest up, is between the two limits."""
     keys = sorted(sizes, key=sizes.__getitem__)
     totals = zip(keys, itertools.accumulate(sizes[key] for key in keys), strict=True)
     return {key for key, total in totals if _MIN_MOVED_BYTES < total <= _MAX_MOVED_BYTES}

@@ -1,10 +1,11 @@
-"""The isolation policy: one table that says what a replay does with each call and each object.
+"""Holds the isolation policy: one table of what a replay does with each call and each object.
 
 A row names a package, a module, a class or a function, and the longest name that matches decides.
-Its last part may be a pattern. Nothing has to be imported to be named. What has no row:
+Its last part may be a pattern. Nothing has to be imported to be named.
 
-- Python code runs, and its objects and globals are saved. The guard sees each call that it makes.
-- Native code is refused, unless it is built against torch or CUDA. Then it counts as `COMPUTES`.
+Python code that has no row runs, and its objects and globals are saved. The guard sees each call
+that it makes. Native code that has no row is refused, unless it is built against torch or CUDA.
+Then it counts as `COMPUTES`.
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ from dataclasses import dataclass
 from syncguard.base import stacks, torch_private
 
 
-class Verdict(enum.Enum):
+class Treatment(enum.Enum):
+    """A `Treatment` is one of the four things that a replay can do with a call or an object."""
+
     PASSES = enum.auto()
     SAVED = enum.auto()
     MUTED = enum.auto()
@@ -27,35 +30,40 @@ class Verdict(enum.Enum):
 
 @dataclass(frozen=True)
 class Rule:
-    verdict: Verdict
+    """A `Rule` says how a replay treats the code and the objects that its rows name."""
+
+    treatment: Treatment
     detail: str
-    """What is refused does, worded to follow "the step". Otherwise, how its objects are visited."""
+    """For refused code this says what it does, after "the step". Otherwise it names a visitor."""
 
 
 def saved(visitor: str) -> Rule:
-    return Rule(Verdict.SAVED, visitor)
+    return Rule(Treatment.SAVED, visitor)
 
 
 def refused(effect: str) -> Rule:
-    return Rule(Verdict.REFUSED, effect)
+    return Rule(Treatment.REFUSED, effect)
 
 
-PURE = Rule(Verdict.PASSES, "object")
-"""Its code runs and its native objects do not change. Its globals are caches, and are not saved."""
-COMPUTES = Rule(Verdict.PASSES, "hidden state")
-"""This is like `PURE`, but a native object that is older than the replay is refused."""
-OPAQUE = Rule(Verdict.PASSES, "opaque")
-"""Its code runs, and its objects hold nothing of the step's, so they are not looked into."""
-SERVICE = Rule(Verdict.PASSES, "service")
-"""This is like `OPAQUE`, but it talks to the outside: its native code is refused."""
-COMPILES = Rule(Verdict.PASSES, "compiler")
-"""It runs with all that it calls. It fills caches, on disk too, as the real step would."""
-QUEUE = Rule(Verdict.PASSES, "queue")
-TRACKER = Rule(Verdict.MUTED, "tracker")
-"""It is a service whose writing functions are muted, and refused where muting misses them."""
-LOGGER = Rule(Verdict.MUTED, "logger")
-REPLACED = Rule(Verdict.MUTED, "replaced")
-"""A replay gets a stand-in for this function. The original is refused."""
+PURE = Rule(Treatment.PASSES, "object")
+"""`PURE` code runs, and its native objects do not change.
+
+Its globals are caches, and are not saved.
+"""
+COMPUTES = Rule(Treatment.PASSES, "hidden state")
+"""`COMPUTES` is like `PURE`, but a native object that is older than the replay is refused."""
+OPAQUE = Rule(Treatment.PASSES, "opaque")
+"""`OPAQUE` code runs, and its objects hold nothing of the step's, so they are not looked into."""
+SERVICE = Rule(Treatment.PASSES, "service")
+"""A `SERVICE` is like `OPAQUE` code, but it talks to the outside: its native code is refused."""
+COMPILES = Rule(Treatment.PASSES, "compiler")
+"""A compiler runs with all that it calls. It fills caches, on disk too, as a real step would."""
+QUEUE = Rule(Treatment.PASSES, "queue")
+TRACKER = Rule(Treatment.MUTED, "tracker")
+"""A tracker is a service whose writing functions are muted, or refused where muting fails."""
+LOGGER = Rule(Treatment.MUTED, "logger")
+REPLACED = Rule(Treatment.MUTED, "replaced")
+"""A replay gets a stand-in for a `REPLACED` function, and the original is refused."""
 
 UNKNOWN = refused("uses native code whose effects cannot be undone")
 TAKES = refused("takes from a queue, which cannot be rewound")
@@ -73,7 +81,7 @@ WRITING = (
 )
 """The methods of loggers and progress bars that write begin with one of these."""
 _TRACKING = (*WRITING, "init", "start_run", "end_run", "append", "upload", "__set")
-_WATCHING = ("log_track_update", "log_tensor_stats")
+_WANDB_HOOKS = ("log_track_update", "log_tensor_stats")
 """The hooks of `wandb.watch` count in a closure, and send through a method that is muted."""
 _PROFILING = "start stop step prepare_trace start_trace toggle_collection_dynamic"
 _STORE_WRITES = "set add append compare_set delete_key multi_set queue_push"
@@ -173,9 +181,9 @@ TABLE: dict[Rule, tuple[str, ...]] = {
         "queue.Queue _queue.SimpleQueue multiprocessing.queues.Queue",
         "multiprocessing.queues.SimpleQueue",
     ),
-    Rule(Verdict.PASSES, "lock"): ("_thread.lock _thread.RLock threading.Condition",),
-    Rule(Verdict.PASSES, "collective"): (torch_private.WORK_CLASSES,),
-    Rule(Verdict.PASSES, "signal"): (
+    Rule(Treatment.PASSES, "lock"): ("_thread.lock _thread.RLock threading.Condition",),
+    Rule(Treatment.PASSES, "collective"): (torch_private.WORK_CLASSES,),
+    Rule(Treatment.PASSES, "signal"): (
         "threading.Event threading.Thread threading.Semaphore concurrent.futures._base.Future",
         "multiprocessing.synchronize.Event multiprocessing.synchronize.SemLock torch.Event",
     ),
@@ -269,11 +277,11 @@ def rule_for(name: str) -> Rule | None:
 def rule_for_function(module: str, qualified_name: str) -> Rule:
     """Return the rule for a call of a library's function that is written in Python."""
     rule, name = rule_for(f"{module}.{qualified_name}") or PURE, qualified_name.rpartition(".")[2]
-    if rule_for(module) is TRACKER and name.startswith(_TRACKING) and name not in _WATCHING:
+    if rule_for(module) is TRACKER and name.startswith(_TRACKING) and name not in _WANDB_HOOKS:
         return LOGS
     return rule
 
 
 def is_service(module: object) -> bool:
-    """Tell whether a module talks to the outside, and so keeps no state of the step's."""
+    """Return whether a module talks to the outside, and so keeps no state of the step's."""
     return rule_for(str(module).partition(".")[0]) in (SERVICE, TRACKER, _NETWORK, FILE)

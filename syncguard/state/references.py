@@ -12,21 +12,22 @@ from typing import TYPE_CHECKING, Any
 
 from syncguard.base import stacks
 from syncguard.state import natives, policy, stop_types
-from syncguard.state.bytecode import Place, Reference, names_in
+from syncguard.state.bytecode import CodePlace, Reference, names_in
 from syncguard.state.containers import MISSING
-from syncguard.state.gates import Gate, Load
+from syncguard.state.gates import Gate, LoadGate
 
 if TYPE_CHECKING:
     from syncguard.state.object_graph import ObjectGraph
 
 Namespace = dict[str, Any]
 CHECKED_BY_CALL = ("torch", "numpy", *stacks.PACKAGES)
-"""These have and use no refused native code but that whose calls the fence sees."""
+"""The only refused native code that these packages have or use is what the fence sees called."""
 
 
 def follow_with_nested(
     graph: ObjectGraph, code: CodeType, namespace: Namespace, cells: Mapping[str, Any]
 ) -> None:
+    """Add to the graph what a function names, and what the functions defined in it name."""
     follow(graph, code, namespace, cells, has_state=True)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
@@ -39,19 +40,19 @@ def follow(
     namespace: Namespace,
     cells: Mapping[str, Any],
     has_state: bool,
-) -> dict[Gate, list[Place]]:
+) -> dict[Gate, list[CodePlace]]:
     """Add what a function names to the graph, and return the instructions that open each gate.
 
     Without `has_state` its globals are caches, and only the native code among them is added.
     """
     if not (has_state or _may_name_native_code(code, namespace, cells)):
         return {}
-    names, places = names_in(code), defaultdict[Gate, list[Place]](list)
+    names, places = names_in(code), defaultdict[Gate, list[CodePlace]](list)
     for reference in names.references:
         path, value, is_state = _resolve(graph, reference, namespace, cells, has_state)
         if value is MISSING or (reference.is_type_test and issubclass(type(value), type | tuple)):
             continue
-        places[gate := Load(id(code), path)].append(reference.place)
+        places[gate := LoadGate(id(code), path)].append(reference.place)
         # A cell may hold what the replay has made. Older ones are reached through their function.
         is_in_cell = reference.scope == "cell" and "." not in path
         is_in_cell &= not issubclass(type(value), ModuleType)
@@ -66,7 +67,10 @@ def follow(
 
 
 def _may_name_native_code(code: CodeType, namespace: Namespace, cells: Mapping[str, Any]) -> bool:
-    """This is far quicker than reading the bytecode, and rules out most of a framework's code."""
+    """Return whether a function could name refused native code.
+
+    This is far quicker than reading the bytecode, and rules out most of a framework's code.
+    """
     named = [*map(namespace.get, code.co_names), *map(cells.get, code.co_freevars)]
     modules = (
         stop_types.namespace_of(each) for each in named if issubclass(type(each), ModuleType)
@@ -129,7 +133,10 @@ def _note_library(graph: ObjectGraph, value: object) -> None:
 
 
 def _is_refused(value: object, path: str) -> bool:
-    """In a replay, `os.mkdir` is a stand-in. Only a name that was bound earlier is the original."""
+    """Return whether a value that a function names would run refused native code.
+
+    In a replay, `os.mkdir` is a stand-in. Only a name that was bound earlier is the original.
+    """
     kind: Any = type(value)
     if natives.is_function_type(kind) or issubclass(kind, type):
         found = natives.refused_code(value)

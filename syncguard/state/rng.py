@@ -1,4 +1,4 @@
-"""Random number generators, the global ones and those that the step owns."""
+"""Saves random number generators, both the global ones and those that the step owns."""
 
 from __future__ import annotations
 
@@ -10,12 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from syncguard.state.containers import Holder, Opaque
+from syncguard.state.containers import Opaque, StateHolder
 
 KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 
 
 class _State(Opaque):
+    """A `_State` holds a generator's state, and its `contents` change with every draw."""
+
     def __init__(self, get: Callable[[], Any], set: Callable[[Any], object]) -> None:
         super().__init__(get, set)
         self._get = get
@@ -25,7 +27,7 @@ class _State(Opaque):
         return {pickle.dumps(state.tolist() if isinstance(state, torch.Tensor) else state): None}
 
 
-def holder_of(generator: Any) -> Holder:
+def holder_of(generator: Any) -> StateHolder:
     if isinstance(generator, torch.Generator):
         return _torch_holder(generator)
     if isinstance(generator, random.Random):
@@ -35,7 +37,7 @@ def holder_of(generator: Any) -> Holder:
     return _State(lambda: generator.state, lambda state: setattr(generator, "state", state))
 
 
-def _torch_holder(generator: torch.Generator) -> Holder:
+def _torch_holder(generator: torch.Generator) -> StateHolder:
     if generator.device.type != "cuda":
         return _State(generator.get_state, generator.set_state)
 
@@ -50,7 +52,8 @@ def _torch_holder(generator: torch.Generator) -> Holder:
     return _State(lambda: (twin.initial_seed(), twin.get_offset()), restore)
 
 
-def global_holders() -> list[Holder]:
+def global_holders() -> list[StateHolder]:
+    """Return holders for the global generators of torch, Python and NumPy."""
     holders = [
         holder_of(torch.default_generator),
         _State(random.getstate, random.setstate),
@@ -64,7 +67,7 @@ def global_holders() -> list[Holder]:
 
 
 def _rewind_if_started(_: None) -> None:
-    """The replay may have been the first to use CUDA."""
+    """Rewind CUDA's generators if the replay was the first to use CUDA."""
     if torch.cuda.is_initialized():
         for generator in torch.cuda.default_generators:
             generator.set_offset(0)

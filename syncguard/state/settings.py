@@ -1,4 +1,4 @@
-"""Torch's switches, which a step may flip and leave flipped."""
+"""Saves torch's global switches, which a step may flip and leave flipped."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from syncguard.state.containers import Holder, Opaque
+from syncguard.state.containers import Opaque, StateHolder
 
 _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
@@ -34,7 +34,8 @@ _SETTINGS: tuple[_Setting, ...] = (
 )
 
 
-def holders(on_gpu: bool) -> list[Holder]:
+def holders(on_gpu: bool) -> list[StateHolder]:
+    """Return a holder for each switch, and with a GPU one for the current stream."""
     streams = [(torch.cuda.current_stream, torch.cuda.set_stream)] if on_gpu else []
     found = []
     for get, assign in (*_SETTINGS, *streams):
@@ -43,5 +44,9 @@ def holders(on_gpu: bool) -> list[Holder]:
     return found
 
 
-def _if_changed(get: Callable[[], Any], assign: Callable[[Any], object]) -> Holder:
-    return Opaque(get, lambda saved: get() == saved or assign(saved))
+def _if_changed(get: Callable[[], Any], assign: Callable[[Any], object]) -> StateHolder:
+    def restore(saved: object) -> None:
+        if get() != saved:
+            assign(saved)
+
+    return Opaque(get, restore)

@@ -13,7 +13,10 @@ from syncguard.state import memory
 
 
 class SharedMappings:
-    """Knows which addresses are mapped as shared. It asks the kernel at most once."""
+    """`SharedMappings` knows which addresses are mapped as shared.
+
+    It asks the kernel at most once.
+    """
 
     @functools.cached_property
     def _ranges(self) -> list[range]:

@@ -1,4 +1,4 @@
-"""All that a step reaches, saved so that a replay can be undone.
+"""Saves all that a step reaches, so that a replay can be undone.
 
 A snapshot grows while replays run, as they show more of what the step touches. Each addition is a
 layer. A later layer may hold what a replay had already changed through an alias in an earlier one,
@@ -17,7 +17,7 @@ from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay
 from syncguard.state import host_memory, memory, rng, settings, shared_memory
 from syncguard.state.arrays import SavedArray, distinct_arrays
-from syncguard.state.containers import MISSING, Holder
+from syncguard.state.containers import MISSING, StateHolder
 from syncguard.state.memory import Span
 from syncguard.state.object_graph import ObjectGraph
 from syncguard.state.placement import Placer
@@ -26,7 +26,7 @@ from syncguard.state.tensors import SavedTensor, SavedValues
 if TYPE_CHECKING:
     from syncguard.state.batch import BatchCopy
 
-Named = list[tuple[str, Any]]
+NamedValues = list[tuple[str, Any]]
 
 
 def graph_from(
@@ -35,7 +35,14 @@ def graph_from(
     exclude: Sequence[object] = (),
     parks_tensors: bool = True,
 ) -> ObjectGraph:
-    """What is in `watch` is saved in full, since no gate shows how the step gets there."""
+    """Return the graph of all that a step can reach.
+
+    Args:
+        roots: The objects to start from, by name.
+        watch: These are saved in full, since no gate shows how the step gets there.
+        exclude: The objects and the paths to leave alone.
+        parks_tensors: Whether a large tensor may be parked behind a gate.
+    """
     graph = ObjectGraph(exclude=exclude, parks_tensors=parks_tensors)
     graph.visit([*roots.items(), ("global hooks", torch_private.global_hooks())])
     if watch:
@@ -45,15 +52,17 @@ def graph_from(
 
 
 class Snapshot:
-    """Saves what is in an ObjectGraph, lists what a replay changed, and rolls that back."""
+    """A `Snapshot` saves what is in a graph, lists what a replay changed, and rolls that back."""
 
     def __init__(self, graph: ObjectGraph, batch: BatchCopy, placer: Placer) -> None:
         self.graph, self._batch, self._placer = graph, batch, placer
         self.written_on_host: set[int] = set()
+        """This has the ids of the host storages that replays have written to."""
         self.device: torch.device | None = None
         self.earlier_nodes: set[Any] = set()
-        """Autograd nodes made before the step. A replay must not free what they have saved."""
+        """These autograd nodes were made before the step. A replay must not free their tensors."""
         self.displaced: list[object] = []
+        """This keeps alive what a rollback took out of the state, until the replayer frees it."""
         self._layers: list[_Layer] = []
         self._saved_tensors = self._saved_arrays = 0
         self.has_private_copies = False
@@ -70,11 +79,12 @@ class Snapshot:
 
     @property
     def is_behind(self) -> bool:
-        """Whether the graph has found values that are not saved yet."""
+        """Return whether the graph has found values that are not saved yet."""
         graph = self.graph
         return (len(graph.tensors), len(graph.arrays)) != (self._saved_tensors, self._saved_arrays)
 
     def extend(self) -> None:
+        """Save the tensors and arrays that the graph has found since the last layer."""
         graph = self.graph
         graph.raise_if_refused()
         tensors, arrays = graph.tensors[self._saved_tensors :], graph.arrays[self._saved_arrays :]
@@ -92,8 +102,11 @@ class Snapshot:
         self._saved_tensors, self._saved_arrays = len(graph.tensors), len(graph.arrays)
         self.earlier_nodes.update(each.node for each in layer.tensors if each.node is not None)
 
-    def _unshared(self, spans: dict[int, Span], tensors: Named) -> dict[int, Span]:
-        """Another process may write to shared memory meanwhile, and must not see a replay's."""
+    def _unshared(self, spans: dict[int, Span], tensors: NamedValues) -> dict[int, Span]:
+        """Move the tensors in shared memory to private copies, and return the spans after that.
+
+        Another process may write to shared memory meanwhile, and must not see a replay's writes.
+        """
         shared = [
             span
             for key, span in spans.items()
@@ -114,7 +127,7 @@ class Snapshot:
         return sum(layer.device_bytes for layer in self._layers)
 
     def settle(self) -> None:
-        """After a replay and before its rollback: what it did not replace is saved on the GPU."""
+        """Move the copies of what a replay did not replace to the GPU, before its rollback."""
         if not any(layer.undecided for layer in self._layers):
             return
         torch.cuda.synchronize(self.device)  # a race may still be writing to free memory
@@ -128,7 +141,7 @@ class Snapshot:
                 layer.values.move_to_gpu({key for key, at in undecided.items() if at in reached})
 
     def observe(self, results: Mapping[str, object]) -> Iterator[tuple[str, Any]]:
-        """The step's results, and each tensor, array and plain value that it may have changed."""
+        """Yield the step's results, and each tensor, array or plain value it may have changed."""
         changes = list(results.items())
         for layer in self._layers:
             for saved in layer.compared:
@@ -140,15 +153,19 @@ class Snapshot:
         for layer in self._layers:
             yield from layer.changed()
 
-    def _holders(self) -> list[Holder]:
+    def _holders(self) -> list[StateHolder]:
         return [*reversed(self.graph.holders), *self._process]
 
-    def mark(self) -> Mark:
+    def mark(self) -> StateMark:
         """Note the Python state as it is now, in the middle of a replay."""
-        return Mark(self._holders())
+        return StateMark(self._holders())
 
     def restore_python(self) -> list[object]:
-        """All that can still be put back once CUDA has failed. Returns what that displaced."""
+        """Put back the Python state, which is all that can be once CUDA has failed.
+
+        Returns:
+            What that displaced.
+        """
         displaced: list[object] = []
         for holder in self._holders():
             with contextlib.suppress(RuntimeError):
@@ -156,7 +173,7 @@ class Snapshot:
         return displaced
 
     def restore(self) -> None:
-        """Roll back. What the replay had put in the state is kept alive in `displaced`."""
+        """Roll a replay back. What it had put in the state is kept alive in `displaced`."""
         if self.device is not None:
             torch.cuda.synchronize(self.device)
         for holder in self._holders():
@@ -169,13 +186,13 @@ class Snapshot:
             torch.cuda.synchronize(self.device)
 
 
-class Mark:
-    """Tells what has changed in some Python state since it was made."""
+class StateMark:
+    """A `StateMark` tells what has changed in some Python state since the mark was made."""
 
-    def __init__(self, holders: list[Holder]) -> None:
+    def __init__(self, holders: list[StateHolder]) -> None:
         self._earlier = [(holder, holder.contents()) for holder in holders]
 
-    def changes(self) -> Iterator[tuple[Holder, dict[Any, Any]]]:
+    def changes(self) -> Iterator[tuple[StateHolder, dict[Any, Any]]]:
         """Yield each holder that has changed, with its new and its replaced entries."""
         for holder, earlier in self._earlier:
             now = holder.contents()
@@ -187,20 +204,22 @@ class Mark:
 
 
 class _Layer:
-    """The values of some tensors and arrays."""
+    """A `_Layer` holds the values of the tensors and arrays that were saved at one time."""
 
     def __init__(
         self,
         graph: ObjectGraph,
-        tensors: Named,
+        tensors: NamedValues,
         spans: dict[int, Span],
-        arrays: Named,
+        arrays: NamedValues,
         batch: BatchCopy,
         placer: Placer,
     ) -> None:
-        """The state may refer to the real batch, but the loader may be writing there, so that
-        is put back only if a replay has written to it."""
         self._shared = {key: spans[key] for key in batch.loader_storages if key in spans}
+        """These spans are the real batch's, which the state refers to.
+
+        The loader may be writing there, so one is put back only if a replay has written to it.
+        """
         arrays = distinct_arrays(arrays)
         array_bytes = sum(values.nbytes for _, values in arrays)
         if (places := placer.place(graph, spans, batch.own_storages, array_bytes)) is None:
@@ -221,6 +240,7 @@ class _Layer:
         self._arrays = [SavedArray(path, values) for path, values in arrays]
 
     def changed(self) -> Iterator[tuple[str, Any]]:
+        """Yield the tensors and arrays that a replay may have changed, with their paths."""
         changed = self.values.changed_on_host() - self._shared.keys()
         for saved in self.compared:
             if saved.dense and _may_differ(saved, changed, self._shared):
@@ -229,7 +249,7 @@ class _Layer:
             yield from array.changed()
 
     def restore(self) -> set[int]:
-        """Returns the host storages that had changed."""
+        """Put the values back, and return the ids of the host storages that had changed."""
         with memory.plain_torch():
             untouched = self._untouched_loader_storages()
             for saved in self.tensors:
@@ -254,7 +274,7 @@ class _Layer:
         }
 
 
-def _no_room(values: Named) -> CannotReplay:
+def _no_room(values: NamedValues) -> CannotReplay:
     def size(entry: tuple[str, Any]) -> int:
         value = entry[1]
         return int(value.numel() * value.element_size() if torch.is_tensor(value) else value.nbytes)
@@ -267,6 +287,7 @@ def _no_room(values: Named) -> CannotReplay:
 
 
 def _may_differ(saved: SavedTensor, changed_on_host: set[int], shared: Collection[int]) -> bool:
+    """Return whether a replay may have changed a tensor. On the GPU that is not looked into."""
     if (storage := memory.storage_of(saved.tensor)) is None:
         return False
     key = torch_private.storage_id(storage)
@@ -276,8 +297,8 @@ def _may_differ(saved: SavedTensor, changed_on_host: set[int], shared: Collectio
     return rebound or key in changed_on_host
 
 
-def _with_bases(tensors: Named) -> Named:
-    """Writing to a view with gradients on changes the history of its base."""
+def _with_bases(tensors: NamedValues) -> NamedValues:
+    """Add each view's base, whose history changes if the view is written to with gradients on."""
     known = {id(tensor) for _, tensor in tensors}
     bases = {}
     for path, tensor in tensors:
@@ -287,6 +308,7 @@ def _with_bases(tensors: Named) -> Named:
 
 
 def _only_gpu(tensors: list[torch.Tensor], known: torch.device | None) -> torch.device | None:
+    """Return the one GPU that some tensors are on, or None. Several GPUs skip the check."""
     devices = {tensor.device for tensor in tensors if tensor.is_cuda} | ({known} - {None})
     if len(devices) > 1:
         raise CannotReplay("the step spans several GPUs in one process", "DDP's steps are checked.")

@@ -63,7 +63,7 @@ def is_users_class(kind: type) -> bool:
 
 
 def is_unknown_library(module: object) -> bool:
-    """Tell whether a library's globals may be the step's state, as the user's own may."""
+    """Return whether a library's globals may be the step's state, as the user's own may."""
     if not isinstance(module, str) or is_standard(module):
         return False
     package = module.partition(".")[0]
@@ -72,11 +72,12 @@ def is_unknown_library(module: object) -> bool:
 
 
 def has_state(module: types.ModuleType) -> bool:
-    """Tell whether a module's globals are rolled back."""
+    """Return whether a module's globals are rolled back."""
     return is_users_module(module) or is_unknown_library(namespace_of(module).get("__name__"))
 
 
 def namespace_of(target: object) -> dict[str, Any]:
+    """Return an object's `__dict__` without running any of its code, or an empty dict."""
     if issubclass(type(target), threading.local):
         return vars(target)
     try:

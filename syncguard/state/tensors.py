@@ -20,7 +20,7 @@ _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.spars
 
 
 class SavedTensor:
-    """All of a tensor but its values."""
+    """A `SavedTensor` holds all of a tensor but its values, such as its gradient and history."""
 
     __slots__ = (
         *("_grad", "_holds_grad", "_in_graph", "_no_hooks", "_packed", "_requires_grad"),
@@ -39,7 +39,7 @@ class SavedTensor:
         self._no_hooks = [n for n in torch_private.TENSOR_HOOKS if getattr(tensor, n) is None]
         is_packed = not self.dense and (tensor.layout not in _UNPACKED or tensor.is_quantized)
         self._packed = tensor.detach().clone() if is_packed else None
-        """A sparse or a quantized tensor is more than its storage."""
+        """This is a copy of a sparse or a quantized tensor, which is more than its storage."""
         self._in_graph = None
         owns_history = self.node is not None and torch_private.view_base(tensor) is None
         if owns_history and self.alias is not None:
@@ -48,6 +48,7 @@ class SavedTensor:
             self._in_graph.data = self.alias  # only its place in the graph is wanted
 
     def changes(self) -> Entries:
+        """Yield the tensor's gradient with its path, if a replay has replaced that."""
         if self._holds_grad and memory.is_leaf(self.tensor) and self.tensor.grad is not self._grad:
             yield f"{self.path}.grad", self.tensor.grad
 
@@ -55,6 +56,7 @@ class SavedTensor:
         return torch_private.version(self.tensor) != self.version
 
     def restore_binding(self) -> None:
+        """Point the tensor at the memory, shape and dtype that it had."""
         tensor, alias = self.tensor, self.alias
         if alias is not None and not (tensor.dtype == alias.dtype and _is_set_to(tensor, alias)):
             tensor.data = alias
@@ -62,6 +64,7 @@ class SavedTensor:
             _refill(tensor, self._packed)
 
     def restore_bookkeeping(self) -> None:
+        """Put back the tensor's history, its gradient, `requires_grad` and its lack of hooks."""
         tensor = self.tensor
         may_have_history = tensor.requires_grad or self.node is not None
         if may_have_history and self.was_written() and memory.node_of(tensor) is not self.node:
@@ -90,7 +93,7 @@ class SavedTensor:
 
 
 class SavedValues:
-    """Copies of the bytes of some storages, on their own device or on the host."""
+    """`SavedValues` holds copies of some storages' bytes, on their own device or on the host."""
 
     def __init__(self, spans: dict[int, Span], on_host: Collection[int]) -> None:
         self._keys = list(spans)
@@ -108,6 +111,7 @@ class SavedValues:
                 self._copies[index] = self._copies[index].to(self._views[index].device)
 
     def changed_on_host(self) -> set[int]:
+        """Return the ids of the host storages that differ from their copies."""
         return {
             torch_private.storage_id(span.storage)
             for span, size, view, copy in self._each()
@@ -117,7 +121,8 @@ class SavedValues:
     def restore(self, leave: set[int]) -> set[int]:
         """Write back all but the storages in `leave`. Unchanged host memory is not touched.
 
-        Returns the host storages that had changed.
+        Returns:
+            The ids of the host storages that had changed.
         """
         targets, sources, changed = [], [], set()
         for span, size, view, copy in self._each():
@@ -142,7 +147,10 @@ class SavedValues:
 
 
 def _refill(tensor: torch.Tensor, saved: torch.Tensor) -> None:
-    """A write through `values()` leaves no trace in the version, so this is always done."""
+    """Put back a sparse or a quantized tensor.
+
+    A write through `values()` leaves no trace in the version, so this is always done.
+    """
     with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         if tensor.layout in _COMPRESSED:
             tensor.resize_as_sparse_(saved)
@@ -150,7 +158,10 @@ def _refill(tensor: torch.Tensor, saved: torch.Tensor) -> None:
 
 
 def _move_to_copy(span: Span, copy: torch.Tensor) -> None:
-    """A replay ran the CUDA graph whose last outputs these were, which has made them unreadable."""
+    """Point tensors that have become unreadable at a copy of their saved values.
+
+    They were the last outputs of a CUDA graph, which a replay has run again.
+    """
     home = copy.to(span.storage.device, copy=True)
     for tensor in span.tensors:
         tensor.data = memory.view_like(tensor, span, home)

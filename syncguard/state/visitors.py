@@ -33,7 +33,7 @@ from syncguard.state import (
     stop_types,
 )
 from syncguard.state.containers import Binding, attribute_name
-from syncguard.state.gates import Attribute, Call, Load
+from syncguard.state.gates import AttributeGate, CallGate, LoadGate
 from syncguard.state.instances import as_subclass, by_attributes, has_class_state, outside
 from syncguard.state.obstacles import Obstacle
 
@@ -44,6 +44,7 @@ Visitor = Callable[["ObjectGraph", str, Any], None]
 
 _HEAP_TYPE = 1 << 9
 _MANY_ITEMS, _MANY_BYTES = 256, 1 << 20
+"""A container with more items than this, or a buffer with more bytes, is parked behind its gate."""
 _CELL = vars(types.CellType)["cell_contents"]
 
 
@@ -61,11 +62,11 @@ def _collection(graph: ObjectGraph, path: str, target: Any) -> None:
     base: Any = next(kind for kind in (list, deque, set) if isinstance(target, kind))
     if base.__len__(target) > _MANY_ITEMS and graph.parks(path, target):
         return
-    holder: containers.Set | containers.Sequence
+    holder: containers.SavedSet | containers.SavedSequence
     if base is set:
-        holder = graph.sets[id(target)] = containers.Set(path, target)
+        holder = graph.sets[id(target)] = containers.SavedSet(path, target)
     else:
-        holder = containers.Sequence(path, target, base)
+        holder = containers.SavedSequence(path, target, base)
     graph.holders.append(holder)
     graph.items(path, holder.values)
     if type(target) is not base:
@@ -110,7 +111,7 @@ def _module(graph: ObjectGraph, path: str, module: torch.nn.Module) -> None:
         return
     by_attributes(graph, path, module)
     if torch.nn.utils.parametrize.is_parametrized(module):  # it has a class of its own
-        graph.holders.append(containers.ClassAttributes(type(module)))
+        graph.holders.append(containers.SavedClassAttributes(type(module)))
     has_rnn_dropout = isinstance(module, torch.nn.RNNBase) and module.dropout
     if has_rnn_dropout and next(module.parameters()).is_cuda:
         # cuDNN keeps that dropout's state where it cannot be saved, so replays go without.
@@ -118,7 +119,10 @@ def _module(graph: ObjectGraph, path: str, module: torch.nn.Module) -> None:
 
 
 def _scripted(graph: ObjectGraph, path: str, module: torch.jit.ScriptModule) -> None:
-    """Its attributes are held in C++, and Python gets copies of all but the tensors."""
+    """Save a scripted module.
+
+    C++ holds its attributes, and Python gets copies of all but tensors.
+    """
     for name, value, assign in torch_private.script_attributes(module):
         graph.holders.append(containers.Opaque(lambda value=value: value, assign))  # type: ignore[misc]
         for tensor in torch_private.tensors_in(value):
@@ -129,7 +133,8 @@ def _scripted(graph: ObjectGraph, path: str, module: torch.jit.ScriptModule) -> 
 
 def _tensor(graph: ObjectGraph, path: str, tensor: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
-        graph.way = graph.way or (None if graph.data_only else _building_gate(graph, tensor))
+        if not (graph.way or graph.data_only):
+            graph.way = _building_gate(graph, tensor)
         graph.refuse(path, tensor, "a lazy module", "It is checked once a real step has built it.")
         return
     is_parameter = isinstance(tensor, torch.nn.Parameter)
@@ -151,8 +156,9 @@ def _tensor(graph: ObjectGraph, path: str, tensor: torch.Tensor) -> None:
 
 
 def _building_gate(graph: ObjectGraph, tensor: torch.Tensor) -> int | None:
+    """Put a lazy tensor behind the call that would build it, and return that region."""
     materialize = torch.nn.UninitializedParameter.materialize
-    gate = Call(id(materialize.__code__))
+    gate = CallGate(id(materialize.__code__))
     return None if graph.gates.is_open(gate) else graph.gates.enter(tensor, gate)
 
 
@@ -180,7 +186,8 @@ def _generator(graph: ObjectGraph, path: str, generator: Any) -> None:
     as_subclass(graph, path, generator)
     has_children = isinstance(generator, np.random.BitGenerator | np.random.SeedSequence)
     if has_children and not graph.data_only:  # it counts them where nothing can set the count
-        graph.is_new(count := object())
+        count = object()  # this stands for the count, and the graph keeps it alive
+        graph.is_new(count)
         graph.way = graph.gates.enter(count, "spawn")
         graph.bar(Obstacle("spawns random generators", path, is_code=True, way_out=GUARD_IT))
 
@@ -190,7 +197,9 @@ def _function(graph: ObjectGraph, path: str, function: types.FunctionType) -> No
         return
     if (source := torch_private.uncompiled(function)) is not None:
         graph.compiled = True
-        graph.gates.open_all(Call, Load, str)  # it does not call the functions that it inlines
+        graph.gates.open_all(
+            CallGate, LoadGate, str
+        )  # it does not call the functions that it inlines
         graph.add(path, source)
         return
     code = function.__code__
@@ -201,18 +210,18 @@ def _function(graph: ObjectGraph, path: str, function: types.FunctionType) -> No
     is_followed = is_users or stop_types.is_unknown_library(function.__globals__.get("__name__"))
     cells = {}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-        graph.add(name, cell, Load(id(code), name) if is_followed else Call(id(code)))
+        graph.add(name, cell, LoadGate(id(code), name) if is_followed else CallGate(id(code)))
         cells[name] = Binding.through(name, _CELL, cell).value
     for part in (function.__defaults__, function.__kwdefaults__):
         if part:
-            graph.add(f"{function.__name__}(defaults)", part, Call(id(code)))
+            graph.add(f"{function.__name__}(defaults)", part, CallGate(id(code)))
     graph.mapping(function.__name__, function.__dict__, attribute_name)
     if is_users:
         references.follow_with_nested(graph, code, function.__globals__, cells)
 
 
 def _cell(graph: ObjectGraph, path: str, cell: types.CellType) -> None:
-    """Of a module, only what the function names is followed."""
+    """Save a closure's variable. If it holds a module, only what the function names is followed."""
     binding = Binding.through(path, _CELL, cell)
     graph.holders.append(binding)
     if not issubclass(type(binding.value), types.ModuleType):
@@ -229,7 +238,7 @@ def _class(graph: ObjectGraph, path: str, kind: type) -> None:
     if is_frozen or not has_class_state(kind):
         return
     graph.way = None  # every instance leads here
-    holder = containers.ClassAttributes(kind)
+    holder = containers.SavedClassAttributes(kind)
     is_users = stop_types.is_users_class(kind)
     graph.holders.append(holder)
     for name, value in holder.saved.items():
@@ -255,9 +264,11 @@ def _python_module(graph: ObjectGraph, path: str, module: types.ModuleType) -> N
 
 
 def _framework(graph: ObjectGraph, path: str, root: Any) -> None:
-    """Its attributes are put back, but only those that the step's code names are looked into."""
+    """Save a trainer's or an engine's attributes, and look only into those that the step names."""
     graph.outside.append(root)
-    graph.holders.append(containers.Mapping(path, stop_types.namespace_of(root), attribute_name))
+    graph.holders.append(
+        containers.SavedMapping(path, stop_types.namespace_of(root), attribute_name)
+    )
     if not graph.data_only:
         graph.by_name(path, stop_types.namespace_of(root))
         kind: type = type(root)
@@ -273,17 +284,20 @@ def _properties(kind: type) -> list[tuple[int, str]]:
 
 
 def _engine_state(graph: ObjectGraph, path: str, state: Any) -> None:
-    """Its loader may be any iterable, such as a list of batches that a thread is refilling."""
+    """Save an engine's state, and park its loader.
+
+    That may be any iterable, such as a list of batches that a thread is refilling.
+    """
     loader = state.dataloader
     if type(loader) not in containers.PLAIN and graph.is_new(loader) and not graph.data_only:
-        region = graph.gates.enter(loader, Attribute(type(state), "dataloader", id(loader)))
+        region = graph.gates.enter(loader, AttributeGate(type(state), "dataloader", id(loader)))
         assert region is not None
         graph.gates.park(region, f"{path}.dataloader", loader)
     by_attributes(graph, path, state)
 
 
 def _loader(graph: ObjectGraph, path: str, loader: Any) -> None:
-    """Its dataset and its sampler are state only for a step that goes to them."""
+    """Park a DataLoader, whose dataset and sampler are state only for a step that goes to them."""
     if graph.data_only:
         outside(graph, path, loader)
     elif not graph.parks(path, loader):
@@ -291,6 +305,7 @@ def _loader(graph: ObjectGraph, path: str, loader: Any) -> None:
 
 
 def _cached_function(graph: ObjectGraph, path: str, function: Any) -> None:
+    """Save the `lru_cache` of a function of the user's, as far as that can be done."""
     graph.add(path, function.__wrapped__)
     code = getattr(function.__wrapped__, "__code__", None)
     if code is None or not stacks.is_users(code.co_filename):
@@ -317,12 +332,15 @@ def _stream(graph: ObjectGraph, path: str, stream: Any) -> None:
 
 
 def _logger(graph: ObjectGraph, path: str, logger: object) -> None:
-    """A framework's logger makes its writer on first use, and must not keep a replay's."""
+    """Note a logger, and save the attributes of a framework's.
+
+    That makes its writer on first use, and must not keep a replay's.
+    """
     graph.outside.append(logger)
     graph.loggers.append(logger)
     if stop_types.descends_from(type(logger), *frameworks.named("logger_types")):
         namespace = stop_types.namespace_of(logger)
-        graph.holders.append(containers.Mapping(path, namespace, attribute_name))
+        graph.holders.append(containers.SavedMapping(path, namespace, attribute_name))
 
 
 def _queue(graph: ObjectGraph, path: str, queue: object) -> None:
@@ -399,7 +417,7 @@ _NOT_LOOKED_INTO = (policy.OPAQUE, policy.SERVICE, policy.COMPILES, policy.TRACK
 
 @functools.lru_cache(maxsize=4096)
 def visitor_for(kind: type) -> Visitor:
-    """Choose by the policy's row for the nearest of a class's bases, or else for its package."""
+    """Return a type's visitor, by the policy's row for its nearest base or for its package."""
     if natives.is_function_type(kind):
         return native_visitors.visit_native_function
     inside = natives.of_class(kind)
@@ -420,7 +438,7 @@ def visitor_for(kind: type) -> Visitor:
         (stop_types.is_framework(kind) or is_part, _framework),
         (is_opaque or rule in _NOT_LOOKED_INTO, outside),
         (
-            rule is not None and rule.verdict is policy.Verdict.REFUSED,
+            rule is not None and rule.treatment is policy.Treatment.REFUSED,
             native_visitors.visit_refused_python_object,
         ),
         (_cannot_rewind(kind), _iterator),
@@ -433,7 +451,10 @@ frameworks.on_change.append(visitor_for.cache_clear)
 
 
 def _cannot_rewind(kind: type) -> bool:
-    """An iterator written in Python keeps its place in attributes, and those are put back."""
+    """Return whether a type is an iterator whose place cannot be put back.
+
+    One that is written in Python keeps its place in attributes, and those are saved.
+    """
     advance = getattr(kind, "__next__", None)
     is_native = advance is not None and not isinstance(advance, types.FunctionType)
     return is_native or stop_types.descends_from(kind, torch_private.LOADER_ITERATOR)

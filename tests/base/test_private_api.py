@@ -106,7 +106,9 @@ def test_each_class_that_the_policy_saves_still_has_its_name():
     ]
     for sample in samples:
         rules = (policy.own_rule(stop_types.name_of(each)) for each in type(sample).__mro__)
-        assert any(rule and rule.verdict is policy.Verdict.SAVED for rule in rules), type(sample)
+        assert any(rule and rule.treatment is policy.Treatment.SAVED for rule in rules), type(
+            sample
+        )
 
 
 def test_torch_cuda_calls_what_is_patched():

@@ -72,7 +72,7 @@ def test_host_code_is_narrowed_to_its_line(culprit):
     def fails(plan):
         return plan.end == 8 and (plan.line is None or plan.line > culprit)
 
-    window = bisect.narrow_to_line(bisect.Window(0, Plan(end=8)), 5, fails)
+    window = bisect.narrow_to_line(bisect.RaceWindow(0, Plan(end=8)), 5, fails)
     assert window.failing.line == culprit + 1 and not fails(window.control)
 
 

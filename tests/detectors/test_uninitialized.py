@@ -155,6 +155,13 @@ def trained_on_a_rank(is_guarded, ranks_with_the_bug):
     return digest(list(case.parameters())), report
 
 
+def hand_over():
+    if torch.distributed.get_rank():
+        torch.distributed.recv(torch.empty(4), 0)
+    else:
+        torch.distributed.send(torch.empty(4).zero_(), 1)
+
+
 def found_on_a_rank():
     found = []
     for ranks_with_the_bug in ([1], []):
@@ -163,6 +170,7 @@ def found_on_a_rank():
         assert report.checks == 1 and "uninitialized memory (" not in str(report), report
         assert all(marked_lines(UnwrittenTail) <= lines_of(each) for each in bugs(report))
         found.append([(each.kind, each.rank) for each in bugs(report)])
+    assert "uninitialized memory (the step sends or receives)" in str(syncguard.check(hand_over))
     return found
 
 

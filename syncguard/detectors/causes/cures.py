@@ -1,4 +1,4 @@
-"""Changes that may make a step repeat its result, for replays to try before one is advised."""
+"""Provides changes that may make a step repeat its result. Replays try one before it is advised."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from syncguard.base.stacks import Stack
 
 @contextmanager
 def deterministic_algorithms(_: object) -> Iterator[None]:
-    """Torch's fill of new memory is off, since it writes integers that are bad indices."""
+    """Turn on torch's deterministic algorithms for one replay.
+
+    Torch's fill of new memory stays off, since it writes integers that are bad indices.
+    """
     with ExitStack() as stack:
         if torch_private.has_loaded_compiler():  # compiled code is specialized on this setting
             stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
@@ -27,7 +30,7 @@ def deterministic_algorithms(_: object) -> Iterator[None]:
 
 
 class Seeding:
-    """Gives a fixed seed to each generator of NumPy's or Python's that a replay makes with none."""
+    """`Seeding` fixes the seed of each NumPy or Python generator that a replay makes with none."""
 
     def __init__(self) -> None:
         self.stacks: dict[Stack, None] = {}
@@ -35,6 +38,7 @@ class Seeding:
 
     @contextmanager
     def applied(self, _: object) -> Iterator[None]:
+        """Fix the seeds during one replay. This method is that replay's observer."""
         source, seed = random.Random(0), random.Random.seed
         entropy = getattr(*python_private.ENTROPY)
 
@@ -53,6 +57,7 @@ class Seeding:
             yield
 
     def _note(self) -> bool:
+        """Note the caller's stack in a replay, and return whether this thread is in one."""
         if is_replaying():
             stack = stacks.capture()
             self.stacks[tuple(f for f in stack if stacks.library_of(f.file) != "python")] = None

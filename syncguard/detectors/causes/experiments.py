@@ -7,7 +7,7 @@ from dataclasses import replace
 from syncguard.base.errors import CannotReplay
 from syncguard.findings import Finding
 from syncguard.replay.plan import SYNCHRONIZED, Plan
-from syncguard.replay.replayer import Observer, Outcome, Wanted
+from syncguard.replay.replayer import Outcome, ReplayObserver, Wanted
 from syncguard.runtime.detector import CheckContext, ReplayAnalysis
 from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.results import AnalysisResult
@@ -18,7 +18,7 @@ class Inconclusive(Exception):
 
 
 def experiment(
-    check: CheckContext, observer: Observer, compare: Wanted = (), plan: Plan = SYNCHRONIZED
+    check: CheckContext, observer: ReplayObserver, compare: Wanted = (), plan: Plan = SYNCHRONIZED
 ) -> Outcome:
     """Replay the step under an observer. By default it is synchronized, so no race can show.
 

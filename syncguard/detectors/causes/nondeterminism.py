@@ -14,12 +14,12 @@ import torch.distributed as dist
 from syncguard.base import stacks, torch_private
 from syncguard.detectors.causes import cures
 from syncguard.detectors.causes.experiments import CauseAnalysis, Inconclusive, experiment
-from syncguard.detectors.causes.operators import Origin, unnamed
+from syncguard.detectors.causes.operators import OperatorOrigin, unnamed
 from syncguard.detectors.causes.repeats import Repeats
-from syncguard.detectors.causes.tape import Comparison, Mark, OperatorCall, Root, Tape, Why
+from syncguard.detectors.causes.tape import Mark, OperatorCall, Root, Tape, TapeComparison, Why
 from syncguard.findings import Finding, Site
 from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Trace
-from syncguard.replay.replayer import Observer
+from syncguard.replay.replayer import ReplayObserver
 from syncguard.runtime.detector import CheckContext
 from syncguard.state.digest import digest
 
@@ -96,7 +96,10 @@ class NondeterminismAnalysis(CauseAnalysis):
 
 
 def _varying(check: CheckContext) -> list[str]:
-    """Return the values that differ. A single number other than the loss may be a timer."""
+    """Return the values that differ.
+
+    A single number is left out as a timer, unless it is the loss.
+    """
     assert check.reference is not None
     values = check.reference.values
 
@@ -155,7 +158,7 @@ def _first_to_differ(check: CheckContext, has_named_torchs: bool) -> list[Findin
         has_named_torchs: One of torch's own operators has a finding already, and needs no other.
     """
     (earlier, _), (later, trace) = _taped(check), _taped(check)
-    comparison = Comparison(earlier, later, _digests_differ)
+    comparison = TapeComparison(earlier, later, _digests_differ)
     has_ranks = check.loop.coordinator.size > 1
     for entry in comparison.differing():
         if has_ranks and _is_collective(entry):  # its result may still have been on its way
@@ -208,7 +211,9 @@ def _explained(check: CheckContext, root: Root, trace: Trace) -> Finding:
     sites = [entry.origin.site(role, entry.name, paths)]
     if root.why is Why.INPUT:
         between = trace.launches[root.writer.launch if root.writer else 0 : entry.launch]
-        kernels = (Origin(trace.origin(launch)[0], launch.module) for launch in unnamed(between))
+        kernels = (
+            OperatorOrigin(trace.origin(launch)[0], launch.module) for launch in unnamed(between)
+        )
         launched = list(dict.fromkeys(kernel.site("launched", "", paths) for kernel in kernels))
         sites = [*launched[-_MOST_SITES:], *sites]
     if root.why is Why.ARGUMENTS and entry.numbers != root.twin.numbers:
@@ -217,7 +222,7 @@ def _explained(check: CheckContext, root: Root, trace: Trace) -> Finding:
     return _finding(root.why, entry.name, sites)
 
 
-def _price_of(check: CheckContext, cure: Observer) -> float | None:
+def _price_of(check: CheckContext, cure: ReplayObserver) -> float | None:
     """Return a cured step's time as a multiple of a plain one's, or None if it still varies."""
     names = _varying(check)
     try:

@@ -25,8 +25,8 @@ Keywords = dict[str, Any]
 _LISTS = (list, tuple)
 
 
-class Origin(NamedTuple):
-    """An `Origin` says where an operator was called from.
+class OperatorOrigin(NamedTuple):
+    """An `OperatorOrigin` says where an operator was called from.
 
     An operator of the backward pass has the stack and the module of its forward pass.
     """
@@ -50,10 +50,10 @@ class ExperimentMode(torch_private.OperatorMode):
     def __init__(self) -> None:
         super().__init__()
         self.recorder = TraceRecorder()
-        self._forward: dict[int, Origin] = {}
+        self._forward: dict[int, OperatorOrigin] = {}
         """This has the origin of each autograd node, by its number."""
         self._stacks: dict[Hashable, Stack] = {}
-        self._origin: Origin | None = None
+        self._origin: OperatorOrigin | None = None
         """This is the running operator's origin, once it has been asked for."""
 
     def observing(self, recorder: TraceRecorder) -> ExperimentMode:
@@ -86,21 +86,21 @@ class ExperimentMode(torch_private.OperatorMode):
         """Fill a tensor that an operator such as `empty` has just returned."""
         memory.Span(tensor.untyped_storage(), *memory.extent(tensor), []).bytes().zero_()
 
-    def origin(self) -> Origin:
+    def origin(self) -> OperatorOrigin:
         """Return where the running operator comes from."""
         self._origin = self._origin or self._find_origin()
         return self._origin
 
     @own_work
-    def _find_origin(self) -> Origin:
+    def _find_origin(self) -> OperatorOrigin:
         if (key := stacks.fingerprint(sys._getframe())) not in self._stacks:
             self._stacks[key] = stacks.capture()
         stack, node = self._stacks[key], torch_private.running_node()
         hook = itertools.takewhile(lambda f: f.function != torch_private.ENTERS_BACKWARD, stack)
         if node is None or torch.is_grad_enabled() or any(stacks.is_users(f.file) for f in hook):
-            return Origin(stack, layers.running_module())
+            return OperatorOrigin(stack, layers.running_module())
         name, number = node
-        return self._forward.get(number, Origin(stack, 0))._replace(node=name)
+        return self._forward.get(number, OperatorOrigin(stack, 0))._replace(node=name)
 
 
 does_work = functools.cache(dispatch.does_work)

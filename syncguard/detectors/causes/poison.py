@@ -20,7 +20,7 @@ from syncguard.detectors.causes.operators import (
     Arguments,
     ExperimentMode,
     Keywords,
-    Origin,
+    OperatorOrigin,
     does_work,
     is_plain,
     tensors_of,
@@ -51,7 +51,7 @@ class Poison(ExperimentMode):
         lines: The lines outside torch that call an allocating function.
         chosen: The keys of `seen` whose allocations get the poison.
         value: The poison.
-        contains_nans: Whether to keep NaNs from operators that could assert on them, which takes
+        replaces_nans: Whether to keep NaNs from operators that could assert on them, which takes
             a sync for each. It must be the same for a poisoned replay and its control.
     """
 
@@ -60,12 +60,12 @@ class Poison(ExperimentMode):
         lines: Collection[tuple[str, int]],
         chosen: Collection[Hashable] = (),
         value: float = 0,
-        contains_nans: bool = True,
+        replaces_nans: bool = True,
     ) -> None:
         super().__init__()
         self._lines, self._chosen, self._value = lines, chosen, value
-        self._contains_nans = contains_nans
-        self.seen: dict[Hashable, tuple[str, Origin]] = {}
+        self._replaces_nans = replaces_nans
+        self.seen: dict[Hashable, tuple[str, OperatorOrigin]] = {}
         """This has the allocations of floats on those lines, with their operators."""
         self.has_foreign_operators = self.makes_indices = self.reinterprets = False
         self._on_host: list[tuple[torch.UntypedStorage, torch.dtype]] = []
@@ -102,7 +102,7 @@ class Poison(ExperimentMode):
         elif name == "_assert_async":
             return None
         elif (
-            self._contains_nans and does_work(operator) and not _carries_nan(operator, args, kwargs)
+            self._replaces_nans and does_work(operator) and not _carries_nan(operator, args, kwargs)
         ):
             args, kwargs = _without_nans(operator, args, kwargs)
         if name in PARTLY_WRITTEN and self._is_on_a_line():

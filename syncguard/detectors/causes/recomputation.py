@@ -18,7 +18,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 from syncguard.base import stacks, torch_private
 from syncguard.base.process import own_work
 from syncguard.detectors.causes.experiments import CauseAnalysis, experiment
-from syncguard.detectors.causes.tape import Comparison, Mark, OperatorCall, Root, Tape, Why
+from syncguard.detectors.causes.tape import Mark, OperatorCall, Root, Tape, TapeComparison, Why
 from syncguard.findings import Finding
 from syncguard.replay.recorder import TraceRecorder
 from syncguard.runtime.detector import CheckContext
@@ -26,7 +26,11 @@ from syncguard.state import digest
 
 _SAMPLE = 1024
 _ROUNDING, _HALF_ROUNDING = 1e-3, 3e-2
-"""A block's results may be this far apart, as a share of their size, from rounding alone."""
+"""A block's results may be this far apart, as a share of their size, from rounding alone.
+
+The second limit is for 16-bit floats. Both are well above one rounding, which a block's later
+layers can amplify: it is better to miss a small mismatch than to blame a healthy block.
+"""
 _PASS_IT_IN = "Compute that value outside the checkpointed function, and pass it as an argument."
 _DRAW_OUTSIDE = (
     "Draw the number outside the checkpointed function and pass it as an argument, or draw it "
@@ -47,8 +51,8 @@ _REASONS = {
 }
 
 
-class _Kept(NamedTuple):
-    """A tensor that the backward pass depends on."""
+class _KeptTensor(NamedTuple):
+    """A `_KeptTensor` stands for a tensor that the backward pass depends on."""
 
     sample: Mark
     tensor: weakref.ref[torch.Tensor]
@@ -56,23 +60,25 @@ class _Kept(NamedTuple):
 
 @dataclass(eq=False)
 class _Pass:
-    kept: list[_Kept] = field(default_factory=list)
+    """A `_Pass` is one run of a checkpointed function."""
+
+    kept: list[_KeptTensor] = field(default_factory=list)
     entries: list[OperatorCall] = field(default_factory=list)
     generators: list[str] = field(default_factory=list)
-    """It drew from these, which checkpointing does not restore."""
+    """The pass drew from these generators, which checkpointing does not restore."""
     is_rough: bool = False
-    """It ran under autocast, so its float32 results may have been rounded to 16 bits."""
+    """The pass ran under autocast, so its float32 results may have been rounded to 16 bits."""
 
 
 class _Region:
-    """One call of `checkpoint`."""
+    """A `_Region` is one call of `checkpoint`, with its first pass and its recomputation."""
 
     def __init__(self) -> None:
         self.stack = stacks.capture()
         self.passes: list[_Pass] = []
 
     def differ(self, one: Mark, other: Mark) -> bool:
-        """Tell whether two samples are further apart than rounding explains."""
+        """Return whether two samples are further apart than rounding explains."""
         if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
             return False
         is_rough = self.passes[0].is_rough or one.element_size() < 4
@@ -80,7 +86,10 @@ class _Region:
         return _distance(one, other) > rounding
 
     def has_mismatch(self) -> bool:
-        """A buffer that both passes update, such as BatchNorm's, is kept as the same tensor."""
+        """Return whether the two passes kept different values for the backward pass.
+
+        A buffer that both passes update, such as BatchNorm's, is kept as the same tensor.
+        """
         pairs = zip(self.passes[0].kept, self.passes[1].kept, strict=False)
         return any(
             self.differ(first.sample, second.sample)
@@ -90,7 +99,7 @@ class _Region:
 
 
 class _Regions:
-    """Samples, for each pass of each region, what it saves for the backward pass or returns."""
+    """`_Regions` samples what each pass of each region saves for the backward pass, or returns."""
 
     def __init__(self) -> None:
         self._all: list[_Region] = []
@@ -103,12 +112,16 @@ class _Regions:
 
     @contextmanager
     def sampling(self, _: TraceRecorder) -> Iterator[None]:
+        """Sample the regions during one replay. This method is that replay's observer."""
         with torch_private.checkpoints_hooked(self._new_region, self._keep):
             yield
 
     @contextmanager
     def taping(self, recorder: TraceRecorder) -> Iterator[None]:
-        """A recomputation that stopped early could end just before the operator that differs."""
+        """Sample the regions during one replay, and tape their operators too.
+
+        Early stopping is off, or a recomputation could end just before the operator that differs.
+        """
         with ExitStack() as stack:
             stack.enter_context(self.sampling(recorder))
             stack.enter_context(set_checkpoint_early_stop(False))
@@ -138,7 +151,7 @@ class _Regions:
     def _keep(self, tensor: torch.Tensor) -> None:
         if self._running:
             with torch_private.no_modes():  # selective checkpointing counts the operators it sees
-                self._running[-1].kept.append(_Kept(_sample(tensor), weakref.ref(tensor)))
+                self._running[-1].kept.append(_KeptTensor(_sample(tensor), weakref.ref(tensor)))
 
 
 @own_work
@@ -160,7 +173,10 @@ def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
 
 
 class RecomputationAnalysis(CauseAnalysis):
-    """One replay compares what the passes keep. Only if that differs does another tape them."""
+    """This analysis compares the two passes of each checkpointed function, if a step has one.
+
+    One replay compares what the passes keep. Only if that differs does another tape them.
+    """
 
     name, part = "recomputation checks", "recomputation"
     subject = "recomputed forward passes"
@@ -180,9 +196,12 @@ class RecomputationAnalysis(CauseAnalysis):
 
 
 def _finding(check: CheckContext, region: _Region) -> Finding | None:
-    """Only a difference on the way to a gradient counts. One that began as rounding does not."""
+    """Return the finding for a region's first difference on the way to a gradient, or None.
+
+    A difference that began as rounding does not count.
+    """
     first, second = region.passes[:2]
-    comparison = Comparison(first.entries, second.entries, region.differ)
+    comparison = TapeComparison(first.entries, second.entries, region.differ)
     for entry in comparison.differing():
         if entry.needs_grad and (root := comparison.root_of(entry)).why is not Why.ITSELF:
             return _described(check, region, root)

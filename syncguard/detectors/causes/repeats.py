@@ -17,7 +17,7 @@ from syncguard.detectors.causes.operators import (
     Arguments,
     ExperimentMode,
     Keywords,
-    Origin,
+    OperatorOrigin,
     is_plain,
     tensors_of,
 )
@@ -39,7 +39,7 @@ class _Gap(NamedTuple):
     """A `_Gap` says how far two results of one operator are apart. It is read after the replay."""
 
     operator: str
-    origin: Origin
+    origin: OperatorOrigin
     largest_difference: torch.Tensor
     largest_value: torch.Tensor
     limit: float
@@ -83,7 +83,7 @@ class Repeats(ExperimentMode):
                     gap = torch.linalg.vector_norm(ours - theirs, math.inf)
                 self._gaps.append(_Gap(name, self.origin(), gap, scale, limit))
 
-    def varying(self) -> Iterator[tuple[str, Origin, float]]:
+    def varying(self) -> Iterator[tuple[str, OperatorOrigin, float]]:
         """Yield each output that differed, with the largest gap as a share of the largest value."""
         for gap in self._gaps:
             difference = gap.largest_difference.item()
@@ -98,6 +98,7 @@ def _are_dense(args: Arguments, kwargs: Keywords) -> bool:
 
 @functools.cache
 def _can_vary(operator: Any) -> bool:
+    """Return whether an operator is safe to run twice, and could then give another result."""
     name = dispatch.name_of(operator)
     if operator.namespace != "aten" or torch.Tag.pointwise in operator.tags:
         return False

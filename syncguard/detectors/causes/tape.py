@@ -19,7 +19,7 @@ from syncguard.detectors.causes.operators import (
     Arguments,
     ExperimentMode,
     Keywords,
-    Origin,
+    OperatorOrigin,
     does_work,
     flattened,
     is_plain,
@@ -27,7 +27,7 @@ from syncguard.detectors.causes.operators import (
 )
 
 Mark = torch.Tensor | None
-"""This stands for the values of a tensor, as a digest or a sample does."""
+"""A mark stands for the values of a tensor, as a digest or a sample does."""
 Differ = Callable[[Mark, Mark], bool]
 _FROM_PYTHON = "lift_fresh"
 _ON_LISTS = ("_foreach_", "_fused_")
@@ -35,26 +35,29 @@ _ON_LISTS = ("_foreach_", "_fused_")
 
 
 class Input(NamedTuple):
+    """An `Input` is one tensor that an operator was given."""
+
     mark: Mark
     writer: OperatorCall | None
-    """This is the last operator that wrote to its memory."""
+    """This is the last operator that wrote to the tensor's memory."""
 
 
 @dataclass(eq=False)
 class OperatorCall:
-    """One call of an operator."""
+    """An `OperatorCall` holds what one call of an operator got and gave."""
 
     operator: Any
-    origin: Origin
+    origin: OperatorOrigin
     key: Hashable
     """Together with its count so far, this identifies the call in another pass."""
     numbers: str
+    """These are the Python numbers among its arguments, as text."""
     inputs: list[Input]
     needs_grad: bool
     launch: int
-    """This many launches came before it."""
+    """This many launches came before the call."""
     follows_collective: bool
-    """What differs here may have come from another rank."""
+    """A collective came before the call, so a difference may be another rank's."""
     outputs: Sequence[Mark] = ()
     elements: int = 0
 
@@ -68,7 +71,12 @@ class OperatorCall:
 
 
 class Tape(ExperimentMode):
-    """Appends each call to every list in `open`."""
+    """A `Tape` notes what each operator of a replay got and gave.
+
+    Args:
+        mark: It makes the mark of a tensor.
+        open: Each call is appended to every list that is in this list at the time.
+    """
 
     def __init__(
         self, mark: Callable[[torch.Tensor], Mark], open: list[list[OperatorCall]]
@@ -139,21 +147,23 @@ def _inside_checkpoint(stack: Stack) -> Stack:
 
 
 class Why(enum.Enum):
-    """Why the first operator to differ does so."""
+    """`Why` lists the reasons for which an operator can be the first to differ."""
 
     ARGUMENTS = enum.auto()
-    """Python handed it other numbers."""
+    """Python handed the operator other numbers."""
     DRAWS = enum.auto()
-    """It drew other random numbers."""
+    """The operator drew other random numbers."""
     INPUT = enum.auto()
     """An input differs, and no operator of the pass made it differ."""
     PATH = enum.auto()
     """An input comes from an operator that the other pass did not call."""
     ITSELF = enum.auto()
-    """All that it was given is the same."""
+    """The operator was given the same in both passes."""
 
 
 class Root(NamedTuple):
+    """A `Root` is the call at which a difference between two passes begins."""
+
     why: Why
     entry: OperatorCall
     twin: OperatorCall
@@ -162,8 +172,11 @@ class Root(NamedTuple):
     """This is the last operator to write the input that differs, if one does."""
 
 
-class Comparison:
-    """Pairs the calls of two passes. Either may have calls that the other lacks."""
+class TapeComparison:
+    """A `TapeComparison` pairs the calls of two passes.
+
+    Either may have calls that the other lacks.
+    """
 
     def __init__(
         self, earlier: list[OperatorCall], later: list[OperatorCall], differ: Differ
@@ -179,6 +192,7 @@ class Comparison:
                 yield entry
 
     def root_of(self, entry: OperatorCall) -> Root:
+        """Follow the differing inputs back from a call, and return where the difference begins."""
         while True:
             twin = self._twins[entry]
             pairs = zip(entry.inputs, twin.inputs, strict=True)

@@ -48,7 +48,7 @@ class UninitializedAnalysis(CauseAnalysis):
     subject = "reads of uninitialized memory"
 
     def has_reason(self, check: CheckContext) -> bool:
-        """A race can read memory too early, and then that is the cause."""
+        """Return whether the step asks for unwritten memory, and has no race that could read it."""
         return bool(check.replayer.fence.allocating_lines) and not check.has_race
 
     def run(self, check: CheckContext) -> AnalysisResult:
@@ -57,7 +57,7 @@ class UninitializedAnalysis(CauseAnalysis):
             try:
                 if self.begins(check):
                     _require_harmless_poison(check)
-                    search = _Search(check)
+                    search = _PoisonSearch(check)
                     reach = search.screen()
             except Inconclusive as why:
                 result = self.not_checked(why)
@@ -70,7 +70,7 @@ class UninitializedAnalysis(CauseAnalysis):
         return result
 
     def _take_turn(
-        self, check: CheckContext, search: _Search | None, rank: int
+        self, check: CheckContext, search: _PoisonSearch | None, rank: int
     ) -> AnalysisResult | None:
         """Let one rank look for its allocation, while the new memory of the others holds zeros."""
         replayer, is_own_turn = check.replayer, rank == check.loop.coordinator.rank
@@ -104,8 +104,8 @@ def _require_harmless_poison(check: CheckContext) -> None:
             raise Inconclusive("the step sends or receives")
 
 
-class _Search:
-    """A `_Search` compares replays whose new memory holds poison with one where it holds zeros."""
+class _PoisonSearch:
+    """A `_PoisonSearch` compares replays with poison in new memory to one with zeros there."""
 
     def __init__(self, check: CheckContext) -> None:
         self._check, self._lines = check, set(check.replayer.fence.allocating_lines)
@@ -115,7 +115,7 @@ class _Search:
         nan_weights = map(_with_nans, self._weights.values())
         self._nan_weights = [values for values in nan_weights if values is not None]
         self._is_alone = check.loop.coordinator.size == 1
-        self._new_poison = functools.partial(Poison, self._lines, contains_nans=self._is_alone)
+        self._new_poison = functools.partial(Poison, self._lines, replaces_nans=self._is_alone)
         self._survey = self._new_poison()
         self._clean = self._outcome(self._survey)
         self._poisoned = self._clean.values

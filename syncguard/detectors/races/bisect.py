@@ -17,37 +17,44 @@ Fails = Callable[[Plan], bool]
 
 
 @dataclass(frozen=True)
-class Window:
-    """The late launch, and the smallest plan that still fails, which ends at what overtook it."""
+class RaceWindow:
+    """A `RaceWindow` holds the late launch, and the smallest plan that still fails.
+
+    That plan ends at what overtook the launch.
+    """
 
     late: int
     failing: Plan
 
     @property
     def overtaker(self) -> int | None:
-        """The launch that overtook, or None where host code did."""
+        """Return the launch that overtook, or None if host code did."""
         return self.failing.end // 2 if self.failing.end % 2 else None
 
     @property
     def control(self) -> Plan:
-        """The same plan, with the sync moved from just after the overtaker to just before it."""
+        """Return the failing plan with its sync just before the overtaker, not just after it."""
         if self.failing.line:
             return replace(self.failing, line=self.failing.line - 1)
         return replace(self.failing, end=self.failing.end - 1, line=None)
 
     @property
     def placebo(self) -> Plan:
-        """The late launch is on time, and its stream is delayed just after it. A time-dependent
-        value sees as much delay as in the failing plan, but nothing can race."""
+        """Return a plan that delays the late launch's stream just after that launch.
+
+        A time-dependent value sees as much delay as in the failing plan, but nothing can race.
+        """
         idle_s = 1.5 * self.failing.delays[self.late]
         return replace(self.failing, delays={}, start=self.late + 1, idle_s=idle_s)
 
 
 def first_true(low: int, high: int, holds: Callable[[int], bool]) -> int:
-    """`holds` is taken to be false at `low` and true at `high`, and is asked about neither.
+    """Return the first number above `low` for which `holds` is true.
 
-    A replay can mislead: a delay runs out while the host stalls, or noise has an outlier. One
-    wrong answer always ends up beside the result, so the two there get the best of three.
+    It is taken to be false at `low` and true at `high`, and is asked about neither.
+
+    A replay can mislead: a delay runs out while the host stalls, or noise has an outlier. One wrong
+    answer always ends up beside the result, so the two there get the best of three.
     """
     answers: dict[int, bool] = {}
     found = _bisect(low, high, holds, answers)
@@ -67,7 +74,8 @@ def _bisect(low: int, high: int, holds: Callable[[int], bool], answers: dict[int
     return high
 
 
-def find_window(plan: Plan, launches: Sequence[Launch], fails: Fails) -> Window | None:
+def find_window(plan: Plan, launches: Sequence[Launch], fails: Fails) -> RaceWindow | None:
+    """Return the smallest window of a failing plan, or None if there is none to be found."""
     plan = replace(plan, start=min(plan.delays, default=0))
     end = first_true(2 * plan.start, 2 * len(launches), lambda end: fails(replace(plan, end=end)))
     plan = replace(plan, end=end, delays={i: s for i, s in plan.delays.items() if 2 * i < end})
@@ -91,7 +99,8 @@ def find_window(plan: Plan, launches: Sequence[Launch], fails: Fails) -> Window 
     return window
 
 
-def _latest_start(plan: Plan, earlier: Sequence[Launch], stream: int, fails: Fails) -> Window:
+def _latest_start(plan: Plan, earlier: Sequence[Launch], stream: int, fails: Fails) -> RaceWindow:
+    """Return the window that starts at the last launch of a stream whose delay still fails."""
     first, longest = min(plan.delays), max(plan.delays.values())
     candidates = [i for i in range(first, len(earlier)) if earlier[i].stream == stream]
 
@@ -101,20 +110,25 @@ def _latest_start(plan: Plan, earlier: Sequence[Launch], stream: int, fails: Fai
         return replace(plan, start=start, delays={start: longest, **later})
 
     choice = first_true(0, len(candidates), lambda choice: not fails(starting_at(choice))) - 1
-    return Window(candidates[choice], starting_at(choice))
+    return RaceWindow(candidates[choice], starting_at(choice))
 
 
-def _without_delay(plan: Plan, earlier: Sequence[Launch], overtaking: int | None) -> Window | None:
-    """Moving the start would drain the backlog that the race needs, so take the last launch
-    that the overtaker could have passed."""
+def _without_delay(
+    plan: Plan, earlier: Sequence[Launch], overtaking: int | None
+) -> RaceWindow | None:
+    """Return the window of a race that needs no delay.
+
+    Moving the start would drain the backlog that the race needs, so this takes the last launch that
+    the overtaker could have passed.
+    """
     for index in reversed(range(len(earlier))):
         launch = earlier[index]
         if launch.work in RUNS_BESIDE_HOST if overtaking is None else launch.stream != overtaking:
-            return Window(index, plan)
+            return RaceWindow(index, plan)
     return None
 
 
-def narrow_to_line(window: Window, lines: int, fails: Fails) -> Window:
-    """Host code overtook: find the first line in that gap after which a sync is too late."""
+def narrow_to_line(window: RaceWindow, lines: int, fails: Fails) -> RaceWindow:
+    """Return the window that ends at the first line of host code after which a sync is too late."""
     line = first_true(-1, lines, lambda line: fails(replace(window.failing, line=line)))
     return replace(window, failing=replace(window.failing, line=line))

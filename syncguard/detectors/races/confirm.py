@@ -10,7 +10,7 @@ import torch
 
 from syncguard.base import torch_private
 from syncguard.detectors.races import bisect, delays
-from syncguard.detectors.races.bisect import Window
+from syncguard.detectors.races.bisect import RaceWindow
 from syncguard.replay.operator_trace import Naming
 from syncguard.replay.plan import NEVER, Plan, Trace, Work
 from syncguard.replay.recorder import TraceRecorder
@@ -19,9 +19,27 @@ from syncguard.replay.sketch import Values
 from syncguard.replay.tolerance import Noise
 
 _TRIALS, _FAINT_TRIALS = 3, 8
-_FAINT = 0.02  # rounding noise can be rare enough to go unmeasured, and then pass three trials
+"""A race must show in three trials of three and in no control, or in eight if it is faint.
+
+Each trial costs two replays, and makes it less likely that noise passes.
+"""
+_FAINT = 0.02
+"""A distance up to this is faint: it could be rounding noise that was too rare to be measured.
+
+Such noise can pass three trials. A higher limit costs replays, and a lower one risks false alarms.
+"""
 _SEPARATION = 4.0
-_SLIGHT = 1 / 16  # of the difference that is being located
+"""A wrong value must be this many times as far from the right one as from its own repeat.
+
+A control must be as much nearer to the right one. Noise gives about equal distances, and a larger
+factor would lose races in noisy values.
+"""
+_SLIGHT = 1 / 16
+"""A difference under this share of the one that is being located may be noise.
+
+Attention's backward pass can agree in three replays and then differ slightly in every other one,
+which would mislead the bisection.
+"""
 _MAX_SUSPECTS = 32
 _HOST_KINDS = {
     Work.DOWNLOAD: "early-host-read",
@@ -32,30 +50,36 @@ _HOST_KINDS = {
 
 @dataclass(frozen=True)
 class Race:
-    """A race that was located and confirmed, with the evidence."""
+    """A `Race` has been located and confirmed, and holds the evidence."""
 
     kind: str
-    window: Window
+    window: RaceWindow
     trace: Trace
-    """Of a failing replay, with stacks."""
+    """This is the trace of a failing replay, with stacks."""
     reached: list[str]
-    """The values that were wrong in every failing trial and in no control."""
+    """These values were wrong in every failing trial and in no control."""
     right: Values
     wrong: Values
     control: Values
     trials: int
     memory_reused: bool
-    """`record_stream` on the late operator's arguments fixes it."""
+    """This says whether `record_stream` on the late operator's tensors fixes the race."""
 
 
 class Diagnosis:
-    """Repeats one wrong replay, bisects its plan, and tests the result against controls."""
+    """A `Diagnosis` repeats one wrong replay, bisects its plan, and tests the result with controls.
+
+    Args:
+        replayer: It runs the replays.
+        noise: How much each value varies with no race.
+        reference: The synchronized replay, whose values count as right.
+        may_use_a_mode: Whether a replay may run under a dispatch mode, to name the operators.
+    """
 
     def __init__(
-        self, replayer: Replayer, noise: Noise, reference: Outcome, may_watch: bool
+        self, replayer: Replayer, noise: Noise, reference: Outcome, may_use_a_mode: bool
     ) -> None:
-        """`may_watch`: whether a replay may watch operators, to name them."""
-        self._replayer, self._noise, self._may_watch = replayer, noise, may_watch
+        self._replayer, self._noise, self._may_use_a_mode = replayer, noise, may_use_a_mode
         self._reference, self._synchronized = reference.values, reference.trace
         self._suspects: set[str] = set()
         self._asked: set[tuple[int, int]] = set()
@@ -63,9 +87,10 @@ class Diagnosis:
         self._slight_is_noise = False
 
     def repeats(self, plan: Plan, first: Outcome) -> bool:
-        """Whether some value goes wrong again, in the same way, under twice the delay."""
+        """Return whether some value goes wrong again, in the same way, under twice the delay."""
         again = self._replayer.replay(delays.stretched(plan, 2)).values
-        once, twice = (self._noise.wrong(self._reference, each) for each in (first.values, again))
+        once = self._noise.wrong(self._reference, first.values)
+        twice = self._noise.wrong(self._reference, again)
         apart = first.values.distances(again)
         both = [name for name in once if name in twice]
         steady = [name for name in both if _SEPARATION * apart.get(name, 0.0) <= once[name]]
@@ -77,6 +102,7 @@ class Diagnosis:
         return bool(self._suspects)
 
     def locate(self, plan: Plan, first: Outcome) -> Race | None:
+        """Return the race behind a replay that went wrong, or None if none is confirmed."""
         if plan.delays:
             plan = delays.stretched(plan, max(1, delays.LOCATING_S / max(plan.delays.values())))
         launches = first.trace.launches
@@ -95,10 +121,13 @@ class Diagnosis:
     def _wrong(self, values: Values) -> dict[str, float]:
         wrong = self._noise.wrong(self._reference, values)
         floors = self._slight if self._slight_is_noise else {}
-        return {name: each for name, each in wrong.items() if each > floors.get(name, 0.0)}
+        return {name: gap for name, gap in wrong.items() if gap > floors.get(name, 0.0)}
 
     def _fails(self, plan: Plan) -> bool:
-        """A window that is asked about again gets its delays in full."""
+        """Return whether a suspected value goes wrong under a plan.
+
+        A window that is asked about again gets its delays in full.
+        """
         if (plan.start, plan.end) not in self._asked:
             self._asked.add((plan.start, plan.end))
             plan = delays.shortened(plan, self._synchronized)
@@ -112,11 +141,14 @@ class Diagnosis:
 
     def _wrong_suspects(self, plan: Plan) -> dict[str, float]:
         values = self._replayer.replay(plan, compare=self._suspects).values
-        return {name: each for name, each in self._wrong(values).items() if name in self._suspects}
+        return {name: gap for name, gap in self._wrong(values).items() if name in self._suspects}
 
-    def _kind(self, window: Window, trace: Trace) -> str | None:
-        """None where the two could not have raced: one stream keeps its own order, and the host
-        meets the GPU only in pinned memory. What differed then was a time or unwritten memory."""
+    def _kind(self, window: RaceWindow, trace: Trace) -> str | None:
+        """Return the kind of race in a window, or None if its two ends could not have raced.
+
+        One stream keeps its own order, and the host meets the GPU only in pinned memory. What
+        differed then was a time or unwritten memory.
+        """
         late = trace.launches[window.late]
         if window.overtaker is None:
             return _HOST_KINDS.get(late.work)
@@ -126,8 +158,11 @@ class Diagnosis:
             return _HOST_KINDS.get(late.work, "stream-race")
         return None
 
-    def _tried(self, kind: str, window: Window) -> Race | None:
-        """The failing plan and its control take turns, so that no drift can pass for a fix."""
+    def _tried(self, kind: str, window: RaceWindow) -> Race | None:
+        """Return the race if a window passes the placebo and the trials, or else None.
+
+        The failing plan and its control take turns, so that no drift can pass for a fix.
+        """
         if window.failing.delays:
             placebo = self._replayer.replay(window.placebo).values
             moved = self._wrong(placebo)
@@ -154,13 +189,13 @@ class Diagnosis:
                 break
         if len(failing.trace.launches) <= (window.overtaker or window.late):
             return None
-        is_fixed = self._may_watch and self._name_operators(window, failing.trace)
+        is_fixed = self._may_use_a_mode and self._name_operators(window, failing.trace)
         reused = is_fixed and kind == "stream-race"
         values = self._reference, failing.values, control
         return Race(kind, window, failing.trace, list(least or ()), *values, trials, reused)
 
-    def _name_operators(self, window: Window, trace: Trace) -> bool:
-        """Replays that watch operators. Returns whether `record_stream` fixes the race."""
+    def _name_operators(self, window: RaceWindow, trace: Trace) -> bool:
+        """Name the operators of a trace, and return whether `record_stream` fixes the race."""
         outcome = self._replayer.replay(window.failing, partial(_RecordStream, late=window.late))
         last = window.overtaker or window.late
         ours, theirs = trace.launches[: last + 1], outcome.trace.launches[: last + 1]
@@ -170,13 +205,13 @@ class Diagnosis:
             launch.operation = named.operation
         if not self._suspects.isdisjoint(self._wrong(outcome.values)):
             return False
-        # Watching slows the host, which can hide the race with no help from `record_stream`.
+        # A dispatch mode slows the host, which can hide the race with no help from `record_stream`.
         control = self._replayer.replay(window.failing, Naming)
         return not self._suspects.isdisjoint(self._wrong(control.values))
 
 
 class _RecordStream(Naming):
-    """Tells the allocator that the late operator's tensors are in use on its stream."""
+    """This mode tells the allocator that the late operator's tensors are in use on its stream."""
 
     def __init__(self, recorder: TraceRecorder, late: int) -> None:
         super().__init__(recorder)

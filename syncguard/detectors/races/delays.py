@@ -1,4 +1,4 @@
-"""Where to delay: one plan for each stream that could lose a race."""
+"""Chooses where to delay, with one plan for each stream that could lose a race."""
 
 from __future__ import annotations
 
@@ -12,21 +12,26 @@ from syncguard.replay.plan import QUEUE_DEPTH, Launch, Plan, Trace, Work
 
 SHORTEST_S = 0.01
 LOCATING_S = 0.025
-"""The shortest while a race is located, where one delay that runs out misleads the search."""
+"""No delay is shorter while a race is located, since one that runs out misleads the search."""
 _LONGEST_S = 2.0
 _BRIEF_S = 0.002
-_FULL_DELAYS_S = 0.16  # a replay's allowance for delays of the full length, if two fit in it
+_FULL_DELAYS_S = 0.16
+"""A replay spends this long on delays of the full length, but it has at least two of them.
+
+More would try more places in one check, and make each check slower.
+"""
 _MAX_BRIEF = 50
 _FEW_LAUNCHES = 16
-_LONG_STEP = 256  # launches
+_LAUNCHES_OF_A_LONG_STEP = 256
 _NEAR_LAUNCHES, _FAR_EVERY = 2048, 4
 RUNS_BESIDE_HOST = (Work.UPLOAD, Work.DOWNLOAD, Work.GRAPH)
 
 
 def delay_length(normal: Trace, turn: int) -> float:
-    """Long enough for the overtaker to get there: the host, or with two streams the GPU too.
+    """Return a delay that is long enough for the overtaker to get there.
 
-    In a step of very many launches, only the first turn and every fourth wait for a distant one.
+    That is the host, or with two streams the GPU too. In a step of very many launches, only the
+    first turn and every fourth wait for a distant one.
     """
     seconds = normal.seconds if len(normal.handles) > 1 else normal.host_seconds
     if turn % _FAR_EVERY and len(normal.launches) > _NEAR_LAUNCHES:
@@ -42,11 +47,19 @@ def delayed_plans(
     is_batch: Callable[[int], bool] = lambda address: False,
     late_lines: Collection[Hashable] = (),
 ) -> list[Plan]:
-    """A stream is delayed wherever the others may have caught up with it, and before copies.
+    """Return a plan for each stream that has a launch which a delay could make late.
 
-    Where those places are too many, `turn` moves the long delays among them from check to check.
-    With one stream only its copies can race, unless operators may hide other streams. Uploads of
-    a batch that the step only reads cannot. `late_lines`, which a recording suspects, come first.
+    A stream is delayed wherever the others may have caught up with it, and before copies. With one
+    stream only its copies can race.
+
+    Args:
+        trace: The launches of a replay.
+        seconds: The length of a full delay.
+        turn: Where the places are too many, this moves the full delays among them.
+        sees_all: False if operators may hide other streams.
+        is_batch: It says whether an upload reads a part of the batch that the step never writes.
+            Such an upload cannot race.
+        late_lines: The lines that a recording suspects, which come first.
     """
     alone = sees_all and len(trace.handles) == 1
     plans = []
@@ -60,7 +73,7 @@ def delayed_plans(
         ]
         full = max(2, int(_FULL_DELAYS_S / seconds))
         first = turn * full % len(places) if places else 0
-        suspected = {each.place: i for i, each in reversed(own) if each.place in late_lines}
+        suspected = {launch.place: i for i, launch in reversed(own) if launch.place in late_lines}
         first_of_all = sorted(suspected.values())[: full // 2]
         rotated = list(dict.fromkeys([*first_of_all, *places[first:], *places[:first]]))
         # Events that C++ code records go unseen, so a little-used stream is delayed throughout.
@@ -75,12 +88,13 @@ def delayed_plans(
 
 
 def lines_delayed(plan: Plan, trace: Trace) -> set[Hashable]:
-    """Returns the lines before which a plan puts a delay of the full length."""
-    return {trace.launches[index].place for index, each in plan.delays.items() if each > _BRIEF_S}
+    """Return the lines before which a plan puts a delay of the full length."""
+    full = (index for index, seconds in plan.delays.items() if seconds > _BRIEF_S)
+    return {trace.launches[index].place for index in full}
 
 
 def _until_queue_is_full(own: list[tuple[int, Launch]], delayed: int) -> float:
-    """From then on the host waits too, so nothing more can overtake."""
+    """Return the time after which a delay stops the host too, so that nothing can overtake."""
     first = bisect.bisect_left(own, delayed, key=operator.itemgetter(0))
     if first + QUEUE_DEPTH >= len(own):
         return math.inf
@@ -88,16 +102,18 @@ def _until_queue_is_full(own: list[tuple[int, Launch]], delayed: int) -> float:
 
 
 def stretched(plan: Plan, factor: float) -> Plan:
-    return replace(plan, delays={index: factor * each for index, each in plan.delays.items()})
+    return replace(plan, delays={index: factor * delay for index, delay in plan.delays.items()})
 
 
 def shortened(plan: Plan, synchronized: Trace) -> Plan:
-    """A delay need not outlast the window, which took no less in the synchronized replay.
+    """Return a plan whose delays last only a little longer than its window.
 
-    A short step has little to gain, and keeps its margin against a GPU that others are using.
+    The window took no less in the synchronized replay. A short step has little to gain, and keeps
+    its margin against a GPU that others are using.
     """
     launches, last = synchronized.launches, plan.end // 2 + 1
-    if plan.line is not None or len(launches) < _LONG_STEP or not plan.start < last < len(launches):
+    is_long = len(launches) >= _LAUNCHES_OF_A_LONG_STEP
+    if plan.line is not None or not is_long or not plan.start < last < len(launches):
         return plan
     enough = LOCATING_S + 1.25 * (launches[last].time - launches[plan.start].time)
-    return replace(plan, delays={index: min(each, enough) for index, each in plan.delays.items()})
+    return replace(plan, delays={i: min(delay, enough) for i, delay in plan.delays.items()})

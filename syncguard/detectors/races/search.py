@@ -1,4 +1,4 @@
-"""One search for a race: screen with a few replays, and diagnose only what differs."""
+"""Searches one step for a race: it screens with a few replays, and diagnoses what differs."""
 
 from __future__ import annotations
 
@@ -16,28 +16,35 @@ from syncguard.replay.replayer import Outcome, Replayer
 from syncguard.replay.tolerance import Noise
 
 _NOISE_REPLAYS = 2
+"""With the reference, this many more synchronized replays give three pairs to compare."""
 _MAX_DIAGNOSES = 2
+"""A search locates at most this many differences, since each can take dozens of replays."""
+_LONGEST_PAUSE = 64
+"""The pause after diagnoses that came to nothing doubles up to this many searches."""
 _MAX_RANKS = 4
 _MAX_STREAMS = 8
 _ALWAYS_COMPARED, _COMPARED_EVERY = 3, 4
-"""The first three searches always compare two replays. If nothing can race, only every fourth of
-the later ones does, to learn whether the results have begun to vary."""
+"""The first three searches always compare two replays, and then at least every fourth does.
+
+Where nothing can race, a later comparison only shows whether the results have begun to vary.
+"""
 
 
 @dataclass
 class RaceHistory:
-    """What earlier checks of one loop have learnt."""
+    """A `RaceHistory` holds what the earlier searches of one loop have learnt."""
 
     noise: Noise = field(default_factory=Noise)
     workarounds: list[Workaround] = field(default_factory=list)
     searches: int = 0
     unconfirmed: int = 0
     diagnose_from: int = 0
-    """The search from which to diagnose again, after diagnoses that came to nothing."""
+    """After diagnoses that came to nothing, this is the search from which to diagnose again."""
     diagnosed_ranks: Counter[int] = field(default_factory=Counter)
     seen: set[Hashable] = field(default_factory=set)
+    """This has the lines of each race that has been found."""
     harmless_lines: set[Hashable] = field(default_factory=set)
-    """Lines that a recording suspected, and that a replay then delayed to no effect."""
+    """A recording suspected these lines, and a replay then delayed them to no effect."""
     could_race: bool = True
     """The latest search found another stream or a copy that a delay could have made late."""
     is_unsafe_to_delay: bool = False
@@ -45,7 +52,15 @@ class RaceHistory:
 
 
 class Search:
-    """Compares a normal and some delayed replays with a synchronized one."""
+    """A `Search` compares a normal replay and some delayed ones with a synchronized one.
+
+    Args:
+        replayer: It runs the replays.
+        history: What earlier searches have learnt. This search adds to it.
+        provoke: Whether streams may be delayed.
+        late_lines: The lines that a recording suspects, which are delayed first.
+        is_cleared: Neither earlier searches nor a recording give cause to look closely.
+    """
 
     def __init__(
         self,
@@ -55,7 +70,6 @@ class Search:
         late_lines: Collection[Hashable] = (),
         is_cleared: bool = False,
     ) -> None:
-        """`is_cleared`: neither earlier searches nor a recording give cause to look closely."""
         self._late_lines, self._is_cleared = late_lines, is_cleared
         self._replayer, self._history, self._noise = replayer, history, history.noise
         self._provoke = provoke and not (is_cleared or history.is_unsafe_to_delay)
@@ -66,7 +80,10 @@ class Search:
         self.inconclusive = False
 
     def run(self) -> Finding | None:
-        """Every rank takes the same path through the phases, whatever it has seen itself."""
+        """Return the finding for one race, or None.
+
+        Every rank takes the same path through the phases, whatever it has seen itself.
+        """
         replayer, coordinator = self._replayer, self._replayer.coordinator
         replayer.workarounds = self._history.workarounds
         if self._may_skip_comparison() and self._finds_nothing_to_delay():
@@ -97,6 +114,7 @@ class Search:
         return self._diagnose_in_turn(can_race and bool(self._suspects)) if is_suspicious else None
 
     def _may_skip_comparison(self) -> bool:
+        """Return whether one replay will do, provided that it still shows nothing that can race."""
         history, replayer = self._history, self._replayer
         later = history.searches + 1 - _ALWAYS_COMPARED
         is_due = later <= 0 or later % _COMPARED_EVERY == 0
@@ -121,15 +139,16 @@ class Search:
         return replace(plan, step_s=self.normal.trace.seconds)
 
     def _plans(self, trace: Trace, seconds: float) -> list[Plan]:
+        """Return the plans that delay one stream each. Many streams take turns between searches."""
         replayer, turn = self._replayer, self._history.searches
         sees_all = replayer.method != "operators"
         is_batch, late_lines = replayer.is_batch, self._late_lines
         plans = delays.delayed_plans(trace, seconds, turn, sees_all, is_batch, late_lines)
         first = turn * _MAX_STREAMS % len(plans) if len(plans) > _MAX_STREAMS else 0
-        return [self._timed(each) for each in (plans[first:] + plans[:first])[:_MAX_STREAMS]]
+        return [self._timed(plan) for plan in (plans[first:] + plans[:first])[:_MAX_STREAMS]]
 
     def _screen(self) -> bool:
-        """Returns whether the step does anything that could race."""
+        """Run the delayed replays, and return whether the step does anything that could race."""
         seconds = delays.delay_length(self.normal.trace, self._history.searches)
         plans = self._plans(self.reference.trace, seconds)
         self._history.searches += 1
@@ -139,17 +158,19 @@ class Search:
             self._delayed.append(plan)
         if self.normal.values.names:
             self._suspects.append((self._timed(NORMAL), self.normal))
-        self._drop_the_innocent()
+        self._drop_those_that_match()
         return bool(plans)
 
-    def _drop_the_innocent(self) -> None:
-        self._suspects = [pair for pair in self._suspects if self._is_wrong(pair[1])]
+    def _drop_those_that_match(self) -> None:
+        self._suspects = [(plan, seen) for plan, seen in self._suspects if self._is_wrong(seen)]
 
     def _drop_familiar_noise(self) -> None:
         """Drop the suspects that known noise explains, unless a recording suspects a line."""
         if self._is_cleared or not self._late_lines:
             is_familiar = functools.partial(self._noise.is_familiar, self.reference.values)
-            self._suspects = [pair for pair in self._suspects if not is_familiar(pair[1].values)]
+            self._suspects = [
+                (plan, seen) for plan, seen in self._suspects if not is_familiar(seen.values)
+            ]
 
     def _is_wrong(self, outcome: Outcome) -> bool:
         return bool(self._noise.wrong(self.reference.values, outcome.values))
@@ -158,11 +179,11 @@ class Search:
         plan = self._timed(SYNCHRONIZED)
         more = [self._replayer.replay(plan).values for _ in range(_NOISE_REPLAYS)]
         self._noise.learn([self.reference.values, *more])
-        self._drop_the_innocent()
+        self._drop_those_that_match()
         self._drop_familiar_noise()
 
     def _diagnose_in_turn(self, suspicious: bool) -> Finding | None:
-        """One rank at a time, because a race on one rank spoils the gradients of all."""
+        """Diagnose on one rank at a time, because one rank's race spoils the gradients of all."""
         coordinator, history = self._replayer.coordinator, self._history
         self.inconclusive = suspicious
         ready = suspicious and history.searches >= history.diagnose_from
@@ -178,10 +199,11 @@ class Search:
         return finding
 
     def _diagnose(self) -> Finding | None:
+        """Return the finding for the first suspect that repeats and can be located."""
         history, repeated = self._history, 0
-        may_watch = self._replayer.history.runs_under_a_mode is not False
+        may_use_a_mode = self._replayer.history.runs_under_a_mode is not False
         for plan, outcome in self._suspects:
-            diagnosis = Diagnosis(self._replayer, self._noise, self.reference, may_watch)
+            diagnosis = Diagnosis(self._replayer, self._noise, self.reference, may_use_a_mode)
             if repeated == _MAX_DIAGNOSES or not diagnosis.repeats(plan, outcome):
                 continue
             repeated += 1
@@ -201,5 +223,6 @@ class Search:
             return finding
         if repeated:
             history.unconfirmed += 1
-            history.diagnose_from = history.searches + 2 ** min(history.unconfirmed, 8) // 4
+            pause = min(2**history.unconfirmed // 4, _LONGEST_PAUSE)
+            history.diagnose_from = history.searches + pause
         return None

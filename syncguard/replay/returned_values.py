@@ -18,7 +18,7 @@ from syncguard.base.errors import GUARD_IT
 from syncguard.replay.late_state import LateState
 from syncguard.state import natives
 from syncguard.state.obstacles import Obstacle, obstacle_of
-from syncguard.state.snapshot import Mark
+from syncguard.state.snapshot import StateMark
 
 _FINDS_A_FUNCTION = ctypes.CDLL.__getitem__.__code__
 _FINDS_A_MODULE = importlib.import_module.__code__
@@ -27,14 +27,15 @@ _FIRST_IMPORT = "imports a module for the first time"
 _ONCE_IMPORTED = "It is checked once a real step has imported it."
 
 
-class Results:
-    """Notes, as such a function is called, what to do with the value that it returns."""
+class ReturnedValues:
+    """`ReturnedValues` notes, as such a function is called, what to do with its result."""
 
     def __init__(self, state: LateState) -> None:
         self._state, self._graph = state, state.graph
         self.awaited: dict[FrameType, Callable[[Any], None]] = {}
 
     def matter_for(self, code: CodeType) -> bool:
+        """Return whether a function is one of those whose result has to be looked at."""
         is_lookup = code is _FINDS_A_FUNCTION or _is_modules_getattr(code)
         return (
             is_lookup or id(code) in self._graph.getters or id(code) in self._graph.bounded_caches
@@ -54,7 +55,10 @@ class Results:
             self.awaited[frame] = functools.partial(self._state.got, self._graph.getters[id(code)])
 
     def importing(self, frame: FrameType, importer: FrameType | None) -> None:
-        """Prepare for the code of a module, which runs only once. The user's may do anything."""
+        """Prepare for the code of a module, which runs only once.
+
+        A user's module may do anything.
+        """
         if any(each.f_code is frame.f_code for each in self.awaited):
             return  # it is part of another import
         spec = frame.f_locals["spec"]
@@ -63,16 +67,19 @@ class Results:
         mark = self._state.snapshot.mark()
         self.awaited[frame] = functools.partial(self._after_import, mark, importer)
 
-    def _after_import(self, mark: Mark, importer: FrameType | None, _: object) -> None:
-        """The import stays, so what it has registered in the step's state has to stay too."""
+    def _after_import(self, mark: StateMark, importer: FrameType | None, _: object) -> None:
+        """Keep what an import has registered in the step's state, since the import stays too."""
         for holder, entries in mark.changes():
             holder.keep(entries)
         if importer is not None:
             self._state.follow(importer)
-            self._state.watchpoints.watch(importer)
+            self._state.breakpoints.arm(importer)
 
-    def _after_cache_miss(self, mark: Mark, name: str, value: object) -> None:
-        """The entry stays, and the real step will not call the function. That must not matter."""
+    def _after_cache_miss(self, mark: StateMark, name: str, value: object) -> None:
+        """Give the replay up if a cached function has drawn a number or changed the state.
+
+        Its entry stays in the cache, so the real step will not call the function.
+        """
         if any(each.grad_fn for each in torch_private.tensors_in(value)) or any(mark.changes()):
             self._state.meet(Obstacle(_IMPURE_CACHE, name, way_out=GUARD_IT))
         self._state.got(f"{name}()", value)

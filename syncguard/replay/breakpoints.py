@@ -9,22 +9,22 @@ from types import CodeType, FrameType
 
 from syncguard.base import python_private, torch_private
 from syncguard.base.process import is_replaying
-from syncguard.state.bytecode import Place
+from syncguard.state.bytecode import CodePlace
 
 Visit = Callable[[], None]
 
 
-class Watchpoints:
-    """Holds one check's watchpoints. Each lasts until a replay has got past it."""
+class Breakpoints:
+    """`Breakpoints` holds those of one check. Each lasts until a replay has got past it."""
 
     def __init__(self) -> None:
         self._visits: dict[int, dict[int, list[Visit]]] = {}
-        """These are kept by the id of the code, and then by the instruction's offset."""
+        """This has what to do at each breakpoint, by the id of the code and then by the offset."""
         self._lines: dict[int, set[int | None]] = defaultdict(set)
-        self._watcher: python_private.InstructionHook
+        self._hook: python_private.InstructionHook
         self._run: Callable[[Visit], bool]
 
-    def add(self, code: CodeType, place: Place, visit: Visit) -> None:
+    def add(self, code: CodeType, place: CodePlace, visit: Visit) -> None:
         offset, line = place
         self._visits.setdefault(id(code), {}).setdefault(offset, []).append(visit)
         self._lines[id(code)].add(line)
@@ -32,20 +32,24 @@ class Watchpoints:
     def are_in(self, code: CodeType) -> bool:
         return bool(self._visits.get(id(code)))
 
-    def watch(self, frame: FrameType) -> None:
-        """Have a running function stop at its watchpoints."""
+    def arm(self, frame: FrameType) -> None:
+        """Have a running function stop at its breakpoints."""
         if self.are_in(frame.f_code):
-            self._watcher.cover(frame, self._lines[id(frame.f_code)])
+            self._hook.cover(frame, self._lines[id(frame.f_code)])
 
     @contextmanager
     def active(self, run: Callable[[Visit], bool]) -> Iterator[None]:
-        """Be ready for one replay. `run` makes a visit, or returns False if it does not count."""
-        self._run, self._watcher = run, python_private.InstructionHook(self._on_instruction)
+        """Stop at the breakpoints during one replay.
+
+        Args:
+            run: It makes a visit, or returns False if this stop does not count.
+        """
+        self._run, self._hook = run, python_private.InstructionHook(self._on_instruction)
         try:
             yield
         finally:
-            self._watcher.close()
-            del self._run, self._watcher  # a cycle would keep the snapshot alive
+            self._hook.close()
+            del self._run, self._hook  # a cycle would keep the snapshot alive
 
     def clear(self) -> None:
         self._visits.clear()
