@@ -241,16 +241,18 @@ def test_wait_for_a_lock_that_the_guard_cannot_find_loses_no_write(monkeypatch):
     monkeypatch.setattr(deadline, "_SHORTEST_S", 0.1)
     monkeypatch.setattr(deadline, "_STEPS", 1)
     monkeypatch.setattr(torch, "hidden_lock", threading.Lock(), raising=False)
-    rows, has_it = [], threading.Event()
+    rows, arrivals, has_it = [], [], threading.Event()
 
     def writer():
         with torch.hidden_lock:
             has_it.set()
-            time.sleep(0.05)
+            while not arrivals:
+                time.sleep(0.005)
             rows.append("thread")
 
     def step(is_late):
         if is_late:
+            arrivals.append(True)
             with torch.hidden_lock:
                 rows.append("step")
 
