@@ -6,6 +6,7 @@ import argparse
 import json
 import math
 import sys
+import traceback
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -107,7 +108,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             results[name] = result
             if args.json:  # after each section, so that a run that is cut short leaves them
                 args.json.write_text(json.dumps(results, indent=1, default=str))
-            misses += _publish(name, result, args.output)
+            try:
+                misses += _publish(name, result, args.output)
+            except Exception:  # the later sections are still worth their time
+                traceback.print_exc()
+                misses.append(f"{name}: its tables could not be written")
     except run.UsageError as error:
         parser.error(str(error))
     print(f"\nTargets missed: {len(misses)}", *misses, sep="\n  ")

@@ -191,10 +191,14 @@ class Detector(Job):
 
     def __init__(self, device: str) -> None:
         from torchvision.models import detection
+        from torchvision.ops import MultiScaleRoIAlign
 
         super().__init__(device)
         small = partial(
-            detection.fasterrcnn_mobilenet_v3_large_fpn, min_size=48, box_batch_size_per_image=8
+            detection.fasterrcnn_mobilenet_v3_large_fpn,
+            min_size=48,
+            box_batch_size_per_image=8,
+            box_roi_pool=MultiScaleRoIAlign(["0"], output_size=2, sampling_ratio=2),
         )
         build = self.size(gpu=detection.fasterrcnn_resnet50_fpn, cpu=small)
         self.net = build(weights_backbone=None, num_classes=21)

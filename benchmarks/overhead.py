@@ -7,6 +7,7 @@ unguarded ones are also compared with each other, which shows the method's own n
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
 import operator
@@ -25,13 +26,14 @@ from benchmarks.training import EARLY_CHECKS, FRAMEWORKS, Training, account, fla
 from benchmarks.workers import Deadline, Figures, Link, Worker, WorkerError, forked
 from tests.harness import GUARDS
 
+# These are the project's targets: the default budget, and what a user will wait for at the start.
 _MOST_ADDED, _MOST_ADDED_TO_A_SHORT_STEP, _SHORT_STEP_S = 0.01, 0.05, 0.010
 _MOST_START_STEPS, _MOST_START_S = 30, 1.0
 _ALWAYS_WATCHED = (ResNet50.title, GPT2.title)
 
 _GUARDED_START, _UNGUARDED_START = (16, 8, 8, 8), (4,)
-"""A start is so many steps, with a sync after each group. The guard's takes in its early checks.
-It also meets the sync that ends a turn there, or it would take that for news and check again."""
+"""A start is so many steps, with a sync after each group. The guarded one covers the early checks.
+Turns end in a sync too, and a guard that first saw one later would run a check on that account."""
 _TURN_S, _FEWEST_TURN_STEPS = 0.2, 4
 """Shorter turns cancel more drift. Longer ones lose less to the host's lead, which a sync ends."""
 _PLANNED_SHARE = 0.8
@@ -43,7 +45,7 @@ _STEADY_ROUNDS, _STEADY_ERROR = 8, _MOST_ADDED / 10
 _real_clock = time.perf_counter
 
 
-def set_clock_back(seconds: float) -> None:
+def _set_clock_back(seconds: float) -> None:
     """Take this time off all later readings of `time.perf_counter`.
 
     The guard's budget is a share of the time that it sees pass. If it saw the other processes'
@@ -58,7 +60,7 @@ def _wait_for_turn(link: Link, message: Any) -> int:
     """Return how many steps the next turn has, or 0 at the end. The clock leaves the wait out."""
     started = time.perf_counter()
     steps = link.pause(message)
-    set_clock_back(time.perf_counter() - started)
+    _set_clock_back(time.perf_counter() - started)
     return steps
 
 
@@ -86,8 +88,21 @@ def _take_turns(link: Link, training: Training, framework: str, is_guarded: bool
     return account(guard.report) | {"seconds_without_waits": time.perf_counter() - started}
 
 
+def _keep_freed_memory() -> None:
+    """Stop glibc from giving a CPU job's tensors back to the system after each step.
+
+    By default it learns to keep them once a large block has been freed. A check frees such blocks,
+    which would make the guarded process faster than the others.
+    """
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    libc.mallopt(trim_threshold, 1 << 30)
+    libc.mallopt(mmap_threshold, 32 << 20)
+
+
 def _serve(job: type[Job], device: str, link: Link) -> None:
     """Warm up, then train a new model whenever the parent names a framework."""
+    if device == "cpu":
+        _keep_freed_memory()
     Training(job, device).warm_up(*FRAMEWORKS)
     result = None
     while True:
@@ -196,9 +211,8 @@ def _once_started(name: str, figures: Figures) -> list[str | Target]:
     if title in _ALWAYS_WATCHED:
         watched = Target(watched, guard["watched"] == guard["steps"], needs_gpu=True)
     noise = added_share(turns["after"], turns["before"]).mean
-    text = (
-        f"{added.mean:+.2%} (limit {most:.0%}{_doubt(added.mean - most, noise, 2 * added.error)})"
-    )
+    doubt = _doubt(added.mean - most, noise, 2 * added.error)
+    text = f"{added.mean:+.2%} (limit {most:.0%}{doubt})"
     return [
         f"{1e3 * step_seconds:.1f} ms",
         Target.unless(_flaws(figures), text, added.mean < most),
