@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from syncguard.base import stacks, torch_private
 from syncguard.base.errors import StepRaised
@@ -41,6 +42,7 @@ class Naming(torch_private.OperatorMode):
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         launches = self.recorder.trace.launches
         first, self.recorder.operation = len(launches), dispatch.name_of(operator)
+        self.recorder.reads_a_bool = reads_a_bool(self.recorder.operation, args)
         try:
             result = operator(*args, **kwargs)
         finally:
@@ -50,6 +52,13 @@ class Naming(torch_private.OperatorMode):
 
     def ran(self, operator: Any, arguments: Any, result: Any, launches: range) -> None:
         """Let a subclass act on an operator that has run, given the indices of its launches."""
+
+
+def reads_a_bool(operation: str, args: tuple[Any, ...]) -> bool:
+    """Return whether an operator hands Python a truth value, as a comparison in an `if` does."""
+    return operation == "equal" or (
+        operation == "_local_scalar_dense" and args[0].dtype is torch.bool
+    )
 
 
 class _BatchReads(Naming):

@@ -91,6 +91,10 @@ class Wait:
     operation: str = ""
     stack: Stack = ()
     node: tuple[str, int] | None = None
+    is_truth_value: bool = False
+    """The number that was waited for is a bool, as a branch needs."""
+    is_unpinned: bool = False
+    """The upload that was waited for is known to read pageable memory."""
 
 
 @dataclass

@@ -28,6 +28,8 @@ class TraceRecorder:
         """This has the number of each stream, in the order of first use."""
         self.operation = ""
         """This names the running operator. A dispatch mode keeps it current, if there is one."""
+        self.reads_a_bool = False
+        """The latest operator turns a tensor into a Python bool."""
         self._describes, self._finds_places = describe, describe or find_places
         self._stacks: dict[Hashable, tuple[stacks.Stack, Hashable, Hashable]] = {}
         self._last_stream: Hashable = None
@@ -85,6 +87,7 @@ class TraceRecorder:
             waits[-1].seconds += sync.seconds
         else:
             wait = Wait(len(launches), sync.seconds, copy, sync.operation or self.operation)
+            wait.is_truth_value = self.reads_a_bool
             waits.append(wait)
             if self._describes:
                 wait.stack, wait.node = stacks.capture(), torch_private.running_node()

@@ -6,7 +6,7 @@ import dataclasses
 import os
 import pickle
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -15,7 +15,7 @@ import torch
 
 from syncguard.runtime.recent.batch_backup import MAX_BATCH_BYTES, TensorCopy
 from syncguard.state import memory
-from syncguard.state.containers import item_name
+from syncguard.state.batch_fields import DEEPEST, entries_of, flatten
 
 FORMAT = 1
 FILE = "batch.pt"
@@ -44,8 +44,15 @@ def private_file(path: Path) -> IO[bytes]:
     return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
 
 
-def plain(value: Any, depth: int = 16) -> Any:
-    """Only what `torch.load(weights_only=True)` accepts. Objects become dicts of their fields."""
+def plain(batch: Any) -> Any:
+    """Return a batch as values that `torch.load(weights_only=True)` accepts.
+
+    Objects become dicts of their attributes, and what cannot be stored becomes a note in a string.
+    """
+    return _plain(batch, DEEPEST, {})
+
+
+def _plain(value: Any, depth: int, seen: dict[int, object]) -> Any:
     if isinstance(value, TensorCopy):
         missing = f"<{value.dtype} {'on the GPU' if value.is_cuda else 'in shared memory'}>"
         return missing if (values := value.values()) is None else values
@@ -55,14 +62,16 @@ def plain(value: Any, depth: int = 16) -> Any:
         return value.detach().as_subclass(torch.Tensor).clone() if value.is_cpu else "<GPU tensor>"
     if isinstance(value, np.ndarray | np.generic):
         numeric = isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
-        return torch.from_numpy(value.copy()) if numeric else plain(value.tolist(), depth - 1)
+        return torch.from_numpy(value.copy()) if numeric else _plain(value.tolist(), depth, seen)
     if value is None or type(value) in (bool, int, float, str, bytes):
         return value
-    if depth > 0 and isinstance(value, list | tuple):
-        items = [plain(each, depth - 1) for each in value]
-        return items if isinstance(value, list) else tuple(items)
-    if depth > 0 and (named := _fields(value)) is not None:
-        return {_key(key): plain(each, depth - 1) for key, each in named.items()}
+    if depth and id(value) not in seen and (entries := entries_of(value)) is not None:
+        if not isinstance(value, list | tuple | dict):  # objects may refer to one another
+            seen[id(value)] = value
+        items = {key: _plain(entry, depth - 1, seen) for key, entry in entries.items()}
+        if isinstance(value, list | tuple):
+            return [*items.values()] if isinstance(value, list) else tuple(items.values())
+        return items
     return str(value) if isinstance(value, str | os.PathLike) else f"<{type(value).__name__}>"
 
 
@@ -72,19 +81,6 @@ def _is_a_data_set(value: Any) -> bool:
         return value.nbytes > _LARGEST_MAPPED_BYTES
     is_dense = isinstance(value, torch.Tensor) and memory.is_dense(value)
     return (is_dense or isinstance(value, np.ndarray)) and value.nbytes > MAX_BATCH_BYTES
-
-
-def _key(key: object) -> object:
-    return key if type(key) in (int, str) else str(key)
-
-
-def _fields(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, Mapping):
-        return value
-    if dataclasses.is_dataclass(value):
-        return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
-    is_state = isinstance(value, torch.nn.Module | torch.optim.Optimizer | type)
-    return None if is_state else getattr(value, "__dict__", None) or None
 
 
 def save(folder: Path, batch: Any, step: StepRecord, rank: int) -> Path:
@@ -134,14 +130,14 @@ def row_count(named: Fields) -> int:
     return next((len(each) for _, each in named if each.dim()), 0)
 
 
-def fields(value: Any, path: str = "batch", depth: int = 16) -> Iterator[tuple[str, torch.Tensor]]:
-    """The tensors of a batch, under the same names before `plain` as after it."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf" and value.flags.c_contiguous:
-        value = torch.from_numpy(value)
-    if isinstance(value, torch.Tensor):
-        if memory.is_dense(value):
+def fields(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield a batch's tensors, under the same paths before `plain` as after it."""
+    for path, value, _ in flatten(batch):
+        if (
+            isinstance(value, np.ndarray)
+            and value.dtype.kind in "biuf"
+            and value.flags.c_contiguous
+        ):
+            yield path, torch.from_numpy(value)
+        elif isinstance(value, torch.Tensor) and memory.is_dense(value):
             yield path, value.detach()
-    elif depth:
-        items = dict(enumerate(value)) if isinstance(value, list | tuple) else _fields(value)
-        for key, each in (items or {}).items():
-            yield from fields(each, item_name(path, _key(key)), depth - 1)

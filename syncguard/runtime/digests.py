@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +16,7 @@ from syncguard.base import torch_private
 from syncguard.cuda import kernel_overrides
 from syncguard.cuda.readings import Readings
 from syncguard.state import memory
+from syncguard.state.batch_fields import PLAIN, flatten
 from syncguard.state.digest import digest
 
 Digests = dict[str, int | None]
@@ -22,8 +24,7 @@ Digests = dict[str, int | None]
 
 # Larger tensors are sampled. The first holds 8 x 2,048 tokens, and the second takes a CPU 2 ms.
 _MOST_OF_A_BATCH, _MOST_OF_A_WEIGHT_ON_THE_CPU = 1 << 14, 1 << 20
-_MOST_FIELDS, _DEEPEST, _LONGEST_NAME = 8, 4, 40
-_PLAIN = (str, bytes, int, float)
+_MOST_FIELDS, _MOST_VISITED, _LONGEST_NAME = 8, 256, 40
 
 
 def of_plain(value: object) -> int:
@@ -41,7 +42,7 @@ def of_batch(batch: Any, readings: Readings, with_plain: bool = True) -> Digests
     Without `with_plain`, only its tensors count.
     """
     tensors, plain = {}, {}
-    for _, (path, value) in zip(range(_MOST_FIELDS), _fields("batch", batch, 0), strict=False):
+    for path, value in itertools.islice(_readable_fields(batch), _MOST_FIELDS):
         if isinstance(value, torch.Tensor):
             tensors[path[:_LONGEST_NAME]] = value
         elif with_plain:
@@ -51,28 +52,13 @@ def of_batch(batch: Any, readings: Readings, with_plain: bool = True) -> Digests
     return digests
 
 
-def _fields(path: str, value: Any, depth: int) -> Iterator[tuple[str, object]]:
-    """This runs in every step, so it looks at containers only, unlike an `ObjectGraph`."""
-    if isinstance(value, (torch.Tensor, *_PLAIN)):
-        yield path, value
-    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        yield path, zlib.crc32(value.flat[:: value.size // _MOST_OF_A_BATCH | 1].tobytes())
-    elif depth == _DEEPEST:
-        return
-    elif isinstance(value, list | tuple):
-        if len(value) > _MOST_FIELDS and all(isinstance(each, _PLAIN) for each in value):
+def _readable_fields(batch: Any) -> Iterator[tuple[str, object]]:
+    """Yield the fields that are data. An object's own numbers may be ids or times."""
+    for path, value, is_attribute in itertools.islice(flatten(batch), _MOST_VISITED):
+        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            yield path, zlib.crc32(value.flat[:: value.size // _MOST_OF_A_BATCH | 1].tobytes())
+        elif isinstance(value, (torch.Tensor, list, tuple, *(() if is_attribute else PLAIN))):
             yield path, value
-            return
-        for index, each in enumerate(value):
-            yield from _fields(f"{path}[{index}]", each, depth + 1)
-    elif isinstance(value, Mapping):
-        for key, each in value.items():
-            if isinstance(key, _PLAIN):
-                yield from _fields(f"{path}[{key!r}]", each, depth + 1)
-    else:
-        for name, each in getattr(value, "__dict__", {}).items():
-            if not isinstance(each, _PLAIN):  # an object's own numbers may be ids or times
-                yield from _fields(f"{path}.{name}", each, depth + 1)
 
 
 def _of_tensors(

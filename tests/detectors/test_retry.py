@@ -31,7 +31,7 @@ from syncguard.detectors.crashes.ring_buffer import (
     StepRecord,
 )
 from syncguard.findings import Finding
-from syncguard.retry import capsule, launcher, saved_batch
+from syncguard.retry import capsule, launcher, origins, saved_batch
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.recent.samples import Samples
 from syncguard.runtime.recent.weight_backup import WeightBackup
@@ -154,8 +154,8 @@ def test_step_that_keeps_an_autograd_node_is_retried():
 @pytest.mark.parametrize("kind", ["stream-race", "batch-not-ready", "batch-overwritten"])
 def test_crash_points_to_an_earlier_race_but_not_to_a_host_sync(kind):
     sync, race = (Finding(kind=each, message="", fix="", step=3) for each in ("host-sync", kind))
-    assert messages.after_a_race([sync]) == []
-    assert f"{kind} found at step 3" in messages.after_a_race([sync, race])[0]
+    assert origins.after_a_race([sync]) == []
+    assert f"{kind} found at step 3" in origins.after_a_race([sync, race])[0]
 
 
 def test_retry_that_passes_names_no_line():

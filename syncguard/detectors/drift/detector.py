@@ -114,9 +114,11 @@ class DriftDetector(StepObserver):
         self._readings.deliver()
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> list[Found] | None:
+        if loop.coordinator.size == 1:
+            return None
         self._in_this_step.close()
         if (state := self._state_of(loop)) is None:
-            if loop.coordinator.size > 1 and not loop.may_train and loop.schedule.steps == 1:
+            if not loop.may_train and loop.schedule.steps == 1:
                 loop.memory(_Sampled).finder.stop()
             return None
         state.count, state.latest_step = state.count + 1, step.number

@@ -1,8 +1,7 @@
-"""Why a line waits for the GPU, and what to try in its place."""
+"""Says why an operator waits for the GPU, and what to try in its place."""
 
 from __future__ import annotations
 
-import ast
 import os
 from typing import NamedTuple
 
@@ -12,6 +11,8 @@ from syncguard.replay.plan import Wait, Work
 
 
 class Cause(NamedTuple):
+    """A cause says why the host waits, and how to avoid that."""
+
     why: str
     fix: str
 
@@ -27,12 +28,16 @@ _NUMBER = Cause(
 _PRINT = Cause("printing needs the values on the CPU", "Print less often, or outside the step.")
 _SIZE = Cause(
     "the result's size depends on the data",
-    "Keep the shape fixed: multiply by the mask, or use torch.where or masked_fill.",
+    "Keep the shape fixed: multiply by the mask, or use masked_fill or torch.where(mask, a, b).",
 )
 _UPLOAD = Cause(
     "a blocking or unpinned copy to the GPU",
     "Make the tensor once, or on the GPU (torch.full), or upload it from pinned memory with "
     "non_blocking=True.",
+)
+_UNPINNED = Cause(
+    "an upload from memory that is not pinned",
+    "Give the DataLoader pin_memory=True, or pin the tensor, and upload with non_blocking=True.",
 )
 _DOWNLOAD = Cause(
     "copies a tensor to the CPU",
@@ -49,21 +54,21 @@ _ALSO_SIZED_BY_DATA = ("repeat_interleave", "bincount", "argwhere")
 _COPIES = ("_to_copy", "copy_", "lift_fresh", "")
 
 
-def cause_of(wait: Wait, source: str) -> Cause:
-    """A wait inside one of torch's own layers is listed at its caller, who cannot rewrite it."""
-    cause = _cause(wait, source)
+def cause_of(wait: Wait) -> Cause:
+    """Return a wait's cause. One inside torch's own layers gets no advice to rewrite it."""
+    cause = _cause(wait)
     is_in_a_layer = bool(wait.stack) and "/torch/nn/" in _posix(wait.stack[0])
     return cause._replace(fix=_LESS_OFTEN) if is_in_a_layer else cause
 
 
-def _cause(wait: Wait, source: str) -> Cause:
+def _cause(wait: Wait) -> Cause:
     operation = wait.operation
     if any(_posix(frame).endswith(torch_private.PRINTING_FILE) for frame in wait.stack):
         return _PRINT
     if operation in ("_local_scalar_dense", "equal"):
-        return _BRANCH if _branches(source) else _NUMBER
+        return _BRANCH if wait.is_truth_value else _NUMBER
     if wait.copy is Work.BLOCKING_UPLOAD:
-        return _UPLOAD
+        return _UNPINNED if wait.is_unpinned else _UPLOAD
     if operation.startswith((*_SIZED_BY_DATA, *_ALSO_SIZED_BY_DATA)):
         return _SIZE
     if operation in _COPIES:
@@ -73,13 +78,3 @@ def _cause(wait: Wait, source: str) -> Cause:
 
 def _posix(frame: Frame) -> str:
     return frame.file.replace(os.sep, "/")
-
-
-def _branches(source: str) -> bool:
-    if source.startswith(("if ", "elif ", "while ", "assert ")):
-        return True
-    try:
-        nodes = ast.walk(ast.parse(source))
-    except SyntaxError:  # part of a longer statement
-        return False
-    return any(isinstance(node, ast.IfExp | ast.BoolOp) for node in nodes)

@@ -11,10 +11,10 @@ HIDES_A_RACE, NO_RACE, NOT_TESTED = "hides a race", "no race within this step", 
 
 
 def sync_finding(line: list[tuple[Site, Wait]], step_seconds: float) -> Finding:
-    """`step_seconds`: how long the step that waited took."""
+    """Return the finding for one line's waits, in a step that took `step_seconds`."""
     site, longest = max(line, key=lambda pair: pair[1].seconds)
     library = site.library
-    cause = causes.cause_of(longest, (library or site).source)
+    cause = causes.cause_of(longest)
     return Finding(
         kind="host-sync",
         message=f"Python waits for the GPU at {stacks.location(library or site)}: {cause.why}.",

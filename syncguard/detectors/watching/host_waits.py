@@ -1,4 +1,4 @@
-"""The host syncs in a recording: those that no replay sees, and how long each really takes."""
+"""Finds the host syncs in a recording, with their real lengths. No replay sees some of them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _NUMBER_BYTES = 8
 
 
 def _waits(timeline: Timeline, serials: Collection[int]) -> Iterator[tuple[int, Site, Wait]]:
-    """Those of the loop's own thread, in these steps or after them."""
+    """Yield the waits of the loop's own thread, in these steps and after each of them."""
     starts = (each for each in timeline.entries if each.kind == Kind.STEP_START)
     threads = {each.thread for each in starts if each.a in serials}
     latest: dict[int, Entry] = {}
@@ -41,7 +41,8 @@ def _waits(timeline: Timeline, serials: Collection[int]) -> Iterator[tuple[int, 
                 is_download = before.flags & (Flag.TO_PINNED | Flag.TO_PAGEABLE)
                 wait.copy = Work.BLOCKING_DOWNLOAD if is_download else Work.BLOCKING_UPLOAD
                 if before.flags & Flag.TO_PINNED and before.c <= _NUMBER_BYTES:
-                    wait.operation = "_local_scalar_dense"
+                    wait.operation, wait.is_truth_value = "_local_scalar_dense", before.c == 1
+                wait.is_unpinned = bool(before.flags & Flag.FROM_PAGEABLE)
         if wait.stack:
             yield index, stacks.site_of("waits", wait.stack, "", "host"), wait
 
@@ -57,7 +58,10 @@ def seconds_by_line(timeline: Timeline, serial: int) -> dict[Hashable, float]:
 def recurring(
     timeline: Timeline, serials: Collection[int], in_steps: bool, step_seconds: float
 ) -> list[Finding]:
-    """The lines that wait in most iterations. `in_steps`: no replay will list the step's own."""
+    """Return a finding for each line that waits in most iterations.
+
+    Lines inside the step count only with `in_steps`, since otherwise a replay lists them.
+    """
     lines: dict[tuple[str, int], dict[int, list[tuple[Site, Wait]]]] = defaultdict(dict)
     for index, site, wait in _waits(timeline, serials):
         if in_steps or not timeline.is_in_step(index):
