@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from syncguard.reporting import terminal
-from syncguard.retry import capsule
+from syncguard.retry import capsule, turns
 
 # With these set, the child would try to join the job that has just failed.
 _JOB_VARIABLES = (
@@ -31,6 +31,7 @@ _START = (
     "keeper.detach(); keeper.main(int(sys.argv[2]), sys.argv[3:])"
 )
 _LOOKS_EVERY_S, _CLEARING_UP_S = 0.05, 10.0
+_NO_TURN = "no retry ran: another job's retry on this host did not end within the time limit"
 _LAST_OUTPUT_BYTES = 4096
 
 
@@ -92,7 +93,10 @@ def run(path: Path, gpu: int | None, timeout_s: float) -> Retry:
     """Look for the line at which a capsule's step fails, and say so if that takes long."""
     limit = TimeLimit(timeout_s)
     with terminal.announcing(limit.notice("the line at which the GPU failed")):
-        return _run(path, gpu, limit)
+        if gpu is None:
+            return _run(path, gpu, limit)
+        with turns.turn(limit.has_time) as is_ours:
+            return _run(path, gpu, limit) if is_ours else Retry([_NO_TURN])
 
 
 def _run(path: Path, gpu: int | None, limit: TimeLimit) -> Retry:

@@ -5,6 +5,7 @@ import os
 import stat
 import textwrap
 import time
+import uuid
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,7 +32,7 @@ from syncguard.detectors.crashes.ring_buffer import (
     StepRecord,
 )
 from syncguard.findings import Finding
-from syncguard.retry import capsule, launcher, origins, saved_batch
+from syncguard.retry import capsule, launcher, origins, saved_batch, turns
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.recent.samples import Samples
 from syncguard.runtime.recent.weight_backup import WeightBackup
@@ -124,6 +125,32 @@ def test_breadcrumb_is_placed_only_in_a_field_with_both_its_extremes():
     subject = messages.Subject(STEP, batch)
     found = [messages.crash_finding(subject, each, launcher.Retry()).evidence for each in crumbs]
     assert [each.get("batch_place") for each in found] == ["batch['labels'][0, 1]", None]
+
+
+@pytest.mark.parametrize(
+    ("error", "fault"),
+    [
+        ("CUDA error: device-side assert triggered", " with an assert"),
+        (
+            "Triton Error [CUDA]: an illegal memory access was encountered",
+            " with an illegal memory access",
+        ),
+        ("CUDA error: misaligned address", " with a misaligned access"),
+        ("CUDA error: CUBLAS_STATUS_EXECUTION_FAILED when calling `cublasSgemm`", ""),
+    ],
+)
+def test_finding_says_which_fault_it_was_and_keeps_its_kind(error, fault):
+    finding = messages.crash_finding(messages.Subject(STEP), None, launcher.Retry(), error=error)
+    assert finding.message.startswith(f"The GPU failed{fault} in batch")
+    assert finding.kind == "device-assert"
+
+
+def test_retries_that_may_fault_a_gpu_take_turns(monkeypatch):
+    monkeypatch.setattr(turns, "NAME", f"{turns.NAME}-{uuid.uuid4()}")
+    with turns.turn(bool) as is_first:
+        waiting = launcher.run(Path("never read"), 0, 0.2)
+    with turns.turn(bool) as is_free_again:
+        assert is_first and is_free_again and "another job's retry" in waiting.tried[0]
 
 
 def test_nan_that_reaches_an_assert_is_traced():

@@ -23,6 +23,13 @@ _HINTS = {
     "multinomial": "Each row of probabilities must be finite, not negative, and not all zeros.",
 }
 _POSITIONS, _TOKENS = re.compile(r"wpe|(^|_)pos"), re.compile(r"wte|word|tok(?!en_type)|^shared$")
+_FAULTS = {
+    "device-side assert": "an assert",
+    "illegal memory access": "an illegal memory access",
+    "misaligned address": "a misaligned access",
+    "illegal instruction": "an illegal instruction",
+}
+"""This maps the words of CUDA's error to the fault. A library's own error may have none of them."""
 _RACE = (
     "The fault came back only without launch blocking, so a race is likely.\n"
     "Run with every_n_steps=1 to look for it."
@@ -65,12 +72,14 @@ def crash_finding(
     evidence = {name: value for name, value in evidence.items() if value}
     if retry.tried:
         evidence["tried"] = retry.tried
+    said = f"{evidence.get('error', '')} {(retry.fault or {}).get('error', '')}"
+    how = next((f" with {name}" for words, name in _FAULTS.items() if words in said), "")
     sites: tuple[Site, ...] = ()
     rows: list[int] = []
     if fault is None:
         which = f"in batch {step.batch_index}" if step else "in a step"
         which = "between batches" if step and step.batch_index == BETWEEN_BATCHES else which
-        message = f"The GPU failed {which}, and nothing that was tried could name the line."
+        message = f"The GPU failed{how} {which}, and nothing that was tried could name the line."
         fix = ""
     else:
         agrees = retried is not None and stacks.location(retried.site) == stacks.location(
@@ -78,7 +87,7 @@ def crash_finding(
         )
         confirmed = f"; confirmed by {retry.how}" if agrees else ""
         evidence["found_by"] = f"its breadcrumb{confirmed}" if crumb else retry.how
-        message, fix, sites = _state(fault, evidence), _advice(fault), (fault.site,)
+        message, fix, sites = _state(fault, how, evidence), _advice(fault), (fault.site,)
         rows = _locate(fault, crumb, retry.fault if agrees else None, subject.batch, evidence)
     is_non_finite = fault is not None and not math.isfinite(fault.bad_value or 0)
     if is_non_finite and retry.origin is not None:
@@ -120,9 +129,10 @@ def _advice(fault: Fault) -> str:
     return advice
 
 
-def _state(fault: Fault, evidence: dict[str, Any]) -> str:
+def _state(fault: Fault, how: str, evidence: dict[str, Any]) -> str:
+    """Return the sentence that says what failed, and add its values to the evidence."""
     if fault.bad_value is None:
-        return f"A kernel launched at {stacks.location(fault.site)} failed on the GPU."
+        return f"A kernel launched at {stacks.location(fault.site)} failed on the GPU{how}."
     value, valid = _number(fault.bad_value), f"{_number(fault.low)} to {_number(fault.high)}"
     evidence["bad_value"] = fault.bad_value if isinstance(fault.bad_value, int) else value
     evidence["valid_range"] = valid
