@@ -8,9 +8,7 @@ unguarded ones are also compared with each other, which shows the method's own n
 from __future__ import annotations
 
 import ctypes
-import itertools
 import math
-import operator
 import os
 import statistics
 import time
@@ -18,6 +16,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
+from benchmarks import clock
 from benchmarks.estimates import Estimate, added_share, midpoints
 from benchmarks.jobs import GPT2, Job, ResNet50, TinyMLP
 from benchmarks.plan import Plan
@@ -42,26 +41,11 @@ _FEWEST_ROUNDS = 4
 _STEADY_ROUNDS, _STEADY_ERROR = 8, _MOST_ADDED / 10
 """A comparison ends early if it is this exact after so many rounds."""
 
-_real_clock = time.perf_counter
-
-
-def _set_clock_back(seconds: float) -> None:
-    """Take this time off all later readings of `time.perf_counter`.
-
-    The guard's budget is a share of the time that it sees pass. If it saw the other processes'
-    turns, it would allow itself three times as much. The new clock is made of built-ins, because
-    a replay would take a Python function for the user's code, and trace it.
-    """
-    lag = seconds - time.perf_counter() + _real_clock()
-    time.perf_counter = map(operator.sub, iter(_real_clock, None), itertools.repeat(lag)).__next__
-
 
 def _wait_for_turn(link: Link, message: Any) -> int:
-    """Return how many steps the next turn has, or 0 at the end. The clock leaves the wait out."""
-    started = time.perf_counter()
-    steps = link.pause(message)
-    _set_clock_back(time.perf_counter() - started)
-    return steps
+    """Return how many steps the next turn has, or 0 at the end."""
+    with clock.stopped():
+        return link.pause(message)
 
 
 def _take_turns(link: Link, training: Training, framework: str, is_guarded: bool) -> Figures | None:

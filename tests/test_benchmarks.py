@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
+import syncguard
 from benchmarks import __main__ as command
-from benchmarks import overhead, run, tables
+from benchmarks import clock, overhead, run, tables
 from benchmarks.estimates import added_share, midpoints
 from benchmarks.workers import Deadline, one_at_a_time
 from tests.processes import forked_python, in_new_process
@@ -128,6 +129,20 @@ def test_case_that_fails_loses_only_its_own_result():
     failures = {name: figures["failure"] for name, figures in results.items()}
     assert failures == {"raises": "failed", "dies": "died", "hangs": "ran out of time"}
     assert len(tables.misses(overhead.TABLES[:1], result_of() | {"cases": results})) == 3
+
+
+def readings_around_a_wait():
+    """The real clock is advanced by hand, so that the wait is exactly 100 s."""
+    now = [1.0]
+    clock._real_clock = time.perf_counter = syncguard.perf_counter = lambda: now[0]
+    with clock.stopped():
+        now[0] += 100
+    now[0] += 2
+    return time.perf_counter(), syncguard.perf_counter()
+
+
+def test_guard_does_not_see_a_wait_however_it_imports_its_clock():
+    assert in_new_process(readings_around_a_wait) == (3, 3)
 
 
 def test_small_job_runs_from_end_to_end():
