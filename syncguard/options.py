@@ -1,4 +1,4 @@
-"""The options that every entry point takes."""
+"""Defines and validates the options that every entry point takes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from syncguard.reporting.ignore import parse_rule
 OnFinding = Literal["warn", "stop", "raise"]
 DEFAULT_FOLDER = "syncguard_logs"
 FLAGS_VARIABLE = "SYNCGUARD_FLAGS"
-"""How `syncguard run` passes its options to every process of the job."""
+"""`syncguard run` passes its options to every process of the job in this variable."""
 PARTS = {
     "replays": "replays of steps",
     "recordings": "recordings of real iterations",
@@ -31,12 +31,14 @@ PARTS = {
     "ranks": "whether ranks are in step, and hold the same weights",
     "journal": "the journal for `syncguard compare`",
 }
-"""These are the names that `disable=` takes, each with what the summary then calls not checked."""
+"""This maps each name that `disable=` takes to what the summary then calls not checked."""
 _SWITCH = {"": None, "on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
 
 
 @dataclass(frozen=True)
 class Options:
+    """`Options` holds a guard's arguments, and raises `ValueError` for one that is not valid."""
+
     every_n_steps: int | None
     budget: float
     on_finding: OnFinding
@@ -111,7 +113,7 @@ def _refuse(name: str, value: object, rule: str) -> NoReturn:
 
 
 def switch() -> bool | None:
-    """What the SYNCGUARD environment variable says, or None if it is not set."""
+    """Return what the SYNCGUARD environment variable says, or None if it is not set."""
     value = os.environ.get("SYNCGUARD", "")
     if value.strip().lower() not in _SWITCH:
         _refuse("the SYNCGUARD environment variable", value, "'on' or 'off'")
@@ -119,10 +121,13 @@ def switch() -> bool | None:
 
 
 def from_flags() -> dict[str, Any]:
-    """The keywords for a guard that the script did not make itself."""
+    """Return the options of `syncguard run`, for a guard that the script did not make itself."""
     return dict(json.loads(os.environ.get(FLAGS_VARIABLE, "{}")))
 
 
 def is_switched_off() -> bool:
-    """Unlike `switch`, this leaves a bad value for a guard to refuse."""
+    """Return whether SYNCGUARD is off.
+
+    Unlike `switch`, this leaves a bad value for a guard to refuse.
+    """
     return _SWITCH.get(os.environ.get("SYNCGUARD", "").strip().lower()) is False

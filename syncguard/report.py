@@ -1,4 +1,4 @@
-"""What a guard has found, and how much it has looked."""
+"""Defines the report of what a guard has found, and of how much it has looked at."""
 
 from __future__ import annotations
 
@@ -14,38 +14,46 @@ renderers: dict[str, Callable[[Report], str]] = {}
 
 @dataclass
 class Coverage:
-    """The facts behind the closing summary. Not part of the public interface."""
+    """`Coverage` holds the facts behind the closing summary.
+
+    It is not part of the public interface.
+    """
 
     steps: int = 0
-    """Real steps seen, checked or not."""
+    """This counts the real steps, checked or not."""
     iterations: dict[str, int] = field(default_factory=dict)
-    """The same by loop, and below how many of them were recorded, and how many replayed."""
+    """This counts each loop's real steps.
+
+    `watched` and `replayed` count its recorded and checked ones.
+    """
     watched: dict[str, int] = field(default_factory=dict)
     replayed: dict[str, int] = field(default_factory=dict)
     suspects: int = 0
-    """Pairs of lines that a recording shows to be unordered, but not to be a race."""
+    """This counts the pairs of lines that a recording shows to be unordered, but not to be a race.
+    """
     suspect_lines: list[str] = field(default_factory=list)
-    """The first of those pairs, each as "a.py:10 and b.py:20"."""
+    """The first unconfirmed pairs are named here, each as "a.py:10 and b.py:20"."""
     probes: int = 0
-    """Loader probes, which only summaries of version 0.1.0 have."""
+    """This counts probes of a loader, which only summaries of version 0.1.0 have."""
     methods: list[str] = field(default_factory=list)
-    """How CUDA work was intercepted: "launches" (CUPTI), "operators" (the fallback) or both."""
+    """CUDA work was intercepted as "launches" (by CUPTI), as "operators", or as both."""
     no_cuda_reason: str = ""
-    """Why checks saw no CUDA work, such as "the step ran on the CPU"."""
+    """This says why checks saw no CUDA work, such as "the step ran on the CPU"."""
     noise: float = 0.0
-    """The largest relative difference between synchronized replays in a compared value."""
+    """This is the largest relative difference in any value between synchronized replays."""
     noisy_values: int = 0
     compared_values: int = 0
     not_compared: list[str] = field(default_factory=list)
-    """Values left out because they depend on time."""
+    """These values were left out of comparisons because they depend on time."""
     unconfirmed: int = 0
-    """Differences that repeated but failed their control, and so gave no finding."""
+    """This counts the differences that came back but failed their control, and so gave no finding.
+    """
     limits: list[str] = field(default_factory=list)
-    """What this run could not look at, a short phrase each."""
+    """These short phrases name what the run could not look at."""
     notes: list[str] = field(default_factory=list)
-    """These are whole sentences on things that are worth knowing, and may well be meant."""
+    """These whole sentences tell of things that are worth knowing, and may well be meant."""
     repeats: int = 0
-    """Times that a finding which was already reported came back."""
+    """This counts how often a finding that was already reported came back."""
     ignored: int = 0
     unused_rules: list[str] = field(default_factory=list)
     thinned: list[str] = field(default_factory=list)
@@ -56,9 +64,9 @@ class Coverage:
     """This divides `check_seconds` by activity."""
     wall_seconds: float = 0.0
     snapshot_bytes: int = 0
-    """The largest snapshot held on the GPU."""
+    """The largest snapshot took this many bytes on the GPU."""
     stood_down: str = ""
-    """The guard's own error, if one disabled its checks."""
+    """This is the guard's own error, if one has disabled a part of it."""
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Fill in the fields that a `Report` lacks if an earlier release pickled it."""
@@ -67,15 +75,19 @@ class Coverage:
 
 @dataclass
 class Report:
-    """The findings so far, and what was checked to get them."""
+    """A `Report` holds a guard's findings so far, and what was checked to get them.
+
+    `print(report)` shows all of them with the summary, and a notebook shows the report as HTML.
+    """
 
     findings: list[Finding] = field(default_factory=list)
+    """This lists each distinct `Finding` once, advice included."""
     checks: int = 0
-    """How many checks ran."""
+    """This counts the checks that ran to their end."""
     skipped: dict[str, int] = field(default_factory=dict)
-    """Why checks did not run, each reason with its count."""
+    """This maps each reason for which checks were skipped to their number."""
     cuda_checked: bool = False
-    """Whether any check or recording saw CUDA work that could have raced."""
+    """This is true if any check or recording saw CUDA work that could have raced."""
     _coverage: Coverage = field(default_factory=Coverage, repr=False)
 
     def __str__(self) -> str:

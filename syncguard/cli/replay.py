@@ -1,4 +1,4 @@
-"""`syncguard replay`: runs the launch-blocking retry of a crash again."""
+"""Implements `syncguard replay`, which runs a crash's launch-blocking retry again."""
 
 from __future__ import annotations
 

@@ -96,11 +96,11 @@ def _load(dirpath: Path) -> files.Folder:
     if not dirpath.is_dir():
         raise ValueError(f"{dirpath} is a file. Give its folder, {dirpath.parent}.")
     folder = files.load_folder(dirpath)
-    for leftovers in postmortem.examine(dirpath):  # of processes that were killed
-        if leftovers.finding is None:
-            folder.warnings.append(leftovers.note)
+    for killed in postmortem.examine(dirpath):  # of processes that were killed
+        if killed.finding is None:
+            folder.warnings.append(killed.note)
         else:
-            folder.report.findings = merging.distinct([*folder.report.findings, leftovers.finding])
+            folder.report.findings = merging.distinct([*folder.report.findings, killed.finding])
     if not any(finding.kind == "rank-mismatch" for finding in folder.report.findings):
         positions = stored_positions(dirpath, folder.warnings)
         if mismatch := next(comparison.mismatches(positions), None):

@@ -33,19 +33,21 @@ _LOOK_AHEAD = (
 
 
 class _Changes:
-    """This holds the changes that have been seen in one loop's batches."""
+    """`_Changes` holds the changes that have been seen in one loop's batches."""
 
     def __init__(self, loop: LoopState) -> None:
         self.hits: Counter[tuple[str, str, str]] = Counter()
         self.wants_check = False
         self.findings: list[Finding] = []
         self.waiting: list[tuple[str, torch.Tensor, torch.Tensor]] = []
-        """Of a batch that was fetched ahead: a field's name, its tensor, and some of its values."""
+        """Each tuple has the path, the tensor and a sample of a field that was fetched ahead."""
         self.addresses: dict[str, range] = {}
-        """Where each field of the last such batch lay."""
+        """This maps each field of the latest batch that was fetched ahead to its addresses."""
 
 
 class LoaderDetector(StepObserver):
+    """This detector reports a batch that is overwritten before or during its step."""
+
     name, part = "loader checks", "loaders"
 
     def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
@@ -81,7 +83,10 @@ class LoaderDetector(StepObserver):
         return [Found(finding, loop, step) for finding in findings]
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
-        """Values are kept only of memory that comes round again, so most loaders cost no sync."""
+        """Sample the batch that was fetched ahead, if its memory has been used before.
+
+        Most loaders hand over new memory each time, and so cost no sync.
+        """
         if loop.schedule.steps > _LOOK_AHEAD_STEPS or (ahead := step.adapter.next_batch()) is None:
             return
         changes = loop.memory(_Changes)
@@ -109,7 +114,7 @@ class LoaderDetector(StepObserver):
 
 
 def loader_site(loader: Any) -> tuple[Site, ...]:
-    """Where a generator is paused, or else where an iterator of the user's is defined."""
+    """Return where the user's generator is paused, or where the user's iterator is defined."""
     while inspect.isgenerator(getattr(loader, "gi_yieldfrom", None)):
         loader = loader.gi_yieldfrom
     if (frame := getattr(loader, "gi_frame", None)) is not None:

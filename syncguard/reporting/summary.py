@@ -1,4 +1,4 @@
-"""The closing summary: what was found, what was checked, and what was not."""
+"""Words the closing summary: what was found, what was checked, and what was not."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def nondeterminism(report: Report) -> list[Finding]:
 
 
 def status(report: Report) -> str:
-    """The verdict in a word or two."""
+    """Return a report's verdict in a word or two."""
     if bugs(report):
         return "findings"
     if not report.cuda_checked:
@@ -36,7 +36,10 @@ def status(report: Report) -> str:
 
 
 def headline(report: Report, ranks: int = 1) -> str:
-    """The verdict. Only a run whose checks saw CUDA work is ever called free of bugs."""
+    """Return the summary's first line.
+
+    Only a run that saw CUDA work is ever called free of bugs.
+    """
     found = bugs(report)
     checks = counted(report.checks, "check") + (f" per rank on {ranks} ranks" if ranks > 1 else "")
     if watched := sum(report._coverage.watched.values()):
@@ -53,7 +56,7 @@ def headline(report: Report, ranks: int = 1) -> str:
 
 
 def blind_spot(report: Report) -> str:
-    """Why the run says nothing about CUDA ordering."""
+    """Return why a run says nothing about CUDA ordering."""
     if not report.checks:
         return "NOTHING WAS CHECKED: no check ran, so this run says nothing about races."
     reason = report._coverage.no_cuda_reason.rstrip(".") or "the checks saw none"
@@ -61,6 +64,7 @@ def blind_spot(report: Report) -> str:
 
 
 def rows(report: Report) -> list[Row]:
+    """Return the summary's labelled rows, less those that have nothing to say."""
     coverage = report._coverage
     found = bugs(report)
     syncs = host_syncs(report)
@@ -117,7 +121,7 @@ def _suspects(report: Report) -> str:
 
 
 def _checked(report: Report) -> str:
-    """Empty where the row of loops says as much."""
+    """Return how many steps were replayed, or "" where the row of loops says as much."""
     coverage = report._coverage
     if coverage.iterations and "operators" not in coverage.methods:
         return ""

@@ -1,1 +1,1 @@
-"""Runs a crashed step again in another process."""
+"""Runs a step that crashed or made a NaN again, in another process that can change nothing."""

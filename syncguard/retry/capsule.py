@@ -1,7 +1,7 @@
-"""A failed step, pickled without reading the GPU, for another process to run.
+"""Pickles a failed step without reading the GPU, for another process to run.
 
-A capsule is one line of JSON that says what can read it, then a pickle. It holds code, so it is
-for its owner's own use, with the same Python and torch.
+A capsule is one line of JSON that says what can read it, then a pickle. It holds code, so it is for
+its owner's own use, with the same Python and torch.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ from syncguard.state import memory
 FORMAT = 1
 FILE = "capsule.pkl"
 MAX_OTHER_BYTES = 256 << 20
-"""The most that a capsule holds besides weights and batches."""
+"""A capsule holds at most this many bytes besides weights and batches."""
 _ALWAYS_COPIED_BYTES = 1 << 20
 _LONGEST_HEADER = 1 << 24
 # Names that stored capsules hold, and where those things are.
@@ -62,6 +62,8 @@ class CapsuleError(ValueError):
 
 @dataclass
 class Contents:
+    """`Contents` holds a step, its batch and the random state in which to run it again."""
+
     run: Callable[[Any], Any]
     batch: Any
     generators: tuple[Any, ...] = ()
@@ -69,7 +71,7 @@ class Contents:
     trains: bool = True
     autocast: torch.dtype | None = None
     traces: tuple[tuple[Contents, tuple[str, ...]], ...] = ()
-    """The steps to look for a NaN in, each with the phases in which one counts."""
+    """The retry looks for a NaN in these steps, each in the phases that are listed with it."""
 
 
 def contents_of(
@@ -144,7 +146,10 @@ def path_of(descriptor: int) -> Path:
 
 
 def read_header(path: Path) -> dict[str, Any]:
-    """Loads no pickle."""
+    """Return a capsule's header, or raise `CapsuleError` if it cannot run here.
+
+    This loads no pickle.
+    """
     try:
         with path.open("rb") as file:
             header = json.loads(file.readline(_LONGEST_HEADER))
@@ -171,7 +176,7 @@ def about_weights(path: Path, taken_at: int | None) -> str:
 
 
 def load(path: Path, device: torch.device) -> tuple[Contents, dict[torch.nn.Module, str]]:
-    """Also gives the step's modules, with their names. Version 0.1.0 stored none."""
+    """Return a capsule's contents, and its modules with their paths if it has stored those."""
     header = read_header(path)
     for entry in reversed(header["path"]):
         if entry not in sys.path:  # another installation's adapters must not hide this one's
@@ -187,6 +192,8 @@ def load(path: Path, device: torch.device) -> tuple[Contents, dict[torch.nn.Modu
 
 
 class Unpickler(pickle.Unpickler):
+    """This unpickler finds the names in an earlier release's capsule where they are now."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module in _MOVED:
             return super().find_class(_MOVED[module], _RENAMED.get(name, name))
@@ -196,7 +203,10 @@ class Unpickler(pickle.Unpickler):
 
 
 def _import(name: str) -> types.ModuleType:
-    """cloudpickle takes any `.device` beside a use of `syncguard` for a submodule to import."""
+    """Import a module.
+
+    cloudpickle takes any `.device` beside a use of `syncguard` for a submodule.
+    """
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError:
@@ -206,7 +216,10 @@ def _import(name: str) -> types.ModuleType:
 
 
 def _running_modules() -> list[types.ModuleType]:
-    """Importing a module that is still running its top level would run the job again."""
+    """Return the user's modules that are still running their top level.
+
+    Importing one would run the job again.
+    """
     names, frame = set(), sys._getframe()
     while frame.f_back is not None:
         frame = frame.f_back
@@ -218,13 +231,13 @@ def _running_modules() -> list[types.ModuleType]:
 
 
 def _cell_sources() -> dict[str, Any]:
-    """A notebook's cells are in the line cache and nowhere else."""
+    """Return the source of a notebook's cells, which is in the line cache and nowhere else."""
     entries = list(linecache.cache.items())
     return {name: entry for name, entry in entries if len(entry) == 4 and entry[1] is None}
 
 
 class _CappedFile:
-    """Counts what is written. It never takes more than half of the disk's free space."""
+    """A capped file raises once a capsule outgrows its cap, or half of the disk's free space."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file
@@ -254,6 +267,8 @@ class _CappedFile:
 
 
 class _Pickler(cloudpickle.Pickler):
+    """This pickler takes GPU tensors from their host copies, and leaves data sets out."""
+
     def __init__(self, file: _CappedFile, weights: WeightBackup, contents: Contents) -> None:
         super().__init__(file)
         self._file, self._weights = file, weights
@@ -264,7 +279,7 @@ class _Pickler(cloudpickle.Pickler):
         self.compiled = False
         self.modules: list[torch.nn.Module] = []
         self.zeroed = 0
-        """How many parameters, fields of the batch and large arrays the retry gets zeros for."""
+        """This counts the weights, fields and large arrays that the retry gets zeros for."""
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is types.CodeType:  # cloudpickle would drop the file's name

@@ -1,4 +1,4 @@
-"""Accelerate's and Fabric's objects are made anew in a retry, for one process on one device.
+"""Makes Accelerate's and Fabric's objects anew in a retry, for one process on one device.
 
 This is the only module that knows their insides. `tests/adapters/test_retries.py` fails when those
 move.
@@ -20,7 +20,7 @@ _TRAINERS_DATA = ("train_dataset", "eval_dataset", "_eval_dataloaders", "callbac
 
 
 def reduce(value: Any) -> tuple[Any, ...] | None:
-    """What pickle is to do in place of the usual, or None."""
+    """Return how to make an object of Accelerate or Fabric anew, or None for any other."""
     kind: type = type(value)
     if descends_from(kind, "transformers.trainer.Trainer"):
         left_out = dict.fromkeys(_TRAINERS_DATA, reducers.Absorber())

@@ -18,6 +18,8 @@ _TORCHS_OWN = "/dev/shm/torch_"  # these files end with their tensors
 
 
 class _Mapping(NamedTuple):
+    """A mapping is a range of this process's memory that shows a part of a file."""
+
     addresses: range
     path: str
     offset: int
@@ -25,11 +27,11 @@ class _Mapping(NamedTuple):
 
 
 class MappedFiles:
-    """Knows which parts of this process's memory show what a file on disk holds."""
+    """`MappedFiles` knows which parts of this process's memory show what a file on disk holds."""
 
     @functools.cached_property
     def _mappings(self) -> list[_Mapping]:
-        """A private mapping that can be written to may differ from its file, so it is left out."""
+        """Return the process's mappings of files, less private ones that may have changed."""
         found = []
         with suppress(OSError):
             for line in os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines():

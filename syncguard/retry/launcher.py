@@ -58,17 +58,17 @@ class TimeLimit:
 
 @dataclass
 class Retry:
-    """What the attempts to run a crashed step again have shown."""
+    """A `Retry` holds what the attempts to run a failed step again have shown."""
 
     tried: list[str] = field(default_factory=list)
     fault: dict[str, Any] | None = None
-    """What the child wrote, if the fault came back where its line can be trusted."""
+    """This is the child's result, if the fault came back where its line can be trusted."""
     how: str = ""
     race_likely: bool = False
     passed: bool = False
-    """Whether any attempt ran the step to its end."""
+    """This is true if any attempt ran the step to its end."""
     origin: dict[str, Any] | None = None
-    """Where a NaN or an infinity began, if that came back."""
+    """This says where a NaN or an infinity began, if that came back."""
 
     @classmethod
     def unpicklable(cls, cause: Exception) -> Retry:
@@ -100,7 +100,10 @@ def run(path: Path, gpu: int | None, timeout_s: float) -> Retry:
 
 
 def _run(path: Path, gpu: int | None, limit: TimeLimit) -> Retry:
-    """Eager code goes first even for a compiled step: it starts sooner, and shows the value."""
+    """Try each way to bring the fault back.
+
+    Eager code goes first, since it starts sooner and shows the value.
+    """
     compiled, retry = capsule.read_header(path)["compiled"], Retry()
 
     def attempt(name: str, gpu: int | None, blocking: bool, mode: str = "eager") -> str:
@@ -183,7 +186,7 @@ def start_keeper(
 
 
 def _end(keeper: subprocess.Popen[bytes]) -> None:
-    """The signal is repeated, since a keeper that is just starting may still ignore it."""
+    """End a keeper. The signal is repeated, since one that is just starting may still ignore it."""
     gives_up_at = time.monotonic() + _CLEARING_UP_S
     while keeper.poll() is None and time.monotonic() < gives_up_at:
         keeper.terminate()
@@ -192,7 +195,10 @@ def _end(keeper: subprocess.Popen[bytes]) -> None:
 
 
 def python_command(code: str, *arguments: object) -> list[str]:
-    """The working directory's files must not hide a module. Python 3.10 has no -P for that."""
+    """Return the command that runs some code with the working directory off the path.
+
+    Python 3.10 has no -P for that.
+    """
     safe_path = "import sys; sys.path[:] = filter(None, sys.path)"
     return [sys.executable, "-c", f"{safe_path}; {code}", *map(str, arguments)]
 

@@ -31,7 +31,9 @@ _ADVICE = {
 }
 
 
-class Told(NamedTuple):
+class Explanation(NamedTuple):
+    """An `Explanation` holds the parts of a finding that say where a NaN began."""
+
     message: str
     fix: str
     site: Site
@@ -39,13 +41,14 @@ class Told(NamedTuple):
 
 
 def site_in(role: str, found: dict[str, Any]) -> Site:
-    """`found` is a place that the retry wrote down."""
+    """Return the site for a place that the retry has written down."""
     stack = stacks.from_rows(found["stack"])
     site = stacks.site_of(role, stack, found.get("operator", ""), layer=found.get("layer", ""))
     return replace(site, source=found["source"])
 
 
-def tell(origin: dict[str, Any], subject: Subject) -> Told:
+def explain(origin: dict[str, Any], subject: Subject) -> Explanation:
+    """Put into words the origin that a retry found in one step."""
     value, operator, holder = origin["value"], origin["operator"], origin["holder"]
     site = site_in("read" if origin["was_held"] else "began", origin)
     step = f" of step {subject.step.number}" if subject.step else ""
@@ -56,7 +59,7 @@ def tell(origin: dict[str, Any], subject: Subject) -> Told:
     if origin["was_held"]:
         evidence["origin"] = "input" if is_data else "weight"
         fix = "Clean or drop that sample." if is_data else "Check how it was made or loaded."
-        return Told(
+        return Explanation(
             f"It came in with {holder}{step}, which already held {value}.", fix, site, evidence
         )
     layer = f" in layer {site.layer}" if site.layer else ""
@@ -77,11 +80,11 @@ def tell(origin: dict[str, Any], subject: Subject) -> Told:
     fix = fix or f"Keep the arguments of {operator} at {stacks.location(site)} where it is finite."
     if origin.get("rows"):
         fix += "\nWithout that sample the step is finite, so drop it if it is at fault."
-    return Told(f"{message}.", fix, site, evidence)
+    return Explanation(f"{message}.", fix, site, evidence)
 
 
 def after_a_race(earlier: Sequence[Finding]) -> list[str]:
-    """A note for a crash or a NaN, if the run's findings so far could account for it."""
+    """Return a note for a crash or a NaN, if the run's findings so far could account for it."""
     kinds = (*RACE_KINDS, "batch-not-ready", "batch-overwritten", "uninitialized-read")
     causes = (each for each in earlier if each.kind in kinds)
     if (cause := next(causes, None)) is None:

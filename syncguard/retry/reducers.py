@@ -1,4 +1,4 @@
-"""How things that cannot be pickled, or must not be, are made again in the retry's process."""
+"""Says how objects that cannot or must not be pickled are made again in the retry's process."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from syncguard.base import torch_private, triton_private
 from syncguard.state import stop_types
 
 device = torch.device("cpu")
-"""Where the retry runs. Set before a capsule is loaded."""
+"""The retry runs on this device. It is set before a capsule is loaded."""
 compiler = "inductor"
-"""Likewise. Naming inductor imports it, which takes seconds even if nothing is compiled."""
+"""Compiled code gets this backend. Naming inductor imports it, which takes seconds."""
 
 _ABSORBED = (
     "torch.utils.data.dataloader.DataLoader",
@@ -34,7 +34,7 @@ _ABSORBED = (
 
 
 class Absorber:
-    """Takes the place of loggers, loaders and files: any use of it does nothing."""
+    """An `Absorber` takes the place of a logger, a loader or a file, and ignores any use."""
 
     def __getattr__(self, name: str) -> Absorber:
         if name.startswith("__"):
@@ -111,7 +111,7 @@ def _triton_kernel(function: Any) -> Any:
 
 
 def reduce(value: Any) -> tuple[Any, ...] | None:
-    """What pickle is to do in place of the usual, or None."""
+    """Return how pickle is to make a value again, or None if its usual way will do."""
     kind = type(value)
     if kind is types.FunctionType or isinstance(value, torch.nn.Module):
         return _reduce_callable(value)
@@ -142,7 +142,7 @@ def _reduce_callable(value: Any) -> tuple[Any, ...] | None:
 
 
 def _optimizer_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Its state starts afresh: no copy of it is kept."""
+    """Return an optimizer's attributes with an empty state, since no copy of that is kept."""
     attributes = {name: each for name, each in vars(optimizer).items() if name != "step"}
     if "state" in attributes:
         attributes["state"] = type(optimizer.state)(dict)

@@ -1,4 +1,4 @@
-"""The failing batch as a file for the user, and the place of a bad value in it."""
+"""Saves the failing batch as a file for the user, and finds where it holds a bad value."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ Fields = Iterable[tuple[str, torch.Tensor]]
 
 @dataclasses.dataclass(frozen=True)
 class StepRecord:
-    """The numbers by which a finding or a saved batch names a step."""
+    """A `StepRecord` holds the numbers by which a finding or a saved batch names a step."""
 
     serial: int
     loop: str
@@ -40,7 +40,7 @@ def new_folder(dirpath: Path | None, kind: str, number: int, rank: int) -> Path:
 
 
 def private_file(path: Path) -> IO[bytes]:
-    """Training data is for its owner alone."""
+    """Create a file that only its owner can read, since it will hold training data."""
     return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb")
 
 
@@ -76,7 +76,7 @@ def _plain(value: Any, depth: int, seen: dict[int, object]) -> Any:
 
 
 def _is_a_data_set(value: Any) -> bool:
-    """A step may be given all the data, and the place in it to read from."""
+    """Return whether a field is too large to be one batch. A step may be given all the data."""
     if isinstance(value, np.memmap):
         return value.nbytes > _LARGEST_MAPPED_BYTES
     is_dense = isinstance(value, torch.Tensor) and memory.is_dense(value)
@@ -84,7 +84,7 @@ def _is_a_data_set(value: Any) -> bool:
 
 
 def save(folder: Path, batch: Any, step: StepRecord, rank: int) -> Path:
-    """`batch` is what `plain` gave."""
+    """Save what `plain` has made of a batch, and return the file's path."""
     where = {"loop": step.loop, "step": step.number, "batch_index": step.batch_index}
     with private_file(folder / FILE) as file:
         torch.save({"format": FORMAT, "rank": rank, **where, "batch": batch}, file)
@@ -92,7 +92,7 @@ def save(folder: Path, batch: Any, step: StepRecord, rank: int) -> Path:
 
 
 def load(folder: Path) -> tuple[StepRecord | None, Any]:
-    """The step and the batch, or Nones if the file is gone or is not one of this format."""
+    """Return a saved batch's step and values, or two Nones if the file cannot be read."""
     try:
         saved = torch.load(folder / FILE, weights_only=True)
         if saved["format"] == FORMAT:
@@ -103,7 +103,7 @@ def load(folder: Path) -> tuple[StepRecord | None, Any]:
 
 
 class Holder(NamedTuple):
-    """A field of a batch, and where it has some value."""
+    """A `Holder` is a field of a batch, with the indices at which it has some value."""
 
     path: str
     tensor: torch.Tensor
@@ -111,7 +111,7 @@ class Holder(NamedTuple):
 
     @property
     def place(self) -> str:
-        """Such as `batch['ids'][3, 511]`."""
+        """Return the value's first place, such as `batch['ids'][3, 511]`, and a count of the rest."""
         others = len(self.found) - 1
         more = f" (and {others} more of {self.tensor.numel()})" if others else ""
         return f"{self.path}{self.found[0].tolist() or ''}{more}"

@@ -1,4 +1,4 @@
-"""The step that a finding about bad values speaks of."""
+"""Describes the step that a finding about bad values speaks of."""
 
 from __future__ import annotations
 
@@ -15,9 +15,11 @@ from syncguard.runtime.recent.step_history import Record
 
 @dataclass(frozen=True)
 class Subject:
+    """A `Subject` is the step that a finding speaks of, with its batch and its samples."""
+
     step: StepRecord | None
     batch: Any = None
-    """What `saved_batch.plain` gave."""
+    """This is the batch as `saved_batch.plain` gives it."""
     samples: Samples | None = None
 
     @classmethod

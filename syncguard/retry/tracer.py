@@ -32,6 +32,8 @@ _NAN, _INFINITY = "a NaN", "an infinity"
 
 @dataclass(frozen=True)
 class Origin:
+    """An `Origin` says which operator, input or weight a NaN or an infinity came from."""
+
     value: str
     order: int = 0
     phase: str = FORWARD
@@ -40,7 +42,7 @@ class Origin:
     layer: str = ""
     dtype: str = ""
     holder: str = ""
-    """The input, the weight or the mask that it came from, if any."""
+    """This names the input, the weight or the mask that the value came from, if one did."""
     was_held: bool = False
     may_be_a_mask: bool = False
     bad_rows: list[int] = field(default_factory=list)
@@ -48,13 +50,18 @@ class Origin:
 
 
 class Reached(BaseException):
-    """Stops the step. `origin` is None for a value that no operator was seen to make."""
+    """This exception stops the step where a bad value matters.
+
+    Its origin is None if that is unknown.
+    """
 
     def __init__(self, origin: Origin | None) -> None:
         self.origin = origin
 
 
 class Tracer(torch_private.OperatorMode):
+    """This dispatch mode follows each NaN and infinity from the operator that makes it."""
+
     def __init__(
         self, modules: Mapping[torch.nn.Module, str], inputs: Iterable[tuple[str, torch.Tensor]]
     ) -> None:
@@ -68,9 +75,11 @@ class Tracer(torch_private.OperatorMode):
         self._order = 0
         self._has_gradients = False
         self.last_read: Origin | None = None
-        """Of the latest number that Python took from a tensor, if that was not finite."""
+        """This is the origin of the latest number that Python read from a tensor, if that was bad.
+        """
         self.last_number: Origin | None = None
-        """Of the latest single number that was not finite, such as a loss that the step tests."""
+        """This is the origin of the latest single bad number, such as a loss that the step tests.
+        """
         for module, name in modules.items():
             own = [*module.named_parameters(name, False), *module.named_buffers(name, False)]
             for path, tensor in own:
@@ -206,7 +215,7 @@ class Tracer(torch_private.OperatorMode):
 
 @contextmanager
 def no_loss_scale() -> Iterator[None]:
-    """A new scaler overflows on purpose, until it has found its scale."""
+    """Start each new gradient scaler at 1, since it would overflow on purpose to find its scale."""
     make = torch.amp.GradScaler.__init__
 
     @functools.wraps(make)
@@ -232,7 +241,7 @@ def non_finite_in(tensor: torch.Tensor) -> str:
 
 
 def rows_of(is_bad: torch.Tensor) -> tuple[list[int], int]:
-    """Along the first dimension, and how many there are."""
+    """Return the indices of the rows that hold a bad value, and the number of rows."""
     is_bad = torch.atleast_1d(is_bad)
     return is_bad.reshape(len(is_bad), -1).any(1).nonzero().flatten().tolist(), len(is_bad)
 

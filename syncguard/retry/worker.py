@@ -1,4 +1,4 @@
-"""The retry's process: runs a capsule and writes down where it failed, and then why.
+"""Runs a capsule in the retry's process, and writes down where it failed and then why.
 
 The keeper imports it once the process is confined. Each run starts from a fresh load.
 """
@@ -31,18 +31,20 @@ Result = dict[str, Any]
 
 
 class _OutOfRange(BaseException):
-    """Stops the step at a bad argument. It carries a dict that describes the fault."""
+    """This exception stops the step at a bad argument, and carries a dict that describes it."""
 
 
 @dataclass
 class _Attempt:
+    """An attempt runs a capsule on one device, as often as it takes to explain the failure."""
+
     path: Path
     device: torch.device
     is_blocking: bool
     _tracer: tracer.Tracer | None = None
 
     def run(self, trace: int | None = None, edit: Callable[[Any], None] | None = None) -> Result:
-        """`trace`: which of the capsule's traces to run. `edit` changes the batch in place."""
+        """Run the capsule's step, or its trace number `trace`, after `edit` has changed the batch."""
         try:
             self._tracer = None
             is_small = self.device.type == "cpu" and self.path.stat().st_size < _SMALL_BYTES
@@ -105,7 +107,7 @@ class _Attempt:
             self._tracer.stop_at_weights()
 
     def _inspect(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
-        """Here a sync costs nothing, so every call is looked at."""
+        """Run an operator unless an argument is out of range. A sync costs nothing in a retry."""
         rule = RULES[operator]
         for limit in rule.limits(args):
             values = limit.checked()
@@ -123,7 +125,7 @@ class _Attempt:
         return kernel(*args)
 
     def results(self, only_traces: bool) -> Iterator[Result]:
-        """Each says more than the one before, in case the time runs out."""
+        """Yield results that each say more than the one before, in case the time runs out."""
         result = self.run(0 if only_traces else None)
         first, result = result, {name: each for name, each in result.items() if name != "origin"}
         yield result
@@ -138,7 +140,7 @@ class _Attempt:
                 yield result | {"origin": origin}
 
     def _fields_behind(self, fault: Result) -> list[str]:
-        """Those of the batch whose correction takes the fault away."""
+        """Return the fields of the batch whose correction takes the fault away."""
         bad, found = fault["bad_value"], []
 
         def correcting(path: str) -> Callable[[Any], None]:
@@ -156,7 +158,7 @@ class _Attempt:
         return found
 
     def _rows_behind(self, fault: Result, trace: int | None) -> list[int]:
-        """The rows of the batch that look bad, if the step is sound with others in their place."""
+        """Return the batch's rows that look bad, if the step is sound once they are replaced."""
         count = saved_batch.row_count(self._fields)
         if not count or fault["row_count"] % count:
             return []
@@ -207,7 +209,10 @@ def _describe(error: BaseException) -> str:
 
 
 def _is_bounds_error(error: BaseException) -> bool:
-    """What the CPU raises where the GPU asserts. A Python list's IndexError is not one."""
+    """Return whether the CPU raised this where the GPU would assert.
+
+    A list's IndexError is not one.
+    """
     return "out of bounds" in str(error) or "index out of range in self" in str(error)
 
 

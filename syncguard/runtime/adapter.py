@@ -1,4 +1,4 @@
-"""What an adapter tells the guard about a step, and about the loop that runs it."""
+"""Defines what a framework's adapter tells the guard about a step and about its loop."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ def _gives_a_batch(code: CodeType) -> bool:
 
 
 def loss_in(output: object) -> torch.Tensor | float | None:
-    """A step's only number, or the one that it calls "loss". Others may be NaN by design."""
+    """Return the loss in a step's output: its only number, or the one called "loss".
+
+    Other numbers may be NaN by design.
+    """
     loss = output.get("loss") if isinstance(output, dict) else output
     if type(loss) is torch.Tensor:
         return loss.detach() if loss.ndim == 0 and loss.is_floating_point() else None
@@ -30,38 +33,44 @@ def loss_in(output: object) -> torch.Tensor | float | None:
 
 
 class LoopAdapter:
-    """One loop: a plain one here. Adapters add what their framework does."""
+    """A `LoopAdapter` describes a plain loop. A framework's subclass adds what that one does."""
 
     profile = FrameworkProfile()
     is_sanity_checking = False
-    """Steps are watched for crashes, but not checked."""
+    """While this is true, steps are watched for crashes but not checked."""
     has_real_steps = True
-    """False where a step is only checked."""
+    """This is false where a step is only checked, as under `syncguard.check`."""
     has_step_function = True
-    """False where steps only mark the iterations of a loop, so that none can be run again."""
+    """This is false where steps only mark a loop's iterations, so that none can be run again."""
     moves_batches = False
     """The framework takes a fetched batch to the device, and its standalone step does so too."""
     drives_ddp = False
     """The framework turns DDP's `no_sync` on by itself, and starts each reduction by hand."""
     caller: CodeType | None = None
-    """Of a plain loop: the code that calls the step."""
+    """In a plain loop, this is the code that calls the step."""
     plain_loops: PlainLoops | None = None
     """No event ends a plain loop, so these tell whether the program is still in it."""
 
     def __init__(
         self, name: str, function: object = None, loop: str = "", loggers: Sequence[object] = ()
     ) -> None:
-        """Without `loop`, it is "train" once a step has built an autograd graph."""
+        """Describe a loop.
+
+        Without `loop`, it becomes "train" once a step builds an autograd graph.
+        """
         self.name, self.function, self._loggers = name, function, loggers
         self.loop, self.guesses_loop = loop or "validate", not loop
 
     @property
     def title(self) -> str:
-        """For the summary. A loop that is named after a function ends in a number."""
+        """Return the loop's name for the summary.
+
+        One that is named after a function has a number.
+        """
         return self.name.rpartition(".")[2].replace("/", " #")
 
     def roots(self) -> Mapping[str, object]:
-        """Where to start looking for the step's state, by the names that findings use."""
+        """Return the objects from which to search for the step's state, by their names."""
         return {"step": self.function}
 
     def model_roots(self) -> Mapping[str, object]:
@@ -69,7 +78,7 @@ class LoopAdapter:
         return self.roots()
 
     def skip_reason(self) -> str:
-        """Why steps cannot be replayed, if the framework knows of a reason."""
+        """Return why the framework's steps cannot be replayed, or "" if they can."""
         return ""
 
     def replay_context(self, batch: Any) -> AbstractContextManager[object]:
@@ -81,7 +90,7 @@ class LoopAdapter:
         return nullcontext()
 
     def logged_values(self) -> Mapping[str, object]:
-        """What a replay has logged through the framework."""
+        """Return the values that the latest replay has logged through the framework."""
         return {}
 
     def steps_so_far(self) -> int:
@@ -91,17 +100,17 @@ class LoopAdapter:
         return self._loggers
 
     def loader(self) -> object:
-        """The iterator that the batches come from, if it is known."""
+        """Return the iterator that the batches come from, if it is known."""
         return None
 
     def next_batch(self) -> object:
-        """A batch that the framework has fetched ahead of its step, if there is one."""
+        """Return the batch that the framework has fetched ahead of its step, if there is one."""
         return None
 
     def fetch_in(self, stack: list[FrameType]) -> object:
-        """Something that stays the same while the loop waits for one batch, or None if it does not.
+        """Return an object that stays the same while the loop waits for one batch, or else None.
 
-        Asked from another thread, with the loop's stack, innermost first.
+        Another thread calls this with the loop's stack, innermost frame first.
         """
         places = [index for index, frame in enumerate(stack) if frame.f_code is self.caller]
         inner = stack[: places[0]] if places else []
@@ -110,11 +119,11 @@ class LoopAdapter:
         return next((each for each in inner[::-1] if each.f_code.co_name == "__next__"), inner[-1])
 
     def hands_over_device_memory(self) -> bool:
-        """False if the framework itself makes the device tensors of a batch."""
+        """Return whether a batch's GPU tensors come from the loader, and not from the framework."""
         return True
 
     def stop(self) -> bool:
-        """Ask the loop to end cleanly. False if it cannot be asked."""
+        """Ask the loop to end cleanly, and return whether it can be asked."""
         return False
 
     def on_check(self) -> None:
@@ -124,27 +133,30 @@ class LoopAdapter:
         pass
 
     def standalone_step(self, step: Step) -> Callable[[Any], Any]:
-        """A callable that runs the step on the loader's batch in another process."""
+        """Return a callable that runs the step on the loader's batch in another process."""
         return step.function
 
 
 @dataclass(slots=True)
 class Step:
-    """One call of the user's step. It does not hold the batch, which is the loader's memory."""
+    """A `Step` describes one call of the user's step.
+
+    It does not hold the batch, which is the loader's memory.
+    """
 
     adapter: LoopAdapter
     function: Callable[[Any], Any]
     number: int
-    """The framework's own."""
+    """The framework gives the step this number."""
     batch_index: int
     logger_step: int
-    """Where the framework's loggers would put it."""
+    """The framework's loggers would log the step's metrics under this number."""
     due: bool | None = None
-    """Set where the adapter decides whether to check."""
+    """An adapter that decides by itself whether to check the step sets this."""
     watched: bool = False
-    """Set by the monitor as the step starts."""
+    """The monitor sets this as the real step starts."""
     loss: torch.Tensor | float | None = None
-    """What the real step returned as one, while the observers get `after_step`."""
+    """While the observers get `after_step`, this is the loss that the real step returned."""
 
     @stacks.boundary
     def run(self, batch: Any) -> Any:

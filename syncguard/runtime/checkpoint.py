@@ -1,7 +1,7 @@
-"""The guard's part of a checkpoint: the noise it has measured, its totals and the epochs' orders.
+"""Saves and loads the guard's part of a checkpoint: its measured noise, totals and epochs' orders.
 
-Findings are left out on purpose. After a resume, a bug that is still there is reported again,
-and one that has been fixed is not.
+Findings are left out on purpose. After a resume, a bug that is still there is reported again, and
+one that has been fixed is not.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ FORMAT = 1
 
 
 def save(monitor: Monitor) -> dict[str, Any]:
+    """Return the guard's state as plain values."""
     report, earlier = monitor.publisher.report, monitor.resumed
     noise = {name: dict(levels) for name, levels in earlier.get("noise", {}).items()}
     epochs = {name: dict(orders) for name, orders in earlier.get("epochs", {}).items()}
@@ -31,6 +32,7 @@ def save(monitor: Monitor) -> dict[str, Any]:
 
 
 def load(monitor: Monitor, state: Mapping[str, Any]) -> None:
+    """Take over a state that `save` made, or raise `ValueError` if it is newer or damaged."""
     found = state.get("format") if isinstance(state, Mapping) else None
     if found != FORMAT:
         raise ValueError(

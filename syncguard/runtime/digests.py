@@ -20,7 +20,7 @@ from syncguard.state.batch_fields import PLAIN, flatten
 from syncguard.state.digest import digest
 
 Digests = dict[str, int | None]
-"""These are digests by name. None stands for one that could not be taken or has not arrived."""
+"""A `Digests` maps names to digests, with None for one that was not taken or has not arrived."""
 
 # Larger tensors are sampled. The first holds 8 x 2,048 tokens, and the second takes a CPU 2 ms.
 _MOST_OF_A_BATCH, _MOST_OF_A_WEIGHT_ON_THE_CPU = 1 << 14, 1 << 20
@@ -33,6 +33,7 @@ def of_plain(value: object) -> int:
 
 
 def of_weights(tensors: Mapping[str, torch.Tensor], readings: Readings) -> Digests:
+    """Return a digest for each tensor. Those on a GPU are filled in once `readings` delivers."""
     return _of_tensors(tensors, readings, _MOST_OF_A_WEIGHT_ON_THE_CPU, None)
 
 

@@ -37,9 +37,9 @@ class LoopState:
         self.schedule = Schedule(options.every_n_steps, self.account)
         self.coordinator = coordinator.Coordinator()
         self.is_checked = True
-        """This turns false for good when checks fail on any rank."""
+        """Checks are on while this is true. It turns false for good when they fail on any rank."""
         self.checks = 0
-        """So many checks have run or been skipped."""
+        """This counts the loop's checks, skipped ones included."""
         self.unshared: list[Finding] = []
         """This rank has made these findings since the ranks last met."""
         self.has_met = False
@@ -50,9 +50,10 @@ class LoopState:
         name = f"{guard}/{adapter.name}"
         process.loops_made[name] += 1
         self.name = f"{name}/{process.loops_made[name]}"
-        """This is the same on every rank, and no other loop of the process has it."""
+        """This name is the same on every rank, and no other loop of the process has it."""
         self.epoch_orders: dict[int, int] = {}
-        """These are digests of the indices that each epoch began with, by its first step."""
+        """This maps each epoch's first step to a digest of the dataset indices that it began with.
+        """
         self._exclude = options.exclude
         self._forget_model()
 

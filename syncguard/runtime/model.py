@@ -1,4 +1,4 @@
-"""The modules and optimizers that a loop's step reaches, for the detectors that read them."""
+"""Gives detectors the modules and the optimizers that a loop's step reaches."""
 
 from __future__ import annotations
 
@@ -13,7 +13,10 @@ from syncguard.state.object_graph import ObjectGraph
 
 
 class Model:
-    """It holds its modules and optimizers weakly, so that the job can free them."""
+    """A `Model` lists a step's modules and optimizers.
+
+    It holds them weakly, so the job can free them.
+    """
 
     def __init__(self, graph: ObjectGraph) -> None:
         names = [layers.name_of(graph.layers.get(id(each), "")) for each in graph.modules]

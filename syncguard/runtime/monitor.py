@@ -45,12 +45,12 @@ class Monitor:
     def __init__(
         self, options: Options, name: str, make_detectors: Callable[[], Iterable[Detector]]
     ) -> None:
-        """`name` is the same for this guard on every rank."""
+        """Make a monitor whose `name` is the same on every rank."""
         self.options = options
         self.enabled = settings.switch() is not False
         self.publisher = FindingPublisher(options)
         self.resumed: dict[str, Any] = {}
-        """A checkpoint held this state."""
+        """This is the state that a checkpoint held, if the run was resumed."""
         self.name = name
         self._make_detectors = make_detectors
         self.loops: dict[str, LoopState] = {}

@@ -17,7 +17,7 @@ from syncguard.state.object_graph import ObjectGraph
 
 
 class Found(NamedTuple):
-    """An observer returns this for a finding that it has made outside a check."""
+    """A `Found` is a finding that an observer has made outside a check, with its loop and step."""
 
     finding: Finding
     loop: LoopState
@@ -31,7 +31,7 @@ class Hints:
     """Hints tell a check what the loop's latest real iterations have shown."""
 
     is_cleared: bool = False
-    """They showed nothing that a replay could confirm."""
+    """The latest iterations showed nothing that a replay could confirm."""
     late_lines: Collection[Hashable] = ()
     """Other work may overtake what these lines of the step launch."""
     is_unsafe_to_delay: bool = False
@@ -42,13 +42,13 @@ class Hints:
 
 @dataclass(frozen=True)
 class AnalysisResult:
-    """An analysis returns this from one check."""
+    """An `AnalysisResult` holds what one analysis has found in one check."""
 
     findings: tuple[Finding, ...] = ()
     not_checked: tuple[str, ...] = ()
     """These short phrases name what the analysis could not look at."""
     unconfirmed: int = 0
-    """So many differences came back, but failed their control."""
+    """This counts the differences that came back but failed their control."""
     harmless_lines: Collection[Hashable] = ()
     """These late lines of the hints were delayed to no effect."""
 

@@ -1,4 +1,4 @@
-"""A private copy of the batch. Replays never touch the loader's memory."""
+"""Makes a private copy of a batch, so that replays never touch the loader's memory."""
 
 from __future__ import annotations
 
@@ -31,11 +31,12 @@ _STATE = (
 
 
 def graph_of_batch(batch: Any) -> ObjectGraph:
+    """Return all the tensors and arrays that a batch reaches, however it holds them."""
     return ObjectGraph(data_only=True, stop_at_types=_STATE).visit([("batch", batch)])
 
 
 class BatchCopy:
-    """The batch that replays get. It keeps strides, alignment, pinning and shared memory."""
+    """A `BatchCopy` is the batch that replays get, with the same strides, alignment and pinning."""
 
     def __init__(self, batch: Any) -> None:
         graph = graph_of_batch(batch)
@@ -56,7 +57,7 @@ class BatchCopy:
         self.fields: list[tuple[str, Field, Field]] = [
             (path, field, copies[id(field)]) for path, field in named
         ]
-        """The name of each tensor or array, the loader's, and the copy."""
+        """Each tuple has the path of a tensor or an array, the loader's own, and its copy."""
         self.loader_storages = set(spans)
         self.own_storages = set(memory.spans_of(copies[id(tensor)] for tensor in tensors))
         self.has_signals = bool(graph.signals)
@@ -67,17 +68,18 @@ class BatchCopy:
             raise CannotReplay(reason, f"copy.deepcopy must work on it: {error}") from error
 
     def only_reads(self, address: int, written_storages: set[int]) -> bool:
-        """Whether a host address lies in a part of the copy that replays have not written to."""
+        """Return whether a host address lies in a part of the copy that no replay wrote to."""
         holding = [ours for _, _, ours in self.fields if address in addresses_of(ours)]
         tensors = [each for each in holding if isinstance(each, torch.Tensor)]
         return bool(tensors) and written_storages.isdisjoint(memory.spans_of(tensors))
 
     def changed_fields(self) -> list[str]:
-        """Those that someone has written to since the copy was taken."""
+        """Return the paths of the loader's fields that have changed since the copy was made."""
         return [path for path, theirs, ours in self.fields if not same_bits(theirs, ours)]
 
 
 def addresses_of(field: Field) -> range:
+    """Return the addresses from a tensor's or an array's first byte to its last."""
     if isinstance(field, np.ndarray):
         return range(field.ctypes.data, field.ctypes.data + field.nbytes)
     if not memory.is_dense(field) or (storage := memory.storage_of(field)) is None:
@@ -99,7 +101,7 @@ def same_bits(one: Any, other: Any) -> bool:
 
 
 def bits_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory as integers, so that a NaN equals itself."""
+    """Return a view of a tensor as integers, in which a NaN equals itself."""
     tensor = tensor.detach().resolve_conj()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
@@ -108,7 +110,10 @@ def bits_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def sample_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy of evenly spread values. A refill changes much of a buffer, so a part will show it."""
+    """Return a copy of evenly spread values.
+
+    A refill changes much of a buffer, so a part shows it.
+    """
     tensor = tensor.detach()
     steps = (max(1, round(size / _SAMPLES ** (1 / tensor.dim()))) for size in tensor.shape)
     return tensor[tuple(slice(None, None, step) for step in steps)].clone()

@@ -115,7 +115,7 @@ def leave_remains(dirpath, largest_index):
 def test_witness_tells_of_the_fault_once(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(shared_memory, "SHARED_FOLDER", str(tmp_path))
     leave_remains(tmp_path, 50)
-    postmortem.testify(next(tmp_path.glob("running-*")))
+    postmortem.report_death(next(tmp_path.glob("running-*")))
     assert "Index 50 is out of range" in capsys.readouterr().err
     assert run(tmp_path) == 1 and not list(tmp_path.glob(f"{shared_memory.PREFIX}*"))
 
@@ -164,8 +164,8 @@ def test_unreadable_remains_are_not_passed_over(tmp_path, monkeypatch):
     monkeypatch.setattr(shared_memory, "SHARED_FOLDER", str(tmp_path))
     leave_remains(tmp_path, 50)
     (tmp_path / f"{shared_memory.PREFIX}test").write_bytes(b"cut short")
-    (leftovers,) = postmortem.examine(tmp_path)
-    assert "cannot be read" in leftovers.note and not leftovers.files
+    (killed,) = postmortem.examine(tmp_path)
+    assert "cannot be read" in killed.note and not killed.files
 
 
 def test_watched_iterations_count_as_checked_and_runs_add_up(tmp_path, capsys):

@@ -1,1 +1,1 @@
-"""Device-side asserts and hangs: which batch, which line, which value."""
+"""Explains a device-side assert or an illegal access with its batch, its line and its value."""

@@ -30,7 +30,7 @@ _UNMASKED_STEP_S = 4e-3
 
 
 class Breadcrumbs:
-    """Records the range of index arguments in real steps, within a budget for each step."""
+    """`Breadcrumbs` notes the range of index arguments in real steps, within a budget."""
 
     def __init__(
         self, mapped: MappedRing, device: torch.device, has_retry: bool, layer: Callable[[], str]
@@ -50,7 +50,7 @@ class Breadcrumbs:
 
     @property
     def left_out(self) -> str:
-        """This says which operators leave no breadcrumbs and why, and is empty if all do."""
+        """Return which operators leave no breadcrumbs and why, or "" if all do."""
         if obstacle := self._overrides.obstacle:
             return f"breadcrumbs, since {obstacle}"
         names = ", ".join(sorted(self._dropped))
@@ -81,9 +81,10 @@ class Breadcrumbs:
         self._overrides.close()
 
     def _handle(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
-        """A step's first calls get breadcrumbs: bad data shows where it first enters the model.
+        """Run an operator, after leaving a breadcrumb if it is among the step's first.
 
-        Labels enter last, so one more is kept for a loss.
+        Bad data shows where it first enters the model. Labels enter last, so one more is kept for a
+        loss.
         """
         self._calls[operator] += 1
         if (serial := self._mapped.ring.started) != self._serial:

@@ -34,20 +34,20 @@ class CrashDetector(StepObserver):
     def start_loop(self, run: Run, loop: LoopState) -> None:
         self._run = run
         if len(run.loops) == 1 and run.dirpath is not None:
-            for leftovers in postmortem.examine(run.dirpath):
-                if leftovers.rank == run.rank and leftovers.files:
-                    self._report_earlier_death(leftovers)
+            for killed in postmortem.examine(run.dirpath):
+                if killed.rank == run.rank and killed.files:
+                    self._report_earlier_death(killed)
         self.between_batches(loop)
 
-    def _report_earlier_death(self, leftovers: postmortem.Leftovers) -> None:
-        """A restart frees the shared memory of the run before it, and keeps what that held."""
+    def _report_earlier_death(self, killed: postmortem.KilledRun) -> None:
+        """Report on an earlier run that was killed, and free the shared memory that it left."""
         run = self._run
-        run.publisher.tell(f"In an earlier run: {leftovers.note}")
+        run.publisher.tell(f"In an earlier run: {killed.note}")
         with suppress(OSError):
-            if leftovers.finding is not None and run.dirpath is not None:
-                run.publisher.tell(leftovers.finding.message)
-                files.append_finding(run.dirpath, run.rank, leftovers.finding, {})
-            leftovers.remove()
+            if killed.finding is not None and run.dirpath is not None:
+                run.publisher.tell(killed.finding.message)
+                files.append_finding(run.dirpath, run.rank, killed.finding, {})
+            killed.remove()
 
     def _recorder_for_new_turn(self) -> CrashRecorder | None:
         """Return the recorder if a turn has begun that it does not know of."""

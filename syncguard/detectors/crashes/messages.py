@@ -38,6 +38,8 @@ _RACE = (
 
 @dataclass(frozen=True)
 class Fault:
+    """A `Fault` is the launch that failed, with its bad value and valid range if known."""
+
     site: Site
     noun: str = ""
     bad_value: float | None = None
@@ -66,7 +68,10 @@ def crash_finding(
     traced: Sequence[Subject] = (),
     **evidence: Any,
 ) -> Finding:
-    """`traced`: the steps in which the retry looked for a NaN."""
+    """Return the finding for a crash.
+
+    `traced` has the steps in which the retry looked for a NaN.
+    """
     retried = fault_in_retry(retry.fault) if retry.fault else None
     fault, step = fault_in_crumb(crumb) if crumb else retried, subject.step
     evidence = {name: value for name, value in evidence.items() if value}
@@ -93,9 +98,13 @@ def crash_finding(
     if is_non_finite and retry.origin is not None:
         trace = retry.origin["trace"]
         source = traced[trace] if traced else Subject(None) if trace else subject
-        told = origins.tell(retry.origin, source)
-        message, fix, sites = f"{message}\n{told.message}", told.fix, (*sites, told.site)
-        evidence |= told.evidence
+        explained = origins.explain(retry.origin, source)
+        message, fix, sites = (
+            f"{message}\n{explained.message}",
+            explained.fix,
+            (*sites, explained.site),
+        )
+        evidence |= explained.evidence
     else:
         evidence |= subject.about_samples(rows)
         message += f"\n{origins.NOT_TRACED}" if is_non_finite else ""
@@ -147,10 +156,10 @@ def _locate(
     batch: Any,
     evidence: dict[str, Any],
 ) -> list[int]:
-    """Notes where the batch holds the bad value, if it came from there. Returns the bad rows.
+    """Add to the evidence where the batch holds the bad value, if it does, and return those rows.
 
-    A retry knows, since it has corrected each field in turn. Without one, a field must have both
-    of the breadcrumb's extremes.
+    A retry knows, since it has corrected each field in turn. Without one, a field must have both of
+    the breadcrumb's extremes.
     """
     if fault.bad_value is None or not math.isfinite(fault.bad_value):
         return []

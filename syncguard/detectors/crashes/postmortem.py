@@ -24,13 +24,13 @@ FORMAT = 1
 _PATTERN = "running-rank*.json"
 _WITNESS = (
     "import sys, pathlib; sys.stdin.read(); from syncguard.detectors.crashes import postmortem; "
-    "postmortem.testify(pathlib.Path(sys.argv[1]))"
+    "postmortem.report_death(pathlib.Path(sys.argv[1]))"
 )
 _PROVOKED = "It ended in a replay with a delayed stream: look for a race, or pass provoke=False."
 
 
 class Marker:
-    """A file that names this process's ring, until the run ends in order.
+    """A `Marker` is a file that points to this process's ring, until the run ends in order.
 
     Under cudaMallocAsync, the first tensor that is freed after a failed kernel aborts the process.
     There a small process waits for that, and then reads the ring.
@@ -56,18 +56,18 @@ class Marker:
             self._witness.communicate()
 
 
-def testify(marker: Path) -> None:
+def report_death(marker: Path) -> None:
     """Print and store the finding of a process that has just died, if it left one."""
-    leftovers = _examine(marker, json.loads(marker.read_text())) if marker.exists() else None
-    if leftovers is not None and leftovers.finding is not None:
-        files.append_finding(marker.parent, leftovers.rank, leftovers.finding, {})
-        print(f"\n{console.render_finding(leftovers.finding)}", file=sys.stderr)
-        leftovers.remove()
+    killed = _examine(marker, json.loads(marker.read_text())) if marker.exists() else None
+    if killed is not None and killed.finding is not None:
+        files.append_finding(marker.parent, killed.rank, killed.finding, {})
+        print(f"\n{console.render_finding(killed.finding)}", file=sys.stderr)
+        killed.remove()
 
 
 @dataclass(frozen=True)
-class Leftovers:
-    """What a killed rank left. It gives a finding only if a breadcrumb holds a bad value."""
+class KilledRun:
+    """A `KilledRun` holds what a killed rank left, and a finding if a breadcrumb is bad."""
 
     finding: Finding | None
     note: str
@@ -79,18 +79,18 @@ class Leftovers:
             path.unlink(missing_ok=True)
 
 
-def examine(dirpath: Path) -> Iterator[Leftovers]:
+def examine(dirpath: Path) -> Iterator[KilledRun]:
     for path in sorted(dirpath.glob(_PATTERN)):
         try:
-            leftovers = _examine(path, json.loads(path.read_text()))
+            killed = _examine(path, json.loads(path.read_text()))
         except (OSError, ValueError, KeyError, TypeError, IndexError, AttributeError) as error:
             note = f"A run has not ended in order, and what {path.name} points to cannot be read"
-            leftovers = Leftovers(None, f"{note} ({error}).", -1, ())
-        if leftovers is not None:
-            yield leftovers
+            killed = KilledRun(None, f"{note} ({error}).", -1, ())
+        if killed is not None:
+            yield killed
 
 
-def _examine(path: Path, marker: dict[str, Any]) -> Leftovers | None:
+def _examine(path: Path, marker: dict[str, Any]) -> KilledRun | None:
     if marker["format"] != FORMAT:
         raise ValueError(f"it has format {marker['format']}, and this version reads {FORMAT}")
     rank, name = int(marker["rank"]), Path(marker["ring"]).name
@@ -100,7 +100,7 @@ def _examine(path: Path, marker: dict[str, Any]) -> Leftovers | None:
         return None
     if not (is_here and name.startswith(shared_memory.PREFIX) and ring_path.exists()):
         where = f"Its breadcrumbs can be read on {marker['host']} only, and not for long."
-        return Leftovers(None, f"Rank {rank} has not ended in order. {where}", rank, ())
+        return KilledRun(None, f"Rank {rank} has not ended in order. {where}", rank, ())
     ring = ring_buffer.Ring(ring_path.read_bytes())
     step, crumb = ring.culprit()
     note = f"Rank {rank} was killed"
@@ -110,9 +110,9 @@ def _examine(path: Path, marker: dict[str, Any]) -> Leftovers | None:
         note += f" with the GPU {where} (step {step.number})"
     note += f". {_PROVOKED}" if ring.provoking else "."
     if crumb is None:
-        return Leftovers(None, note + _last_crumb(ring), rank, (ring_path, path))
+        return KilledRun(None, note + _last_crumb(ring), rank, (ring_path, path))
     finding = messages.crash_finding(messages.Subject(step), crumb, launcher.Retry(), notes=[note])
-    return Leftovers(replace(finding, rank=rank), note, rank, (ring_path, path))
+    return KilledRun(replace(finding, rank=rank), note, rank, (ring_path, path))
 
 
 def _last_crumb(ring: ring_buffer.Ring) -> str:

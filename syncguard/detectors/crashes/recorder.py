@@ -77,12 +77,18 @@ class CrashRecorder:
             self._meter.charge(Activity.BREADCRUMBS, spent)
 
     def settle(self) -> None:
-        """A sync can succeed while CUDA is giving up on a failed step, so the ring decides."""
+        """Forget the finished turns.
+
+        A sync can succeed while CUDA gives up on a step, so the ring decides.
+        """
         torch.cuda.synchronize(self.device)
         self._history.forget(before=min(self.ring.started, self.ring.finished + 1))
 
     def explain(self, error: BaseException, earlier: Sequence[Finding]) -> Finding:
-        """Only what is on the host is read from here on. `earlier`: the run's findings."""
+        """Return the finding for a GPU that has failed, given the run's `earlier` findings.
+
+        This reads only what is on the host.
+        """
         python_private.leak(self._history)
         step, crumb = self.ring.culprit()
         record = self._history.find(step.serial) if step else None
@@ -117,7 +123,10 @@ class CrashRecorder:
         )
 
     def _traces(self, record: Record, crumb: Crumb | None) -> list[tuple[Record, tuple[str, ...]]]:
-        """A NaN may have come from an earlier step's update, unless a breadcrumb shows none."""
+        """Return the steps to search for a NaN.
+
+        It may be from an earlier update, unless a breadcrumb shows none.
+        """
         if crumb is not None and math.isfinite(crumb.bad_value or 0):
             return []
         earlier = self._history.training_before(record.serial) if crumb else []

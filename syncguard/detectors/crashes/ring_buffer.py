@@ -1,4 +1,4 @@
-"""Host memory that the GPU writes to, and that can be read after the GPU or the process has died.
+"""Lays out host memory that the GPU writes to, and that outlives a failed GPU or a killed process.
 
 Layout, format 1: a header, a ring of steps, a ring of breadcrumbs, and a table of sites as JSON
 lines. The host writes everything but the header's `finished` and each breadcrumb's extremes.
@@ -34,12 +34,12 @@ _SITES_AT = _CRUMBS_AT + CRUMBS * _CRUMB.size
 SIZE = 1 << 20
 CRUMB_BYTES = _CRUMB.size
 EXTREMES_AT = (_CRUMBS_AT + CRUMB_BYTES - 16, _CRUMBS_AT + CRUMB_BYTES - 8)
-"""Of the first slot."""
+"""The first breadcrumb's smallest and largest value lie at these offsets."""
 
 
 @dataclass(frozen=True)
 class Crumb:
-    """The extremes of one argument of one call."""
+    """A `Crumb` holds the smallest and the largest value in one argument of one call."""
 
     serial: int
     operator: str
@@ -54,7 +54,7 @@ class Crumb:
     exempt: int | None = None
 
     def could_be_of(self, tensor: torch.Tensor) -> bool:
-        """Whether a tensor has the same extremes."""
+        """Return whether a tensor has the same extremes as this breadcrumb."""
         values = tensor.double()
         if self.exempt is not None:
             values = values.masked_fill(values == self.exempt, self.low)
@@ -68,7 +68,7 @@ class Crumb:
 
 
 class Ring:
-    """Reads and writes that layout in a buffer."""
+    """A `Ring` reads and writes the steps and the breadcrumbs in a buffer of format 1."""
 
     def __init__(self, memory: Any, new: bool = False) -> None:
         self._memory = memory
@@ -83,7 +83,7 @@ class Ring:
 
     @property
     def finished(self) -> int:
-        """The serial number of the last step that the GPU got through."""
+        """Return the serial of the last turn that the GPU has finished."""
         return _NUMBER.unpack_from(self._memory, FINISHED_AT)[0]
 
     @property
@@ -110,7 +110,7 @@ class Ring:
         return StepRecord(serial, LOOPS[loop], number, batch_index) if is_kept else None
 
     def add_site(self, site: dict[str, Any]) -> int | None:
-        """Returns what `add_crumb` knows it by, or None if the table is full."""
+        """Store a call's site, and return its number, or None if the table is full."""
         line, start = json.dumps(site).encode() + b"\n", self._sites_end
         if start + len(line) > SIZE:
             return None
@@ -119,7 +119,7 @@ class Ring:
         return start
 
     def add_crumb(self, serial: int, site: int, low: float, high: float) -> int:
-        """Returns the slot whose extremes the GPU is to fill."""
+        """Begin a breadcrumb, and return the slot whose extremes the GPU is to fill."""
         self._crumbs += 1
         offset = _CRUMBS_AT + self._crumbs % CRUMBS * _CRUMB.size
         values = (self._crumbs, serial, site, low, high, _UNWRITTEN, _UNWRITTEN)
@@ -127,7 +127,7 @@ class Ring:
         return self._crumbs % CRUMBS
 
     def crumbs(self) -> Iterator[Crumb]:
-        """Those that the GPU reached, the latest first."""
+        """Yield the breadcrumbs that the GPU has reached, the latest first."""
         data = bytes(self._memory)
         rows = _CRUMB.iter_unpack(data[_CRUMBS_AT:_SITES_AT])
         for order, serial, start, low, high, *extremes in sorted(rows, reverse=True):
@@ -144,7 +144,7 @@ class Ring:
                 yield Crumb(serial, *names, low, high, smallest, largest, *extras)
 
     def culprit(self) -> tuple[StepRecord | None, Crumb | None]:
-        """The step that the GPU did not get through, and the bad breadcrumb if there is one.
+        """Return the step that the GPU did not finish, and the bad breadcrumb if there is one.
 
         The last finished step counts too: the fault may have been on a side stream.
         """

@@ -23,7 +23,10 @@ _KEPT_S, _KEPT_WITH_A_FAULT_S = 3600, 7 * 86400
 
 
 class MappedRing:
-    """A ring that kernels write to directly, since a copy could queue behind a large one."""
+    """A `MappedRing` is a ring that kernels write to directly.
+
+    A copy could queue behind a large one.
+    """
 
     def __init__(self) -> None:
         self.path: str | None = None
@@ -58,7 +61,7 @@ class MappedRing:
             return mmap.mmap(-1, ring_buffer.SIZE)
 
     def cells(self, dtype: torch.dtype) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """For each breadcrumb, where its smallest and its largest value go."""
+        """Return the GPU's views of where each breadcrumb's smallest and largest value go."""
         if dtype not in self._cells:
             typed, size = self._on_device.view(dtype), dtype.itemsize
             shape, step = (ring_buffer.CRUMBS,), (ring_buffer.CRUMB_BYTES // size,)
@@ -69,7 +72,11 @@ class MappedRing:
         return self._cells[dtype]
 
     def finish_step(self, serial: int) -> None:
-        """A profile is to hold none of the guard's kernels, so there the stream itself writes."""
+        """Have the GPU write a turn's serial once it gets here.
+
+        A profile is to hold none of the guard's kernels, so under a profiler the stream itself
+        writes.
+        """
         if self._registered and torch_private.is_profiling():
             stream = torch.cuda.current_stream().cuda_stream
             with suppress(driver.DriverError):
@@ -84,7 +91,7 @@ class MappedRing:
             self.path = None
 
     def close(self) -> None:
-        """Only once the GPU is idle."""
+        """Free the ring. The GPU must be idle by now."""
         self.unlink()
         if self._registered:
             driver.unmap(self._registered)

@@ -33,7 +33,7 @@ _WAITING = "Waiting for the other ranks to end the loop, to compare their weight
 
 
 class _Sampled:
-    """This is what is kept for one loop, across its runs."""
+    """`_Sampled` holds what is known of one loop's replicas, across its runs."""
 
     def __init__(self, loop: LoopState) -> None:
         self.board = Board(
@@ -50,8 +50,11 @@ class _Sampled:
 
 
 class DriftDetector(StepObserver):
-    """A difference is reported from a sample taken with the GPU idle, which only a suspicion or a
-    loop's end brings about. Until then another stream might be in the middle of an update."""
+    """This detector compares the ranks' weights, optimizer state and learning rates now and then.
+
+    A difference is reported only from a sample taken with the GPU idle, which a suspicion or a
+    loop's end brings about. Until then another stream might be in the middle of an update.
+    """
 
     name, part = "comparisons of replicas", "ranks"
     activity = Activity.REPLICAS

@@ -23,7 +23,7 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class Sample:
-    """It is complete once `readings` has delivered what the constructor requests."""
+    """A `Sample` holds the digests of one rank's replicas, once `readings` has delivered them."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Sample:
         first_versions: dict[int, int],
         readings: Readings,
     ) -> None:
-        """`first_versions` has each weight's version at its first sample, and is added to."""
+        """Request the digests. `first_versions` gets each weight's version at its first sample."""
         weights, shared = replicas.weights, set(replicas.weights.values())
         self.size, self._collectives = (
             replicas.group.size(),
@@ -86,7 +86,10 @@ class Sample:
 
 
 def _keeps_whole_state(optimizer: torch.optim.Optimizer) -> bool:
-    """Others, such as ZeRO and distributed Muon, may keep only their own rank's part."""
+    """Return whether an optimizer is torch's own.
+
+    Others, such as ZeRO, may keep only their rank's part.
+    """
     return type(optimizer).__module__.startswith("torch.optim.")
 
 

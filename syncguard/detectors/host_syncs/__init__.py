@@ -1,1 +1,1 @@
-"""Places where Python waits for the GPU, and whether a wait holds the program together."""
+"""Lists the lines at which Python waits for the GPU, and tests whether each hides a race."""

@@ -25,7 +25,7 @@ _REMOVABLE = ("", "_local_scalar_dense", "equal", "_to_copy")
 
 
 class _Listed:
-    """One loop's."""
+    """`_Listed` holds the lines of one loop that are reported, and the numbers of waits seen."""
 
     def __init__(self, loop: LoopState) -> None:
         self.counts = {0}
@@ -33,10 +33,12 @@ class _Listed:
 
 
 class HostSyncDetector(ReplayAnalysis):
+    """This analysis lists a step's host syncs, and replays the step without the longest ones."""
+
     name, part = "host sync checks", "host-syncs"
 
     def run(self, check: CheckContext) -> AnalysisResult:
-        """Tracing costs a replay, so it is done only for a number of waits not seen before."""
+        """List the waits if their number is new, since naming their operators costs a replay."""
         listed, normal = check.loop.memory(_Listed), check.normal().trace
         is_new = len(normal.waits) not in listed.counts and len(listed.counts) <= _MAX_TRACES
         traced = check.operator_trace(is_new)
@@ -87,7 +89,11 @@ def _can_remove(finding: Finding, line: list[tuple[Site, Wait]]) -> bool:
 
 
 def _tested(finding: Finding, replayer: Replayer, known: RaceHistory) -> Finding:
-    """A step may need its wait in order to run at all, as it does before `elapsed_time`."""
+    """Return a sync's finding with a verdict from replays without it.
+
+    There is none if the step needs the wait in order to run at all, as it does before
+    `elapsed_time`.
+    """
     site = finding.sites[0]
     # What varies once the wait is gone says nothing about the real step's noise.
     apart = replace(

@@ -17,7 +17,11 @@ from syncguard.replay.recorder import TraceRecorder
 
 
 class SyncRemoval:
-    """The first replay under `applied` notes what the line reads. Later ones hand that back."""
+    """A `SyncRemoval` takes one line's waits out of replays, without changing what the line reads.
+
+    The first replay under `applied` notes those values, and later ones are handed them with no
+    wait.
+    """
 
     def __init__(self, site: Site) -> None:
         self._place = (site.file, site.line)
@@ -49,6 +53,8 @@ class SyncRemoval:
 
 
 class _ValueReads(torch_private.OperatorMode):
+    """This dispatch mode passes each operator to a `SyncRemoval`."""
+
     def __init__(self, is_here: Callable[[], bool], answers: list[Any] | None) -> None:
         super().__init__()
         self._is_here = is_here

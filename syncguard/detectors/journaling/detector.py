@@ -31,7 +31,7 @@ _REPEATS = (
 
 
 class _Kept:
-    """This holds what the journal knows of one loop in one run."""
+    """`_Kept` holds what the journal knows of one loop in one run."""
 
     def __init__(self, number: int, loop: LoopState, is_resumed: bool) -> None:
         self.number, self.span = number, DigestSpan(number)

@@ -12,10 +12,10 @@ _MOST_EPOCHS = 256
 
 
 class EpochOrders:
-    """This keeps a digest of the dataset indices with which each epoch or resumed run begins."""
+    """`EpochOrders` digests the dataset indices with which each epoch or resumed run begins."""
 
     def __init__(self, known: dict[int, int], is_resumed: bool) -> None:
-        """`known` has the digests of earlier epochs by their first step, and is added to."""
+        """Start from `known`, the earlier epochs' digests by their first steps, and add to it."""
         self._known, self._earlier = known, dict(known) if is_resumed else {}
         self._start: int | None = None
         self._indices: list[Any] = []

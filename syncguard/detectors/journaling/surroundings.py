@@ -1,4 +1,4 @@
-"""What a journal notes of the process: its global generators, its versions and its settings."""
+"""Reads what a journal notes of the process: its global generators, versions and settings."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def generator_states() -> dict[str, int]:
 
 
 def _numpy_state() -> int:
-    """`get_state` copies the Mersenne Twister word by word, which takes 50 times as long."""
+    """Return a digest of NumPy's global generator. `get_state` would take 50 times as long."""
     bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
     if type(bits) is np.random.MT19937:
         return zlib.crc32(ctypes.string_at(bits.ctypes.state_address, _MERSENNE_STATE_BYTES))
@@ -63,6 +63,9 @@ def settings(ranks: int) -> dict[str, str]:
 
 
 def _matmul_precision() -> str:
-    """The older getter raises once the setting of torch 2.9 has been used."""
+    """Return the precision of float32 products.
+
+    The older getter raises once torch 2.9's setter is used.
+    """
     newer = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
     return str(newer or torch.get_float32_matmul_precision())

@@ -37,6 +37,8 @@ _OTHER_RANKS = "It may have begun on another rank, which would then have a findi
 
 
 class _Tag(NamedTuple):
+    """A tag says which step a reading belongs to."""
+
     serial: int
     step: Step
     names: list[str] | None
@@ -172,7 +174,7 @@ class NonFiniteDetector(StepObserver):
         self._first_bad = self._first_bad or (None if is_finite else tag)
 
     def _take_answers(self) -> _Tag | None:
-        """Return the first of the readings since the last call that is not finite."""
+        """Return the first reading since the last call that is not finite."""
         self._readings.deliver()
         first, self._first_bad = self._first_bad, None
         return first

@@ -25,7 +25,7 @@ class GradientProbe:
     """
 
     def __init__(self, on_first_bad: Callable[[], object]) -> None:
-        """`on_first_bad` is called inside the backward pass when a gradient stops being finite."""
+        """Make a probe that calls `on_first_bad` in the backward pass when a gradient goes bad."""
         self._on_first_bad = on_first_bad
         self._weights: list[torch.Tensor] = []
         self._handles: list[RemovableHandle] = []

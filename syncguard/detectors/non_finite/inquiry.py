@@ -118,7 +118,7 @@ class Inquiry:
         sites: tuple[Site, ...] = ()
         if retry.origin is not None and self._outweighs_divergence(retry.origin):
             subject = self._traced[retry.origin["trace"]]
-            cause, fix, site, found = origins.tell(retry.origin, subject)
+            cause, fix, site, found = origins.explain(retry.origin, subject)
             sites, evidence = (site,), {**found, **evidence, "found_by": retry.how}
         elif self._divergence is not None and not self._bad_input:
             (before, after), fix, evidence["origin"] = self._divergence, _DIVERGED, "divergence"

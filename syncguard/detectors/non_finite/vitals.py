@@ -1,4 +1,4 @@
-"""What the latest losses and weights say. Plain numbers only."""
+"""Judges the latest losses and sizes of weights, which it gets as plain numbers."""
 
 from __future__ import annotations
 
@@ -11,33 +11,42 @@ from syncguard.reporting.text import listed
 
 _KEPT = 16
 _LASTING = 3
+"""A gradient scaler skips a bad step or two, so only this many bad losses in a row are lasting."""
 _RISE, _GROWTH, _HUGE = 10.0, 100.0, 1e6
+"""A loss `_RISE` times its recent level has the weights read at once. Weights have diverged if they
+grew `_GROWTH` times within the latest readings, or from the start to beyond `_HUGE`.
+
+These are set by judgement, far above what sound training does. Lower ones would blame the learning
+rate for NaNs that have another cause.
+"""
 
 
 class Largest(NamedTuple):
+    """A `Largest` names the weight that had the greatest magnitude at one step."""
+
     step: int
     name: str
     size: float
 
 
 class Vitals:
-    """Steps are told apart by their serial, and named by their number."""
+    """`Vitals` remembers the latest losses by their turns' serials, and the largest weights."""
 
     def __init__(self) -> None:
         self.losses: dict[int, float] = {}
         self.bad_weights: list[str] = []
         self.finite_at = 0
-        """The serial of the last step after which all weights were seen to be finite."""
+        """All weights were last seen to be finite after the turn with this serial."""
         self.is_rising = False
         self._level = 0.0
         self._bad_in_a_row = 0
         self._masks: set[str] | None = None
-        """Weights that were never finite. If they matter, the loss shows it."""
+        """These weights were never finite, as a mask is not. If they matter, the loss shows it."""
         self._first: Largest | None = None
         self._largest: deque[Largest] = deque(maxlen=_KEPT)
 
     def note_loss(self, serial: int, loss: float) -> bool:
-        """Returns whether it is finite."""
+        """Remember a turn's loss, and return whether it is finite."""
         self.losses[serial] = loss
         if len(self.losses) > _KEPT:
             del self.losses[next(iter(self.losses))]
@@ -49,7 +58,7 @@ class Vitals:
         return True
 
     def note_weights(self, serial: int, step: int, sizes: Mapping[str, float]) -> bool:
-        """`sizes`: each weight's largest magnitude. Returns whether they are finite."""
+        """Remember the largest of the weights' magnitudes, and return whether all are finite."""
         if self._masks is None:
             self._masks = {name for name, size in sizes.items() if not math.isfinite(size)}
         sizes = {name: size for name, size in sizes.items() if name not in self._masks}
@@ -62,16 +71,16 @@ class Vitals:
 
     @property
     def is_lasting(self) -> bool:
-        """One bad loss may be skipped, as a gradient scaler does."""
+        """Return whether the damage lasts, unlike one bad loss that a gradient scaler skips."""
         return bool(self.bad_weights) or self._bad_in_a_row >= _LASTING
 
     @property
     def has_bad_loss(self) -> bool:
-        """Whether the latest loss was not finite."""
+        """Return whether the latest loss was not finite."""
         return self._bad_in_a_row > 0
 
     def divergence(self) -> tuple[Largest, Largest] | None:
-        """The largest weight before and after, if that has grown out of all proportion."""
+        """Return the largest weight before and after it grew out of all proportion, if it did."""
         if self._first is None:
             return None
         latest = self._largest[-1]

@@ -17,6 +17,8 @@ _GPU_BYTES_PER_S = 1e12
 
 
 class Sizes(NamedTuple):
+    """`Sizes` holds each weight's largest magnitude on its device, and the time that took a GPU."""
+
     names: list[str]
     values: torch.Tensor
     gpu_seconds: float

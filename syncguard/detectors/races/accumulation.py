@@ -19,10 +19,10 @@ _SAMPLES = 4
 
 
 class OptimizerStepFinder(StepObserver):
-    """From a run's first check, it notes when the optimizers step, and guesses the next time.
+    """This observer learns how often the optimizers step, and asks for a check of such a step.
 
-    It reads version counters, since not every optimizer takes hooks. A fused optimizer leaves
-    those of its parameters alone, but not those of its state.
+    It reads version counters, since not every optimizer takes hooks. A fused optimizer leaves those
+    of its parameters alone, but not those of its state.
     """
 
     name = "checks of optimizer steps"
@@ -64,7 +64,10 @@ class OptimizerStepFinder(StepObserver):
 
 
 def _versions(optimizers: list[torch.optim.Optimizer]) -> list[int | None]:
-    """Of a few of each one's parameters and their state. A wrapper may lack either attribute."""
+    """Return the versions of a few of each optimizer's tensors.
+
+    A wrapper may have none of its own.
+    """
     samples: list[object] = []
     for each in map(vars, optimizers):
         samples += [group["params"][-_SAMPLES:] for group in each.get("param_groups", ())]

@@ -22,22 +22,25 @@ _Pair = tuple[_Line, _Line]
 
 
 class Verdict(NamedTuple):
+    """A verdict is a race that a recording has proven, with the iteration in which it happened."""
+
     finding: Finding
     iteration: Iteration
     is_in_reach: bool = False
-    """Of the step's replays: they may find it too, or a race that it merely follows from."""
+    """The step's replays may find this race too, or one that it merely follows from."""
     lacks_line: bool = False
+    """The recording shows that an upload's source changed, but not which line wrote to it."""
 
 
 class Verdicts:
-    """A replay's finding has more evidence, so an early one that a replay could find waits."""
+    """`Verdicts` holds a proven race back while a replay may find it with more evidence."""
 
     def __init__(self) -> None:
         self._unconfirmed: dict[_Pair, bool] = {}
-        """Pairs of lines, each with whether it has always lain within one step."""
+        """This maps each suspected pair of lines to whether it has always lain within one step."""
         self._settled: set[_Pair] = set()
         self._held: list[tuple[Verdict, int, int]] = []
-        """Each with the loop's steps and checks when it was found."""
+        """Each verdict is held with the loop's counts of steps and of checks when it was found."""
         self._reported: set[Hashable] = set()
 
     @property
@@ -46,13 +49,13 @@ class Verdicts:
 
     @property
     def unconfirmed(self) -> list[str]:
-        """Names each pair of lines that is neither proven nor cleared."""
+        """Return the name of each pair of lines that is neither proven nor cleared."""
         pairs = (each for each in self._unconfirmed if each not in self._settled)
         names = ([stacks.location(Frame(*line, "")) for line in pair] for pair in pairs)
         return list(dict.fromkeys(" and ".join(sorted(set(each))) for each in names))
 
     def clear(self, harmless_lines: Collection[Hashable]) -> None:
-        """Drops the pairs within a step whose first line a replay has delayed to no effect."""
+        """Drop the pairs within a step whose first line a replay has delayed to no effect."""
         self._settled |= {
             pair
             for pair, in_step in self._unconfirmed.items()
@@ -60,7 +63,7 @@ class Verdicts:
         }
 
     def add(self, suspects: list[Suspect], timeline: Timeline, window: Window) -> set[Hashable]:
-        """Returns the lines in the step that may be late."""
+        """Take in a recording's suspects, and return the step's lines whose work may be late."""
         iterations = {each.serial: each for each in window.iterations}
         batches = {serial: each.fields for serial, each in iterations.items()}
         entries, places = timeline.entries, set[Hashable]()
@@ -92,7 +95,11 @@ class Verdicts:
             self._held.append((verdict, loop.schedule.steps, loop.checks))
 
     def release(self, everything: bool = False) -> list[Verdict]:
-        """One that lacks a line gives way to one that has it, even if that has yet to wait."""
+        """Return the verdicts that have waited long enough, one for each bug.
+
+        A verdict that lacks its host line gives way to one that has it, even if that one must still
+        wait.
+        """
         released, held, self._held = [], self._held, []
         located = set[Hashable]()
         for verdict, steps, checks in sorted(held, key=lambda each: each[0].lacks_line):

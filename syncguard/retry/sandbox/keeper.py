@@ -1,4 +1,4 @@
-"""The small process between a job and its retry. It confines the retry, and clears up after it.
+"""Runs between a job and its retry, to confine the retry and to clear up after it.
 
 It gets the capsule as its standard input, and the file for results as its standard output. Neither
 needs a name, so neither can be left behind. SIGTERM ends the retry, and so does the job's death.

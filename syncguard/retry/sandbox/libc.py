@@ -1,4 +1,4 @@
-"""Calls into the C library, which raise `OSError` when they fail."""
+"""Calls functions of the C library, and raises `OSError` when one fails."""
 
 from __future__ import annotations
 

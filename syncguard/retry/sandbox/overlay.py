@@ -1,4 +1,4 @@
-"""A copy-on-write view of the file system, for the Python code of a retry.
+"""Gives the Python code of a retry a copy-on-write view of the file system.
 
 What the code writes goes to a tree of the retry's own, and what it deletes is only hidden, so it
 reads back what it expects. Safety does not rest on this: the kernel refuses what gets past it.
@@ -21,13 +21,13 @@ _LARGEST_COPY = 64 << 20
 
 
 class Overlay:
-    """Maps the paths that the code uses to the real ones, and carries out its changes.
+    """An `Overlay` maps the paths that the code uses to real ones, and carries out its changes.
 
     It calls `posix`, whose functions are the originals of those that are replaced in `os`.
     """
 
     def __init__(self, root: str, writable: Sequence[str]) -> None:
-        """Changes are kept below `root`. Paths at or below `writable` are left as they are."""
+        """Keep all changes below `root`, but for those at or below the `writable` paths."""
         self._root, self._writable = root, writable
         self._hidden: set[str] = set()
         self._is_used = False
@@ -63,7 +63,10 @@ class Overlay:
         return is_real and os.path.isfile(path) and os.path.getsize(path) > _LARGEST_COPY
 
     def make_folder(self, path: Any) -> None:
-        """A real folder is no obstacle, since the job made it when it ran this same line."""
+        """Make a folder.
+
+        A real one is no obstacle, since the job made it when it ran this same line.
+        """
         if not os.path.isdir(os.path.dirname(_absolute(path))):
             raise _error(errno.ENOENT, path)
         posix.mkdir(self._place_for(path))
@@ -79,13 +82,19 @@ class Overlay:
             posix.unlink(self._root + name)
 
     def remove_if_empty(self, path: Any) -> None:
-        """`os.removedirs` goes on to each parent until this fails."""
+        """Hide an empty folder, or raise.
+
+        `os.removedirs` goes on to each parent until this fails.
+        """
         if any(self.entries(path)):
             raise _error(errno.ENOTEMPTY, path)
         self.remove(path)
 
     def move(self, source: Any, target: Any) -> None:
-        """A real file or folder stays where it is, and is linked to from its new place."""
+        """Move a file or a folder.
+
+        A real one stays where it is, and is linked to from its new place.
+        """
         if not _mode(found := self.for_reading(source)):
             raise _error(errno.ENOENT, source)
         if self.covers(target):

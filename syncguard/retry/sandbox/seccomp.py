@@ -15,9 +15,9 @@ from . import libc
 
 ALLOW, TRACE = 0x7FFF0000, 0x7FF00000
 FAIL = 0x00050000
-"""The call is not made, and fails with the error number that is added to this."""
+"""This action fails a call, with the error number that is added to it."""
 _PRETEND = FAIL
-"""With no error number, the call seems to succeed."""
+"""With no error number, a call that is not made seems to succeed."""
 
 _SET_SECCOMP, _SET_NO_NEW_PRIVS, _FILTER_MODE = 22, 38, 2
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
@@ -77,7 +77,7 @@ _SET_LOCK = (fcntl.F_SETLK, fcntl.F_SETLKW, 37, 38)  # the last two are F_OFD_SE
 
 
 class Rule(NamedTuple):
-    """Decides a call, or only those in which `argument`, under `mask`, has `value`."""
+    """A `Rule` decides a system call, or only those whose `argument` under `mask` is `value`."""
 
     number: int
     action: int

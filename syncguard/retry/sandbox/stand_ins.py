@@ -34,7 +34,8 @@ _NATIVE_WRITERS = (
     ("safetensors.torch", "save_file", 1, False),
     ("sqlite3", "connect", 0, True),
 )
-"""Each has its module, its name, the place of its path, and whether it keeps a file's contents."""
+"""Each entry has a writer's module, its name, the place of its path, and whether it keeps contents.
+"""
 _FILE_COMMANDS = ("mkdir", "rmdir", "rm", "cp", "mv", "ln", "touch", "rsync")
 
 
@@ -56,7 +57,10 @@ def install(files: Overlay) -> None:
 
 
 class _StandIn:
-    """Calls `around` with the original first. Like a builtin, it does not bind to an instance."""
+    """A stand-in calls `around` with the original first.
+
+    Like a builtin, it binds to no instance.
+    """
 
     def __init__(self, original: _Function, around: _Function) -> None:
         functools.update_wrapper(self, original)
@@ -94,7 +98,7 @@ def _native_path(files: Overlay, keeps: bool, path: Any) -> Any:
 
 
 class _Entries:
-    """Gives a folder's entries as the result of `os.scandir` does."""
+    """`_Entries` gives a folder's entries in the way that the result of `os.scandir` does."""
 
     def __init__(self, entries: Iterator[os.DirEntry[Any]]) -> None:
         self._entries = entries
@@ -174,7 +178,7 @@ def _replace_file_functions(files: Overlay) -> None:
 
 
 def _excuse_file_commands() -> None:
-    """The kernel refuses what these commands do, and a caller that checks them would stop there."""
+    """Have shell commands on files seem to succeed, so that their callers carry on."""
     folder = tempfile.mkdtemp()
     for name in _FILE_COMMANDS:
         if real := shutil.which(name):
@@ -184,7 +188,10 @@ def _excuse_file_commands() -> None:
 
 
 def _map_privately(files: Overlay, numpy: ModuleType) -> None:
-    """NumPy maps a file for writing by default. A large one is not copied for that."""
+    """Have NumPy map a large file privately.
+
+    It maps for writing by default, which would need a copy.
+    """
     make = numpy.memmap.__new__
 
     def new(
@@ -197,7 +204,7 @@ def _map_privately(files: Overlay, numpy: ModuleType) -> None:
 
 
 def _use_unnamed_semaphores(synchronize: Any) -> None:
-    """The locks and queues of `multiprocessing` would make files in /dev/shm."""
+    """Keep the locks and queues of `multiprocessing` from making files in /dev/shm."""
     native, pages = synchronize._multiprocessing.SemLock, []
 
     def make(_: object, kind: int, value: int, most: int, name: str, unlink: bool) -> Any:

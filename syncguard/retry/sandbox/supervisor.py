@@ -30,16 +30,16 @@ _OWN_PROC = re.compile(r"^/proc/(self|thread-self)(?=/)")
 
 
 class _Call(NamedTuple):
-    """Says which arguments of a system call matter."""
+    """A `_Call` says which arguments of a system call name what it changes."""
 
     paths: Sequence[tuple[int | None, int]]
-    """Each path that it changes, after the descriptor of the folder in which that path starts."""
+    """Each pair has the places of a folder's descriptor, if any, and of a path that changes."""
     opens: bool = False
-    """It writes to the file that a link points to. The others change the folder's entry."""
+    """The call writes to the file that a link points to. Other calls change the folder's entry."""
     flags: int | None = None
     makes: bool = False
     offset: int = 0
-    """Of the path, in the structure that the argument points to."""
+    """The path lies at this offset in the structure that the argument points to."""
 
 
 _FIRST, _FIRST_AT = [(None, 0)], [(0, 1)]

@@ -12,7 +12,7 @@ _CHUNK_BYTES = 16 << 20
 
 
 class BackgroundCopy:
-    """Copies a shared tensor that fills its extent, byte for byte, into a buffer.
+    """A `BackgroundCopy` copies a shared tensor with no gaps into a buffer, on another thread.
 
     `memmove` lets go of the GIL and, unlike `Tensor.copy_`, uses one core and no dispatcher.
     """

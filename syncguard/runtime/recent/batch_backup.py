@@ -25,6 +25,7 @@ _CLONED_BYTES = 1 << 16  # a loader may refill a host buffer, and labels and tok
 _CLONED_SHARED_BYTES = 1 << 20  # below this, starting a thread costs as much
 _IN_STREAM_BYTES = 2 << 20
 _SIDE_COPY_BYTES_PER_S = 4e9
+"""Large tensors are copied only up to this rate, which leaves most of PCIe to the job's uploads."""
 _DEEPEST = 8
 _SHORT_STEP_S, _TRIALS = 0.01, 16
 _SIMPLE = frozenset((int, float, bool, str, type(None)))
@@ -32,12 +33,12 @@ _SIMPLE = frozenset((int, float, bool, str, type(None)))
 
 @dataclass(slots=True)
 class TensorCopy:
-    """Stands for a tensor of the batch that is on the GPU, or large and in shared memory."""
+    """A `TensorCopy` stands for a tensor of a batch that is on the GPU, or large and shared."""
 
     shape: torch.Size
     dtype: torch.dtype
     buffer: torch.Tensor | None = None
-    """None if a copy would have cost too much."""
+    """This holds the tensor's bytes, or is None if a copy would have cost too much."""
     is_cuda: bool = True
     strides: tuple[int, ...] = ()
     filling: BackgroundCopy | None = None
@@ -51,9 +52,11 @@ class TensorCopy:
 
 @dataclass(slots=True)
 class BatchBackup:
+    """A `BatchBackup` is a batch as the guard keeps it, which can be read with no GPU."""
+
     batch: Any = None
     size: int = 0
-    """Bytes of host memory that it keeps alive."""
+    """The backup keeps this many bytes of host memory alive."""
     copies: list[TensorCopy] = field(default_factory=list)
     had_shared_memory: bool = False
     trial: _Trial | None = None
@@ -61,7 +64,7 @@ class BatchBackup:
 
 @dataclass(slots=True)
 class _Trial:
-    """Shows, once the step is over, whether a batch needed copying."""
+    """A trial shows, once a step is over, whether its batch changed and so needed copying."""
 
     source: Hashable
     original: Any
@@ -80,7 +83,7 @@ class _CannotCopy(Exception):
 
 
 class BatchBackups:
-    """Copies batches to the host within a memory cap, and reuses its buffers.
+    """`BatchBackups` copies batches to the host within a cap on memory, and reuses its buffers.
 
     A loader's workers hand over tensors in shared memory, each with a file descriptor. A job may
     have little of either to spare, so no such tensor is kept beyond its own step.
@@ -89,7 +92,7 @@ class BatchBackups:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._spare: dict[tuple[int, bool], list[torch.Tensor]] = defaultdict(list)
-        """By size, and by whether they are pinned."""
+        """These free buffers are listed by their size, and by whether they are pinned."""
         self._filling: list[BackgroundCopy] = []
         self._finder = shared_tensors.Finder()
         self._views: dict[Hashable, torch.Tensor] = {}
@@ -104,7 +107,11 @@ class BatchBackups:
     def keep(
         self, batch: Any, source: Hashable, step_seconds: float, in_stream: bool
     ) -> BatchBackup | None:
-        """`in_stream`: the step is about to be checked, which waits for the copy anyway."""
+        """Return a backup of a batch, or None if it cannot be kept.
+
+        With `in_stream`, large tensors are copied on the step's own stream, since a check is about
+        to wait for them anyway.
+        """
         while self._filling:  # the job is done with its last batch, and so the guard must be
             self._filling.pop().give_up()
         if self.held > MAX_BATCH_BYTES:
@@ -131,7 +138,7 @@ class BatchBackups:
         self.held += backup.size
 
     def release(self, backup: BatchBackup) -> None:
-        """The GPU has got through its step."""
+        """Take back the buffers of a backup whose step the GPU has finished."""
         self.held -= backup.size
         self._recycle(backup)
         if (trial := backup.trial) is not None:
@@ -146,7 +153,10 @@ class BatchBackups:
                 self._spare[len(each.buffer), each.is_cuda].append(each.buffer)
 
     def _copy(self, value: Any, backup: BatchBackup, depth: int) -> Any:
-        """Containers are copied, because steps and frameworks replace their entries."""
+        """Return a copy of a part of a batch.
+
+        Containers are copied too, because steps and frameworks replace their entries.
+        """
         kind = type(value)
         if isinstance(value, torch.Tensor):
             return self._copy_tensor(value, backup)

@@ -1,4 +1,4 @@
-"""Which samples of a DataLoader's dataset a batch holds. It only listens to the sampler."""
+"""Learns which samples of a dataset each batch holds, by listening to the DataLoader's sampler."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _MOVERS = {
     "lightning.fabric.wrappers": "move_data_to_device",
     "lightning_fabric.wrappers": "move_data_to_device",
 }
-"""By module, the function with which a wrapped loader takes a batch to the device."""
+"""This maps a module to the function with which its wrapped loader moves a batch to the device."""
 _ORDERLY_COLLATORS = (
     *("default_data_collator", "DefaultDataCollator", "DataCollatorWithPadding"),
     *(f"DataCollatorFor{task}" for task in ("TokenClassification", "Seq2Seq", "LanguageModeling")),
@@ -35,18 +35,18 @@ _ORDERLY_COLLATORS = (
 
 
 class Samples(NamedTuple):
-    """Where one batch came from."""
+    """A `Samples` says which items of a dataset one batch was made from."""
 
     position: int
     indices: Sequence[Any] | None
-    """None for an iterable dataset."""
+    """The sampler gave these indices. An iterable dataset has None."""
     dataset: object
     is_in_order: bool
     """Row `i` is known to be the sample at `indices[i]`."""
 
     @property
     def plain_indices(self) -> list[Any] | None:
-        """These are the indices as Python's own numbers, whatever the sampler made."""
+        """Return the indices as Python's own numbers, whatever type the sampler made."""
         return None if self.indices is None else [_plain(each) for each in self.indices]
 
     def digest(self) -> int:
@@ -57,7 +57,7 @@ class Samples(NamedTuple):
             return zlib.crc32(ascii(self.plain_indices).encode())
 
     def evidence(self, rows: Sequence[int], row_count: int) -> dict[str, Any]:
-        """`rows` are the bad ones among `row_count`, and may be empty."""
+        """Return a finding's evidence on the samples, given the bad ones of `row_count` rows."""
         if (everyone := self.plain_indices) is None:
             where = f", row {_joined(rows)}" if rows else ""
             return {"sample": f"batch {self.position} of an iterable dataset{where}"}
@@ -96,6 +96,8 @@ def _keeps_order(collate: Any) -> bool:
 
 
 class _Delivery(NamedTuple):
+    """A delivery is a batch that a loader has handed over, known by its first and last tensor."""
+
     samples: Samples
     ends: list[weakref.ref[torch.Tensor] | None]
     shapes: list[torch.Size | None]
@@ -113,17 +115,17 @@ class _Delivery(NamedTuple):
 
 @dataclass
 class _Iterator:
-    """What is known of one pass, or of all the passes of persistent workers."""
+    """An `_Iterator` holds what is known of a loader's pass, or of all with persistent workers."""
 
     asked: dict[int, Any] = field(default_factory=dict)
     latest: _Delivery | None = None
     unclaimed: int = 0
     may_be_ahead: bool = False
-    """Of the steps, as a prefetcher is. Its batches are then known only by their tensors."""
+    """The loader may run ahead of the steps, so its batches are known only by their tensors."""
 
 
 class SampleTracker:
-    """Ties a step's batch to a delivery by its tensors, or else by there being only one."""
+    """A tracker ties a step's batch to a delivery, by its tensors or as the only new one."""
 
     def __init__(self) -> None:
         self._users: set[int] = set()
@@ -131,10 +133,13 @@ class SampleTracker:
         self._iterators: weakref.WeakKeyDictionary[Any, _Iterator] = weakref.WeakKeyDictionary()
         self._delivered: list[_Delivery] = []
         self.has_seen_shared_memory = False
-        """Whether any loader's first batch was in shared memory."""
+        """This is true once the first batch of any loader has been in shared memory."""
 
     def join(self, user: object) -> None:
-        """Before the loader's iterator is made, since that is when workers get their indices."""
+        """Start listening for a user.
+
+        This must precede the loader's iterator, which gives workers their indices.
+        """
         if not self._users:
             self._listen()
         self._users.add(id(user))
@@ -173,7 +178,10 @@ class SampleTracker:
                 self._patches.enter_context(patched(sys.modules[name], function, following))
 
     def _follow_move(self, move: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        """Some batches move in place, so it is looked up first."""
+        """Move a batch to its device, and note that the result holds the same samples.
+
+        Some batches move in place, so the samples are looked up first.
+        """
         samples = None
         with _ANY_FAILURE:
             samples = None if is_replaying() else self._holding(_ends(batch))
@@ -243,7 +251,7 @@ class SampleTracker:
 
 
 def _ends(batch: Any) -> list[torch.Tensor | None]:
-    """Its first and its last field, where those are tensors."""
+    """Return a batch's first and last field, with None for one that is not a tensor."""
     if type(batch) in (list, tuple) and batch:
         first, last = batch[0], batch[-1]
         if isinstance(first, torch.Tensor) and isinstance(last, torch.Tensor):

@@ -43,7 +43,7 @@ def is_in_shared_storage(tensor: torch.Tensor) -> bool:
 
 
 class Finder:
-    """Tells which objects of a batch hold shared tensors, from the first few of each class."""
+    """A finder tells which objects hold shared tensors, from the first few of each class."""
 
     def __init__(self) -> None:
         self._searches: Counter[type] = Counter()
@@ -51,7 +51,10 @@ class Finder:
         self._seen: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
     def holds_one(self, value: object) -> bool:
-        """An object that comes again does not count, since the job keeps it alive anyway."""
+        """Return whether an object holds shared memory.
+
+        One that comes again does not count, since the job keeps it alive anyway.
+        """
         kind = type(value)
         if kind not in self._holders and self._searches[kind] < _SEARCHES:
             self._searches[kind] += 1

@@ -1,4 +1,7 @@
-"""Host copies of what a failed step needs, taken beforehand: afterwards the GPU cannot be read."""
+"""Keeps on the host what a retry of each recent step needs.
+
+After a fault, the GPU cannot be read.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +23,14 @@ _FEWEST_EARLIER_STEPS = 2
 
 
 class Record(NamedTuple):
+    """A record holds one turn's step, batch, random state and samples."""
+
     serial: int
     step: Step
     backup: BatchBackup | None
     generators: tuple[Any, ...]
     attributes: list[tuple[object, dict[str, Any]]]
-    """The plain attributes of the user's modules, such as counters."""
+    """These are the plain attributes, such as counters, of the user's modules."""
     samples: Samples | None
 
     @property
@@ -34,7 +39,7 @@ class Record(NamedTuple):
 
 
 class History:
-    """The steps that the GPU may not have finished."""
+    """A history holds a record of each step that the GPU may not have finished, and a few more."""
 
     def __init__(self, device: torch.device) -> None:
         self.backups = BatchBackups(device)
@@ -42,12 +47,12 @@ class History:
             torch.cuda.default_generators[device.index] if device.type == "cuda" else None
         )
         self._records: deque[tuple[Any, ...]] = deque()
-        """The fields of each `Record`. A plain tuple is quicker to make."""
+        """Each tuple has the fields of a `Record`, which would be slower to make in every step."""
         self._pinned: Record | None = None
         self._names: list[tuple[Any, list[str]]] = []
         self._draws_in_torch = self._draws_in_python = False
         self.is_learning = False
-        """Whether `note_draws` is wanted after the latest step."""
+        """While this is true, `note_draws` must be called after each step."""
 
     def add(
         self,
@@ -75,17 +80,18 @@ class History:
         self._records.append((serial, step, backup, generators, attributes, samples))
 
     def replace_step(self, step: Step) -> None:
-        """The latest batch, which was added as it was fetched, has reached its step."""
+        """Give the latest record its real step, in place of the one from its batch's fetch."""
         serial, _, *rest = self._records[-1]
         self._records[-1] = (serial, step, *rest)
 
     def note_draws(self) -> None:
-        """The host's generators are slow to read, so they are kept only for steps that use them."""
+        """Learn whether steps draw from the host's generators, which are slow to read."""
         in_torch, in_python = Record(*self._records[-1]).generators[2:]
         self._draws_in_torch |= not torch.equal(in_torch, torch.default_generator.get_state())
         self._draws_in_python |= in_python != random.getstate()
 
     def forget(self, before: int) -> None:
+        """Drop the records before a serial, but for the latest training steps that fit."""
         while self._records and (age := before - self._records[0][0]) > 0:
             _, step, backup, *_ = self._records[0]
             if age <= _EARLIER_STEPS and step.adapter.loop == "train":
@@ -118,6 +124,6 @@ class History:
 
 
 def _plain_attributes(module: object) -> list[str]:
-    """Counters and flags. Whether it is training does not change within a loop."""
+    """Return the names of a module's counters and flags. A loop never changes `training`."""
     numbers = (name for name, value in vars(module).items() if type(value) in (int, float, bool))
     return [name for name in numbers if name != "training"]

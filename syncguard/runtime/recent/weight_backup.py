@@ -1,4 +1,4 @@
-"""The latest host copy of the weights, for a retry to start from."""
+"""Keeps one copy of the weights on the host, for a retry to start from."""
 
 from __future__ import annotations
 
@@ -19,14 +19,18 @@ _MAX_MODULES = 4
 
 
 class WeightBackup:
-    """The GPU tensors that a step reaches, less gradients and optimizer state, smallest first."""
+    """A `WeightBackup` copies the GPU tensors that a step reaches, smallest first, up to a cap.
+
+    It leaves out gradients and optimizer state. For a job on the CPU it copies parameters and
+    buffers.
+    """
 
     def __init__(self) -> None:
         self._copies: dict[Hashable, torch.Tensor] = {}
         self.device: torch.device | None = None
         self.taken_at: int | None = None
         self.own_modules: list[torch.nn.Module] = []
-        """The first few of the user's own classes, whose counters are noted at every step."""
+        """Each step notes the counters of these first few modules of the user's own classes."""
 
     @property
     def nbytes(self) -> int:
@@ -43,7 +47,10 @@ class WeightBackup:
         self.copy(weights, step_number)
 
     def copy(self, tensors: list[torch.Tensor], step_number: int) -> None:
-        """Earlier copies are refilled. New ones each time would leave the heap full of holes."""
+        """Copy these tensors, into the earlier copies where there are any.
+
+        New ones each time would leave the heap full of holes.
+        """
         wanted, room = {}, MAX_WEIGHT_BYTES
         for tensor in sorted(filter(memory.is_dense, tensors), key=torch.numel):
             storage = memory.storage_of(tensor)
@@ -84,7 +91,10 @@ def _is_finite(tensor: torch.Tensor) -> bool:
 
 
 def _room_for(tensor: torch.Tensor) -> torch.Tensor:
-    """A fill touches the new pages on many threads, where a copy from the GPU has one."""
+    """Return a host tensor to copy into.
+
+    Filling it touches its pages on many threads, where a copy from the GPU has one.
+    """
     room = torch.empty_like(tensor, device="cpu")
     room.untyped_storage().fill_(0)  # type: ignore[attr-defined]
     return room
@@ -95,5 +105,5 @@ def _is_weight(path: str) -> bool:
 
 
 def _key(tensor: torch.Tensor) -> Hashable:
-    """A weak reference would stop `Module.to` from swapping the tensor."""
+    """Return what identifies a tensor. A weak reference would stop `Module.to` from swapping it."""
     return id(tensor), tensor.data_ptr(), tensor.shape, tensor.dtype
