@@ -111,7 +111,7 @@ class Holder(NamedTuple):
 
     @property
     def place(self) -> str:
-        """Return the value's first place, such as `batch['ids'][3, 511]`, and a count of the rest."""
+        """Return the value's first place, such as `batch['ids'][3, 511]`, and count the rest."""
         others = len(self.found) - 1
         more = f" (and {others} more of {self.tensor.numel()})" if others else ""
         return f"{self.path}{self.found[0].tolist() or ''}{more}"
