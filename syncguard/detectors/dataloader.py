@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import Counter
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -49,6 +50,11 @@ class LoaderDetector(StepObserver):
     """This detector reports a batch that is overwritten before or during its step."""
 
     name, part = "loader checks", "loaders"
+
+    def is_idle(self, loops: Collection[LoopState]) -> bool:
+        changes = [loop.memory(_Changes) for loop in loops]
+        is_busy = any(each.wants_check or each.findings for each in changes)
+        return not is_busy and all(loop.schedule.steps > _LOOK_AHEAD_STEPS for loop in loops)
 
     def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
         if loop.schedule.steps > _LOOK_AHEAD_STEPS:

@@ -44,7 +44,7 @@ class _Attempt:
     _tracer: tracer.Tracer | None = None
 
     def run(self, trace: int | None = None, edit: Callable[[Any], None] | None = None) -> Result:
-        """Run the capsule's step, or its trace number `trace`, once `edit` has changed the batch."""
+        """Run the capsule's step, or its trace number `trace`, on the batch that `edit` leaves."""
         try:
             self._tracer = None
             is_small = self.device.type == "cpu" and self.path.stat().st_size < _SMALL_BYTES

@@ -93,7 +93,8 @@ class Meter:
         self._timed += seconds
         if activity is not None:
             self._timed_as_work += seconds
-            self.charge(activity, seconds)
+            self.account.spent[activity] += seconds
+            self._unreported[activity] += seconds
 
     @contextmanager
     def timing(self, activity: Activity | None) -> Iterator[None]:

@@ -6,7 +6,7 @@ its requests for a check and its hints.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +40,14 @@ class StepObserver(Detector):
 
     activity = Activity.BOOKKEEPING
     """The time that the hooks take is charged to this."""
+
+    def is_idle(self, loops: Collection[LoopState]) -> bool:
+        """Return whether the hooks of each step have nothing to do in these running loops.
+
+        They are then left out. This is asked again when a loop starts, after each check, and every
+        few dozen steps.
+        """
+        return False
 
     def prepare(self) -> None:
         """Get ready for a run whose loaders have not been started yet."""

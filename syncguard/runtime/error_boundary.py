@@ -17,6 +17,8 @@ from syncguard.runtime.detector import Detector, StepObserver
 from syncguard.runtime.publisher import FindingPublisher, reason_of
 from syncguard.runtime.run import Run
 
+_IN_EVERY_STEP = ("batch_fetched", "before_step", "step_starts", "after_step")
+
 
 class ErrorBoundary:
     """An error boundary times each call of a detector, and catches the guard's own failures.
@@ -31,11 +33,18 @@ class ErrorBoundary:
         """This maps the name of each part that has failed to the reason."""
         self._detectors: list[Detector] = []
         self._hooks: dict[str, list[tuple[str, Activity, Callable[..., Any]]]] = {}
+        self._idle: list[StepObserver] = []
         self._has_several_gpus = False
 
     def use(self, detectors: Iterable[Detector]) -> None:
-        self._detectors = list(detectors)
-        self._hooks = {}
+        self._detectors, self._idle, self._hooks = list(detectors), [], {}
+
+    def find_idle(self) -> None:
+        """Ask the observers anew which of them can be left out of each step."""
+        loops = self.run.loops.values() if self.run else ()
+        idle = [observer for observer in self.enabled(StepObserver) if observer.is_idle(loops)]
+        if idle != self._idle:
+            self._idle, self._hooks = idle, {}
 
     def enabled(self, kind: type[Any]) -> list[Any]:
         """Return the detectors of a class that have not failed."""
@@ -69,6 +78,7 @@ class ErrorBoundary:
             (observer.name, observer.activity, getattr(observer, hook))
             for observer in observers
             if getattr(type(observer), hook) is not default
+            and not (hook in _IN_EVERY_STEP and observer in self._idle)
         ]
         self._has_several_gpus = torch.cuda.device_count() > 1
         return self._hooks[hook]

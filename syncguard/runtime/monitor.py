@@ -31,6 +31,7 @@ from syncguard.runtime.run import Run
 from syncguard.state.object_graph import ObjectGraph
 
 _CHECKS, _EVERYTHING = "checks", "checks and reports"
+_STEPS_BETWEEN_IDLE_TESTS = 64
 _APART = CannotReplay(
     "the ranks did not reach the step together", "A loop is checked only if all ranks run it."
 )
@@ -143,6 +144,7 @@ class Monitor:
         run.loops[adapter.name] = loop
         self.publisher.start_loop(loop, run.dirpath, run.loggers())
         self._boundary.notify("start_loop", run, loop)
+        self._boundary.find_idle()
 
     def batch_fetched(self, step: Step, batch: Any) -> None:
         """Show the observers the loader's batch, before hooks or handlers get it."""
@@ -192,9 +194,11 @@ class Monitor:
         self._last_loop = loop
         is_requested = bool(self._boundary.notify("before_step", loop, step, batch))
         result = None
-        if loop.is_due(step, is_requested):
+        if is_due := loop.is_due(step, is_requested):
             by_budget = step.due is None and not is_requested
             result = self._boundary.call(_CHECKS, self._check_or_wait, loop, step, batch, by_budget)
+        if is_due or not loop.schedule.steps % _STEPS_BETWEEN_IDLE_TESTS:
+            self._boundary.find_idle()
         self._notify_and_act("step_starts", loop, step, batch if result is None else result.batch)
         return result
 

@@ -72,6 +72,16 @@ def test_hang_is_reported_after_a_check_has_failed(monkeypatch):
     assert [(each.kind, each.step) for each in report.findings] == [("hang", 2)]
 
 
+def test_idle_observer_is_left_out_of_steps_until_a_check_wakes_it(monkeypatch):
+    class Sleeper(Numbers):
+        def is_idle(self, loops):
+            return not any(loop.checks for loop in loops)
+
+    add(monkeypatch, sleeper := Sleeper())
+    run_steps()
+    assert sleeper.seen == [1, 2, 3]
+
+
 class Learner:
     """A framework of its own, whose loop holds something that cannot be rolled back."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Collection
 from contextlib import ExitStack
 from typing import Any
 
@@ -62,6 +63,9 @@ class DriftDetector(StepObserver):
     def __init__(self) -> None:
         self._readings = Readings()
         self._in_this_step, self._in_this_run = ExitStack(), ExitStack()
+
+    def is_idle(self, loops: Collection[LoopState]) -> bool:
+        return all(loop.coordinator.size == 1 for loop in loops)
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
         self._run = run

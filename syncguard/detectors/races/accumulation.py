@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -30,6 +31,9 @@ class OptimizerStepFinder(StepObserver):
     def __init__(self) -> None:
         self._optimizers: list[torch.optim.Optimizer] = []
         self._loop: LoopState | None = None
+
+    def is_idle(self, loops: Collection[LoopState]) -> bool:
+        return self._loop is None
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
         self._is_wanted = run.options.every_n_steps is None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import threading
 import time
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -36,6 +37,9 @@ class RankDetector(StepObserver):
         self._counts: dict[str, Progress] = {}
         self._has_failed = False
         self._labelling = ExitStack()
+
+    def is_idle(self, loops: Collection[LoopState]) -> bool:
+        return self._tracker is None
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
         """Join the process's tracker, if there are several ranks, and count the loop's new run."""

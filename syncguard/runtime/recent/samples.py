@@ -104,13 +104,17 @@ class _Delivery(NamedTuple):
 
     @classmethod
     def of(cls, samples: Samples, batch: Any) -> _Delivery:
-        ends = _ends(batch)
-        references = [None if each is None else weakref.ref(each) for each in ends]
+        first, last = ends = _ends(batch)
+        references = [
+            None if first is None else weakref.ref(first),
+            None if last is None else weakref.ref(last),
+        ]
         return cls(samples, references, _shapes(ends))
 
     @property
     def is_gone(self) -> bool:
-        return all(each is None or each() is None for each in self.ends)
+        first, last = self.ends
+        return (first and first()) is None and (last and last()) is None
 
 
 @dataclass
@@ -222,9 +226,9 @@ class SampleTracker:
         kept.append(delivery)
 
     def _holding(self, ends: list[torch.Tensor | None]) -> Samples | None:
-        for samples, references, _ in self._delivered[::-1]:
-            if all((r and r()) is end for r, end in zip(references, ends, strict=True)):
-                return samples if any(references) else None
+        for samples, (first, last), _ in self._delivered[::-1]:
+            if (first and first()) is ends[0] and (last and last()) is ends[1]:
+                return samples if first or last else None
         return None
 
     def claim(self, batch: Any) -> Samples | None:
@@ -271,7 +275,8 @@ def _end(value: Any, place: int) -> torch.Tensor | None:
 
 
 def _shapes(ends: list[torch.Tensor | None]) -> list[torch.Size | None]:
-    return [None if each is None else each.shape for each in ends]
+    first, last = ends
+    return [None if first is None else first.shape, None if last is None else last.shape]
 
 
 tracker = SampleTracker()
