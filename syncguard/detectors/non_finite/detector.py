@@ -27,8 +27,9 @@ from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.results import Found
 from syncguard.runtime.run import Run
 
-_OPENING = 32
-"""The weights are read after each of so many first steps, when training most often diverges."""
+_OPENING, _OPENING_S = 32, 0.25
+"""The weights are read after each of so many first steps, when training most often diverges, until
+that has taken so many seconds."""
 _SHORTEST_STEP_S = 1e-4
 _MOST_INQUIRIES = 3
 _OVERDRAFT_S = 2.0
@@ -141,7 +142,8 @@ class NonFiniteDetector(StepObserver):
         earned = loop.account.rate(self.activity) * max(
             loop.schedule.step_seconds, _SHORTEST_STEP_S
         )
-        pause = math.ceil(self._weights_s / earned) if self._steps >= _OPENING else 0
+        is_opening = self._steps < _OPENING and self._steps * self._weights_s < _OPENING_S
+        pause = 0 if is_opening else math.ceil(self._weights_s / earned)
         self._next_weights = self._steps + pause
 
     def before_weights_copy(self) -> list[Found] | None:
