@@ -38,13 +38,13 @@ class Coverage:
     methods: list[str] = field(default_factory=list)
     """CUDA work was intercepted as "launches" (by CUPTI), as "operators", or as both."""
     no_cuda_reason: str = ""
-    """This says why checks saw no CUDA work, such as "the step ran on the CPU"."""
+    """This says why no CUDA work was seen, such as "the step ran on the CPU"."""
     noise: float = 0.0
     """This is the largest relative difference in any value between synchronized replays."""
     noisy_values: int = 0
     compared_values: int = 0
     not_compared: list[str] = field(default_factory=list)
-    """These values were left out of comparisons because they depend on time."""
+    """These values were left out of comparisons because they vary widely, as a timer does."""
     unconfirmed: int = 0
     """This counts the differences that came back but failed their control, and so gave no finding.
     """

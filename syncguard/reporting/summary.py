@@ -58,7 +58,8 @@ def headline(report: Report, ranks: int = 1) -> str:
 def blind_spot(report: Report) -> str:
     """Return why a run says nothing about CUDA ordering."""
     if not report.checks:
-        return "NOTHING WAS CHECKED: no check ran, so this run says nothing about races."
+        reason = report._coverage.no_cuda_reason or "no check ran"
+        return printable(f"NOTHING WAS CHECKED: {reason}, so this run says nothing about races.")
     reason = report._coverage.no_cuda_reason.rstrip(".") or "the checks saw none"
     return printable(f"NO CUDA WORK WAS CHECKED: {reason}. This run says nothing about races.")
 
@@ -69,7 +70,7 @@ def rows(report: Report) -> list[Row]:
     found = bugs(report)
     syncs = host_syncs(report)
     thinned = listed(coverage.thinned, 5)
-    timed = listed(coverage.not_compared, 5)
+    varying = listed(coverage.not_compared, 5)
     unconfirmed = f"{counted(coverage.unconfirmed, 'difference')} repeated, but failed the control"
     skipped = (f"{counted(n, 'check')}: {printable(why)}" for why, n in report.skipped.items())
     all_rows = [
@@ -80,7 +81,7 @@ def rows(report: Report) -> list[Row]:
         ("loader probes", f"{coverage.probes:,}" if coverage.probes else ""),
         ("sensitivity", _sensitivity(report)),
         ("results vary", listed(list(map(_source_of_noise, nondeterminism(report))), 3)),
-        ("not compared", f"{timed} (time-dependent)" if timed else ""),
+        ("not compared", f"{varying} (different in each replay)" if varying else ""),
         ("unconfirmed", unconfirmed if coverage.unconfirmed else ""),
         ("unconfirmed", _suspects(report)),
         ("skipped", "\n".join(skipped)),

@@ -30,6 +30,7 @@ from syncguard.runtime.results import CheckResult, Found
 
 _MAX_NAMES = 50
 _MAX_REASONS = 20
+_REPLAYS_ARE_OFF = '"replays" is disabled and no CUDA work was recorded'
 
 
 class FindingPublisher:
@@ -58,7 +59,9 @@ class FindingPublisher:
         for part in self._options.disable:
             self.note_limit(f"{PARTS[part]} (disabled)")
         replays = "replays" not in self._options.disable
-        if replays and (reason := loop.adapter.skip_reason()) and rank == 0:
+        if not replays:
+            self.report._coverage.no_cuda_reason = _REPLAYS_ARE_OFF
+        elif (reason := loop.adapter.skip_reason()) and rank == 0:
             self.told.add(reason)
             self.tell(
                 f"No {loop.adapter.loop} step will be replayed: {reason}. Real iterations are "

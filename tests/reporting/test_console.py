@@ -127,7 +127,7 @@ def test_the_summary_of_a_clean_run():
         "  checked       4 of 100 steps, watching CUDA launches",
         "  sensitivity   40 values compared; 2 vary between synchronized replays by up to 3.0e-03 "
         "(relative), which can hide a smaller error",
-        "  not compared  timer (time-dependent)",
+        "  not compared  timer (different in each replay)",
         "  skipped       2 checks: not enough free GPU memory",
         "  not checked   launches inside CUDA graphs",
         "  cost          1.5 s of 5.0 min (0.5%)",

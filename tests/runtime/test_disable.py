@@ -37,6 +37,7 @@ def test_with_replays_off_each_step_runs_once_and_the_summary_says_so(framework,
     report = guarded(framework, case, steps=12, **options)
     assert case.calls == [False] * 12 and not (report.checks or report.skipped)
     assert "replays of steps (disabled)" in str(report)
+    assert report.cuda_checked or 'NOTHING WAS CHECKED: "replays" is disabled' in str(report)
 
 
 @pytest.mark.gpu
