@@ -63,11 +63,8 @@ class LoopAdapter:
 
     @property
     def title(self) -> str:
-        """Return the loop's name for the summary.
-
-        One that is named after a function has a number.
-        """
-        return self.name.rpartition(".")[2].replace("/", " #")
+        """Return the loop's name for the summary, without the number that makes it unique."""
+        return self.name.rpartition(".")[2].partition("/")[0]
 
     def roots(self) -> Mapping[str, object]:
         """Return the objects from which to search for the step's state, by their names."""

@@ -6,7 +6,7 @@ import itertools
 import sys
 import time
 import traceback
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -48,6 +48,8 @@ class FindingPublisher:
         self._options = options
         self._clock = 0.0
         self._summarised: object = None
+        self._titles: dict[str, str] = {}
+        self._namesakes: Counter[str] = Counter()
 
     def start_run(self) -> None:
         self._clock = time.perf_counter()
@@ -129,14 +131,24 @@ class FindingPublisher:
             self.tell(f"A check was skipped: {refusal.reason}. {refusal.way_out}".strip())
         self.told.add(reason)
 
+    def _count(self, counts: dict[str, int], loop: LoopState) -> None:
+        """Add one to a loop's count. Only a loop whose title is taken gets a number."""
+        adapter = loop.adapter
+        if (title := self._titles.get(adapter.name)) is None:
+            self._namesakes[adapter.title] += 1
+            number = self._namesakes[adapter.title]
+            title = f"{adapter.title} #{number}" if number > 1 else adapter.title
+            self._titles[adapter.name] = title
+        counts[title] = counts.get(title, 0) + 1
+
     def count_step(self, loop: LoopState) -> None:
         self.report._coverage.steps += 1
-        _count(self.report._coverage.iterations, loop)
+        self._count(self.report._coverage.iterations, loop)
 
     def count_watched(self, loop: LoopState, saw_cuda: bool) -> None:
         if saw_cuda:
             self.report.cuda_checked = True
-            _count(self.report._coverage.watched, loop)
+            self._count(self.report._coverage.watched, loop)
 
     def count_check(
         self, result: CheckResult, loop: LoopState, loops: Collection[LoopState]
@@ -147,7 +159,7 @@ class FindingPublisher:
             return
         report, coverage = self.report, self.report._coverage
         report.checks += 1
-        _count(coverage.replayed, loop)
+        self._count(coverage.replayed, loop)
         coverage.compared_values = max(coverage.compared_values, result.values)
         coverage.snapshot_bytes = max(coverage.snapshot_bytes, result.snapshot_bytes)
         levels = [level for each in loops for level in each.noise.levels.values()]
@@ -231,11 +243,6 @@ class FindingPublisher:
 def reason_of(error: BaseException) -> str:
     """Return one line on a failure of the guard, on this rank or on another."""
     return str(error) if isinstance(error, GuardDisabled) else f"{type(error).__name__}: {error}"
-
-
-def _count(counts: dict[str, int], loop: LoopState) -> None:
-    name = loop.adapter.title
-    counts[name] = counts.get(name, 0) + 1
 
 
 def _gather(loop: LoopState, findings: Sequence[Finding]) -> list[Finding]:

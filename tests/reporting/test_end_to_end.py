@@ -258,3 +258,10 @@ def test_tensorboard_serves_every_point_of_a_trainer_and_its_evaluator(guards, t
     steps, checks = zip(*written, strict=True)
     assert list(checks) == sorted(checks) and checks[-1] == sum(g.report.checks for g in made)
     assert steps[-1] <= trainer.state.iteration + 2
+
+
+def test_only_loops_with_one_name_are_numbered():
+    with syncguard.Guard() as guard:
+        for step in (torch.nn.Linear(2, 2), torch.nn.ReLU(), torch.nn.Linear(2, 2)):
+            guard.wrap(step)(torch.ones(2))
+    assert list(guard.report._coverage.iterations) == ["Linear", "ReLU", "Linear #2"]

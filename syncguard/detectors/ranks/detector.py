@@ -65,7 +65,7 @@ class RankDetector(StepObserver):
         self.between_batches(loop)
 
     def _latest(self, loop: LoopState) -> Progress:
-        return self._counts.get(loop.adapter.title) or Progress(loop.adapter.title)
+        return self._counts.get(loop.adapter.name) or Progress(loop.adapter.name)
 
     def _mark(self, progress: Progress) -> None:
         """Note a loop's progress with the time, so that each collective can be tied to a batch."""
