@@ -8,7 +8,10 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 from syncguard.findings import BETWEEN_BATCHES, Finding, Site
 from syncguard.reporting.ignore import rule_for
@@ -33,6 +36,7 @@ _FORMATTED_KEYS = frozenset(
     | {"tensors", "tensor_count", "steps", "wants_determinism"}
 )
 """These keys are shown in a form of their own, or not at all. Any other key gets a plain row."""
+_NUMBER_KEYS = ("value_count", "tensor_count", "seconds", "delay_ms")
 METHODS = {"launches": "CUDA launches", "operators": "PyTorch operators"}
 _OTHER_VALUE_CHARS = 200
 
@@ -47,8 +51,18 @@ def items(finding: Finding, key: str) -> list[Any]:
 
 def amount(finding: Finding, key: str) -> float | None:
     """Return a key of the evidence as a number, or None unless it is a finite one of sane size."""
-    value = finding.evidence.get(key)
-    return value if isinstance(value, int | float) and abs(value) < 1e18 else None  # NaN too
+    return _as_number(finding.evidence.get(key))
+
+
+def _as_number(value: object) -> float | None:
+    """Return a sane number, also from the text that a tool has stored it as, or else None."""
+    with suppress(msgspec.ValidationError):
+        found: float = (
+            msgspec.convert(value, int | float, strict=False) if isinstance(value, str) else value
+        )
+        if isinstance(found, int | float) and abs(found) < 1e18:  # NaN fails this too
+            return found
+    return None
 
 
 def words(finding: Finding, key: str) -> str:
@@ -59,7 +73,8 @@ def words(finding: Finding, key: str) -> str:
 
 def ranks(finding: Finding) -> list[int]:
     """Return every rank that saw the finding, in order."""
-    return sorted({finding.rank, *(r for r in items(finding, "ranks") if isinstance(r, int))})
+    stored = map(_as_number, items(finding, "ranks"))
+    return sorted({finding.rank, *(rank for rank in stored if isinstance(rank, int))})
 
 
 def when(finding: Finding) -> str:
@@ -126,10 +141,12 @@ def fact_rows(finding: Finding) -> list[Row]:
 
 
 def _other_rows(finding: Finding) -> list[Row]:
-    """Return a short row for each key that this release does not know, so that none is hidden."""
+    """Return a short row for each unknown key and unreadable number, so that none is hidden."""
     rows = []
     for key, value in finding.evidence.items():
-        if key not in _PLAIN_ROWS and key not in _FORMATTED_KEYS and value is not None:
+        is_unknown = key not in _PLAIN_ROWS and key not in _FORMATTED_KEYS
+        is_unreadable = key in _NUMBER_KEYS and _as_number(value) is None
+        if (is_unknown or is_unreadable) and value is not None:
             text = printable(value)
             cut = text[:_OTHER_VALUE_CHARS] + ("..." if len(text) > _OTHER_VALUE_CHARS else "")
             rows.append((str(key).replace("_", " ")[:24], cut))
@@ -142,6 +159,8 @@ def replay_table(finding: Finding) -> list[list[str]]:
     if not replays:
         return []
     table = [["replay", printable(words(finding, "value_name") or "value"), "wrong"]]
+    if finding.kind == "batch-overwritten":  # its rows are looks at the batch, and not replays
+        table = [["looked at", "", "changed"]]
     values = _told_apart([replay.get("value") for replay in replays])
     for replay, shown in zip(replays, values, strict=True):
         wrong = f"{replay.get('wrong', '?')} of {replay.get('runs', '?')}"

@@ -131,8 +131,8 @@ def _row(sync: Finding) -> tuple[str, ...]:
     if len(code) > _SOURCE_CHARS:
         code = code[: _SOURCE_CHARS - 3] + "..."
     return (
-        "" if count is None else number(count),
-        "" if wait_ms is None else _wait(wait_ms),
+        printable(evidence.words(sync, "count")) if count is None else number(count),
+        printable(evidence.words(sync, "wait_ms")) if wait_ms is None else _wait(wait_ms),
         printable(f"{place(sync)}  {code}".rstrip()),
         printable(evidence.words(sync, "cause") or sync.message),
         printable(evidence.words(sync, "verdict")),

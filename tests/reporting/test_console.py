@@ -11,6 +11,7 @@ from tests.reporting.samples import (
     EARLY_READ,
     HANG,
     LATE,
+    OVERWRITTEN,
     OWN_SYNC,
     RACE,
     SYNCS,
@@ -109,6 +110,23 @@ def test_evidence_of_an_unexpected_type_still_renders(value):
     report = checked_report(findings)
     assert RACE.message in str(report)
     assert RACE.message in render_page(report)
+
+
+@pytest.mark.parametrize("finding", [RACE, HANG, OWN_SYNC], ids=lambda finding: finding.kind)
+def test_numbers_that_were_stored_as_text_are_read_or_else_shown(finding):
+    evidence = {**finding.evidence, "ranks": [0, 3]}
+    numbers = {key: value for key, value in evidence.items() if type(value) in (int, float)}
+    retyped = evidence | {key: str(value) for key, value in numbers.items()} | {"ranks": ["0", "3"]}
+    garbled = evidence | dict.fromkeys(numbers, "1,5")
+    right, read, shown = (
+        render_finding(replace(finding, evidence=each)) for each in (evidence, retyped, garbled)
+    )
+    assert read == right and "1,5" in shown
+
+
+def test_an_overwritten_batch_speaks_of_no_replay():
+    text = render_finding(OVERWRITTEN)
+    assert "looked at  changed" in text and "replay" not in text
 
 
 def test_the_summary_of_a_clean_run():
