@@ -80,6 +80,7 @@ def test_torn_checkpoint_names_the_request_the_save_and_the_write(starts_late, e
     assert [site.role for site in finding.sites] == ["requested", "saved", "changed"]
     assert marked_lines(background_saver) <= lines_of(finding)
     assert {(finding.sites[2].file, finding.sites[2].line)} == marked_lines(train)
+    assert finding.sites[1].library is None
     assert finding.sites[2].library.file.endswith("sgd.py") and sys.gettrace() is None
     assert finding.evidence["values"] == ["model.weight", "model.bias"]
 

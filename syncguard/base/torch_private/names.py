@@ -39,6 +39,8 @@ PRINTING_FILE = "torch/_tensor_str.py"
 """Printing a tensor reads its values in this file."""
 COLLECTIVES_FILE = "distributed_c10d.py"
 """A stack that passes through this file is inside a function of `torch.distributed`."""
+SERIALIZATION_FILE = torch.serialization.__file__
+"""`torch.save` and its writers are in this file."""
 SLOW_FILES = ("torch/_dynamo/convert_frame", "torch/_inductor/compile", "torch/serialization")
 """A thread in one of these files is compiling, saving or loading, which can take minutes."""
 COMPILING_MODULES = (

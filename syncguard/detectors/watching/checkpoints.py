@@ -214,7 +214,8 @@ class TornCheckpoints:
 
 def _finding(tear: _Tear, write: Stack) -> Finding:
     sites = [stacks.site_of("requested", tear.requested)] if tear.requested else []
-    sites.append(stacks.site_of("saved", tear.saved))
+    callers = [frame for frame in tear.saved if frame.file != torch_private.SERIALIZATION_FILE]
+    sites.append(stacks.site_of("saved", callers or tear.saved))
     evidence: dict[str, Any] = {"values": tear.names, "value_count": tear.changed}
     if write:
         sites.append(stacks.site_of("changed", write))
