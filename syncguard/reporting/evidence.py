@@ -32,7 +32,7 @@ _FORMATTED_KEYS = frozenset(
     {"notes", "ranks", "replays", "value_name", "values", "value_count", "without_delay"}
     | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
     | {"count", "wait_ms", "step_ms", "cause", "library", "library_function", "verdict"}
-    | {"dataset_indices", "origin", "lanes", "odd_ranks", "silent"}
+    | {"dataset_indices", "origin", "lanes", "odd_ranks", "silent", "metrics"}
     | {"tensors", "tensor_count", "steps", "wants_determinism"}
 )
 """These keys are shown in a form of their own, or not at all. Any other key gets a plain row."""

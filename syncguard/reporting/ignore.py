@@ -18,6 +18,8 @@ from syncguard.reporting.text import not_utf8
 
 _FORMS = '"kind", "kind:file-pattern" or "kind:file-pattern::function"'
 _COMMENT = re.compile(r"#\s*syncguard\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
+METRIC = "<metric>"
+"""In place of a file, this makes a rule name the key of a metric that ranks reduce."""
 _TABLE_KEYS = ("kind", "where", "reason")
 
 
@@ -39,6 +41,8 @@ class IgnoreRule:
             return False
         if self.file == self.function == "*":
             return True
+        if self.file == METRIC:
+            return any(fnmatchcase(key, self.function) for key in _metrics(finding))
         sites = _own_sites(finding)
         frames = (frame for site in sites for frame in paths.frames_within(site))
         return any(map(self._covers, sites)) or any(map(self._covers, frames))
@@ -55,6 +59,11 @@ class IgnoreRule:
 def _own_sites(finding: Finding) -> tuple[Site, ...]:
     # A host sync's later sites belong to the race that it hides.
     return finding.sites[:1] if finding.is_host_sync else finding.sites
+
+
+def _metrics(finding: Finding) -> list[str]:
+    keys = finding.evidence.get("metrics")
+    return [str(key) for key in keys] if isinstance(keys, list | tuple) else []
 
 
 def unknown_kind(kind: str) -> str:
@@ -94,6 +103,8 @@ def parse_rule(text: str) -> IgnoreRule:
 
 def rule_for(finding: Finding) -> str:
     """Return the narrowest rule that silences this finding and survives edits to the file."""
+    if metrics := _metrics(finding):  # one line of the framework reduces all metrics
+        return f"{finding.kind}:{METRIC}::{_literal(metrics[0])}"
     places = [paths.origin(finding, site) for site in _own_sites(finding) if site.line]
     if not places:
         return finding.kind

@@ -9,6 +9,7 @@ from syncguard.detectors.ranks import comparison, messages
 from syncguard.detectors.ranks.position import RUNNING, Position
 from syncguard.detectors.ranks.position_store import stored_positions
 from syncguard.reporting.console import render_finding
+from syncguard.reporting.ignore import parse_rule, rule_for
 from tests.cases.positions import many_ranks, position_of, record
 
 
@@ -54,6 +55,18 @@ def test_wrapper_that_started_one_rank_does_not_move_the_place_of_a_mismatch():
 
     finding = finding_of([position(0, "barrier", ("launch.py", 3, "main")), position(1, "reduce")])
     assert [site.line for site in finding.sites] == [20, 20]
+
+
+def test_rule_for_one_metric_does_not_silence_another():
+    def mismatch_of(key):
+        positions = list(map(Position.from_json, many_ranks(2, {1}, 9)))
+        calls = positions[1].calls
+        calls[-1] = calls[-1]._replace(label=key)
+        return finding_of(positions)
+
+    rule = parse_rule(rule_for(mismatch_of("val/top[1]")))
+    assert rule.text == "rank-mismatch:<metric>::val/top[[]1]"
+    assert rule.matches(mismatch_of("val/top[1]")) and not rule.matches(mismatch_of("loss"))
 
 
 def test_position_with_a_byte_order_mark_is_read_and_one_in_utf_16_is_named():

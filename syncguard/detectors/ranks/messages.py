@@ -38,6 +38,9 @@ def finding(mismatch: Mismatch, gaps: Sequence[str]) -> Finding:
         "silent": mismatch.is_silent,
         "notes": [*([f"Elsewhere again: {_name(rest)}."] if rest else []), *gaps],
     }
+    calls = (side[0].call for side in shown)
+    if metrics := [call.label for call in calls if call is not None and call.label]:
+        evidence["metrics"] = metrics
     if (before := mismatch.before) is not None:
         evidence["last_together"] = f"{_doing(before)} at {stacks.location(_site([before]))}"
     progress = odd[0].progress
