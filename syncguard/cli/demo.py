@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import itertools
+import os
+import shlex
 import sys
 from pathlib import Path
 
@@ -41,11 +44,11 @@ def run(args: argparse.Namespace) -> int:
     on_gpu = torch.cuda.is_available()
     program = programs.distill if on_gpu else cpu_program.denoise
     _say(_ON_GPU if on_gpu else _NO_GPU.format(why_no_gpu()))
-    counts = []
+    counts, folder = [], _unused_folder(args.dirpath)
     for name in ("broken", "fixed"):
         _say(f"\n=== Training the {name} program ===")
         try:
-            guard = Guard(every_n_steps=4, dirpath=args.dirpath / name)
+            guard = Guard(every_n_steps=4, dirpath=folder / name)
         except ValueError as error:
             print(f"syncguard demo: error: {error}", file=sys.stderr)
             return 2
@@ -54,8 +57,15 @@ def run(args: argparse.Namespace) -> int:
         counts.append(len(summary.bugs(guard.report)))
     broken, fixed = counts
     _say(f"\nBugs found: {broken} in the broken program, {fixed} in the fixed one.")
-    _say(f"As a page: syncguard report {args.dirpath / 'broken'} --html report.html")
+    _say(f"As a page: syncguard report {shlex.quote(str(folder / 'broken'))} --html report.html")
     return 0 if broken and not fixed else 1
+
+
+def _unused_folder(dirpath: Path) -> Path:
+    """Return a folder with no earlier demo in it, since a report adds up a folder's runs."""
+    later = (dirpath / f"run-{number}" for number in itertools.count(2))
+    folders = itertools.chain([dirpath], later)
+    return next(folder for folder in folders if not os.path.lexists(folder / "broken"))
 
 
 def _say(text: str) -> None:

@@ -265,3 +265,11 @@ def test_only_loops_with_one_name_are_numbered():
         for step in (torch.nn.Linear(2, 2), torch.nn.ReLU(), torch.nn.Linear(2, 2)):
             guard.wrap(step)(torch.ones(2))
     assert list(guard.report._coverage.iterations) == ["Linear", "ReLU", "Linear #2"]
+
+
+def test_second_demo_has_a_folder_of_its_own(capsys):
+    earlier = Path("demo", "broken")
+    earlier.mkdir(parents=True)
+    assert main(["demo", "--dirpath", "demo"]) == 0
+    assert "syncguard report demo/run-2/broken" in capsys.readouterr().out
+    assert not any(earlier.iterdir()) and main(["report", "demo/run-2/broken"]) == 1
