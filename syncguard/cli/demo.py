@@ -16,6 +16,7 @@ from syncguard.cuda.availability import why_no_gpu
 from syncguard.demo import cpu_program, programs
 from syncguard.options import DEFAULT_FOLDER
 from syncguard.reporting import summary
+from syncguard.reporting.text import width_of, wrapped
 
 _ON_GPU = (
     "There are two races. In the step, nobody waits for a teacher that runs on a side stream. "
@@ -69,4 +70,4 @@ def _unused_folder(dirpath: Path) -> Path:
 
 
 def _say(text: str) -> None:
-    print(text, flush=True)
+    print(wrapped(text, width_of(sys.stdout)), flush=True)

@@ -15,7 +15,7 @@ from syncguard.findings import ADVICE_KINDS, KINDS, is_lenient
 from syncguard.reporting import console, files, html, merging, summary
 from syncguard.reporting.ignore import unknown_kind
 from syncguard.reporting.json_format import to_record
-from syncguard.reporting.text import listed, printable, writable
+from syncguard.reporting.text import listed, printable, width_of, writable
 
 CLEAN, FINDINGS, BAD_USAGE, NOT_CHECKED = 0, 1, 2, 3
 
@@ -68,7 +68,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(_as_json(folder, code))
     else:
-        print(writable(console.render_report(folder.report, len(folder.ranks)), sys.stdout))
+        text = console.render_report(folder.report, len(folder.ranks), width_of(sys.stdout))
+        print(writable(text, sys.stdout))
     return code
 
 

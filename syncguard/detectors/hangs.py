@@ -30,7 +30,7 @@ _QUERY_TIMEOUT_S = 2.0
 _ON_THE_GPU = "Look for a kernel that never ends, or a collective that another rank never joined."
 _ON_THE_HOST = "Look in the stacks for a lock, a queue or a loader that is being waited for."
 _IN_A_CHECK = (
-    "Run with SYNCGUARD=off to see whether the job hangs without the guard. If it does not, put "
+    "Run with SYNCGUARD=off to see whether the job hangs without the guard.\nIf it does not, put "
     "the line above behind `if not syncguard.is_replaying():`, and report this as a bug."
 )
 

@@ -10,29 +10,41 @@ from pathlib import Path
 from syncguard.findings import Finding
 from syncguard.report import Report
 from syncguard.reporting import evidence, summary, sync_table
-from syncguard.reporting.text import columns, labelled, paragraphs, printable, printable_lines
+from syncguard.reporting.text import (
+    columns,
+    labelled,
+    paragraphs,
+    printable,
+    printable_lines,
+    wrapped,
+)
 
 PREFIX = "[syncguard]"
 
 
-def render_finding(finding: Finding) -> str:
-    """Return one finding in full, as the console shows it."""
+def render_finding(finding: Finding, width: int = 0) -> str:
+    """Return one finding in full. With a terminal's `width`, its sentences are wrapped to fit."""
     if finding.is_host_sync:
-        return render_syncs([finding])
+        return render_syncs([finding], width)
     title = f"{PREFIX} {printable(finding.kind)} {evidence.when(finding)}"
     stacks = (
         f"  thread {name}\n{textwrap.indent(stack, '    ')}"
         for name, stack in evidence.thread_stacks(finding)
     )
     return paragraphs(
-        f"{title}\n{printable_lines(finding.message)}",
+        f"{title}\n{wrapped(printable_lines(finding.message), width)}",
         labelled([*evidence.site_rows(finding.sites), *evidence.fact_rows(finding)]),
         "\n".join(columns(evidence.replay_table(finding))),
         "\n".join(columns(evidence.lane_table(finding))),
         *stacks,
-        "\n".join(evidence.remarks(finding)),
-        labelled([("Fix", finding.fix), ("Ignore", evidence.ignore_option([finding]))]),
+        wrapped("\n".join(evidence.remarks(finding)), width),
+        _way_out("Fix", finding.fix, [finding], width),
     )
+
+
+def _way_out(label: str, advice: str, findings: Sequence[Finding], width: int) -> str:
+    """Return the closing rows: what to change, and the rules that silence the findings."""
+    return labelled([(label, advice), ("Ignore", evidence.ignore_option(findings))], width)
 
 
 def render_note(finding: Finding) -> str:
@@ -42,14 +54,15 @@ def render_note(finding: Finding) -> str:
     return f"{title}\n{printable_lines(finding.message)}{places}"
 
 
-def render_findings(findings: Sequence[Finding]) -> str:
+def render_findings(findings: Sequence[Finding], width: int = 0) -> str:
     """Return each finding in turn, and then each loop's host syncs as one table."""
     syncs = [finding for finding in findings if finding.is_host_sync]
-    blocks = [render_finding(finding) for finding in findings if not finding.is_host_sync]
-    return paragraphs(*blocks, *map(render_syncs, sync_table.by_loop(syncs).values()))
+    blocks = [render_finding(finding, width) for finding in findings if not finding.is_host_sync]
+    tables = [render_syncs(own, width) for own in sync_table.by_loop(syncs).values()]
+    return paragraphs(*blocks, *tables)
 
 
-def render_syncs(syncs: Sequence[Finding]) -> str:
+def render_syncs(syncs: Sequence[Finding], width: int = 0) -> str:
     """Return the host syncs of one loop as a table, with the advice below it."""
     syncs = sync_table.one_per_site(syncs)
     advice = "\n".join(f"{places}: {fix}" for places, fix in sync_table.advice(syncs))
@@ -57,8 +70,8 @@ def render_syncs(syncs: Sequence[Finding]) -> str:
         f"{PREFIX} host-sync: {sync_table.headline(syncs)}",
         _sync_rows(syncs),
         *(_hidden_race(sync) for sync in syncs if sync_table.hides_a_race(sync)),
-        "\n".join([sync_table.CAUTION, *sync_table.notes(syncs)]),
-        labelled([("Try", advice), ("Ignore", evidence.ignore_option(syncs))]),
+        wrapped("\n".join([sync_table.CAUTION, *sync_table.notes(syncs)]), width),
+        _way_out("Try", advice, syncs, width),
     )
 
 
@@ -78,13 +91,18 @@ def _hidden_race(sync: Finding) -> str:
     return f"{title}\n{labelled(evidence.site_rows(sync.sites[1:]))}".rstrip()
 
 
-def render_summary(report: Report, dirpath: Path | None = None, ranks: int = 1) -> str:
+def render_summary(
+    report: Report, dirpath: Path | None = None, ranks: int = 1, width: int = 0
+) -> str:
     """Return the closing summary. With `dirpath`, it ends in the command that shows the details."""
     details = f"syncguard report {printable(shlex.quote(str(dirpath)))}" if dirpath else ""
-    rows = labelled([*summary.rows(report), ("details", details)])
-    return f"{PREFIX} {summary.headline(report, ranks)}\n{rows}".rstrip()
+    rows = labelled([*summary.rows(report), ("details", details)], width)
+    headline = wrapped(f"{PREFIX} {summary.headline(report, ranks)}", width)
+    return f"{headline}\n{rows}".rstrip()
 
 
-def render_report(report: Report, ranks: int = 1) -> str:
+def render_report(report: Report, ranks: int = 1, width: int = 0) -> str:
     """Return all findings of a report, followed by its summary."""
-    return paragraphs(render_findings(report.findings), render_summary(report, ranks=ranks))
+    return paragraphs(
+        render_findings(report.findings, width), render_summary(report, ranks=ranks, width=width)
+    )

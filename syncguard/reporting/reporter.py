@@ -145,7 +145,9 @@ class Reporter:
             self._store_summary()
             if self._rank == 0 and not quiet:
                 with self._surviving("print its summary"):
-                    terminal.write(console.render_summary(self.report, self._dirpath))
+                    terminal.write(
+                        console.render_summary(self.report, self._dirpath, width=terminal.width())
+                    )
         self._log(lambda sink: sink.log_summary(self.report, logger_step))
         self._sinks = []
 
@@ -207,7 +209,7 @@ class Reporter:
         """Print findings in full, or just their messages if laying them out fails."""
         text = "\n".join(f"{console.PREFIX} {f.kind}: {printable(f.message)}" for f in findings)
         with self._surviving("lay out a finding"):
-            text = console.render_findings(findings)
+            text = console.render_findings(findings, terminal.width())
         terminal.write(text)
 
     def _log(self, write: Callable[[Sink], None]) -> None:
@@ -237,7 +239,7 @@ class Reporter:
         """Print a warning, unless there has been one on this topic."""
         if topic not in self._warned:
             self._warned.add(topic)
-            terminal.write(f"{console.PREFIX} warning: {printable(text)}")
+            terminal.tell(f"warning: {text}")
 
 
 def _worth_printing(findings: Sequence[Finding]) -> list[Finding]:

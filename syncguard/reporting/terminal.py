@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from syncguard.base.process import OWN_THREAD
 from syncguard.reporting.console import PREFIX
-from syncguard.reporting.text import printable, writable
+from syncguard.reporting.text import printable, width_of, wrapped, writable
 
 SILENT_S = 2.0
 """The guard says what it is doing once it has kept the user waiting for this long."""
@@ -29,9 +29,14 @@ def write(text: str) -> None:
         sys.stderr.flush()
 
 
+def width() -> int:
+    """Return the columns of the terminal that the guard writes to, or 0 if it writes to a log."""
+    return width_of(sys.stderr)
+
+
 def tell(text: str) -> None:
     """Write one message under the guard's name."""
-    write(f"{PREFIX} {printable(text)}")
+    write(wrapped(f"{PREFIX} {printable(text)}", width()))
 
 
 @contextmanager

@@ -3,9 +3,17 @@
 from __future__ import annotations
 
 import itertools
+import os
+import re
+import textwrap
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import TextIO
 
 _MOST_RANGES = 6
+_NARROWEST = 40
+_COPIED = re.compile(r"`[^`]*`|(?<=\S)\([^()]*\)|\[[^\[\]]*\]")
+"""This matches code within a sentence, which a user may copy."""
 
 Row = tuple[str, str]
 """A row is a label and its text, which may have several lines."""
@@ -29,6 +37,32 @@ def writable(text: str, stream: object) -> str:
     """Return a text with the characters that the stream's encoding lacks spelled out."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def width_of(stream: TextIO) -> int:
+    """Return the columns of the terminal behind a stream, or 0 if it is no terminal."""
+    with suppress(AttributeError, OSError, ValueError):
+        return os.get_terminal_size(stream.fileno()).columns
+    return 0
+
+
+def wrapped(text: str, width: int) -> str:
+    """Return a text with its long sentences broken between words to fit `width`.
+
+    A line that does not end as a sentence does is code or a path, and stays whole. So does every
+    line if the width is 0, as for a log, where one should be able to search for a sentence.
+    """
+    if width < _NARROWEST:
+        return text
+    return "\n".join(_wrapped_line(line, width) for line in text.split("\n"))
+
+
+def _wrapped_line(line: str, width: int) -> str:
+    if len(line) <= width or not line.endswith((".", ":")):
+        return line
+    glued = _COPIED.sub(lambda match: match[0].replace(" ", "\0"), line)
+    lines = textwrap.wrap(glued, width, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(lines).replace("\0", " ")
 
 
 def not_utf8(error: UnicodeDecodeError) -> str:
@@ -85,14 +119,14 @@ def ranks_named(ranks: Iterable[int]) -> str:
     return f"ranks {shown}" if len(ranks) > 1 else f"rank {shown}"
 
 
-def labelled(rows: Iterable[Row]) -> str:
-    """Return rows with their texts lined up. A row with no text is dropped."""
+def labelled(rows: Iterable[Row], width: int = 0) -> str:
+    """Return rows with their texts lined up and `wrapped`. A row with no text is dropped."""
     kept = [(printable(label), printable_lines(text)) for label, text in rows if text]
-    width = max((len(label) for label, _ in kept), default=0)
+    labels = max((len(label) for label, _ in kept), default=0)
     return "\n".join(
-        f"  {'' if index else label:<{width}}  {line}".rstrip()
+        f"  {'' if index else label:<{labels}}  {line}".rstrip()
         for label, text in kept
-        for index, line in enumerate(text.split("\n"))
+        for index, line in enumerate(wrapped(text, width - labels - 4).split("\n"))
     )
 
 

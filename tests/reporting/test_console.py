@@ -1,3 +1,7 @@
+import fcntl
+import os
+import struct
+import termios
 from dataclasses import replace
 
 import pytest
@@ -5,6 +9,7 @@ import pytest
 from syncguard.report import Coverage, Report
 from syncguard.reporting.console import render_finding, render_findings, render_summary
 from syncguard.reporting.html import render_page
+from syncguard.reporting.text import width_of
 from tests.reporting.samples import (
     ALL,
     ASSERT,
@@ -69,6 +74,25 @@ def test_a_crash_and_a_hang_show_all_their_evidence():
 def test_rounding_never_makes_two_values_look_equal():
     replays = [{"name": "a", "value": 1.00000001}, {"name": "b", "value": 1.00000002}]
     assert "1.00000002" in render_finding(replace(RACE, evidence={"replays": replays}))
+
+
+def test_sentences_fit_a_terminal_and_what_is_copied_stays_whole():
+    words, call = "Some words of a sentence, " * 6, "self.log(..., sync_dist=True)"
+    code = "state = {name: tensor.clone() for name, tensor in model.state_dict().items()}"
+    finding = replace(RACE, message=f"{words}end.", fix=f"{words}call {call} there:\n{code}")
+    for width in range(60, 100):
+        text = render_finding(finding, width)
+        assert text.split() == render_finding(finding).split() and call in text and code in text
+        assert all(len(line) <= width for line in text.splitlines() if "words" in line)
+        assert RACE_TEXT.splitlines()[-1] in text
+    assert finding.message in render_finding(finding)
+
+
+def test_only_a_terminal_has_a_width(tmp_path):
+    ours, theirs = os.openpty()
+    with open(ours, "w"), open(theirs, "w") as terminal, open(tmp_path / "log", "w") as log:
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 90, 0, 0))
+        assert (width_of(terminal), width_of(log), width_of(None)) == (90, 0, 0)
 
 
 def test_many_ranks_are_one_short_line():

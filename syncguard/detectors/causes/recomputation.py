@@ -213,11 +213,11 @@ def _described(check: CheckContext, region: _Region, root: Root) -> Finding:
     reason, fix = _REASONS[root.why]
     message = (
         "Activation checkpointing recomputes other values than the forward pass made, so the "
-        f"gradients are wrong. The first operator to differ is {entry.name}: {reason}."
+        f"gradients are wrong.\nThe first operator to differ is {entry.name}: {reason}."
     )
     if (drawn := region.passes[0].generators) and root.why in (Why.ARGUMENTS, Why.PATH):
         message += (
-            f" The function draws from {' and '.join(drawn)} random numbers, and checkpointing "
+            f"\nThe function draws from {' and '.join(drawn)} random numbers, and checkpointing "
             "restores only torch's."
         )
         fix = _DRAW_OUTSIDE

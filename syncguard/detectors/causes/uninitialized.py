@@ -32,7 +32,7 @@ _HIGHEST_FLOOR = 0.5
 _SMALL_WEIGHT = 0.01
 _PAIRWISE = ("send", "recv", "isend", "irecv")
 _FIX = (
-    "Write all of it before it is read, or allocate it with zeros. A product with a mask does not "
+    "Write all of it before it is read, or allocate it with zeros.\nA product with a mask does not "
     "hide what it holds, since 0 * NaN is NaN: use torch.where for that."
 )
 
@@ -230,7 +230,7 @@ class _PoisonSearch:
         return Finding(
             kind="uninitialized-read",
             message=(
-                f"The step reads memory from {name} that nothing has written. Its results change "
+                f"The step reads memory from {name} that nothing has written.\nIts results change "
                 f"when that memory holds {'NaN' if math.isnan(self._value) else MILD} in place of "
                 "zeros, and in a real step it holds whatever was there before."
             ),

@@ -46,7 +46,7 @@ ORDER = DriftCause(
 RATES = DriftCause(
     "learning rates",
     "Their learning rates differ.",
-    "Step the scheduler alike on every rank. If it follows a metric, as ReduceLROnPlateau does, "
+    "Step the scheduler alike on every rank.\nIf it follows a metric, as ReduceLROnPlateau does, "
     "reduce that across ranks first: in Lightning, with self.log(..., sync_dist=True).",
 )
 UPDATES = DriftCause(
