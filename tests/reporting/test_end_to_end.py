@@ -5,12 +5,14 @@ import importlib
 import json
 import threading
 import time
+from pathlib import Path
 
 import fsspec
 import pytest
 import torch
 
 import syncguard
+from syncguard.cli import main
 from tests.harness import ignite_handlers
 from tests.processes import python
 from tests.reporting.readback import (
