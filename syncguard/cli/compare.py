@@ -12,7 +12,7 @@ from syncguard.findings import EXPLAIN_VARIATION
 from syncguard.journal import comparison, rendering
 from syncguard.journal.files import Journal, folder_with_journals, runs_in
 from syncguard.reporting import files, html, summary
-from syncguard.reporting.text import printable, writable
+from syncguard.reporting.text import printable, width_of, writable
 
 AGREE, PART, BAD_USAGE = 0, 1, 2
 
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(rendering.as_record(result, explanations) | {"exit_code": code}, indent=2))
     else:
-        print(writable(rendering.as_text(result, explanations), sys.stdout))
+        print(writable(rendering.as_text(result, explanations, width_of(sys.stdout)), sys.stdout))
     return code
 
 

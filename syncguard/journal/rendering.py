@@ -13,7 +13,7 @@ from syncguard.journal.comparison import Difference, RunComparison
 from syncguard.journal.files import Journal
 from syncguard.reporting import html
 from syncguard.reporting.console import PREFIX
-from syncguard.reporting.text import Row, labelled, listed, number, paragraphs, printable
+from syncguard.reporting.text import Row, labelled, listed, number, paragraphs, printable, wrapped
 
 JSON_FORMAT = 1
 _WIDTH, _HEIGHT = 720, 280
@@ -91,8 +91,9 @@ def rows(result: RunComparison, explanations: Sequence[str]) -> list[Row]:
     return [(label, text) for label, text in found if text]
 
 
-def as_text(result: RunComparison, explanations: Sequence[str]) -> str:
-    return paragraphs(f"{PREFIX} {headline(result)}", labelled(rows(result, explanations)))
+def as_text(result: RunComparison, explanations: Sequence[str], width: int = 0) -> str:
+    title = wrapped(f"{PREFIX} {headline(result)}", width)
+    return paragraphs(title, labelled(rows(result, explanations), width))
 
 
 def as_record(result: RunComparison, explanations: Sequence[str]) -> dict[str, Any]:

@@ -11,8 +11,6 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-import msgspec
-
 from syncguard.findings import BETWEEN_BATCHES, Finding, Site
 from syncguard.reporting.ignore import rule_for
 from syncguard.reporting.paths import where
@@ -56,13 +54,10 @@ def amount(finding: Finding, key: str) -> float | None:
 
 def _as_number(value: object) -> float | None:
     """Return a sane number, also from the text that a tool has stored it as, or else None."""
-    with suppress(msgspec.ValidationError):
-        found: float = (
-            msgspec.convert(value, int | float, strict=False) if isinstance(value, str) else value
-        )
-        if isinstance(found, int | float) and abs(found) < 1e18:  # NaN fails this too
-            return found
-    return None
+    if isinstance(value, str):
+        with suppress(ValueError):
+            value = int(value) if value.isdecimal() else float(value)
+    return value if isinstance(value, int | float) and abs(value) < 1e18 else None  # NaN too
 
 
 def words(finding: Finding, key: str) -> str:
@@ -74,7 +69,7 @@ def words(finding: Finding, key: str) -> str:
 def ranks(finding: Finding) -> list[int]:
     """Return every rank that saw the finding, in order."""
     stored = map(_as_number, items(finding, "ranks"))
-    return sorted({finding.rank, *(rank for rank in stored if isinstance(rank, int))})
+    return sorted({finding.rank, *(int(rank) for rank in stored if rank is not None)})
 
 
 def when(finding: Finding) -> str:
