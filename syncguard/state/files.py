@@ -12,7 +12,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,11 +22,9 @@ from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying
 from syncguard.state import policy
 from syncguard.state.containers import Opaque
+from syncguard.state.graph_contents import GraphContents
 from syncguard.state.natives import Native
 from syncguard.state.shared_memory import SharedMappings
-
-if TYPE_CHECKING:
-    from syncguard.state.object_graph import ObjectGraph
 
 _FLAGS_OFFSET = object.__basicsize__ + 6 * ctypes.sizeof(ctypes.c_void_p)
 """This is where `PyArray_FLAGS` reads, which is part of NumPy's stable ABI."""
@@ -34,7 +32,7 @@ IN_MEMORY = (io.BytesIO, io.StringIO)
 ON_DISK = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
 
-def visit(graph: ObjectGraph, path: str, file: Any) -> None:
+def visit(graph: GraphContents, path: str, file: Any) -> None:
     graph.outside.append(file)
     if graph.data_only or _is_closed(file):
         return
@@ -136,7 +134,7 @@ def is_mapped(values: np.ndarray, mappings: SharedMappings) -> bool:
     return owner is not None and mappings.holds(values.ctypes.data)
 
 
-def visit_mapped(graph: ObjectGraph, values: np.ndarray) -> None:
+def visit_mapped(graph: GraphContents, values: np.ndarray) -> None:
     """Let a replay only read a mapped array, which is a file and may be larger than memory."""
     if values.flags.writeable:
         graph.maps_files |= not isinstance(_owner_of(values), torch.Tensor)

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from syncguard.base import python_private
 from syncguard.state import containers, stop_types
 from syncguard.state.containers import Binding, attribute_name
-
-if TYPE_CHECKING:
-    from syncguard.state.object_graph import ObjectGraph
+from syncguard.state.graph_contents import GraphContents
 
 
-def by_attributes(graph: ObjectGraph, path: str, target: Any) -> None:
+def by_attributes(graph: GraphContents, path: str, target: Any) -> None:
     """Save an object's `__dict__`, its slots and its class, and queue what they hold."""
     kind: type = type(target)
     has_dict, slots, classes = _layout(kind)
@@ -32,13 +30,13 @@ def by_attributes(graph: ObjectGraph, path: str, target: Any) -> None:
         graph.add(each.__name__, each)
 
 
-def as_subclass(graph: ObjectGraph, path: str, target: Any) -> None:
+def as_subclass(graph: GraphContents, path: str, target: Any) -> None:
     """Save what a subclass adds to a known type, such as a masked array's mask."""
     if not (graph.data_only or python_private.is_native_class(type(target))):
         by_attributes(graph, path, target)
 
 
-def outside(graph: ObjectGraph, path: str, value: object) -> None:
+def outside(graph: GraphContents, path: str, value: object) -> None:
     """Note an object that is not saved. Of a custom operator, the functions are still followed."""
     graph.outside.append(value)
     if isinstance(value, torch.library.CustomOpDef):

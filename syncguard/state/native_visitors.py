@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from syncguard.base import torch_private
 from syncguard.state import containers, files, memory, natives
 from syncguard.state.containers import Binding
+from syncguard.state.graph_contents import GraphContents
 from syncguard.state.instances import by_attributes, outside
-
-if TYPE_CHECKING:
-    from syncguard.state.object_graph import ObjectGraph
 
 _STATELESS_SCRIPT_CLASSES = ("quantized", "sparse", "c10d", "profiler", "rnn", "mkldnn", "xnnpack")
 
 
-def visit_hidden_state(graph: ObjectGraph, path: str, target: Any) -> None:
+def visit_hidden_state(graph: GraphContents, path: str, target: Any) -> None:
     """Refuse an object whose native state cannot be saved, unless `exclude=` vouches for it."""
     kind: type = type(target)
     found = natives.of_class(kind)
@@ -26,7 +24,7 @@ def visit_hidden_state(graph: ObjectGraph, path: str, target: Any) -> None:
         graph.refuse(path, target, f"a {kind.__name__}, whose state Python cannot see")
 
 
-def visit_native_object(graph: ObjectGraph, path: str, target: Any) -> None:
+def visit_native_object(graph: GraphContents, path: str, target: Any) -> None:
     """Refuse an object of a refused native class, unless `exclude=` vouches for it.
 
     Its slots run when it is indexed or added to, and no profile function sees that.
@@ -39,7 +37,7 @@ def visit_native_object(graph: ObjectGraph, path: str, target: Any) -> None:
         graph.refuse_code(found)
 
 
-def visit_native_function(graph: ObjectGraph, path: str, function: Any) -> None:
+def visit_native_function(graph: GraphContents, path: str, function: Any) -> None:
     """Refuse a native function if the policy does, and follow the object that it is bound to."""
     if graph.data_only:
         outside(graph, path, function)
@@ -53,13 +51,13 @@ def visit_native_function(graph: ObjectGraph, path: str, function: Any) -> None:
     graph.add(path, subject if is_builtin else getattr(function, "__self__", None))
 
 
-def visit_refused_python_object(graph: ObjectGraph, path: str, target: Any) -> None:
+def visit_refused_python_object(graph: GraphContents, path: str, target: Any) -> None:
     """Note an object without looking into it, since the fence refuses its methods."""
     graph.libraries.add(type(target).__module__.partition(".")[0])
     outside(graph, path, target)
 
 
-def visit_fields(graph: ObjectGraph, path: str, target: Any) -> None:
+def visit_fields(graph: GraphContents, path: str, target: Any) -> None:
     """Save a Cython object whose whole state is in fields that Python can read."""
     if graph.parks(path, target):
         return
@@ -73,7 +71,7 @@ def visit_fields(graph: ObjectGraph, path: str, target: Any) -> None:
     by_attributes(graph, path, target)
 
 
-def visit_tokenizer(graph: ObjectGraph, path: str, tokenizer: Any) -> None:
+def visit_tokenizer(graph: GraphContents, path: str, tokenizer: Any) -> None:
     """Save a tokenizer's padding and truncation, which transformers sets anew for each call."""
 
     def holder(name: str) -> containers.StateHolder:
@@ -86,7 +84,7 @@ def visit_tokenizer(graph: ObjectGraph, path: str, tokenizer: Any) -> None:
     graph.holders += map(holder, ("padding", "truncation"))
 
 
-def visit_script_object(graph: ObjectGraph, path: str, target: Any) -> None:
+def visit_script_object(graph: GraphContents, path: str, target: Any) -> None:
     """Refuse an object of a TorchScript class that is written in C++, unless it is torch's own.
 
     Torch's are packed weights and handles. Anyone else's may count its calls.
@@ -99,7 +97,7 @@ def visit_script_object(graph: ObjectGraph, path: str, target: Any) -> None:
         graph.refuse(path, target, f"a {names[-1]}, whose state Python cannot see")
 
 
-def visit_storage(graph: ObjectGraph, path: str, storage: Any) -> None:
+def visit_storage(graph: GraphContents, path: str, storage: Any) -> None:
     if not graph.data_only and storage.nbytes():
         with torch_private.no_modes():
             graph.add(path, memory.Span(storage, 0, storage.nbytes(), []).bytes())

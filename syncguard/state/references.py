@@ -8,16 +8,14 @@ import sys
 from collections import defaultdict
 from collections.abc import Mapping
 from types import CodeType, FunctionType, ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from syncguard.base import stacks
 from syncguard.state import natives, policy, stop_types
 from syncguard.state.bytecode import CodePlace, Reference, names_in
 from syncguard.state.containers import MISSING
 from syncguard.state.gates import Gate, LoadGate
-
-if TYPE_CHECKING:
-    from syncguard.state.object_graph import ObjectGraph
+from syncguard.state.graph_contents import GraphContents
 
 Namespace = dict[str, Any]
 CHECKED_BY_CALL = ("torch", "numpy", *stacks.PACKAGES)
@@ -25,7 +23,7 @@ CHECKED_BY_CALL = ("torch", "numpy", *stacks.PACKAGES)
 
 
 def follow_with_nested(
-    graph: ObjectGraph, code: CodeType, namespace: Namespace, cells: Mapping[str, Any]
+    graph: GraphContents, code: CodeType, namespace: Namespace, cells: Mapping[str, Any]
 ) -> None:
     """Add to the graph what a function names, and what the functions defined in it name."""
     follow(graph, code, namespace, cells, has_state=True)
@@ -35,7 +33,7 @@ def follow_with_nested(
 
 
 def follow(
-    graph: ObjectGraph,
+    graph: GraphContents,
     code: CodeType,
     namespace: Namespace,
     cells: Mapping[str, Any],
@@ -85,7 +83,7 @@ def _may_name_native_code(code: CodeType, namespace: Namespace, cells: Mapping[s
 
 
 def _resolve(
-    graph: ObjectGraph,
+    graph: GraphContents,
     reference: Reference,
     namespace: Namespace,
     cells: Mapping[str, Any],
@@ -125,7 +123,7 @@ def _imported(name: str, namespace: Namespace) -> Any:
         return MISSING
 
 
-def _note_library(graph: ObjectGraph, value: object) -> None:
+def _note_library(graph: GraphContents, value: object) -> None:
     if issubclass(type(value), ModuleType):
         graph.libraries.add(str(stop_types.namespace_of(value).get("__name__")).partition(".")[0])
     elif issubclass(type(value), type | FunctionType):

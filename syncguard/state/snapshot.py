@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -17,14 +17,12 @@ from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay
 from syncguard.state import host_memory, memory, rng, settings, shared_memory
 from syncguard.state.arrays import SavedArray, distinct_arrays
+from syncguard.state.batch import BatchCopy
 from syncguard.state.containers import MISSING, StateHolder
 from syncguard.state.memory import Span
 from syncguard.state.object_graph import ObjectGraph
 from syncguard.state.placement import Placer
 from syncguard.state.tensors import SavedTensor, SavedValues
-
-if TYPE_CHECKING:
-    from syncguard.state.batch import BatchCopy
 
 NamedValues = list[tuple[str, Any]]
 

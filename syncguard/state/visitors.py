@@ -12,7 +12,7 @@ import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,13 +34,11 @@ from syncguard.state import (
 )
 from syncguard.state.containers import Binding, attribute_name
 from syncguard.state.gates import AttributeGate, CallGate, LoadGate
+from syncguard.state.graph_contents import GraphContents
 from syncguard.state.instances import as_subclass, by_attributes, has_class_state, outside
 from syncguard.state.obstacles import Obstacle
 
-if TYPE_CHECKING:
-    from syncguard.state.object_graph import ObjectGraph
-
-Visitor = Callable[["ObjectGraph", str, Any], None]
+Visitor = Callable[[GraphContents, str, Any], None]
 
 _HEAP_TYPE = 1 << 9
 _MANY_ITEMS, _MANY_BYTES = 256, 1 << 20
@@ -48,7 +46,7 @@ _MANY_ITEMS, _MANY_BYTES = 256, 1 << 20
 _CELL = vars(types.CellType)["cell_contents"]
 
 
-def _dict(graph: ObjectGraph, path: str, target: dict[Any, Any]) -> None:
+def _dict(graph: GraphContents, path: str, target: dict[Any, Any]) -> None:
     if dict.__len__(target) > _MANY_ITEMS and graph.parks(path, target):
         return
     graph.mapping(path, target)
@@ -58,7 +56,7 @@ def _dict(graph: ObjectGraph, path: str, target: dict[Any, Any]) -> None:
         by_attributes(graph, path, target)
 
 
-def _collection(graph: ObjectGraph, path: str, target: Any) -> None:
+def _collection(graph: GraphContents, path: str, target: Any) -> None:
     base: Any = next(kind for kind in (list, deque, set) if isinstance(target, kind))
     if base.__len__(target) > _MANY_ITEMS and graph.parks(path, target):
         return
@@ -73,21 +71,21 @@ def _collection(graph: ObjectGraph, path: str, target: Any) -> None:
         by_attributes(graph, path, target)
 
 
-def _frozen(graph: ObjectGraph, path: str, target: Any) -> None:
+def _frozen(graph: GraphContents, path: str, target: Any) -> None:
     base: Any = tuple if isinstance(target, tuple) else frozenset
     if base.__len__(target) <= _MANY_ITEMS or not graph.parks(path, target):
         graph.items(path, list(base.__iter__(target)))
         as_subclass(graph, path, target)
 
 
-def _buffer(graph: ObjectGraph, path: str, target: Any) -> None:
+def _buffer(graph: GraphContents, path: str, target: Any) -> None:
     if len(target) <= _MANY_BYTES or not graph.parks(path, target):
         refill = functools.partial(target.__setitem__, slice(None))
         graph.holders.append(containers.Opaque(lambda: target[:], refill))
         as_subclass(graph, path, target)
 
 
-def _c_data(graph: ObjectGraph, path: str, target: Any) -> None:
+def _c_data(graph: GraphContents, path: str, target: Any) -> None:
     def refill(saved: bytes) -> None:
         ctypes.memmove(ctypes.addressof(target), saved, len(saved))
 
@@ -99,7 +97,7 @@ def _c_data(graph: ObjectGraph, path: str, target: Any) -> None:
         graph.refuse(path, target, "memory that native code owns")
 
 
-def _module(graph: ObjectGraph, path: str, module: torch.nn.Module) -> None:
+def _module(graph: GraphContents, path: str, module: torch.nn.Module) -> None:
     graph.modules.append(module)
     graph.layers.setdefault(id(module), layers.name_of(path))
     for name in torch_private.MODULE_TABLES:
@@ -118,7 +116,7 @@ def _module(graph: ObjectGraph, path: str, module: torch.nn.Module) -> None:
         graph.shields.append(lambda: patched(module, "dropout", 0.0))
 
 
-def _scripted(graph: ObjectGraph, path: str, module: torch.jit.ScriptModule) -> None:
+def _scripted(graph: GraphContents, path: str, module: torch.jit.ScriptModule) -> None:
     """Save a scripted module.
 
     C++ holds its attributes, and Python gets copies of all but tensors.
@@ -131,7 +129,7 @@ def _scripted(graph: ObjectGraph, path: str, module: torch.jit.ScriptModule) -> 
         graph.add(f"{path}.{name}", child)
 
 
-def _tensor(graph: ObjectGraph, path: str, tensor: torch.Tensor) -> None:
+def _tensor(graph: GraphContents, path: str, tensor: torch.Tensor) -> None:
     if torch.nn.parameter.is_lazy(tensor):
         if not (graph.way or graph.data_only):
             graph.way = _building_gate(graph, tensor)
@@ -155,14 +153,14 @@ def _tensor(graph: ObjectGraph, path: str, tensor: torch.Tensor) -> None:
     by_attributes(graph, path, tensor)
 
 
-def _building_gate(graph: ObjectGraph, tensor: torch.Tensor) -> int | None:
+def _building_gate(graph: GraphContents, tensor: torch.Tensor) -> int | None:
     """Put a lazy tensor behind the call that would build it, and return that region."""
     materialize = torch.nn.UninitializedParameter.materialize
     gate = CallGate(id(materialize.__code__))
     return None if graph.gates.is_open(gate) else graph.gates.enter(tensor, gate)
 
 
-def _array(graph: ObjectGraph, path: str, values: np.ndarray) -> None:
+def _array(graph: GraphContents, path: str, values: np.ndarray) -> None:
     is_large = values.nbytes > _MANY_BYTES or (values.dtype == object and values.size > _MANY_ITEMS)
     if not graph.data_only and files.is_mapped(values, graph.shared_mappings):
         files.visit_mapped(graph, values)
@@ -173,12 +171,12 @@ def _array(graph: ObjectGraph, path: str, values: np.ndarray) -> None:
         as_subclass(graph, path, values)
 
 
-def _foreign_array(graph: ObjectGraph, path: str, values: Any) -> None:
+def _foreign_array(graph: GraphContents, path: str, values: Any) -> None:
     graph.outside.append(values)
     graph.add(path, torch.as_tensor(values))
 
 
-def _generator(graph: ObjectGraph, path: str, generator: Any) -> None:
+def _generator(graph: GraphContents, path: str, generator: Any) -> None:
     if isinstance(generator, np.random.Generator):
         graph.add(path, generator.bit_generator)
     elif isinstance(generator, rng.KINDS) and not isinstance(generator, random.SystemRandom):
@@ -192,7 +190,7 @@ def _generator(graph: ObjectGraph, path: str, generator: Any) -> None:
         graph.bar(Obstacle("spawns random generators", path, is_code=True, way_out=GUARD_IT))
 
 
-def _function(graph: ObjectGraph, path: str, function: types.FunctionType) -> None:
+def _function(graph: GraphContents, path: str, function: types.FunctionType) -> None:
     if graph.data_only:
         return
     if (source := torch_private.uncompiled(function)) is not None:
@@ -220,7 +218,7 @@ def _function(graph: ObjectGraph, path: str, function: types.FunctionType) -> No
         references.follow_with_nested(graph, code, function.__globals__, cells)
 
 
-def _cell(graph: ObjectGraph, path: str, cell: types.CellType) -> None:
+def _cell(graph: GraphContents, path: str, cell: types.CellType) -> None:
     """Save a closure's variable. If it holds a module, only what the function names is followed."""
     binding = Binding.through(path, _CELL, cell)
     graph.holders.append(binding)
@@ -228,7 +226,7 @@ def _cell(graph: ObjectGraph, path: str, cell: types.CellType) -> None:
         graph.add(path, binding.value)
 
 
-def _class(graph: ObjectGraph, path: str, kind: type) -> None:
+def _class(graph: GraphContents, path: str, kind: type) -> None:
     if graph.data_only:
         return
     if (found := natives.of_constructor(kind)) and not graph.vouches_for(found.name):
@@ -255,7 +253,7 @@ def _wraps(member: object) -> bool:
     return type(member) in (staticmethod, classmethod)
 
 
-def _python_module(graph: ObjectGraph, path: str, module: types.ModuleType) -> None:
+def _python_module(graph: GraphContents, path: str, module: types.ModuleType) -> None:
     """Visit a module that the step holds as a value, so that any of its names may be used."""
     if graph.data_only or not stop_types.has_state(module):
         return
@@ -263,7 +261,7 @@ def _python_module(graph: ObjectGraph, path: str, module: types.ModuleType) -> N
         graph.by_name(path, stop_types.namespace_of(module))
 
 
-def _framework(graph: ObjectGraph, path: str, root: Any) -> None:
+def _framework(graph: GraphContents, path: str, root: Any) -> None:
     """Save a trainer's or an engine's attributes, and look only into those that the step names."""
     graph.outside.append(root)
     graph.holders.append(
@@ -283,7 +281,7 @@ def _properties(kind: type) -> list[tuple[int, str]]:
     return [(id(f.__code__), name) for f, name in getters if isinstance(f, types.FunctionType)]
 
 
-def _engine_state(graph: ObjectGraph, path: str, state: Any) -> None:
+def _engine_state(graph: GraphContents, path: str, state: Any) -> None:
     """Save an engine's state, and park its loader.
 
     That may be any iterable, such as a list of batches that a thread is refilling.
@@ -296,7 +294,7 @@ def _engine_state(graph: ObjectGraph, path: str, state: Any) -> None:
     by_attributes(graph, path, state)
 
 
-def _loader(graph: ObjectGraph, path: str, loader: Any) -> None:
+def _loader(graph: GraphContents, path: str, loader: Any) -> None:
     """Park a DataLoader, whose dataset and sampler are state only for a step that goes to them."""
     if graph.data_only:
         outside(graph, path, loader)
@@ -304,7 +302,7 @@ def _loader(graph: ObjectGraph, path: str, loader: Any) -> None:
         by_attributes(graph, path, loader)
 
 
-def _cached_function(graph: ObjectGraph, path: str, function: Any) -> None:
+def _cached_function(graph: GraphContents, path: str, function: Any) -> None:
     """Save the `lru_cache` of a function of the user's, as far as that can be done."""
     graph.add(path, function.__wrapped__)
     code = getattr(function.__wrapped__, "__code__", None)
@@ -320,18 +318,18 @@ def _cached_function(graph: ObjectGraph, path: str, function: Any) -> None:
         graph.bounded_caches.add(id(code))
 
 
-def _iterator(graph: ObjectGraph, path: str, iterator: Any) -> None:
+def _iterator(graph: GraphContents, path: str, iterator: Any) -> None:
     if getattr(iterator, "gi_frame", True) is not None:
         graph.refuse(path, iterator, "an iterator, which cannot be rewound")
 
 
-def _stream(graph: ObjectGraph, path: str, stream: Any) -> None:
+def _stream(graph: GraphContents, path: str, stream: Any) -> None:
     graph.outside.append(stream)
     if isinstance(stream, torch.cuda.Stream):
         graph.streams.setdefault(int(stream.cuda_stream), path)
 
 
-def _logger(graph: ObjectGraph, path: str, logger: object) -> None:
+def _logger(graph: GraphContents, path: str, logger: object) -> None:
     """Note a logger, and save the attributes of a framework's.
 
     That makes its writer on first use, and must not keep a replay's.
@@ -343,29 +341,29 @@ def _logger(graph: ObjectGraph, path: str, logger: object) -> None:
         graph.holders.append(containers.SavedMapping(path, namespace, attribute_name))
 
 
-def _queue(graph: ObjectGraph, path: str, queue: object) -> None:
+def _queue(graph: GraphContents, path: str, queue: object) -> None:
     _signal(graph, path, queue)
     graph.paths[id(queue)] = path
     if python_private.is_native_class(type(queue)) and not graph.data_only:
         graph.refuse(path, queue, "a queue, which cannot be rewound")
 
 
-def _lock(graph: ObjectGraph, path: str, lock: object) -> None:
+def _lock(graph: GraphContents, path: str, lock: object) -> None:
     graph.locks.append((path, lock))
     (_signal if isinstance(lock, threading.Condition) else outside)(graph, path, lock)
 
 
-def _collective(graph: ObjectGraph, path: str, work: object) -> None:
+def _collective(graph: GraphContents, path: str, work: object) -> None:
     _signal(graph, path, work)
     graph.collectives.append((path, work))
 
 
-def _signal(graph: ObjectGraph, path: str, signal: object) -> None:
+def _signal(graph: GraphContents, path: str, signal: object) -> None:
     graph.outside.append(signal)
     graph.signals.append(signal)
 
 
-def _weak(graph: ObjectGraph, path: str, reference: Any) -> None:
+def _weak(graph: GraphContents, path: str, reference: Any) -> None:
     try:
         is_proxy = type(reference) in weakref.ProxyTypes
         graph.add(path, reference.__repr__.__self__ if is_proxy else reference())
@@ -373,7 +371,7 @@ def _weak(graph: ObjectGraph, path: str, reference: Any) -> None:
         graph.outside.append(reference)
 
 
-def _referents(graph: ObjectGraph, path: str, value: object) -> None:
+def _referents(graph: GraphContents, path: str, value: object) -> None:
     for each in gc.get_referents(value):
         graph.add(path, each)
 
