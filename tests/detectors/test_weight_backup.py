@@ -26,6 +26,23 @@ def test_copy_is_refilled_in_place(device):
     assert kept.taken_at == 7
 
 
+def test_refill_takes_finite_tensors_and_passes_over_an_empty_shard(device):
+    base = torch.zeros(4, device=device)
+    empty, good, bad = tensors = [base[:0], base[:2], base[2:]]
+    kept = weight_backup.WeightBackup()
+    kept.copy(tensors, 0)
+    good.fill_(1)
+    bad.fill_(torch.nan)
+    kept.refill_finite(tensors, 5)
+    assert [kept.values_of(each).tolist() for each in (empty, good, bad)] == [[], [1, 1], [0, 0]]
+
+
+def test_copy_knows_where_its_weights_are(device):
+    kept = weight_backup.WeightBackup()
+    kept.refresh(graph_from({"model": torch.nn.Linear(2, 2).to(device)}), 0)
+    assert kept.is_of_cpu_weights == (device == "cpu")
+
+
 def test_tensor_that_is_gone_or_beyond_the_cap_has_no_copy(device, monkeypatch):
     monkeypatch.setattr(weight_backup, "MAX_WEIGHT_BYTES", 100)
     gone, small, large = (torch.ones(size, device=device) for size in (2, 4, 25))

@@ -129,7 +129,7 @@ class NonFiniteDetector(StepObserver):
             return
         recent, started = self._run.recent, time.perf_counter()
         optimizers = [reference() for reference in recent.optimizers]
-        if recent.weights.device is None and recent.weights.taken_at is not None:
+        if recent.weights.is_of_cpu_weights and recent.weights.taken_at is not None:
             self._probe.choose(weights.trained(optimizers))
         if (sizes := weights.measure(optimizers, recent.tensor_names)) is None:
             return

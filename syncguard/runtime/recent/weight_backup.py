@@ -29,6 +29,8 @@ class WeightBackup:
         self._copies: dict[Hashable, torch.Tensor] = {}
         self.device: torch.device | None = None
         self.taken_at: int | None = None
+        self.is_of_cpu_weights = False
+        """No weight is on a GPU. `device` does not say so, since any use of CUDA sets that."""
         self.own_modules: list[torch.nn.Module] = []
         """Each step notes the counters of these first few modules of the user's own classes."""
 
@@ -40,7 +42,8 @@ class WeightBackup:
         own = (module for module in graph.modules if is_users_class(type(module)))
         self.own_modules = list(itertools.islice(own, _MAX_MODULES))
         weights = [t for path, t in graph.tensors if t.is_cuda and _is_weight(path)]
-        if not weights:  # a job on the CPU can have a NaN too
+        self.is_of_cpu_weights = not weights
+        if self.is_of_cpu_weights:  # a job on the CPU can have a NaN too
             tables = ((*each.parameters(False), *each.buffers(False)) for each in graph.modules)
             held = (each for table in tables for each in table if each.is_cpu)
             weights = [each for each in held if not torch.nn.parameter.is_lazy(each)]
@@ -85,7 +88,7 @@ class WeightBackup:
 
 def _is_finite(tensor: torch.Tensor) -> bool:
     """Return whether no value is a NaN or an infinity. A reduction needs no mask of that size."""
-    if not tensor.is_floating_point() or tensor.element_size() < 2:
+    if not tensor.is_floating_point() or tensor.element_size() < 2 or not tensor.numel():
         return True
     return all(map(math.isfinite, torch.aminmax(tensor)))
 
