@@ -234,9 +234,9 @@ class Monitor:
         if wait and is_alone and wants_weights and not torch_private.is_profiling():
             assert self._run is not None
             self._boundary.notify("before_sync", loop)
-            self._run.wait_for_gpu()
-            self._boundary.notify("after_sync")
-            self._refresh_weights(step, None)
+            if self._run.wait_for_gpu():  # a group that started after the loop may be stalled
+                self._boundary.notify("after_sync")
+                self._refresh_weights(step, None)
         return wait
 
     def _check(self, loop: LoopState, step: Step, batch: Any) -> CheckResult:
