@@ -16,6 +16,7 @@ import pytest
 import torch
 
 from syncguard.cuda.availability import why_no_gpu
+from syncguard.retry import turns
 
 pytest_plugins = ["tests.gpu_lock"]
 SLOW = ("packaging", "notebook", "models", "libraries", "Process", "fallback", "release", "ranks")
@@ -66,6 +67,13 @@ def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name in ("lightning.pytorch", "pytorch_lightning"):
         logging.getLogger(name).setLevel(logging.WARNING)
+
+
+@pytest.fixture(autouse=True)
+def _no_turn_taken_from_a_crash(request, monkeypatch):
+    """On a GPU's host, `syncguard replay` of a harmless step would hold up other tests' retries."""
+    if not request.node.get_closest_marker("stalls"):
+        monkeypatch.setattr(turns, "NAME", f"{turns.NAME}-{os.getpid()}")
 
 
 @pytest.fixture(autouse=True)

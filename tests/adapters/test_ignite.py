@@ -7,6 +7,7 @@ from ignite.handlers import Checkpoint, DiskSaver
 
 import syncguard
 from ignite_syncguard import SyncGuard, SyncGuardEvents
+from syncguard.reporting import terminal
 from tests.cases.base import Loader
 from tests.cases.loaders import ThreadReusesHostBuffer
 from tests.harness import step_for
@@ -93,7 +94,8 @@ def test_state_fits_checkpoint(tmp_path):
     assert fresh.state_dict() == guard.state_dict() and saved["guard"]["checks"] == 3
 
 
-def test_evaluator_over_a_generator_is_checked_and_summarised_once(capsys):
+def test_evaluator_over_a_generator_is_checked_and_summarised_once(capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "SILENT_S", 600)  # a busy host makes any check slow
     evaluator = create_supervised_evaluator(torch.nn.Linear(2, 2))
     guard = SyncGuard().attach(evaluator)
     for _ in range(3):

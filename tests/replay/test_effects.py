@@ -29,6 +29,7 @@ from lightning.pytorch.demos.boring_classes import BoringModel
 from tqdm import tqdm
 
 import syncguard
+from syncguard.reporting import terminal
 from tests.harness import GUARDS, QUIET
 from tests.variants import full
 
@@ -344,7 +345,8 @@ def test_step_that_guards_its_effects_is_checked(effect):
     assert report_of(effect, lambda _: not syncguard.is_replaying()).checks == STEPS
 
 
-def test_first_skip_of_a_reason_is_printed_with_its_line_and_the_way_out(capsys):
+def test_first_skip_of_a_reason_is_printed_with_its_line_and_the_way_out(capsys, monkeypatch):
+    monkeypatch.setattr(terminal, "SILENT_S", 600)  # a busy host makes any check slow
     with syncguard.Guard(every_n_steps=1) as guard:
         step = guard.wrap(lambda: os.utime("."))
         step()

@@ -9,6 +9,7 @@ import torch
 from tqdm import tqdm
 
 import syncguard
+from syncguard.report import Coverage
 from syncguard.reporting import terminal
 from syncguard.runtime.account import Account, Activity, Meter
 from syncguard.runtime.detector import StepObserver
@@ -94,8 +95,15 @@ def test_time_in_any_hook_is_in_the_summarys_cost(hook, monkeypatch):
     add(monkeypatch, type("Napping", (StepObserver,), members)())
     train(guard := syncguard.Guard(), steps=1)
     coverage = guard.report._coverage
-    assert coverage.costs["bookkeeping"] >= 0.05 and "mostly for bookkeeping" in str(guard.report)
+    assert coverage.costs["bookkeeping"] >= 0.05
     assert sum(coverage.costs.values()) == pytest.approx(coverage.check_seconds)
+
+
+@pytest.mark.parametrize(("seconds", "is_named"), [(3.0, True), (1.5, False)])
+def test_summary_names_an_activity_that_took_most_of_the_cost(seconds, is_named):
+    costs = {"checks": 1.0, "the journal": 1.0, "bookkeeping": seconds}
+    coverage = Coverage(costs=costs, check_seconds=sum(costs.values()), wall_seconds=100.0)
+    assert ("mostly for bookkeeping" in str(syncguard.Report(_coverage=coverage))) == is_named
 
 
 def test_weights_are_copied_again_with_no_check_where_recordings_have_cleared_it(monkeypatch):
