@@ -96,11 +96,11 @@ def fills_extent(tensor: torch.Tensor) -> bool:
 
 
 def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
-    """Return a tensor's storage, or None if it is gone, as for a CUDA graph's old output."""
+    """Return a tensor's storage, or None for a CUDA graph's old output or a lazy weight."""
     try:
         storage = tensor.untyped_storage()
         storage.data_ptr()
-    except RuntimeError:
+    except (RuntimeError, ValueError):
         return None
     return storage
 

@@ -7,6 +7,7 @@ from functools import partial
 import lightning.pytorch as pl
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import syncguard
 from syncguard.cli import main
@@ -241,6 +242,49 @@ def test_routine_overflows_and_masks_are_no_finding(device):
         ends.append(digest(model.state_dict()))
     assert sum(a > b for a, b in zip(model.scales, model.scales[1:], strict=False)) > 20
     assert ends[0] == ends[1] and not bugs(guard.report) and guard.report.checks >= 3
+
+
+def twelve_steps(model, backward):
+    """Train a model under a guard, and return the report and what `backward` gave in each step."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(inputs):
+        optimizer.zero_grad()
+        result = backward(inputs)
+        optimizer.step()
+        return result
+
+    with syncguard.Guard() as guard:
+        results = list(map(guard.wrap(step), torch.ones(12, 2)))
+    return guard.report, results
+
+
+def test_lazy_layer_turns_nothing_off():
+    model = torch.nn.LazyLinear(1)
+    report, _ = twelve_steps(model, lambda inputs: model(inputs).sum().backward())
+    assert report.checks == 3 and not report._coverage.stood_down
+
+
+def test_traced_backward_pass_holds_no_operator_of_the_guard():
+    model = torch.nn.Linear(2, 1)
+
+    def count_nodes(inputs):
+        return len(make_fx(lambda rows: model(rows).sum().backward())(inputs).graph.nodes)
+
+    unguarded = count_nodes(torch.ones(2))
+    assert set(twelve_steps(model, count_nodes)[1]) == {unguarded}
+
+
+@pytest.mark.parametrize("compiles_autograd", [False, True])
+def test_gradient_is_hooked_unless_autograd_is_compiled(compiles_autograd):
+    model = torch.nn.Linear(2, 1)
+
+    def is_hooked(inputs):
+        model(inputs).sum().backward()
+        return bool(model.weight._post_accumulate_grad_hooks)
+
+    with torch._dynamo.config.patch(compiled_autograd=compiles_autograd):
+        assert set(twelve_steps(model, is_hooked)[1]) == {not compiles_autograd}
 
 
 def on_one_rank_of_two():

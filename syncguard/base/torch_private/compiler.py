@@ -24,6 +24,12 @@ def has_loaded_compiler() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def compiles_autograd() -> bool:
+    """Return whether torch.compile is set to compile backward passes, with their hooks."""
+    config = sys.modules.get("torch._dynamo.config")
+    return bool(getattr(config, "compiled_autograd", False))
+
+
 def never_compiled(function: _F) -> _F:
     """Keep torch.compile out of a function that C code calls in the middle of a compiled one."""
     if _SKIPS_CALLEES:

@@ -200,3 +200,8 @@ def deterministic_without_fill() -> Iterator[None]:
     finally:
         _C._set_deterministic_algorithms(was_on, warn_only=warns)
         _C._set_deterministic_fill_uninitialized_memory(fills)
+
+
+def is_under_a_dispatch_mode() -> bool:
+    """Return whether a `TorchDispatchMode`, such as a tracer, sees this thread's operators."""
+    return torch._C._len_torch_dispatch_stack() > 0

@@ -42,7 +42,8 @@ class GradientProbe:
     def start(self) -> None:
         """Hook the weights for one real step, so that no replay meets the hook."""
         self.stop()
-        if self._weights and not torch_private.is_profiling():
+        # Compiled autograd would compile the backward pass twice: with the hook, and for replays.
+        if self._weights and not torch_private.compiles_autograd():
             for weight in self._weights:
                 if weight.requires_grad and weight.is_cpu:
                     self._handles.append(weight.register_post_accumulate_grad_hook(self._read))
@@ -57,6 +58,8 @@ class GradientProbe:
 
     @torch_private.never_compiled
     def _read_eagerly(self, weight: torch.Tensor) -> None:
+        if torch_private.is_profiling() or torch_private.is_under_a_dispatch_mode():
+            return  # a profile, a trace or a count of operators is to hold none of the guard's
         with suppress(Exception):  # an error here would end the job's step
             if weight.grad is None or math.isfinite(weight.grad.detach().sum()):
                 self._bad.discard(id(weight))
