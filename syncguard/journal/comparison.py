@@ -135,7 +135,7 @@ class _Pair:
                 ours.step,
                 ours.batch_index,
                 differs=[],
-                after_step=earlier.get(ours.loop) if is_span else None,
+                after_step=_whole_step_before(ours, earlier.get(ours.loop)) if is_span else None,
                 rank=self._rank,
                 loop=ours.loop,
                 turn=ours.turn,
@@ -218,6 +218,15 @@ class _Pair:
                     f"Run {name} was resumed at step {start.step}. The other has no digest of its "
                     "state there, so a checkpoint that lacks some state is not ruled out."
                 )
+
+
+def _whole_step_before(span: Steps, earlier: int | None) -> int | None:
+    """Return the last step that has no batch in a span, given the step of the entry before it.
+
+    Under accumulation that entry is of its step's first batch, and the others are in the span.
+    """
+    is_cut = earlier is not None and 0 < span.step - earlier < span.count
+    return earlier - 1 if earlier and is_cut else earlier
 
 
 def _order_between(ours: Steps, theirs: Steps) -> list[str]:

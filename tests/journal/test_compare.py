@@ -212,6 +212,21 @@ def test_runs_that_can_afford_different_detail_part_at_the_exact_step(lasts, cau
     assert not result["is_certain"] and "probably" in result["summary"]
 
 
+def test_step_whose_second_batch_differs_is_not_said_to_agree(compared):
+    class Late(Module):
+        def training_step(self, batch, batch_idx):
+            is_odd = self.change and (self.global_step, batch_idx % 2) == (70, 1)
+            return super().training_step(batch, batch_idx) + bool(is_odd)
+
+    for folder, change in (("a", ""), ("b", "late")):
+        seed()
+        options = {"callbacks": [GUARDS["lightning"](dirpath=folder)], **QUIET}
+        trainer = pl.Trainer("cpu", max_steps=75, accumulate_grad_batches=2, **options)
+        trainer.fit(Late(change), torch.utils.data.DataLoader(Rows(""), 8))
+    result = compared()
+    assert (result["agree_through"], result["after_step"], result["step"]) == (69, 69, 71)
+
+
 def test_summary_says_that_the_journal_was_thinned(capsys):
     plain_run("a", 300, budget=1e-6)
     assert "the journal's digests of batches, to keep within" in capsys.readouterr().err
