@@ -117,6 +117,7 @@ class RecentStepsKeeper(StepObserver):
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         self._stepping = None
+        self._run.meter.charge(Activity.BOOKKEEPING, samples.tracker.take_seconds())
         if (history := self._run.recent.history) is not None and history.is_learning:
             history.note_draws()
 

@@ -13,6 +13,7 @@ from syncguard.report import Coverage
 from syncguard.reporting import terminal
 from syncguard.runtime.account import Account, Activity, Meter
 from syncguard.runtime.detector import StepObserver
+from syncguard.runtime.recent import samples
 from syncguard.runtime.results import Hints
 from syncguard.runtime.schedule import Schedule
 from tests.cases.bad_values import Classifier
@@ -104,6 +105,15 @@ def test_summary_names_an_activity_that_took_most_of_the_cost(seconds, is_named)
     costs = {"checks": 1.0, "the journal": 1.0, "bookkeeping": seconds}
     coverage = Coverage(costs=costs, check_seconds=sum(costs.values()), wall_seconds=100.0)
     assert ("mostly for bookkeeping" in str(syncguard.Report(_coverage=coverage))) == is_named
+
+
+def test_noting_a_loaders_samples_is_in_the_summarys_cost(monkeypatch):
+    monkeypatch.setattr(samples.tracker, "_note", lambda *_: time.sleep(0.2))
+    with syncguard.Guard() as guard:
+        guarded = guard.wrap(torch.neg)
+        for batch in torch.utils.data.DataLoader(torch.ones(1)):
+            guarded(batch)
+    assert guard.report._coverage.costs["bookkeeping"] >= 0.2
 
 
 def test_weights_are_copied_again_with_no_check_where_recordings_have_cleared_it(monkeypatch):

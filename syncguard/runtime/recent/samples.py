@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import torch
@@ -138,6 +139,12 @@ class SampleTracker:
         self._delivered: list[_Delivery] = []
         self.has_seen_shared_memory = False
         """This is true once the first batch of any loader has been in shared memory."""
+        self._seconds = 0.0
+
+    def take_seconds(self) -> float:
+        """Return the time that following batches has taken since the last call."""
+        seconds, self._seconds = self._seconds, 0.0
+        return seconds
 
     def join(self, user: object) -> None:
         """Start listening for a user.
@@ -168,10 +175,11 @@ class SampleTracker:
             return index
 
         def delivering(iterator: Any) -> Any:
-            batch = deliver(iterator)
+            batch, started = deliver(iterator), perf_counter()
             with _ANY_FAILURE:
                 if not is_replaying():
                     self._note(iterator, batch)
+            self._seconds += perf_counter() - started
             return batch
 
         self._patches.enter_context(patched(kind, asks, asking))
@@ -186,13 +194,15 @@ class SampleTracker:
 
         Some batches move in place, so the samples are looked up first.
         """
-        samples = None
+        samples, started = None, perf_counter()
         with _ANY_FAILURE:
             samples = None if is_replaying() else self._holding(_ends(batch))
-        moved = move(batch, *args, **kwargs)
+        self._seconds += perf_counter() - started
+        moved, started = move(batch, *args, **kwargs), perf_counter()
         with _ANY_FAILURE:
             if samples is not None:
                 self._keep(_Delivery.of(samples, moved))
+        self._seconds += perf_counter() - started
         return moved
 
     def _of(self, iterator: Any) -> _Iterator:
