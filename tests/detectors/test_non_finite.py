@@ -265,6 +265,25 @@ def test_lazy_layer_turns_nothing_off():
     assert report.checks == 3 and not report._coverage.stood_down
 
 
+def test_weight_whose_data_is_replaced_is_not_blamed_for_its_own_update():
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+
+    def step(inputs):
+        optimizer.zero_grad()
+        (loss := (model(inputs) * 0 + inputs).sqrt().sum()).backward()
+        for weight in model.parameters():
+            weight.data = weight.data - 0.1 * weight.grad
+        return loss
+
+    with syncguard.Guard() as guard:
+        guarded = guard.wrap(step)
+        for number in range(20):
+            guarded(torch.full([2], -1.0 if number == 15 else 1.0))
+    (finding,) = bugs(guard.report)
+    assert (finding.step, finding.evidence["origin"]) == (15, "forward"), finding
+
+
 def test_traced_backward_pass_holds_no_operator_of_the_guard():
     model = torch.nn.Linear(2, 1)
 

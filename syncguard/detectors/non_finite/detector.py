@@ -111,6 +111,8 @@ class NonFiniteDetector(StepObserver):
             self._run.recent.weights.refill_finite(tensors, step.number)
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> list[Found] | None:
+        if self._running is not None:
+            self._run.meter.charge(self.activity, self._probe.seconds)
         self._unfinished = self._running = None
         self._probe.stop()
         if self._has_reported or step.adapter.loop != "train" or self._run.recent.history is None:

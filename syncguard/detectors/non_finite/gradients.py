@@ -7,6 +7,7 @@ can look at a gradient on the CPU without waiting, so this is for weights that a
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
@@ -30,10 +31,14 @@ class GradientProbe:
         self._weights: list[torch.Tensor] = []
         self._handles: list[RemovableHandle] = []
         self._bad: set[int] = set()
+        self.seconds = 0.0
+        """Reading gradients has taken this long since `start`."""
 
     def choose(self, optimizers: Iterable[list[torch.Tensor]]) -> None:
         """Choose the weights to read, given those that each optimizer trains."""
         self._weights = []
+        if torch_private.compiles_autograd():  # it would compile again for replays, with no hook
+            return
         for weights in optimizers:
             plain = (each for each in weights[:_CANDIDATES] if type(each) is torch.nn.Parameter)
             small = (each for each in plain if each.is_cpu and each.numel() <= _SMALL)
@@ -42,11 +47,10 @@ class GradientProbe:
     def start(self) -> None:
         """Hook the weights for one real step, so that no replay meets the hook."""
         self.stop()
-        # Compiled autograd would compile the backward pass twice: with the hook, and for replays.
-        if self._weights and not torch_private.compiles_autograd():
-            for weight in self._weights:
-                if weight.requires_grad and weight.is_cpu:
-                    self._handles.append(weight.register_post_accumulate_grad_hook(self._read))
+        self.seconds = 0.0
+        for weight in self._weights:
+            if weight.requires_grad and weight.is_cpu:
+                self._handles.append(weight.register_post_accumulate_grad_hook(self._read))
 
     def stop(self) -> None:
         while self._handles:
@@ -61,7 +65,10 @@ class GradientProbe:
         if torch_private.is_profiling() or torch_private.is_under_a_dispatch_mode():
             return  # a profile, a trace or a count of operators is to hold none of the guard's
         with suppress(Exception):  # an error here would end the job's step
-            if weight.grad is None or math.isfinite(weight.grad.detach().sum()):
+            started = time.perf_counter()
+            is_finite = weight.grad is None or math.isfinite(weight.grad.detach().sum())
+            self.seconds += time.perf_counter() - started
+            if is_finite:
                 self._bad.discard(id(weight))
             elif id(weight) not in self._bad:
                 self._bad.add(id(weight))

@@ -45,11 +45,12 @@ class WeightBackup:
         self.is_of_cpu_weights = not weights
         if self.is_of_cpu_weights:  # a job on the CPU can have a NaN too
             tables = ((*each.parameters(False), *each.buffers(False)) for each in graph.modules)
-            held = (each for table in tables for each in table if each.is_cpu)
-            weights = [each for each in held if not torch.nn.parameter.is_lazy(each)]
+            weights = _on_the_cpu(each for table in tables for each in table)
         self.copy(weights, step_number)
 
-    def copy(self, tensors: list[torch.Tensor], step_number: int) -> None:
+    def copy(
+        self, tensors: list[torch.Tensor], step_number: int, only_finite: bool = False
+    ) -> None:
         """Copy these tensors, into the earlier copies where there are any.
 
         New ones each time would leave the heap full of holes.
@@ -66,6 +67,8 @@ class WeightBackup:
             return
         with memory.plain_torch(), kernel_overrides.bypassed():
             for key, tensor in wanted.items():
+                if only_finite and not _is_finite(tensor.detach()):
+                    continue
                 if key not in self._copies:
                     self._copies[key] = _room_for(tensor.detach())
                 self._copies[key].copy_(tensor.detach())
@@ -75,7 +78,12 @@ class WeightBackup:
         """Copy these tensors again, less any that has stopped being finite. This waits for the GPU.
 
         The forward pass that makes a NaN may already have spoilt buffers, such as BatchNorm's.
+        On the CPU, weights with no copy yet get one too, since the retry would otherwise see what
+        the update makes of them. A lazy layer has such weights.
         """
+        if self.device is None and self.taken_at is not None:
+            self.copy(_on_the_cpu(tensors), step_number, only_finite=True)
+            return
         with memory.plain_torch(), kernel_overrides.bypassed():
             for tensor in tensors:
                 if (copy := self.values_of(tensor)) is not None and _is_finite(tensor.detach()):
@@ -84,6 +92,10 @@ class WeightBackup:
 
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         return self._copies.get(_key(tensor)) if memory.storage_of(tensor) is not None else None
+
+
+def _on_the_cpu(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [each for each in tensors if each.is_cpu and not torch.nn.parameter.is_lazy(each)]
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
@@ -108,5 +120,9 @@ def _is_weight(path: str) -> bool:
 
 
 def _key(tensor: torch.Tensor) -> Hashable:
-    """Return what identifies a tensor. A weak reference would stop `Module.to` from swapping it."""
-    return id(tensor), tensor.data_ptr(), tensor.shape, tensor.dtype
+    """Return what identifies a tensor. A weak reference would stop `Module.to` from swapping it.
+
+    A parameter on the CPU stays itself when an update replaces its `data`.
+    """
+    may_move = tensor.is_cpu and isinstance(tensor, torch.nn.Parameter)
+    return id(tensor), None if may_move else tensor.data_ptr(), tensor.shape, tensor.dtype
