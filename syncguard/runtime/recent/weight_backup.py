@@ -81,7 +81,7 @@ class WeightBackup:
         On the CPU, weights with no copy yet get one too, since the retry would otherwise see what
         the update makes of them. A lazy layer has such weights.
         """
-        if self.device is None and self.taken_at is not None:
+        if self.is_of_cpu_weights and self.taken_at is not None:
             self.copy(_on_the_cpu(tensors), step_number, only_finite=True)
             return
         with memory.plain_torch(), kernel_overrides.bypassed():
