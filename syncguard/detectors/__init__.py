@@ -13,7 +13,7 @@ from syncguard.detectors.non_finite.detector import NonFiniteDetector
 from syncguard.detectors.races.accumulation import OptimizerStepFinder
 from syncguard.detectors.races.detector import RaceDetector
 from syncguard.detectors.ranks.detector import RankDetector
-from syncguard.detectors.watching.detector import WatchDetector
+from syncguard.detectors.recordings.detector import WatchDetector
 from syncguard.runtime.detector import Detector
 
 

@@ -102,7 +102,7 @@ def test_extension_with_no_threads_changes_nothing():
 
 
 def large_operators_on_many_threads():
-    from syncguard.detectors.watching.host_accesses import HostAccesses
+    from syncguard.detectors.recordings.host_accesses import HostAccesses
 
     faulthandler.dump_traceback_later(60, exit=True)
     torch.set_num_threads(4)

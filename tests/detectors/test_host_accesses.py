@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from syncguard.cuda import kernel_overrides
-from syncguard.detectors.watching.host_accesses import OPERATORS, HostAccesses
+from syncguard.detectors.recordings.host_accesses import OPERATORS, HostAccesses
 from tests.harness import digest, seed
 
 ARITHMETIC = [operator.add, operator.sub, operator.mul, operator.truediv]

@@ -13,7 +13,7 @@ import torch
 
 import lightning_syncguard
 from syncguard.cuda.driver_calls import Kind
-from syncguard.detectors.watching import host_reads, view_uses
+from syncguard.detectors.recordings import host_reads, view_uses
 from tests.cases.base import Loader
 from tests.cases.outside_the_step import Pinned, fit
 from tests.harness import Module, bugs, lines_of, marked_lines

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.recording import Entry, KernelInfo, MemoryEvent, MemoryHistory, Recording
-from syncguard.detectors.watching.indices import may_feed_a_bad_index
-from syncguard.detectors.watching.suspects import find_suspects
-from syncguard.detectors.watching.timeline import Timeline
+from syncguard.detectors.recordings.indices import may_feed_a_bad_index
+from syncguard.detectors.recordings.suspects import find_suspects
+from syncguard.detectors.recordings.timeline import Timeline
 from syncguard.findings import Frame
 from tests import recordings
 

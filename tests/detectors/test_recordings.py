@@ -8,8 +8,8 @@ import pytest
 
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.kernel_arguments import reader_for
-from syncguard.detectors.watching.suspects import find_suspects
-from syncguard.detectors.watching.timeline import Timeline
+from syncguard.detectors.recordings.suspects import find_suspects
+from syncguard.detectors.recordings.timeline import Timeline
 from tests import recordings
 
 RACES = {

@@ -3,7 +3,7 @@
 import pytest
 
 from syncguard.cuda.memory_history import history_from
-from syncguard.detectors.watching.stretches import OPENING, Stretches
+from syncguard.detectors.recordings.stretches import OPENING, Stretches
 from syncguard.runtime.account import Account, Activity
 
 

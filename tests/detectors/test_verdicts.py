@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from syncguard.detectors.watching.verdicts import Verdict, Verdicts
+from syncguard.detectors.recordings.verdicts import Verdict, Verdicts
 from syncguard.findings import Finding, Site
 
 WRITE, UPLOAD = 10, 11

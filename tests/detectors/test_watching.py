@@ -15,7 +15,7 @@ from torch.profiler import profile, schedule
 
 import syncguard
 from syncguard.cuda.recorder import recorder
-from syncguard.detectors.watching.stretches import OPENING
+from syncguard.detectors.recordings.stretches import OPENING
 from syncguard.reporting.console import render_findings
 from tests.cases import healthy, outside_the_step, reported
 from tests.cases.base import Case

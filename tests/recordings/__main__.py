@@ -4,7 +4,7 @@ import sys
 
 import syncguard
 from syncguard.base.patching import patched
-from syncguard.detectors.watching import detector
+from syncguard.detectors.recordings import detector
 from tests import recordings
 from tests.cases import healthy, outside_the_step, reported
 from tests.harness import GUARDS

@@ -13,14 +13,14 @@ from syncguard.base import torch_private
 from syncguard.cuda import layout_trials, streams
 from syncguard.cuda.recorder import recorder
 from syncguard.cuda.recording import Recording
-from syncguard.detectors.watching import host_waits, indices, messages, other_process
-from syncguard.detectors.watching.checkpoints import TornCheckpoints
-from syncguard.detectors.watching.host_accesses import HostAccesses
-from syncguard.detectors.watching.host_reads import HostReads
-from syncguard.detectors.watching.stretches import OPENING, WINDOW, Stretches
-from syncguard.detectors.watching.suspects import Suspects, find_suspects
-from syncguard.detectors.watching.verdicts import Verdict, Verdicts
-from syncguard.detectors.watching.window import Iteration, Window
+from syncguard.detectors.recordings import host_waits, indices, messages, other_process
+from syncguard.detectors.recordings.checkpoints import TornCheckpoints
+from syncguard.detectors.recordings.host_accesses import HostAccesses
+from syncguard.detectors.recordings.host_reads import HostReads
+from syncguard.detectors.recordings.stretches import OPENING, WINDOW, Stretches
+from syncguard.detectors.recordings.suspects import Suspects, find_suspects
+from syncguard.detectors.recordings.verdicts import Verdict, Verdicts
+from syncguard.detectors.recordings.window import Iteration, Window
 from syncguard.findings import Finding
 from syncguard.runtime.account import Activity
 from syncguard.runtime.adapter import Step

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from syncguard.cuda.kernel_arguments import Access
-from syncguard.detectors.watching.clocks import StreamLane
+from syncguard.detectors.recordings.clocks import StreamLane
 
 
 class Touch(NamedTuple):

@@ -10,7 +10,7 @@ from __future__ import annotations
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.kernel_arguments import accesses_of
 from syncguard.cuda.recording import Entry, Recording
-from syncguard.detectors.watching.touches import Suspect
+from syncguard.detectors.recordings.touches import Suspect
 
 KIND = "gradient-overwritten"
 

@@ -13,8 +13,8 @@ import torch
 
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.kernel_arguments import accesses_of
-from syncguard.detectors.watching.stretches import WINDOW
-from syncguard.detectors.watching.timeline import Timeline
+from syncguard.detectors.recordings.stretches import WINDOW
+from syncguard.detectors.recordings.timeline import Timeline
 from syncguard.state.batch import addresses_of, same_bits, sample_of
 
 _ORDERING = (Kind.RECORD, Kind.SYNC_EVENT, Kind.SYNC_STREAM, Kind.SYNC_ALL, Kind.WAIT_ALL)

@@ -24,9 +24,9 @@ import torch
 from syncguard.base import stacks, torch_private
 from syncguard.base.process import is_replaying, process
 from syncguard.base.stacks import Stack
-from syncguard.detectors.watching import forked_writers, saves
-from syncguard.detectors.watching.shared_patches import SharedPatches
-from syncguard.detectors.watching.write_tracer import WriteTracer
+from syncguard.detectors.recordings import forked_writers, saves
+from syncguard.detectors.recordings.shared_patches import SharedPatches
+from syncguard.detectors.recordings.write_tracer import WriteTracer
 from syncguard.findings import Finding
 from syncguard.state import memory
 

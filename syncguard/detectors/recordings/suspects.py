@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from syncguard.cuda.recording import Recording
-from syncguard.detectors.watching import gradients
-from syncguard.detectors.watching.alignment import aligned
-from syncguard.detectors.watching.ordering import Ordering
-from syncguard.detectors.watching.signals import Signals
-from syncguard.detectors.watching.touches import Suspect
+from syncguard.detectors.recordings import gradients
+from syncguard.detectors.recordings.alignment import aligned
+from syncguard.detectors.recordings.ordering import Ordering
+from syncguard.detectors.recordings.signals import Signals
+from syncguard.detectors.recordings.touches import Suspect
 
 _MOST_STRAYS = 0.005
 """A history is trusted if at most this share of the writes seem to go to freed memory.

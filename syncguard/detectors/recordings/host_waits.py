@@ -10,7 +10,7 @@ from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.events import Work
 from syncguard.cuda.recording import Entry
 from syncguard.detectors.host_syncs.messages import sync_finding
-from syncguard.detectors.watching.timeline import Timeline
+from syncguard.detectors.recordings.timeline import Timeline
 from syncguard.findings import Finding, Site
 from syncguard.replay.plan import Wait
 

@@ -13,7 +13,7 @@ from syncguard.base import torch_private
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.kernel_names import Maker, maker_of
 from syncguard.cuda.recording import Entry, Recording
-from syncguard.detectors.watching.touches import Suspect
+from syncguard.detectors.recordings.touches import Suspect
 
 _INTEGERS = re.compile(r"\blong\b|<int[,>]|lambda\(int\b")
 

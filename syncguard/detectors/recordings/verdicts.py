@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from syncguard.base import stacks
 from syncguard.cuda.driver_calls import Kind
-from syncguard.detectors.watching import messages
-from syncguard.detectors.watching.stretches import OPENING, WINDOW
-from syncguard.detectors.watching.timeline import Timeline
-from syncguard.detectors.watching.touches import Suspect
-from syncguard.detectors.watching.window import Iteration, Window
+from syncguard.detectors.recordings import messages
+from syncguard.detectors.recordings.stretches import OPENING, WINDOW
+from syncguard.detectors.recordings.timeline import Timeline
+from syncguard.detectors.recordings.touches import Suspect
+from syncguard.detectors.recordings.window import Iteration, Window
 from syncguard.findings import RACE_KINDS, Finding, Frame
 
 _MOST_SUSPECTS = 200

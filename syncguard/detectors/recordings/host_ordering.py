@@ -7,8 +7,8 @@ import functools
 from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.kernel_arguments import Access, accesses_of
 from syncguard.cuda.recording import Entry, Recording
-from syncguard.detectors.watching.clocks import Clocks, StreamLane, join
-from syncguard.detectors.watching.touches import Suspect, Touch
+from syncguard.detectors.recordings.clocks import Clocks, StreamLane, join
+from syncguard.detectors.recordings.touches import Suspect, Touch
 
 KINDS = (Kind.HOST_READ, Kind.HOST_WRITE, Kind.SOURCE_CHANGED, Kind.HOST_VIEW, Kind.VIEW_DROPPED)
 """The entries of these kinds are the CPU's uses of pinned memory."""

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 
 from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.recorder import Totals, recorder
-from syncguard.detectors.watching.stretches import WINDOW
-from syncguard.detectors.watching.timeline import Timeline
+from syncguard.detectors.recordings.stretches import WINDOW
+from syncguard.detectors.recordings.timeline import Timeline
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.loop_state import LoopState
 

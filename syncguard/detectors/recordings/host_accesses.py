@@ -11,7 +11,7 @@ from typing import Any
 from syncguard.cuda.bounds import Arguments
 from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
-from syncguard.detectors.watching import host_reads
+from syncguard.detectors.recordings import host_reads
 
 _ARITHMETIC = tuple(
     f"{name}{mark}.Tensor" for name in ("add", "sub", "mul", "div") for mark in ("", "_")

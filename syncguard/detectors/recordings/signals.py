@@ -15,7 +15,7 @@ from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.kernel_arguments import accesses_of
 from syncguard.cuda.kernel_names import Maker, maker_of
 from syncguard.cuda.recording import Entry, Recording
-from syncguard.detectors.watching.clocks import Clock, Clocks, StreamLane
+from syncguard.detectors.recordings.clocks import Clock, Clocks, StreamLane
 
 _FLAG_BYTES = 4096
 """A kernel's flags are taken to lie within this many bytes of one of its pointers.

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.kernel_arguments import Access
 from syncguard.cuda.recording import MemoryEvent, Recording
-from syncguard.detectors.watching.clocks import StreamLane
-from syncguard.detectors.watching.touches import Touch
+from syncguard.detectors.recordings.clocks import StreamLane
+from syncguard.detectors.recordings.touches import Touch
 
 _MARGIN_NS = 50_000
 """Entries this close to a free are searched for the event record and the poll behind it.

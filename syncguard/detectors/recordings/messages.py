@@ -11,9 +11,9 @@ from syncguard.cuda.driver_calls import Kind
 from syncguard.detectors.dataloader import loader_site
 from syncguard.detectors.races.blame import Blame, stream_variable
 from syncguard.detectors.races.builder import LocatedRace, RaceSide
-from syncguard.detectors.watching import gradients
-from syncguard.detectors.watching.timeline import Timeline
-from syncguard.detectors.watching.touches import Suspect
+from syncguard.detectors.recordings import gradients
+from syncguard.detectors.recordings.timeline import Timeline
+from syncguard.detectors.recordings.touches import Suspect
 from syncguard.findings import Finding, Site
 
 Fields = Mapping[str, range]

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from syncguard.base import torch_private
-from syncguard.detectors.watching.shared_patches import SharedPatches
+from syncguard.detectors.recordings.shared_patches import SharedPatches
 
 _DEEPEST, _MOST_PARTS = 6, 100_000
 

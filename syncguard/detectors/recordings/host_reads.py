@@ -21,8 +21,8 @@ from syncguard.base import stacks, torch_private
 from syncguard.base.process import is_replaying
 from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.native import native
-from syncguard.detectors.watching import saves, view_uses
-from syncguard.detectors.watching.shared_patches import SharedPatches
+from syncguard.detectors.recordings import saves, view_uses
+from syncguard.detectors.recordings.shared_patches import SharedPatches
 from syncguard.state import memory
 
 _After = Callable[[torch.Tensor, Any, FrameType], None]

@@ -15,10 +15,10 @@ from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.kernel_arguments import Access, accesses_of, may_hold_stale_addresses
 from syncguard.cuda.kernel_names import Maker, maker_of
 from syncguard.cuda.recording import Entry, Recording
-from syncguard.detectors.watching import host_ordering
-from syncguard.detectors.watching.blocks import Block, Blocks
-from syncguard.detectors.watching.clocks import Clocks, StreamLane, join
-from syncguard.detectors.watching.touches import Suspect, Touch
+from syncguard.detectors.recordings import host_ordering
+from syncguard.detectors.recordings.blocks import Block, Blocks
+from syncguard.detectors.recordings.clocks import Clocks, StreamLane, join
+from syncguard.detectors.recordings.touches import Suspect, Touch
 
 _DEEPEST = 64
 """A new access is compared with at most this many unordered ones to its block on each stream.
