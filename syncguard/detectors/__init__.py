@@ -13,7 +13,7 @@ from syncguard.detectors.non_finite.detector import NonFiniteDetector
 from syncguard.detectors.races.accumulation import OptimizerStepFinder
 from syncguard.detectors.races.detector import RaceDetector
 from syncguard.detectors.ranks.detector import RankDetector
-from syncguard.detectors.recordings.detector import WatchDetector
+from syncguard.detectors.recordings.detector import RecordingDetector
 from syncguard.runtime.detector import Detector
 
 
@@ -35,4 +35,4 @@ def built_in() -> list[Detector]:
         RecomputationAnalysis(),
         NondeterminismAnalysis(),
     ]
-    return [*observers, WatchDetector(), OptimizerStepFinder(), *analyses]
+    return [*observers, RecordingDetector(), OptimizerStepFinder(), *analyses]

@@ -44,8 +44,8 @@ _NO_ARGUMENTS = "kernels' arguments in real iterations, which need a driver for 
 _NO_HOST_ACCESSES = "CPU operators on pinned memory outside replays, which need torch 2.9"
 
 
-class _Watched:
-    """This holds what the recordings of one loop have shown."""
+class _Seen:
+    """`_Seen` holds what the recordings of one loop have shown."""
 
     def __init__(self, loop: LoopState) -> None:
         self.stretches = Stretches(loop.account)
@@ -56,7 +56,7 @@ class _Watched:
         self.real_waits: dict[Hashable, float] = {}
 
 
-class WatchDetector(StepObserver):
+class RecordingDetector(StepObserver):
     """This detector records real iterations, reports the races they prove, and guides checks."""
 
     name, part = "recordings of real iterations", "recordings"
@@ -76,11 +76,11 @@ class WatchDetector(StepObserver):
     def _follow_budget(self, loop: LoopState) -> None:
         if not (loop.adapter.has_real_steps and torch.cuda.is_initialized()):
             return
-        records = loop.memory(_Watched).stretches.records
+        records = loop.memory(_Seen).stretches.records
         if self._window is not None and not (records and self._is_current(self._window)):
             self._analyse(self._window, is_last=True)
             self._window = None
-            self._watch_host(False)
+            self._record_host(False)
         recorder.want(self, records)
         if records and self._window is None:
             if recorder.is_on:
@@ -92,7 +92,7 @@ class WatchDetector(StepObserver):
     def _is_current(window: Window) -> bool:
         return recorder.is_on and window.stretch == recorder.stretch
 
-    def _watch_host(self, is_wanted: bool) -> None:
+    def _record_host(self, is_wanted: bool) -> None:
         if is_wanted:
             self._reads = self._reads or HostReads()
         elif self._reads is not None:
@@ -110,8 +110,8 @@ class WatchDetector(StepObserver):
         self._follow_budget(loop)
         self._checkpoints = self._checkpoints or TornCheckpoints()
         self._checkpoints.note_boundary()
-        watched = loop.memory(_Watched)
-        wants_check, watched.wants_check = watched.wants_check, False
+        seen = loop.memory(_Seen)
+        wants_check, seen.wants_check = seen.wants_check, False
         return wants_check
 
     def _torn_checkpoints(self, loop: LoopState, step: Step, is_last: bool = False) -> list[Found]:
@@ -119,12 +119,12 @@ class WatchDetector(StepObserver):
         return [Found(finding, loop, step) for finding in findings]
 
     def hints(self, loop: LoopState) -> Hints:
-        seen = loop.memory(_Watched)
+        seen = loop.memory(_Seen)
         return Hints(seen.is_cleared, seen.late_lines, seen.is_unsafe_to_delay, seen.real_waits)
 
     def before_sync(self, loop: LoopState) -> None:
-        watched = loop.memory(_Watched)
-        watched.real_waits = {}
+        seen = loop.memory(_Seen)
+        seen.real_waits = {}
         if (window := self._window) is None:
             return
         window.pause()
@@ -132,36 +132,36 @@ class WatchDetector(StepObserver):
         last = window.iterations[-1] if window.iterations else None
         is_timed = loop.schedule.steps > 2  # a first step is slow
         if last and last.loop is loop and is_timed and (timeline := window.read(iterations=1)):
-            watched.real_waits = host_waits.seconds_by_line(timeline, last.serial)
+            seen.real_waits = host_waits.seconds_by_line(timeline, last.serial)
 
     def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> list[Finding]:
         """Return the recordings' host syncs, so that they and the check's make one table."""
-        loop.memory(_Watched).is_not_replayed = bool(result.skipped) and not result.may_pass_soon
+        loop.memory(_Seen).is_not_replayed = bool(result.skipped) and not result.may_pass_soon
         self._verdicts.clear(result.harmless_lines)
         self._list_unconfirmed()
         return self._unlisted_syncs(loop)
 
     def _unlisted_syncs(self, loop: LoopState) -> list[Finding]:
-        watched, window = loop.memory(_Watched), self._window
+        seen, window = loop.memory(_Seen), self._window
         serials = [each.serial for each in window.iterations if each.loop is loop] if window else []
         if "host-syncs" in self._run.options.disable:
             return []
-        if window is None or watched.has_listed_syncs or len(serials) < _SYNCS_FROM_STEPS:
+        if window is None or seen.has_listed_syncs or len(serials) < _SYNCS_FROM_STEPS:
             return []
-        watched.has_listed_syncs = True
+        seen.has_listed_syncs = True
         if (timeline := window.read()) is None:
             return []
         seconds = loop.schedule.step_seconds
-        return host_waits.recurring(timeline, serials, watched.is_not_replayed, seconds)
+        return host_waits.recurring(timeline, serials, seen.is_not_replayed, seconds)
 
     def step_starts(self, loop: LoopState, step: Step, batch: Any) -> list[Found]:
         found = self._torn_checkpoints(loop, step)
         if (window := self._window) is None:
             return found
         found += self._released()
-        iteration, watched = window.start_step(loop, step), loop.memory(_Watched)
+        iteration, seen = window.start_step(loop, step), loop.memory(_Seen)
         self._is_in_step = True
-        is_opening = watched.stretches.iterations < OPENING
+        is_opening = seen.stretches.iterations < OPENING
         if (is_opening or window.has_several_streams) and step.adapter.hands_over_device_memory():
             tensors = {}
             for path, tensor in graph_of_batch(batch).tensors:
@@ -169,7 +169,7 @@ class WatchDetector(StepObserver):
                     tensors[path], iteration.fields[path] = tensor, addresses
             if is_opening and loop.coordinator.size == 1:
                 with memory.plain_torch():
-                    for refill in watched.foreign.refills(iteration.serial, tensors):
+                    for refill in seen.foreign.refills(iteration.serial, tensors):
                         self._look_at_refill(window, iteration, refill)
         return found
 
@@ -183,42 +183,42 @@ class WatchDetector(StepObserver):
             self._verdicts.hold(Verdict(finding, iteration))
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> list[Found]:
-        watched, window, found = loop.memory(_Watched), self._window, []
+        seen, window, found = loop.memory(_Seen), self._window, []
         if self._checkpoints is not None:
             self._checkpoints.note_boundary()
         if window is not None and self._is_in_step and self._is_current(window):
-            self._account(window, window.end_step(), watched)
-            if watched.stretches.iterations == _SYNCS_BY_STEP:
+            self._account(window, window.end_step(), seen)
+            if seen.stretches.iterations == _SYNCS_BY_STEP:
                 found = [Found(sync, loop, step) for sync in self._unlisted_syncs(loop)]
             found += self._released()
         else:
-            watched.is_cleared = False
+            seen.is_cleared = False
         self._is_in_step = False
-        watched.stretches.count(loop.schedule.step_seconds)
-        if window is not None and not watched.stretches.records:
+        seen.stretches.count(loop.schedule.step_seconds)
+        if window is not None and not seen.stretches.records:
             self._run.publisher.note_thinned("recordings")
         return found
 
-    def _account(self, window: Window, iteration: Iteration, watched: _Watched) -> None:
+    def _account(self, window: Window, iteration: Iteration, seen: _Seen) -> None:
         loop, before, now = iteration.loop, iteration.before, window.now
         calls, operators = now.calls - before.calls, 0
         if self._host is not None:
             operators, self._host.calls = self._host.calls, 0
         waited_s = (now.waited_ns - before.waited_ns) / 1e9
         exposed = now.exposed_calls - before.exposed_calls
-        cost = watched.stretches.recorded(calls, exposed, operators, waited_s)
+        cost = seen.stretches.recorded(calls, exposed, operators, waited_s)
         self._run.meter.charge(Activity.RECORDINGS, cost)
         is_new = window.has_news and now.stream_switches + now.downloads > (
             before.stream_switches + before.downloads
         )
-        if is_new and watched.stretches.iterations >= OPENING and loop.schedule.may_add_check:
-            watched.wants_check = not watched.is_not_replayed
+        if is_new and seen.stretches.iterations >= OPENING and loop.schedule.may_add_check:
+            seen.wants_check = not seen.is_not_replayed
         if self._analyse(window):
             saw_cuda = calls > 2 and not streams.launches_block()  # two are the step's own marks
             self._run.publisher.count_watched(loop, saw_cuda)
         recorder.history.make_room(WINDOW * _HISTORY_ENTRIES_A_CALL * calls)
-        self._watch_host(window.has_downloads or self._verdicts.wants_host_lines)
-        watched.is_cleared = not (watched.late_lines or window.has_downloads or watched.wants_check)
+        self._record_host(window.has_downloads or self._verdicts.wants_host_lines)
+        seen.is_cleared = not (seen.late_lines or window.has_downloads or seen.wants_check)
 
     def _analyse(self, window: Window, is_last: bool = False) -> bool:
         """Analyse what is new in the window, and return False if the recorder has lost that."""
@@ -226,13 +226,13 @@ class WatchDetector(StepObserver):
             return True
         if not (window.needs_analysis(is_last) or self._verdicts.wants_host_lines):
             return True
-        started, watched = time.perf_counter(), window.iterations[-1].loop.memory(_Watched)
+        started, seen = time.perf_counter(), window.iterations[-1].loop.memory(_Seen)
         with self._run.meter.timing(Activity.CHECKS), self._run.publisher.announcing(_ANALYSING):
-            is_whole = self._look_for_races(window, watched)
-        watched.stretches.analysed(time.perf_counter() - started)
+            is_whole = self._look_for_races(window, seen)
+        seen.stretches.analysed(time.perf_counter() - started)
         return is_whole
 
-    def _look_for_races(self, window: Window, watched: _Watched) -> bool:
+    def _look_for_races(self, window: Window, seen: _Seen) -> bool:
         publisher, several = self._run.publisher, window.has_several_streams
         if (timeline := window.read(with_memory=several)) is None:
             publisher.note_limit(_OVERFLOW)
@@ -244,8 +244,8 @@ class WatchDetector(StepObserver):
         suspects = self._suspects_in(timeline.recording, several)
         if not suspects.fits_history:
             publisher.note_limit(_HISTORY_IS_OFF)
-        watched.late_lines |= self._verdicts.add(suspects.pairs, timeline, window)
-        watched.is_unsafe_to_delay |= any(
+        seen.late_lines |= self._verdicts.add(suspects.pairs, timeline, window)
+        seen.is_unsafe_to_delay |= any(
             timeline.is_in_step(each.late)
             and indices.may_feed_a_bad_index(each, timeline.recording)
             for each in suspects.pairs
@@ -273,7 +273,7 @@ class WatchDetector(StepObserver):
 
     def _released(self, everything: bool = False) -> list[Found]:
         verdicts = self._verdicts.release(everything)
-        return [Found(finding, seen.loop, seen.step) for finding, seen, *_ in verdicts]
+        return [Found(finding, when.loop, when.step) for finding, when, *_ in verdicts]
 
     def end_loop(self, loops: list[LoopState]) -> list[Found]:
         window, step, found = self._window, self._run.step, []
@@ -291,7 +291,7 @@ class WatchDetector(StepObserver):
     def close(self, gpu_idle: bool) -> None:
         self._window, self._is_in_step = None, False
         vars(self).pop("_run", None)  # or a cycle would keep the latest step
-        self._watch_host(False)
+        self._record_host(False)
         if self._checkpoints is not None:
             self._checkpoints.close()
             self._checkpoints = None
