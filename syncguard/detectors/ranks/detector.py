@@ -10,7 +10,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from syncguard.base.patching import patched
 from syncguard.detectors.ranks.position import CUT_OFF, FAILED, RUNNING, Progress
 from syncguard.detectors.ranks.tracker import RankTracker
 from syncguard.distributed.timeouts import timeouts
@@ -49,6 +48,7 @@ class RankDetector(StepObserver):
                 self._tracker.open_runs += 1
         if (tracker := self._tracker) is None:
             return
+        tracker.is_cut_off = False
         self._labelling.enter_context(loop.adapter.labelling_collectives())
         tracker.loop_thread, tracker.positions.dirpath = threading.get_ident(), run.dirpath
         publisher, dirpath, rank, loggers = run.publisher, run.dirpath, run.rank, run.loggers()
@@ -75,6 +75,7 @@ class RankDetector(StepObserver):
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         if self._tracker is not None:
+            self._tracker.is_cut_off = False
             name, run, batches = self._latest(loop).batch
             progress = Progress(
                 name,
@@ -126,17 +127,17 @@ class RankDetector(StepObserver):
         if (tracker := self._tracker) is None or self._has_failed:
             return
         self._has_failed, tracker.is_checking = True, False
-        is_cut_off = isinstance(error, RuntimeError) and _OF_A_COLLECTIVE.search(str(error))
+        is_cut_off = isinstance(error, RuntimeError) and bool(_OF_A_COLLECTIVE.search(str(error)))
+        tracker.is_cut_off = is_cut_off
         tracker.post(CUT_OFF if is_cut_off else FAILED)
         if not is_cut_off or tracker.rank > 1:
             return
-        with patched(tracker, "is_cut_off", True):
-            for look in range(_LOOKS):
-                if tracker.has_reported_a_hang:
-                    return
-                lets_rank_0_go_first = tracker.rank == 1 and look == 0
-                time.sleep(timeouts.after_an_error * (2 if lets_rank_0_go_first else 1))
-                tracker.compare(is_final=True)
+        for look in range(_LOOKS):
+            if tracker.has_reported_a_hang:
+                return
+            lets_rank_0_go_first = tracker.rank == 1 and look == 0
+            time.sleep(timeouts.after_an_error * (2 if lets_rank_0_go_first else 1))
+            tracker.compare(is_final=True)
         if gaps := tracker.gaps():
             self._run.publisher.tell(" ".join(["No mismatch of ranks could be shown.", *gaps]))
 

@@ -94,7 +94,7 @@ class RankTracker:
         self.is_checking = False
         """A check is running, so that a pause in the collectives is not a stall."""
         self.is_cut_off = False
-        """A collective has failed, and no later position may replace the one that says so."""
+        """A collective has failed. Until the job goes on, the position that says so is kept."""
         self.loop_thread = threading.get_ident()
         self.marks: deque[tuple[int, Progress]] = deque([(time.time_ns(), Progress())], _MOST_MARKS)
         """Each change of progress is noted with its time, to tell a collective's batch later."""
