@@ -66,6 +66,12 @@ def test_missing_extra_gives_the_install_command(extra, missing):
     assert f"pip install 'syncguard[{extra}]'" in python(code).stdout
 
 
+def test_version_is_printed(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"syncguard {__version__}\n"
+
+
 def copy_of_the_project(folder):
     for name in PACKAGES:
         shutil.copytree(
@@ -104,7 +110,6 @@ def test_installed_demo_finds_its_bug(built, device, tmp_path):
         command = [sys.executable, site / "bin" / "syncguard", *args]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
-    assert syncguard("--version").stdout == f"syncguard {__version__}\n"
     assert (site / f"syncguard-{__version__}.dist-info").is_dir()
     demo = syncguard("demo")
     assert demo.returncode == 0, demo

@@ -31,11 +31,12 @@ def each(name, values, quick=None):
     return pytest.mark.parametrize(name, chosen)
 
 
-def each_device_of(name, values, quick_on_the_gpu):
+def each_device_of(name, values, quick_on_the_gpu, full_on_the_cpu=()):
     """Gives a test each value on each `device`. The quick suite has only some on the GPU."""
     on_the_gpu = [pytest.param(value, "cuda", marks=pytest.mark.gpu) for value in values]
     chosen = [one if one.values[0] in quick_on_the_gpu else full(one) for one in on_the_gpu]
-    return pytest.mark.parametrize([name, "device"], [*((one, "cpu") for one in values), *chosen])
+    on_the_cpu = [full(one, "cpu") if one in full_on_the_cpu else (one, "cpu") for one in values]
+    return pytest.mark.parametrize([name, "device"], [*on_the_cpu, *chosen])
 
 
 def crossed(**axes):

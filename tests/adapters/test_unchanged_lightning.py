@@ -193,7 +193,12 @@ SETUPS = {
 }
 
 
-@each_device_of("setup", SETUPS, quick_on_the_gpu=["bf16", "scaler and accumulation", "fused"])
+@each_device_of(
+    "setup",
+    SETUPS,
+    quick_on_the_gpu=["bf16", "scaler and accumulation", "fused"],
+    full_on_the_cpu=["plain", "bf16", "fused", "manual"],
+)
 def test_job_is_unchanged(setup, device, caplog):
     kind, options = SETUPS[setup]
     guard = SyncGuard(every_n_steps=1)

@@ -45,7 +45,7 @@ KERNEL = """
     import triton
     import triton.language as tl
 
-    @triton.autotune([triton.Config({"BLOCK": 4})], key=[])
+    @triton.autotune([triton.Config({"BLOCK": 4})], key=[], do_bench=print)  # its own needs a GPU
     @triton.heuristics({"EVEN": lambda arguments: True})
     @triton.jit
     def fill(pointer, BLOCK: tl.constexpr, EVEN: tl.constexpr):

@@ -27,12 +27,13 @@ SPEED = 4
 BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
 
-def until_reported(program, device, options):
-    """Every rank exits once a finding about the ranks is on file, or after 30 s."""
+def until_reported(program, device, positions, options):
+    """Every rank exits once a finding and so many positions are on file, or after 30 s."""
 
     def is_reported():
         texts = [each.read_text() for each in FOLDER.glob("findings-*")]
-        return any('"rank-mismatch"' in each or '"hang"' in each for each in texts)
+        is_found = any('"rank-mismatch"' in each or '"hang"' in each for each in texts)
+        return is_found and len([*FOLDER.glob("position-*.json")]) >= positions
 
     def watch():
         deadline = time.monotonic() + 30
@@ -48,10 +49,10 @@ def until_reported(program, device, options):
         watcher.join()
 
 
-def findings_of(program, size, device="cpu", speed=SPEED, **options):
-    backend = BACKENDS[device]
+def findings_of(program, size, device="cpu", speed=SPEED, positions=0, **options):
+    backend, arguments = BACKENDS[device], (program, device, positions, options)
     with pytest.raises(AssertionError, match="EOFError"):
-        on_ranks(size, until_reported, program, device, options, backend=backend, speed=speed)
+        on_ranks(size, until_reported, *arguments, backend=backend, speed=speed)
     return bugs(read_folder(FOLDER))
 
 
@@ -94,7 +95,7 @@ def test_eight_ranks_give_one_finding():
 
 @needs_flight_recorder
 def test_report_compares_the_positions_that_a_job_left(capsys):
-    findings_of(out_of_step.one_rank_evaluates, 2)
+    findings_of(out_of_step.one_rank_evaluates, 2, positions=2)
     for path in (*FOLDER.glob("findings-*"), *FOLDER.glob("summary-rank0*")):
         path.unlink()
     assert main(["report", str(FOLDER), "--html", "page.html"]) == 1

@@ -122,7 +122,7 @@ def with_and_without(name):
     return job(guard, **options) == job(None, **options), guard.report
 
 
-@each_of(SETUPS, quick=["unused parameters", "ignite", "fsdp2"])
+@each_of(SETUPS, quick=["unused parameters", "fsdp2"])
 def test_three_ranks_end_bit_identical(name):
     for identical, report in on_ranks(3, with_and_without, name):
         assert identical and report.checks >= STEPS + 4 and not bugs(report), report
