@@ -103,7 +103,7 @@ def test_librarys_own_line_is_named(install, function, source):
 
 def test_line_that_launches_a_triton_kernel_is_named(install, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", "3.3")  # before that, its autotuner drops `do_bench`
     library, seen = install(KERNEL), []
     library.launch(torch.zeros(4), lambda _: seen.append(stacks.capture()[1:]) or (1,))
     assert stacks.library_of(seen[0][0].file) == "triton"

@@ -61,7 +61,7 @@ class CSVSink(LightningSink):
 
         files, path = url_to_fs(os.path.join(self._target.experiment.log_dir, "syncguard.csv"))
         is_new = not files.exists(path)
-        with files.open(path, "a", newline="") as file:
+        with files.open(path, "w" if is_new else "a", newline="") as file:
             writer = csv.DictWriter(file, ["step", *values])
             if is_new:
                 writer.writeheader()
