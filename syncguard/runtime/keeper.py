@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from syncguard.base import python_private
-from syncguard.base.errors import CannotReplay
 from syncguard.cuda import health
 from syncguard.options import Options
 from syncguard.runtime.account import Activity
@@ -18,7 +17,6 @@ from syncguard.runtime.recent import samples
 from syncguard.runtime.results import CheckResult
 from syncguard.runtime.run import Run
 from syncguard.state.object_graph import ObjectGraph
-from syncguard.state.snapshot import graph_from
 
 _COPYING = "Copying the weights to the host, so that a crash or a NaN can be traced."
 
@@ -43,18 +41,20 @@ class RecentStepsKeeper(StepObserver):
     def start_loop(self, run: Run, loop: LoopState) -> None:
         self._run = run
         self.prepare()
-        self._open(loop.adapter)
+        self._open(loop, loop.adapter)
         self.between_batches(loop)
 
-    def _open(self, adapter: LoopAdapter) -> None:
+    def _open(self, loop: LoopState, adapter: LoopAdapter) -> None:
         """Find the model as a run starts, and again if CUDA starts only later."""
         run, recent = self._run, self._run.recent
         has_gpu = run.stream is None and torch.cuda.is_initialized()
         if not has_gpu and (self._is_open or not adapter.has_real_steps):
             return
         self._is_open, self._fetched_for = True, None
+        if not (has_gpu or self._keeps_batches):
+            return
         with run.publisher.announcing(_COPYING if self._keeps_weights else "Finding the model."):
-            graph = self._graph_of(adapter)
+            graph = loop.find_objects(adapter.roots())
             if has_gpu:
                 current = torch.device("cuda", torch.cuda.current_device())
                 devices = (tensor.device for _, tensor in graph.tensors if tensor.is_cuda)
@@ -67,23 +67,18 @@ class RecentStepsKeeper(StepObserver):
                 recent.open()
                 self._copy_weights(graph, adapter.steps_so_far())
 
-    def _graph_of(self, adapter: LoopAdapter) -> ObjectGraph:
-        try:
-            return graph_from(adapter.roots(), (), self._run.options.exclude, parks_tensors=False)
-        except CannotReplay:  # the step reaches too many objects
-            return ObjectGraph()
-
     def wants_weights(self, loop: LoopState) -> bool:
         """Return whether the budget has paid for a newer copy of the weights."""
         recent = self._run.recent
         is_wanted = self._keeps_weights and recent.history is not None and recent.may_be_retried
         return is_wanted and loop.account.balance(Activity.WEIGHTS) >= 0
 
-    def refresh_weights(self, step: Step, graph: ObjectGraph | None) -> None:
-        """Copy the weights again. This waits for the GPU."""
+    def refresh_weights(self, loop: LoopState, step: Step, graph: ObjectGraph | None) -> None:
+        """Copy the weights again, from a check's graph if there is one. This waits for the GPU."""
         with self._run.publisher.announcing(_COPYING), self._run.meter.timing(Activity.WEIGHTS):
-            graph = self._graph_of(step.adapter) if graph is None else graph
-            self._run.recent.note_names(graph)
+            if graph is None:
+                graph = loop.find_objects(step.adapter.roots())
+                self._run.recent.note_names(graph)
             self._copy_weights(graph, step.number)
 
     def _copy_weights(self, graph: ObjectGraph, step_number: int) -> None:
@@ -98,7 +93,7 @@ class RecentStepsKeeper(StepObserver):
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         if self._run.stream is None:
-            self._open(step.adapter)
+            self._open(loop, step.adapter)
         recent = self._run.recent
         if self._fetched_for is not loop:
             recent.add(loop, step, batch, loop.is_scheduled(step))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -96,11 +96,14 @@ class LoopState:
     @functools.cached_property
     def model(self) -> Model:
         """Return the modules and optimizers that the step reaches. They are found once a run."""
+        return Model(self.find_objects(self.adapter.model_roots()))
+
+    def find_objects(self, roots: Mapping[str, object]) -> ObjectGraph:
+        """Return all that some roots reach, or an empty graph if that is too much to walk."""
         try:
-            roots = self.adapter.model_roots()
-            return Model(graph_from(roots, exclude=self._exclude, parks_tensors=False))
-        except CannotReplay:  # there is too much of it
-            return Model(ObjectGraph())
+            return graph_from(roots, exclude=self._exclude, parks_tensors=False)
+        except CannotReplay:
+            return ObjectGraph()
 
     @property
     def may_train(self) -> bool:

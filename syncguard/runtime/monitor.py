@@ -236,7 +236,7 @@ class Monitor:
             self._boundary.notify("before_sync", loop)
             if self._run.wait_for_gpu():  # a group that started after the loop may be stalled
                 self._boundary.notify("after_sync")
-                self._refresh_weights(step, None)
+                self._refresh_weights(loop, step, None)
         return wait
 
     def _check(self, loop: LoopState, step: Step, batch: Any) -> CheckResult:
@@ -251,7 +251,7 @@ class Monitor:
                 bugs = publisher.exchange(loop, step, result.findings)
             loop.schedule.checked(time.perf_counter() - result.started_at, result.may_pass_soon)
             if result.graph is not None and self._wants_weights(loop):
-                self._refresh_weights(step, result.graph)
+                self._refresh_weights(loop, step, result.graph)
             result.graph = None
             self._log_progress(step)
         with UsersError.carrying():
@@ -262,9 +262,9 @@ class Monitor:
     def _wants_weights(self, loop: LoopState) -> bool:
         return self._keeper.name not in self._boundary.disabled and self._keeper.wants_weights(loop)
 
-    def _refresh_weights(self, step: Step, graph: ObjectGraph | None) -> None:
+    def _refresh_weights(self, loop: LoopState, step: Step, graph: ObjectGraph | None) -> None:
         self._notify_and_act("before_weights_copy")
-        self._boundary.call(self._keeper.name, self._keeper.refresh_weights, step, graph)
+        self._boundary.call(self._keeper.name, self._keeper.refresh_weights, loop, step, graph)
 
     def _log_progress(self, step: Step) -> None:
         self.publisher.add_costs(self._meter.take_costs())

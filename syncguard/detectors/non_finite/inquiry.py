@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import tempfile
+from collections.abc import Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -55,16 +56,20 @@ class Inquiry:
         elif not math.isfinite(loss):
             self._symptom = f"The loss became {'NaN' if math.isnan(loss) else 'infinite'}."
         record = recent.history.find(step.serial) if recent.history else None
-        self._subject = Subject.of(record) if record else Subject(step)
+        kept = recent.history.training_before(step.serial + 1) if recent.history else []
+        records = {each.serial: each for each in (*kept, record) if each is not None}
+        self._subjects = {serial: Subject.of(each) for serial, each in records.items()}
+        """Each of these holds a copy of its batch, since the history will reuse its buffers."""
+        self._subject = self._subjects.get(step.serial) or Subject(step)
         self._traced: list[Subject] = []
         self._notes: list[str] = []
         self._limit = launcher.TimeLimit(run.options.retry_timeout_s or 0.0)
         self.retry: Future[launcher.Retry] = Future()
-        traces = _traces(recent, vitals, step.serial)
+        traces = _traces(kept, vitals)
         traces.sort(key=lambda trace: trace[0].serial != own_step)
         taken_at, divergence = recent.weights.taken_at or 0, self._divergence
         self._has_recent_weights = divergence is not None and taken_at > divergence[0].step
-        self._bad_input = _new_bad_input(recent, step.serial)
+        self._bad_input = _new_bad_input(self._subjects[each.serial] for each in reversed(kept))
         if exited:
             traces = [(record, (FORWARD,))] if record and record.backup else []
         try:
@@ -83,7 +88,7 @@ class Inquiry:
         if reason:
             self.retry.set_result(launcher.Retry([f"no retry ran: {reason}"]))
             return
-        self._traced = [Subject.of(record) for record, _ in traces]
+        self._traced = [self._subjects[record.serial] for record, _ in traces]
         with ExitStack() as stack:
             file = stack.enter_context(tempfile.TemporaryFile())  # it cannot outlive the job
             capsule.dump(
@@ -163,12 +168,10 @@ class Inquiry:
         return {}
 
 
-def _traces(
-    recent: RecentSteps, vitals: Vitals, serial: int
-) -> list[tuple[Record, tuple[str, ...]]]:
+def _traces(kept: list[Record], vitals: Vitals) -> list[tuple[Record, tuple[str, ...]]]:
     """Return the steps to retry, each with the phases in which the real losses allow for a NaN."""
     traces: list[tuple[Record, tuple[str, ...]]] = []
-    for record in recent.history.training_before(serial + 1) if recent.history else ():
+    for record in kept:
         loss = vitals.losses.get(record.serial)
         if loss is None and record.serial > vitals.finite_at:
             traces.insert(0, (record, (FORWARD, *AFTER_THE_LOSS)))
@@ -181,14 +184,15 @@ def _traces(
     return traces
 
 
-def _new_bad_input(recent: RecentSteps, serial: int) -> str:
-    """Return the field of a recent batch that is not finite, if the batches before it are."""
+def _new_bad_input(steps: Iterable[Subject]) -> str:
+    """Return the first field of these steps' batches that stops being finite, if one does."""
     earlier: list[str] | None = None
-    for record in reversed(recent.history.training_before(serial + 1) if recent.history else []):
-        fields = saved_batch.fields(Subject.of(record).batch)
+    for subject in steps:
+        assert subject.step is not None
+        fields = saved_batch.fields(subject.batch)
         bad = [path for path, tensor in fields if tracer.non_finite_in(tensor)]
         if new := [path for path in bad if earlier is not None and path not in earlier]:
-            return f"{new[0]} of step {record.step.number}"
+            return f"{new[0]} of step {subject.step.number}"
         earlier = [*(earlier or ()), *bad]
     return ""
 
