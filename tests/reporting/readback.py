@@ -40,8 +40,12 @@ class TensorBoardLog:
         return {tag: points for tag, points in self.scalars.items() if not _is_ours(tag)}
 
 
-def served_by_tensorboard(folder, tag):
-    """What a real server's page would chart. It drops points where a step comes again."""
+def served_by_tensorboard(folder, tag, count):
+    """What a real server's page would chart. It drops points where a step comes again.
+
+    The server answers while it is still loading, so this waits for `count` points.
+    """
+    points = []
     options = ["--logdir", folder, "--host", "127.0.0.1", "--port", "0"]
     command = [sys.executable, "-m", "tensorboard.main", *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
@@ -56,9 +60,12 @@ def served_by_tensorboard(folder, tag):
                     contextlib.suppress(HTTPError),
                     build_opener(ProxyHandler({})).open(url) as page,
                 ):
-                    return [(step, value) for _, step, value in json.load(page)]
+                    points = [(step, value) for _, step, value in json.load(page)]
+                if len(points) >= count:
+                    break
         finally:
             server.terminate()
+    return points
 
 
 class MLflowLog(TensorBoardLog):

@@ -256,7 +256,8 @@ def test_tensorboard_serves_every_point_of_a_trainer_and_its_evaluator(guards, t
         made[-1].attach(evaluator, logger=logger)
         trainer.run(batches, max_epochs=4)
     written = TensorBoardLog(tmp_path).scalars["syncguard/checks"]
-    assert served_by_tensorboard(tmp_path, "syncguard/checks") == written and len(written) >= 12
+    assert len(written) >= 12
+    assert served_by_tensorboard(tmp_path, "syncguard/checks", len(written)) == written
     steps, checks = zip(*written, strict=True)
     assert list(checks) == sorted(checks) and checks[-1] == sum(g.report.checks for g in made)
     assert steps[-1] <= trainer.state.iteration + 2
