@@ -65,9 +65,6 @@ class Batch:
     inputs: Inputs | None
     loss: float | None = None
 
-    def set_loss(self, values: list[float]) -> None:
-        self.loss = values[0]
-
 
 class DigestSpan:
     """A `DigestSpan` folds the order and losses of the batches between entries into digests."""

@@ -15,7 +15,6 @@ from syncguard.options import Options
 from syncguard.replay.operator_trace import OperatorTrace, trace_operators
 from syncguard.replay.plan import NORMAL, Plan
 from syncguard.replay.replayer import Outcome, Replayer
-from syncguard.runtime.account import Activity
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.results import AnalysisResult, CheckResult, Found, Hints
@@ -35,11 +34,9 @@ class Detector:
 class StepObserver(Detector):
     """An observer is called around real steps, and must not change what they compute.
 
-    It overrides the hooks that it needs. Hooks that return findings may also return None.
+    It overrides the hooks that it needs. Hooks that return findings may also return None. Their
+    time counts as bookkeeping, unless they charge it to another activity with the run's meter.
     """
-
-    activity = Activity.BOOKKEEPING
-    """The time that the hooks take is charged to this."""
 
     def is_idle(self, loops: Collection[LoopState]) -> bool:
         """Return whether the hooks of each step have nothing to do in these running loops.

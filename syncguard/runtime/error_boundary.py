@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay
 from syncguard.cuda import health
 from syncguard.findings import SyncGuardError
-from syncguard.runtime.account import Activity, Meter
+from syncguard.runtime.account import Meter
 from syncguard.runtime.detector import Detector, StepObserver
 from syncguard.runtime.publisher import FindingPublisher, reason_of
 from syncguard.runtime.run import Run
@@ -21,7 +22,7 @@ _IN_EVERY_STEP = ("batch_fetched", "before_step", "step_starts", "after_step")
 
 
 class ErrorBoundary:
-    """An error boundary times each call of a detector, and catches the guard's own failures.
+    """An error boundary calls the detectors, and catches the guard's own failures.
 
     The job's failures pass through it: `UsersError`, a failed GPU and `SyncGuardError`.
     """
@@ -32,7 +33,7 @@ class ErrorBoundary:
         self.disabled: dict[str, str] = {}
         """This maps the name of each part that has failed to the reason."""
         self._detectors: list[Detector] = []
-        self._hooks: dict[str, list[tuple[str, Activity, Callable[..., Any]]]] = {}
+        self._hooks: dict[str, list[tuple[str, Callable[..., Any]]]] = {}
         self._idle: list[StepObserver] = []
         self._has_several_gpus = False
 
@@ -58,47 +59,52 @@ class ErrorBoundary:
 
         `on_reply` gets each reply at once, so that none is lost if a later observer raises.
         """
-        replies, meter = [], self.meter
-        hooks = self._hooks[hook] if hook in self._hooks else self._find(hook)
-        for name, activity, method in hooks:
-            if activity is Activity.BOOKKEEPING:  # the caller's own timing covers it
-                reply = self.call(name, method, *args)
-            else:
-                started = meter.start()
-                reply = self.call(name, method, *args)
-                meter.stop(started, activity)
+        replies = []
+        for name, method in self._hooks[hook] if hook in self._hooks else self._find(hook):
+            try:
+                reply = method(*args)
+            except (Exception, CannotReplay) as error:
+                self.disable(name, error)
+                continue
             if reply:
                 replies.append(reply if on_reply is None else on_reply(reply))
         return replies
 
-    def _find(self, hook: str) -> list[tuple[str, Activity, Callable[..., Any]]]:
+    def _find(self, hook: str) -> list[tuple[str, Callable[..., Any]]]:
+        self._has_several_gpus = torch.cuda.device_count() > 1
         default = getattr(StepObserver, hook)
         observers = self.enabled(StepObserver)[:: -1 if hook == "after_step" else 1]
         self._hooks[hook] = [
-            (observer.name, observer.activity, getattr(observer, hook))
+            (observer.name, self._on_the_steps_gpu(getattr(observer, hook)))
             for observer in observers
             if getattr(type(observer), hook) is not default
             and not (hook in _IN_EVERY_STEP and observer in self._idle)
         ]
-        self._has_several_gpus = torch.cuda.device_count() > 1
         return self._hooks[hook]
+
+    def _on_the_steps_gpu(self, action: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a function that runs an action with the steps' GPU as the current one."""
+        return partial(self._switch_gpu_for, action) if self._has_several_gpus else action
+
+    def _switch_gpu_for(self, action: Callable[..., Any], *args: Any) -> Any:
+        stream = self.run.stream if self.run else None
+        if stream is None or stream.device_index == torch.cuda.current_device():
+            return action(*args)
+        with torch.cuda.device(stream.device):
+            return action(*args)
 
     def call(self, part: str, action: Callable[..., Any], *args: Any) -> Any:
         """Run an action on the steps' GPU. If it fails, disable the part and return None."""
         try:
-            stream = self.run.stream if self._has_several_gpus and self.run else None
-            if stream is not None and stream.device_index != torch.cuda.current_device():
-                with torch.cuda.device(stream.device):
-                    return action(*args)
-            return action(*args)
-        except SyncGuardError:
-            raise
+            return self._on_the_steps_gpu(action)(*args)
         except (Exception, CannotReplay) as error:
             self.disable(part, error)
             return None
 
     def disable(self, part: str, error: BaseException) -> None:
-        """Turn a part off and say so. The error is raised again if it is really the GPU's."""
+        """Turn a part off and say so. The error is raised again if it is really the job's."""
+        if isinstance(error, SyncGuardError):
+            raise error
         is_cudas = isinstance(error, torch_private.AcceleratorError)
         if self.gpu_has_failed or (is_cudas and health.crash()):
             raise error

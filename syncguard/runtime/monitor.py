@@ -354,7 +354,7 @@ class Monitor:
         """Show the observers an error on its way out of the loop, and raise none."""
         for observer in self._boundary.enabled(StepObserver) if self._run else ():
             try:
-                with self._meter.timing(observer.activity):
+                with self._meter.timing(Activity.BOOKKEEPING):
                     self.publisher.found_alone(observer.on_error(error) or ())
             except Exception as own:
                 self.publisher.tell_failure(f"its {observer.name} could not look at the error", own)

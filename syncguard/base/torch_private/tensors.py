@@ -131,11 +131,15 @@ def batches_asked_for(iterator: Any) -> int:
     return int(getattr(iterator, "_send_idx", iterator._num_yielded))
 
 
-class LoaderBatch(NamedTuple):
-    """A `LoaderBatch` says where a loader's latest batch came from."""
+def batches_returned(iterator: Any, is_iterable: bool) -> int:
+    """Return how many batches a loader's iterator has returned in this pass."""
+    count: int = iterator._num_yielded
+    return count if is_iterable else getattr(iterator, "_rcvd_idx", count)
 
-    position: int
-    """This counts the loader's batches from 0, in each pass."""
+
+class LoaderSettings(NamedTuple):
+    """`LoaderSettings` say how a loader's iterator makes its batches."""
+
     dataset: object
     collate: object
     is_iterable: bool
@@ -143,15 +147,11 @@ class LoaderBatch(NamedTuple):
     is_in_order: bool
 
 
-def latest_batch(iterator: Any) -> LoaderBatch:
-    """Describe the batch that a loader's iterator has just returned."""
-    is_iterable = iterator._dataset_kind == torch.utils.data.dataloader._DatasetKind.Iterable
-    count = iterator._num_yielded
-    return LoaderBatch(
-        (count if is_iterable else getattr(iterator, "_rcvd_idx", count)) - 1,
+def settings_of_loader(iterator: Any) -> LoaderSettings:
+    return LoaderSettings(
         iterator._dataset,
         iterator._collate_fn,
-        is_iterable,
+        iterator._dataset_kind == torch.utils.data.dataloader._DatasetKind.Iterable,
         iterator._auto_collation,
         getattr(iterator, "_in_order", True),
     )

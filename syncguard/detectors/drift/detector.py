@@ -58,7 +58,6 @@ class DriftDetector(StepObserver):
     """
 
     name, part = "comparisons of replicas", "ranks"
-    activity = Activity.REPLICAS
 
     def __init__(self) -> None:
         self._readings = Readings()
@@ -87,9 +86,9 @@ class DriftDetector(StepObserver):
             finder.stop_noting_reductions()
         if state.count in _EARLY_SAMPLES or not state.count % _STEPS_BETWEEN_SAMPLES:
             is_settled = state.board.is_suspected and self._run.wait_for_gpu()
-            self._sample(
-                loop, state, Moment(state.count, step.number, step.batch_index, is_settled), batch
-            )
+            moment = Moment(state.count, step.number, step.batch_index, is_settled)
+            with self._run.meter.timing(Activity.REPLICAS):
+                self._sample(loop, state, moment, batch)
         for ddp in replicas.wrappers_in(loop.model) if state.count == 1 else ():
             if not torch_private.has_run_forward(ddp):
                 self._in_this_step.enter_context(
@@ -134,7 +133,8 @@ class DriftDetector(StepObserver):
         return self._compare(loop, state, step) if is_time else None
 
     def _compare(self, loop: LoopState, state: _Sampled, step: Step) -> list[Found]:
-        state.board.compare()
+        with self._run.meter.timing(Activity.REPLICAS):
+            state.board.compare()
         for history in state.board.histories.values():
             if history.is_proven:
                 assert history.latest is not None and history.first is not None

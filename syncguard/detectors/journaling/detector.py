@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -61,7 +62,6 @@ class JournalKeeper(StepObserver):
     """This observer writes the journal. It adds no sync, so a GPU's digests come in steps later."""
 
     name, part = "journals", "journal"
-    activity = Activity.JOURNAL
 
     def __init__(self) -> None:
         self._readings = Readings()
@@ -98,10 +98,11 @@ class JournalKeeper(StepObserver):
             kept.fetched = self._inputs_of(batch, kept) if _wants_inputs(kept, step) else None
 
     def _inputs_of(self, batch: Any, kept: _Kept) -> Inputs:
-        started, generators = time.perf_counter(), surroundings.generator_states()
-        twice = time.perf_counter() - started  # the generators are read again after the step
-        inputs = Inputs(digests.of_batch(batch, self._readings), generators)
-        kept.inputs_s = min(kept.inputs_s, time.perf_counter() - started + twice)
+        with self._run.meter.timing(Activity.JOURNAL):
+            started, generators = time.perf_counter(), surroundings.generator_states()
+            twice = time.perf_counter() - started  # the generators are read again after the step
+            inputs = Inputs(digests.of_batch(batch, self._readings), generators)
+            kept.inputs_s = min(kept.inputs_s, time.perf_counter() - started + twice)
         return inputs
 
     def step_starts(self, loop: LoopState, step: Step, batch: Any) -> None:
@@ -114,7 +115,8 @@ class JournalKeeper(StepObserver):
         is_kept = thinning.is_kept(step.number, turn, kept.step)
         kept.step, kept.turn, kept.batches = step.number, turn, kept.batches + 1
         if self._wants_state(kept, step):
-            self._note_state(kept, loop, step)
+            with self._run.meter.timing(Activity.JOURNAL):
+                self._note_state(kept, loop, step)
         if inputs is not None:
             self._add_settings(inputs, loop)
             self._fit_to_budget(kept, loop)
@@ -134,7 +136,7 @@ class JournalKeeper(StepObserver):
         inputs.learning_rates = [rate for rate in rates[:_MOST_RATES] if isinstance(rate, float)]
 
     def _fit_to_budget(self, kept: _Kept, loop: LoopState) -> None:
-        allowance = loop.account.rate(self.activity) * loop.schedule.step_seconds
+        allowance = loop.account.rate(Activity.JOURNAL) * loop.schedule.step_seconds
         kept.stride = thinning.stride_for(kept.inputs_s, allowance)
         if kept.stride > 1 and kept.batches > _OPENING:
             self._run.publisher.note_thinned("the journal's digests of batches")
@@ -190,22 +192,23 @@ class JournalKeeper(StepObserver):
             inputs.generators = {
                 name: now for name, now in after.items() if before.get(name, now) != now
             }
-        if (loss := step.loss) is not None:
-            kept.has_loss = True
-            self._readings.request(loss, running.set_loss)
-        self._readings.then(partial(self._fold, kept, running, loop.coordinator.size))
+        fold = partial(self._fold, kept, running, loop.coordinator.size)
+        kept.has_loss |= step.loss is not None
+        if step.loss is None or not self._readings.request(step.loss, fold):
+            self._readings.then(fold)
         self._readings.deliver()
 
     def _forget_loop(self, number: int) -> None:
         self._early = [each for each in self._early if each.loop != number]
 
-    def _fold(self, kept: _Kept, batch: Batch, ranks: int) -> None:
+    def _fold(self, kept: _Kept, batch: Batch, ranks: int, loss: Sequence[float] = ()) -> None:
         """Add a finished batch to the journal, whose file is made only for a run that trains."""
         if self._writer is None:
             assert self._run.dirpath is not None
             settings = surroundings.settings(ranks)
             header = entries.Header(entries.FORMAT, self._run.rank, ranks, time.time(), settings)
             self._writer = files.Writer(self._run.dirpath, header)
+        batch.loss = loss[0] if loss else None
         kept.span.add(batch)
         self._write(kept.span.take() if batch.is_kept else None)
 

@@ -50,7 +50,6 @@ class NonFiniteDetector(StepObserver):
     """This detector notices a loss or weights that stop being finite, and reports that once."""
 
     name, part = "checks for NaNs", "non-finite"
-    activity = Activity.NON_FINITE
 
     def __init__(self) -> None:
         self._has_reported, self._inquiries, self._pid = False, 0, os.getpid()
@@ -87,10 +86,12 @@ class NonFiniteDetector(StepObserver):
         serial = self._serials[loop] = self._run.recent.serial  # another loop may run in the step
         tag = _Tag(serial, step, None)
         self._unfinished = (loop, tag) if step.adapter.loop == "train" else None
-        if loop.may_train and not (self._has_started or self._has_reported):
+        if self._has_reported or not loop.may_train:
+            return
+        if not self._has_started:
             self._has_started = True
             self._request_weights(tag, loop)
-        if loop.may_train and not self._has_reported and self._inquiry is None:
+        if self._inquiry is None:
             self._running = loop, tag
             self._probe.start()
 
@@ -112,7 +113,7 @@ class NonFiniteDetector(StepObserver):
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> list[Found] | None:
         if self._running is not None:
-            self._run.meter.charge(self.activity, self._probe.seconds)
+            self._run.meter.charge(Activity.NON_FINITE, self._probe.seconds)
         self._unfinished = self._running = None
         self._probe.stop()
         if self._has_reported or step.adapter.loop != "train" or self._run.recent.history is None:
@@ -133,15 +134,17 @@ class NonFiniteDetector(StepObserver):
         optimizers = [reference() for reference in recent.optimizers]
         if recent.weights.is_of_cpu_weights and recent.weights.taken_at is not None:
             self._probe.choose(weights.trained(optimizers))
-        if (sizes := weights.measure(optimizers, recent.tensor_names)) is None:
+        with self._run.meter.timing(Activity.NON_FINITE):
+            sizes = weights.measure(optimizers, recent.tensor_names)
+        if sizes is None:
             return
         self._readings.request(
             sizes.values, partial(self._receive, tag._replace(names=sizes.names))
         )
-        self._run.meter.charge(self.activity, sizes.gpu_seconds)
+        self._run.meter.charge(Activity.NON_FINITE, sizes.gpu_seconds)
         # The quickest time counts, since a launch into a full queue also waits for the job's work.
         self._weights_s = min(self._weights_s, time.perf_counter() - started + sizes.gpu_seconds)
-        earned = loop.account.rate(self.activity) * max(
+        earned = loop.account.rate(Activity.NON_FINITE) * max(
             loop.schedule.step_seconds, _SHORTEST_STEP_S
         )
         is_opening = self._steps < _OPENING and self._steps * self._weights_s < _OPENING_S
@@ -193,14 +196,16 @@ class NonFiniteDetector(StepObserver):
                 self._refill_weights(self._loop, self._latest.step)
         step = first.step
         record = StepRecord(first.serial, "train", step.number, step.batch_index)
-        self._inquiry = Inquiry(self._run, self._vitals, record, self._own_step, exited)
+        with self._run.meter.timing(Activity.NON_FINITE):
+            self._inquiry = Inquiry(self._run, self._vitals, record, self._own_step, exited)
 
     def _conclude(self, is_fatal: bool = False) -> list[Found] | None:
         """Wait for the retry, and report. `is_fatal` means that the job stops at a bad loss."""
         if (inquiry := self._inquiry) is None:
             return None
         assert self._loop is not None and self._latest is not None
-        origin, self._inquiry = inquiry.wait().origin, None
+        with self._run.meter.timing(Activity.NON_FINITE):
+            origin, self._inquiry = inquiry.wait().origin, None
         if origin is None and not (is_fatal or self._vitals.is_lasting):
             return None
         self._has_reported = True

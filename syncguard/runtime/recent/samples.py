@@ -9,7 +9,6 @@ import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -118,15 +117,17 @@ class _Delivery(NamedTuple):
         return (first and first()) is None and (last and last()) is None
 
 
-@dataclass
 class _Iterator:
     """An `_Iterator` holds what is known of a loader's pass, or of all with persistent workers."""
 
-    asked: dict[int, Any] = field(default_factory=dict)
-    latest: _Delivery | None = None
-    unclaimed: int = 0
-    may_be_ahead: bool = False
-    """The loader may run ahead of the steps, so its batches are known only by their tensors."""
+    def __init__(self, iterator: Any) -> None:
+        self.loader = torch_private.settings_of_loader(iterator)
+        self.keeps_order = _keeps_order(self.loader.collate)
+        self.asked: dict[int, Any] = {}
+        self.latest: _Delivery | None = None
+        self.unclaimed = 0
+        self.may_be_ahead = False
+        """The loader may run ahead of the steps, so only their tensors identify its batches."""
 
 
 class SampleTracker:
@@ -135,7 +136,8 @@ class SampleTracker:
     def __init__(self) -> None:
         self._users: set[int] = set()
         self._patches = ExitStack()
-        self._iterators: weakref.WeakKeyDictionary[Any, _Iterator] = weakref.WeakKeyDictionary()
+        self._iterators: dict[weakref.ref[Any], _Iterator] = {}
+        """A `WeakKeyDictionary` would be several times slower, in every step."""
         self._delivered: list[_Delivery] = []
         self.has_seen_shared_memory = False
         """This is true once the first batch of any loader has been in shared memory."""
@@ -206,24 +208,29 @@ class SampleTracker:
         return moved
 
     def _of(self, iterator: Any) -> _Iterator:
-        return self._iterators.get(iterator) or self._iterators.setdefault(iterator, _Iterator())
+        if (known := self._iterators.get(weakref.ref(iterator))) is None:
+            key = weakref.ref(iterator, lambda gone: self._iterators.pop(gone, None))
+            known = self._iterators[key] = _Iterator(iterator)
+        return known
 
     def _note(self, iterator: Any, batch: Any) -> None:
-        known, latest = self._of(iterator), torch_private.latest_batch(iterator)
-        known.may_be_ahead |= latest.position > 0 and known.latest is None
+        known = self._of(iterator)
+        loader = known.loader
+        position = torch_private.batches_returned(iterator, loader.is_iterable) - 1
         if known.latest is None:
+            known.may_be_ahead |= position > 0
             self.has_seen_shared_memory |= any(map(is_shared, _ends(batch)))
         known.unclaimed += 1
         process.batches_loaded += 1
-        index = known.asked.pop(latest.position, None)
-        if latest.is_iterable:
+        index = known.asked.pop(position, None)
+        if loader.is_iterable:
             index = None
-        elif index is None or not latest.is_in_order:
+        elif index is None or not loader.is_in_order:
             known.may_be_ahead = True
             return
-        elif not (latest.is_batched or isinstance(index, list)):
+        elif not (loader.is_batched or isinstance(index, list)):
             index = [index]
-        samples = Samples(latest.position, index, latest.dataset, _keeps_order(latest.collate))
+        samples = Samples(position, index, loader.dataset, known.keeps_order)
         known.latest = _Delivery.of(samples, batch)
         self._keep(known.latest)
 
