@@ -39,6 +39,7 @@ FORMAT_1 = Path(__file__).parent / "format1"
 # A capsule opens only under the Python and torch that wrote it, so its names stand in for a sample.
 # Each function comes with the number of arguments that the pickle calls it with.
 FUNCTIONS = {
+    "syncguard.retry.reducers:Missing": 1,
     "syncguard.retry.large_data:zero_tensor": 2,
     "syncguard.retry.large_data:_mapped_array": 7,
     "syncguard.retry.large_data:_mapped_tensor": 5,

@@ -290,12 +290,16 @@ class _Pickler(cloudpickle.Pickler):
             return self._reduce_data(value)
         if issubclass(type(value), torch.Tensor):
             return self._reduce_tensor(value)
-        if issubclass(type(value), torch.nn.Module):
+        reduced = frameworks.reduce(value) or reducers.reduce(value)
+        if reduced is None:
+            kind = type(value)
+            if issubclass(kind, type | types.FunctionType) or kind in self.dispatch_table:
+                return super().reducer_override(value)
+            reduced = reducers.reduce_as_usual(value, self.proto)
+        self.compiled |= reduced[0] is reducers.compiled
+        if issubclass(type(value), torch.nn.Module) and reduced[0] is not reducers.Missing:
             self.modules.append(value)
-        if (reduced := frameworks.reduce(value) or reducers.reduce(value)) is not None:
-            self.compiled |= reduced[0] is reducers.compiled
-            return reduced
-        return super().reducer_override(value)
+        return reduced
 
     def _need(self, values: torch.Tensor | None) -> torch.Tensor | None:
         """Mark a tensor as a weight or a field of a batch, which is copied even if it is large."""
@@ -346,5 +350,6 @@ class _Pickler(cloudpickle.Pickler):
         self.zeroed += is_parameter and values is None
         learns = tensor.requires_grad and memory.is_leaf(tensor)
         if not tensor.is_cuda:
-            return reducers.leaf, (values, is_parameter, learns)
-        return reducers.tensor, (values, tensor.shape, tensor.dtype, is_parameter, learns)
+            return reducers.with_attributes((reducers.leaf, (values, is_parameter, learns)), tensor)
+        arguments = values, tensor.shape, tensor.dtype, is_parameter, learns
+        return reducers.with_attributes((reducers.tensor, arguments), tensor)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copyreg
 import io
+import pickle
 import sys
 import threading
 import types
@@ -21,6 +23,7 @@ device = torch.device("cpu")
 compiler = "inductor"
 """Compiled code gets this backend. Naming inductor imports it, which takes seconds."""
 
+_PLAIN = (int, float, bool, str, type(None))
 _ABSORBED = (
     "torch.utils.data.dataloader.DataLoader",
     "torch.utils.data.dataset.Dataset",
@@ -43,6 +46,26 @@ class Absorber:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Absorber:
         return self
+
+
+class Missing:
+    """A `Missing` takes the place of an object that cannot be pickled, and raises if it is used.
+
+    Many steps only reach such an object, or use it after the line that failed.
+    """
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return self()
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise pickle.PicklingError(f"the step uses a {self._kind}, which cannot be pickled")
+
+    __iter__ = __next__ = __enter__ = __getitem__ = __setitem__ = __call__
 
 
 def same(value: Any) -> Any:
@@ -92,6 +115,12 @@ def from_attributes(value: object, attributes: dict[str, Any]) -> tuple[Any, ...
     return _blank, (type(value),), attributes, None, None, _fill
 
 
+def with_attributes(reduced: tuple[Any, ...], tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Add the counters and flags that libraries set on a tensor to the way that it is made."""
+    plain = {name: each for name, each in vars(tensor).items() if type(each) in _PLAIN}
+    return (*reduced, plain, None, None, _fill) if plain else reduced
+
+
 def _dereferenced(reference: Any) -> Any:
     return lambda: reference
 
@@ -99,9 +128,19 @@ def _dereferenced(reference: Any) -> Any:
 def _engine(kind: type, state: dict[str, Any]) -> Any:
     base = next(each for each in kind.__mro__ if each.__module__ == "ignite.engine.engine")
     engine = base(lambda *_: None)
+    engine.__class__ = kind
     vars(engine.state).update(state)
     engine.fire_event = Absorber()
     return engine
+
+
+def _reduce_engine(engine: Any) -> tuple[Any, ...]:
+    """Return how to make an engine with no handlers, but with what a subclass or its user added."""
+    left_out = ("dataloader", "batch", "output")
+    state = {name: each for name, each in vars(engine.state).items() if name not in left_out}
+    ignites = vars(_engine(type(engine), {}))
+    added = {name: each for name, each in vars(engine).items() if name not in ignites}
+    return _engine, (type(engine), state), added, None, None, _fill
 
 
 def _triton_kernel(function: Any) -> Any:
@@ -131,6 +170,18 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
     return _reduce_outsider(value, kind)
 
 
+def reduce_as_usual(value: Any, protocol: int) -> Any:
+    """Return an object's own way to be pickled, or one that makes a `Missing` if it has none."""
+    try:
+        reduced = value.__reduce_ex__(protocol)
+    except Exception:
+        return Missing, (type(value).__qualname__,)
+    # A module's `__new__` may need the arguments of its constructor, which pickle does not have.
+    if isinstance(value, torch.nn.Module) and reduced[0] is copyreg.__newobj__:  # type: ignore[attr-defined]
+        return _blank, (type(value),), *reduced[2:]
+    return reduced
+
+
 def _reduce_callable(value: Any) -> tuple[Any, ...] | None:
     if (source := torch_private.compiled_from(value)) is not None:
         return compiled, (source,)
@@ -155,8 +206,7 @@ def _reduce_outsider(value: Any, kind: type) -> tuple[Any, ...] | None:
     if kind is weakref.ref:
         return _dereferenced, (value(),)
     if stop_types.descends_from(kind, "ignite.engine.engine.Engine"):
-        left_out = ("dataloader", "batch", "output")
-        return _engine, (kind, {k: v for k, v in vars(value.state).items() if k not in left_out})
+        return _reduce_engine(value)
     if stop_types.descends_from(kind, triton_private.KERNEL_CLASS):
         return _triton_kernel, (triton_private.function_of(value),)
     if kind is torch.library.CustomOpDef:

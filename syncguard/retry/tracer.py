@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -28,6 +29,7 @@ AFTER_THE_LOSS = (BACKWARD, UPDATE)
 CUSTOM_KERNEL = "a custom kernel"
 """This stands for code that writes to a tensor with none of torch's operators, as Triton does."""
 _NAN, _INFINITY = "a NaN", "an infinity"
+_COMPLAINT = re.compile(r"\b(nans?|infs?|infinity|(non-?)?finite|invalid numeric)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,12 @@ class Origin:
 class Reached(BaseException):
     """This exception stops the step where a bad value matters.
 
-    Its origin is None if that is unknown.
+    Its origin is None if that is unknown. Its phase may be later than its origin's, since a NaN
+    that `torch.where` keeps out of the loss still reaches the gradients.
     """
 
-    def __init__(self, origin: Origin | None) -> None:
-        self.origin = origin
+    def __init__(self, origin: Origin | None, phase: str = FORWARD) -> None:
+        self.origin, self.phase = origin, phase
 
 
 class Tracer(torch_private.OperatorMode):
@@ -80,6 +83,8 @@ class Tracer(torch_private.OperatorMode):
         self.last_number: Origin | None = None
         """This is the origin of the latest single bad number, such as a loss that the step tests.
         """
+        self.last_input: Origin | None = None
+        """This is the origin of the latest bad value that an operator was given, masks aside."""
         for module, name in modules.items():
             own = [*module.named_parameters(name, False), *module.named_buffers(name, False)]
             for path, tensor in own:
@@ -107,15 +112,15 @@ class Tracer(torch_private.OperatorMode):
         origin: Origin | None = self._origins.get(storage)
         return origin
 
-    def stop_at(self, tensors: Iterable[torch.Tensor | None]) -> None:
+    def stop_at(self, tensors: Iterable[torch.Tensor | None], phase: str = FORWARD) -> None:
         if bad := [each for each in tensors if each is not None and non_finite_in(each)]:
             origins = filter(None, map(self.origin_of, bad))
-            raise Reached(min(origins, key=lambda each: each.order, default=None))
+            raise Reached(min(origins, key=lambda each: each.order, default=None), phase)
 
     def stop_at_weights(self) -> None:
         origins = filter(None, map(self.origin_of, self._parameters))
         if made := [each for each in origins if not each.was_held]:
-            raise Reached(min(made, key=lambda each: each.order))
+            raise Reached(min(made, key=lambda each: each.order), UPDATE)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -127,7 +132,7 @@ class Tracer(torch_private.OperatorMode):
             backward(tensors, *args, **kwargs)
             self._has_gradients = True
             with torch_private.no_modes():
-                self.stop_at(each.grad for each in self._parameters)
+                self.stop_at((each.grad for each in self._parameters), BACKWARD)
 
         with ExitStack() as stack:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
@@ -145,6 +150,8 @@ class Tracer(torch_private.OperatorMode):
             return result
         inputs = torch_private.tensors_in(args, kwargs)
         causes = [(origin, non_finite_in(t)) for t in inputs if (origin := self.origin_of(t))]
+        unmasked = (origin for origin, _ in causes if not origin.may_be_a_mask)
+        self.last_input = next(unmasked, self.last_input)
         result = operator(*args, **kwargs)
         if isinstance(result, float):
             self.last_read = causes[0][0] if causes else None
@@ -211,6 +218,11 @@ class Tracer(torch_private.OperatorMode):
         elif self._has_gradients and not torch.is_grad_enabled():
             phase = UPDATE
         return Origin(value, self._order, phase, name, stack, layer)
+
+
+def is_about_non_finite(error: BaseException) -> bool:
+    """Return whether an error complains of a NaN or an infinity, as `torch.distributions` does."""
+    return isinstance(error, Exception) and bool(_COMPLAINT.search(str(error)))
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from syncguard.cuda.bounds import RULES, Arguments
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
 from syncguard.retry import capsule, reducers, saved_batch, tracer
 from syncguard.runtime.adapter import loss_in
+from syncguard.state import rng
 
 _RUNS_WITHOUT_BLOCKING = 4
 _MOST_FIELDS = 4
@@ -72,7 +73,7 @@ class _Attempt:
         except _OutOfRange as fault:
             return {"outcome": "failed", **fault.args[0]}
         except tracer.Reached as reached:
-            return {"outcome": "passed", "origin": reached.origin, "is_spoilt": True}
+            return {"outcome": "passed", "origin": reached.origin, "reached": reached.phase}
         except torch.OutOfMemoryError as error:
             return {"outcome": "no device", "error": _describe(error)}
         except (Exception, SystemExit) as error:
@@ -100,6 +101,10 @@ class _Attempt:
                 if self._tracer is None or self._tracer.last_number is None:
                     raise
                 raise tracer.Reached(self._tracer.last_number) from None
+            except Exception as error:
+                if self._tracer and self._tracer.last_input and tracer.is_about_non_finite(error):
+                    raise tracer.Reached(self._tracer.last_input) from None
+                raise
         if self._tracer is not None:
             if isinstance(loss, float) and not math.isfinite(loss):
                 raise tracer.Reached(self._tracer.last_read)
@@ -177,8 +182,9 @@ class _Attempt:
     def _origins(self, first: Result | None) -> Iterator[Result]:
         is_whole = not capsule.read_header(self.path)["zeroed"]  # zeros can make NaNs of their own
         for trace, phases in enumerate(self.phases):
-            origin = (first if first and not trace else self.run(trace)).get("origin")
-            if origin is not None and origin.phase in phases:
+            result = first if first and not trace else self.run(trace)
+            origin = result.get("origin")
+            if origin is not None and (origin.phase in phases or result.get("reached") in phases):
                 found = {**vars(origin), **_place(origin.stack), "trace": trace}
                 if is_whole:
                     yield found
@@ -191,7 +197,9 @@ def _prepare(contents: capsule.Contents, device: torch.device) -> None:
     for owner, attributes in contents.attributes:
         vars(owner).update(attributes)
     if contents.generators:
-        seed, offset, host_state, python_state = contents.generators
+        seed, offset, host_state, python_state, *others = contents.generators
+        for generator, state in others:
+            rng.set_state(generator, state)
         if host_state is not None:
             torch.set_rng_state(host_state)
         if python_state is not None:

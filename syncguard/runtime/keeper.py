@@ -63,8 +63,8 @@ class RecentStepsKeeper(StepObserver):
             if has_gpu and self._keeps_batches:
                 health.protect_forks()
             if self._keeps_batches:
-                recent.note_names(graph)
                 recent.open()
+                recent.note_names(graph)
                 self._copy_weights(graph, adapter.steps_so_far())
 
     def wants_weights(self, loop: LoopState) -> bool:

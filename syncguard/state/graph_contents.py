@@ -57,6 +57,8 @@ class GraphContents:
         self.layers: dict[int, str] = {}
         """This has the name of each module, by its id."""
         self.optimizers: list[torch.optim.Optimizer] = []
+        self.generators: list[Any] = []
+        """These random generators are the step's own, and not the global ones."""
         self.streams: dict[int, str] = {}
         self.loggers: list[object] = []
         self.locks: list[tuple[str, Any]] = []

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pickle
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,23 +24,42 @@ class _State(Opaque):
         self._get = get
 
     def contents(self) -> dict[Any, Any]:
-        state = self._get()
-        return {pickle.dumps(state.tolist() if isinstance(state, torch.Tensor) else state): None}
+        return {as_bytes(self._get()): None}
+
+
+def as_bytes(state: Any) -> bytes:
+    """Return a generator's state in a form that can be compared."""
+    return pickle.dumps(state.tolist() if isinstance(state, torch.Tensor) else state)
+
+
+def is_on_the_host(generator: Any) -> bool:
+    return not isinstance(generator, torch.Generator) or generator.device.type != "cuda"
+
+
+def state_of(generator: Any) -> Any:
+    """Return a host generator's state. The modules `random` and `numpy.random` count as two."""
+    if isinstance(generator, np.random.BitGenerator):
+        return generator.state
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if generator is random or isinstance(generator, random.Random):
+        return generator.getstate()
+    return generator.get_state(legacy=False)
+
+
+def set_state(generator: Any, state: Any) -> None:
+    """Give a host generator a state that `state_of` has returned."""
+    if isinstance(generator, np.random.BitGenerator):
+        generator.state = state
+    elif generator is random or isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def holder_of(generator: Any) -> StateHolder:
-    if isinstance(generator, torch.Generator):
-        return _torch_holder(generator)
-    if isinstance(generator, random.Random):
-        return _State(generator.getstate, generator.setstate)
-    if isinstance(generator, np.random.RandomState):
-        return _State(lambda: generator.get_state(legacy=False), generator.set_state)
-    return _State(lambda: generator.state, lambda state: setattr(generator, "state", state))
-
-
-def _torch_holder(generator: torch.Generator) -> StateHolder:
-    if generator.device.type != "cuda":
-        return _State(generator.get_state, generator.set_state)
+    if is_on_the_host(generator):
+        return _State(partial(state_of, generator), partial(set_state, generator))
 
     # Setting a generator's offset makes cuDNN's RNNs draw a new dropout state. Setting it
     # through another generator that shares its state does not.
@@ -54,11 +74,7 @@ def _torch_holder(generator: torch.Generator) -> StateHolder:
 
 def global_holders() -> list[StateHolder]:
     """Return holders for the global generators of torch, Python and NumPy."""
-    holders = [
-        holder_of(torch.default_generator),
-        _State(random.getstate, random.setstate),
-        _State(lambda: np.random.get_state(legacy=False), np.random.set_state),
-    ]
+    holders = [holder_of(each) for each in (torch.default_generator, random, np.random)]
     if torch.cuda.is_initialized():
         holders += map(holder_of, torch.cuda.default_generators)
     elif torch.cuda.is_available():

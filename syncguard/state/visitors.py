@@ -181,6 +181,7 @@ def _generator(graph: GraphContents, path: str, generator: Any) -> None:
         graph.add(path, generator.bit_generator)
     elif isinstance(generator, rng.KINDS) and not isinstance(generator, random.SystemRandom):
         graph.holders.append(rng.holder_of(generator))
+        graph.generators.append(generator)
     as_subclass(graph, path, generator)
     has_children = isinstance(generator, np.random.BitGenerator | np.random.SeedSequence)
     if has_children and not graph.data_only:  # it counts them where nothing can set the count

@@ -148,3 +148,20 @@ class NativeScale(nn.Module):
         with np.errstate(invalid="ignore"):
             np.divide(images.numpy(), images.numpy().max(1, keepdims=True), out=scaled.numpy())
         return scaled
+
+
+class Guarded(nn.Module):
+    """`where` keeps a black image's NaN out of the loss, but not out of the gradients."""
+
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(WIDTH))
+
+    def forward(self, images):
+        excess = (images * self.gain).sum(1, keepdim=True) - 1
+        return images + torch.where(excess > 0, excess.sqrt(), 0)  # culprit
+
+
+def likelihood(scores, labels):
+    """It raises a ValueError at a NaN, so the step never returns a bad loss."""
+    return -torch.distributions.Categorical(logits=scores).log_prob(labels).mean()

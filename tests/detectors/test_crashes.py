@@ -13,6 +13,7 @@ import syncguard
 from syncguard.cli import main
 from syncguard.cuda.bounds import RULES
 from syncguard.reporting.files import read_folder
+from syncguard.retry import capsule
 from tests.cases import crashes, races
 from tests.cases.retried import CustomKernel, RaceKills, delay
 from tests.expectations import quick_under_ignite
@@ -158,9 +159,9 @@ def test_late_crash_in_a_tiny_step_still_has_its_value():
     assert (finding.batch_index, finding.evidence["bad_value"]) == (80, 16), finding
 
 
-class HoldsSomethingUnpicklable(crashes.LabelOutOfRange):
+class HoldsTooMuch(crashes.LabelOutOfRange):
     def build(self):
-        self.names = (name for name in "abc")
+        self.blob = bytes(capsule.MAX_OTHER_BYTES + 1)
 
 
 class HangsInTheRetry(crashes.LabelOutOfRange):
@@ -174,7 +175,7 @@ class HangsInTheRetry(crashes.LabelOutOfRange):
 @pytest.mark.parametrize(
     ("kind", "reason"),
     [
-        (HoldsSomethingUnpicklable, "no retry ran: the step cannot be pickled"),
+        (HoldsTooMuch, "no retry ran: the step cannot be pickled"),
         (HangsInTheRetry, "ended at the time limit of 1 s"),
     ],
 )

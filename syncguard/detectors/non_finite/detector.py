@@ -19,6 +19,7 @@ from syncguard.detectors.non_finite import weights
 from syncguard.detectors.non_finite.gradients import GradientProbe
 from syncguard.detectors.non_finite.inquiry import Inquiry
 from syncguard.detectors.non_finite.vitals import Vitals
+from syncguard.retry import tracer
 from syncguard.retry.saved_batch import StepRecord
 from syncguard.runtime.account import Activity
 from syncguard.runtime.adapter import Step
@@ -227,14 +228,19 @@ class NonFiniteDetector(StepObserver):
             return None
         if health.known_crash(self._run.stream):
             return None
-        found = self._look() if self._latest is not None else None
+        is_complaint = tracer.is_about_non_finite(error)
+        if is_complaint or self._own_step is not None:
+            found = self._look_now()  # the last update may have spoilt the weights unseen
+        else:
+            found = self._look() if self._latest is not None else None
         found = found or self._conclude(is_fatal=self._vitals.has_bad_loss)
         if self._has_reported:
             return found
         if self._vitals.has_bad_loss and self._latest is not None:
             self._inquire(self._latest)
             return self._conclude(is_fatal=True)
-        if unfinished and isinstance(error, SystemExit) and error.code not in (0, None):
+        is_exit = isinstance(error, SystemExit) and error.code not in (0, None)
+        if unfinished and (is_exit or is_complaint) and self._inquiries < _MOST_INQUIRIES:
             self._loop, self._latest = unfinished
             self._inquire(self._latest, exited=True)
         return self._conclude()

@@ -16,13 +16,16 @@ from torch.utils.hooks import RemovableHandle
 
 from syncguard.base import torch_private
 
-_CANDIDATES, _SMALL = 8, 1 << 16
+_SMALL = 1 << 16
+_MOST_PROBES, _WEIGHTS_A_PROBE = 4, 8
+"""A deeper model can afford more reads, and needs them: a step may skip some of its layers."""
 
 
 class GradientProbe:
-    """A probe reads one gradient for each optimizer, of a weight near the model's input.
+    """A probe reads the gradients of a few small weights of each optimizer.
 
-    The backward pass carries a NaN from wherever it began to all earlier layers.
+    The first is near the model's input, since the backward pass carries a NaN from wherever it
+    began to all earlier layers.
     """
 
     def __init__(self, on_first_bad: Callable[[], object]) -> None:
@@ -40,9 +43,10 @@ class GradientProbe:
         if torch_private.compiles_autograd():  # it would compile again for replays, with no hook
             return
         for weights in optimizers:
-            plain = (each for each in weights[:_CANDIDATES] if type(each) is torch.nn.Parameter)
+            plain = (each for each in weights if type(each) is torch.nn.Parameter)
             small = (each for each in plain if each.is_cpu and each.numel() <= _SMALL)
-            self._weights += [each for each in small if each.is_floating_point()][:1]
+            floats = [each for each in small if each.is_floating_point()]
+            self._weights += floats[:: max(_WEIGHTS_A_PROBE, math.ceil(len(floats) / _MOST_PROBES))]
 
     def start(self) -> None:
         """Hook the weights for one real step, so that no replay meets the hook."""
@@ -70,6 +74,8 @@ class GradientProbe:
             self.seconds += time.perf_counter() - started
             if is_finite:
                 self._bad.discard(id(weight))
-            elif id(weight) not in self._bad:
-                self._bad.add(id(weight))
+                return
+            is_first = not self._bad
+            self._bad.add(id(weight))
+            if is_first:
                 self._on_first_bad()

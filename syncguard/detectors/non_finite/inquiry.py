@@ -45,14 +45,14 @@ class Inquiry:
             vitals: What the latest losses and weights have shown.
             step: The step at which something was first seen not to be finite.
             own_step: The serial of the turn that the copy of the weights was made in, if any.
-            exited: Whether the step ended the program before it returned a loss.
+            exited: Whether the step raised or ended the program before it returned a loss.
         """
         self._run, self._evidence, recent = run, vitals.evidence(), run.recent
         self._divergence = vitals.divergence()
         loss = vitals.losses.get(step.serial, 0.0)
         self._symptom = "The weights stopped being finite."
         if exited:
-            self._symptom = "The step exited on a value that was not finite."
+            self._symptom = "The step stopped at a value that was not finite."
         elif not math.isfinite(loss):
             self._symptom = f"The loss became {'NaN' if math.isnan(loss) else 'infinite'}."
         record = recent.history.find(step.serial) if recent.history else None

@@ -7,16 +7,19 @@ from __future__ import annotations
 
 import random
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.recent.batch_backup import MAX_BATCH_BYTES, BatchBackup, BatchBackups
 from syncguard.runtime.recent.samples import Samples
+from syncguard.state import rng
 
 _LEARNING_STEPS = 32
+_MOST_GENERATORS = 8
 # A NaN shows some steps after it began, so finished training steps are kept for a while.
 _EARLIER_STEPS, _EARLIER_BYTES = 8, 64 << 20
 _FEWEST_EARLIER_STEPS = 2
@@ -29,6 +32,8 @@ class Record(NamedTuple):
     step: Step
     backup: BatchBackup | None
     generators: tuple[Any, ...]
+    """This has CUDA's seed and offset, the states of torch's and Python's global generators, and
+    then a pair of a generator and its state for each other one."""
     attributes: list[tuple[object, dict[str, Any]]]
     """These are the plain attributes, such as counters, of the user's modules."""
     samples: Samples | None
@@ -51,8 +56,14 @@ class History:
         self._pinned: Record | None = None
         self._names: list[tuple[Any, list[str]]] = []
         self._draws_in_torch = self._draws_in_python = False
+        self._others: list[Any] = [np.random]
+        self._others_drawn_from: dict[int, Any] = {}
         self.is_learning = False
         """While this is true, `note_draws` must be called after each step."""
+
+    def follow(self, generators: Iterable[Any]) -> None:
+        """Learn from now on whether steps draw from these generators, which they can reach."""
+        self._others = [np.random, *filter(rng.is_on_the_host, generators)][:_MOST_GENERATORS]
 
     def add(
         self,
@@ -63,12 +74,14 @@ class History:
         samples: Samples | None,
     ) -> None:
         self.is_learning = learning = serial <= _LEARNING_STEPS
-        generators = (
+        generators: tuple[Any, ...] = (
             self._generator and self._generator.initial_seed(),
             self._generator and self._generator.get_offset(),
             torch.default_generator.get_state() if learning or self._draws_in_torch else None,
             random.getstate() if learning or self._draws_in_python else None,
         )
+        for other in self._others if learning else self._others_drawn_from.values():
+            generators += ((other, rng.state_of(other)),)
         if learning or serial % _LEARNING_STEPS == 0:
             self._names = [(each, names) for each in modules if (names := _plain_attributes(each))]
         attributes = [
@@ -86,9 +99,12 @@ class History:
 
     def note_draws(self) -> None:
         """Learn whether steps draw from the host's generators, which are slow to read."""
-        in_torch, in_python = Record(*self._records[-1]).generators[2:]
+        in_torch, in_python, *others = Record(*self._records[-1]).generators[2:]
         self._draws_in_torch |= not torch.equal(in_torch, torch.default_generator.get_state())
         self._draws_in_python |= in_python != random.getstate()
+        for other, state in others:
+            if rng.as_bytes(state) != rng.as_bytes(rng.state_of(other)):
+                self._others_drawn_from[id(other)] = other
 
     def forget(self, before: int) -> None:
         """Drop the records before a serial, but for the latest training steps that fit."""

@@ -48,9 +48,11 @@ class RecentSteps:
         self.autocast = torch.get_autocast_dtype(device.type) if is_on else None
 
     def note_names(self, graph: ObjectGraph) -> None:
-        """Learn the modules, the tensors and the optimizers that the step reaches."""
+        """Learn the modules, tensors, optimizers and random generators that the step reaches."""
         self.layers, self.tensor_names = graph.layers, graph.tensor_names
         self.optimizers = [weakref.ref(optimizer) for optimizer in graph.optimizers]
+        if self.history is not None:
+            self.history.follow(graph.generators)
 
     @property
     def may_be_retried(self) -> bool:

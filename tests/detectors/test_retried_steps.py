@@ -1,0 +1,164 @@
+"""A NaN's retry brings back steps that are written as libraries write theirs."""
+
+import random
+import sqlite3
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from ignite.engine import Engine
+from torch import nn
+from torch.utils.data import DataLoader
+
+from ignite_syncguard import SyncGuard
+from tests.cases import bad_values
+from tests.cases.bad_values import BAD, ROWS, WIDTH, Classifier, Images, black, train
+from tests.harness import bugs, digest, lines_of, marked_lines, seed
+from tests.retries import forked_retries  # noqa: F401
+
+
+def only_finding(make, spoil=None):
+    guard = SyncGuard()
+    train("ignite", guard, "cpu", make, spoil)
+    (finding,) = bugs(guard.report)
+    return finding
+
+
+def assert_names(finding, kind, origin="forward"):
+    assert finding.evidence.get("origin") == origin, finding
+    assert marked_lines(kind) <= lines_of(finding)
+
+
+def test_nan_that_reaches_the_gradients_but_not_the_loss():
+    finding = only_finding(partial(Classifier, bad_values.Guarded), black)
+    assert_names(finding, bad_values.Guarded)
+    assert finding.sites[0].operation == "sqrt" and finding.evidence["dataset_indices"] == [BAD]
+
+
+@pytest.mark.parametrize(
+    ("first", "origin"), [(bad_values.Standardize, "forward"), (bad_values.Length, "backward")]
+)
+def test_nan_at_which_a_library_raises(first, origin):
+    guard, make = SyncGuard(), partial(Classifier, first, loss=bad_values.likelihood)
+    with pytest.raises(ValueError, match="Expected parameter logits"):
+        train("ignite", guard, "cpu", make, black)
+    (finding,) = bugs(guard.report)
+    assert_names(finding, first, origin)
+    assert finding.evidence["dataset_indices"] == [BAD]
+
+
+def test_error_that_only_speaks_of_a_nan_is_no_finding():
+    class Strict(nn.Module):
+        def forward(self, images):
+            if (images == 0).all(1).any():
+                raise ValueError("a black image would give a NaN")
+            return images
+
+    guard = SyncGuard()
+    with pytest.raises(ValueError, match="black image"):
+        train("ignite", guard, "cpu", partial(Classifier, Strict), black)
+    assert not bugs(guard.report)
+
+
+class Augments(nn.Module):
+    """It makes a NaN at one draw of its generator, late in the run."""
+
+    def __init__(self, make, draw, fixed=False):
+        super().__init__()
+        ahead, self.generator, self.draw = make(), make(), draw
+        self.unlucky = None if fixed else [draw(ahead) for _ in range(40)][-1]
+        make()  # this seeds a global generator again
+
+    def forward(self, images):
+        is_unlucky = self.draw(self.generator) == self.unlucky
+        return images * torch.tensor(-1.0 if is_unlucky else 1.0).sqrt()  # culprit
+
+
+GENERATORS = {
+    "numpy.random": (lambda: np.random.seed(3), lambda _: np.random.rand()),
+    "default_rng": (lambda: np.random.default_rng(3), lambda each: each.random()),
+    "Random": (lambda: random.Random(3), lambda each: each.random()),
+    "torch.Generator": (
+        lambda: torch.Generator().manual_seed(3),
+        lambda each: torch.rand((), generator=each).item(),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GENERATORS)
+def test_nan_that_needs_its_steps_random_numbers(name):
+    first = partial(Augments, *GENERATORS[name])
+    assert_names(only_finding(partial(Classifier, first)), Augments)
+    guard, twin = SyncGuard(), partial(Classifier, partial(first, fixed=True))
+    ends = [digest(train("ignite", each, "cpu", twin).state_dict()) for each in (guard, None)]
+    assert ends[0] == ends[1] and not bugs(guard.report) and guard.report.checks >= 3
+
+
+class SkipsItsFirstLayers(bad_values.Saturates):
+    """As under layer dropout, its first weights get no gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.skipped = nn.Sequential(*(nn.Linear(2, 2) for _ in range(4)))
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([*self.skipped.parameters(), *self.body.parameters()], 0.01)
+
+
+def test_own_weights_are_kept_though_the_first_layers_are_skipped():
+    assert_names(only_finding(SkipsItsFirstLayers), bad_values.Saturates)
+
+
+class Awkward(bad_values.Standardize):
+    """Its `__new__` takes arguments, its weight has a counter, and it holds a database."""
+
+    def __new__(cls, width):
+        return super().__new__(cls)
+
+    def __init__(self, width):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(width))
+        self.gain.calls = 0
+        self.database = sqlite3.connect(":memory:")
+
+    def forward(self, images):
+        self.gain.calls += 1
+        return super().forward(images) * self.gain
+
+
+def test_step_that_pickle_alone_cannot_rebuild():
+    finding = only_finding(partial(Classifier, partial(Awkward, WIDTH)), black)
+    assert_names(finding, bad_values.Standardize)
+
+
+def test_use_of_what_cannot_be_pickled_is_named_and_proves_nothing():
+    class Queries(Awkward):
+        def forward(self, images):
+            self.database.execute("select 1")
+            return super().forward(images)
+
+    finding = only_finding(partial(Classifier, partial(Queries, WIDTH)), black)
+    assert not finding.sites and "uses a Connection" in finding.evidence["tried"][0]
+
+
+class Workflow(Engine):
+    """As in MONAI, the step is a method of the engine, which holds the model."""
+
+    def __init__(self):
+        super().__init__(self.iterate)
+        self.model = Classifier(bad_values.Standardize)
+        self.optimizer = self.model.configure_optimizers()
+
+    def iterate(self, engine, batch):
+        engine.optimizer.zero_grad()
+        (loss := engine.model(batch)).backward()
+        engine.optimizer.step()
+        return loss.item()
+
+
+def test_engine_of_a_subclass_keeps_its_attributes():
+    seed()
+    guard = SyncGuard().attach(engine := Workflow())
+    engine.run(DataLoader(Images(black), ROWS))
+    assert_names(*bugs(guard.report), bad_values.Standardize)
