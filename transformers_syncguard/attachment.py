@@ -79,6 +79,12 @@ def _beside_checkpoints(output_dir: str | None) -> Path | None:
     return Path(output_dir, "_syncguard") if output_dir else None
 
 
+def _class_inside_peft(model: Any) -> type | None:
+    """Return a model's own class. PEFT only wraps it, and is not the user's code for that."""
+    kinds = map(type, model.modules())
+    return next((kind for kind in kinds if not kind.__module__.startswith("peft.")), None)
+
+
 class _Attachment(TrainerCallback):
     """An `_Attachment` holds everything that `attach` adds to one trainer.
 
@@ -125,7 +131,7 @@ class _Attachment(TrainerCallback):
         if not self._running:
             self._choose_folder()
         if adapter.loop == "train":
-            stacks.claim(type(self._trainer.model))
+            stacks.claim(_class_inside_peft(self._trainer.model))
             self.monitor.start_afresh(same_model=self._trainer.model_init is None)
         self.monitor.prepare()
         self._batches[adapter.loop] = 0

@@ -47,6 +47,10 @@ _ADVICE = {
     ),
 }
 """Each cause has a sentence on what it means, and one on what to try."""
+_DRAWN_BATCH = (
+    "A global generator differs too, and the transforms or the collate function may draw from it. "
+    "Seed it, and keep num_workers the same. A resumed run must restore it before its first fetch."
+)
 
 
 def headline(result: RunComparison) -> str:
@@ -86,9 +90,16 @@ def rows(result: RunComparison, explanations: Sequence[str]) -> list[Row]:
         ("settings", "\n".join(map(printable, settings))),
         ("found", "\n".join(map(printable, explanations))),
         ("note", "\n".join(map(printable, result.notes))),
-        ("Try", _ADVICE[first.cause][1] if first else ""),
+        ("Try", _advice(first, result.later) if first else ""),
     ]
     return [(label, text) for label, text in found if text]
+
+
+def _advice(first: Difference, later: Sequence[Difference]) -> str:
+    """Return what to try. A batch may differ only because the generator behind it does."""
+    at_once = {also.cause for also in later if also.step == first.step}
+    is_drawn = first.cause == comparison.BATCH_CONTENTS and comparison.RANDOM_STATE in at_once
+    return _DRAWN_BATCH if is_drawn else _ADVICE[first.cause][1]
 
 
 def as_text(result: RunComparison, explanations: Sequence[str], width: int = 0) -> str:

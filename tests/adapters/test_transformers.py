@@ -5,6 +5,7 @@ import copy
 import importlib.util
 import os
 import re
+import sys
 import tempfile
 import threading
 import time
@@ -15,6 +16,7 @@ import torch
 import transformers
 
 import syncguard
+from syncguard.base import stacks
 from syncguard.reporting.console import render_findings
 from tests import releases
 from tests.cases import bert, differences
@@ -186,6 +188,7 @@ def trl_with_and_without(method, device):
         ]
         states = trainer.model.state_dict(), trainer.optimizer.state_dict(), generator_states()
         ends.append((digest(states), digest(logged)))
+    assert not stacks.is_users(sys.modules["peft"].__file__)
     return ends, guard.report
 
 

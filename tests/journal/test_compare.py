@@ -30,6 +30,8 @@ class Rows(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         self.taken.append(index)
+        if self.change == "global draw" and len(self.taken) > 7 * 8:
+            return self.inputs[index] + torch.rand(()), index % 4
         is_noisy = self.change == "augment" and len(self.taken) > 7 * 8
         return self.inputs[index] + is_noisy * np.random.default_rng().random(), index % 4
 
@@ -103,6 +105,15 @@ def test_cause_is_named_with_its_batch(change, compared):
     fit("a", epochs=1), fit("b", change, epochs=1)
     assert parting(result := compared()) == PARTINGS[change]
     assert result["agree_through"] == (6 if result["step"] else None)
+
+
+@pytest.mark.parametrize(
+    ("change", "advice"), [("augment", "a generator with no seed"), ("global draw", "differs too")]
+)
+def test_advice_on_a_batch_heeds_the_global_generators(change, advice, capsys):
+    fit("a", epochs=1), fit("b", change, epochs=1)
+    assert main(["compare", "a", "b"]) == 1
+    assert "batch contents" in (printed := capsys.readouterr().out) and advice in printed
 
 
 @pytest.mark.gpu
