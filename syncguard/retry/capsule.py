@@ -10,6 +10,7 @@ import importlib
 import json
 import linecache
 import marshal
+import math
 import os
 import pickle
 import platform
@@ -27,7 +28,7 @@ import torch
 
 from syncguard.base import stacks
 from syncguard.base.patching import warnings_ignored
-from syncguard.retry import frameworks, large_data, reducers, saved_batch
+from syncguard.retry import frameworks, large_data, reducers, saved_batch, tracer
 from syncguard.runtime.recent.batch_backup import MAX_BATCH_BYTES, TensorCopy
 from syncguard.runtime.recent.step_history import Record
 from syncguard.runtime.recent.steps import RecentSteps
@@ -171,7 +172,7 @@ def read_header(path: Path) -> dict[str, Any]:
 
 def about_weights(path: Path, taken_at: int | None) -> str:
     zeroed = read_header(path)["zeroed"]
-    missing = f", and zeros for {zeroed} tensors that were too large to keep" if zeroed else ""
+    missing = f", and zeros for {zeroed} tensors that were not kept" if zeroed else ""
     return f"The retry had the weights of step {taken_at}{missing}."
 
 
@@ -278,6 +279,7 @@ class _Pickler(cloudpickle.Pickler):
             self._needed = {large_data.extent_of(each) for _, each in saved_batch.fields(batches)}
         self.compiled = False
         self.modules: list[torch.nn.Module] = []
+        self._buffers: set[int] = set()
         self.zeroed = 0
         """This counts the weights, fields and large arrays that the retry gets zeros for."""
 
@@ -290,16 +292,35 @@ class _Pickler(cloudpickle.Pickler):
             return self._reduce_data(value)
         if issubclass(type(value), torch.Tensor):
             return self._reduce_tensor(value)
-        reduced = frameworks.reduce(value) or reducers.reduce(value)
+        try:
+            return self._reduce_object(value)
+        except Exception:
+            return reducers.Missing, (type(value).__qualname__,)
+
+    def _reduce_object(self, value: Any) -> Any:
+        kind, reduced = type(value), frameworks.reduce(value) or reducers.reduce(value)
         if reduced is None:
-            kind = type(value)
             if issubclass(kind, type | types.FunctionType) or kind in self.dispatch_table:
                 return super().reducer_override(value)
             reduced = reducers.reduce_as_usual(value, self.proto)
         self.compiled |= reduced[0] is reducers.compiled
-        if issubclass(type(value), torch.nn.Module) and reduced[0] is not reducers.Missing:
+        if issubclass(kind, torch.nn.Module):
+            self._buffers.update(map(id, value.buffers(recurse=False)))
             self.modules.append(value)
         return reduced
+
+    def _values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """Return the values that a weight had before the step, if they were kept.
+
+        A buffer that has no copy is as the step left it. A NaN there may be the step's own work,
+        and must not pass for its cause.
+        """
+        values = self._weights.values_of(tensor)
+        is_left = values is None and tensor.is_cpu and id(tensor) in self._buffers
+        if is_left and self._weights.taken_at is not None and tracer.has_nan(tensor):
+            self.zeroed += 1
+            return tensor.detach().nan_to_num(0, math.inf, -math.inf)
+        return values
 
     def _need(self, values: torch.Tensor | None) -> torch.Tensor | None:
         """Mark a tensor as a weight or a field of a batch, which is copied even if it is large."""
@@ -336,7 +357,7 @@ class _Pickler(cloudpickle.Pickler):
         return NotImplemented
 
     def _reduce_tensor(self, tensor: torch.Tensor) -> Any:
-        values = self._need(self._weights.values_of(tensor))
+        values = self._need(self._values_of(tensor))
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
         if not tensor.is_cuda and not (is_plain and values is not None):

@@ -171,11 +171,8 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
 
 
 def reduce_as_usual(value: Any, protocol: int) -> Any:
-    """Return an object's own way to be pickled, or one that makes a `Missing` if it has none."""
-    try:
-        reduced = value.__reduce_ex__(protocol)
-    except Exception:
-        return Missing, (type(value).__qualname__,)
+    """Return an object's own way to be pickled."""
+    reduced = value.__reduce_ex__(protocol)
     # A module's `__new__` may need the arguments of its constructor, which pickle does not have.
     if isinstance(value, torch.nn.Module) and reduced[0] is copyreg.__newobj__:  # type: ignore[attr-defined]
         return _blank, (type(value),), *reduced[2:]

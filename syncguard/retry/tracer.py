@@ -252,6 +252,10 @@ def non_finite_in(tensor: torch.Tensor) -> str:
     return "" if tensor.isfinite().all() else _NAN if tensor.isnan().any() else _INFINITY
 
 
+def has_nan(tensor: torch.Tensor) -> bool:
+    return non_finite_in(tensor) == _NAN
+
+
 def rows_of(is_bad: torch.Tensor) -> tuple[list[int], int]:
     """Return the indices of the rows that hold a bad value, and the number of rows."""
     is_bad = torch.atleast_1d(is_bad)

@@ -110,8 +110,24 @@ def test_own_weights_are_kept_though_the_first_layers_are_skipped():
     assert_names(only_finding(SkipsItsFirstLayers), bad_values.Saturates)
 
 
+class Remembers(bad_values.Standardize):
+    """As a spiking neuron does, it replaces its state in each step."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("state", torch.zeros(ROWS, WIDTH))
+
+    def forward(self, images):
+        self.state = self.state / 2 + super().forward(images)
+        return self.state
+
+
+def test_state_that_the_step_spoilt_is_not_blamed():
+    assert_names(only_finding(partial(Classifier, Remembers), black), bad_values.Standardize)
+
+
 class Awkward(bad_values.Standardize):
-    """Its `__new__` takes arguments, its weight has a counter, and it holds a database."""
+    """Its `__new__` takes arguments, its weight has a counter, and it holds odd things."""
 
     def __new__(cls, width):
         return super().__new__(cls)
@@ -121,6 +137,7 @@ class Awkward(bad_values.Standardize):
         self.gain = nn.Parameter(torch.ones(width))
         self.gain.calls = 0
         self.database = sqlite3.connect(":memory:")
+        self.scripted = torch.jit.script(nn.ReLU())
 
     def forward(self, images):
         self.gain.calls += 1
