@@ -12,6 +12,7 @@ from syncguard.retry.subject import Subject
 from syncguard.retry.tracer import BACKWARD, CUSTOM_KERNEL, FORWARD, UPDATE
 
 NOT_TRACED = "Where it began is not known."
+_IN_PLACE = "Look at that sample, and at the lines that write to the batch in place."
 _PHASES = {
     FORWARD: "the forward pass",
     BACKWARD: "the backward pass",
@@ -56,6 +57,13 @@ def explain(origin: dict[str, Any], subject: Subject) -> Explanation:
     is_data = holder.startswith("batch")
     if is_data:
         evidence["batch_place"] = holder
+    if origin["was_held"] and is_data and subject.was_overwritten:
+        del evidence["origin"]
+        message = (
+            f"{holder}{step} holds {value} now. That batch was changed in place, so it is not "
+            "known whether the loader gave it so."
+        )
+        return Explanation(message, _IN_PLACE, site, evidence)
     if origin["was_held"]:
         evidence["origin"] = "input" if is_data else "weight"
         fix = "Clean or drop that sample." if is_data else "Check how it was made or loaded."

@@ -21,12 +21,15 @@ class Subject:
     batch: Any = None
     """This is the batch as `saved_batch.plain` gives it."""
     samples: Samples | None = None
+    was_overwritten: bool = False
+    """The batch has been written to in place, so it may not hold what the loader gave."""
 
     @classmethod
     def of(cls, record: Record) -> Subject:
         step = StepRecord(record.serial, record.loop, record.step.number, record.step.batch_index)
-        batch = saved_batch.plain(record.backup.batch) if record.backup else None
-        return cls(step, batch, record.samples)
+        if (backup := record.backup) is None:
+            return cls(step, None, record.samples)
+        return cls(step, saved_batch.plain(backup.batch), record.samples, backup.was_overwritten)
 
     def about_samples(self, rows: Sequence[int]) -> dict[str, Any]:
         if self.samples is None:

@@ -126,6 +126,26 @@ def test_state_that_the_step_spoilt_is_not_blamed():
     assert_names(only_finding(partial(Classifier, Remembers), black), bad_values.Standardize)
 
 
+@pytest.mark.parametrize("retry_timeout_s", [60, None])
+def test_large_batch_that_the_step_spoilt_is_not_said_to_have_held_it(retry_timeout_s):
+    model, images = nn.Linear(4096, 1), torch.rand(512, 4096)
+    optimizer, images[BAD] = torch.optim.SGD(model.parameters(), 0.01), 0
+
+    def step(engine, batch):
+        batch /= batch.norm(dim=1, keepdim=True)
+        optimizer.zero_grad()
+        (loss := model(batch).square().mean()).backward()
+        optimizer.step()
+        return loss.item()
+
+    guard = SyncGuard(retry_timeout_s=retry_timeout_s).attach(engine := Engine(step))
+    engine.run(DataLoader(images, 8))
+    (finding,) = bugs(guard.report)
+    assert "origin" not in finding.evidence and "held" not in finding.message, finding
+    assert BAD in finding.evidence["dataset_indices"]
+    assert ("changed in place" in finding.message) == bool(retry_timeout_s)
+
+
 class Awkward(bad_values.Standardize):
     """Its `__new__` takes arguments, its weight has a counter, and it holds odd things."""
 

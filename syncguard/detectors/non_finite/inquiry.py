@@ -191,7 +191,8 @@ def _new_bad_input(steps: Iterable[Subject]) -> str:
         assert subject.step is not None
         fields = saved_batch.fields(subject.batch)
         bad = [path for path, tensor in fields if tracer.non_finite_in(tensor)]
-        if new := [path for path in bad if earlier is not None and path not in earlier]:
+        new = [path for path in bad if earlier is not None and path not in earlier]
+        if new and not subject.was_overwritten:
             return f"{new[0]} of step {subject.step.number}"
         earlier = [*(earlier or ()), *bad]
     return ""

@@ -60,6 +60,13 @@ class BatchBackup:
     copies: list[TensorCopy] = field(default_factory=list)
     had_shared_memory: bool = False
     trial: _Trial | None = None
+    borrowed: tuple[tuple[torch.Tensor, int | None], ...] = ()
+    """These host tensors were too large to copy. Each comes with the version that it had."""
+
+    @property
+    def was_overwritten(self) -> bool:
+        """Return whether the step or the loader has since written to a tensor with no copy."""
+        return any(torch_private.version(tensor) != version for tensor, version in self.borrowed)
 
 
 @dataclass(slots=True)
@@ -142,7 +149,8 @@ class BatchBackups:
         self.held -= backup.size
         self._recycle(backup)
         if (trial := backup.trial) is not None:
-            self._trials_left[trial.source] += -1 if trial.is_intact(backup.batch) else math.inf
+            is_intact = trial.is_intact(backup.batch) and not backup.was_overwritten
+            self._trials_left[trial.source] += -1 if is_intact else math.inf
 
     def _recycle(self, backup: BatchBackup) -> None:
         for each in backup.copies:
@@ -227,7 +235,10 @@ class BatchBackups:
             backup.size += size
             if tensor.is_cpu and shared_tensors.is_in_shared_storage(tensor):
                 return self._copy_shared(tensor, backup)
-            return tensor.clone() if size <= _CLONED_BYTES else tensor
+            if size <= _CLONED_BYTES:
+                return tensor.clone()
+            backup.borrowed += ((tensor, torch_private.version(tensor)),)
+            return tensor
         saved = TensorCopy(tensor.shape, tensor.dtype)
         backup.copies.append(saved)
         small = size <= _IN_STREAM_BYTES
