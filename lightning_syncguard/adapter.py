@@ -121,5 +121,5 @@ class TrainerAdapter(LoopAdapter):
     def standalone_step(self, step: Step) -> Callable[[Any], Any]:
         rest = self.step_arguments and (step.batch_index, *self.step_arguments[1:])
         return StandaloneStep.of(
-            self._trainer, self.loop, STEP_HOOKS[self.loop], rest, not self.has_batches
+            self._trainer, self.loop, STEP_HOOKS[self.loop], step.number, rest, not self.has_batches
         )

@@ -180,11 +180,14 @@ def announce_batch(trainer: Any, batch: Any) -> None:
     trainer._logger_connector.on_batch_start(batch)
 
 
-def progress_of(trainer: Any) -> dict[str, Any]:
-    """Return only the loops' counters, since the rest of their state may be on the GPU."""
+def progress_of(trainer: Any, global_step: int) -> dict[str, Any]:
+    """Return the loops' counters, set back to a step. The rest of their state may be on the GPU."""
     automatic, manual = optimization_loops(trainer)
-    return {
+    progress = {
         "epochs": trainer.fit_loop.epoch_progress.state_dict(),
         "automatic": automatic.optim_progress.state_dict(),
         "manual": manual.optim_step_progress.state_dict(),
     }
+    for steps in (progress["automatic"]["optimizer"]["step"], progress["manual"]):
+        steps["total"]["completed"] = global_step
+    return progress

@@ -32,7 +32,7 @@ class StandaloneStep:
 
     @classmethod
     def of(
-        cls, trainer: Any, loop: str, hook: str, rest: tuple[Any, ...], fetches: bool
+        cls, trainer: Any, loop: str, hook: str, number: int, rest: tuple[Any, ...], fetches: bool
     ) -> StandaloneStep:
         return cls(
             private.package_of(trainer).__name__,
@@ -40,7 +40,7 @@ class StandaloneStep:
             list(trainer.optimizers),
             list(trainer.lr_scheduler_configs),
             private.precision_of(trainer),
-            private.progress_of(trainer),
+            private.progress_of(trainer, number),
             loop,
             hook,
             rest,

@@ -51,7 +51,8 @@ class TrainerAdapter(LoopAdapter):
         if not isinstance(whole := step.function, TrainingStep):
             return step.function
         rest = [None for _ in whole.call.rest]
-        return replace(whole, call=replace(whole.call, rest=rest, keywords={}))
+        call = replace(whole.call, rest=rest, keywords={})
+        return replace(whole, call=call, global_step=step.number)
 
 
 @dataclass
@@ -78,8 +79,12 @@ class TrainingStep:
     trainer: Any
     call: MethodCall
     updates: bool
+    global_step: int | None = None
+    """A retry sets the trainer back to this step, since the job has gone on."""
 
     def __call__(self, batch: Any) -> Any:
+        if self.global_step is not None:
+            self.trainer.state.global_step = self.global_step
         trainer, loss = self.trainer, self.call(batch)
         if self.updates:
             if (trainer.args.max_grad_norm or 0) > 0:

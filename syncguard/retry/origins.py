@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 from syncguard.base import stacks
 from syncguard.findings import RACE_KINDS, Finding, Site
 from syncguard.retry.subject import Subject
-from syncguard.retry.tracer import BACKWARD, CUSTOM_KERNEL, FORWARD, UPDATE
+from syncguard.retry.tracer import BACKWARD, CUSTOM_KERNEL, FORWARD, PYTHON_NUMBER, UPDATE
 
 NOT_TRACED = "Where it began is not known."
 _IN_PLACE = "Look at that sample, and at the lines that write to the batch in place."
+_HALF_WEIGHTS = (
+    "An eps such as 1e-8 is zero in float16, and so is the square of a small gradient.\n"
+    "Keep the weights in float32 and use autocast, or use bfloat16."
+)
 _PHASES = {
     FORWARD: "the forward pass",
     BACKWARD: "the backward pass",
@@ -22,12 +26,29 @@ _ADVICE = {
     ("div", "reciprocal", "rsqrt"): "The divisor can be zero: add an epsilon to it, or clamp it.",
     ("log", "log2", "log10", "log1p"): "Keep its argument above zero, or use log_softmax.",
     ("sqrt",): "Keep its argument from going below zero, with clamp_min.",
+    ("pow",): "A negative base needs a whole exponent, and zero one that is not negative.",
+    ("mean",): "The mean of an empty selection is NaN: sum it, and divide by a count clamped to 1.",
+    ("std", "var", "std_mean", "var_mean"): (
+        "The variance of one value is NaN. If a batch can have one sample, pass drop_last=True\n"
+        "or correction=0."
+    ),
+    ("_ctc_loss", "_cudnn_ctc_loss"): (
+        "The loss is infinite if a target needs more frames than its input has: drop such\n"
+        "samples, or pass zero_infinity=True."
+    ),
     ("exp", "expm1"): "Subtract the maximum first, or use logsumexp or softplus.",
     ("nll_loss_forward", "nll_loss2d_forward"): (
         "If every label of a batch is ignore_index, the loss is a mean of nothing: drop such\n"
         "samples, or sum the loss and divide by the count, clamped to 1."
     ),
     ("SqrtBackward0",): "The slope of sqrt is infinite at zero: add an epsilon inside it.",
+    (
+        "PowBackward0",
+    ): "The slope of a power below 1 is infinite at zero: add an epsilon inside it.",
+    ("LinalgEighBackward0", "LinalgSvdBackward0"): (
+        "The vectors have no gradient where two eigenvalues or singular values are equal:\n"
+        "add a little noise to the matrix, or use only the values."
+    ),
     ("AcosBackward0", "AsinBackward0"): "Its slope is infinite at -1 and 1: clamp inside those.",
 }
 
@@ -76,12 +97,17 @@ def explain(origin: dict[str, Any], subject: Subject) -> Explanation:
     if operator == CUSTOM_KERNEL:
         message += f" in a tensor that was finite at {stacks.location(site)}"
         fix = "Look at the kernel that is given this tensor next, and at the values that it gets."
+    elif holder == PYTHON_NUMBER:
+        message += f" from one that it was given as {holder}"
+        fix = "Look at where that number is worked out, such as a learning rate's schedule."
     elif holder:
         message += f" from an infinity {'in' if is_data else 'of'} {holder}"
         fix = "If that is a mask, leave at least one place of each row unmasked."
     else:
         message += " from finite values"
-        if origin["dtype"] == "float16" and value != "a NaN":
+        if origin["dtype"] == "float16" and origin["phase"] == UPDATE:
+            fix = _HALF_WEIGHTS
+        elif origin["dtype"] == "float16" and value != "a NaN":
             fix = (
                 f"{fix}\nfloat16 ends at 65504: run this line in float32, or use bfloat16.".strip()
             )

@@ -28,6 +28,8 @@ FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
 AFTER_THE_LOSS = (BACKWARD, UPDATE)
 CUSTOM_KERNEL = "a custom kernel"
 """This stands for code that writes to a tensor with none of torch's operators, as Triton does."""
+PYTHON_NUMBER = "a Python number"
+"""This is the holder of a NaN that an operator was given as a number, and not in a tensor."""
 _NAN, _INFINITY = "a NaN", "an infinity"
 _COMPLAINT = re.compile(r"\b(nans?|infs?|infinity|(non-?)?finite|invalid numeric)\b", re.IGNORECASE)
 
@@ -200,6 +202,8 @@ class Tracer(torch_private.OperatorMode):
         if _NAN in unseen:
             return None
         made, leaves = self._made(operator, value), torch_private.leaves_of(arguments)
+        if any(isinstance(each, float) and math.isnan(each) for each in leaves):
+            return self.last_read or replace(made, holder=PYTHON_NUMBER)
         is_spelled = any(isinstance(each, float) and math.isinf(each) for each in leaves)
         if value == _INFINITY and (is_spelled or _INFINITY in unseen):
             place = stacks.location(stacks.site_of("", made.stack))

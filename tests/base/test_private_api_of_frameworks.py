@@ -49,7 +49,7 @@ def test_lightning(package):
     for loop, method in lightning_private.after_batches(trainer).values():
         assert callable(getattr(loop, method))
     assert lightning_private.precision_of(trainer) == "32-true"
-    assert lightning_private.progress_of(trainer)["epochs"]["total"]["started"] == 1
+    assert lightning_private.progress_of(trainer, 0)["epochs"]["total"]["started"] == 1
     assert lightning_private.dummy_logger(package).log_metrics({}) is None
 
 

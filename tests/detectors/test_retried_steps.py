@@ -1,5 +1,6 @@
 """A NaN's retry brings back steps that are written as libraries write theirs."""
 
+import math
 import random
 import sqlite3
 from functools import partial
@@ -11,6 +12,7 @@ from ignite.engine import Engine
 from torch import nn
 from torch.utils.data import DataLoader
 
+import lightning_syncguard
 from ignite_syncguard import SyncGuard
 from tests.cases import bad_values
 from tests.cases.bad_values import BAD, ROWS, WIDTH, Classifier, Images, black, train
@@ -144,6 +146,58 @@ def test_large_batch_that_the_step_spoilt_is_not_said_to_have_held_it(retry_time
     assert "origin" not in finding.evidence and "held" not in finding.message, finding
     assert BAD in finding.evidence["dataset_indices"]
     assert ("changed in place" in finding.message) == bool(retry_timeout_s)
+
+
+class Warms(Classifier):
+    def training_step(self, batch, batch_idx):
+        return self(batch) * torch.tensor(1.0 * (self.global_step != 40)).log()  # culprit
+
+
+def test_nan_that_needs_lightnings_global_step():
+    guard = lightning_syncguard.SyncGuard()
+    train("lightning", guard, "cpu", Warms)
+    assert_names(*bugs(guard.report), Warms)
+
+
+def test_nan_that_needs_the_global_step_of_hugging_faces_trainer():
+    transformers = pytest.importorskip("transformers")
+    from transformers_syncguard import SyncGuard
+
+    class Trainer(transformers.Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return (
+                model(inputs["x"]).mean() * torch.tensor(1.0 * (self.state.global_step != 6)).log()
+            )
+
+    options = {"max_steps": 8, "report_to": [], "save_strategy": "no", "use_cpu": True}
+    arguments = transformers.TrainingArguments("out", remove_unused_columns=False, **options)
+    trainer = Trainer(nn.Linear(2, 1), arguments, train_dataset=[{"x": torch.ones(2)}] * 64)
+    guard = SyncGuard().attach(trainer)
+    trainer.train()
+    (finding,) = bugs(guard.report)
+    assert (finding.step, [site.operation for site in finding.sites]) == (6, ["log"]), finding
+
+
+def in_half_precision():
+    model = Classifier(loss=lambda scores, _: scores.float().mean() * 1e-4).half()
+    model.first.register_forward_hook(lambda module, inputs, output: output.half())
+    model.configure_optimizers = lambda: torch.optim.Adam(model.parameters())
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "message", "fix"),
+    [
+        (in_half_precision, "the weights' update", "Keep the weights in float32"),
+        (partial(Classifier, lr=math.nan), "given as a Python number", "learning rate"),
+        (partial(Classifier, loss=lambda scores, _: scores[:0].mean()), "mean", "empty selection"),
+        (partial(Classifier, loss=lambda scores, _: scores[0, :1].std()), "std", "one value"),
+    ],
+    ids=["float16", "learning rate", "mean", "std"],
+)
+def test_fix_fits_the_cause(make, message, fix):
+    finding = only_finding(make)
+    assert message in finding.message and fix in finding.fix, finding
 
 
 class Awkward(bad_values.Standardize):
