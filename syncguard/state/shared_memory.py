@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from syncguard.base import torch_private
 from syncguard.state import memory
 
 
@@ -33,6 +34,20 @@ class SharedMappings:
         if storage.is_shared() or storage.resizable():
             return storage.is_shared()
         return self.holds(storage.data_ptr()) and not _is_pinned(storage)  # CUDA maps that so too
+
+    @functools.cached_property
+    def _gpu_ranges(self) -> list[range]:
+        """Return the GPU memory that other processes have, which is a sent tensor's segment."""
+        storages = [each for each in torch_private.exchanged_storages() if each.is_cuda]
+        segments = [
+            range(segment["address"], segment["address"] + segment["total_size"])
+            for segment in (torch_private.memory_segments() if storages else ())
+        ]
+        own = (range(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages)
+        return [next((whole for whole in segments if part.start in whole), part) for part in own]
+
+    def holds_gpu_storage(self, storage: torch.UntypedStorage) -> bool:
+        return any(storage.data_ptr() in each for each in self._gpu_ranges)
 
 
 def _is_pinned(storage: torch.UntypedStorage) -> bool:

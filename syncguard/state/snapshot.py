@@ -25,6 +25,10 @@ from syncguard.state.placement import Placer
 from syncguard.state.tensors import SavedTensor, SavedValues
 
 NamedValues = list[tuple[str, Any]]
+_SHARED_GPU_MEMORY = (
+    "the step reaches GPU memory that is shared with another process",
+    "A rollback could undo that process's writes. Exchange such tensors on the CPU.",
+)
 
 
 def graph_from(
@@ -104,13 +108,13 @@ class Snapshot:
         """Move the tensors in shared memory to private copies, and return the spans after that.
 
         Another process may write to shared memory meanwhile, and must not see a replay's writes.
+        On a GPU no copy would do, since a CUDA graph or DDP may go on using the old address.
         """
-        shared = [
-            span
-            for key, span in spans.items()
-            if key not in self._batch.loader_storages
-            and self.graph.shared_mappings.holds_storage(span.storage)
-        ]
+        mappings = self.graph.shared_mappings
+        own = [span for key, span in spans.items() if key not in self._batch.loader_storages]
+        if any(mappings.holds_gpu_storage(span.storage) for span in own):
+            raise CannotReplay(*_SHARED_GPU_MEMORY)
+        shared = [span for span in own if mappings.holds_storage(span.storage)]
         if not shared:
             return spans
         if not host_memory.has_room(2 * sum(span.size for span in shared)):

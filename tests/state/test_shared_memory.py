@@ -2,12 +2,15 @@
 
 import ctypes
 import mmap
+from multiprocessing.reduction import ForkingPickler
 
 import numpy as np
 import pytest
 import torch
 
 import syncguard
+from syncguard.base import torch_private
+from tests.processes import in_new_process
 
 
 def shared_tensor():
@@ -53,3 +56,28 @@ def test_array_in_shared_memory_is_read_and_not_written_back():
         return np.sum(rows)
 
     assert syncguard.check(step).checks == 1 and rows.tolist() == [0, 1]
+
+
+def test_storage_that_was_sent_is_known_while_it_lives():
+    def known():
+        return {storage.data_ptr() for storage in torch_private.exchanged_storages()}
+
+    address = (rows := shared_tensor()).data_ptr()
+    ForkingPickler.loads(ForkingPickler.dumps(rows))
+    assert address in known()
+    del rows
+    assert address not in known()
+
+
+def checks_before_and_after_sending():
+    rows = torch.zeros(2, device="cuda")
+    before = syncguard.check(lambda: rows + 1)
+    ForkingPickler.dumps(rows)  # as a queue does
+    return before, syncguard.check(lambda: rows + 1)
+
+
+@pytest.mark.gpu
+def test_step_that_reaches_gpu_memory_of_two_processes_is_not_replayed():
+    before, after = in_new_process(checks_before_and_after_sending)
+    assert (before.checks, after.checks) == (1, 0)
+    assert "shared with another process" in next(iter(after.skipped))

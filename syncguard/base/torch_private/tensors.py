@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.multiprocessing.reductions import shared_cache
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _C: Any = torch._C
@@ -62,6 +63,16 @@ def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
 def storage_id(storage: torch.UntypedStorage) -> int:
     """Return a number that is the same for all the Python objects of one storage."""
     return storage._cdata
+
+
+def exchanged_storages() -> list[torch.UntypedStorage]:
+    """Return the live storages that `torch.multiprocessing` has sent or received.
+
+    Of the GPU storages that it has sent, it remembers only the latest in each allocator segment.
+    """
+    revive: Any = torch.UntypedStorage._new_with_weak_ptr
+    storages = (revive(reference.cdata) for reference in list(shared_cache.values()))
+    return [storage for storage in storages if storage is not None]
 
 
 def wraps_tensors(tensor: torch.Tensor) -> bool:
