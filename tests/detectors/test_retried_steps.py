@@ -1,8 +1,10 @@
 """A NaN's retry brings back steps that are written as libraries write theirs."""
 
+import contextlib
 import math
 import random
 import sqlite3
+import sys
 from functools import partial
 
 import numpy as np
@@ -13,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import lightning_syncguard
+import syncguard
 from ignite_syncguard import SyncGuard
 from tests.cases import bad_values
 from tests.cases.bad_values import BAD, ROWS, WIDTH, Classifier, Images, black, train
@@ -61,6 +64,28 @@ def test_error_that_only_speaks_of_a_nan_is_no_finding():
     with pytest.raises(ValueError, match="black image"):
         train("ignite", guard, "cpu", partial(Classifier, Strict), black)
     assert not bugs(guard.report)
+
+
+def test_exit_on_a_nan_is_traced_however_many_retries_came_to_nothing():
+    model, guard = nn.Linear(2, 1), syncguard.Guard()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(batch):
+        if batch[0] > 1:
+            raise ValueError("this batch could give a NaN")
+        if (loss := model(batch.sqrt()).sum()).isnan():
+            sys.exit(1)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    guarded = guard.wrap(step)
+    with pytest.raises(SystemExit), guard:
+        for value in (1.0, 2.0, 1.0, 2.0, 1.0, 2.0, 1.0, -1.0):
+            with contextlib.suppress(ValueError):
+                guarded(torch.full([2], value))
+    (finding,) = bugs(guard.report)
+    assert [site.operation for site in finding.sites] == ["sqrt"]
 
 
 class Augments(nn.Module):

@@ -240,7 +240,7 @@ class NonFiniteDetector(StepObserver):
             self._inquire(self._latest)
             return self._conclude(is_fatal=True)
         is_exit = isinstance(error, SystemExit) and error.code not in (0, None)
-        if unfinished and (is_exit or is_complaint) and self._inquiries < _MOST_INQUIRIES:
+        if unfinished and (is_exit or (is_complaint and self._inquiries < _MOST_INQUIRIES)):
             self._loop, self._latest = unfinished
             self._inquire(self._latest, exited=True)
         return self._conclude()
