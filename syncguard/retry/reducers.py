@@ -17,13 +17,13 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from syncguard.base import torch_private, triton_private
 from syncguard.state import stop_types
+from syncguard.state.containers import PLAIN
 
 device = torch.device("cpu")
 """The retry runs on this device. It is set before a capsule is loaded."""
 compiler = "inductor"
 """Compiled code gets this backend. Naming inductor imports it, which takes seconds."""
 
-_PLAIN = (int, float, bool, str, type(None))
 _ABSORBED = (
     "torch.utils.data.dataloader.DataLoader",
     "torch.utils.data.dataset.Dataset",
@@ -117,7 +117,7 @@ def from_attributes(value: object, attributes: dict[str, Any]) -> tuple[Any, ...
 
 def with_attributes(reduced: tuple[Any, ...], tensor: torch.Tensor) -> tuple[Any, ...]:
     """Add the counters and flags that libraries set on a tensor to the way that it is made."""
-    plain = {name: each for name, each in vars(tensor).items() if type(each) in _PLAIN}
+    plain = {name: each for name, each in vars(tensor).items() if type(each) in PLAIN}
     return (*reduced, plain, None, None, _fill) if plain else reduced
 
 
@@ -125,12 +125,18 @@ def _dereferenced(reference: Any) -> Any:
     return lambda: reference
 
 
-def _engine(kind: type, state: dict[str, Any]) -> Any:
+def _plain_engine(kind: type) -> Any:
+    """Return an engine of Ignite's own class, given any subclass of it. It fires no events."""
     base = next(each for each in kind.__mro__ if each.__module__ == "ignite.engine.engine")
     engine = base(lambda *_: None)
+    engine.fire_event = Absorber()
+    return engine
+
+
+def _engine(kind: type, state: dict[str, Any]) -> Any:
+    engine = _plain_engine(kind)
     engine.__class__ = kind
     vars(engine.state).update(state)
-    engine.fire_event = Absorber()
     return engine
 
 
@@ -138,7 +144,7 @@ def _reduce_engine(engine: Any) -> tuple[Any, ...]:
     """Return how to make an engine with no handlers, but with what a subclass or its user added."""
     left_out = ("dataloader", "batch", "output")
     state = {name: each for name, each in vars(engine.state).items() if name not in left_out}
-    ignites = vars(_engine(type(engine), {}))
+    ignites = vars(_plain_engine(type(engine)))
     added = {name: each for name, each in vars(engine).items() if name not in ignites}
     return _engine, (type(engine), state), added, None, None, _fill
 

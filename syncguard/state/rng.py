@@ -37,7 +37,7 @@ def is_on_the_host(generator: Any) -> bool:
 
 
 def state_of(generator: Any) -> Any:
-    """Return a host generator's state. The modules `random` and `numpy.random` count as two."""
+    """Return the state of a host generator, or of the module `random` or `numpy.random`."""
     if isinstance(generator, np.random.BitGenerator):
         return generator.state
     if isinstance(generator, torch.Generator):

@@ -37,7 +37,10 @@ class SharedMappings:
 
     @functools.cached_property
     def _gpu_ranges(self) -> list[range]:
-        """Return the GPU memory that other processes have, which is a sent tensor's segment."""
+        """Return the addresses of the GPU memory that is shared with other processes.
+
+        Sending a tensor shares the whole allocator segment that it lies in.
+        """
         storages = [each for each in torch_private.exchanged_storages() if each.is_cuda]
         segments = [
             range(segment["address"], segment["address"] + segment["total_size"])

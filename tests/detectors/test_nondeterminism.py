@@ -4,6 +4,7 @@ import contextlib
 import time
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -33,6 +34,18 @@ def test_generator_with_no_seed_is_named_and_its_twin_is_silent(framework, kind)
     assert finding.kind == "nondeterministic" and "two replays agreed" in finding.fix
     assert {(finding.sites[0].file, finding.sites[0].line)} == marked_lines(kind)
     assert not found(guarded(framework, kind(fixed=True), steps=4, every_n_steps=2))
+
+
+def test_line_that_makes_several_generators_with_no_seed_is_named_once():
+    def jitter(values):
+        return values * np.random.default_rng().random()
+
+    def step(values):
+        once = jitter(values)
+        return jitter(once)
+
+    (finding,) = found(syncguard.check(step, torch.ones(4)))
+    assert [site.function for site in finding.sites] == ["jitter"]
 
 
 def test_clock_that_reaches_the_result_is_named_with_both_values():

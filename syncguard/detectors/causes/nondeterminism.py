@@ -138,13 +138,15 @@ def _repeated_operators(check: CheckContext, repeats: Repeats) -> list[Finding]:
 
 
 def _unseeded(seeding: cures.Seeding) -> Finding:
-    sites = (stacks.site_of("no seed", stack) for stack in reversed(seeding.stacks))
-    by_line = {(site.file, site.line, site.innermost_line): site for site in sites}
+    by_line: dict[Hashable, Site] = {}
+    for stack in seeding.stacks:
+        site = stacks.site_of("no seed", stack)
+        by_line.setdefault((site.file, site.line, site.innermost_line), site)
     return Finding(
         kind="nondeterministic",
         message="The step draws from a random generator that it makes with no seed.",
         fix="Make that generator once, with a seed. With a fixed seed, two replays agreed.",
-        sites=tuple(reversed(by_line.values()))[:_MOST_SITES],
+        sites=tuple(by_line.values())[:_MOST_SITES],
         evidence={"cause": Why.ARGUMENTS.name.lower()},
     )
 

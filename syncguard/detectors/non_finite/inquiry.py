@@ -58,10 +58,9 @@ class Inquiry:
         record = recent.history.find(step.serial) if recent.history else None
         kept = recent.history.training_before(step.serial + 1) if recent.history else []
         records = {each.serial: each for each in (*kept, record) if each is not None}
-        self._subjects = {serial: Subject.of(each) for serial, each in records.items()}
-        """Each of these holds a copy of its batch, since the history will reuse its buffers."""
-        self._subject = self._subjects.get(step.serial) or Subject(step)
-        self._traced: list[Subject] = []
+        # Each of these holds a copy of its batch, since the history will reuse its buffers.
+        subjects = {serial: Subject.of(each) for serial, each in records.items()}
+        self._subject = subjects.get(step.serial) or Subject(step)
         self._notes: list[str] = []
         self._limit = launcher.TimeLimit(run.options.retry_timeout_s or 0.0)
         self.retry: Future[launcher.Retry] = Future()
@@ -69,9 +68,10 @@ class Inquiry:
         traces.sort(key=lambda trace: trace[0].serial != own_step)
         taken_at, divergence = recent.weights.taken_at or 0, self._divergence
         self._has_recent_weights = divergence is not None and taken_at > divergence[0].step
-        self._bad_input = _new_bad_input(self._subjects[each.serial] for each in reversed(kept))
+        self._bad_input = _new_bad_input(subjects[each.serial] for each in reversed(kept))
         if exited:
             traces = [(record, (FORWARD,))] if record and record.backup else []
+        self._traced = [subjects[each.serial] for each, _ in traces]
         try:
             self._start(recent, traces)
         except Exception as cause:
@@ -88,7 +88,6 @@ class Inquiry:
         if reason:
             self.retry.set_result(launcher.Retry([f"no retry ran: {reason}"]))
             return
-        self._traced = [self._subjects[record.serial] for record, _ in traces]
         with ExitStack() as stack:
             file = stack.enter_context(tempfile.TemporaryFile())  # it cannot outlive the job
             capsule.dump(

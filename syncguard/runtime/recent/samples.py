@@ -136,8 +136,7 @@ class SampleTracker:
     def __init__(self) -> None:
         self._users: set[int] = set()
         self._patches = ExitStack()
-        self._iterators: dict[weakref.ref[Any], _Iterator] = {}
-        """A `WeakKeyDictionary` would be several times slower, in every step."""
+        self._iterators: weakref.WeakKeyDictionary[Any, _Iterator] = weakref.WeakKeyDictionary()
         self._delivered: list[_Delivery] = []
         self.has_seen_shared_memory = False
         """This is true once the first batch of any loader has been in shared memory."""
@@ -208,9 +207,8 @@ class SampleTracker:
         return moved
 
     def _of(self, iterator: Any) -> _Iterator:
-        if (known := self._iterators.get(weakref.ref(iterator))) is None:
-            key = weakref.ref(iterator, lambda gone: self._iterators.pop(gone, None))
-            known = self._iterators[key] = _Iterator(iterator)
+        if (known := self._iterators.get(iterator)) is None:
+            known = self._iterators[iterator] = _Iterator(iterator)
         return known
 
     def _note(self, iterator: Any, batch: Any) -> None:
