@@ -164,4 +164,6 @@ class Guarded(nn.Module):
 
 def likelihood(scores, labels):
     """It raises a ValueError at a NaN, so the step never returns a bad loss."""
-    return -torch.distributions.Categorical(logits=scores).log_prob(labels).mean()
+    # The first use of torch.compile turns validation off by default, for the whole process.
+    classes = torch.distributions.Categorical(logits=scores, validate_args=True)
+    return -classes.log_prob(labels).mean()
