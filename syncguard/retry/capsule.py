@@ -300,9 +300,9 @@ class _Pickler(cloudpickle.Pickler):
     def _reduce_object(self, value: Any) -> Any:
         kind, reduced = type(value), frameworks.reduce(value) or reducers.reduce(value)
         if reduced is None:
-            if issubclass(kind, type | types.FunctionType) or kind in self.dispatch_table:
+            if issubclass(kind, type | types.FunctionType):
                 return super().reducer_override(value)
-            reduced = reducers.reduce_as_usual(value, self.proto)
+            reduced = reducers.reduce_as_usual(value, self)
         self.compiled |= reduced[0] is reducers.compiled
         if issubclass(kind, torch.nn.Module):
             self._buffers.update(map(id, value.buffers(recurse=False)))

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import copyreg
+import functools
 import io
 import pickle
+import pkgutil
 import sys
 import threading
 import types
@@ -12,6 +14,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import cloudpickle
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
@@ -155,11 +158,27 @@ def _triton_kernel(function: Any) -> Any:
     return triton.jit(function)
 
 
+def _named(name: str) -> Any:
+    """Return the function at a dotted path. One that the script itself loaded is missing here."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        return Missing(name)
+
+
+def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
+
+
 def reduce(value: Any) -> tuple[Any, ...] | None:
     """Return how pickle is to make a value again, or None if its usual way will do."""
     kind = type(value)
     if kind is types.FunctionType or isinstance(value, torch.nn.Module):
         return _reduce_callable(value)
+    if (source := torch_private.scripted_from(value)) is not None:
+        return same, (source,)
+    if issubclass(kind, torch_private.OPERATOR_TYPES):
+        return _named, (f"torch.ops.{value}",)
     if kind is torch.device:
         return (_device, ()) if value.type == "cuda" else None
     if issubclass(kind, torch.Stream):
@@ -176,13 +195,35 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
     return _reduce_outsider(value, kind)
 
 
-def reduce_as_usual(value: Any, protocol: int) -> Any:
-    """Return an object's own way to be pickled."""
-    reduced = value.__reduce_ex__(protocol)
+def reduce_as_usual(value: Any, pickler: cloudpickle.Pickler) -> Any:
+    """Return the way to pickle an object that its class has, or that the pickler has for it."""
+    registered = pickler.dispatch_table.get(type(value))
+    reduced = registered(value) if registered else value.__reduce_ex__(pickler.proto)
+    if isinstance(reduced, str):
+        return reduced if _can_be_imported(value) else _reduce_unimportable(value)
     # A module's `__new__` may need the arguments of its constructor, which pickle does not have.
     if isinstance(value, torch.nn.Module) and reduced[0] is copyreg.__newobj__:  # type: ignore[attr-defined]
         return _blank, (type(value),), *reduced[2:]
     return reduced
+
+
+def _can_be_imported(value: Any) -> bool:
+    """Return whether the name under which a value is pickled will find it in another process."""
+    copied_modules = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+    try:
+        pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError):
+        return False
+    return getattr(value, "__module__", None) not in copied_modules
+
+
+def _reduce_unimportable(value: Any) -> tuple[Any, ...]:
+    """Return how to make a value that is pickled by a name, where that name does not find it."""
+    if isinstance(value, types.BuiltinFunctionType):  # it is patched, as W&B patches `sys.exit`
+        return _named, (f"{value.__module__}.{value.__qualname__}",)
+    if hasattr(value, "cache_parameters"):
+        return _cached, (value.__wrapped__, value.cache_parameters())
+    return Missing, (type(value).__qualname__,)
 
 
 def _reduce_callable(value: Any) -> tuple[Any, ...] | None:

@@ -147,6 +147,20 @@ def test_torch_compile():
     assert torch_private.compiled_from(torch.compile(test_torch_compile)) is test_torch_compile
 
 
+def test_function_behind_torchscript():
+    def double(x):
+        return x * 2
+
+    assert torch_private.scripted_from(torch.jit.script(double)) is double
+    assert torch_private.scripted_from(double) is None
+
+
+def test_operators_print_as_their_paths():
+    operators = torch.ops.aten.mul, torch.ops.aten.mul.Tensor
+    assert all(isinstance(each, torch_private.OPERATOR_TYPES) for each in operators)
+    assert list(map(str, operators)) == ["aten.mul", "aten.mul.Tensor"]
+
+
 def test_operator_mode_sees_one_name_with_and_without_inference_mode():
     class Names(torch_private.OperatorMode):
         def run(self, operator, args, kwargs):

@@ -61,6 +61,12 @@ def compiled_from(value: Any) -> Any:
     return uncompiled(value)
 
 
+def scripted_from(value: Any) -> Any:
+    """Return the Python function that TorchScript made a function from, or else None."""
+    is_scripted = type(value) is torch._C.ScriptFunction
+    return getattr(value, "_torchdynamo_inline", None) if is_scripted else None
+
+
 def script_attributes(module: Any) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
     """Yield the name, value and setter of each attribute of a scripted module but its children."""
     for name, value in _C._jit_debug_module_iterators(module._c)["named_attributes"]:

@@ -17,6 +17,8 @@ _C: Any = torch._C
 HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")
 """From torch 2.9, a kernel can be replaced by one that calls the original."""
 _MODES_SPARE_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
+OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+"""The operators in `torch.ops` have these types, and `str` gives an operator's path there."""
 no_modes = _disable_current_modes
 """This context manager suspends all dispatch modes on the current thread."""
 no_torch_function = torch._C.DisableTorchFunction
