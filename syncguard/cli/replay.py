@@ -12,6 +12,7 @@ from syncguard.detectors.crashes import messages
 from syncguard.reporting import console
 from syncguard.reporting.text import printable, writable
 from syncguard.retry import capsule, launcher, saved_batch
+from syncguard.retry.subject import Subject
 
 NO_FAULT, FAULT, BAD_USAGE, COULD_NOT_RUN = 0, 1, 2, 3
 
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         lines = ["[syncguard] The fault did not come back. Tried:", *attempts.tried]
         print(writable("\n  ".join(map(printable, lines)), sys.stdout))
         return NO_FAULT if attempts.passed else COULD_NOT_RUN
-    subject = messages.Subject(*saved_batch.load(path.parent))
+    subject = Subject(*saved_batch.load(path.parent))
     finding = messages.crash_finding(subject, None, attempts)
     print(writable(console.render_finding(finding), sys.stdout))
     return FAULT

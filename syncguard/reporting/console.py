@@ -6,6 +6,7 @@ import shlex
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from syncguard.findings import Finding
 from syncguard.report import Report
@@ -47,10 +48,10 @@ def _way_out(label: str, advice: str, findings: Sequence[Finding], width: int) -
     return labelled([(label, advice), ("Ignore", evidence.ignore_option(findings))], width)
 
 
-def render_note(finding: Finding) -> str:
-    """Return a short form of a finding, for the end of a traceback that follows the full one."""
+def render_brief(finding: Finding, in_full: Literal["above", "below"]) -> str:
+    """Return a short form of a finding, which says where the full one is printed."""
     places = "".join(f"\n{s.role}: {evidence.site_heading(s)}" for s in finding.sites)
-    title = f"{PREFIX} {printable(finding.kind)} {evidence.when(finding)}, in full above"
+    title = f"{PREFIX} {printable(finding.kind)} {evidence.when(finding)}, in full {in_full}"
     return f"{title}\n{printable_lines(finding.message)}{places}"
 
 

@@ -125,6 +125,12 @@ class Reporter:
             self._log(lambda sink: sink.log_findings(new, self.report, logger_step))
         return new
 
+    def preview(self, finding: Finding) -> None:
+        """Print in brief what is known of a finding that will be published after a long wait."""
+        with self._lock, self._surviving("lay out a finding"):
+            if not self._ignores(finding):
+                terminal.write(console.render_brief(finding, "below"))
+
     def forward(self, findings: Sequence[Finding], logger_step: int) -> None:
         """Add findings that other ranks have stored and printed to the report and the loggers."""
         with self._lock:

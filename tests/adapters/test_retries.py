@@ -11,6 +11,7 @@ import transformers_syncguard
 from syncguard.detectors.crashes import messages
 from syncguard.retry import capsule, launcher, saved_batch
 from syncguard.retry.saved_batch import StepRecord
+from syncguard.retry.subject import Subject
 from syncguard.runtime.detector import StepObserver
 from syncguard.runtime.recent import samples
 from syncguard.runtime.recent.weight_backup import WeightBackup
@@ -57,7 +58,7 @@ def failed_on_the_cpu(host):
     adapter = keeper.step.adapter
     contents = capsule.Contents(adapter.standalone_step(keeper.step), keeper.batch)
     path = capsule.write(Path(), contents, WeightBackup(), graph_from(adapter.roots()).layers)
-    return path, messages.Subject(StepRecord(8, "train", 7, 7), keeper.batch, keeper.samples)
+    return path, Subject(StepRecord(8, "train", 7, 7), keeper.batch, keeper.samples)
 
 
 @pytest.mark.parametrize(

@@ -33,6 +33,7 @@ from syncguard.detectors.crashes.ring_buffer import (
 )
 from syncguard.findings import Finding
 from syncguard.retry import capsule, launcher, origins, saved_batch, turns
+from syncguard.retry.subject import Subject
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.recent.samples import Samples
 from syncguard.runtime.recent.weight_backup import WeightBackup
@@ -50,7 +51,7 @@ def retried(run, batch, timeout_s=120):
     layers = graph_from({"self": run}).layers
     path = capsule.write(Path(), capsule.Contents(run, batch), WeightBackup(), layers)
     return messages.crash_finding(
-        messages.Subject(STEP, saved_batch.plain(batch)), None, launcher.run(path, None, timeout_s)
+        Subject(STEP, saved_batch.plain(batch)), None, launcher.run(path, None, timeout_s)
     )
 
 
@@ -114,7 +115,7 @@ def test_value_that_the_step_works_out_is_tied_to_its_row():
 
     batch = torch.ones(4, 3), torch.tensor([0, 1, 2, 1])
     path = capsule.write(Path(), capsule.Contents(step, batch), WeightBackup())
-    subject = messages.Subject(STEP, batch, Samples(7, [40, 41, 42, 43], None, True))
+    subject = Subject(STEP, batch, Samples(7, [40, 41, 42, 43], None, True))
     evidence = messages.crash_finding(subject, None, launcher.run(path, None, 120)).evidence
     assert evidence["sample"] == "dataset index 42, in row 2" and "batch_place" not in evidence
 
@@ -122,7 +123,7 @@ def test_value_that_the_step_works_out_is_tied_to_its_row():
 def test_breadcrumb_is_placed_only_in_a_field_with_both_its_extremes():
     batch = {"ids": torch.tensor([[9, 200]]), "labels": torch.tensor([[-100, 9]])}
     crumbs = [Crumb(1, "nll_loss", "label", (), "", 0, 8, low, 9, "", -100) for low in (0, 1)]
-    subject = messages.Subject(STEP, batch)
+    subject = Subject(STEP, batch)
     found = [messages.crash_finding(subject, each, launcher.Retry()).evidence for each in crumbs]
     assert [each.get("batch_place") for each in found] == ["batch['labels'][0, 1]", None]
 
@@ -140,7 +141,7 @@ def test_breadcrumb_is_placed_only_in_a_field_with_both_its_extremes():
     ],
 )
 def test_finding_says_which_fault_it_was_and_keeps_its_kind(error, fault):
-    finding = messages.crash_finding(messages.Subject(STEP), None, launcher.Retry(), error=error)
+    finding = messages.crash_finding(Subject(STEP), None, launcher.Retry(), error=error)
     assert finding.message.startswith(f"The GPU failed{fault} in batch")
     assert finding.kind == "device-assert"
 
@@ -160,7 +161,7 @@ def test_nan_that_reaches_an_assert_is_traced():
     contents = capsule.Contents(model, batch)
     contents.traces = ((capsule.Contents(model, batch), ("forward",)),)
     path = capsule.write(Path(), contents, WeightBackup(), graph_from({"self": model}).layers)
-    subject = messages.Subject(STEP, batch, Samples(7, [40, 41, 42, 43], None, True))
+    subject = Subject(STEP, batch, Samples(7, [40, 41, 42, 43], None, True))
     finding = messages.crash_finding(subject, None, launcher.run(path, None, 120))
     assert [(s.role, s.operation, s.layer) for s in finding.sites] == [
         ("failed", "binary_cross_entropy", ""),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -100,9 +99,8 @@ class CrashDetector(StepObserver):
             return
         process.crash_is_explained = True
         run = self._run
-        finding = replace(recorder.explain(error, run.publisher.report.findings), rank=run.rank)
-        for each in run.publisher.reporter.publish([finding], run.logger_step):
-            add_note(error, console.render_note(each))
+        for each in run.publisher.reporter.publish([recorder.explain(run, error)], run.logger_step):
+            add_note(error, console.render_brief(each, "above"))
             if run.step is not None:
                 run.step.adapter.on_finding(each)
 

@@ -13,7 +13,7 @@ from syncguard.detectors.crashes.ring_buffer import Crumb
 from syncguard.findings import BETWEEN_BATCHES, Finding, Site
 from syncguard.retry import origins, saved_batch
 from syncguard.retry.launcher import Retry
-from syncguard.retry.subject import Subject as Subject
+from syncguard.retry.subject import Subject
 
 _HINTS = {
     "nll_loss": "Labels run from 0 to one less than the number of classes.\n"
@@ -61,6 +61,14 @@ def fault_in_retry(found: dict[str, Any]) -> Fault:
     return Fault(site, found["noun"], found["bad_value"], found["low"], found["high"])
 
 
+def first_finding(subject: Subject, crumb: Crumb | None, error: str) -> Finding:
+    """Return what is known of a crash before its retry: the batch, and a breadcrumb's line."""
+    fault, how = crumb and fault_in_crumb(crumb), _how(error)
+    message = _state(fault, how, {}) if fault else f"{_failure(subject, how)}."
+    sites = (fault.site,) if fault else ()
+    return subject.stamp(Finding(kind="device-assert", message=message, fix="", sites=sites))
+
+
 def crash_finding(
     subject: Subject,
     crumb: Crumb | None,
@@ -73,18 +81,15 @@ def crash_finding(
     `traced` has the steps in which the retry looked for a NaN.
     """
     retried = fault_in_retry(retry.fault) if retry.fault else None
-    fault, step = fault_in_crumb(crumb) if crumb else retried, subject.step
+    fault = fault_in_crumb(crumb) if crumb else retried
     evidence = {name: value for name, value in evidence.items() if value}
     if retry.tried:
         evidence["tried"] = retry.tried
-    said = f"{evidence.get('error', '')} {(retry.fault or {}).get('error', '')}"
-    how = next((f" with {name}" for words, name in _FAULTS.items() if words in said), "")
+    how = _how(f"{evidence.get('error', '')} {(retry.fault or {}).get('error', '')}")
     sites: tuple[Site, ...] = ()
     rows: list[int] = []
     if fault is None:
-        which = f"in batch {step.batch_index}" if step else "in a step"
-        which = "between batches" if step and step.batch_index == BETWEEN_BATCHES else which
-        message = f"The GPU failed{how} {which}, and nothing that was tried could name the line."
+        message = f"{_failure(subject, how)}, and nothing that was tried could name the line."
         fix = ""
     else:
         agrees = retried is not None and stacks.location(retried.site) == stacks.location(
@@ -116,6 +121,19 @@ def crash_finding(
         evidence=evidence,
     )
     return subject.stamp(finding)
+
+
+def _how(error: str) -> str:
+    """Return words such as " with an assert", or none if the error does not name its fault."""
+    return next((f" with {name}" for words, name in _FAULTS.items() if words in error), "")
+
+
+def _failure(subject: Subject, how: str) -> str:
+    """Return the clause that says in which batch the GPU failed."""
+    step = subject.step
+    which = f"in batch {step.batch_index}" if step else "in a step"
+    which = "between batches" if step and step.batch_index == BETWEEN_BATCHES else which
+    return f"The GPU failed{how} {which}"
 
 
 def _advice(fault: Fault) -> str:

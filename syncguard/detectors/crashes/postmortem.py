@@ -19,6 +19,7 @@ from syncguard.detectors.crashes import messages, ring_buffer, shared_memory
 from syncguard.findings import BETWEEN_BATCHES, Finding
 from syncguard.reporting import console, files
 from syncguard.retry import launcher
+from syncguard.retry.subject import Subject
 
 FORMAT = 1
 _PATTERN = "running-rank*.json"
@@ -111,7 +112,7 @@ def _examine(path: Path, marker: dict[str, Any]) -> KilledRun | None:
     note += f". {_PROVOKED}" if ring.provoking else "."
     if crumb is None:
         return KilledRun(None, note + _last_crumb(ring), rank, (ring_path, path))
-    finding = messages.crash_finding(messages.Subject(step), crumb, launcher.Retry(), notes=[note])
+    finding = messages.crash_finding(Subject(step), crumb, launcher.Retry(), notes=[note])
     return KilledRun(replace(finding, rank=rank), note, rank, (ring_path, path))
 
 
