@@ -64,7 +64,7 @@ def served_by_tensorboard(folder, tag, count):
                 if len(points) >= count:
                     break
         finally:
-            server.terminate()
+            server.kill()  # its handler of SIGTERM raises SystemExit, which can get lost
     return points
 
 
