@@ -28,11 +28,15 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
 
 
 def until_reported(program, device, positions, options):
-    """Every rank exits once a finding and so many positions are on file, or after 30 s."""
+    """Every rank exits once a finding and so many positions are on file, or after 30 s.
+
+    Each rank reports a hang in its own time. Rank 0's counts, since it has all ranks' positions.
+    """
 
     def is_reported():
-        texts = [each.read_text() for each in FOLDER.glob("findings-*")]
-        is_found = any('"rank-mismatch"' in each or '"hang"' in each for each in texts)
+        texts = {each.stem: each.read_text() for each in FOLDER.glob("findings-*")}
+        has_hang = '"hang"' in texts.get("findings-rank0", "")
+        is_found = has_hang or any('"rank-mismatch"' in each for each in texts.values())
         return is_found and len([*FOLDER.glob("position-*.json")]) >= positions
 
     def watch():
