@@ -3,6 +3,7 @@
 import gc
 import weakref
 from functools import partial
+from pathlib import Path
 
 import lightning.pytorch as pl
 import pytest
@@ -172,27 +173,38 @@ def test_diverging_weight(framework, device, lr):
     assert "learning rate" in finding.fix and "sample" not in finding.evidence
 
 
-class DivergesAfterARace(loaders.ThreadReusesHostBuffer):
+class AfterARace(loaders.ThreadReusesHostBuffer):
+    """It goes bad once its race is on file, however many checks that takes, or at once if fixed."""
+
+    is_bad = False
+
+    def batches(self, steps):
+        for batch in super().batches(steps):
+            self.is_bad = self.fixed or any(Path("syncguard_logs").glob("findings-*"))
+            yield batch
+
+
+class DivergesAfterARace(AfterARace):
     def forward(self, batch):
-        self.head.weight.data.mul_(100)
+        self.head.weight.data.mul_(100 if self.is_bad else 1)
         return super().forward(batch)
 
 
 @pytest.mark.parametrize("fixed", [False, True])
 def test_learning_rate_is_not_blamed_after_a_race(fixed):
-    report = guarded("ignite", DivergesAfterARace(fixed=fixed), steps=30, retry_timeout_s=None)
+    report = guarded("ignite", DivergesAfterARace(fixed=fixed), steps=60, retry_timeout_s=None)
     *races, finding = bugs(report)
     assert finding.evidence["origin"] == "divergence" and bool(races) != fixed
     assert ("learning rate" if fixed else "batch-overwritten found at step") in finding.fix
 
 
-class DividesAfterARace(loaders.ThreadReusesHostBuffer):
+class DividesAfterARace(AfterARace):
     def loss(self, features, labels):
-        return super().loss(features / torch.zeros(()), labels)
+        return super().loss(features / (0 if self.is_bad else 1), labels)
 
 
 def test_traced_nan_keeps_its_own_fix_after_a_race():
-    *_, finding = bugs(guarded("ignite", DividesAfterARace()))
+    *_, finding = bugs(guarded("ignite", DividesAfterARace(), steps=40))
     assert finding.sites[0].operation == "div" and "divisor" in finding.fix
     assert "batch-overwritten found at step" in finding.evidence["notes"][0]
 
