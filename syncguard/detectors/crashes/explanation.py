@@ -86,7 +86,7 @@ class Explanation:
     def _retry(
         self, gpu: int | None, folder: Path, subject: Subject, record: Record, traces: _Traces
     ) -> launcher.Retry:
-        """Print what is known so far, since a launcher may not let this rank wait, and retry."""
+        """Print what is known so far, since the job may be killed meanwhile, and run the retry."""
         run, recent = self._run, self._run.recent
         if (timeout_s := run.options.retry_timeout_s) is None:
             return launcher.Retry(["no retry ran: retry_timeout_s is None"])
