@@ -12,7 +12,7 @@ import torch
 import syncguard
 from tests.cases.base import Case
 from tests.expectations import each_framework
-from tests.harness import bugs, digest, guarded, lines_of, marked_lines, run, seed
+from tests.harness import DEVICES, bugs, digest, guarded, lines_of, marked_lines, run, seed
 from tests.processes import in_new_process
 
 
@@ -28,8 +28,8 @@ class Pause:
         return int, ()
 
 
-def train(after_step, steps=4, every_n_steps=100, **options):
-    model = torch.nn.Linear(4, 2)
+def train(after_step, steps=4, every_n_steps=100, device="cpu", **options):
+    model = torch.nn.Linear(4, 2, device=device)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
     def step(batch):
@@ -39,7 +39,7 @@ def train(after_step, steps=4, every_n_steps=100, **options):
     with syncguard.Guard(every_n_steps=every_n_steps, **options) as guard:
         guarded = guard.wrap(step)
         for number in range(steps):
-            guarded(torch.ones(3, 4))
+            guarded(torch.ones(3, 4, device=device))
             after_step(number, model)
     assert not guard.report._coverage.stood_down
     return guard.report
@@ -68,13 +68,14 @@ def background_saver(starts_late, fixed, **options):
     with ThreadPoolExecutor(1) as pool:
         report = train(after_step, **options)
     saved = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    return report, torch.equal(saved["model"]["weight"], kept["weight"])
+    return report, torch.equal(saved["model"]["weight"].cpu(), kept["weight"].cpu())
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("starts_late", [False, True])
-@pytest.mark.parametrize("every_n_steps", [1, 100])
-def test_torn_checkpoint_names_the_request_the_save_and_the_write(starts_late, every_n_steps):
-    report, is_right = background_saver(starts_late, fixed=False, every_n_steps=every_n_steps)
+@pytest.mark.parametrize("every", [1, 100])
+def test_torn_checkpoint_names_the_request_the_save_and_the_write(starts_late, every, device):
+    report, is_right = background_saver(starts_late, False, every_n_steps=every, device=device)
     (finding,) = bugs(report)
     assert not is_right and finding.kind == "torn-checkpoint"
     assert [site.role for site in finding.sites] == ["requested", "saved", "changed"]
@@ -85,9 +86,10 @@ def test_torn_checkpoint_names_the_request_the_save_and_the_write(starts_late, e
     assert finding.evidence["values"] == ["model.weight", "model.bias"]
 
 
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("starts_late", [False, True])
-def test_saving_a_copy_is_silent(starts_late):
-    report, is_right = background_saver(starts_late, fixed=True)
+def test_saving_a_copy_is_silent(starts_late, device):
+    report, is_right = background_saver(starts_late, fixed=True, device=device)
     assert is_right and not bugs(report)
 
 
