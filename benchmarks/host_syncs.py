@@ -95,7 +95,7 @@ def measure(plan: Plan, deadline: Deadline) -> Iterator[tuple[str, Figures]]:
 def _cells(name: str, figures: Figures) -> list[str | Target]:
     slow, fast = figures["step_seconds"]["with"], figures["step_seconds"]["without"]
     saved_ms = mean_of([1e3 * (ours - theirs) for ours, theirs in zip(slow, fast, strict=True)])
-    price_ms, is_named = figures["evidence"].get("wait_ms"), figures["is_on_console"]
+    price_ms, is_named = figures["evidence"].get("cost_ms"), figures["is_on_console"]
     if price_ms is None:
         price = Target("none", False, needs_gpu=True)
     else:

@@ -43,6 +43,22 @@ function_address = _api("PyCFunction_GetFunction", c_void_p, py_object)
 """This returns the address of the machine code behind a built-in function."""
 _slot = _api("PyType_GetSlot", c_void_p, py_object, c_int)
 _set_async_error = _api("PyThreadState_SetAsyncExc", c_int, c_ulong, c_void_p)
+_thread_state = _api("PyThreadState_Get", c_void_p)
+if sys.version_info >= (3, 11):
+    _pause_tracing = _api("PyThreadState_EnterTracing", None, c_void_p)
+    _resume_tracing = _api("PyThreadState_LeaveTracing", None, c_void_p)
+else:
+    _pause_tracing = _resume_tracing = bool
+
+
+def call_untraced(function: Callable[..., None], *args: Any) -> None:
+    """Call a function unseen by this thread's profile and trace functions, from Python 3.11 on."""
+    state = _thread_state()
+    try:
+        _pause_tracing(state)
+        function(*args)
+    finally:
+        _resume_tracing(state)
 
 
 def is_native_class(kind: type) -> bool:

@@ -14,7 +14,7 @@ from typing import Protocol
 
 import torch
 
-from syncguard.base import torch_private, triton_private
+from syncguard.base import python_private, torch_private, triton_private
 from syncguard.base.process import is_replaying, own_work
 from syncguard.cuda import driver, events
 from syncguard.cuda.driver_calls import LAYOUTS, Flag, Kind, Layout
@@ -97,7 +97,7 @@ _subscriber: LaunchInterceptor | None = None
 def _callback(_user: int, _domain: int, number: int, data: int) -> None:
     subscriber = _subscriber
     if subscriber is not None and is_replaying():
-        subscriber.on_call(number, data)
+        python_private.call_untraced(subscriber.on_call, number, data)  # or the fence triples it
 
 
 CALLBACK = ctypes.cast(_callback, c_void_p).value or 0

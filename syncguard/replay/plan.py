@@ -95,6 +95,8 @@ class Wait:
     """The number that was waited for is a bool, as a branch needs."""
     is_unpinned: bool = False
     """The upload that was waited for is known to read pageable memory."""
+    cost: float | None = None
+    """Removing the wait would save about so many seconds. Only a recording can tell."""
 
 
 @dataclass

@@ -29,7 +29,7 @@ _PLAIN_ROWS = {
 _FORMATTED_KEYS = frozenset(
     {"notes", "ranks", "replays", "value_name", "values", "value_count", "without_delay"}
     | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
-    | {"count", "wait_ms", "step_ms", "cause", "library", "library_function", "verdict"}
+    | {"count", "wait_ms", "cost_ms", "step_ms", "cause", "library", "library_function", "verdict"}
     | {"dataset_indices", "origin", "lanes", "odd_ranks", "silent", "metrics"}
     | {"tensors", "tensor_count", "steps", "wants_determinism"}
 )

@@ -1,4 +1,4 @@
-"""This module arranges host syncs as one table, with the user's code and the longest wait first."""
+"""This module arranges host syncs as one table, with the user's code and the costliest first."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from syncguard.reporting import evidence
 from syncguard.reporting.paths import file_and_line, library_caller, origin
 from syncguard.reporting.text import Row, counted, number, printable
 
-HEADING = ("calls", "wait", "where", "why", "verdict")
+HEADING = ("calls", "cost", "where", "why", "verdict")
 CAUTION = (
-    "The wait is mostly earlier GPU work finishing, so removing a sync saves less than it shows.\n"
+    "A cost is about what removing the sync would save. With <= only its wait is known.\n"
     "A sync may also be what protects a loader's buffer: check again after removing one."
 )
 HIDES_A_RACE = "hides a race"
 _SOURCE_CHARS = 44
 _NOTABLE_SHARE = 0.05
-"""Most steps have a few harmless syncs, so the table is printed only if they wait for more than
+"""Most steps have a few harmless syncs, so the table is printed only if they cost more than
 this share of the step. The value is a judgement, which trades noise against a missed saving."""
 
 
@@ -34,19 +34,16 @@ def by_loop(syncs: Sequence[Finding]) -> dict[str, list[Finding]]:
 
 
 def are_worth_printing(syncs: Sequence[Finding]) -> bool:
-    """Return whether these syncs hide a race, or wait for a notable share of the step.
+    """Return whether these syncs hide a race, or cost a notable share of the step.
 
     Otherwise the summary only counts them, and `syncguard report` has their table.
     """
-    shares = (
-        (evidence.amount(sync, "wait_ms") or 0) / (evidence.amount(sync, "step_ms") or 1e-9)
-        for sync in syncs
-    )
+    shares = (_cost_ms(sync) / (evidence.amount(sync, "step_ms") or 1e-9) for sync in syncs)
     return any(map(hides_a_race, syncs)) or sum(shares) > _NOTABLE_SHARE
 
 
 def one_per_site(syncs: Sequence[Finding]) -> list[Finding]:
-    """Return one sync for each site, the longest wait first.
+    """Return one sync for each site, the costliest first.
 
     A sync that was later shown to hide a race is listed as that.
     """
@@ -55,7 +52,7 @@ def one_per_site(syncs: Sequence[Finding]) -> list[Finding]:
         key = sync.sites[0].innermost_line if sync.sites else id(sync)
         if key not in chosen or hides_a_race(sync):
             chosen[key] = sync
-    return sorted(chosen.values(), key=lambda sync: -(evidence.amount(sync, "wait_ms") or 0))
+    return sorted(chosen.values(), key=_cost_ms, reverse=True)
 
 
 def hides_a_race(sync: Finding) -> bool:
@@ -72,14 +69,13 @@ def totals(syncs: Sequence[Finding]) -> str:
 
 
 def headline(syncs: Sequence[Finding]) -> str:
-    """Return the line that says how often and how long the syncs of one loop wait."""
+    """Return the line that says how often one loop waits, and what that costs."""
     syncs = one_per_site(syncs)
     calls = calls_per_step(syncs)
-    wait_ms = sum(evidence.amount(sync, "wait_ms") or 0 for sync in syncs)
     times = "once" if calls == 1 else counted(calls, "time")
     often = f" {times} per {printable(syncs[0].loop)} step" if calls else ""
-    wait = f" ({_wait(wait_ms)})" if wait_ms else ""
-    return f"the CPU waits for the GPU{often}{wait} at {counted(len(syncs), 'site')}"
+    cost = f" ({_cost(syncs)})" if any(map(_cost_ms, syncs)) else ""
+    return f"the CPU waits for the GPU{often}{cost} at {counted(len(syncs), 'site')}"
 
 
 def groups(syncs: Sequence[Finding]) -> dict[str, list[tuple[str, ...]]]:
@@ -132,12 +128,20 @@ def _row(sync: Finding) -> tuple[str, ...]:
         code = code[: _SOURCE_CHARS - 3] + "..."
     return (
         printable(evidence.words(sync, "count")) if count is None else number(count),
-        printable(evidence.words(sync, "wait_ms")) if wait_ms is None else _wait(wait_ms),
+        printable(evidence.words(sync, "wait_ms")) if wait_ms is None else _cost([sync]),
         printable(f"{place(sync)}  {code}".rstrip()),
         printable(evidence.words(sync, "cause") or sync.message),
         printable(evidence.words(sync, "verdict")),
     )
 
 
-def _wait(wait_ms: float) -> str:
-    return "<1 ms" if wait_ms < 1 else f"{wait_ms:,.0f} ms"
+def _cost_ms(sync: Finding) -> float:
+    """Return what removing a sync would save, or else its wait, which is the most that it could."""
+    cost_ms = evidence.amount(sync, "cost_ms")
+    return (evidence.amount(sync, "wait_ms") or 0) if cost_ms is None else cost_ms
+
+
+def _cost(syncs: Sequence[Finding]) -> str:
+    is_a_bound = any(evidence.amount(sync, "cost_ms") is None for sync in syncs)
+    total = sum(map(_cost_ms, syncs))
+    return "<1 ms" if total < 1 else f"{'<=' * is_a_bound}{total:,.0f} ms"

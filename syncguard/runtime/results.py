@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from syncguard.base.errors import CannotReplay
 from syncguard.distributed import wrappers
 from syncguard.findings import Finding
 from syncguard.replay.operator_trace import OperatorTrace
-from syncguard.replay.plan import Trace
+from syncguard.replay.plan import Trace, Wait
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.loop_state import LoopState
 from syncguard.state.object_graph import ObjectGraph
@@ -34,10 +34,13 @@ class Hints:
     """The latest iterations showed nothing that a replay could confirm."""
     late_lines: Collection[Hashable] = ()
     """Other work may overtake what these lines of the step launch."""
+    early_lines: Collection[Hashable] = ()
+    """These lines of the step are proven to overtake some of that work."""
     is_unsafe_to_delay: bool = False
     """A race that is provoked could give a bad index to a kernel that cannot be clamped."""
-    real_waits: Mapping[Hashable, float] = field(default_factory=dict)
-    """In the latest real step, each of these lines waited so many seconds for the GPU."""
+    real_waits: Callable[[], Mapping[Hashable, Sequence[Wait]]] | None = dict
+    """This returns the host syncs of a recent real step by line. It is None while the only steps
+    that were recorded are a loop's first, whose times mislead."""
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Launch, Trace, Work, Wor
 from syncguard.replay.replayer import Outcome, ReplayHistory
 from syncguard.replay.sketch import sketch
 from syncguard.replay.tolerance import Noise
+from syncguard.runtime.results import Hints
 
 MAIN, SIDE = 0, 1
 HANDLES = [0, 77]
@@ -249,7 +250,7 @@ def test_familiar_noise_is_pursued_only_where_a_line_is_suspected(
     )
     history = RaceHistory()
     history.noise.levels.update(quiet=1e-5, loud=0.02)
-    finding = Search(replayer, history, True, late_lines).run()
+    finding = Search(replayer, history, True, Hints(late_lines=late_lines)).run()
     assert (finding is not None) == is_pursued
     assert is_pursued or len(replayer.plans) == 2 + len(HANDLES)
 
@@ -260,10 +261,43 @@ def test_one_wild_value_does_not_make_a_large_error_familiar():
     assert not noise.is_familiar(sketch(RIGHT.items()), sketch(WRONG.items()))
 
 
-def test_cleared_step_is_not_delayed():
-    replayer = ScriptedReplayer(lambda plan: RIGHT)
-    Search(replayer, RaceHistory(), provoke=True, is_cleared=True).run()
-    assert replayer.plans == [NORMAL, SYNCHRONIZED]
+def replays_in_searches_with(hints, history, streams, searches):
+    counts = []
+    for _ in range(searches):
+        Search(
+            replayer := ScriptedReplayer(lambda plan: RIGHT, streams), history, True, hints
+        ).run()
+        counts.append(len(replayer.plans))
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("is_cleared", "counts"), [(True, [4, 2, 2, 1, 1, 1, 2]), (False, [4] * 7)]
+)
+def test_step_that_a_recording_clears_is_delayed_only_once(is_cleared, counts):
+    assert replays_in_searches_with(Hints(is_cleared), RaceHistory(), TWO_STREAMS, 7) == counts
+
+
+def test_cleared_step_is_delayed_again_if_its_work_changes_early():
+    history, hints = RaceHistory(), Hints(is_cleared=True)
+    assert replays_in_searches_with(hints, history, TWO_STREAMS, 1) == [4]
+    assert replays_in_searches_with(hints, history, [*TWO_STREAMS, MAIN], 1) == [4]
+
+
+@pytest.mark.parametrize("proven", [4, 200, 400])
+def test_overtaker_that_a_recording_has_proven_is_tried_first_but_not_trusted(proven):
+    streams = [MAIN, SIDE, SIDE, SIDE, *[MAIN] * 500]
+
+    def located(hints):
+        finding = Search(
+            replayer := ScriptedReplayer(race(2, 200), streams), RaceHistory(), True, hints
+        ).run()
+        assert [site.line for site in finding.sites] == [20, 2000]
+        return len(replayer.plans)
+
+    hints = Hints(late_lines={("train.py", 20)}, early_lines={("train.py", 10 * proven)})
+    saved = located(Hints()) - located(hints)
+    assert saved >= (9 if proven == 200 else -2)
 
 
 def test_node_of_a_recomputed_layer_is_named_by_the_recomputation():
@@ -293,5 +327,5 @@ def test_race_that_could_feed_a_bad_index_is_not_provoked():
 )
 def test_suspected_line_is_cleared_only_by_a_clean_delay(answer, provoke, is_harmless):
     history, lines = RaceHistory(), {("train.py", 20)}
-    Search(ScriptedReplayer(answer), history, provoke, lines).run()
+    Search(ScriptedReplayer(answer), history, provoke, Hints(late_lines=lines)).run()
     assert history.harmless_lines == (lines if is_harmless else set())

@@ -88,7 +88,7 @@ def test_backward_pass_that_is_cut_short_leaves_ddp_unchanged(error, ranks):
 
 
 class TimedWithEvents(Case):
-    """`elapsed_time` raises without the wait before it."""
+    """`elapsed_time` raises without the wait before it, which a download gets tested."""
 
     def forward(self, batch):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -96,6 +96,7 @@ class TimedWithEvents(Case):
         loss = super().forward(batch)
         for _ in range(16):
             self.trunk(batch[0])  # keeps the GPU well behind
+        loss.detach().to("cpu", non_blocking=True)
         end.record()
         end.synchronize()
         self.milliseconds = start.elapsed_time(end)

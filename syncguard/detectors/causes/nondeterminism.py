@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
@@ -18,7 +17,7 @@ from syncguard.detectors.causes.operators import OperatorOrigin, unnamed
 from syncguard.detectors.causes.repeats import Repeats
 from syncguard.detectors.causes.tape import Mark, OperatorCall, Root, Tape, TapeComparison, Why
 from syncguard.findings import Finding, Site
-from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Trace
+from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Plan, Trace
 from syncguard.replay.replayer import ReplayObserver
 from syncguard.runtime.detector import CheckContext
 from syncguard.state.digest import digest
@@ -66,12 +65,10 @@ class NondeterminismAnalysis(CauseAnalysis):
 
     def find(self, check: CheckContext) -> list[Finding]:
         repeats, seeding = Repeats(), cures.Seeding()
-        has_one_stream = len(check.normal().trace.handles) <= 1  # so inputs change only in order
         with seeding.applied(None):
-            plan = NORMAL if has_one_stream else SYNCHRONIZED
-            experiment(check, repeats.observing, plan=plan)
+            experiment(check, repeats.observing, plan=_quickest_in_order(check))
         findings = _repeated_operators(check, repeats)
-        if seeding.stacks and _price_of(check, seeding.applied):
+        if seeding.stacks and _seconds_added_by(check, seeding.applied) is not None:
             findings.append(_unseeded(seeding))
         elif seeding.stacks or not findings:
             try:
@@ -93,6 +90,11 @@ class NondeterminismAnalysis(CauseAnalysis):
             "wants_determinism": wants_determinism,
         }
         return [replace(found, evidence={**found.evidence, **shared}) for found in findings]
+
+
+def _quickest_in_order(check: CheckContext) -> Plan:
+    """Return a plan under which no kernel can overtake another. One stream needs no syncs."""
+    return NORMAL if len(check.normal().trace.handles) <= 1 else SYNCHRONIZED
 
 
 def _varying(check: CheckContext) -> list[str]:
@@ -225,17 +227,22 @@ def _explained(check: CheckContext, root: Root, trace: Trace) -> Finding:
     return _finding(root.why, entry.name, sites)
 
 
-def _price_of(check: CheckContext, cure: ReplayObserver) -> float | None:
-    """Return a cured step's time as a multiple of a plain one's, or None if it still varies."""
+def _seconds_added_by(check: CheckContext, cure: ReplayObserver) -> float | None:
+    """Return how much longer a cure makes the step, or None if its results still vary.
+
+    Two synchronized replays are compared. In any other, a replay's slow host would hide the GPU's
+    added work.
+    """
+    assert check.reference is not None
     names = _varying(check)
     try:
-        first = experiment(check, cure, names)  # this one also loads the other kernels
-        second = experiment(check, cure, names, NORMAL)
+        first = experiment(check, cure, names, _quickest_in_order(check))  # it also loads kernels
+        second = experiment(check, cure, names)
     except Inconclusive:
         return None
     if first.values.distances(second.values):
         return None
-    return second.trace.seconds / max(check.normal().trace.seconds, math.ulp(1))
+    return second.trace.seconds - check.reference.trace.seconds
 
 
 def _with_deterministic_algorithms(check: CheckContext, findings: list[Finding]) -> list[Finding]:
@@ -243,10 +250,11 @@ def _with_deterministic_algorithms(check: CheckContext, findings: list[Finding])
     curable = [found for found in findings if found.evidence["cause"] == Why.ITSELF.name.lower()]
     if not curable:
         return findings
-    if price := _price_of(check, cures.deterministic_algorithms):
+    if (added := _seconds_added_by(check, cures.deterministic_algorithms)) is not None:
+        cost = f"about {1e3 * added:,.0f} ms longer" if added >= 1e-3 else "no longer"
         fix = (
-            "Call torch.use_deterministic_algorithms(True). With it, two replays agreed, and one "
-            f"took {price:.1f} times as long as without it."
+            "Call torch.use_deterministic_algorithms(True). With it, two replays agreed, and the "
+            f"step took {cost}."
         )
         return [replace(found, fix=fix) if found in curable else found for found in findings]
     tried = {

@@ -28,6 +28,8 @@ _LEFT_ALONE = re.compile(
     r"|(copy_|fill_|zero_|clone|cat|stack|zeros|ones|full|arange|_local_scalar_dense)$"
 )
 """These operators only move values, or change state that their schemas do not mention."""
+_PURE_NAMESPACES = ("aten", "torchvision")
+"""The operators of these libraries change nothing that their schemas do not mention."""
 _UNWRITTEN_FROM = 0.1
 """One of several outputs that differs by this share is taken to be one that is never written.
 
@@ -46,9 +48,9 @@ class _Gap(NamedTuple):
 
 
 class Repeats(ExperimentMode):
-    """This mode runs each of torch's operators twice, and measures how far the results are apart.
+    """This mode runs operators twice, and measures how far the results are apart.
 
-    Other libraries' operators may have side effects, so they run only once.
+    Those of libraries other than torch and torchvision may have side effects, so they run once.
     """
 
     def __init__(self) -> None:
@@ -100,7 +102,7 @@ def _are_dense(args: Arguments, kwargs: Keywords) -> bool:
 def _can_vary(operator: Any) -> bool:
     """Return whether an operator is safe to run twice, and could then give another result."""
     name = dispatch.name_of(operator)
-    if operator.namespace != "aten" or torch.Tag.pointwise in operator.tags:
+    if operator.namespace not in _PURE_NAMESPACES or torch.Tag.pointwise in operator.tags:
         return False
     draws = torch.Tag.nondeterministic_seeded in operator.tags and "backward" not in name
     is_left_alone = _LEFT_ALONE.match(name) and name != "index_copy"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import replace
 
@@ -10,10 +11,12 @@ from syncguard.base import stacks
 from syncguard.base.errors import StepRaised
 from syncguard.detectors.host_syncs.messages import HIDES_A_RACE, NO_RACE, NOT_TESTED, sync_finding
 from syncguard.detectors.host_syncs.removal import SyncRemoval
+from syncguard.detectors.races import delays
 from syncguard.detectors.races.detector import race_history
 from syncguard.detectors.races.search import RaceHistory, Search
 from syncguard.findings import Finding, Site
-from syncguard.replay.plan import SYNCHRONIZED, Plan, Wait, Work
+from syncguard.replay.operator_trace import OperatorTrace
+from syncguard.replay.plan import SYNCHRONIZED, Plan, Trace, Wait, Work
 from syncguard.replay.replayer import Replayer
 from syncguard.runtime.detector import CheckContext, ReplayAnalysis
 from syncguard.runtime.loop_state import LoopState
@@ -39,15 +42,12 @@ class HostSyncDetector(ReplayAnalysis):
 
     def run(self, check: CheckContext) -> AnalysisResult:
         """List the waits if their number is new, since naming their operators costs a replay."""
-        listed, normal = check.loop.memory(_Listed), check.normal().trace
+        listed, normal, hints = check.loop.memory(_Listed), check.normal().trace, check.hints
         is_new = len(normal.waits) not in listed.counts and len(listed.counts) <= _MAX_TRACES
-        traced = check.operator_trace(is_new)
-        if traced is None:
+        traced = check.operator_trace(is_new and hints.real_waits is not None)
+        if traced is None or not is_new or hints.real_waits is None:
             return AnalysisResult()
-        replayer = check.replayer
         listed.counts.add(len(normal.waits))
-        if not is_new:
-            return AnalysisResult()
         # With every operator watched the host is slower, and so it waits less.
         timed = normal if len(normal.waits) == len(traced.trace.waits) else traced.trace
         by_line: dict[tuple[str, int], list[tuple[Site, Wait]]] = defaultdict(list)
@@ -57,23 +57,45 @@ class HostSyncDetector(ReplayAnalysis):
             if stack and site.innermost_line not in listed.lines:
                 by_line[site.innermost_line].append((site, replace(wait, seconds=timing.seconds)))
         listed.lines.update(by_line)
-        for place, line in by_line.items():  # a replay's host is slow, and so it waits too little
-            for _, wait in line if place in check.hints.real_waits else ():
-                wait.seconds = check.hints.real_waits[place] / len(line)
-        lines = sorted(by_line.values(), key=lambda line: -sum(w.seconds for _, w in line))
-        # A removed sync provokes a correct program, which must not cost it a crash or a hang.
-        may_test = check.options.provoke and not traced.opaque and replayer.coordinator.size == 1
-        findings, tested = [], 0
-        step_seconds = check.loop.schedule.step_seconds if check.hints.real_waits else timed.seconds
-        for line in lines:
-            finding = sync_finding(line, step_seconds)
-            if may_test and tested < _MAX_TESTED and _can_remove(finding, line):
-                finding, tested = (
-                    _tested(finding, replayer, check.loop.memory(race_history)),
-                    tested + 1,
-                )
-            findings.append(finding)
-        return AnalysisResult(tuple(findings))
+        real = hints.real_waits() if by_line else {}
+        step_seconds = check.loop.schedule.step_seconds if real else timed.seconds
+        syncs = [
+            (sync_finding(line, step_seconds, real.get(place, ())), line)
+            for place, line in by_line.items()
+        ]
+        syncs.sort(key=lambda sync: -sync[0].evidence["wait_ms"])
+        return AnalysisResult(tuple(_with_verdicts(check, traced, syncs)))
+
+
+def _with_verdicts(
+    check: CheckContext, traced: OperatorTrace, syncs: list[tuple[Finding, list[tuple[Site, Wait]]]]
+) -> Iterator[Finding]:
+    """Yield the findings, each with a verdict if its sync can be removed."""
+    replayer, tests_left = check.replayer, _MAX_TESTED
+    # A removed sync provokes a correct program, which must not cost it a crash or a hang.
+    may_test = check.options.provoke and not traced.opaque and replayer.coordinator.size == 1
+    for finding, line in syncs:
+        if not (may_test and _can_remove(finding, line)):
+            yield finding
+        elif not any(_may_protect(wait, traced.trace, replayer) for _, wait in line):
+            yield replace(finding, evidence={**finding.evidence, "verdict": NO_RACE})
+        elif (tests_left := tests_left - 1) >= 0:
+            yield _tested(finding, replayer, check.loop.memory(race_history))
+        else:
+            yield finding
+
+
+def _may_protect(wait: Wait, trace: Trace, replayer: Replayer) -> bool:
+    """Return whether anything later in the step could overtake the work that a wait covers.
+
+    The host can overtake only a copy, and a launch only the work of another stream.
+    """
+    earlier, later = trace.launches[: wait.position], trace.launches[wait.position :]
+    if replayer.method == "operators" or any(
+        delays.runs_beside_host(launch, replayer.is_batch) for launch in earlier
+    ):
+        return True
+    return bool(later) and len(trace.handles) > 1
 
 
 def _can_remove(finding: Finding, line: list[tuple[Site, Wait]]) -> bool:

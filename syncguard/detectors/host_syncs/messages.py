@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from syncguard.base import stacks
 from syncguard.detectors.host_syncs import causes
 from syncguard.findings import Finding, Site
@@ -10,8 +12,16 @@ from syncguard.replay.plan import Wait
 HIDES_A_RACE, NO_RACE, NOT_TESTED = "hides a race", "no race within this step", "not tested"
 
 
-def sync_finding(line: list[tuple[Site, Wait]], step_seconds: float) -> Finding:
-    """Return the finding for one line's waits, in a step that took `step_seconds`."""
+def sync_finding(
+    line: list[tuple[Site, Wait]], step_seconds: float, timed: Sequence[Wait] = ()
+) -> Finding:
+    """Return the finding for one line's waits, in a step that took `step_seconds`.
+
+    The times are those of `timed`, if a real step has given any. A replay's host is slow, and so it
+    waits too little.
+    """
+    timed = timed or [wait for _, wait in line]
+    costs = [wait.cost for wait in timed if wait.cost is not None]
     site, longest = max(line, key=lambda pair: pair[1].seconds)
     library = site.library
     cause = causes.cause_of(longest)
@@ -22,7 +32,8 @@ def sync_finding(line: list[tuple[Site, Wait]], step_seconds: float) -> Finding:
         sites=(site,),
         evidence={
             "count": len(line),
-            "wait_ms": round(1e3 * sum(wait.seconds for _, wait in line), 3),
+            "wait_ms": round(1e3 * sum(wait.seconds for wait in timed), 3),
+            **({"cost_ms": round(1e3 * sum(costs), 3)} if costs else {}),
             "step_ms": round(1e3 * step_seconds, 3),
             "cause": cause.why,
             "library": library.package if library else "",

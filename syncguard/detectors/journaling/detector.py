@@ -23,7 +23,7 @@ from syncguard.runtime.run import Run
 
 _MOST_NAMED_TENSORS, _MOST_RATES, _MOST_STATES = 4096, 4, 256
 _EARLY_STEPS, _STEPS_BETWEEN_STATES = 64, 256  # a digest of the state costs about half a step
-_OPENING = 128
+_OPENING = 32
 """So many of a run's first batches have their inputs digested, whatever that costs."""
 _REPEATS = (
     "From step {}, this resumed run takes its samples in the order of the epoch that began at "

@@ -7,7 +7,7 @@ launch that was late. `fails` runs a replay; nothing here knows about CUDA.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 from syncguard.detectors.races.delays import RUNS_BESIDE_HOST
@@ -48,15 +48,20 @@ class RaceWindow:
         return replace(self.failing, delays={}, start=self.late + 1, idle_s=idle_s)
 
 
-def first_true(low: int, high: int, holds: Callable[[int], bool]) -> int:
+def first_true(low: int, high: int, holds: Callable[[int], bool], guess: int | None = None) -> int:
     """Return the first number above `low` for which `holds` is true.
 
     It is taken to be false at `low` and true at `high`, and is asked about neither.
 
     A replay can mislead: a delay runs out while the host stalls, or noise has an outlier. One wrong
-    answer always ends up beside the result, so the two there get the best of three.
+    answer always ends up beside the result, so the two there get the best of three. A `guess` has
+    evidence of its own, so it is taken as soon as one answer on each side agrees with it.
     """
     answers: dict[int, bool] = {}
+    if guess is not None and low + 1 < guess < high:
+        answers = {number: holds(number) for number in (guess - 1, guess)}
+        if answers[guess] and not answers[guess - 1]:
+            return guess
     found = _bisect(low, high, holds, answers)
     for beside in (found - 1, found):
         if beside in answers and all(holds(beside) != answers[beside] for _ in range(2)):
@@ -74,12 +79,19 @@ def _bisect(low: int, high: int, holds: Callable[[int], bool], answers: dict[int
     return high
 
 
-def find_window(plan: Plan, launches: Sequence[Launch], fails: Fails) -> RaceWindow | None:
-    """Return the smallest window of a failing plan, or None if there is none to be found."""
+def find_window(
+    plan: Plan, launches: Sequence[Launch], fails: Fails, overtakers: Collection[int] = ()
+) -> RaceWindow | None:
+    """Return the smallest window of a failing plan, or None if there is none to be found.
+
+    A recording has seen the launches `overtakers` overtake, so one of those is tried first.
+    """
     plan = replace(plan, start=min(plan.delays, default=0))
-    end = first_true(2 * plan.start, 2 * len(launches), lambda end: fails(replace(plan, end=end)))
+    guess = min((2 * index + 1 for index in overtakers if index > plan.start), default=None)
+    last = 2 * len(launches)
+    end = first_true(2 * plan.start, last, lambda end: fails(replace(plan, end=end)), guess)
     plan = replace(plan, end=end, delays={i: s for i, s in plan.delays.items() if 2 * i < end})
-    if end == 2 * len(launches) and not (fails(plan) or fails(plan)):
+    if end == last and not (fails(plan) or fails(plan)):
         return None  # the difference has gone, so it was noise
     earlier = launches[: end // 2]
     overtaking = launches[end // 2].stream if end % 2 else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -101,16 +102,26 @@ class Diagnosis:
             self._noise.moved_with_delay(both, again)
         return bool(self._suspects)
 
-    def locate(self, plan: Plan, first: Outcome) -> Race | None:
-        """Return the race behind a replay that went wrong, or None if none is confirmed."""
+    def locate(self, plan: Plan, first: Outcome, early_lines: Collection[Hashable]) -> Race | None:
+        """Return the race behind a replay that went wrong, or None if none is confirmed.
+
+        A recording has seen `early_lines` overtake other work, so they are tried first.
+        """
         if plan.delays:
             plan = delays.stretched(plan, max(1, delays.LOCATING_S / max(plan.delays.values())))
-        launches = first.trace.launches
-        window = bisect.find_window(plan, launches, self._fails)
+        places = (launch.place for launch in self._synchronized.launches)
+        overtakers = [index for index, place in enumerate(places) if place in early_lines]
+        window = bisect.find_window(plan, first.trace.launches, self._fails, overtakers)
         if window is None or (kind := self._kind(window, first.trace)) is None:
             return None
         window = replace(window, failing=replace(window.failing, describe=True))
-        if window.overtaker is None:
+        if (
+            window.overtaker is not None
+        ):  # with twice the margin, since taking stacks slows the host
+            window = replace(
+                window, failing=delays.shortened(window.failing, self._synchronized, 2)
+            )
+        else:
             counting = replace(window.failing, line=NEVER)
             lines = self._replayer.replay(counting, compare=()).trace.lines
             race = self._tried(kind, bisect.narrow_to_line(window, len(lines), self._fails))

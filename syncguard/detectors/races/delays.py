@@ -39,6 +39,11 @@ def delay_length(normal: Trace, turn: int) -> float:
     return min(max(1.25 * seconds, SHORTEST_S), _LONGEST_S)
 
 
+def runs_beside_host(launch: Launch, is_batch: Callable[[int], bool]) -> bool:
+    """Return whether the host could overtake a launch. It cannot if that only reads the batch."""
+    return launch.work in RUNS_BESIDE_HOST and not is_batch(launch.source)
+
+
 def delayed_plans(
     trace: Trace,
     seconds: float,
@@ -68,8 +73,7 @@ def delayed_plans(
         places = [
             index
             for index, launch in own
-            if (launch.work in RUNS_BESIDE_HOST and not is_batch(launch.source))
-            or (launch.fresh and not alone)
+            if runs_beside_host(launch, is_batch) or (launch.fresh and not alone)
         ]
         full = max(2, int(_FULL_DELAYS_S / seconds))
         first = turn * full % len(places) if places else 0
@@ -87,10 +91,9 @@ def delayed_plans(
     return plans
 
 
-def lines_delayed(plan: Plan, trace: Trace) -> set[Hashable]:
-    """Return the lines before which a plan puts a delay of the full length."""
-    full = (index for index, seconds in plan.delays.items() if seconds > _BRIEF_S)
-    return {trace.launches[index].place for index in full}
+def fully_delayed(plan: Plan) -> set[int]:
+    """Return the launches before which a plan puts a delay of the full length."""
+    return {index for index, seconds in plan.delays.items() if seconds > _BRIEF_S}
 
 
 def _until_queue_is_full(own: list[tuple[int, Launch]], delayed: int) -> float:
@@ -105,7 +108,7 @@ def stretched(plan: Plan, factor: float) -> Plan:
     return replace(plan, delays={index: factor * delay for index, delay in plan.delays.items()})
 
 
-def shortened(plan: Plan, synchronized: Trace) -> Plan:
+def shortened(plan: Plan, synchronized: Trace, margin: float = 1) -> Plan:
     """Return a plan whose delays last only a little longer than its window.
 
     The window took no less in the synchronized replay. A short step has little to gain, and keeps
@@ -115,5 +118,5 @@ def shortened(plan: Plan, synchronized: Trace) -> Plan:
     is_long = len(launches) >= _LAUNCHES_OF_A_LONG_STEP
     if plan.line is not None or not is_long or not plan.start < last < len(launches):
         return plan
-    enough = LOCATING_S + 1.25 * (launches[last].time - launches[plan.start].time)
+    enough = margin * (LOCATING_S + 1.25 * (launches[last].time - launches[plan.start].time))
     return replace(plan, delays={i: min(delay, enough) for i, delay in plan.delays.items()})

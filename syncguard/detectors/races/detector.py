@@ -10,8 +10,6 @@ from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.results import AnalysisResult
 
 _RACES_IN_A_SINGLE_CHECK = 3
-_EARLY_SEARCHES = 3
-"""So many first searches delay every stream, since a kernel can hide what it touches."""
 
 
 def race_history(loop: LoopState) -> RaceHistory:
@@ -29,10 +27,8 @@ class RaceDetector(ReplayAnalysis):
         history.is_unsafe_to_delay |= hints.is_unsafe_to_delay
         unconfirmed = history.unconfirmed
         is_single = not loop.adapter.has_real_steps and loop.coordinator.size == 1
-        is_cleared = hints.is_cleared and history.searches >= _EARLY_SEARCHES
-        provokes = check.options.provoke
         for _ in range(_RACES_IN_A_SINGLE_CHECK if is_single else 1):
-            search = Search(check.replayer, history, provokes, hints.late_lines, is_cleared)
+            search = Search(check.replayer, history, check.options.provoke, hints)
             finding = search.run()
             check.latest_normal, check.reference = search.normal, search.reference
             if finding is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 
 from syncguard.detectors.races import delays, messages
@@ -14,6 +14,7 @@ from syncguard.replay.operator_trace import Naming, replay_under_a_mode
 from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Plan, Trace, Workaround
 from syncguard.replay.replayer import Outcome, Replayer
 from syncguard.replay.tolerance import Noise
+from syncguard.runtime.results import Hints
 
 _NOISE_REPLAYS = 2
 """With the reference, this many more synchronized replays give three pairs to compare."""
@@ -21,6 +22,10 @@ _MAX_DIAGNOSES = 2
 """A search locates at most this many differences, since each can take dozens of replays."""
 _LONGEST_PAUSE = 64
 """The pause after diagnoses that came to nothing doubles up to this many searches."""
+_EARLY_SEARCHES = 3
+"""So many first searches delay streams whatever a recording says, since a kernel can hide what it
+touches."""
+_NO_HINTS = Hints()
 _MAX_RANKS = 4
 _MAX_STREAMS = 8
 _ALWAYS_COMPARED, _COMPARED_EVERY = 3, 4
@@ -45,6 +50,8 @@ class RaceHistory:
     """This has the lines of each race that has been found."""
     harmless_lines: set[Hashable] = field(default_factory=set)
     """A recording suspected these lines, and a replay then delayed them to no effect."""
+    harmless_launches: dict[int, set[int]] = field(default_factory=dict)
+    """These were delayed to no effect. They are listed by a hash of their step's order of work."""
     could_race: bool = True
     """The latest search found another stream or a copy that a delay could have made late."""
     is_unsafe_to_delay: bool = False
@@ -58,21 +65,17 @@ class Search:
         replayer: It runs the replays.
         history: What earlier searches have learnt. This search adds to it.
         provoke: Whether streams may be delayed.
-        late_lines: The lines that a recording suspects, which are delayed first.
-        is_cleared: Neither earlier searches nor a recording give cause to look closely.
+        hints: What a recording has shown. The lines that it suspects are delayed first.
     """
 
     def __init__(
-        self,
-        replayer: Replayer,
-        history: RaceHistory,
-        provoke: bool,
-        late_lines: Collection[Hashable] = (),
-        is_cleared: bool = False,
+        self, replayer: Replayer, history: RaceHistory, provoke: bool, hints: Hints = _NO_HINTS
     ) -> None:
-        self._late_lines, self._is_cleared = late_lines, is_cleared
+        self._hints, self._late_lines = hints, hints.late_lines
+        self._is_cleared = hints.is_cleared and history.searches >= _EARLY_SEARCHES
+        """Neither earlier searches nor a recording give cause to look closely."""
         self._replayer, self._history, self._noise = replayer, history, history.noise
-        self._provoke = provoke and not (is_cleared or history.is_unsafe_to_delay)
+        self._provoke = provoke and not (self._is_cleared or history.is_unsafe_to_delay)
         self._suspects: list[tuple[Plan, Outcome]] = []
         self._delayed: list[Plan] = []
         self.normal: Outcome
@@ -109,8 +112,10 @@ class Search:
                 self._measure_noise()
         if not self._suspects and not self.reference.trace.left_running:
             for plan in self._delayed:
-                delayed = delays.lines_delayed(plan, self.reference.trace)
-                self._history.harmless_lines |= delayed.intersection(self._late_lines)
+                launches, delayed = self.reference.trace.launches, delays.fully_delayed(plan)
+                lines = {launches[index].place for index in delayed}
+                self._history.harmless_lines |= lines.intersection(self._hints.late_lines)
+                self._harmless_launches.update(delayed)
         return self._diagnose_in_turn(can_race and bool(self._suspects)) if is_suspicious else None
 
     def _may_skip_comparison(self) -> bool:
@@ -118,7 +123,8 @@ class Search:
         history, replayer = self._history, self._replayer
         later = history.searches + 1 - _ALWAYS_COMPARED
         is_due = later <= 0 or later % _COMPARED_EVERY == 0
-        has_cause = history.could_race or self._late_lines or replayer.alteration is not None
+        could_race = history.could_race and not self._is_cleared
+        has_cause = could_race or self._late_lines or replayer.alteration is not None
         return replayer.coordinator.size == 1 and not (is_due or has_cause)
 
     def _finds_nothing_to_delay(self) -> bool:
@@ -130,7 +136,7 @@ class Search:
         self.normal = self.reference = outcome
         if outcome.trace.raised or self._replayer.holds_messages:
             return False
-        if self._plans(outcome.trace, delays.SHORTEST_S):
+        if not self._is_cleared and self._plans(outcome.trace, delays.SHORTEST_S):
             return False
         self._history.searches += 1
         return True
@@ -147,6 +153,14 @@ class Search:
         first = turn * _MAX_STREAMS % len(plans) if len(plans) > _MAX_STREAMS else 0
         return [self._timed(plan) for plan in (plans[first:] + plans[:first])[:_MAX_STREAMS]]
 
+    @functools.cached_property
+    def _harmless_launches(self) -> set[int]:
+        """Return the launches that need no delay again, since a recording shows no race either."""
+        if not self._hints.is_cleared:
+            return set()
+        order = tuple((launch.stream, launch.work) for launch in self.reference.trace.launches)
+        return self._history.harmless_launches.setdefault(hash(order), set())
+
     def _screen(self) -> bool:
         """Run the delayed replays, and return whether the step does anything that could race."""
         seconds = delays.delay_length(self.normal.trace, self._history.searches)
@@ -154,8 +168,9 @@ class Search:
         self._history.searches += 1
         self._history.could_race = bool(plans)
         for plan in plans if self._provoke else ():
-            self._suspects.append((plan, self._replayer.replay(plan)))
-            self._delayed.append(plan)
+            if not delays.fully_delayed(plan) <= self._harmless_launches:
+                self._suspects.append((plan, self._replayer.replay(plan)))
+                self._delayed.append(plan)
         if self.normal.values.names:
             self._suspects.append((self._timed(NORMAL), self.normal))
         self._drop_those_that_match()
@@ -207,7 +222,7 @@ class Search:
             if repeated == _MAX_DIAGNOSES or not diagnosis.repeats(plan, outcome):
                 continue
             repeated += 1
-            if (race := diagnosis.locate(plan, outcome)) is None:
+            if (race := diagnosis.locate(plan, outcome, self._hints.early_lines)) is None:
                 continue
             wrong = self._noise.wrong(self.reference.values, self.normal.values)
             finding = messages.race_finding(

@@ -5,11 +5,13 @@ from __future__ import annotations
 import time
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from syncguard.base import torch_private
+from syncguard.base.patching import no_collections
 from syncguard.cuda import layout_trials, streams
 from syncguard.cuda.recorder import recorder
 from syncguard.cuda.recording import Recording
@@ -22,6 +24,7 @@ from syncguard.detectors.recordings.suspects import Suspects, find_suspects
 from syncguard.detectors.recordings.verdicts import Verdict, Verdicts
 from syncguard.detectors.recordings.window import Iteration, Window
 from syncguard.findings import Finding
+from syncguard.replay.plan import Wait
 from syncguard.runtime.account import Activity
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.detector import StepObserver
@@ -32,6 +35,8 @@ from syncguard.state import memory
 from syncguard.state.batch import addresses_of, graph_of_batch
 
 _SYNCS_FROM_STEPS, _SYNCS_BY_STEP = 3, 12
+_TIMED_FROM_STEP = 4
+"""Pricing a sync takes two iterations, and a loop's first is too slow to be one of them."""
 _HISTORY_ENTRIES_A_CALL = 3
 _MOST_LISTED = 50
 _ANALYSING = "Looking for races in the recording of the latest iterations."
@@ -53,7 +58,7 @@ class _Seen:
         self.has_listed_syncs = self.is_not_replayed = self.wants_check = False
         self.is_cleared = self.is_unsafe_to_delay = False
         self.late_lines: set[Hashable] = set()
-        self.real_waits: dict[Hashable, float] = {}
+        self.early_lines: set[Hashable] = set()
 
 
 class RecordingDetector(StepObserver):
@@ -119,20 +124,22 @@ class RecordingDetector(StepObserver):
         return [Found(finding, loop, step) for finding in findings]
 
     def hints(self, loop: LoopState) -> Hints:
-        seen = loop.memory(_Seen)
-        return Hints(seen.is_cleared, seen.late_lines, seen.is_unsafe_to_delay, seen.real_waits)
+        seen, is_young = loop.memory(_Seen), loop.schedule.steps < _TIMED_FROM_STEP
+        waits = None if is_young and self._window else partial(self._real_waits, loop)
+        lines = seen.late_lines, seen.early_lines
+        return Hints(seen.is_cleared, *lines, seen.is_unsafe_to_delay, waits)
+
+    def _real_waits(self, loop: LoopState) -> dict[Hashable, list[Wait]]:
+        """Return the syncs of the step before the last. Their costs depend on what follows."""
+        latest = list(self._window.iterations)[-2:] if self._window else []
+        own = [each.serial for each in latest if each.loop is loop]
+        timeline = self._window.read(iterations=2) if self._window and own else None
+        return host_waits.by_line(timeline, own[0]) if timeline else {}
 
     def before_sync(self, loop: LoopState) -> None:
-        seen = loop.memory(_Seen)
-        seen.real_waits = {}
-        if (window := self._window) is None:
-            return
-        window.pause()
-        self._analyse(window)
-        last = window.iterations[-1] if window.iterations else None
-        is_timed = loop.schedule.steps > 2  # a first step is slow
-        if last and last.loop is loop and is_timed and (timeline := window.read(iterations=1)):
-            seen.real_waits = host_waits.seconds_by_line(timeline, last.serial)
+        if self._window is not None:
+            self._window.pause()
+            self._analyse(self._window)
 
     def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> list[Finding]:
         """Return the recordings' host syncs, so that they and the check's make one table."""
@@ -227,7 +234,9 @@ class RecordingDetector(StepObserver):
         if not (window.needs_analysis(is_last) or self._verdicts.wants_host_lines):
             return True
         started, seen = time.perf_counter(), window.iterations[-1].loop.memory(_Seen)
-        with self._run.meter.timing(Activity.CHECKS), self._run.publisher.announcing(_ANALYSING):
+        announcing = self._run.publisher.announcing(_ANALYSING)
+        # An analysis makes many small objects, which would bring on full collections.
+        with self._run.meter.timing(Activity.CHECKS), announcing, no_collections():
             is_whole = self._look_for_races(window, seen)
         seen.stretches.analysed(time.perf_counter() - started)
         return is_whole
@@ -244,7 +253,9 @@ class RecordingDetector(StepObserver):
         suspects = self._suspects_in(timeline.recording, several)
         if not suspects.fits_history:
             publisher.note_limit(_HISTORY_IS_OFF)
-        seen.late_lines |= self._verdicts.add(suspects.pairs, timeline, window)
+        late_lines, early_lines = self._verdicts.add(suspects.pairs, timeline, window)
+        seen.late_lines |= late_lines
+        seen.early_lines |= early_lines
         seen.is_unsafe_to_delay |= any(
             timeline.is_in_step(each.late)
             and indices.may_feed_a_bad_index(each, timeline.recording)

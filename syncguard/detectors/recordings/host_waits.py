@@ -10,6 +10,7 @@ from syncguard.cuda.driver_calls import Flag, Kind
 from syncguard.cuda.events import Work
 from syncguard.cuda.recording import Entry
 from syncguard.detectors.host_syncs.messages import sync_finding
+from syncguard.detectors.recordings import sync_costs
 from syncguard.detectors.recordings.timeline import Timeline
 from syncguard.findings import Finding, Site
 from syncguard.replay.plan import Wait
@@ -19,10 +20,18 @@ _NOT_A_WAIT = Flag.OWN | Flag.POLL | Flag.IMPLIED
 _NUMBER_BYTES = 8
 
 
-def _waits(timeline: Timeline, serials: Collection[int]) -> Iterator[tuple[int, Site, Wait]]:
+def _waits(timeline: Timeline, serials: Collection[int]) -> Iterator[tuple[Site, Wait]]:
     """Yield the waits of the loop's own thread, in these steps and after each of them."""
     starts = (each for each in timeline.entries if each.kind == Kind.STEP_START)
-    threads = {each.thread for each in starts if each.a in serials}
+    waits = list(_waits_of(timeline, {each.thread for each in starts if each.a in serials}))
+    sync_costs.add_costs(timeline, waits)
+    for wait in waits:
+        if wait.stack and timeline.latest_step(wait.position) in serials:
+            yield stacks.site_of("waits", wait.stack, "", "host"), wait
+
+
+def _waits_of(timeline: Timeline, threads: Collection[int]) -> Iterator[Wait]:
+    """Yield the waits of some threads and of autograd's, each with its entry as its position."""
     latest: dict[int, Entry] = {}
     for index, entry in enumerate(timeline.entries):
         if entry.flags & _NOT_A_WAIT or not (
@@ -30,7 +39,7 @@ def _waits(timeline: Timeline, serials: Collection[int]) -> Iterator[tuple[int, 
         ):
             continue
         before, latest[entry.thread] = latest.get(entry.thread), entry
-        if entry.kind not in _SYNCS or timeline.latest_step(index) not in serials:
+        if entry.kind not in _SYNCS:
             continue
         wait = Wait(index, entry.c / 1e9, stack=timeline.stack(index))
         if before is not None and before.stack == entry.stack:
@@ -43,16 +52,16 @@ def _waits(timeline: Timeline, serials: Collection[int]) -> Iterator[tuple[int, 
                 if before.flags & Flag.TO_PINNED and before.c <= _NUMBER_BYTES:
                     wait.operation, wait.is_truth_value = "_local_scalar_dense", before.c == 1
                 wait.is_unpinned = bool(before.flags & Flag.FROM_PAGEABLE)
-        if wait.stack:
-            yield index, stacks.site_of("waits", wait.stack, "", "host"), wait
+        yield wait
 
 
-def seconds_by_line(timeline: Timeline, serial: int) -> dict[Hashable, float]:
-    seconds: dict[Hashable, float] = defaultdict(float)
-    for index, site, wait in _waits(timeline, [serial]):
-        if timeline.is_in_step(index):
-            seconds[site.innermost_line] += wait.seconds
-    return dict(seconds)
+def by_line(timeline: Timeline, serial: int) -> dict[Hashable, list[Wait]]:
+    """Return the waits inside one step, by their innermost lines."""
+    waits: dict[Hashable, list[Wait]] = defaultdict(list)
+    for site, wait in _waits(timeline, [serial]):
+        if timeline.is_in_step(wait.position):
+            waits[site.innermost_line].append(wait)
+    return dict(waits)
 
 
 def recurring(
@@ -63,10 +72,10 @@ def recurring(
     Lines inside the step count only with `in_steps`, since otherwise a replay lists them.
     """
     lines: dict[tuple[str, int], dict[int, list[tuple[Site, Wait]]]] = defaultdict(dict)
-    for index, site, wait in _waits(timeline, serials):
-        if in_steps or not timeline.is_in_step(index):
+    for site, wait in _waits(timeline, serials):
+        if in_steps or not timeline.is_in_step(wait.position):
             by_step = lines[site.innermost_line]
-            by_step.setdefault(timeline.latest_step(index), []).append((site, wait))
+            by_step.setdefault(timeline.latest_step(wait.position), []).append((site, wait))
     often = (each for each in lines.values() if 2 * len(each) > len(serials))
     typical = (sorted(each.values(), key=len)[len(each) // 2] for each in often)
     return [sync_finding(each, step_seconds) for each in typical]

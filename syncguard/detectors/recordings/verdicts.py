@@ -62,11 +62,17 @@ class Verdicts:
             if in_step and pair[0] in harmless_lines
         }
 
-    def add(self, suspects: list[Suspect], timeline: Timeline, window: Window) -> set[Hashable]:
-        """Take in a recording's suspects, and return the step's lines whose work may be late."""
+    def add(
+        self, suspects: list[Suspect], timeline: Timeline, window: Window
+    ) -> tuple[set[Hashable], set[Hashable]]:
+        """Take in a recording's suspects.
+
+        Returns:
+            The step's lines whose work may be late, and those that are proven to overtake it.
+        """
         iterations = {each.serial: each for each in window.iterations}
         batches = {serial: each.fields for serial, each in iterations.items()}
-        entries, places = timeline.entries, set[Hashable]()
+        entries, late_lines, early_lines = timeline.entries, set[Hashable](), set[Hashable]()
         distinct: dict[Hashable, Suspect] = {}
         for each in suspects:
             key = (entries[each.late].stack, entries[each.early].stack, each.is_proven)
@@ -74,20 +80,22 @@ class Verdicts:
         for suspect in sorted(distinct.values(), key=lambda s: not s.is_proven)[:_MOST_SUSPECTS]:
             late, early = (_line(timeline, index) for index in (suspect.late, suspect.early))
             if timeline.is_in_step(suspect.late):
-                places.add(late)
+                late_lines.add(late)
             serial = timeline.latest_step(suspect.early)
             if not suspect.is_proven:
                 was_in_step = self._unconfirmed.get((late, early), True)
                 self._unconfirmed[late, early] = was_in_step and _is_in_one_step(suspect, timeline)
                 continue
             self._settled.add((late, early))
+            if _is_in_one_step(suspect, timeline):
+                early_lines.add(early)
             if iterations and (serial in iterations or not serial):  # or it is another guard's
                 finding = messages.finding_for(suspect, timeline, batches)
                 iteration = iterations.get(serial, window.iterations[0])
                 lacks_line = entries[suspect.early].kind == Kind.SOURCE_CHANGED
                 is_in_reach = finding.kind in RACE_KINDS and _is_in_reach(suspect, timeline)
                 self.hold(Verdict(finding, iteration, is_in_reach, lacks_line))
-        return places
+        return late_lines, early_lines
 
     def hold(self, verdict: Verdict) -> None:
         loop, known = verdict.iteration.loop, (verdict.finding.sites, verdict.lacks_line)
