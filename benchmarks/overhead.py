@@ -20,6 +20,7 @@ from benchmarks import clock
 from benchmarks.estimates import Estimate, added_share, midpoints
 from benchmarks.jobs import GPT2, Job, ResNet50, TinyMLP
 from benchmarks.plan import Plan
+from benchmarks.searches import MOST_STEPS_TO_EXPLAIN
 from benchmarks.tables import Table, Target
 from benchmarks.training import EARLY_CHECKS, FRAMEWORKS, Training, account, flaws, free_memory
 from benchmarks.workers import Deadline, Figures, Link, Worker, WorkerError, forked
@@ -30,9 +31,9 @@ _MOST_ADDED, _MOST_ADDED_TO_A_SHORT_STEP, _SHORT_STEP_S = 0.01, 0.05, 0.010
 _MOST_START_STEPS, _MOST_START_S = 30, 1.0
 _ALWAYS_WATCHED = (ResNet50.title, GPT2.title)
 
-_GUARDED_START, _UNGUARDED_START = (16, 8, 8, 8), (4,)
+_GUARDED_START, _UNGUARDED_START = (1, 39), (4,)
 """A start is so many steps, with a sync after each group. The guarded one covers the early checks.
-Turns end in a sync too, and a guard that first saw one later would run a check on that account."""
+Turns end in the same sync, and a guard that first saw it later would look into it then."""
 _TURN_S, _FEWEST_TURN_STEPS = 0.2, 4
 """Shorter turns cancel more drift. Longer ones lose less to the host's lead, which a sync ends."""
 _PLANNED_SHARE = 0.8
@@ -50,18 +51,21 @@ def _wait_for_turn(link: Link, message: Any) -> int:
 
 def _take_turns(link: Link, training: Training, framework: str, is_guarded: bool) -> Figures | None:
     """Train, and tell the parent the seconds of each turn. The first turn is the start."""
-    cores = os.sched_getaffinity(0)
+    cores, ends = os.sched_getaffinity(0), []
+
+    def groups() -> Iterator[int]:
+        yield from _GUARDED_START if is_guarded else _UNGUARDED_START
+        os.sched_setaffinity(0, {max(cores)})  # cores differ in speed; other threads stay free
+        turn_started = started
+        while steps := _wait_for_turn(link, ends[-1] - turn_started):
+            turn_started = time.perf_counter()
+            yield steps
+        os.sched_setaffinity(0, cores)
 
     def pace() -> Iterator[int]:
-        for steps in _GUARDED_START if is_guarded else _UNGUARDED_START:
+        for steps in groups():
             yield from range(steps)
-            seconds = training.clock() - started
-        os.sched_setaffinity(0, {max(cores)})  # cores differ in speed; other threads stay free
-        while steps := _wait_for_turn(link, seconds):
-            turn_started = time.perf_counter()
-            yield from range(steps)
-            seconds = training.clock() - turn_started
-        os.sched_setaffinity(0, cores)
+            ends.append(training.clock())
 
     link.pause()
     started = training.clock()
@@ -212,7 +216,8 @@ def _start(name: str, figures: Figures) -> list[str | Target]:
     unguarded = (starts["before"] + starts["after"]) / 2
     more_steps = steps["guarded"] - steps["unguarded"]
     added = starts["guarded"] - unguarded - more_steps * step_seconds
-    most = _MOST_START_STEPS * step_seconds + _MOST_START_S
+    to_explain = MOST_STEPS_TO_EXPLAIN * figures["guard"]["has_explained_noise"]
+    most = (_MOST_START_STEPS + to_explain) * step_seconds + _MOST_START_S
     noise = starts["after"] - starts["before"]
     text = f"{added:.2f} s (limit {most:.2f} s{_doubt(added - most, noise)})"
     return [

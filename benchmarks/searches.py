@@ -13,7 +13,7 @@ from benchmarks.workers import Deadline, Figures, Link, one_at_a_time
 from syncguard import Finding
 from tests.harness import GUARDS, bugs, lines_of, marked_lines
 
-_MOST_STEPS_TO_LOCATE, _MOST_STEPS_TO_EXPLAIN = 60, 10
+_MOST_STEPS_TO_LOCATE, MOST_STEPS_TO_EXPLAIN = 60, 10
 _FRAMEWORK = "ignite"
 _LONGEST_RUN = 16
 """A run ends after so many steps even if its early checks were skipped."""
@@ -51,13 +51,12 @@ def _explain(job: type[Job], device: str, link: Link) -> Figures:
     without()  # a process's first guard also loads code, which is not the explanation's cost
     link.pause()
     step_seconds = training.plain_step_seconds(_FRAMEWORK)
-    (before, _), (run, findings), (after, _) = without(), _early_steps(training), without()
+    (before, _), (run, _), (after, _) = without(), _early_steps(training), without()
     return {
         "step_seconds": step_seconds,
         "before": before,
         "run": run,
         "after": after,
-        "explanations": sum(finding.kind == "nondeterministic" for finding in findings),
     }
 
 
@@ -81,8 +80,8 @@ def _explained(name: str, figures: Figures) -> list[str | Target]:
     before, after = _added_steps(figures, "before"), _added_steps(figures, "after")
     steps = _added_steps(figures, "run") - (before + after) / 2
     reasons = flaws(figures["run"]["guard"], EARLY_CHECKS)
-    reasons += [] if figures["explanations"] else ["nothing was explained"]
-    text, is_met = f"{steps:.1f} (limit {_MOST_STEPS_TO_EXPLAIN})", steps <= _MOST_STEPS_TO_EXPLAIN
+    reasons += [] if figures["run"]["guard"]["has_explained_noise"] else ["nothing was explained"]
+    text, is_met = f"{steps:.1f} (limit {MOST_STEPS_TO_EXPLAIN})", steps <= MOST_STEPS_TO_EXPLAIN
     return [Target.unless(reasons, text, is_met, needs_gpu=True), f"{after - before:+.1f}"]
 
 

@@ -178,6 +178,7 @@ def account(report: syncguard.Report) -> Figures:
         "checks": report.checks,
         "skipped": sum(report.skipped.values()),
         "bugs": [finding.kind for finding in bugs(report)],
+        "has_explained_noise": any(each.kind == "nondeterministic" for each in report.findings),
         "steps": coverage.steps,
         "watched": sum(coverage.watched.values()),
         "own_seconds": coverage.check_seconds,

@@ -58,8 +58,15 @@ def _launch_of(layout: Layout, data: int) -> StreamLaunch:
     if layout.kind is Kind.KERNEL:
         name = ctypes.c_char_p.from_address(data + 32).value or b""
         maker = maker_of(name.decode(errors="replace"))
-        is_nccl, is_custom = maker is Maker.NCCL, maker is Maker.CUSTOM
-        return StreamLaunch(stream, stream, is_collective=is_nccl, may_await_signal=is_custom)
+        return StreamLaunch(
+            stream,
+            stream,
+            is_collective=maker is Maker.NCCL,
+            may_await_signal=maker is Maker.CUSTOM,
+            is_math_librarys=maker is Maker.MATH_LIBRARY,
+        )
+    if layout.kind is Kind.MEMSET:
+        return StreamLaunch(stream, stream, is_math_librarys=True)
     if layout.kind is Kind.COPY:
         target, source = _word(params, layout.a), _word(params, layout.b)
     elif layout.flags & Flag.PITCHED:

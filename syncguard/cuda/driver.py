@@ -123,9 +123,10 @@ def wait_stream(waiter: int, awaited: int) -> None:
         _call("cuEventDestroy_v2", event)
 
 
-def write_value(stream: int, address: int, value: int) -> None:
-    """Have a stream write a 64-bit value to an address, once its earlier work is done."""
-    _call("cuStreamWriteValue64_v2", c_void_p(stream), c_uint64(address), c_uint64(value), 0)
+def write_value(stream: int, address: int, value: int) -> bool:
+    """Have a stream write a 64-bit value once its earlier work is done, and return if it will."""
+    write = _library().cuStreamWriteValue64_v2
+    return not write(c_void_p(stream), c_uint64(address), c_uint64(value), 0)
 
 
 def _attribute(pointer: int, attribute: int) -> int:

@@ -22,7 +22,7 @@ class Maker(enum.Enum):
     NCCL = r"nccl"
     MATH_LIBRARY = (
         r"cublas|cudnn|xmma|^nvjet|cutlass_\d\d_|^(maxwell|volta|turing|ampere|hopper)_"
-        r"|^_Z\d+(\wgemm_largek|batch_gemm_kernel|RNN_)|implicit_convolve"
+        r"|^_Z\d+(\wgemm_largek|batch_gemm_kernel|RNN_)|implicit_convolve|^_ZN8internal24region_"
     )
     """The operands of cuBLAS and cuDNN are dense, and start where their pointers say."""
     CUSTOM = ""

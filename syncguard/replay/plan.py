@@ -111,6 +111,8 @@ class Trace:
     """These lines of the user's ran between the last launch and the window's end."""
     handles: list[int | None] = field(default_factory=list)
     """This has each stream's CUDA handle, or None for the streams hidden inside an operator."""
+    general_streams: set[int] = field(default_factory=set)
+    """These streams got other work than that of cuBLAS and cuDNN."""
     pinned_blocks: Counter[int] = field(default_factory=Counter)
     """This counts the downloads to a pinned block of each size."""
     raised: bool = False

@@ -31,6 +31,7 @@ class ScriptedReplayer:
     method = "launches"
     watching_helps = holds_messages = False
     alteration = None
+    general_streams = frozenset((MAIN, SIDE))
 
     def __init__(self, answer, streams=TWO_STREAMS, copies=None, record_stream_helps=False):
         self.answer, self.streams, self.copies = answer, streams, copies or {}
@@ -49,7 +50,9 @@ class ScriptedReplayer:
 
     def replay(self, plan, observer=None, compare=None):
         self.plans.append(plan)
-        trace = Trace(handles=HANDLES[: max(self.streams) + 1])
+        trace = Trace(
+            handles=HANDLES[: max(self.streams) + 1], general_streams=self.general_streams
+        )
         for index, stream in enumerate(self.streams):
             fresh = index == 0 or stream != self.streams[index - 1]
             launch = Launch(stream, self.copies.get(index, Work.KERNEL), fresh)
@@ -282,6 +285,14 @@ def test_cleared_step_is_delayed_again_if_its_work_changes_early():
     history, hints = RaceHistory(), Hints(is_cleared=True)
     assert replays_in_searches_with(hints, history, TWO_STREAMS, 1) == [4]
     assert replays_in_searches_with(hints, history, [*TWO_STREAMS, MAIN], 1) == [4]
+
+
+@pytest.mark.parametrize(("is_cleared", "delayed"), [(True, {MAIN}), (False, {MAIN, SIDE})])
+def test_stream_of_a_math_library_is_delayed_unless_a_recording_clears_it(is_cleared, delayed):
+    replayer = ScriptedReplayer(lambda plan: RIGHT)
+    replayer.general_streams = {MAIN}
+    Search(replayer, RaceHistory(), True, Hints(is_cleared)).run()
+    assert {TWO_STREAMS[index] for plan in replayer.plans for index in plan.delays} == delayed
 
 
 @pytest.mark.parametrize("proven", [4, 200, 400])

@@ -28,6 +28,11 @@ def spin(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
+def current_stream_handle(device_index: int) -> int:
+    """Return the driver's handle of a GPU's current stream, without making a `Stream` for it."""
+    return int(_C._cuda_getCurrentRawStream(device_index))
+
+
 def demangled(name: str) -> str:
     """Return the readable form of a mangled C++ name."""
     return str(_C._demangle(name))

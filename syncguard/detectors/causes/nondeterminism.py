@@ -253,8 +253,8 @@ def _with_deterministic_algorithms(check: CheckContext, findings: list[Finding])
     if (added := _seconds_added_by(check, cures.deterministic_algorithms)) is not None:
         cost = f"about {1e3 * added:,.0f} ms longer" if added >= 1e-3 else "no longer"
         fix = (
-            "Call torch.use_deterministic_algorithms(True). With it, two replays agreed, and the "
-            f"step took {cost}."
+            "Call torch.use_deterministic_algorithms(True). With it, two replays agreed, and one "
+            f"took {cost}."
         )
         return [replace(found, fix=fix) if found in curable else found for found in findings]
     tried = {

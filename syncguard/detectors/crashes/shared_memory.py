@@ -47,6 +47,8 @@ class MappedRing:
         with memory.plain_torch():
             self._on_device = streams.bytes_at(address, ring_buffer.SIZE)
             self._finished = self._on_device.view(torch.int64)[ring_buffer.FINISHED_AT // 8]
+        self._finished_at = address + ring_buffer.FINISHED_AT
+        self._device_index = torch.cuda.current_device()
 
     def _map(self) -> mmap.mmap:
         try:
@@ -74,15 +76,12 @@ class MappedRing:
     def finish_step(self, serial: int) -> None:
         """Have the GPU write a turn's serial once it gets here.
 
-        A profile is to hold none of the guard's kernels, so under a profiler the stream itself
-        writes.
+        The stream itself writes where it can. A kernel takes several times as long to launch, and
+        would show in a profile.
         """
-        if self._registered and torch_private.is_profiling():
-            stream = torch.cuda.current_stream().cuda_stream
-            with suppress(driver.DriverError):
-                return driver.write_value(stream, self._finished.data_ptr(), serial)
-        self._finished.fill_(serial)
-        return None
+        stream = torch_private.current_stream_handle(self._device_index)
+        if not (self._registered and driver.write_value(stream, self._finished_at, serial)):
+            self._finished.fill_(serial)
 
     def unlink(self) -> None:
         if self.path is not None:

@@ -115,8 +115,12 @@ class Search:
                 launches, delayed = self.reference.trace.launches, delays.fully_delayed(plan)
                 lines = {launches[index].place for index in delayed}
                 self._history.harmless_lines |= lines.intersection(self._hints.late_lines)
-                self._harmless_launches.update(delayed)
-        return self._diagnose_in_turn(can_race and bool(self._suspects)) if is_suspicious else None
+        finding = None
+        if is_suspicious:
+            finding = self._diagnose_in_turn(can_race and bool(self._suspects))
+        if not (self._suspects or self.reference.trace.left_running):
+            self._harmless_launches.update(*map(delays.fully_delayed, self._delayed))
+        return finding
 
     def _may_skip_comparison(self) -> bool:
         """Return whether one replay will do, provided that it still shows nothing that can race."""
@@ -155,11 +159,17 @@ class Search:
 
     @functools.cached_property
     def _harmless_launches(self) -> set[int]:
-        """Return the launches that need no delay again, since a recording shows no race either."""
+        """Return the launches that need no delay if a recording shows no race.
+
+        Those are the ones that have had a delay, and the ones on the streams that cuDNN keeps for
+        its RNNs. A recording knows what their kernels touch.
+        """
         if not self._hints.is_cleared:
             return set()
-        order = tuple((launch.stream, launch.work) for launch in self.reference.trace.launches)
-        return self._history.harmless_launches.setdefault(hash(order), set())
+        trace = self.reference.trace
+        order = tuple((launch.stream, launch.work) for launch in trace.launches)
+        known = {i for i, (stream, _) in enumerate(order) if stream not in trace.general_streams}
+        return self._history.harmless_launches.setdefault(hash(order), known)
 
     def _screen(self) -> bool:
         """Run the delayed replays, and return whether the step does anything that could race."""
@@ -167,10 +177,10 @@ class Search:
         plans = self._plans(self.reference.trace, seconds)
         self._history.searches += 1
         self._history.could_race = bool(plans)
+        plans = [each for each in plans if delays.fully_delayed(each) - self._harmless_launches]
         for plan in plans if self._provoke else ():
-            if not delays.fully_delayed(plan) <= self._harmless_launches:
-                self._suspects.append((plan, self._replayer.replay(plan)))
-                self._delayed.append(plan)
+            self._suspects.append((plan, self._replayer.replay(plan)))
+            self._delayed.append(plan)
         if self.normal.values.names:
             self._suspects.append((self._timed(NORMAL), self.normal))
         self._drop_those_that_match()
@@ -240,4 +250,6 @@ class Search:
             history.unconfirmed += 1
             pause = min(2**history.unconfirmed // 4, _LONGEST_PAUSE)
             history.diagnose_from = history.searches + pause
+        else:
+            self._suspects = []
         return None

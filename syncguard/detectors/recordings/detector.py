@@ -35,7 +35,7 @@ from syncguard.state import memory
 from syncguard.state.batch import addresses_of, graph_of_batch
 
 _SYNCS_FROM_STEPS, _SYNCS_BY_STEP = 3, 12
-_TIMED_FROM_STEP = 4
+_PRICED_STEPS, _TIMED_FROM_STEP = 2, 4
 """Pricing a sync takes two iterations, and a loop's first is too slow to be one of them."""
 _HISTORY_ENTRIES_A_CALL = 3
 _MOST_LISTED = 50
@@ -130,11 +130,12 @@ class RecordingDetector(StepObserver):
         return Hints(seen.is_cleared, *lines, seen.is_unsafe_to_delay, waits)
 
     def _real_waits(self, loop: LoopState) -> dict[Hashable, list[Wait]]:
-        """Return the syncs of the step before the last. Their costs depend on what follows."""
-        latest = list(self._window.iterations)[-2:] if self._window else []
+        """Return the syncs of recent steps. The latest only shows what follows the one before."""
+        window, count = self._window, min(_PRICED_STEPS + 1, loop.schedule.steps - 2)
+        latest = list(window.iterations)[-count:-1] if window else []
         own = [each.serial for each in latest if each.loop is loop]
-        timeline = self._window.read(iterations=2) if self._window and own else None
-        return host_waits.by_line(timeline, own[0]) if timeline else {}
+        timeline = window.read(iterations=count) if window and own else None
+        return host_waits.by_line(timeline, own) if timeline else {}
 
     def before_sync(self, loop: LoopState) -> None:
         if self._window is not None:

@@ -13,7 +13,6 @@ import gc
 import json
 import mmap
 import os
-import struct
 from contextlib import suppress
 from typing import Any
 
@@ -22,8 +21,8 @@ import torch
 from syncguard.base import torch_private
 from syncguard.state import memory
 
-_NUMBER = struct.Struct("Q")
-_BOUNDARIES_AT, _LENGTH_AT, _MESSAGE_AT, _MAPPING_BYTES = 0, 8, 16, 1 << 16
+_BOUNDARIES, _LENGTH = 0, 1
+_MESSAGE_AT, _MAPPING_BYTES = 16, 1 << 16
 _COMPARED_BYTES = 4096
 """Only the start of each tensor is compared. That can miss a sparse update, but invents none."""
 
@@ -33,6 +32,7 @@ class ForkChannel:
 
     def __init__(self) -> None:
         self._mapping = mmap.mmap(-1, _MAPPING_BYTES)
+        self._numbers = memoryview(self._mapping).cast("Q")
         self._pid = os.getpid()
 
     @property
@@ -42,22 +42,22 @@ class ForkChannel:
     @property
     def boundaries(self) -> int:
         """Return how many times the training process has started or ended a step."""
-        return int(_NUMBER.unpack_from(self._mapping, _BOUNDARIES_AT)[0])
+        return self._numbers[_BOUNDARIES]
 
     def count_boundary(self) -> None:
-        _NUMBER.pack_into(self._mapping, _BOUNDARIES_AT, self.boundaries + 1)
+        self._numbers[_BOUNDARIES] += 1
 
     def send(self, message: dict[str, Any]) -> None:
         """Leave a message, in place of any that is unread. Its length goes last, to publish it."""
         text = json.dumps(message).encode()
         self._mapping[_MESSAGE_AT : _MESSAGE_AT + len(text)] = text
-        _NUMBER.pack_into(self._mapping, _LENGTH_AT, len(text))
+        self._numbers[_LENGTH] = len(text)
 
     def receive(self) -> dict[str, Any] | None:
         """Take the waiting message, if there is one. One that two children garbled is lost."""
-        if length := _NUMBER.unpack_from(self._mapping, _LENGTH_AT)[0]:
+        if length := self._numbers[_LENGTH]:
             text = self._mapping[_MESSAGE_AT : _MESSAGE_AT + length]
-            _NUMBER.pack_into(self._mapping, _LENGTH_AT, 0)
+            self._numbers[_LENGTH] = 0
             with suppress(ValueError):
                 return dict(json.loads(text))
         return None

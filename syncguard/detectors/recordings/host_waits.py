@@ -55,13 +55,19 @@ def _waits_of(timeline: Timeline, threads: Collection[int]) -> Iterator[Wait]:
         yield wait
 
 
-def by_line(timeline: Timeline, serial: int) -> dict[Hashable, list[Wait]]:
-    """Return the waits inside one step, by their innermost lines."""
-    waits: dict[Hashable, list[Wait]] = defaultdict(list)
-    for site, wait in _waits(timeline, [serial]):
+def by_line(timeline: Timeline, serials: Collection[int]) -> dict[Hashable, list[Wait]]:
+    """Return each line's waits inside the one of these steps where they cost least.
+
+    A collection of garbage, or another process on the host, only ever adds to a cost.
+    """
+    lines: dict[Hashable, dict[int, list[Wait]]] = defaultdict(lambda: defaultdict(list))
+    for site, wait in _waits(timeline, serials):
         if timeline.is_in_step(wait.position):
-            waits[site.innermost_line].append(wait)
-    return dict(waits)
+            lines[site.innermost_line][timeline.latest_step(wait.position)].append(wait)
+    return {
+        line: min(steps.values(), key=lambda waits: sum(wait.cost or 0 for wait in waits))
+        for line, steps in lines.items()
+    }
 
 
 def recurring(

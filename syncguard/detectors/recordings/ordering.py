@@ -7,7 +7,8 @@ wait is taken as given, so that one bug does not come back as all that follows f
 
 from __future__ import annotations
 
-import itertools
+import bisect
+import operator
 import threading
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ _DEEPEST = 64
 That bounds the time spent on a block that many launches share, such as a flat buffer of gradients.
 An older access can be missed, but no race is invented.
 """
+_INDEX = operator.attrgetter("index")
 
 
 @dataclass(slots=True)
@@ -177,12 +179,24 @@ class Ordering:
         is_in_a_row = earlier.index >= self._calls[second.thread].first
         return has_kernel and first.thread == second.thread and is_in_a_row
 
+    def _latest_outside_call(self, touches: list[Touch], touch: Touch) -> list[Touch]:
+        """Return a lane's touches to compare with, the latest first.
+
+        cuDNN's RNNs touch one workspace thousands of times in a call, so those are passed over.
+        """
+        end, entry = len(touches), self._entries[touch.index]
+        if entry.kind == Kind.KERNEL and self._is_one_library_call(touches[-1], touch):
+            end = bisect.bisect_left(touches, self._calls[entry.thread].first, key=_INDEX)
+        return touches[max(0, end - _DEEPEST) : end][::-1]
+
     def _compare(self, block: Block, touch: Touch) -> None:
         """Compare a touch with the earlier ones to its block, and note the suspects."""
         ours = touch.access
-        for touches in block.touches.values():
+        for lane, touches in block.touches.items():
+            if lane == touch.lane or self._is_ordered(touches[-1], touch.lane, block.is_foreign):
+                continue
             unconfirmed = None
-            for earlier in itertools.islice(reversed(touches), _DEEPEST):
+            for earlier in self._latest_outside_call(touches, touch):
                 theirs = earlier.access
                 if self._is_ordered(earlier, touch.lane, block.is_foreign):
                     break
