@@ -15,6 +15,7 @@ from benchmarks.workers import Deadline, one_at_a_time
 from tests.processes import forked_python, in_new_process
 
 GUARD = {"checks": 3, "bugs": [], "has_failed": False, "steps": 80, "watched": 80}
+GUARD |= {"has_explained_noise": False}
 
 
 def result_of(added=0.005, start_s=1.0, step_s=0.02, job="ResNet-50", device="cuda", **guard):
@@ -59,6 +60,7 @@ def test_tables_give_the_cost_the_noise_and_the_machine():
         ({"added": 0.04, "job": "Tiny MLP", "step_s": 0.002}, None),
         ({"added": 0.06, "job": "Tiny MLP", "step_s": 0.002}, "(limit 5%)"),
         ({"start_s": 1.7}, "1.70 s (limit 1.60 s)"),
+        ({"start_s": 1.7, "has_explained_noise": True}, None),
         ({"watched": 79}, "79 of 80"),
         ({"watched": 79, "job": "LSTM"}, None),
         ({"watched": 0, "device": "cpu"}, None),

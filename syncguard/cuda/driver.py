@@ -6,6 +6,7 @@ import ctypes
 import functools
 import math
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
 
@@ -76,7 +77,8 @@ def is_idle(stream: int) -> bool:
     return not status
 
 
-_idle_kernels: dict[int, c_void_p] = {}
+_kernels: dict[tuple[int, bytes], c_void_p] = {}
+"""This has each kernel that was loaded, by its context and its name."""
 
 
 def _context() -> int:
@@ -85,17 +87,44 @@ def _context() -> int:
     return context.value or 0
 
 
+def load_kernel(ptx: bytes, name: bytes) -> c_void_p:
+    """Return a kernel of the current context. Loading it the first time may wait for the GPU."""
+    if (key := (_context(), name)) not in _kernels:
+        module, function = c_void_p(), c_void_p()
+        _call("cuModuleLoadData", byref(module), ptx)
+        _call("cuModuleGetFunction", byref(function), module, name)
+        _kernels[key] = function
+    return _kernels[key]
+
+
+def launch(kernel: c_void_p, threads: int, stream: int, arguments: Sequence[int] = ()) -> None:
+    """Launch one block of a kernel whose parameters all have 64 bits."""
+    values = (c_uint64 * len(arguments))(*arguments)
+    start = ctypes.addressof(values)
+    pointers = (c_void_p * len(values))(*range(start, start + 8 * len(values), 8))
+    _call(
+        "cuLaunchKernel",
+        kernel,
+        1,
+        1,
+        1,
+        threads,
+        1,
+        1,
+        0,
+        c_void_p(stream),
+        pointers or None,
+        None,
+    )
+
+
 def load_idle_kernel() -> None:
     """Load the empty kernel that `delay` launches into the current context.
 
     `delay` cannot do so itself, since it may be called where loading a module would wait for the
     GPU.
     """
-    if (context := _context()) and context not in _idle_kernels:
-        module, function = c_void_p(), c_void_p()
-        _call("cuModuleLoadData", byref(module), _IDLE_KERNEL)
-        _call("cuModuleGetFunction", byref(function), module, b"idle")
-        _idle_kernels[context] = function
+    load_kernel(_IDLE_KERNEL, b"idle")
 
 
 def delay(stream: int, seconds: float) -> None:
@@ -104,12 +133,13 @@ def delay(stream: int, seconds: float) -> None:
     On a shared GPU, one sleep could end before this process has had a turn, and so before the other
     streams have got anywhere. So it is a chain of short sleeps, and each link needs a turn.
     """
-    kernel, links = _idle_kernels.get(_context()), min(math.ceil(seconds / _LINK_S), _MOST_LINKS)
+    kernel = _kernels.get((_context(), b"idle"))
+    links = min(math.ceil(seconds / _LINK_S), _MOST_LINKS)
     links = max(links if kernel else 1, math.ceil(seconds / _LONGEST_SLEEP_S))
     for _ in range(links):
         _call("cuLaunchHostFunc", c_void_p(stream), _usleep(), c_void_p(int(1e6 * seconds / links)))
         if kernel:
-            _call("cuLaunchKernel", kernel, 1, 1, 1, 1, 1, 1, 0, c_void_p(stream), None, None)
+            launch(kernel, 1, stream)
 
 
 def wait_stream(waiter: int, awaited: int) -> None:

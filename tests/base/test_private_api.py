@@ -6,6 +6,7 @@ import mmap
 import os
 import pickle
 import pkgutil
+import sys
 import time
 import weakref
 from pathlib import Path
@@ -213,6 +214,31 @@ def test_torch_memory_snapshot():
     torch_private.keep_memory_history(0)
     time_ns, *event = history.events[-1]
     assert event == ["alloc", tensor.data_ptr(), tensor.nbytes, 0] and abs(time_ns - before) < 10e9
+
+
+@pytest.mark.gpu
+def test_handle_of_the_current_stream():
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        assert torch_private.current_stream_handle(side.device_index) == side.cuda_stream
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 cannot pause tracing")
+def test_untraced_call_is_hidden_from_the_profile_function_even_if_it_raises():
+    def hidden():
+        raise KeyError
+
+    def seen():
+        pass
+
+    codes = []
+    sys.setprofile(lambda frame, *_: codes.append(frame.f_code))
+    try:
+        with pytest.raises(KeyError):
+            python_private.call_untraced(hidden)
+        seen()
+    finally:
+        sys.setprofile(None)
+    assert seen.__code__ in codes and hidden.__code__ not in codes
 
 
 def test_demangling():

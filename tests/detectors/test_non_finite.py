@@ -77,19 +77,21 @@ def test_nan_of_the_backward_pass(framework, accumulate, device):
     assert_traced(finding, "backward", bad_values.Length, "SqrtBackward0")
 
 
+@each_device
 @pytest.mark.parametrize("framework", ["lightning", full("ignite"), full("plain")])
-def test_nan_that_needs_the_weights_of_its_own_step(framework):
-    finding = found(framework, "cpu", bad_values.Saturates)
+def test_nan_that_needs_the_weights_of_its_own_step(framework, device):
+    finding = found(framework, device, bad_values.Saturates)
     assert finding.step > 12 and finding.evidence.get("origin") == "forward", finding
     assert marked_lines(bad_values.Saturates) <= lines_of(finding)
     guard, twin = GUARDS[framework](), partial(bad_values.Saturates, fixed=True)
-    ends = [digest(train(framework, each, "cpu", twin).state_dict()) for each in (guard, None)]
+    ends = [digest(train(framework, each, device, twin).state_dict()) for each in (guard, None)]
     assert ends[0] == ends[1] and not bugs(guard.report)
 
 
-def test_nan_of_a_batch_long_before_the_optimizers_step():
+@each_device
+def test_nan_of_a_batch_long_before_the_optimizers_step(device):
     finding = found(
-        "lightning", "cpu", partial(Classifier, bad_values.Length), black, accumulate=48
+        "lightning", device, partial(Classifier, bad_values.Length), black, accumulate=48
     )
     assert finding.batch_index < 36
     assert_traced(finding, "backward", bad_values.Length, "SqrtBackward0")

@@ -247,6 +247,14 @@ def test_one_library_call_may_share_memory_among_its_streams(events):
     assert not events.suspects()
 
 
+def test_write_from_before_a_long_library_call_is_still_compared(events):
+    late = events.write(MAIN, X)
+    for _ in range(200):
+        events.library_kernel(MAIN, X, line=0)
+    early = events.library_kernel(SIDE, X, line=0)
+    assert events.proven() == [(late, early)]
+
+
 @pytest.mark.parametrize("line", [0, 1], ids=["backward pass", "loop over streams"])
 @pytest.mark.parametrize("second", ["write", "gather"])
 def test_race_between_launches_with_one_stack_is_proven(events, line, second):

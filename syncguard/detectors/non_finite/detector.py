@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from syncguard.base import torch_private
-from syncguard.cuda import health
+from syncguard.cuda import copy_on_nan, health
 from syncguard.cuda.readings import Readings
 from syncguard.detectors.non_finite import weights
 from syncguard.detectors.non_finite.gradients import GradientProbe
@@ -59,8 +59,6 @@ class NonFiniteDetector(StepObserver):
 
     def _forget_run(self) -> None:
         self._readings.close()
-        self._probe.stop()
-        self._probe.choose(())
         self._own_step: int | None = None
         """The copy of the weights is of the turn with this serial, whose gradients went bad."""
         self._running: tuple[LoopState, _Tag] | None = None
@@ -92,9 +90,15 @@ class NonFiniteDetector(StepObserver):
         if not self._has_started:
             self._has_started = True
             self._request_weights(tag, loop)
-        if self._inquiry is None:
+        # A copy that the GPU has made is charged only afterwards, so its overdraft ends the reads.
+        is_overdrawn = self._probe.gpu_copy is not None and not self._may_copy(loop)
+        if self._inquiry is None and not is_overdrawn:
             self._running = loop, tag
-            self._probe.start()
+            self._probe.start(serial)
+
+    @staticmethod
+    def _may_copy(loop: LoopState) -> bool:
+        return loop.account.balance(Activity.WEIGHTS) > -_OVERDRAFT_S
 
     def _keep_own_step(self) -> None:
         """Keep the weights and the batch of a step whose gradients have just gone bad."""
@@ -102,10 +106,26 @@ class NonFiniteDetector(StepObserver):
         if self._running is None or recent.history is None or self._vitals.bad_weights:
             return
         loop, tag = self._running
-        if loop.account.balance(Activity.WEIGHTS) > -_OVERDRAFT_S:
+        if self._may_copy(loop):
             self._refill_weights(loop, tag.step)
             recent.history.pin(tag.serial)
             self._own_step = tag.serial
+
+    def _notice_gpu_copy(self) -> None:
+        """Keep the batch of a step whose weights the GPU has copied by itself."""
+        copy, history = self._probe.gpu_copy, self._run.recent.history
+        if copy is not None and history is not None and copy.serial not in (0, self._own_step):
+            self._own_step = copy.serial
+            history.pin(self._own_step)
+            self._run.meter.charge(Activity.WEIGHTS, copy.nbytes / copy_on_nan.BYTES_PER_S)
+
+    def _use_gpu_copy(self) -> None:
+        """Give the retry the weights that the GPU has copied, unless it has newer ones."""
+        copy, recent = self._probe.gpu_copy, self._run.recent
+        record = recent.history.find(self._own_step or 0) if recent.history else None
+        if copy is not None and record and record.step.number >= (recent.weights.taken_at or 0):
+            with self._run.meter.timing(Activity.WEIGHTS):
+                recent.weights.refill_from(copy.values(), record.step.number)
 
     def _refill_weights(self, loop: LoopState, step: Step) -> None:
         with self._run.meter.timing(Activity.WEIGHTS):
@@ -133,9 +153,9 @@ class NonFiniteDetector(StepObserver):
             return
         recent, started = self._run.recent, time.perf_counter()
         optimizers = [reference() for reference in recent.optimizers]
-        if recent.weights.is_of_cpu_weights and recent.weights.taken_at is not None:
-            self._probe.choose(weights.trained(optimizers))
         with self._run.meter.timing(Activity.NON_FINITE):
+            if recent.weights.taken_at is not None:
+                self._probe.choose(weights.trained(optimizers), recent.weights.is_of_cpu_weights)
             sizes = weights.measure(optimizers, recent.tensor_names)
         if sizes is None:
             return
@@ -183,6 +203,7 @@ class NonFiniteDetector(StepObserver):
 
     def _take_answers(self) -> _Tag | None:
         """Return the first reading since the last call that is not finite."""
+        self._notice_gpu_copy()
         self._readings.deliver()
         first, self._first_bad = self._first_bad, None
         return first
@@ -195,6 +216,8 @@ class NonFiniteDetector(StepObserver):
             # As when a gradient scaler has skipped the update, these may be the step's own still.
             if not self._vitals.bad_weights and self._own_step != first.serial:
                 self._refill_weights(self._loop, self._latest.step)
+            else:
+                self._use_gpu_copy()
         step = first.step
         record = StepRecord(first.serial, "train", step.number, step.batch_index)
         with self._run.meter.timing(Activity.NON_FINITE):
@@ -251,6 +274,7 @@ class NonFiniteDetector(StepObserver):
         vars(self).pop("_run", None)
         if inquiry is not None and not self._is_in_a_fork:
             inquiry.cancel()
+        self._probe.close(gpu_idle and not self._is_in_a_fork)
 
 
 def _is_from_outside(error: BaseException) -> bool:

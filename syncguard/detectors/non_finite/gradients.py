@@ -1,24 +1,30 @@
 """Notices a backward pass whose gradients are not finite, before an optimizer can apply them.
 
 Most NaNs come back only with the weights of their own step, and the update destroys those. Python
-can look at a gradient on the CPU without waiting, so this is for weights that are there.
+can look at a gradient on the CPU without waiting. On a GPU, a kernel looks and keeps the weights.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 from syncguard.base import torch_private
+from syncguard.base.process import is_replaying
+from syncguard.cuda import copy_on_nan, driver
+from syncguard.cuda.native import set_own_work
+from syncguard.state import host_memory, memory
 
 _SMALL = 1 << 16
 _MOST_PROBES, _WEIGHTS_A_PROBE = 4, 8
-"""A deeper model can afford more reads, and needs them: a step may skip some of its layers."""
+"""A deeper model can afford more reads, and needs them: a step may skip some of its layers. On a
+GPU each read is a launch, so there an optimizer gets one."""
 
 
 class GradientProbe:
@@ -29,31 +35,39 @@ class GradientProbe:
     """
 
     def __init__(self, on_first_bad: Callable[[], object]) -> None:
-        """Make a probe that calls `on_first_bad` in the backward pass when a gradient goes bad."""
+        """Make a probe that calls `on_first_bad` as a gradient on the CPU goes bad."""
         self._on_first_bad = on_first_bad
         self._weights: list[torch.Tensor] = []
         self._handles: list[RemovableHandle] = []
         self._bad: set[int] = set()
+        self._serial, self._has_tried_gpu = 0, False
+        self.gpu_copy: copy_on_nan.CopyOnNan | None = None
+        """The GPU puts the weights here as one of its gradients goes bad."""
         self.seconds = 0.0
         """Reading gradients has taken this long since `start`."""
 
-    def choose(self, optimizers: Iterable[list[torch.Tensor]]) -> None:
+    def choose(self, optimizers: list[list[torch.Tensor]], on_cpu: bool) -> None:
         """Choose the weights to read, given those that each optimizer trains."""
         self._weights = []
         if torch_private.compiles_autograd():  # it would compile again for replays, with no hook
             return
-        for weights in optimizers:
-            plain = (each for each in weights if type(each) is torch.nn.Parameter)
-            small = (each for each in plain if each.is_cpu and each.numel() <= _SMALL)
-            floats = [each for each in small if each.is_floating_point()]
-            self._weights += floats[:: max(_WEIGHTS_A_PROBE, math.ceil(len(floats) / _MOST_PROBES))]
+        plain = [list(filter(_is_plain, weights)) for weights in optimizers]
+        if not (on_cpu or self._has_tried_gpu):
+            self._has_tried_gpu, self.gpu_copy = True, _copy_of([*itertools.chain(*plain)])
+        for weights in plain:
+            small = [each for each in weights if each.is_cpu == on_cpu and each.numel() <= _SMALL]
+            if on_cpu:
+                stride = max(_WEIGHTS_A_PROBE, math.ceil(len(small) / _MOST_PROBES))
+                self._weights += small[::stride]
+            elif self.gpu_copy is not None and len(self._weights) < _MOST_PROBES:
+                self._weights += small[:1]
 
-    def start(self) -> None:
+    def start(self, serial: int) -> None:
         """Hook the weights for one real step, so that no replay meets the hook."""
         self.stop()
-        self.seconds = 0.0
+        self._serial, self.seconds = serial, 0.0
         for weight in self._weights:
-            if weight.requires_grad and weight.is_cpu:
+            if weight.requires_grad:
                 self._handles.append(weight.register_post_accumulate_grad_hook(self._read))
 
     def stop(self) -> None:
@@ -70,12 +84,63 @@ class GradientProbe:
             return  # a profile, a trace or a count of operators is to hold none of the guard's
         with suppress(Exception):  # an error here would end the job's step
             started = time.perf_counter()
-            is_finite = weight.grad is None or math.isfinite(weight.grad.detach().sum())
+            is_first_bad = weight.is_cpu and self._is_first_bad(weight)
+            if weight.is_cuda:
+                self._launch(weight)
             self.seconds += time.perf_counter() - started
-            if is_finite:
-                self._bad.discard(id(weight))
-                return
-            is_first = not self._bad
-            self._bad.add(id(weight))
-            if is_first:
+            if is_first_bad:
                 self._on_first_bad()
+
+    def _is_first_bad(self, weight: torch.Tensor) -> bool:
+        if weight.grad is None or math.isfinite(weight.grad.detach().sum()):
+            self._bad.discard(id(weight))
+            return False
+        is_first = not self._bad
+        self._bad.add(id(weight))
+        return is_first
+
+    def _launch(self, weight: torch.Tensor) -> None:
+        gradient = weight.grad
+        if (
+            self.gpu_copy is None
+            or gradient is None
+            or is_replaying()
+            or not _has_no_gaps(gradient)
+        ):
+            return
+        was_own = set_own_work(True)
+        try:
+            if not torch.cuda.is_current_stream_capturing():
+                probe = [*map(id, self._weights)].index(id(weight))
+                self.gpu_copy.launch(gradient, probe, self._serial)
+        finally:
+            set_own_work(was_own)
+
+    def close(self, gpu_idle: bool) -> None:
+        self.stop()
+        copy, self.gpu_copy, self._has_tried_gpu, self._weights = self.gpu_copy, None, False, []
+        if copy is not None:
+            copy.close(gpu_idle)
+
+
+def _is_plain(weight: torch.Tensor) -> bool:
+    return type(weight) is torch.nn.Parameter and weight.is_floating_point()
+
+
+def _has_no_gaps(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is one run of bytes. Offloading may leave a weight with none."""
+    storage = memory.storage_of(tensor) if memory.is_dense(tensor) else None
+    is_there = storage is not None and storage.nbytes() >= memory.extent(tensor)[1]
+    return is_there and memory.fills_extent(tensor)
+
+
+def _copy_of(weights: list[torch.Tensor]) -> copy_on_nan.CopyOnNan | None:
+    """Return a place for the current GPU to copy its weights to, or None if there can be none."""
+    device = torch.cuda.current_device()
+    own = (each for each in weights if each.get_device() == device and _has_no_gaps(each))
+    readable = list(filter(copy_on_nan.can_read, own))
+    size = sum(each.nbytes for each in readable)
+    if driver.available() and 0 < size <= copy_on_nan.MOST_BYTES and host_memory.has_room(size):
+        with suppress(driver.DriverError, OSError):
+            return copy_on_nan.CopyOnNan(readable)
+    return None

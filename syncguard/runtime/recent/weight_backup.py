@@ -83,11 +83,17 @@ class WeightBackup:
         """
         if self.is_of_cpu_weights and self.taken_at is not None:
             self.copy(_on_the_cpu(tensors), step_number, only_finite=True)
-            return
+        else:
+            self.refill_from(((tensor, tensor) for tensor in tensors), step_number)
+
+    def refill_from(
+        self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], step_number: int
+    ) -> None:
+        """Give the copy of each tensor the values that are paired with it, if they are finite."""
         with memory.plain_torch(), kernel_overrides.bypassed():
-            for tensor in tensors:
-                if (copy := self.values_of(tensor)) is not None and _is_finite(tensor.detach()):
-                    copy.copy_(tensor.detach())
+            for tensor, values in pairs:
+                if (copy := self.values_of(tensor)) is not None and _is_finite(values.detach()):
+                    copy.copy_(values.detach())
                     self.taken_at = step_number
 
     def values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
