@@ -33,6 +33,7 @@ _HOME = os.path.abspath(os.path.join(__file__, os.pardir, os.pardir, os.pardir))
 _GUARD = tuple(os.path.join(_HOME, package, "") for package in PACKAGES)
 _DEMO = os.path.join(_HOME, "syncguard", "demo", "")
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
+_CYTHON_SUFFIXES = (".pyx", ".pxi", ".pxd")
 _LIBRARIES = tuple(
     os.path.join(folder, "") for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages())
 )
@@ -75,9 +76,13 @@ def is_users(file: str) -> bool:
 
 
 def _has_no_author(file: str) -> bool:
-    """Return whether a file is frozen into Python, or was written by torch's compiler."""
+    """Return whether a file is frozen into Python, compiled by Cython, or torch's compiler's.
+
+    A traceback names Cython's files by their paths at build time, which look like the user's.
+    """
     path = file.replace(os.sep, "/")
-    return path.startswith("<frozen") or bool(torch_private.GENERATED_FILES.search(path))
+    is_built_in = path.startswith("<frozen") or path.endswith(_CYTHON_SUFFIXES)
+    return is_built_in or bool(torch_private.GENERATED_FILES.search(path))
 
 
 def is_wrapper(frame: Frame) -> bool:

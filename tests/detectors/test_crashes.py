@@ -230,7 +230,9 @@ def test_crash_that_a_delay_provoked_says_so():
 @pytest.mark.stalls
 def test_retry_finds_a_fault_in_a_custom_kernel():
     pytest.importorskip("cupy")
-    assert_located(CustomKernel, in_crashing_process(crash, "ignite", CustomKernel))
+    finding = in_crashing_process(crash, "ignite", CustomKernel)
+    assert_located(CustomKernel, finding)
+    assert finding.sites[0].source.startswith("cupy.RawKernel"), finding
 
 
 class TokenPastVocabulary(crashes.Crash):

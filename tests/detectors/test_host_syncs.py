@@ -1,3 +1,4 @@
+import time
 import traceback
 import warnings
 
@@ -6,6 +7,7 @@ import torch
 
 import syncguard
 from tests.cases import healthy, more_races, syncs
+from tests.cases.base import Case
 from tests.expectations import LARGE, quick_under_ignite, quick_under_lightning
 from tests.harness import FRAMEWORKS, bugs, guarded, lines_of, marked_lines, seed
 from tests.processes import in_new_process
@@ -19,8 +21,8 @@ def listed_in(report, file):
     return [each for each in found if each.sites[0].file.endswith(file)]
 
 
-def assert_four_are_named(framework, kind=syncs.FourHiddenSyncs):
-    found = listed_in(guarded(framework, kind(rows=LARGE), steps=8), "syncs.py")
+def assert_four_are_named(framework):
+    found = listed_in(guarded(framework, syncs.FourHiddenSyncs(rows=LARGE), steps=8), "syncs.py")
     places = {(each.sites[0].file, each.sites[0].line) for each in found}
     assert places == marked_lines(syncs.FourHiddenSyncs), found
     causes = {each.sites[0].source.split()[0]: each.evidence["cause"] for each in found}
@@ -40,20 +42,26 @@ def test_four_hidden_syncs_are_named(framework):
     assert fixed.checks == 2 and not listed_in(fixed, "syncs.py") + listed_in(fixed, "base.py")
 
 
-class BehindABacklog(syncs.FourHiddenSyncs):
-    """The branch's wait is most of the step, however long the host takes to make a batch."""
+class BehindABacklog(Case):
+    """The read waits for 60 ms. The host's work comes before it, or else after it."""
 
     def forward(self, batch):
         torch.cuda._sleep(120_000_000)
+        time.sleep(0.02 * self.fixed)
+        self.first = batch[1][0].item()  # culprit
+        time.sleep(0.02 * (not self.fixed))
         return super().forward(batch)
 
 
 @pytest.mark.alone
 @quick_under_ignite
-def test_costly_syncs_are_printed_once_and_the_branch_comes_first(framework, capsys):
-    longest, *_ = assert_four_are_named(framework, BehindABacklog)
-    assert longest.sites[0].source.startswith("if features.min()")
-    assert capsys.readouterr().err.count("[syncguard] host-sync") == 1
+@pytest.mark.parametrize("fixed", [False, True])
+def test_long_wait_is_printed_only_if_the_gpu_then_stands_idle(framework, fixed, capsys):
+    report = guarded(framework, BehindABacklog(fixed=fixed), steps=8)
+    (sync,) = listed_in(report, "test_host_syncs.py")
+    assert sync.evidence["wait_ms"] > 25
+    assert sync.evidence["cost_ms"] == pytest.approx(0 if fixed else 20, abs=3)
+    assert capsys.readouterr().err.count("[syncguard] host-sync") == (not fixed)
 
 
 def after_a_profiler():

@@ -6,6 +6,7 @@ import textwrap
 from dataclasses import replace
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 
@@ -144,3 +145,11 @@ def test_syncs_are_printed_only_if_they_take_over_a_twentieth(library, capsys, s
     reporter.publish(syncs(library, seconds), 0)
     assert ("host-sync" in capsys.readouterr().err) == is_printed
     assert "2 per train step" in console.render_summary(reporter.report)
+
+
+def test_error_inside_a_cython_extension_is_put_on_the_line_that_called_it():
+    with pytest.raises(ValueError) as raised:
+        numpy.random.RandomState(0).choice(-1)
+    stack = stacks.of_error(raised.value)
+    assert stack[0].file.endswith(".pyx")
+    assert stacks.site_of("failed", stack).source.startswith("numpy.random.RandomState")
