@@ -288,6 +288,10 @@ class MixtureOfExperts(_LanguageModel):
         width, depth = self.size(gpu=(512, 4), cpu=(64, 1))
         self.stack(width, [_Experts(width) for _ in range(depth)])
 
+    def optimizer(self) -> torch.optim.Optimizer:
+        """Return one that leaves the routing as it is. cuBLAS is slow at each new shape."""
+        return torch.optim.AdamW(self.parameters(), lr=1e-12)
+
 
 class CompiledTransformer(_LanguageModel):
     """This language model compiles each block by itself, so that all share one compilation."""

@@ -121,8 +121,8 @@ def test_job_is_unchanged(make, device):
     assert not bugs(guard.report)
 
 
-def on(device, *kinds):
-    marks = [pytest.mark.gpu] if device == "cuda" else []
+def on(device, *kinds, marks=()):
+    marks = [*marks, pytest.mark.gpu] if device == "cuda" else []
     return [pytest.param(k, device, marks=marks, id=f"{k.__name__}-{device}") for k in kinds]
 
 
@@ -131,13 +131,15 @@ ON_GPU_ONLY = (
     correct.MetricReadNextStep,
     correct.Compiled,
     more_correct.RecurrentWithDropout,
-    more_correct.CudaGraphs,
 )
+# Torch 2.11 resets a graph's random offset on the capture stream, and does not order that before
+# the first replay. On a shared GPU, even an unguarded run then draws other numbers now and then.
+WITH_GRAPHS = on("cuda", more_correct.CudaGraphs, marks=[pytest.mark.alone])
 
 
 @each("framework", FRAMEWORKS, quick=["ignite"])
 @pytest.mark.parametrize(
-    ("kind", "device"), [*on("cpu", *STATEFUL), *on("cuda", *STATEFUL, *ON_GPU_ONLY)]
+    ("kind", "device"), [*on("cpu", *STATEFUL), *on("cuda", *STATEFUL, *ON_GPU_ONLY), *WITH_GRAPHS]
 )
 def test_stateful_case_is_unchanged(kind, device, framework, monkeypatch, request):
     monkeypatch.setattr(kind, "device", device)

@@ -75,7 +75,7 @@ class RecordingDetector(StepObserver):
         self._is_in_step = False
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
-        self._run = run
+        self._run, self._launches_block = run, streams.launches_block()
         self._follow_budget(loop)
 
     def _follow_budget(self, loop: LoopState) -> None:
@@ -222,7 +222,7 @@ class RecordingDetector(StepObserver):
         if is_new and seen.stretches.iterations >= OPENING and loop.schedule.may_add_check:
             seen.wants_check = not seen.is_not_replayed
         if self._analyse(window):
-            saw_cuda = calls > 2 and not streams.launches_block()  # two are the step's own marks
+            saw_cuda = calls > 2 and not self._launches_block  # two are the step's own marks
             self._run.publisher.count_watched(loop, saw_cuda)
         recorder.history.make_room(WINDOW * _HISTORY_ENTRIES_A_CALL * calls)
         self._record_host(window.has_downloads or self._verdicts.wants_host_lines)

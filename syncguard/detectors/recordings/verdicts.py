@@ -108,6 +108,8 @@ class Verdicts:
         A verdict that lacks its host line gives way to one that has it, even if that one must still
         wait.
         """
+        if not self._held:
+            return []
         released, held, self._held = [], self._held, []
         located = set[Hashable]()
         for verdict, steps, checks in sorted(held, key=lambda each: each[0].lacks_line):
