@@ -32,12 +32,12 @@ ROOT = Path(__file__).parents[1]
 
 START_UP_S = 40
 ALLOWANCES_S = {
-    "checks": 90,
-    "searches": 55,
-    "scaling": 40,
-    "host-syncs": 25,
-    "overhead": 265,
-    "crashes": 55,
+    "checks": 130,
+    "searches": 50,
+    "scaling": 35,
+    "host-syncs": 15,
+    "overhead": 270,
+    "crashes": 30,
 }
 """These run in this order, and add up with the start-up to 9 minutes 30 seconds. Time that a
 section leaves goes to the later ones. `overhead` comes late, since more time makes it more exact,

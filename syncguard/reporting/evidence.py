@@ -31,7 +31,7 @@ _FORMATTED_KEYS = frozenset(
     | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
     | {"count", "wait_ms", "cost_ms", "step_ms", "cause", "library", "library_function", "verdict"}
     | {"dataset_indices", "origin", "lanes", "odd_ranks", "silent", "metrics"}
-    | {"tensors", "tensor_count", "steps", "wants_determinism"}
+    | {"tensors", "tensor_count", "steps", "wants_determinism", "operands"}
 )
 """These keys are shown in a form of their own, or not at all. Any other key gets a plain row."""
 _NUMBER_KEYS = ("value_count", "tensor_count", "seconds", "delay_ms")
@@ -120,6 +120,7 @@ def fact_rows(finding: Finding) -> list[Row]:
         rows.append(("reached", listed(values, 8, total)))
     if tensors := items(finding, "tensors"):
         rows.append(("differ", listed(tensors, 8, int(amount(finding, "tensor_count") or 0))))
+    rows.append(("tensors there", "\n".join(map(printable, items(finding, "operands")))))
     rows.append(("tried", "\n".join(map(printable, items(finding, "tried")))))
     if (seconds := amount(finding, "seconds")) is not None:
         rows.append(("stalled", f"{number(round(seconds, 1))} s with no progress"))

@@ -21,7 +21,7 @@ from syncguard.base import layers, stacks
 from syncguard.cuda import health
 from syncguard.cuda.bounds import RULES, Arguments
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
-from syncguard.retry import capsule, reducers, saved_batch, tracer
+from syncguard.retry import capsule, operands, reducers, saved_batch, tracer
 from syncguard.runtime.adapter import loss_in
 from syncguard.state import rng
 
@@ -79,8 +79,10 @@ class _Attempt:
         except (Exception, SystemExit) as error:
             is_cpu = self.device.type == "cpu"
             crashed = health.crash() is not None or (is_cpu and _is_bounds_error(error))
-            outcome = "failed" if crashed else "broke"
-            return {"outcome": outcome, "error": _describe(error), **_place(stacks.of_error(error))}
+            failure = {"error": _describe(error), **_place(stacks.of_error(error))}
+            if not crashed:
+                return {"outcome": "broke", **failure}
+            return {"outcome": "failed", **failure, "operands": operands.of_error(error)}
         if (late := health.crash()) is not None:
             return {"outcome": "failed", "error": _describe(late), **_place(())}
         return {"outcome": "passed"}

@@ -32,7 +32,8 @@ from syncguard.detectors.crashes.ring_buffer import (
     StepRecord,
 )
 from syncguard.findings import Finding
-from syncguard.retry import capsule, launcher, origins, saved_batch, turns
+from syncguard.reporting import console
+from syncguard.retry import capsule, launcher, operands, origins, saved_batch, turns
 from syncguard.retry.subject import Subject
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.recent.samples import Samples
@@ -144,6 +145,50 @@ def test_finding_says_which_fault_it_was_and_keeps_its_kind(error, fault):
     finding = messages.crash_finding(Subject(STEP), None, launcher.Retry(), error=error)
     assert finding.message.startswith(f"The GPU failed{fault} in batch")
     assert finding.kind == "device-assert"
+
+
+def normalize(rows):
+    """It fails as a CPU does, in a call that looks like the launch of a Triton kernel."""
+    unused, result, index = rows + 1, rows.half(), len(rows)
+    torch.Tensor.__getitem__(
+        result,
+        index + rows.stride(0),
+    )
+    return unused
+
+
+def test_finding_shows_the_tensors_of_the_call_that_failed():
+    finding = retried(normalize, torch.ones(3, 5))
+    assert finding.evidence["operands"] == ["result: float16 [3, 5]", "rows: float32 [3, 5]"]
+    assert "tensors there  result: float16 [3, 5]" in console.render_finding(finding)
+
+
+def test_loss_is_not_shown_as_a_tensor_of_a_backward_kernel():
+    loss = (weight := torch.ones(2, requires_grad=True)).square().sum()
+    weight.detach().add_(1)
+    with pytest.raises(RuntimeError, match="inplace") as raised:
+        loss.backward()
+    assert operands.of_error(raised.value) == []
+
+
+@pytest.mark.parametrize(
+    ("elements", "error", "is_blamed"),
+    [
+        (2**31 + 1, "an illegal memory access was encountered", True),
+        (2**31, "an illegal memory access was encountered", False),
+        (2**31 + 1, "device-side assert triggered", False),
+    ],
+)
+def test_illegal_access_beside_a_huge_tensor_says_that_offsets_pass_32_bits(
+    elements, error, is_blamed
+):
+    hidden = torch.empty(elements, dtype=torch.uint8)  # its pages are never touched
+    with pytest.raises(IndexError) as raised:
+        hidden[elements]
+    fault = {"stack": (), "source": "", "operands": operands.of_error(raised.value)}
+    retry = launcher.Retry(fault=json.loads(json.dumps(fault)))
+    fix = messages.crash_finding(Subject(STEP), None, retry, error=error).fix
+    assert fix.startswith("Offsets into hidden pass 2^31, up to 2,147,483,648.") == is_blamed
 
 
 def test_retries_that_may_fault_a_gpu_take_turns(monkeypatch):

@@ -13,6 +13,7 @@ from syncguard.detectors.crashes.ring_buffer import Crumb
 from syncguard.findings import BETWEEN_BATCHES, Finding, Site
 from syncguard.retry import origins, saved_batch
 from syncguard.retry.launcher import Retry
+from syncguard.retry.operands import Operand
 from syncguard.retry.subject import Subject
 
 _HINTS = {
@@ -23,9 +24,10 @@ _HINTS = {
     "multinomial": "Each row of probabilities must be finite, not negative, and not all zeros.",
 }
 _POSITIONS, _TOKENS = re.compile(r"wpe|(^|_)pos"), re.compile(r"wte|word|tok(?!en_type)|^shared$")
+_ILLEGAL_ACCESS = "illegal memory access"
 _FAULTS = {
     "device-side assert": "an assert",
-    "illegal memory access": "an illegal memory access",
+    _ILLEGAL_ACCESS: "an illegal memory access",
     "misaligned address": "a misaligned access",
     "illegal instruction": "an illegal instruction",
 }
@@ -45,6 +47,8 @@ class Fault:
     bad_value: float | None = None
     low: float = 0
     high: float = 0
+    operands: Sequence[Operand] = ()
+    """The launch was given these tensors. They are known only if a retry has run into the fault."""
 
 
 def fault_in_crumb(crumb: Crumb) -> Fault:
@@ -57,7 +61,7 @@ def fault_in_crumb(crumb: Crumb) -> Fault:
 def fault_in_retry(found: dict[str, Any]) -> Fault:
     site = origins.site_in("failed", found)
     if "bad_value" not in found:
-        return Fault(site)
+        return Fault(site, operands=[Operand(*each) for each in found.get("operands", ())])
     return Fault(site, found["noun"], found["bad_value"], found["low"], found["high"])
 
 
@@ -97,7 +101,8 @@ def crash_finding(
         )
         confirmed = f"; confirmed by {retry.how}" if agrees else ""
         evidence["found_by"] = f"its breadcrumb{confirmed}" if crumb else retry.how
-        message, fix, sites = _state(fault, how, evidence), _advice(fault), (fault.site,)
+        message, sites = _state(fault, how, evidence), (fault.site,)
+        fix = _about_offsets(fault, how) or _advice(fault)
         rows = _locate(fault, crumb, retry.fault if agrees else None, subject.batch, evidence)
     is_non_finite = fault is not None and not math.isfinite(fault.bad_value or 0)
     if is_non_finite and retry.origin is not None:
@@ -136,6 +141,18 @@ def _failure(subject: Subject, how: str) -> str:
     return f"The GPU failed{how} {which}"
 
 
+def _about_offsets(fault: Fault, how: str) -> str:
+    """Return a fix if an illegal access was to a kernel with a tensor too large for 32 bits."""
+    huge = [each for each in fault.operands if each.last_offset >= 2**31]
+    if not huge or how != _how(_ILLEGAL_ACCESS):
+        return ""
+    return (
+        f"Offsets into {huge[0].name} pass 2^31, up to {huge[0].last_offset:,}. "
+        "If the kernel works them out in 32 bits, they wrap.\n"
+        "Use 64 bits, as with tl.program_id(0).to(tl.int64), or give it the tensor in parts."
+    )
+
+
 def _advice(fault: Fault) -> str:
     site, operation = fault.site, fault.site.operation.removesuffix("_bag")
     if operation != "embedding":
@@ -158,6 +175,8 @@ def _advice(fault: Fault) -> str:
 
 def _state(fault: Fault, how: str, evidence: dict[str, Any]) -> str:
     """Return the sentence that says what failed, and add its values to the evidence."""
+    if fault.operands:
+        evidence["operands"] = list(map(str, fault.operands))
     if fault.bad_value is None:
         return f"A kernel launched at {stacks.location(fault.site)} failed on the GPU{how}."
     value, valid = _number(fault.bad_value), f"{_number(fault.low)} to {_number(fault.high)}"

@@ -1,0 +1,94 @@
+"""Lists the tensors that a failed launch was given, from the frames of its error.
+
+After a fault a tensor's values are lost, but its shape and its strides can still be read.
+"""
+
+from __future__ import annotations
+
+import dis
+import itertools
+from collections.abc import Iterator
+from types import CodeType, TracebackType
+from typing import NamedTuple, TypeGuard
+
+import torch
+
+from syncguard.base import stacks, torch_private
+from syncguard.state import memory
+
+_MOST_OPERANDS = 8
+_LOADS_A_VARIABLE = ("LOAD_FAST", "LOAD_DEREF")
+
+
+class Operand(NamedTuple):
+    """An `Operand` describes one tensor of a launch, in values that JSON can hold."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    last_offset: int
+    """The tensor's last element lies so many elements after its first."""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.dtype} {self.shape}"
+
+
+def of_error(error: BaseException) -> list[Operand]:
+    """Return the tensors that are named by the call which raised an error.
+
+    That is the innermost call which is not in a launcher, a wrapper or the guard. A call of
+    `backward` names none of its kernels' tensors.
+    """
+    for entry in reversed(list(_entries(error.__traceback__))):
+        frame = stacks.frame_at(entry.tb_frame, entry.tb_lineno)
+        if frame.function == torch_private.ENTERS_BACKWARD:
+            break
+        if not (stacks.is_guard(frame.file) or stacks.is_wrapper(frame)):
+            return _named_by(entry)
+    return []
+
+
+def _named_by(entry: TracebackType) -> list[Operand]:
+    variables = entry.tb_frame.f_locals
+    named = ((name, variables.get(name)) for name in _variables_of(entry))
+    operands = (_operand(name, value) for name, value in named if _is_strided(value))
+    return list(itertools.islice(operands, _MOST_OPERANDS))
+
+
+def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
+    while entry is not None:
+        yield entry
+        entry = entry.tb_next
+
+
+def _variables_of(entry: TracebackType) -> list[str]:
+    """Return the variables that a frame has loaded since it reached the line of its call."""
+    code, names = entry.tb_frame.f_code, list[str]()
+    start = _start_of_call(code, entry.tb_lasti, entry.tb_lineno)
+    for instruction in dis.get_instructions(code):
+        is_in_call = start <= instruction.offset < entry.tb_lasti
+        if is_in_call and any(load in instruction.opname for load in _LOADS_A_VARIABLE):
+            loaded = instruction.argval  # from Python 3.13, one instruction may name two
+            pair = loaded if isinstance(loaded, tuple) else (loaded,)
+            names += pair[1:] if instruction.opname.startswith("STORE") else pair
+    return list(dict.fromkeys(names))
+
+
+def _start_of_call(code: CodeType, offset: int, line: int) -> int:
+    """Return the offset at which a call's code begins. Its arguments may lie on later lines."""
+    earlier_lines = (
+        end for _, end, number in code.co_lines() if end <= offset and number and number < line
+    )
+    return max(earlier_lines, default=0)
+
+
+def _is_strided(value: object) -> TypeGuard[torch.Tensor]:
+    if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
+        return False
+    return memory.is_dense(value)
+
+
+def _operand(name: str, tensor: torch.Tensor) -> Operand:
+    start, stop = memory.extent(tensor)
+    dtype, last_offset = str(tensor.dtype), (stop - start) // tensor.element_size() - 1
+    return Operand(name, dtype.removeprefix("torch."), list(tensor.shape), last_offset)
