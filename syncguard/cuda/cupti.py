@@ -63,10 +63,10 @@ def _launch_of(layout: Layout, data: int) -> StreamLaunch:
             stream,
             is_collective=maker is Maker.NCCL,
             may_await_signal=maker is Maker.CUSTOM,
-            is_math_librarys=maker is Maker.MATH_LIBRARY,
+            from_math_library=maker is Maker.MATH_LIBRARY,
         )
     if layout.kind is Kind.MEMSET:
-        return StreamLaunch(stream, stream, is_math_librarys=True)
+        return StreamLaunch(stream, stream, from_math_library=True)
     if layout.kind is Kind.COPY:
         target, source = _word(params, layout.a), _word(params, layout.b)
     elif layout.flags & Flag.PITCHED:

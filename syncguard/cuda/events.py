@@ -42,7 +42,7 @@ class StreamLaunch(NamedTuple):
     operation: str = ""
     may_await_signal: bool = False
     """The launch may be unable to end until a later one has set a flag."""
-    is_math_librarys: bool = False
+    from_math_library: bool = False
     """The launch is a kernel of cuBLAS or cuDNN, or a memset, as they make between kernels."""
 
 

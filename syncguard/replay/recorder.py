@@ -45,7 +45,7 @@ class TraceRecorder:
         number = self.streams[stream]
         launch = Launch(number, work, fresh, operation, event.source, time.perf_counter())
         self.trace.launches.append(launch)
-        if not event.is_math_librarys:
+        if not event.from_math_library:
             self.trace.general_streams.add(number)
         self._last_stream, self._caught_up = stream, False
         self._copy_call = None if work is Work.KERNEL else _current_call()

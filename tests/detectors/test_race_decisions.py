@@ -287,6 +287,13 @@ def test_cleared_step_is_delayed_again_if_its_work_changes_early():
     assert replays_in_searches_with(hints, history, [*TWO_STREAMS, MAIN], 1) == [4]
 
 
+def test_step_whose_work_always_changes_leaves_no_growing_record():
+    history = RaceHistory()
+    for more in range(20):
+        replays_in_searches_with(Hints(is_cleared=True), history, TWO_STREAMS + [MAIN] * more, 1)
+    assert len(history.harmless_launches) == 3
+
+
 @pytest.mark.parametrize(("is_cleared", "delayed"), [(True, {MAIN}), (False, {MAIN, SIDE})])
 def test_stream_of_a_math_library_is_delayed_unless_a_recording_clears_it(is_cleared, delayed):
     replayer = ScriptedReplayer(lambda plan: RIGHT)

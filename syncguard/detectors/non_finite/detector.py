@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from syncguard.base import torch_private
+from syncguard.base.process import has_ranks
 from syncguard.cuda import copy_on_nan, health
 from syncguard.cuda.readings import Readings
 from syncguard.detectors.non_finite import weights
@@ -252,7 +253,9 @@ class NonFiniteDetector(StepObserver):
         if health.known_crash(self._run.stream):
             return None
         is_complaint = tracer.is_about_non_finite(error)
-        if is_complaint or self._own_step is not None:
+        # A scaler's overflows are routine, and must not make a failing rank wait for the others.
+        may_wait = self._probe.gpu_copy is None or not has_ranks()
+        if is_complaint or (self._own_step is not None and may_wait):
             found = self._look_now()  # the last update may have spoilt the weights unseen
         else:
             found = self._look() if self._latest is not None else None

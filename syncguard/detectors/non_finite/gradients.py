@@ -52,7 +52,7 @@ class GradientProbe:
         if torch_private.compiles_autograd():  # it would compile again for replays, with no hook
             return
         plain = [list(filter(_is_plain, weights)) for weights in optimizers]
-        if not (on_cpu or self._has_tried_gpu):
+        if any(plain) and not (on_cpu or self._has_tried_gpu):
             self._has_tried_gpu, self.gpu_copy = True, _copy_of([*itertools.chain(*plain)])
         for weights in plain:
             small = [each for each in weights if each.is_cpu == on_cpu and each.numel() <= _SMALL]

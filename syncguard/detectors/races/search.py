@@ -114,12 +114,14 @@ class Search:
             for plan in self._delayed:
                 launches, delayed = self.reference.trace.launches, delays.fully_delayed(plan)
                 lines = {launches[index].place for index in delayed}
-                self._history.harmless_lines |= lines.intersection(self._hints.late_lines)
+                self._history.harmless_lines |= lines.intersection(self._late_lines)
         finding = None
         if is_suspicious:
             finding = self._diagnose_in_turn(can_race and bool(self._suspects))
-        if not (self._suspects or self.reference.trace.left_running):
-            self._harmless_launches.update(*map(delays.fully_delayed, self._delayed))
+        is_harmless = not (self._suspects or self.reference.trace.left_running)
+        if is_harmless and self._delayed and self._hints.is_cleared:
+            earlier = self._history.harmless_launches.setdefault(self._order_of_work(), set())
+            earlier.update(*map(delays.fully_delayed, self._delayed))
         return finding
 
     def _may_skip_comparison(self) -> bool:
@@ -157,7 +159,9 @@ class Search:
         first = turn * _MAX_STREAMS % len(plans) if len(plans) > _MAX_STREAMS else 0
         return [self._timed(plan) for plan in (plans[first:] + plans[:first])[:_MAX_STREAMS]]
 
-    @functools.cached_property
+    def _order_of_work(self) -> int:
+        return hash(tuple((launch.stream, launch.work) for launch in self.reference.trace.launches))
+
     def _harmless_launches(self) -> set[int]:
         """Return the launches that need no delay if a recording shows no race.
 
@@ -167,9 +171,9 @@ class Search:
         if not self._hints.is_cleared:
             return set()
         trace = self.reference.trace
-        order = tuple((launch.stream, launch.work) for launch in trace.launches)
-        known = {i for i, (stream, _) in enumerate(order) if stream not in trace.general_streams}
-        return self._history.harmless_launches.setdefault(hash(order), known)
+        streams = enumerate(launch.stream for launch in trace.launches)
+        known = {index for index, stream in streams if stream not in trace.general_streams}
+        return known.union(self._history.harmless_launches.get(self._order_of_work(), ()))
 
     def _screen(self) -> bool:
         """Run the delayed replays, and return whether the step does anything that could race."""
@@ -177,7 +181,8 @@ class Search:
         plans = self._plans(self.reference.trace, seconds)
         self._history.searches += 1
         self._history.could_race = bool(plans)
-        plans = [each for each in plans if delays.fully_delayed(each) - self._harmless_launches]
+        harmless = self._harmless_launches()
+        plans = [plan for plan in plans if delays.fully_delayed(plan) - harmless]
         for plan in plans if self._provoke else ():
             self._suspects.append((plan, self._replayer.replay(plan)))
             self._delayed.append(plan)
