@@ -76,7 +76,7 @@ def is_users(file: str) -> bool:
 
 
 def _has_no_author(file: str) -> bool:
-    """Return whether a file is frozen into Python, compiled by Cython, or torch's compiler's.
+    """Return whether a file is frozen into Python, is Cython's, or was written by torch.compile.
 
     A traceback names Cython's files by their paths at build time, which look like the user's.
     """

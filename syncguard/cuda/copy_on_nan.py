@@ -2,7 +2,7 @@
 
 Python runs ahead of the GPU, so it learns of a NaN only after the update has spoilt the weights. A
 kernel between the backward pass and the update can still save them. While the gradient is finite,
-that kernel takes a few microseconds.
+that kernel reads only the one small gradient.
 """
 
 from __future__ import annotations
@@ -21,9 +21,9 @@ from syncguard.base import torch_private
 from syncguard.cuda import driver, health
 
 MOST_BYTES = 1 << 30
-"""The copy is pinned, which takes about half a second for so much, and denies it to the host."""
+"""Larger weights get no copy. Pinning memory is slow, and the host cannot page it out."""
 BYTES_PER_S = 5e9
-"""One block of threads copies at about this rate."""
+"""A copy is charged to the budget at this rate, an estimate for one block of threads."""
 
 _THREADS, _WORD = 1024, 4
 _MADV_WIPEONFORK = 18
@@ -119,6 +119,7 @@ COPIED:
 _pinned: dict[int, mmap.mmap] = {}
 """This keeps each copy's memory by its address, for as long as the driver knows it."""
 _unused: list[tuple[torch.device, int]] = []
+"""This has the GPU and the address of each closed copy that is still to be freed."""
 
 
 def can_read(tensor: torch.Tensor) -> bool:

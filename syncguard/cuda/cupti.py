@@ -104,7 +104,8 @@ _subscriber: LaunchInterceptor | None = None
 def _callback(_user: int, _domain: int, number: int, data: int) -> None:
     subscriber = _subscriber
     if subscriber is not None and is_replaying():
-        python_private.call_untraced(subscriber.on_call, number, data)  # or the fence triples it
+        # The fence's profile function would otherwise run for each call that this makes.
+        python_private.call_untraced(subscriber.on_call, number, data)
 
 
 CALLBACK = ctypes.cast(_callback, c_void_p).value or 0

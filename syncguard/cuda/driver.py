@@ -102,20 +102,8 @@ def launch(kernel: c_void_p, threads: int, stream: int, arguments: Sequence[int]
     values = (c_uint64 * len(arguments))(*arguments)
     start = ctypes.addressof(values)
     pointers = (c_void_p * len(values))(*range(start, start + 8 * len(values), 8))
-    _call(
-        "cuLaunchKernel",
-        kernel,
-        1,
-        1,
-        1,
-        threads,
-        1,
-        1,
-        0,
-        c_void_p(stream),
-        pointers or None,
-        None,
-    )
+    grid, block = (1, 1, 1), (threads, 1, 1)
+    _call("cuLaunchKernel", kernel, *grid, *block, 0, c_void_p(stream), pointers or None, None)
 
 
 def load_idle_kernel() -> None:

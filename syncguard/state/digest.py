@@ -85,9 +85,7 @@ def readable(tensor: torch.Tensor) -> torch.Tensor | None:
     if torch.nn.parameter.is_lazy(tensor):
         return None
     part = next(filter(memory.is_dense, torch_private.parts_of(tensor)), None)
-    if part is None or not part.numel() or (storage := memory.storage_of(part)) is None:
-        return None
-    if storage.nbytes() < memory.extent(part)[1]:
+    if part is None or not part.numel() or not memory.has_memory(part):
         return None
     return part.detach() if type(part) in _PLAIN else part.detach().as_subclass(torch.Tensor)
 

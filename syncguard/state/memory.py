@@ -105,6 +105,12 @@ def storage_of(tensor: torch.Tensor) -> torch.UntypedStorage | None:
     return storage
 
 
+def has_memory(tensor: torch.Tensor) -> bool:
+    """Return whether a dense tensor's storage holds all of it. Offloading may have freed that."""
+    storage = storage_of(tensor)
+    return storage is not None and storage.nbytes() >= extent(tensor)[1]
+
+
 def spans_of(tensors: Iterable[torch.Tensor]) -> dict[int, Span]:
     """Return the span that some tensors cover in each of their storages, by the storage's id."""
     spans: dict[int, Span] = {}

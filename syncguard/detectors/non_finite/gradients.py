@@ -128,10 +128,7 @@ def _is_plain(weight: torch.Tensor) -> bool:
 
 
 def _has_no_gaps(tensor: torch.Tensor) -> bool:
-    """Return whether a tensor is one run of bytes. Offloading may leave a weight with none."""
-    storage = memory.storage_of(tensor) if memory.is_dense(tensor) else None
-    is_there = storage is not None and storage.nbytes() >= memory.extent(tensor)[1]
-    return is_there and memory.fills_extent(tensor)
+    return memory.is_dense(tensor) and memory.has_memory(tensor) and memory.fills_extent(tensor)
 
 
 def _copy_of(weights: list[torch.Tensor]) -> copy_on_nan.CopyOnNan | None:
