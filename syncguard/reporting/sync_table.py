@@ -11,7 +11,7 @@ from syncguard.reporting.text import Row, counted, number, printable
 
 HEADING = ("calls", "cost", "where", "why", "verdict")
 CAUTION = (
-    "A cost is about what removing the sync would save. With <= only its wait is known.\n"
+    "A cost is about what removing the sync would save. If that is not known, its wait is shown.\n"
     "A sync may also be what protects a loader's buffer: check again after removing one."
 )
 HIDES_A_RACE = "hides a race"
@@ -136,12 +136,12 @@ def _row(sync: Finding) -> tuple[str, ...]:
 
 
 def _cost_ms(sync: Finding) -> float:
-    """Return what removing a sync would save, or else its wait, which is the most that it could."""
+    """Return what removing a sync would save, or its wait if that is not known."""
     cost_ms = evidence.amount(sync, "cost_ms")
     return (evidence.amount(sync, "wait_ms") or 0) if cost_ms is None else cost_ms
 
 
 def _cost(syncs: Sequence[Finding]) -> str:
-    is_a_bound = any(evidence.amount(sync, "cost_ms") is None for sync in syncs)
+    is_a_wait = any(evidence.amount(sync, "cost_ms") is None for sync in syncs)
     total = sum(map(_cost_ms, syncs))
-    return "<1 ms" if total < 1 else f"{'<=' * is_a_bound}{total:,.0f} ms"
+    return "<1 ms" if total < 1 else f"{total:,.0f} ms{' wait' * is_a_wait}"

@@ -103,7 +103,7 @@ def test_many_ranks_are_one_short_line():
 def test_host_syncs_are_one_table_with_the_users_code_first():
     text = render_findings(SYNCS)
     assert text.count("[syncguard]") == 1
-    assert "30 times per train step (<=46 ms) at 3 sites" in text
+    assert "30 times per train step (46 ms wait) at 3 sites" in text
     order = ["your code", "distill.py:74", "distill.py:90", "reached from distill.py:61", "unpad"]
     assert [text.index(part) for part in order] == sorted(text.index(part) for part in order)
     assert "what removing the sync would save" in text
