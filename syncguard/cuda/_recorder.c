@@ -1,5 +1,7 @@
 /* Appends the CUDA driver calls of every thread to a ring buffer, for recording.py to read.
  *
+ * It also keeps the launch log, which detectors/crashes/launch_log.py reads after a fault.
+ *
  * CUPTI calls `on_call` on the thread that made the call. That never takes the GIL: the driver is
  * called under the allocator's lock, where waiting for the GIL can deadlock. A thread reads only
  * its own Python frames, which cannot change while it is in a driver call. `lock` guards all that
@@ -7,7 +9,8 @@
  *
  * CUPTI does not support calling the driver from a callback. Three read-only queries have no
  * substitute: a kernel's parameters, whether an address is pinned, and a stream's flags. Their
- * answers are kept, so an iteration that repeats an earlier one makes none of them.
+ * answers are kept, so an iteration that repeats an earlier one makes none of them. Nor can a
+ * progress marker be queued from anywhere else.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
@@ -41,7 +44,7 @@ enum { OWN = 1, POLL = 2, IMPLIED = 4, LEGACY = 8, BLOCKING = 16, AUTOGRAD = 32,
        GRAPH = 2048, PER_THREAD = 1 << 16, CONFIGURED = 1 << 17 };
 enum { RING_BYTES = 32 << 20, CALL_IDS = 1024, SLOTS = 1 << 16, SEEN_BITS = 1 << 23, MAX_DEPTH = 128,
        MAX_PARAMS = 256, MAX_PARAM_BYTES = 32768, ANSWERS = 1 << 14,
-       MAX_CALLERS = 32,
+       MAX_CALLERS = 32, LOG_STREAMS = 256, LOG_LAUNCHES = 1 << 14, LOG_BYTES = 2 << 20,
        UPLOADS = 8, SAMPLES = 32, LAUNCH_NS = 20000,
        CALL_NS = 4000 /* Recording adds this to a call. The budget assumes the same. */ };
 
@@ -64,15 +67,38 @@ typedef struct {  /* recording.py decodes this. In the ring, a kernel's argument
 } Entry;
 
 typedef struct { int kind; Py_ssize_t length; void *data; } Text;
-typedef struct { Text file, function; int line; } Line;
+/* A Place says where the text of one log, known by its serial, holds a line, a stack or a name. */
+typedef struct { u32 log, at; } Place;
+typedef struct { Text file, function; int line; Place logged; } Line;
 typedef struct { int count; void *addresses[MAX_CALLERS]; } Callers;
-typedef struct { int depth; Callers *of_poll; u32 lines[]; } Stack;
-typedef struct { char *name; u64 epoch; int count; u32 spans[MAX_PARAMS][2]; } Kernel;
+typedef struct { int depth; Callers *of_poll; Place logged; u32 lines[]; } Stack;
+typedef struct {
+    char *name;
+    u64 epoch, largest_grid;
+    Place logged;
+    int is_suspect, count;  /* `is_suspect` is 1 or 0 once Python has judged the name, or else -1. */
+    u32 spans[MAX_PARAMS][2];
+} Kernel;
 typedef struct { u64 keys[SLOTS]; void *values[SLOTS]; int count; } Table;
 /* An Upload is a recent copy from pinned memory, with a checksum of some of its source's bytes. */
 typedef struct { u64 source, bytes, sum, stream, syncs, time; u32 stack; } Upload;
 /* An Answer is what the driver said of an address or a stream. It holds for one generation. */
 typedef struct { u64 subject, generation; int flags; } Answer;
+
+/* launch_log.py explains these, which are a stored format. */
+enum { MARKED = 1, OF_A_GRAPH = 2 };
+typedef struct {
+    u64 number, grid;
+    u32 turn, name, stack, node, next_node;
+    uint16_t stream, flags;
+} Launch;
+typedef struct {
+    u64 magic, format, first, count, suspects, error, reached[LOG_STREAMS];
+    Launch launches[LOG_LAUNCHES];
+    char text[];
+} Log;
+/* A Lane is what the host knows of a logged stream. It is open while a marker's kernel is last. */
+typedef struct { u64 stream, latest, marker, turn; int is_open; } Lane;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Layout layouts[CALL_IDS];
@@ -91,12 +117,28 @@ static int (*function_param)(u64, size_t, size_t *, size_t *);
 static int (*kernel_param)(u64, size_t, size_t *, size_t *);
 static int (*pointer_attribute)(void *, int, u64);
 static int (*stream_flags)(u64, unsigned *);
+static int (*is_capturing)(u64, int *);
+static int (*write_value)(u64, u64, u64, unsigned);
+static u32 kernel_ids[SLOTS], judged_kernels;
+
+static Log *volatile launch_log;
+static struct {
+    u64 context, on_device, turn, turns, stride;
+    u32 serial, text_end, lane_count;
+    volatile int is_on;
+    Lane lanes[LOG_STREAMS];
+} logging;
+static struct {  /* `AutogradLayout` in torch_private/nodes.py explains these. */
+    u64 (*next_number)(void);
+    size_t module_and_offset[2], number_offset;
+} autograd;
+extern void *__tls_get_addr(size_t *module_and_offset);
 
 static __thread struct {  /* Each thread has its own. `own_since` is 0 outside the guard's work. */
     void (*forward)(void *, int, u32, const CallData *);
     u64 own_since, entered, last_key;
     u32 number;
-    int flags, copy_blocks, has_downloaded, is_probing;
+    int flags, copy_blocks, has_downloaded, is_probing, is_marking;
 } self;
 
 static u64 mix(u64 hash, u64 value) {
@@ -150,7 +192,7 @@ static u32 line_id(PyCodeObject *code, int index) {
     Line *line = malloc(sizeof *line);
     if (line)
         *line = (Line){copy_text(code->co_filename), copy_text(code->co_name),
-                       PyCode_Addr2Line(code, index * sizeof(_Py_CODEUNIT))};
+                       PyCode_Addr2Line(code, index * sizeof(_Py_CODEUNIT)), {0}};
     return fill(&lines, slot, key, line);
 }
 
@@ -184,7 +226,7 @@ static u32 stack_id(void) {
     if (!slot || stacks.values[slot]) return slot;
     Stack *stack = malloc(sizeof *stack + depth * sizeof(u32));
     for (int i = 0; stack && i < depth; i++) stack->lines[i] = line_id(codes[i], indices[i]);
-    if (stack) stack->depth = depth, stack->of_poll = NULL;
+    if (stack) stack->depth = depth, stack->of_poll = NULL, stack->logged = (Place){0};
     return fill(&stacks, slot, key, stack);
 }
 
@@ -193,7 +235,7 @@ static u32 stack_id(void) {
  * After a module is unloaded, or a time in which that would have gone unseen, a handle may be
  * another kernel's. Each such time starts a new `epoch`, in which every handle is checked again. */
 static u32 kernel_id(u64 function, const char *name) {
-    if (!name || !function_param || !kernel_param) return 0;
+    if (!name) return 0;
     for (u64 key = mix(0, function);; key = mix(key, 1)) {
         pthread_mutex_lock(&lock);
         u32 slot = slot_of(&kernels, key);
@@ -202,11 +244,11 @@ static u32 kernel_id(u64 function, const char *name) {
         totals.questions += slot && !is_current;
         pthread_mutex_unlock(&lock);
         if (!slot || is_current) return slot;
-        Kernel found = {0};
+        Kernel found = {.is_suspect = -1};
         size_t offset, size;
-        int (*param)(u64, size_t, size_t *, size_t *) = function_param;
-        if (param(function, 0, &offset, &size)) param = kernel_param;
-        while (found.count < MAX_PARAMS && !param(function, found.count, &offset, &size) &&
+        int (*param)(u64, size_t, size_t *, size_t *) = kernel_param ? function_param : NULL;
+        if (param && param(function, 0, &offset, &size)) param = kernel_param;
+        while (param && found.count < MAX_PARAMS && !param(function, found.count, &offset, &size) &&
                offset + size <= MAX_PARAM_BYTES) {
             found.spans[found.count][0] = offset;
             found.spans[found.count++][1] = size;
@@ -216,6 +258,7 @@ static u32 kernel_id(u64 function, const char *name) {
         slot = slot_of(&kernels, key);
         if (slot && !kernels.values[slot] && (found.name = strdup(name))) {
             Kernel *kept = malloc(bytes);
+            kernel_ids[kernels.count] = slot;
             fill(&kernels, slot, key, kept ? memcpy(kept, &found, bytes) : NULL);
         }
         known = kernels.values[slot];
@@ -258,7 +301,8 @@ static void append(Entry *entry) {
     entry->flags |= self.flags;
     entry->thread = self.number;
     entry->time = now();
-    if (kind != OWN_WORK && (kind < STEP_START || kind > CHECK)) entry->stack = stack_id();
+    if (kind != OWN_WORK && (kind < STEP_START || kind > CHECK) && !entry->stack)
+        entry->stack = stack_id();
     write_at(position, entry, sizeof *entry);
     position += entry->bytes;
     syncs += kind >= SYNC_EVENT && kind <= SYNC_ALL && !(entry->flags & OWN);
@@ -348,18 +392,146 @@ static void forget_answers(void) {
     pthread_mutex_unlock(&lock);
 }
 
+/* Return the stream that a call names, in the form that another call of the driver takes. */
+static u64 handle_of(const Layout *layout, const CallData *call) {
+    const char *params = call->params;
+    const char *config = layout->flags & CONFIGURED ? (const char *)word(params, 0) : params;
+    u64 stream = word(config, layout->stream);
+    return stream ? stream : layout->flags & PER_THREAD ? 2 : 1;
+}
+
+/* Return a launch's grid, as x + (y << 32). */
+static u64 grid_of(const Layout *layout, const CallData *call) {
+    const char *params = call->params;
+    return layout->flags & CONFIGURED ? word((const char *)word(params, 0), 0) : word(params, 8);
+}
+
+/* Add some bytes to the log's text, and return their place or 0 if it is full. Hold the lock. */
+static u32 log_bytes(const void *data, u32 bytes) {
+    u32 at = logging.text_end;
+    if (!data || sizeof(Log) + at + sizeof bytes + bytes > LOG_BYTES) return 0;
+    memcpy(launch_log->text + at, &bytes, sizeof bytes);
+    memcpy(launch_log->text + at + sizeof bytes, data, bytes);
+    logging.text_end += sizeof bytes + bytes;
+    return at;
+}
+
+static u32 log_line(Line *line) {
+    if (line && line->logged.log != logging.serial) {
+        Text file = line->file, function = line->function;
+        u32 row[] = {line->line, file.kind, log_bytes(file.data, file.length * file.kind),
+                     function.kind, log_bytes(function.data, function.length * function.kind)};
+        line->logged = (Place){logging.serial, log_bytes(row, sizeof row)};
+    }
+    return line ? line->logged.at : 0;
+}
+
+static u32 log_stack(Stack *stack) {
+    if (stack && stack->logged.log != logging.serial) {
+        u32 rows[MAX_DEPTH];
+        for (int i = 0; i < stack->depth; i++) rows[i] = log_line(lines.values[stack->lines[i]]);
+        stack->logged = (Place){logging.serial, log_bytes(rows, stack->depth * sizeof *rows)};
+    }
+    return stack ? stack->logged.at : 0;
+}
+
+static u32 log_name(Kernel *kernel) {
+    if (kernel && kernel->logged.log != logging.serial)
+        kernel->logged = (Place){logging.serial, log_bytes(kernel->name, strlen(kernel->name))};
+    return kernel ? kernel->logged.at : 0;
+}
+
+/* Return a stream's lane, or NULL if there is no log or no room in it. Hold the lock. */
+static Lane *lane_of(u64 handle) {
+    if (!launch_log) return NULL;
+    u64 stream = handle == 2 ? (u64)&self : handle;
+    Lane *lane = logging.lanes, *end = lane + logging.lane_count;
+    while (lane < end && lane->stream != stream) lane++;
+    if (lane == logging.lanes + LOG_STREAMS) return NULL;
+    if (lane == end) logging.lane_count++, *lane = (Lane){.stream = stream};
+    return lane;
+}
+
+/* Have a stream write its lane's latest marker to the log. This releases the lock. */
+static void queue_marker(Lane *lane, u64 handle, u64 marker) {
+    u64 address = logging.on_device + offsetof(Log, reached) + 8 * (lane - logging.lanes);
+    int status = 0;
+    lane->marker = marker;
+    pthread_mutex_unlock(&lock);
+    self.is_marking = 1;
+    /* The flag leaves out a memory barrier, since the host reads nothing but the marker itself. */
+    if (!is_capturing(handle, &status) && !status) write_value(handle, address, marker, 1);
+    self.is_marking = 0;
+}
+
+/* Return one more than the number of the autograd node that this thread is running, or 0. */
+static u32 running_node(void) {
+    if (!autograd.module_and_offset[0]) return 0;
+    const char *node = *(const char **)__tls_get_addr(autograd.module_and_offset);
+    return node ? word(node, autograd.number_offset) + 1 : 0;
+}
+
+/* Add a launch to the log, with a marker before it if one is due, and return its stack's id.
+ *
+ * A marker only ever goes just before other work on its stream. Streams can share a hardware queue,
+ * where a marker after a kernel could hold up another stream's, for which that kernel may wait. */
+static u32 log_launch(const Layout *layout, const CallData *call, u32 id) {
+    u64 handle = handle_of(layout, call), grid = id ? grid_of(layout, call) : 0;
+    u64 blocks = (u32)grid * (grid >> 32);
+    u32 node = running_node(), next_node = autograd.next_number ? autograd.next_number() : 0;
+    pthread_mutex_lock(&lock);
+    Lane *lane = lane_of(handle);
+    if (!lane) {
+        pthread_mutex_unlock(&lock);
+        return 0;
+    }
+    Log *log = launch_log;
+    Kernel *kernel = kernels.values[id];
+    int is_suspect = !kernel || kernel->is_suspect;
+    int is_new = kernel && (kernel->is_suspect < 0 || blocks > kernel->largest_grid);
+    int is_due = is_suspect && ++log->suspects % logging.stride == 0;
+    int is_marked = is_new || is_due || lane->is_open || lane->turn != logging.turns;
+    if (kernel) kernel->largest_grid = Py_MAX(kernel->largest_grid, blocks);
+    u32 stack = stack_id();
+    u64 number = log->count + 1;
+    log->launches[number % LOG_LAUNCHES] = (Launch){
+        number, grid, logging.turn, log_name(kernel), log_stack(stacks.values[stack]), node,
+        next_node, lane - logging.lanes, is_marked * MARKED | !!(layout->flags & GRAPH) * OF_A_GRAPH};
+    lane->latest = log->count = number;
+    lane->turn = logging.turns;
+    lane->is_open = is_new || is_due;
+    if (is_marked) queue_marker(lane, handle, 2 * number);
+    else pthread_mutex_unlock(&lock);
+    return stack;
+}
+
+/* Mark the end of a stream's last kernel, if a marker has said that it began. */
+static void close_lane(u64 handle) {
+    pthread_mutex_lock(&lock);
+    Lane *lane = lane_of(handle);
+    if (lane && lane->is_open) lane->is_open = 0, queue_marker(lane, handle, 2 * lane->latest + 1);
+    else pthread_mutex_unlock(&lock);
+}
+
+/* Keep the first error that leaves a context unusable, since the process may not live to tell. */
+static void log_error(int error) {
+    if (error != 700 && error != 710 && (error < 714 || error > 719)) return;
+    pthread_mutex_lock(&lock);
+    if (launch_log && !launch_log->error) launch_log->error = error;
+    pthread_mutex_unlock(&lock);
+}
+
 /* Read a call's parameters. A default stream gets a key that is unique to its context or thread. */
 static Entry entry_for(const Layout *layout, const CallData *call) {
     const char *params = call->params;
-    const char *config = layout->flags & CONFIGURED ? (const char *)word(params, 0) : params;
-    Entry entry = {.kind = layout->kind, .stream = word(config, layout->stream),
+    Entry entry = {.kind = layout->kind, .stream = handle_of(layout, call),
                    .a = word(params, layout->a), .b = word(params, layout->b),
                    .c = word(params, layout->c) * layout->unit, .context = call->context};
     entry.flags = (layout->flags & (POLL | IMPLIED | GRAPH)) | (self.own_since ? OWN : 0);
-    if (entry.stream == 2 || (!entry.stream && layout->flags & PER_THREAD)) {
+    if (entry.stream == 2) {
         entry.stream = (u64)&self;
         entry.flags |= BLOCKING;
-    } else if (entry.stream <= 1) {
+    } else if (entry.stream == 1) {
         entry.stream = call->context | 1;
         entry.flags |= LEGACY;
     } else if (!captures) {
@@ -369,16 +541,15 @@ static Entry entry_for(const Layout *layout, const CallData *call) {
 }
 
 /* Append a launch with its arguments, whether they were given one by one or packed in `extra`. */
-static void record_kernel(Entry *entry, const Layout *layout, const CallData *call) {
+static void record_kernel(Entry *entry, const Layout *layout, const CallData *call, u32 id) {
     char **params = (char **)entry->b, *packed = NULL;
     size_t packed_bytes = 0, bytes = 0;
     for (char **extra = (char **)entry->c; !params && extra && *extra; extra += 2) {
         if (*extra == (char *)1) packed = extra[1];
         if (*extra == (char *)2) packed_bytes = *(size_t *)extra[1];
     }
-    entry->a = kernel_id(entry->a, call->symbol);
-    entry->b = layout->flags & CONFIGURED ? word((char *)word(call->params, 0), 0)
-                                          : word(call->params, 8);
+    entry->a = id;
+    entry->b = grid_of(layout, call);
     entry->c = 0;
     pthread_mutex_lock(&lock);
     const Kernel *kernel = kernels.values[entry->a];
@@ -394,15 +565,16 @@ static void record_kernel(Entry *entry, const Layout *layout, const CallData *ca
 }
 
 /* Record work as it is queued. A sync is recorded only once it has succeeded. */
-static void on_enter(const Layout *layout, const CallData *call) {
+static void on_enter(const Layout *layout, const CallData *call, u32 kernel, u32 stack) {
     int kind = layout->kind, is_sync = kind >= SYNC_EVENT && kind <= SYNC_ALL;
     self.copy_blocks = 0;
     int is_work = kind <= MEMSET || kind == WAIT || kind == WAIT_ALL || kind == SIGNAL;
     if (self.own_since && is_work && !(self.is_probing && kind == KERNEL)) return;
     if (kind == ALLOC_ASYNC) return;  /* Its address is known only afterwards. */
     Entry entry = is_sync ? (Entry){0} : entry_for(layout, call);
+    entry.stack = stack;
     if (kind == KERNEL) {
-        record_kernel(&entry, layout, call);
+        record_kernel(&entry, layout, call, kernel ? kernel : kernel_id(entry.a, call->symbol));
         self.entered = entry.time;
         return;
     }
@@ -415,8 +587,6 @@ static void on_enter(const Layout *layout, const CallData *call) {
     pthread_mutex_lock(&lock);
     if ((is_sync || kind == COPY) && !self.own_since && !self.flags) look_at_uploads();
     if (kind == SYNC_ALL && layout->flags & IMPLIED) forget_uploads(0);  /* Memory is freed. */
-    epoch += kind == UNLOAD;
-    captures += (kind == CAPTURE_BEGIN) - (kind == CAPTURE_END && captures);
     if (!is_sync && kind != UNLOAD) append(&entry);
     if (kind == COPY && entry.flags & FROM_PINNED && entry.c && !captures) {
         Upload *upload = &uploads[next_upload++ % UPLOADS];
@@ -485,15 +655,33 @@ static void on_success(const Layout *layout, const CallData *call) {
 }
 
 static void on_call(void *user, int domain, u32 id, const CallData *call) {
-    if (id >= CALL_IDS) return;
+    if (id >= CALL_IDS || self.is_marking) return;
     if (self.forward && forwarded[id]) self.forward(user, domain, id, call);
-    int kind = layouts[id].kind;
+    const Layout *layout = &layouts[id];
+    int kind = layout->kind;
+    u32 kernel = 0, stack = 0;
+    if (!call->is_exit && (kind == UNLOAD || kind == CAPTURE_BEGIN || kind == CAPTURE_END)) {
+        pthread_mutex_lock(&lock);
+        epoch += kind == UNLOAD;
+        captures += (kind == CAPTURE_BEGIN) - (kind == CAPTURE_END && captures);
+        pthread_mutex_unlock(&lock);
+    }
+    if (call->is_exit) {
+        if (*call->result && launch_log) log_error(*call->result);
+    } else if (logging.is_on && !captures && call->context == logging.context) {
+        int is_programs = !self.own_since || self.forward;  /* A replay can fault too. */
+        if (kind == KERNEL && is_programs) kernel = kernel_id(word(call->params, 0), call->symbol);
+        if ((kind == KERNEL || layout->flags & GRAPH) && is_programs)
+            stack = log_launch(layout, call, kernel);
+        else if ((kind == RECORD && layout->stream >= 0) || kind == SIGNAL)
+            close_lane(handle_of(layout, call));
+    }
     if (!is_on || !kind) return;
-    if (kind == MAP || kind == DESTROY_STREAM || (kind == SYNC_ALL && layouts[id].flags & IMPLIED))
+    if (kind == MAP || kind == DESTROY_STREAM || (kind == SYNC_ALL && layout->flags & IMPLIED))
         forget_answers();
     if (kind == MAP || kind == DESTROY_STREAM) return;
-    if (!call->is_exit) on_enter(&layouts[id], call);
-    else if (!*call->result) on_success(&layouts[id], call);
+    if (!call->is_exit) on_enter(layout, call, kernel, stack);
+    else if (!*call->result) on_success(layout, call);
 }
 
 /* What follows is called from Python, and _recorder.pyi describes it. */
@@ -507,22 +695,79 @@ static PyObject *describe(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-static PyObject *turn(PyObject *module, PyObject *on) {
+static PyObject *turn(PyObject *module, PyObject *args) {
+    int records, logs;
+    if (!PyArg_ParseTuple(args, "pp", &records, &logs)) return NULL;
     void *driver = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
     if (driver && !pointer_attribute) {
         function_param = dlsym(driver, "cuFuncGetParamInfo");
         kernel_param = dlsym(driver, "cuKernelGetParamInfo");
         stream_flags = dlsym(driver, "cuStreamGetFlags");
+        is_capturing = dlsym(driver, "cuStreamIsCapturing");
+        write_value = dlsym(driver, "cuStreamWriteValue64_v2");
         pointer_attribute = dlsym(driver, "cuPointerGetAttribute");
     }
     pthread_mutex_lock(&lock);
-    is_on = on == Py_True;
+    is_on = records;
+    logging.is_on = logs && is_capturing && write_value;
+    if (launch_log && !logging.is_on) launch_log->first = launch_log->count + 1;
     epoch++;
     generation++;
     captures = last_stream = 0;
     forget_uploads(0);
     pthread_mutex_unlock(&lock);
     return PyBool_FromLong(function_param && kernel_param);
+}
+
+static PyObject *open_log(PyObject *module, PyObject *args) {
+    unsigned long long on_host, on_device, context;
+    if (!PyArg_ParseTuple(args, "KKK", &on_host, &on_device, &context)) return NULL;
+    pthread_mutex_lock(&lock);
+    launch_log = (Log *)on_host;
+    logging.on_device = on_device, logging.context = context;
+    logging.serial++, logging.turns++;
+    logging.text_end = logging.stride = 1;
+    logging.lane_count = 0;
+    pthread_mutex_unlock(&lock);
+    Py_RETURN_NONE;
+}
+
+static PyObject *close_log(PyObject *module, PyObject *unused) {
+    int has_arrived = 1;
+    pthread_mutex_lock(&lock);
+    for (u32 i = 0; launch_log && i < logging.lane_count; i++)
+        has_arrived &= launch_log->reached[i] == logging.lanes[i].marker;
+    launch_log = NULL;
+    pthread_mutex_unlock(&lock);
+    return PyBool_FromLong(has_arrived);
+}
+
+static PyObject *begin_turn(PyObject *module, PyObject *args) {
+    unsigned long long serial, stride;
+    PyObject *is_suspect;
+    if (!PyArg_ParseTuple(args, "KKO", &serial, &stride, &is_suspect)) return NULL;
+    pthread_mutex_lock(&lock);
+    logging.turn = serial, logging.stride = Py_MAX(stride, 1), logging.turns++;
+    u32 count = kernels.count;
+    pthread_mutex_unlock(&lock);
+    while (judged_kernels < count) {
+        Kernel *kernel = kernels.values[kernel_ids[judged_kernels++]];
+        PyObject *verdict = PyObject_CallFunction(is_suspect, "y", kernel->name);
+        if (!verdict) return NULL;
+        kernel->is_suspect = verdict == Py_True;
+        Py_DECREF(verdict);
+    }
+    Py_RETURN_NONE;
+}
+
+static PyObject *follow_autograd(PyObject *module, PyObject *args) {
+    unsigned long long next_number, tls_module, offset, number_offset;
+    if (!PyArg_ParseTuple(args, "KKKK", &next_number, &tls_module, &offset, &number_offset))
+        return NULL;
+    autograd.next_number = (void *)next_number;
+    autograd.module_and_offset[1] = offset, autograd.number_offset = number_offset;
+    __atomic_store_n(autograd.module_and_offset, tls_module, __ATOMIC_RELEASE);
+    Py_RETURN_NONE;
 }
 
 static PyObject *forward(PyObject *module, PyObject *args) {
@@ -632,17 +877,21 @@ static PyObject *kernel(PyObject *module, PyObject *id) {
 
 /* Stop recording in a forked child, where a thread that no longer exists may hold the lock. */
 static void after_fork(void) {
-    is_on = 0;
+    is_on = logging.is_on = 0;
+    launch_log = NULL;
     pthread_mutex_init(&lock, NULL);
 }
 
 static PyMethodDef methods[] = {
-    {"describe", describe, METH_VARARGS, NULL}, {"turn", turn, METH_O, NULL},
+    {"describe", describe, METH_VARARGS, NULL}, {"turn", turn, METH_VARARGS, NULL},
     {"forward", forward, METH_VARARGS, NULL},   {"own_work", own_work, METH_O, NULL},
     {"note_host_access", note_host_access, METH_VARARGS, NULL},
     {"mark", mark, METH_VARARGS, NULL},         {"read", read_from, METH_O, NULL},
     {"stack", stack, METH_O, NULL},             {"kernel", kernel, METH_O, NULL},
     {"probe", probe, METH_O, NULL},             {"callers_of_poll", callers_of_poll, METH_O, NULL},
+    {"open_log", open_log, METH_VARARGS, NULL}, {"close_log", close_log, METH_NOARGS, NULL},
+    {"begin_turn", begin_turn, METH_VARARGS, NULL},
+    {"follow_autograd", follow_autograd, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };
 

@@ -1,5 +1,7 @@
 """Describes the functions of the compiled recorder, `_recorder.c`."""
 
+from collections.abc import Callable
+
 CALLBACK: int
 """CUPTI is to call the function at this address."""
 
@@ -8,8 +10,23 @@ def describe(
 ) -> None:
     """Tell the recorder how to read one driver call's parameters, as a `Layout` gives it."""
 
-def turn(on: bool) -> bool:
-    """Start or stop recording, and return whether the driver can describe a kernel's arguments."""
+def turn(records: bool, logs: bool) -> bool:
+    """Start or stop recording and logging. Return whether the driver can describe arguments."""
+
+def open_log(on_host: int, on_device: int, context: int) -> None:
+    """Log one CUDA context's launches to the pinned memory at these addresses."""
+
+def close_log() -> bool:
+    """Let go of the launch log, and return whether the GPU has written every marker to it."""
+
+def begin_turn(serial: int, stride: int, is_suspect: Callable[[bytes], bool]) -> None:
+    """Log launches under a turn's serial, with markers around one suspect in `stride`.
+
+    The function is asked once about each kernel that is new since the last call, by its name.
+    """
+
+def follow_autograd(next_number: int, module: int, offset: int, number_offset: int) -> None:
+    """Log each launch's autograd node from now on, given the fields of an `AutogradLayout`."""
 
 def forward(callback: int, ids: bytes) -> None:
     """Pass this thread's calls on to another callback where `ids[id]` is set, or with 0 stop."""

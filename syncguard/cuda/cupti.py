@@ -6,7 +6,7 @@ import ctypes
 import functools
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from ctypes import byref, c_int, c_uint32, c_uint64, c_void_p
 from pathlib import Path
@@ -51,13 +51,20 @@ def _stream_of(layout: Layout, params: int) -> int:
     return 0 if stream == _LEGACY_STREAM else stream
 
 
+def _is_entering(data: int) -> bool:
+    return c_int.from_address(data).value == 0
+
+
+def _kernel_name(data: int) -> str:
+    return (ctypes.c_char_p.from_address(data + 32).value or b"").decode(errors="replace")
+
+
 def _launch_of(layout: Layout, data: int) -> StreamLaunch:
     """Return the launch that a `CUpti_CallbackData` at some address describes."""
     params = _word(data, 16)
     stream = _stream_of(layout, params)
     if layout.kind is Kind.KERNEL:
-        name = ctypes.c_char_p.from_address(data + 32).value or b""
-        maker = maker_of(name.decode(errors="replace"))
+        maker = maker_of(_kernel_name(data))
         return StreamLaunch(
             stream,
             stream,
@@ -164,6 +171,32 @@ class Subscription:
         self._library.cuptiUnsubscribe(self._handle)
 
 
+@contextmanager
+def before_kernels(action: Callable[[str, int], object]) -> Iterator[bool]:
+    """Call an action with the name and the grid of each kernel, just before it is launched.
+
+    This yields False, and calls nothing, if CUPTI is not to be had. It takes the GIL in every
+    thread that launches, so it is for a retry's process alone.
+    """
+
+    @ctypes.CFUNCTYPE(None, c_void_p, c_int, c_uint32, c_void_p)
+    @torch_private.never_compiled
+    def callback(_user: int, _domain: int, number: int, data: int) -> None:
+        if _is_entering(data):
+            params, is_configured = _word(data, 16), LAYOUTS[number].flags & Flag.CONFIGURED
+            action(_kernel_name(data), _word(_word(params)) if is_configured else _word(params, 8))
+
+    if (subscription := Subscription.take(ctypes.cast(callback, c_void_p).value or 0)) is None:
+        yield False
+        return
+    try:
+        subscription.enable(number for number in LAYOUTS if LAYOUTS[number].kind is Kind.KERNEL)
+        yield True
+    finally:
+        subscription.disable()
+        subscription.close()
+
+
 class CallSource(Protocol):
     """A `CallSource` has `CALLBACK` called, through its own subscription or the recorder's."""
 
@@ -218,7 +251,7 @@ class LaunchInterceptor:
             self._inside.discard(thread)
 
     def _report(self, listeners: Sequence[CudaListener], number: int, data: int) -> None:
-        layout, entering = LAYOUTS[number], c_int.from_address(data).value == 0
+        layout, entering = LAYOUTS[number], _is_entering(data)
         kind = layout.kind
         if kind is Kind.DESTROY_STREAM:
             self._destroyed.add(_stream_of(layout, _word(data, 16)))

@@ -81,7 +81,7 @@ _kernels: dict[tuple[int, bytes], c_void_p] = {}
 """This has each kernel that was loaded, by its context and its name."""
 
 
-def _context() -> int:
+def current_context() -> int:
     context = c_void_p()
     _call("cuCtxGetCurrent", byref(context))
     return context.value or 0
@@ -89,7 +89,7 @@ def _context() -> int:
 
 def load_kernel(ptx: bytes, name: bytes) -> c_void_p:
     """Return a kernel of the current context. Loading it the first time may wait for the GPU."""
-    if (key := (_context(), name)) not in _kernels:
+    if (key := (current_context(), name)) not in _kernels:
         module, function = c_void_p(), c_void_p()
         _call("cuModuleLoadData", byref(module), ptx)
         _call("cuModuleGetFunction", byref(function), module, name)
@@ -121,7 +121,7 @@ def delay(stream: int, seconds: float) -> None:
     On a shared GPU, one sleep could end before this process has had a turn, and so before the other
     streams have got anywhere. So it is a chain of short sleeps, and each link needs a turn.
     """
-    kernel = _kernels.get((_context(), b"idle"))
+    kernel = _kernels.get((current_context(), b"idle"))
     links = min(math.ceil(seconds / _LINK_S), _MOST_LINKS)
     links = max(links if kernel else 1, math.ceil(seconds / _LONGEST_SLEEP_S))
     for _ in range(links):

@@ -146,3 +146,11 @@ LAYOUTS = {
     if number
 }
 """This maps each CUPTI callback id to the layout of its call."""
+_LOGGED = (Kind.KERNEL, Kind.RECORD, Kind.SIGNAL, Kind.CAPTURE_BEGIN, Kind.CAPTURE_END, Kind.UNLOAD)
+_SHOW_ERRORS = (Kind.SYNC_EVENT, Kind.SYNC_STREAM, Kind.SYNC_ALL, Kind.COPY)
+LOGGED_IDS = tuple(
+    number
+    for number, layout in LAYOUTS.items()
+    if layout.kind in (*_LOGGED, *_SHOW_ERRORS) or layout.flags & Flag.GRAPH
+)
+"""The launch log needs these callbacks."""

@@ -6,6 +6,8 @@ import enum
 import functools
 import re
 
+from syncguard.base import torch_private
+
 
 class Maker(enum.Enum):
     """A `Maker` is the author of a kernel. Its value matches the mangled names of its kernels.
@@ -32,3 +34,31 @@ class Maker(enum.Enum):
 @functools.lru_cache(maxsize=16384)
 def maker_of(name: str) -> Maker:
     return next(maker for maker in Maker if re.search(maker.value, name))
+
+
+_FOLLOWS_INDICES = re.compile(
+    r"(?i)(?<!with_)index|gather|scatter|embedding|nll_?loss|cross_entropy|margin|multinomial|assert"
+    r"|take_put|bernoulli_tensor|poisson|compute_cuda_kernel|repeat_interleave|segment|unpool"
+    r"|compute_grad_weight|renorm_kernel|sparse"
+)
+_BRACKETED = re.compile(r"<[^<>]*>|\([^()]*\)")
+
+
+def is_suspect(name: str) -> bool:
+    """Return whether a kernel is one of the few that faults come from.
+
+    Those are custom kernels, and those of torch and Inductor that follow indices or can assert.
+    """
+    maker = maker_of(name)
+    if maker is Maker.INDUCTOR and "_fused_" not in name:  # its name does not list its operators
+        return True
+    is_torchs = maker in (Maker.TORCH, Maker.INDUCTOR)
+    return maker is Maker.CUSTOM or (is_torchs and bool(_FOLLOWS_INDICES.search(name)))
+
+
+def short(name: str) -> str:
+    """Return a kernel's name as its source has it, with no namespace, template or parameters."""
+    plain, count = torch_private.demangled(name) if name.startswith("_Z") else name, 1
+    while count:
+        plain, count = _BRACKETED.subn("", plain)
+    return plain.replace("::", " ").rpartition(" ")[2] or name

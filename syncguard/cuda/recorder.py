@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import struct
 import threading
 import time
@@ -13,7 +14,7 @@ import torch
 
 from syncguard.base import stacks
 from syncguard.cuda import cupti, driver, polls
-from syncguard.cuda.driver_calls import LAYOUTS, Flag, Kind
+from syncguard.cuda.driver_calls import LAYOUTS, LOGGED_IDS, Flag, Kind
 from syncguard.cuda.memory_history import HistoryKeeper
 from syncguard.cuda.native import IS_BUILT, native, set_own_work
 from syncguard.cuda.profilers import ProfilerHooks
@@ -24,6 +25,14 @@ _TEARDOWN_S = 1.0
 NOT_BUILT = "the recorder was not built, for want of a C compiler or of Python's headers"
 NOT_FREE = "a profiler or a debugger had CUPTI"
 NO_CUPTI = "the recorder needs Linux and CUPTI"
+
+
+class Wish(enum.IntEnum):
+    """A `Wish` says what a user wants of the recorder now. Each includes those before it."""
+
+    NOTHING = 0
+    LAUNCH_LOG = 1
+    RECORDING = 2
 
 
 class Totals(NamedTuple):
@@ -70,8 +79,9 @@ class CudaRecorder:
         self.is_on = self.reads_arguments = False
         self.stretch = 0
         """This counts the times that recording began. Calls between two stretches went unseen."""
-        self._users: dict[object, bool] = {}
-        """This says for each user whether it wants calls to be recorded now."""
+        self.granted = Wish.NOTHING
+        """This is the greatest wish of any user, unless CUPTI is not to be had."""
+        self._users: dict[object, Wish] = {}
         self._subscription: cupti.Subscription | None = None
         self._hooks: ProfilerHooks | None = None
         self._lock = threading.RLock()
@@ -91,19 +101,19 @@ class CudaRecorder:
             return ""
         return NOT_FREE if driver.available() else NO_CUPTI
 
-    def want(self, user: object, records: bool) -> None:
-        """Register a user, and say whether it wants calls to be recorded now.
+    def want(self, user: object, wish: Wish) -> None:
+        """Register a user, and say what it wants now.
 
         CUDA must have started. If CUPTI is taken, a later call tries again.
         """
-        if not IS_BUILT or (self._users.get(user) is records and self._subscription):
+        if not IS_BUILT or (self._users.get(user) is wish and self._subscription):
             return
         with self._lock:
             if not self._users:
                 for number, layout in LAYOUTS.items():
                     native.describe(number, *layout)
                 self._hooks = ProfilerHooks(self)
-            self._users[user] = records
+            self._users[user] = wish
             self._update_subscription()
 
     def leave(self, user: object) -> None:
@@ -122,19 +132,26 @@ class CudaRecorder:
             self._subscription = cupti.Subscription.take(native.CALLBACK)
         if (subscription := self._subscription) is None:
             return
-        if self.is_on != (subscribes and any(self._users.values())):
-            self.is_on = not self.is_on
+        if (wish := max(self._users.values()) if subscribes else Wish.NOTHING) != self.granted:
+            self.granted, self.is_on = wish, wish is Wish.RECORDING
             self.stretch += self.is_on
-            self.reads_arguments = native.turn(self.is_on)
+            self.reads_arguments = native.turn(self.is_on, wish >= Wish.LAUNCH_LOG)
+            self.reset_callbacks(subscription)
             if self.is_on:
-                subscription.enable(LAYOUTS)
                 self.history.start()
             else:
-                subscription.disable()
                 self.history.stop()
         if not subscribes:
             self._subscription = None
             subscription.close()
+
+    def reset_callbacks(self, subscription: cupti.Subscription) -> None:
+        """Leave only those of CUPTI's callbacks on that the users' wishes need."""
+        if self.is_on:
+            subscription.enable(LAYOUTS)
+        else:
+            subscription.disable()
+            subscription.enable(LOGGED_IDS if self.granted else ())
 
     def give_way(self, to_proton: bool) -> None:
         """Give CUPTI up to a profiler that is about to subscribe."""
@@ -208,7 +225,7 @@ class _SharedSubscription:
     def disable(self) -> None:
         native.forward(0, b"")
         if not self._owner.is_on:
-            self._subscription.disable()
+            self._owner.reset_callbacks(self._subscription)
 
     def close(self) -> None:
         pass

@@ -22,7 +22,9 @@ _PLAIN_ROWS = {
     "valid_range": "valid range",
     "batch_place": "in the batch",
     "sample": "sample",
+    "kernel": "kernel",
     "found_by": "found by",
+    "markers": "markers",
     "error": "CUDA said",
 }
 """Each of these keys of the evidence is shown as it is, under this label."""

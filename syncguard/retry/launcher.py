@@ -12,8 +12,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
+from syncguard.cuda import neighbours
 from syncguard.reporting import terminal
 from syncguard.retry import capsule, turns
 
@@ -33,6 +34,18 @@ _START = (
 _LOOKS_EVERY_S, _CLEARING_UP_S = 0.05, 10.0
 _NO_TURN = "no retry ran: another job's retry on this host did not end within the time limit"
 _LAST_OUTPUT_BYTES = 4096
+
+
+class Known(NamedTuple):
+    """`Known` holds what the first crash has shown, which spares a retry a second fault."""
+
+    kernel: tuple[str, int] | None = None
+    """The kernel with this name and grid has faulted."""
+    has_bad_value: bool = False
+    """A breadcrumb has the bad value, so the retry will stop at that."""
+
+
+_NOTHING_KNOWN = Known()
 
 
 class TimeLimit:
@@ -64,6 +77,8 @@ class Retry:
     fault: dict[str, Any] | None = None
     """This is the child's result, if the fault came back where its line can be trusted."""
     how: str = ""
+    at_the_culprit: dict[str, Any] | None = None
+    """This is the child's result, if it stopped short of the kernel that is known to fault."""
     race_likely: bool = False
     passed: bool = False
     """This is true if any attempt ran the step to its end."""
@@ -89,17 +104,18 @@ def trace(path: Path, gpu: int | None, limit: TimeLimit) -> Retry:
     return retry
 
 
-def run(path: Path, gpu: int | None, timeout_s: float) -> Retry:
+def run(path: Path, gpu: int | None, timeout_s: float, known: Known = _NOTHING_KNOWN) -> Retry:
     """Look for the line at which a capsule's step fails, and say so if that takes long."""
-    limit = TimeLimit(timeout_s)
-    with terminal.announcing(limit.notice("the line at which the GPU failed")):
+    limit, is_located = TimeLimit(timeout_s), known != _NOTHING_KNOWN
+    purpose = "what the failed kernel was given" if is_located else "the line where the GPU failed"
+    with terminal.announcing(limit.notice(purpose)):
         if gpu is None:
-            return _run(path, gpu, limit)
+            return _run(path, gpu, limit, known)
         with turns.turn(limit.has_time) as is_ours:
-            return _run(path, gpu, limit) if is_ours else Retry([_NO_TURN])
+            return _run(path, gpu, limit, known) if is_ours else Retry([_NO_TURN])
 
 
-def _run(path: Path, gpu: int | None, limit: TimeLimit) -> Retry:
+def _run(path: Path, gpu: int | None, limit: TimeLimit, known: Known) -> Retry:
     """Try each way to bring the fault back.
 
     Eager code goes first, since it starts sooner and shows the value.
@@ -107,10 +123,17 @@ def _run(path: Path, gpu: int | None, limit: TimeLimit) -> Retry:
     compiled, retry = capsule.read_header(path)["compiled"], Retry()
 
     def attempt(name: str, gpu: int | None, blocking: bool, mode: str = "eager") -> str:
-        result = _attempt(path, gpu, blocking, mode, limit)
+        stops_short = blocking and (known.kernel or (known.has_bad_value and mode == "eager"))
+        if gpu is not None and not stops_short and neighbours.are_computing(gpu):
+            retry.tried.append(f"{name}: not run, since other processes compute on that GPU")
+            return "no device"
+        culprit = known.kernel if blocking and gpu is not None else None
+        result = _attempt(path, gpu, blocking, mode, limit, culprit)
         retry.tried.append(f"{name}: {_describe(result, limit)}")
         retry.passed |= result["outcome"] == "passed"
         retry.origin = retry.origin or result.get("origin")
+        if result["outcome"] == "stopped":
+            retry.at_the_culprit = result
         if result["outcome"] == "failed":
             retry.race_likely = not blocking
             if blocking and result["stack"]:
@@ -135,6 +158,7 @@ def _describe(result: dict[str, Any], limit: TimeLimit) -> str:
     error = result.get("error")
     return {
         "failed": "the fault came back",
+        "stopped": "it stopped short of the kernel that had failed",
         "passed": "the step ran without a fault",
         "timed out": f"ended at the time limit of {limit.seconds:g} s",
         "unconfined": f"not run, since this system cannot keep it from the job's files ({error})",
@@ -143,8 +167,15 @@ def _describe(result: dict[str, Any], limit: TimeLimit) -> str:
     }[result["outcome"]]
 
 
-def _attempt(path: Path, gpu: int | None, blocking: bool, mode: str, limit: TimeLimit) -> Any:
-    arguments = "cpu" if gpu is None else "cuda:0", mode
+def _attempt(
+    path: Path,
+    gpu: int | None,
+    blocking: bool,
+    mode: str,
+    limit: TimeLimit,
+    culprit: tuple[str, int] | None = None,
+) -> Any:
+    arguments = "cpu" if gpu is None else "cuda:0", mode, json.dumps(culprit)
     with (
         path.open("rb") as source,
         tempfile.TemporaryFile() as results,

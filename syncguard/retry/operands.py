@@ -1,4 +1,4 @@
-"""Lists the tensors that a failed launch was given, from the frames of its error.
+"""Lists the tensors that a launch is given, from the frames of its call or of its error.
 
 After a fault a tensor's values are lost, but its shape and its strides can still be read.
 """
@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import dis
 import itertools
-from collections.abc import Iterator
-from types import CodeType, TracebackType
+from collections.abc import Iterable, Iterator
+from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple, TypeGuard
 
 import torch
@@ -33,24 +33,42 @@ class Operand(NamedTuple):
         return f"{self.name}: {self.dtype} {self.shape}"
 
 
-def of_error(error: BaseException) -> list[Operand]:
-    """Return the tensors that are named by the call which raised an error.
+class _Call(NamedTuple):
+    """A `_Call` is a frame, with the instruction and the line at which it made a call."""
 
-    That is the innermost call which is not in a launcher, a wrapper or the guard. A call of
-    `backward` names none of its kernels' tensors.
+    frame: FrameType
+    instruction: int
+    line: int
+
+
+def of_error(error: BaseException) -> list[Operand]:
+    """Return the tensors that are named by the call which raised an error."""
+    calls = [_Call(e.tb_frame, e.tb_lasti, e.tb_lineno) for e in _entries(error.__traceback__)]
+    return _of_innermost(reversed(calls))
+
+
+def of_running_call() -> list[Operand]:
+    """Return the tensors that are named by the call which this thread is in."""
+    return _of_innermost(_Call(frame, frame.f_lasti, frame.f_lineno) for frame in stacks.frames())
+
+
+def _of_innermost(calls: Iterable[_Call]) -> list[Operand]:
+    """Return the tensors of the first call which is not in a launcher, a wrapper or the guard.
+
+    A call of `backward` names none of its kernels' tensors.
     """
-    for entry in reversed(list(_entries(error.__traceback__))):
-        frame = stacks.frame_at(entry.tb_frame, entry.tb_lineno)
+    for call in calls:
+        frame = stacks.frame_at(call.frame, call.line)
         if frame.function == torch_private.ENTERS_BACKWARD:
             break
         if not (stacks.is_guard(frame.file) or stacks.is_wrapper(frame)):
-            return _named_by(entry)
+            return _named_by(call)
     return []
 
 
-def _named_by(entry: TracebackType) -> list[Operand]:
-    variables = entry.tb_frame.f_locals
-    named = ((name, variables.get(name)) for name in _variables_of(entry))
+def _named_by(call: _Call) -> list[Operand]:
+    variables = call.frame.f_locals
+    named = ((name, variables.get(name)) for name in _variables_of(call))
     operands = (_operand(name, value) for name, value in named if _is_strided(value))
     return list(itertools.islice(operands, _MOST_OPERANDS))
 
@@ -61,12 +79,12 @@ def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
         entry = entry.tb_next
 
 
-def _variables_of(entry: TracebackType) -> list[str]:
+def _variables_of(call: _Call) -> list[str]:
     """Return the variables that a frame has loaded since it reached the line of its call."""
-    code, names = entry.tb_frame.f_code, list[str]()
-    start = _start_of_call(code, entry.tb_lasti, entry.tb_lineno)
+    code, names = call.frame.f_code, list[str]()
+    start = _start_of_call(code, call.instruction, call.line)
     for instruction in dis.get_instructions(code):
-        is_in_call = start <= instruction.offset < entry.tb_lasti
+        is_in_call = start <= instruction.offset < call.instruction
         if is_in_call and any(load in instruction.opname for load in _LOADS_A_VARIABLE):
             loaded = instruction.argval  # from Python 3.13, one instruction may name two
             pair = loaded if isinstance(loaded, tuple) else (loaded,)

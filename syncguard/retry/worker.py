@@ -6,6 +6,7 @@ The keeper imports it once the process is confined. Each run starts from a fresh
 from __future__ import annotations
 
 import gc
+import json
 import math
 import os
 import random
@@ -17,8 +18,8 @@ from typing import Any
 
 import torch
 
-from syncguard.base import layers, stacks
-from syncguard.cuda import health
+from syncguard.base import layers, stacks, torch_private
+from syncguard.cuda import cupti, health
 from syncguard.cuda.bounds import RULES, Arguments
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
 from syncguard.retry import capsule, operands, reducers, saved_batch, tracer
@@ -42,7 +43,11 @@ class _Attempt:
     path: Path
     device: torch.device
     is_blocking: bool
+    tell: Callable[[Result], object]
+    culprit: list[Any] | None = None
+    """The first run stops short of the kernel with this name and grid, which is known to fault."""
     _tracer: tracer.Tracer | None = None
+    _is_in_inspected: bool = False
 
     def run(self, trace: int | None = None, edit: Callable[[Any], None] | None = None) -> Result:
         """Run the capsule's step, or its trace number `trace`, on the batch that `edit` leaves."""
@@ -92,6 +97,10 @@ class _Attempt:
         with ExitStack() as stack:
             if self.is_blocking:
                 stack.callback(Overrides(self._inspect, backend=self.device.type.upper()).close)
+            if self.culprit is not None:
+                stack.callback(setattr, self, "culprit", None)
+                if not stack.enter_context(cupti.before_kernels(self._stop_short)):
+                    raise RuntimeError("without CUPTI it cannot stop short of the faulting kernel")
             stack.enter_context(torch.set_grad_enabled(contents.trains))
             if contents.autocast is not None:
                 stack.enter_context(torch.autocast(self.device.type, contents.autocast))
@@ -127,9 +136,26 @@ class _Attempt:
                     {"operator": rule.name, "noun": limit.noun, "layer": layer}
                     | {"low": limit.low, "high": limit.high, "bad_value": values[is_bad][0].item()}
                     | {"bad_rows": rows, "row_count": count, **_place(stacks.capture())}
+                    | {"is_backward": torch_private.in_backward()}
                     | {"origin": self._tracer and self._tracer.origin_of(limit.values)}
                 )
-        return kernel(*args)
+        self._is_in_inspected = True
+        try:
+            return kernel(*args)
+        finally:
+            self._is_in_inspected = False
+
+    def _stop_short(self, name: str, grid: int) -> None:
+        """End the process if the culprit is about to be launched, since no launch can be refused.
+
+        An operator whose arguments are in range is safe, whatever kernel it uses.
+        """
+        if [name, grid] == self.culprit and not self._is_in_inspected:
+            try:
+                place = _place(stacks.capture())
+                self.tell({"outcome": "stopped", **place, "operands": operands.of_running_call()})
+            finally:
+                os._exit(0)
 
     def results(self, only_traces: bool) -> Iterator[Result]:
         """Yield results that each say more than the one before, in case the time runs out."""
@@ -226,16 +252,28 @@ def _is_bounds_error(error: BaseException) -> bool:
     return "out of bounds" in str(error) or "index out of range in self" in str(error)
 
 
-def results(descriptor: int, device_name: str, mode: str) -> Iterator[Result]:
-    """Run the capsule that is open as `descriptor`. The mode is "eager", "compiled" or "trace"."""
+def main(
+    descriptor: int, tell: Callable[[Result], object], device_name: str, mode: str, culprit: str
+) -> None:
+    """Run a capsule.
+
+    Args:
+        descriptor: The capsule is open under this number.
+        tell: It gets results that each say more than the one before.
+        device_name: The step runs on this device.
+        mode: It is "eager", "compiled" or "trace".
+        culprit: This JSON has the name and the grid of a kernel to stop short of, or is null.
+    """
     path, device = capsule.path_of(descriptor), torch.device(device_name)
     try:
         torch.zeros(1, device=device)
     except (RuntimeError, AssertionError) as error:
-        yield {"outcome": "no device", "error": _describe(error)}
+        tell({"outcome": "no device", "error": _describe(error)})
         return
     if mode != "compiled" and capsule.read_header(path)["compiled"]:
         torch.compiler.set_stance("force_eager")
         reducers.compiler = "eager"
     is_blocking = device.type == "cpu" or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
-    yield from _Attempt(path, device, is_blocking).results(only_traces=mode == "trace")
+    attempt = _Attempt(path, device, is_blocking, tell, json.loads(culprit))
+    for result in attempt.results(only_traces=mode == "trace"):
+        tell(result)

@@ -15,6 +15,7 @@ class Activity(str, enum.Enum):
     CHECKS = "checks"
     RECORDINGS = "recordings"
     BREADCRUMBS = "breadcrumbs"
+    MARKERS = "progress markers"
     JOURNAL = "the journal"
     NON_FINITE = "looking for NaNs"
     WEIGHTS = "copies of the weights"
@@ -25,8 +26,9 @@ class Activity(str, enum.Enum):
 
 
 _SHARES = {
-    Activity.RECORDINGS: 0.4,
-    Activity.BREADCRUMBS: 0.2,
+    Activity.RECORDINGS: 0.3,
+    Activity.MARKERS: 0.2,
+    Activity.BREADCRUMBS: 0.1,
     Activity.CHECKS: 0.1,
     Activity.JOURNAL: 0.1,
     Activity.NON_FINITE: 0.1,

@@ -12,7 +12,7 @@ import syncguard
 from syncguard.base import torch_private, triton_private
 from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.profilers import ProfilerHooks
-from syncguard.cuda.recorder import recorder
+from syncguard.cuda.recorder import Wish, recorder
 from tests.harness import bugs
 from tests.processes import in_new_process
 
@@ -118,7 +118,7 @@ def test_proton_profiles_a_guarded_loop():
 def test_callback_asks_the_driver_nothing_in_an_iteration_that_repeats():
     source, target = torch.ones(1024).pin_memory(), torch.ones(1024, device="cuda")
     side = torch.cuda.Stream()
-    recorder.want(user := object(), True)
+    recorder.want(user := object(), Wish.RECORDING)
     try:
         marks = [recorder.mark(Kind.STEP_END, 0, 0)]
         for _ in range(3):

@@ -55,7 +55,7 @@ def explained(monkeypatch, capsys):
             run = detector._run
             ring = ring_of(run, error, has_crumb)
             as_cuda_says_it = RuntimeError("CUDA error: device-side assert triggered")
-            explanation = Explanation(run, run.recent.history, ring, as_cuda_says_it)
+            explanation = Explanation(run, run.recent.history, ring, None, as_cuda_says_it)
             findings.append(explanation.finding(None, "breadcrumbs: all in range"))
 
         monkeypatch.setattr(launcher, "start_keeper", start_keeper)

@@ -6,7 +6,7 @@ import torch
 import syncguard
 from syncguard.cuda import layout_trials
 from syncguard.cuda.driver_calls import Flag, Kind
-from syncguard.cuda.recorder import recorder
+from syncguard.cuda.recorder import Wish, recorder
 from tests.cases import shared_tensors
 from tests.harness import assert_silent, bugs, lines_of, marked_lines
 from tests.variants import each_case
@@ -28,7 +28,7 @@ def report_of(step, between=lambda: None, **options):
 def recording():
     """Has the recorder on, and gives a function that reads what it has noted since."""
     torch.cuda.synchronize()
-    recorder.want(user := object(), True)
+    recorder.want(user := object(), Wish.RECORDING)
     start = recorder.mark(Kind.STEP_END, 0, 0).position
     yield lambda: recorder.read(start, with_memory=False)
     recorder.leave(user)

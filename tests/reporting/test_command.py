@@ -107,7 +107,7 @@ def leave_remains(dirpath, largest_index):
     struct.pack_into("<qq", memory, cells, 0, largest_index)
     ring_file = dirpath / f"{shared_memory.PREFIX}test"
     ring_file.write_bytes(memory)
-    word = postmortem.Marker(dirpath, 0, str(ring_file)).path
+    word = postmortem.Signpost(dirpath, 0, str(ring_file), None).path
     ended = int(subprocess.check_output([sys.executable, "-c", "import os; print(os.getpid())"]))
     word.write_text(json.dumps({**json.loads(word.read_text()), "pid": ended}))
 

@@ -16,4 +16,5 @@ from syncguard.base.torch_private.dispatcher import _custom_op  # noqa: F401
 from syncguard.base.torch_private.distributed import *
 from syncguard.base.torch_private.flight_recorder import *
 from syncguard.base.torch_private.names import *
+from syncguard.base.torch_private.nodes import *
 from syncguard.base.torch_private.tensors import *

@@ -21,10 +21,9 @@ _CALL_S = 12e-6
 """An overridden operator takes about this long to reach Python, where no timer can start sooner."""
 _FEWEST_CRUMBS, _FEWEST_CALLS = 4, 16
 """A step gets so many whatever they cost, which is enough for a model's embeddings and its loss."""
-_REVIEW_STEPS = 8
 _LOSSES = ("nll_loss", "binary_cross_entropy")
-_TINY_STEP_S, _TINY_STEPS_WITH_CRUMBS = 6e-3, 32
-"""Even one breadcrumb is about 1% of a shorter step, and that step's retry is quick."""
+_REVIEWS_BEFORE_GIVING_UP = 3
+"""Breadcrumbs end for good, so one review, which may follow a pause, does not decide that."""
 _UNMASKED_STEP_S = 4e-3
 """An ignored label can hide a bad one, but masking it takes two kernels, too many below this."""
 
@@ -32,15 +31,13 @@ _UNMASKED_STEP_S = 4e-3
 class Breadcrumbs:
     """`Breadcrumbs` notes the range of index arguments in real steps, within a budget."""
 
-    def __init__(
-        self, mapped: MappedRing, device: torch.device, has_retry: bool, layer: Callable[[], str]
-    ) -> None:
-        self._has_retry, self._running_layer = has_retry, layer
-        self._mapped, self._device = mapped, device
+    def __init__(self, mapped: MappedRing, device: torch.device, layer: Callable[[], str]) -> None:
+        self._mapped, self._device, self._running_layer = mapped, device, layer
         self._sites: dict[Hashable, int | None] = {}
         self._calls: Counter[str] = Counter()
-        self._serial = self._reviewed = 0
-        self._each_step = self._left = self._spent = 0.0
+        self._serial = self._costly_reviews = 0
+        self._each_step: float = _FEWEST_CRUMBS
+        self._left = self._spent = 0.0
         self._crumb_s = math.inf
         """The quickest breadcrumb so far took this long. Others also load kernels, or wait."""
         self.thinned = self._masks_exempt = False
@@ -56,20 +53,25 @@ class Breadcrumbs:
         names = ", ".join(sorted(self._dropped))
         return names and f"breadcrumbs for {names}, which cost too much of a step"
 
-    def review(self, step_seconds: float, allowance: float) -> float:
-        """Fit a step's breadcrumbs into so many seconds, and return what the latest ones took."""
-        serial, spent, self._spent = self._mapped.ring.started, self._spent, 0.0
+    def fit(self, step_seconds: float, allowance: float) -> None:
+        """Choose how many breadcrumbs a step gets, given the seconds that they may take."""
         self._each_step = max(_FEWEST_CRUMBS, allowance // self._crumb_s)
         self._masks_exempt = step_seconds > _UNMASKED_STEP_S
-        if (steps := serial - self._reviewed) >= _REVIEW_STEPS:
-            tiny = step_seconds < _TINY_STEP_S and serial >= _TINY_STEPS_WITH_CRUMBS
-            most = 0 if tiny and self._has_retry else max(_FEWEST_CALLS, allowance / _CALL_S)
-            self._drop_the_busiest(most * steps)
-            self._reviewed = serial
+
+    def review(self, steps: int, allowance: float, may_end: bool) -> float:
+        """Drop operators that cost too much, and return what the latest steps' calls took.
+
+        With `may_end`, even the fewest breadcrumbs go if they keep costing more than the allowance.
+        """
+        self._calls.update(self._overrides.take_other_backends_calls())
+        spent, self._spent = self._spent + self._calls.total() * _CALL_S, 0.0
+        is_costly = may_end and spent > allowance * steps
+        self._costly_reviews = self._costly_reviews + 1 if is_costly else 0
+        ends = self._costly_reviews >= _REVIEWS_BEFORE_GIVING_UP
+        self._drop_the_busiest(0 if ends else max(_FEWEST_CALLS, allowance / _CALL_S) * steps)
         return spent
 
     def _drop_the_busiest(self, most_calls: float) -> None:
-        self._calls.update(self._overrides.take_other_backends_calls())
         while self._calls.total() > most_calls:
             operator = self._calls.most_common(1)[0][0]
             del self._calls[operator]

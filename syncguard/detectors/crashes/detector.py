@@ -63,8 +63,8 @@ class CrashDetector(StepObserver):
 
     def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
         if (recorder := self._recorder_for_new_turn()) is not None:
-            recorder.begin(step.adapter.loop, step.number, step.batch_index)
             recorder.review(loop)
+            recorder.begin(step.adapter.loop, step.number, step.batch_index)
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> None:
         self.batch_fetched(loop, step, batch)
@@ -109,6 +109,8 @@ class CrashDetector(StepObserver):
         if recorder is not None:
             if recorder.breadcrumbs is not None and recorder.breadcrumbs.left_out:
                 self._run.publisher.note_limit(recorder.breadcrumbs.left_out)
+            if recorder.markers is not None and recorder.markers.is_thinned:
+                self._run.publisher.note_thinned("progress markers")
             recorder.close(gpu_idle)
 
     def close(self, gpu_idle: bool) -> None:

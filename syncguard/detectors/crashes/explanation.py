@@ -6,7 +6,8 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from syncguard.detectors.crashes import messages
+from syncguard.detectors.crashes import culprits, messages
+from syncguard.detectors.crashes.launch_log import LaunchLog
 from syncguard.detectors.crashes.ring_buffer import Ring
 from syncguard.findings import BETWEEN_BATCHES, Finding
 from syncguard.retry import capsule, launcher, origins, saved_batch
@@ -27,13 +28,19 @@ class Explanation:
         run: The run in which the GPU failed.
         history: The host's copies of that run's latest steps.
         ring: The steps and the breadcrumbs that the GPU reached.
+        log: The latest launches and their markers, if they were logged.
         error: The error that Python got.
     """
 
-    def __init__(self, run: Run, history: History, ring: Ring, error: BaseException) -> None:
+    def __init__(
+        self, run: Run, history: History, ring: Ring, log: LaunchLog | None, error: BaseException
+    ) -> None:
         self._run, self._history = run, history
-        self._step, self._crumb = ring.culprit()
+        self._marked = culprits.marked(log, ring) if log is not None else culprits.Marked()
+        self._step, self._crumb = ring.culprit(self._marked.turn)
         self._error = str(error).strip().partition("\n")[0]
+        if log is not None and not messages.names_a_fault(self._error):  # as cuBLAS's does not
+            self._error = "\n".join(filter(None, (self._error, log.error)))
         ours = [line for line in getattr(error, "__notes__", ()) if line.startswith("[syncguard]")]
         self._notes = [*ours, *origins.after_a_race(run.publisher.report.findings)]
 
@@ -67,6 +74,7 @@ class Explanation:
             self._crumb,
             attempts,
             traced,
+            self._marked,
             batch_file=batch_file and str(batch_file),
             error=self._error,
             notes=[*(note.removeprefix("[syncguard] ") for note in self._notes), _RESTART],
@@ -90,7 +98,8 @@ class Explanation:
         run, recent = self._run, self._run.recent
         if (timeout_s := run.options.retry_timeout_s) is None:
             return launcher.Retry(["no retry ran: retry_timeout_s is None"])
-        first = messages.first_finding(subject, self._crumb, self._error)
+        so_far = subject, self._crumb, launcher.Retry(), (), self._marked
+        first = messages.crash_finding(*so_far, error=self._error)
         run.publisher.reporter.preview(replace(first, rank=run.rank))
         timeout_s = min(timeout_s, _CONFIRMING_S) if self._crumb and not traces else timeout_s
         try:
@@ -98,10 +107,14 @@ class Explanation:
             path = capsule.write(folder, contents, recent.weights, recent.layers)
         except Exception as cause:
             return launcher.Retry.unpicklable(cause)
+        launch = self._marked.culprit
+        kernel = (
+            (launch.symbol, launch.grid) if launch and launch.grid else None
+        )  # a graph has none
         try:
-            attempts = launcher.run(path, gpu, timeout_s)
+            attempts = launcher.run(path, gpu, timeout_s, launcher.Known(kernel, bool(self._crumb)))
         except KeyboardInterrupt:
             return launcher.Retry(["a retry: ended by Ctrl-C"])
-        if attempts.fault is None:
+        if attempts.fault is None and attempts.at_the_culprit is None:
             self._notes.append(capsule.about_weights(path, recent.weights.taken_at))
         return attempts

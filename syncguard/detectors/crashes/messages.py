@@ -1,4 +1,4 @@
-"""Turns a crash into a finding. It names a line only where a breadcrumb or a retry gives one."""
+"""Turns a crash into a finding. A breadcrumb, the markers or a retry must give each line."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from syncguard.base import stacks
+from syncguard.detectors.crashes import culprits
+from syncguard.detectors.crashes.culprits import Marked
 from syncguard.detectors.crashes.ring_buffer import Crumb
 from syncguard.findings import BETWEEN_BATCHES, Finding, Site
 from syncguard.retry import origins, saved_batch
@@ -32,6 +34,7 @@ _FAULTS = {
     "illegal instruction": "an illegal instruction",
 }
 """This maps the words of CUDA's error to the fault. A library's own error may have none of them."""
+_NOT_MARKED = Marked()
 _RACE = (
     "The fault came back only without launch blocking, so a race is likely.\n"
     "Run with every_n_steps=1 to look for it."
@@ -48,7 +51,8 @@ class Fault:
     low: float = 0
     high: float = 0
     operands: Sequence[Operand] = ()
-    """The launch was given these tensors. They are known only if a retry has run into the fault."""
+    """The launch was given these tensors. They are known only if a retry has come that far."""
+    kernel: str = ""
 
 
 def fault_in_crumb(crumb: Crumb) -> Fault:
@@ -65,12 +69,41 @@ def fault_in_retry(found: dict[str, Any]) -> Fault:
     return Fault(site, found["noun"], found["bad_value"], found["low"], found["high"])
 
 
-def first_finding(subject: Subject, crumb: Crumb | None, error: str) -> Finding:
-    """Return what is known of a crash before its retry: the batch, and a breadcrumb's line."""
-    fault, how = crumb and fault_in_crumb(crumb), _how(error)
-    message = _state(fault, how, {}) if fault else f"{_failure(subject, how)}."
-    sites = (fault.site,) if fault else ()
-    return subject.stamp(Finding(kind="device-assert", message=message, fix="", sites=sites))
+def _fault_in_markers(marked: Marked, retry: Retry) -> tuple[Fault | None, bool]:
+    """Return the markers' fault with all that a retry adds, and whether that came to its line."""
+    if (launch := marked.culprit) is None:
+        return None, False
+    fault = Fault(culprits.site_of("failed", launch), kernel=launch.name)
+    if (found := retry.fault or retry.at_the_culprit) is None:
+        return fault, False
+    retried = fault_in_retry(found)
+    if launch.is_backward and not launch.stack:  # so the retry has no line of its own either
+        is_same = found.get("is_backward", False)
+        retried = replace(retried, site=replace(fault.site, operation=retried.site.operation))
+    else:  # in eager code, the retry has the line within a compiled function
+        is_same = stacks.innermost(launch.stack) in retried.site.stack
+    if is_same and retried.bad_value is not None:
+        return retried, True
+    is_same &= retried.site.innermost_line == fault.site.innermost_line
+    return replace(fault, operands=retried.operands if is_same else ()), is_same
+
+
+def _best_fault(
+    crumb: Crumb | None, marked: Marked, retry: Retry
+) -> tuple[Fault | None, str, bool]:
+    """Return the fault, what has found it, and whether the retry's own fault is the same."""
+    retried = fault_in_retry(retry.fault) if retry.fault else None
+    if crumb is not None:
+        fault, source = fault_in_crumb(crumb), "its breadcrumb"
+        agrees = retried is not None and stacks.location(retried.site) == stacks.location(
+            fault.site
+        )
+    else:
+        (from_markers, agrees), source = _fault_in_markers(marked, retry), "progress markers"
+        if from_markers is None:
+            return retried, retry.how, retried is not None
+        fault, agrees = from_markers, agrees and retried is not None
+    return fault, f"{source}; confirmed by {retry.how}" if agrees else source, agrees
 
 
 def crash_finding(
@@ -78,30 +111,29 @@ def crash_finding(
     crumb: Crumb | None,
     retry: Retry,
     traced: Sequence[Subject] = (),
+    marked: Marked = _NOT_MARKED,
     **evidence: Any,
 ) -> Finding:
     """Return the finding for a crash.
 
     `traced` has the steps in which the retry looked for a NaN.
     """
-    retried = fault_in_retry(retry.fault) if retry.fault else None
-    fault = fault_in_crumb(crumb) if crumb else retried
+    fault, found_by, agrees = _best_fault(crumb, marked, retry)
+    evidence["tried"] = retry.tried
+    if marked.remark and (fault is None or fault.kernel):
+        evidence["markers"] = marked.remark
     evidence = {name: value for name, value in evidence.items() if value}
-    if retry.tried:
-        evidence["tried"] = retry.tried
     how = _how(f"{evidence.get('error', '')} {(retry.fault or {}).get('error', '')}")
-    sites: tuple[Site, ...] = ()
     rows: list[int] = []
     if fault is None:
-        message = f"{_failure(subject, how)}, and nothing that was tried could name the line."
-        fix = ""
+        sites = tuple(culprits.site_of("candidate", each) for each in marked.candidates)
+        message, fix = f"{_failure(subject, how)}{_among(len(sites), retry)}.", ""
     else:
-        agrees = retried is not None and stacks.location(retried.site) == stacks.location(
-            fault.site
-        )
-        confirmed = f"; confirmed by {retry.how}" if agrees else ""
-        evidence["found_by"] = f"its breadcrumb{confirmed}" if crumb else retry.how
+        evidence["found_by"] = found_by
         message, sites = _state(fault, how, evidence), (fault.site,)
+        if marked.culprit is not None:
+            evidence["kernel"] = marked.culprit.name
+            sites += culprits.forward_site(marked.culprit)
         fix = _about_offsets(fault, how) or _advice(fault)
         rows = _locate(fault, crumb, retry.fault if agrees else None, subject.batch, evidence)
     is_non_finite = fault is not None and not math.isfinite(fault.bad_value or 0)
@@ -128,6 +160,11 @@ def crash_finding(
     return subject.stamp(finding)
 
 
+def names_a_fault(error: str) -> bool:
+    """Return whether an error says which kind of fault the GPU had."""
+    return bool(_how(error))
+
+
 def _how(error: str) -> str:
     """Return words such as " with an assert", or none if the error does not name its fault."""
     return next((f" with {name}" for words, name in _FAULTS.items() if words in error), "")
@@ -139,6 +176,14 @@ def _failure(subject: Subject, how: str) -> str:
     which = f"in batch {step.batch_index}" if step else "in a step"
     which = "between batches" if step and step.batch_index == BETWEEN_BATCHES else which
     return f"The GPU failed{how} {which}"
+
+
+def _among(candidates: int, retry: Retry) -> str:
+    """Return the end of the sentence about a fault whose launch is not known."""
+    if not candidates:
+        return ", and nothing that was tried could name the line" if retry.tried else ""
+    which = "this kernel" if candidates == 1 else f"one of these {candidates} kernels"
+    return f", most likely in {which}"
 
 
 def _about_offsets(fault: Fault, how: str) -> str:
@@ -178,7 +223,8 @@ def _state(fault: Fault, how: str, evidence: dict[str, Any]) -> str:
     if fault.operands:
         evidence["operands"] = list(map(str, fault.operands))
     if fault.bad_value is None:
-        return f"A kernel launched at {stacks.location(fault.site)} failed on the GPU{how}."
+        kernel = f"The kernel {fault.kernel}" if fault.kernel.isidentifier() else "A kernel"
+        return f"{kernel} launched at {stacks.location(fault.site)} failed on the GPU{how}."
     value, valid = _number(fault.bad_value), f"{_number(fault.low)} to {_number(fault.high)}"
     evidence["bad_value"] = fault.bad_value if isinstance(fault.bad_value, int) else value
     evidence["valid_range"] = valid

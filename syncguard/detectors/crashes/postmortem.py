@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from syncguard.base import stacks
-from syncguard.detectors.crashes import messages, ring_buffer, shared_memory
+from syncguard.detectors.crashes import culprits, launch_log, messages, ring_buffer, shared_memory
 from syncguard.findings import BETWEEN_BATCHES, Finding
 from syncguard.reporting import console, files
 from syncguard.retry import launcher
@@ -30,20 +30,19 @@ _WITNESS = (
 _PROVOKED = "It ended in a replay with a delayed stream: look for a race, or pass provoke=False."
 
 
-class Marker:
-    """A `Marker` is a file that points to this process's ring, until the run ends in order.
+class Signpost:
+    """A `Signpost` is a file that points to this process's ring, until the run ends in order.
 
     Under cudaMallocAsync, the first tensor that is freed after a failed kernel aborts the process.
     There a small process waits for that, and then reads the ring.
     """
 
-    def __init__(self, dirpath: Path, rank: int, ring_path: str) -> None:
+    def __init__(self, dirpath: Path, rank: int, ring_path: str, log_path: str | None) -> None:
         dirpath.mkdir(parents=True, exist_ok=True)
         self.path = dirpath / _PATTERN.replace("*", f"{rank}-{Path(ring_path).name[-8:]}")
         process = {"host": socket.gethostname(), "pid": os.getpid(), "rank": rank}
-        self.path.write_text(
-            json.dumps({"format": FORMAT, **process, "ring": Path(ring_path).name})
-        )
+        names = {"ring": Path(ring_path).name, "launches": Path(log_path or "").name}
+        self.path.write_text(json.dumps({"format": FORMAT, **process, **names}))
         self._witness: subprocess.Popen[bytes] | None = None
         if torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "cudaMallocAsync":
             command = launcher.python_command(_WITNESS, self.path)
@@ -57,18 +56,18 @@ class Marker:
             self._witness.communicate()
 
 
-def report_death(marker: Path) -> None:
+def report_death(signpost: Path) -> None:
     """Print and store the finding of a process that has just died, if it left one."""
-    killed = _examine(marker, json.loads(marker.read_text())) if marker.exists() else None
+    killed = _examine(signpost, json.loads(signpost.read_text())) if signpost.exists() else None
     if killed is not None and killed.finding is not None:
-        files.append_finding(marker.parent, killed.rank, killed.finding, {})
+        files.append_finding(signpost.parent, killed.rank, killed.finding, {})
         print(f"\n{console.render_finding(killed.finding)}", file=sys.stderr)
         killed.remove()
 
 
 @dataclass(frozen=True)
 class KilledRun:
-    """A `KilledRun` holds what a killed rank left, and a finding if a breadcrumb is bad."""
+    """A `KilledRun` holds what a killed rank left, and a finding if its GPU had failed."""
 
     finding: Finding | None
     note: str
@@ -91,29 +90,41 @@ def examine(dirpath: Path) -> Iterator[KilledRun]:
             yield killed
 
 
-def _examine(path: Path, marker: dict[str, Any]) -> KilledRun | None:
-    if marker["format"] != FORMAT:
-        raise ValueError(f"it has format {marker['format']}, and this version reads {FORMAT}")
-    rank, name = int(marker["rank"]), Path(marker["ring"]).name
+def _examine(path: Path, signpost: dict[str, Any]) -> KilledRun | None:
+    if signpost["format"] != FORMAT:
+        raise ValueError(f"it has format {signpost['format']}, and this version reads {FORMAT}")
+    rank, name = int(signpost["rank"]), Path(signpost["ring"]).name
     ring_path = Path(shared_memory.SHARED_FOLDER, name)
-    is_here = marker["host"] == socket.gethostname()
-    if is_here and _is_running(int(marker["pid"])):
+    is_here = signpost["host"] == socket.gethostname()
+    if is_here and _is_running(int(signpost["pid"])):
         return None
     if not (is_here and name.startswith(shared_memory.PREFIX) and ring_path.exists()):
-        where = f"Its breadcrumbs can be read on {marker['host']} only, and not for long."
+        where = f"Its breadcrumbs can be read on {signpost['host']} only, and not for long."
         return KilledRun(None, f"Rank {rank} has not ended in order. {where}", rank, ())
     ring = ring_buffer.Ring(ring_path.read_bytes())
-    step, crumb = ring.culprit()
-    note = f"Rank {rank} was killed"
+    log_path = Path(shared_memory.SHARED_FOLDER, Path(signpost.get("launches", "")).name)
+    has_log = log_path.name.startswith(shared_memory.PREFIX) and log_path.exists()
+    log = launch_log.LaunchLog(log_path.read_bytes()) if has_log else None
+    marked, error = (culprits.marked(log, ring), log.error) if log else (culprits.Marked(), "")
+    step, crumb = ring.culprit(marked.turn)
+    note, left = f"Rank {rank} was killed", (ring_path, *[log_path] * has_log, path)
     if step is not None:
         where = f"in {step.loop} batch {step.batch_index}"
         where = "between batches" if step.batch_index == BETWEEN_BATCHES else where
         note += f" with the GPU {where} (step {step.number})"
     note += f". {_PROVOKED}" if ring.provoking else "."
-    if crumb is None:
-        return KilledRun(None, note + _last_crumb(ring), rank, (ring_path, path))
-    finding = messages.crash_finding(Subject(step), crumb, launcher.Retry(), notes=[note])
-    return KilledRun(replace(finding, rank=rank), note, rank, (ring_path, path))
+    if crumb is None and not error:
+        return KilledRun(None, note + _last_kernel(marked) + _last_crumb(ring), rank, left)
+    known = Subject(step), crumb, launcher.Retry(), (), marked
+    finding = messages.crash_finding(*known, error=error, notes=[note])
+    return KilledRun(replace(finding, rank=rank), note, rank, left)
+
+
+def _last_kernel(marked: culprits.Marked) -> str:
+    if (launch := marked.culprit) is None:
+        return ""
+    place = stacks.location(culprits.site_of("", launch))
+    return f" The GPU had got as far as {launch.name}, from {place}. No CUDA call had failed."
 
 
 def _last_crumb(ring: ring_buffer.Ring) -> str:

@@ -7,16 +7,21 @@ from contextlib import suppress
 import torch
 
 from syncguard.base import python_private
-from syncguard.base.process import process
+from syncguard.base.process import has_ranks, process
 from syncguard.cuda import health
+from syncguard.cuda.recorder import recorder
 from syncguard.detectors.crashes import postmortem
 from syncguard.detectors.crashes.breadcrumbs import Breadcrumbs
 from syncguard.detectors.crashes.explanation import Explanation
+from syncguard.detectors.crashes.markers import Markers
 from syncguard.detectors.crashes.shared_memory import MappedRing
 from syncguard.findings import Finding
 from syncguard.runtime.account import Activity
 from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.run import Run
+
+_TURNS_A_REVIEW, _FIRST_REVIEW = 8, 16
+"""A loop's first steps hold checks and compilation, so they say little about later costs."""
 
 
 class CrashRecorder:
@@ -36,15 +41,15 @@ class CrashRecorder:
         self._recent, self._history = recent, recent.history
         self.breadcrumbs: Breadcrumbs | None = None
         if options.breadcrumbs:
-            has_retry = options.retry_timeout_s is not None
-            self.breadcrumbs = Breadcrumbs(
-                self.mapped, self.device, has_retry, recent.running_layer
-            )
-        self.serial = self._finished = 0
-        self._marker: postmortem.Marker | None = None
+            self.breadcrumbs = Breadcrumbs(self.mapped, self.device, recent.running_layer)
+        self._has_retry = options.retry_timeout_s is not None
+        self.markers = None if "recordings" in options.disable else Markers.open()
+        self.serial = self._finished = self._reviewed = 0
+        self._signpost: postmortem.Signpost | None = None
         if run.dirpath is not None and self.mapped.path is not None:
             with suppress(OSError):
-                self._marker = postmortem.Marker(run.dirpath, run.rank, self.mapped.path)
+                paths = self.mapped.path, self.markers.path if self.markers else None
+                self._signpost = postmortem.Signpost(run.dirpath, run.rank, *paths)
         recent.is_told_of_progress = True
 
     def begin(self, loop: str, number: int, batch_index: int) -> None:
@@ -52,18 +57,45 @@ class CrashRecorder:
         self.serial = self._recent.serial
         self.mapped.finish_step(self.ring.started)
         self.ring.start_step(self.serial, loop, number, batch_index)
+        if self.markers is not None:
+            self.markers.begin(self.serial)
 
     def review(self, loop: LoopState) -> None:
-        """Forget the turns that the GPU has finished, or raise CUDA's error if it has failed."""
+        """Look at the turns so far, before a new one. This raises CUDA's error if it has failed."""
         earlier, self._finished = self._finished, self.ring.finished
         if self._finished == earlier:  # a GPU that has just got through a step is not asked
             self.stream.query()
         else:
             self._history.forget(before=self._finished)
+        if self.serial < _FIRST_REVIEW:
+            self._fit_to_the_step(loop)
+        elif self.serial - self._reviewed >= _TURNS_A_REVIEW:
+            self._fit_to_the_step(loop)
+            self._fit_to_the_budget(loop)
+
+    def _fit_to_the_step(self, loop: LoopState) -> None:
+        if self.markers is not None and self._recent.optimizers:
+            self.markers.follow_autograd()
         if self.breadcrumbs is not None:
-            allowance = loop.account.rate(Activity.BREADCRUMBS) * loop.schedule.step_seconds
-            spent = self.breadcrumbs.review(loop.schedule.step_seconds, allowance)
-            self._meter.charge(Activity.BREADCRUMBS, spent)
+            self.breadcrumbs.fit(loop.schedule.step_seconds, _allowance(loop, Activity.BREADCRUMBS))
+
+    def _fit_to_the_budget(self, loop: LoopState) -> None:
+        turns, self._reviewed = self.serial - self._reviewed, self.serial
+        if self.markers is not None:
+            spent = self.markers.review(turns, _allowance(loop, Activity.MARKERS))
+            self._meter.charge(Activity.MARKERS, spent)
+        if self.breadcrumbs is not None:
+            # Recordings go on while the host has time to spare, which hides breadcrumbs too.
+            is_hidden = recorder.is_on and not self.stream.query()
+            # A sharded model gets no retry, so with ranks the markers must name the line.
+            is_spare = self._has_retry and (self._is_logging or not has_ranks())
+            allowance = _allowance(loop, Activity.BREADCRUMBS)
+            spent = self.breadcrumbs.review(turns, allowance, is_spare and not is_hidden)
+            self._meter.charge(Activity.BREADCRUMBS, spent * (not is_hidden))
+
+    @property
+    def _is_logging(self) -> bool:
+        return self.markers is not None and self.markers.is_logging
 
     def settle(self) -> None:
         """Forget the finished turns.
@@ -76,7 +108,8 @@ class CrashRecorder:
     def explain(self, run: Run, error: BaseException) -> Finding:
         """Return the finding for a GPU that has failed."""
         python_private.leak(self._history)
-        explanation = Explanation(run, self._history, self.ring, error)
+        log = self.markers.log if self.markers else None
+        explanation = Explanation(run, self._history, self.ring, log, error)
         return explanation.finding(self.device.index, self._about_breadcrumbs())
 
     def _about_breadcrumbs(self) -> str:
@@ -89,8 +122,10 @@ class CrashRecorder:
         self._recent.is_told_of_progress = False
         if self.breadcrumbs is not None:
             self.breadcrumbs.close()
-        if self._marker is not None:
-            self._marker.remove()
+        if self.markers is not None:
+            self.markers.close()
+        if self._signpost is not None:
+            self._signpost.remove()
         self.mapped.unlink()
         if idle:
             self.mapped.close()
@@ -98,3 +133,8 @@ class CrashRecorder:
             process.abandoned_rings.append(self.mapped)
             if health.known_crash(self.stream):
                 python_private.leak(self._history)
+
+
+def _allowance(loop: LoopState, activity: Activity) -> float:
+    """Return how many seconds an activity may take in each of a loop's steps."""
+    return loop.account.rate(activity) * loop.schedule.step_seconds

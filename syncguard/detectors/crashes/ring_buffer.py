@@ -143,15 +143,16 @@ class Ring:
                 extras = site.get("layer", ""), site["exempt"]
                 yield Crumb(serial, *names, low, high, smallest, largest, *extras)
 
-    def culprit(self) -> tuple[StepRecord | None, Crumb | None]:
-        """Return the step that the GPU did not finish, and the bad breadcrumb if there is one.
+    def culprit(self, marked_turn: int = 0) -> tuple[StepRecord | None, Crumb | None]:
+        """Return the step that failed, and the bad breadcrumb if there is one.
 
+        With no such breadcrumb, and no turn from the markers, it is the first unfinished step.
         The last finished step counts too: the fault may have been on a side stream.
         """
         for crumb in self.crumbs():
             if crumb.serial >= self.finished and crumb.bad_value is not None:
                 return self.step(crumb.serial), crumb
-        return self.step(min(self.finished + 1, self.started)), None
+        return self.step(marked_turn or min(self.finished + 1, self.started)), None
 
 
 def _decode(cell: bytes, dtype: torch.dtype) -> float:

@@ -1,4 +1,4 @@
-"""Makes a ring that kernels can write to, in shared memory where there is any."""
+"""Makes host memory that the GPU can write to, and that outlives the process where it can."""
 
 from __future__ import annotations
 
@@ -15,11 +15,54 @@ import torch
 
 from syncguard.base import torch_private
 from syncguard.cuda import driver, streams
-from syncguard.detectors.crashes import ring_buffer
+from syncguard.detectors.crashes import launch_log, ring_buffer
 from syncguard.state import memory
 
 SHARED_FOLDER, PREFIX = "/dev/shm", "syncguard-ring-"  # a file on disk cannot be pinned
 _KEPT_S, _KEPT_WITH_A_FAULT_S = 3600, 7 * 86400
+
+
+class SharedMemory:
+    """A `SharedMemory` is a mapped file, whose first `pinned` bytes the GPU can write to.
+
+    It has no file if the shared folder is missing or full.
+
+    Raises:
+        DriverError: The memory cannot be pinned.
+    """
+
+    def __init__(self, size: int, pinned: int) -> None:
+        self.path: str | None = None
+        self.on_host = self._map(size)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.on_host))
+        try:
+            self.on_device = driver.map_to_device(self.address, pinned)
+        except driver.DriverError:
+            self.unlink()
+            raise
+
+    def _map(self, size: int) -> mmap.mmap:
+        try:
+            sweep()
+            descriptor, self.path = tempfile.mkstemp(prefix=PREFIX, dir=SHARED_FOLDER)
+            with open(descriptor, "wb") as file:
+                _lock(file)  # the map keeps the file open, and so locked
+                os.posix_fallocate(file.fileno(), 0, size)  # or a full disk is a SIGBUS
+                return mmap.mmap(file.fileno(), size)
+        except OSError:
+            self.unlink()
+            return mmap.mmap(-1, size)
+
+    def unlink(self) -> None:
+        if self.path is not None:
+            with suppress(OSError):
+                os.unlink(self.path)
+            self.path = None
+
+    def close(self) -> None:
+        """Free the memory. The GPU must have done all its writing."""
+        self.unlink()
+        driver.unmap(self.address)
 
 
 class MappedRing:
@@ -29,38 +72,24 @@ class MappedRing:
     """
 
     def __init__(self) -> None:
-        self.path: str | None = None
-        self._registered = 0
+        self._shared: SharedMemory | None = None
         if driver.available():
-            self._memory: Any = self._map()
-            self._registered = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
-            try:
-                address = driver.map_to_device(self._registered, ring_buffer.SIZE)
-            except driver.DriverError:
-                self._registered = 0
-                self.unlink()
-        if not self._registered:
+            with suppress(driver.DriverError):
+                self._shared = SharedMemory(ring_buffer.SIZE, pinned=ring_buffer.SIZE)
+        if self._shared is not None:
+            on_host: Any = self._shared.on_host
+            address = self._shared.on_device
+        else:
             pinned = torch.zeros(ring_buffer.SIZE, dtype=torch.uint8, device="cpu", pin_memory=True)
-            self._memory, address = pinned.numpy().data, pinned.data_ptr()
-        self.ring = ring_buffer.Ring(self._memory, new=True)
+            on_host, address = pinned.numpy().data, pinned.data_ptr()
+        self.path = self._shared.path if self._shared else None
+        self.ring = ring_buffer.Ring(on_host, new=True)
         self._cells: dict[torch.dtype, list[tuple[torch.Tensor, torch.Tensor]]] = {}
         with memory.plain_torch():
             self._on_device = streams.bytes_at(address, ring_buffer.SIZE)
             self._finished = self._on_device.view(torch.int64)[ring_buffer.FINISHED_AT // 8]
         self._finished_at = address + ring_buffer.FINISHED_AT
         self._device_index = torch.cuda.current_device()
-
-    def _map(self) -> mmap.mmap:
-        try:
-            sweep()
-            descriptor, self.path = tempfile.mkstemp(prefix=PREFIX, dir=SHARED_FOLDER)
-            with open(descriptor, "wb") as file:
-                _lock(file)  # the map keeps the file open, and so locked
-                os.posix_fallocate(file.fileno(), 0, ring_buffer.SIZE)  # or a full disk is a SIGBUS
-                return mmap.mmap(file.fileno(), ring_buffer.SIZE)
-        except OSError:
-            self.unlink()
-            return mmap.mmap(-1, ring_buffer.SIZE)
 
     def cells(self, dtype: torch.dtype) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Return the GPU's views of where each breadcrumb's smallest and largest value go."""
@@ -80,21 +109,17 @@ class MappedRing:
         would show in a profile.
         """
         stream = torch_private.current_stream_handle(self._device_index)
-        if not (self._registered and driver.write_value(stream, self._finished_at, serial)):
+        if not (self._shared and driver.write_value(stream, self._finished_at, serial)):
             self._finished.fill_(serial)
 
     def unlink(self) -> None:
-        if self.path is not None:
-            with suppress(OSError):
-                os.unlink(self.path)
-            self.path = None
+        if self._shared is not None:
+            self._shared.unlink()
 
     def close(self) -> None:
         """Free the ring. The GPU must be idle by now."""
-        self.unlink()
-        if self._registered:
-            driver.unmap(self._registered)
-            self._registered = 0
+        if self._shared is not None:
+            self._shared.close()
 
 
 def _lock(file: IO[bytes]) -> None:
@@ -104,10 +129,16 @@ def _lock(file: IO[bytes]) -> None:
 
 
 def sweep(folder: str = SHARED_FOLDER) -> None:
-    """Free the rings of killed jobs, once there has been time to read them."""
+    """Free the rings and the launch logs of killed jobs, once there has been time to read them."""
     for path in Path(folder).glob(f"{PREFIX}*"):
         with suppress(OSError, ValueError), path.open("rb") as file:
             if (age := time.time() - path.stat().st_mtime) > _KEPT_S:
                 _lock(file)
-                if age > _KEPT_WITH_A_FAULT_S or ring_buffer.Ring(file.read()).culprit()[1] is None:
+                if age > _KEPT_WITH_A_FAULT_S or not _shows_a_fault(file.read()):
                     path.unlink()
+
+
+def _shows_a_fault(contents: bytes) -> bool:
+    if len(contents) == launch_log.SIZE:
+        return bool(launch_log.LaunchLog(contents).error)
+    return ring_buffer.Ring(contents).culprit()[1] is not None

@@ -13,7 +13,7 @@ import torch
 from syncguard.base import torch_private
 from syncguard.base.patching import no_collections
 from syncguard.cuda import layout_trials, streams
-from syncguard.cuda.recorder import recorder
+from syncguard.cuda.recorder import Wish, recorder
 from syncguard.cuda.recording import Recording
 from syncguard.detectors.recordings import host_waits, indices, messages, other_process
 from syncguard.detectors.recordings.checkpoints import TornCheckpoints
@@ -86,7 +86,7 @@ class RecordingDetector(StepObserver):
             self._analyse(self._window, is_last=True)
             self._window = None
             self._record_host(False)
-        recorder.want(self, records)
+        recorder.want(self, Wish.RECORDING if records else Wish.NOTHING)
         if records and self._window is None:
             if recorder.is_on:
                 self._window = Window(loop)

@@ -133,8 +133,8 @@ def _work(folder: str, devices: list[str], arguments: Sequence[str]) -> NoReturn
         files = overlay.Overlay(os.path.join(folder, "held"), [folder, *devices])
         stand_ins.install(files)
         gc.disable()  # imports are most of a retry, and collections are a good part of those
-        for result in importlib.import_module(_WORKER).results(capsule, *arguments):
-            print(json.dumps(result), file=results)
+        worker = importlib.import_module(_WORKER)
+        worker.main(capsule, lambda result: print(json.dumps(result), file=results), *arguments)
         os._exit(0)  # tearing down a dead CUDA context can abort or hang
     except BaseException:
         traceback.print_exc()

@@ -1,0 +1,64 @@
+"""Decides what the progress markers prove about a fault, and turns launches into sites."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from syncguard.base import stacks
+from syncguard.detectors.crashes.launch_log import Launch, LaunchLog
+from syncguard.detectors.crashes.ring_buffer import Ring
+from syncguard.findings import Site
+from syncguard.reporting.text import counted
+
+_MOST_CANDIDATES = 6
+_ASSERT = "device-side assert"
+
+
+@dataclass(frozen=True)
+class Marked:
+    """`Marked` holds what the markers say of a fault."""
+
+    culprit: Launch | None = None
+    """The markers leave no doubt that this launch failed."""
+    candidates: Sequence[Launch] = ()
+    """With no culprit, these are the few launches that are likely. No two share their line."""
+    remark: str = ""
+    """This sentence says what else the markers could not rule out, or why they say nothing."""
+
+    @property
+    def turn(self) -> int:
+        """Return the serial of the culprit's turn, or 0 if there is no culprit."""
+        return self.culprit.turn if self.culprit else 0
+
+
+def marked(log: LaunchLog, ring: Ring) -> Marked:
+    """Return what the markers say about the turns that the GPU may not have finished."""
+    suspects, others, is_pinned_down = log.running(range(ring.finished, ring.started + 1))
+    if _ASSERT in log.error and suspects:  # the other kernels have no asserts
+        others, is_pinned_down = (), len(suspects) == 1
+    ordinary = f"{counted(len(others), 'ordinary kernel')} of torch or its libraries"
+    if is_pinned_down:
+        remark = f"On other streams, {ordinary} may have been running too." if others else ""
+        return Marked(suspects[0], remark=remark)
+    likely = list({(each.symbol, site_of("", each)): each for each in suspects or others}.values())
+    if not likely:
+        return Marked(remark="No launch was logged there.")
+    if len(likely) > _MOST_CANDIDATES:
+        first, last = (stacks.location(site_of("", each)) for each in (likely[0], likely[-1]))
+        return Marked(remark=f"It was one of {len(likely):,} kernels, from {first} to {last}.")
+    remark = f"The markers do not rule out {ordinary}." if suspects and others else ""
+    return Marked(candidates=likely, remark=remark)
+
+
+def site_of(role: str, launch: Launch) -> Site:
+    """Return a launch's site. A backward kernel with no line of the user's gets its forward one."""
+    name = f"{launch.name}, in the backward pass" if launch.is_backward else launch.name
+    return stacks.site_of(role, (*launch.stack, *launch.forward), name)
+
+
+def forward_site(launch: Launch) -> tuple[Site, ...]:
+    """Return a backward kernel's forward line, unless `site_of` names just that one."""
+    own, forward = site_of("", launch), stacks.site_of("forward", launch.forward)
+    is_new = (own.innermost_line, own.line) != (forward.innermost_line, forward.line)
+    return (forward,) if launch.forward and is_new else ()

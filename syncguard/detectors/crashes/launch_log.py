@@ -1,0 +1,196 @@
+"""Reads the log of the latest launches, and tells from its markers which were running at a fault.
+
+Layout, format 1: a header, the latest marker that each stream has reached, a ring of launches, and
+their names and stacks. `cuda/_recorder.c` writes all but the markers, which the streams write.
+
+A marked launch has its stream write twice the launch's number, once all earlier work on that stream
+is done. A marker that is one higher says that the launch has ended.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from syncguard.base import stacks, torch_private
+from syncguard.base.stacks import Stack
+from syncguard.cuda import kernel_names
+from syncguard.findings import Frame
+
+FORMAT = 1
+SIZE, STREAMS, LAUNCHES = 2 << 20, 256, 1 << 14
+MARKED, OF_A_GRAPH = 1, 2
+
+_MAGIC = b"synclog\0"
+HEADER = struct.Struct("<8s5Q")
+MARKERS = struct.Struct(f"<{STREAMS}Q")
+ENTRY = struct.Struct("<QQ5IHH")
+ENTRIES_AT = HEADER.size + MARKERS.size
+TEXT_AT = ENTRIES_AT + LAUNCHES * ENTRY.size
+_LENGTH, _LINE = struct.Struct("<I"), struct.Struct("<i4I")
+_ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
+"""Python stores a string with so many bytes for each character, and the log copies those."""
+_ERRORS = {
+    700: "an illegal memory access was encountered",
+    710: "device-side assert triggered",
+    715: "an illegal instruction was encountered",
+    716: "misaligned address",
+}
+_GRAPH = "a CUDA graph"
+
+
+class Header(NamedTuple):
+    """A `Header` starts the log."""
+
+    magic: bytes = _MAGIC
+    format: int = FORMAT
+    first: int = 1
+    """Logging has gone on with no gap since the launch with this number."""
+    launches: int = 0
+    suspects: int = 0
+    """So many of the launches were of suspect kernels."""
+    error: int = 0
+    """This is the driver's code for the fault, if any call has returned it."""
+
+
+class Entry(NamedTuple):
+    """An `Entry` is one launch as it is stored. Its name and its stack are places in the text."""
+
+    number: int
+    grid: int = 0
+    turn: int = 0
+    name: int = 0
+    stack: int = 0
+    node: int = 0
+    """In a backward pass, this is one more than the number of the running autograd node."""
+    next_node: int = 0
+    """The thread's next autograd node was to get this number."""
+    stream: int = 0
+    flags: int = 0
+
+
+class Launch(NamedTuple):
+    """A `Launch` is a kernel that may have faulted, with the Python that launched it."""
+
+    symbol: str
+    grid: int
+    turn: int
+    stack: Stack
+    """For a backward kernel, this has only the frames inside the backward pass."""
+    forward: Stack = ()
+    """The forward call of a backward kernel had this stack."""
+    is_backward: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.symbol if self.symbol == _GRAPH else kernel_names.short(self.symbol)
+
+
+class Running(NamedTuple):
+    """`Running` holds what the GPU may have been running as it stopped."""
+
+    suspects: Sequence[Launch] = ()
+    """These launches are of suspect kernels, unless only one launch of any kind is left."""
+    others: Sequence[Launch] = ()
+    is_pinned_down: bool = False
+    """There is one suspect, and its own stream has no other launch between the same markers."""
+
+
+class LaunchLog:
+    """A `LaunchLog` reads a buffer of format 1."""
+
+    def __init__(self, memory: Any, new: bool = False) -> None:
+        self._memory = memory
+        if new:
+            HEADER.pack_into(memory, 0, *Header())
+        elif len(memory) != SIZE or self.header[:2] != (_MAGIC, FORMAT):
+            raise ValueError("it is not a launch log of a format that this version reads")
+
+    @property
+    def header(self) -> Header:
+        return Header._make(HEADER.unpack_from(self._memory))
+
+    @property
+    def error(self) -> str:
+        """Return CUDA's words for the fault, or "" if no call has failed."""
+        code = self.header.error
+        return f"CUDA error: {_ERRORS.get(code, f'a kernel failed (code {code})')}" if code else ""
+
+    def running(self, turns: range) -> Running:
+        """Return the launches of the latest turns that may have begun, and may not have ended."""
+        entries, by_stream = self._entries(), defaultdict(list)
+        for entry in itertools.takewhile(lambda each: each.turn in turns, reversed(entries)):
+            by_stream[entry.stream].append(entry)
+        reached = MARKERS.unpack_from(self._memory, HEADER.size)
+        suspects: list[Launch] = []
+        others: list[Launch] = []
+        is_alone = False
+        for stream, own in by_stream.items():
+            between = list(_up_to_the_next_marker(own[::-1], reached[stream]))
+            for entry in between:
+                launch = self._launch(entry, entries)
+                is_suspect = kernel_names.is_suspect(launch.symbol)
+                (suspects if is_suspect else others).append(launch)
+                is_alone |= is_suspect and len(between) == 1
+        if not suspects and len(others) == 1:
+            return Running(others, (), is_pinned_down=True)
+        return Running(suspects, others, is_alone and len(suspects) == 1)
+
+    def _entries(self) -> list[Entry]:
+        header, stored = self.header, self._memory[ENTRIES_AT:TEXT_AT]
+        entries = sorted(map(Entry._make, ENTRY.iter_unpack(stored)))
+        return [each for each in entries if header.first <= each.number <= header.launches]
+
+    def _launch(self, entry: Entry, entries: Sequence[Entry]) -> Launch:
+        name = _GRAPH if entry.flags & OF_A_GRAPH else self._text(entry.name, 1) or "a kernel"
+        stack = self._stack(entry.stack)
+        if not entry.node:
+            return Launch(name, entry.grid, entry.turn, stack)
+        inside = itertools.takewhile(lambda f: f.function != torch_private.ENTERS_BACKWARD, stack)
+        forward = self._stack(_forward_of(entry, entries))
+        return Launch(name, entry.grid, entry.turn, tuple(inside), forward, is_backward=True)
+
+    def _bytes(self, place: int) -> bytes:
+        if not place:
+            return b""
+        (length,), start = _LENGTH.unpack_from(self._memory, TEXT_AT + place), TEXT_AT + place
+        return bytes(self._memory[start + _LENGTH.size : start + _LENGTH.size + length])
+
+    def _text(self, place: int, width: int) -> str:
+        return self._bytes(place).decode(_ENCODINGS[width], errors="replace")
+
+    def _frame(self, place: int) -> Frame:
+        line, file_width, file, function_width, function = _LINE.unpack(self._bytes(place))
+        return Frame(self._text(file, file_width), line, self._text(function, function_width))
+
+    def _stack(self, place: int) -> Stack:
+        """Return a stack out to the start of the step, or none if the text had no room for it."""
+        places = [each for (each,) in _LENGTH.iter_unpack(self._bytes(place))]
+        frames = map(self._frame, places if all(places) else ())
+        return stacks.without_guard(
+            itertools.takewhile(lambda f: not stacks.is_boundary(f), frames)
+        )
+
+
+def _up_to_the_next_marker(entries: Sequence[Entry], reached: int) -> Iterator[Entry]:
+    """Return one stream's launches from the marker that it reached to the first that it did not."""
+    unfinished = (each for each in entries if 2 * each.number >= reached)
+    return itertools.takewhile(
+        lambda e: 2 * e.number == reached or not e.flags & MARKED, unfinished
+    )
+
+
+def _forward_of(backward: Entry, entries: Sequence[Entry]) -> int:
+    """Return the place of the stack under which a backward launch's node was made, or 0.
+
+    Autograd makes a node just before its operator runs. So that operator's first launch is the
+    first to find the next number one above the node's.
+    """
+    earlier = (each for each in reversed(entries) if each.number < backward.number and each.stack)
+    for next_node, run in itertools.groupby(earlier, lambda each: each.next_node):
+        if next_node == backward.node:
+            return list(run)[-1].stack
+    return 0

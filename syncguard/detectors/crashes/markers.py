@@ -1,0 +1,108 @@
+"""Has launches logged, and the streams mark their progress, as far as the budget allows."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from contextlib import suppress
+
+from syncguard.base import torch_private
+from syncguard.base.process import process
+from syncguard.cuda import driver, kernel_names
+from syncguard.cuda.native import IS_BUILT, native
+from syncguard.cuda.recorder import Wish, recorder
+from syncguard.detectors.crashes import launch_log
+from syncguard.detectors.crashes.shared_memory import SharedMemory
+
+_LAUNCH_S, _MARKER_S = 1e-6, 3e-6
+"""Logging a launch takes the host about this long, and a marker takes the GPU about this long."""
+
+
+class _SharedLog:
+    """A process has one launch log, for as long as any guard wants markers."""
+
+    def __init__(self) -> None:
+        self.memory = SharedMemory(launch_log.SIZE, pinned=mmap.PAGESIZE)
+        self.log = launch_log.LaunchLog(self.memory.on_host, new=True)
+        self.users = 0
+        native.open_log(self.memory.address, self.memory.on_device, driver.current_context())
+
+    def close(self) -> None:
+        self.memory.unlink()
+        if native.close_log():
+            self.memory.close()
+        else:
+            process.abandoned_rings.append(self.memory)
+
+
+_shared: _SharedLog | None = None
+
+
+class Markers:
+    """`Markers` keeps the launch log going for one run, and thins it to fit the budget.
+
+    Raises:
+        DriverError: The log's memory cannot be pinned.
+    """
+
+    def __init__(self) -> None:
+        global _shared
+        self._shared = _shared = _shared or _SharedLog()
+        self._shared.users += 1
+        self.log, self.path = self._shared.log, self._shared.memory.path
+        self._stride, self._wish = 1, Wish.LAUNCH_LOG
+        self._counted, self._follows_autograd = self.log.header, False
+        self._launches_s = 0.0
+        self.is_thinned = False
+
+    @classmethod
+    def open(cls) -> Markers | None:
+        """Return new markers, or None if this machine can have none."""
+        if IS_BUILT and driver.available():
+            with suppress(driver.DriverError):
+                return cls()
+        return None
+
+    @property
+    def is_logging(self) -> bool:
+        return bool(recorder.granted) and (recorder.is_on or self._wish is Wish.LAUNCH_LOG)
+
+    def begin(self, serial: int) -> None:
+        """Log the launches that follow as those of a new turn."""
+        recorder.want(self, self._wish)
+        native.begin_turn(serial, self._stride, _is_suspect)
+
+    def follow_autograd(self) -> None:
+        """Tie backward launches to their forward lines. Call this only in a job that trains."""
+        if not self._follows_autograd and (layout := torch_private.autograd_layout()) is not None:
+            native.follow_autograd(*layout)
+        self._follows_autograd = True
+
+    def review(self, turns: int, allowance: float) -> float:
+        """Fit a turn's cost into an allowance in seconds, and return what the latest turns took.
+
+        Launches are logged in any case while they are recorded, and the recordings pay for that.
+        """
+        before, now = self._counted, self.log.header
+        self._counted = now
+        launches_s = (now.launches - before.launches) * _LAUNCH_S
+        every_marker_s = (now.suspects - before.suspects) * 2 * _MARKER_S
+        spent = launches_s * (not recorder.is_on) + every_marker_s / self._stride
+        if launches_s:
+            self._launches_s = launches_s / turns
+            self._stride = max(1, math.ceil(every_marker_s / turns / max(allowance, 1e-9)))
+        self._wish = Wish.LAUNCH_LOG if self._launches_s <= allowance else Wish.NOTHING
+        self.is_thinned |= self._stride > 1 or not self.is_logging
+        return spent
+
+    def close(self) -> None:
+        global _shared
+        recorder.leave(self)
+        self._shared.users -= 1
+        if not self._shared.users:
+            _shared = None
+            self._shared.close()
+
+
+def _is_suspect(symbol: bytes) -> bool:
+    return kernel_names.is_suspect(symbol.decode(errors="replace"))
