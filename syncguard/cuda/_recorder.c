@@ -459,8 +459,7 @@ static void queue_marker(Lane *lane, u64 handle, u64 marker) {
     lane->marker = marker;
     pthread_mutex_unlock(&lock);
     self.is_marking = 1;
-    /* The flag leaves out a memory barrier, since the host reads nothing but the marker itself. */
-    if (!is_capturing(handle, &status) && !status) write_value(handle, address, marker, 1);
+    if (!is_capturing(handle, &status) && !status) write_value(handle, address, marker, 0);
     self.is_marking = 0;
 }
 
@@ -670,7 +669,8 @@ static void on_call(void *user, int domain, u32 id, const CallData *call) {
         if (*call->result && launch_log) log_error(*call->result);
     } else if (logging.is_on && !captures && call->context == logging.context) {
         int is_programs = !self.own_since || self.forward;  /* A replay can fault too. */
-        if (kind == KERNEL && is_programs) kernel = kernel_id(word(call->params, 0), call->symbol);
+        if (kind == KERNEL && is_programs)
+            kernel = kernel_id(word(call->params, layout->a), call->symbol);
         if ((kind == KERNEL || layout->flags & GRAPH) && is_programs)
             stack = log_launch(layout, call, kernel);
         else if ((kind == RECORD && layout->stream >= 0) || kind == SIGNAL)

@@ -37,7 +37,7 @@ def maker_of(name: str) -> Maker:
 
 
 _FOLLOWS_INDICES = re.compile(
-    r"(?i)(?<!with_)index|gather|scatter|embedding|nll_?loss|cross_entropy|margin|multinomial|assert"
+    r"(?i)(?<!with_)index(?!bounds)|gather|scatter|embedding|nll_?loss|cross_entropy|margin|multinomial|assert"
     r"|take_put|bernoulli_tensor|poisson|compute_cuda_kernel|repeat_interleave|segment|unpool"
     r"|compute_grad_weight|renorm_kernel|sparse"
 )

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 
 def trainer(model, loss_of):
@@ -108,11 +110,44 @@ def fsdp2():
     return regression(model)
 
 
+class Recomputed(nn.Module):
+    """Flash attention with dropout, under autocast. It is deterministic for so few tokens."""
+
+    def __init__(self, prepare):
+        super().__init__()
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(256, 4, 512, batch_first=True).cuda() for _ in range(2)
+        )
+        for block in self.blocks:
+            prepare(block)
+
+    def forward(self, rows):
+        hidden = rows.view(2, 32, 256)
+        with torch.autocast("cuda", torch.bfloat16):
+            for block in self.blocks:
+                hidden = checkpoint(self.attend, block, hidden, use_reentrant=False)
+        return hidden.float().view_as(rows)
+
+    @staticmethod
+    def attend(block, hidden):
+        with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+            return block(hidden)
+
+
+def recomputed_and_compiled():
+    return regression(Recomputed(nn.Module.compile))
+
+
+def recomputed_and_sharded():
+    return regression(fully_shard(Recomputed(fully_shard)))
+
+
 IS_DETERMINISTIC = {
     cudnn_lstm: True,
     faster_rcnn: False,
     transformers_with_peft: True,
     timm_with_an_average: True,
     reduce_overhead: True,
+    recomputed_and_compiled: True,
 }
-ON_RANKS = [ddp, fsdp2]
+ON_RANKS = [ddp, fsdp2, recomputed_and_sharded]

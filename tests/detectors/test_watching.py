@@ -189,7 +189,7 @@ def assert_healthy(job, is_deterministic=True):
         report = guard.report
         assert not bugs(report) and not report._coverage.stood_down, report
         assert count_watched(report) >= fewest_watched, report
-        assert plain in (None, result)
+        assert report.checks and plain in (None, result), report
 
 
 @each_case(healthy.IS_DETERMINISTIC, set(healthy.IS_DETERMINISTIC) - {healthy.faster_rcnn})
@@ -199,7 +199,7 @@ def test_healthy_job_gives_no_alarm(kind):
 
 
 @pytest.mark.nccl
-@each_case(healthy.ON_RANKS, quick=[healthy.fsdp2])
+@each_case(healthy.ON_RANKS, quick=[healthy.recomputed_and_sharded])
 def test_healthy_ranks_give_no_alarm(kind):
     on_ranks(2, assert_healthy, kind, backend="nccl")
     assert not dist.is_initialized()
