@@ -51,12 +51,12 @@ else:
     _pause_tracing = _resume_tracing = bool
 
 
-def call_untraced(function: Callable[..., None], *args: Any) -> None:
+def call_untraced(function: Callable[..., Any], *args: Any) -> Any:
     """Call a function unseen by this thread's profile and trace functions, from Python 3.11 on."""
     state = _thread_state()
     try:
         _pause_tracing(state)
-        function(*args)
+        return function(*args)
     finally:
         _resume_tracing(state)
 

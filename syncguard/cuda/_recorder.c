@@ -653,35 +653,43 @@ static void on_success(const Layout *layout, const CallData *call) {
     if (entry.flags & POLL) note_callers(entry.stack);
 }
 
+/* Log a call that is about to be made. For a launch, this gives the ids of its kernel and stack. */
+static void log_call(const Layout *layout, const CallData *call, u32 *kernel, u32 *stack) {
+    int kind = layout->kind, is_programs = !self.own_since || self.forward;  /* Or a replay's. */
+    if (kind == KERNEL && is_programs)
+        *kernel = kernel_id(word(call->params, layout->a), call->symbol);
+    if ((kind == KERNEL || layout->flags & GRAPH) && is_programs)
+        *stack = log_launch(layout, call, *kernel);
+    else if ((kind == RECORD && layout->stream >= 0) || kind == SIGNAL)
+        close_lane(handle_of(layout, call));
+}
+
+static void record_call(const Layout *layout, const CallData *call, u32 kernel, u32 stack) {
+    int kind = layout->kind;
+    if (kind == MAP || kind == DESTROY_STREAM || (kind == SYNC_ALL && layout->flags & IMPLIED))
+        forget_answers();
+    if (kind == MAP || kind == DESTROY_STREAM) return;
+    if (!call->is_exit) on_enter(layout, call, kernel, stack);
+    else if (!*call->result) on_success(layout, call);
+}
+
 static void on_call(void *user, int domain, u32 id, const CallData *call) {
     if (id >= CALL_IDS || self.is_marking) return;
     if (self.forward && forwarded[id]) self.forward(user, domain, id, call);
     const Layout *layout = &layouts[id];
     int kind = layout->kind;
     u32 kernel = 0, stack = 0;
+    if (call->is_exit && *call->result && launch_log) log_error(*call->result);
+    if (!call->is_exit && logging.is_on && !captures && call->context == logging.context)
+        log_call(layout, call, &kernel, &stack);
+    if (is_on && kind) record_call(layout, call, kernel, stack);
+    /* This comes last. A question about a stream would end its capture, even in the closing call. */
     if (!call->is_exit && (kind == UNLOAD || kind == CAPTURE_BEGIN || kind == CAPTURE_END)) {
         pthread_mutex_lock(&lock);
         epoch += kind == UNLOAD;
         captures += (kind == CAPTURE_BEGIN) - (kind == CAPTURE_END && captures);
         pthread_mutex_unlock(&lock);
     }
-    if (call->is_exit) {
-        if (*call->result && launch_log) log_error(*call->result);
-    } else if (logging.is_on && !captures && call->context == logging.context) {
-        int is_programs = !self.own_since || self.forward;  /* A replay can fault too. */
-        if (kind == KERNEL && is_programs)
-            kernel = kernel_id(word(call->params, layout->a), call->symbol);
-        if ((kind == KERNEL || layout->flags & GRAPH) && is_programs)
-            stack = log_launch(layout, call, kernel);
-        else if ((kind == RECORD && layout->stream >= 0) || kind == SIGNAL)
-            close_lane(handle_of(layout, call));
-    }
-    if (!is_on || !kind) return;
-    if (kind == MAP || kind == DESTROY_STREAM || (kind == SYNC_ALL && layout->flags & IMPLIED))
-        forget_answers();
-    if (kind == MAP || kind == DESTROY_STREAM) return;
-    if (!call->is_exit) on_enter(layout, call, kernel, stack);
-    else if (!*call->result) on_success(layout, call);
 }
 
 /* What follows is called from Python, and _recorder.pyi describes it. */

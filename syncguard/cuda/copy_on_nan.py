@@ -135,8 +135,9 @@ class CopyOnNan:
     """
 
     def __init__(self, weights: Sequence[torch.Tensor]) -> None:
-        self._kernel = driver.load_kernel(_KERNEL, b"copy_on_nan")
+        self._launch = driver.Launcher(driver.load_kernel(_KERNEL, b"copy_on_nan"), _THREADS, 8)
         self._weights, self._device_index = weights, torch.cuda.current_device()
+        self._on_its_gpu = torch.cuda.device(self._device_index)
         self._places = self._places_now()
         sizes = [_ROWS_AT + _ROW.size * len(weights), *(weight.nbytes for weight in weights)]
         *self._offsets, self.nbytes = itertools.accumulate(size + -size % 8 for size in sizes)
@@ -160,18 +161,14 @@ class CopyOnNan:
         Nothing is launched while a weight has moved, since its old memory may be gone. `probe`
         numbers the gradient among those that are looked at.
         """
-        is_ours = gradient.get_device() == self._device_index and can_read(gradient)
-        if is_ours and self._places == self._places_now():
-            size = gradient.element_size()
-            scan = (
-                gradient.data_ptr() + size - 2,
-                size,
-                gradient.numel(),
-                _EXPONENTS[gradient.dtype],
-            )
-            arguments = *scan, 1 << probe, serial, self._on_device, len(self._weights)
-            stream = torch_private.current_stream_handle(self._device_index)
-            driver.launch(self._kernel, _THREADS, stream, arguments)
+        if gradient.get_device() != self._device_index or not can_read(gradient):
+            return
+        size = gradient.element_size()
+        scan = gradient.data_ptr() + size - 2, size, gradient.numel(), _EXPONENTS[gradient.dtype]
+        arguments = *scan, 1 << probe, serial, self._on_device, len(self._weights)
+        with self._on_its_gpu:
+            if self._places == self._places_now() and not torch.cuda.is_current_stream_capturing():
+                self._launch(torch_private.current_stream_handle(self._device_index), arguments)
 
     @property
     def serial(self) -> int:

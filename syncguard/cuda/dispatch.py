@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from syncguard.base import torch_private
+from syncguard.base import python_private, torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying
 from syncguard.cuda import events, health, streams
 from syncguard.cuda.events import CudaListener, HostSync, StreamLaunch, StreamWait, Work
+
+_Run = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]
 
 ALLOCATIONS = frozenset(("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"))
 """These operators, and the functions of the same names, return memory that is not written yet."""
@@ -38,11 +40,29 @@ def name_of(operator: Any) -> str:
     return str(operator.overloadpacket).removeprefix("aten.")
 
 
+@functools.cache
 def does_work(operator: Any) -> bool:
     """Return whether an operator touches values, as views and allocations do not."""
     if operator.namespace in ("prim", "profiler") or torch.Tag.inplace_view in operator.tags:
         return False
     return not operator.is_view and name_of(operator) not in _NO_LAUNCH
+
+
+def past_the_fence(run: _Run) -> _Run:
+    """Decorate a mode's `run`, so that the fence is not called for each of its many calls.
+
+    That holds only while none of the step's code can run inside: for one of torch's own operators
+    on plain tensors, with no other mode below.
+    """
+
+    @functools.wraps(run)
+    def running(mode: Any, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        is_plain = mode.has_plain_tensors and not torch_private.is_under_a_dispatch_mode()
+        if is_plain and operator.namespace == "aten":
+            return python_private.call_untraced(run, mode, operator, args, kwargs)
+        return run(mode, operator, args, kwargs)
+
+    return running
 
 
 class _Stream(NamedTuple):

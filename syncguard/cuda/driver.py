@@ -97,13 +97,19 @@ def load_kernel(ptx: bytes, name: bytes) -> c_void_p:
     return _kernels[key]
 
 
-def launch(kernel: c_void_p, threads: int, stream: int, arguments: Sequence[int] = ()) -> None:
-    """Launch one block of a kernel whose parameters all have 64 bits."""
-    values = (c_uint64 * len(arguments))(*arguments)
-    start = ctypes.addressof(values)
-    pointers = (c_void_p * len(values))(*range(start, start + 8 * len(values), 8))
-    grid, block = (1, 1, 1), (threads, 1, 1)
-    _call("cuLaunchKernel", kernel, *grid, *block, 0, c_void_p(stream), pointers or None, None)
+class Launcher:
+    """A `Launcher` launches one block of a kernel whose parameters all have 64 bits."""
+
+    def __init__(self, kernel: c_void_p, threads: int, parameters: int) -> None:
+        self._values = (c_uint64 * parameters)()
+        start = ctypes.addressof(self._values)
+        self._pointers = (c_void_p * parameters)(*range(start, start + 8 * parameters, 8)) or None
+        grid, block = (1, 1, 1), (threads, 1, 1)
+        self._launch = functools.partial(_call, "cuLaunchKernel", kernel, *grid, *block, 0)
+
+    def __call__(self, stream: int, arguments: Sequence[int] = ()) -> None:
+        self._values[:] = list(arguments)
+        self._launch(c_void_p(stream), self._pointers, None)
 
 
 def load_idle_kernel() -> None:
@@ -127,7 +133,7 @@ def delay(stream: int, seconds: float) -> None:
     for _ in range(links):
         _call("cuLaunchHostFunc", c_void_p(stream), _usleep(), c_void_p(int(1e6 * seconds / links)))
         if kernel:
-            launch(kernel, 1, stream)
+            Launcher(kernel, 1, 0)(stream)
 
 
 def wait_stream(waiter: int, awaited: int) -> None:

@@ -39,6 +39,7 @@ class Naming(torch_private.OperatorMode):
         super().__init__()
         self.recorder = recorder
 
+    @dispatch.past_the_fence
     def run(self, operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         launches = self.recorder.trace.launches
         first, self.recorder.operation = len(launches), dispatch.name_of(operator)

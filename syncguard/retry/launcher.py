@@ -136,7 +136,7 @@ def _run(path: Path, gpu: int | None, limit: TimeLimit, known: Known) -> Retry:
             retry.at_the_culprit = result
         if result["outcome"] == "failed":
             retry.race_likely = not blocking
-            if blocking and result["stack"]:
+            if blocking and (result["stack"] or (known.kernel and result.get("is_backward"))):
                 retry.fault, retry.how = result, name
         return str(result["outcome"])
 
@@ -158,7 +158,7 @@ def _describe(result: dict[str, Any], limit: TimeLimit) -> str:
     error = result.get("error")
     return {
         "failed": "the fault came back",
-        "stopped": "it stopped short of the kernel that had failed",
+        "stopped": "it stopped short of the fault",
         "passed": "the step ran without a fault",
         "timed out": f"ended at the time limit of {limit.seconds:g} s",
         "unconfined": f"not run, since this system cannot keep it from the job's files ({error})",

@@ -29,6 +29,11 @@ class Operand(NamedTuple):
     last_offset: int
     """The tensor's last element lies so many elements after its first."""
 
+    @property
+    def is_huge(self) -> bool:
+        """Return whether an offset into the tensor can overflow a signed 32-bit integer."""
+        return self.last_offset >= 2**31
+
     def __str__(self) -> str:
         return f"{self.name}: {self.dtype} {self.shape}"
 

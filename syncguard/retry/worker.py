@@ -21,6 +21,7 @@ import torch
 from syncguard.base import layers, stacks, torch_private
 from syncguard.cuda import cupti, health
 from syncguard.cuda.bounds import RULES, Arguments
+from syncguard.cuda.kernel_names import Maker, maker_of
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
 from syncguard.retry import capsule, operands, reducers, saved_batch, tracer
 from syncguard.runtime.adapter import loss_in
@@ -148,12 +149,16 @@ class _Attempt:
     def _stop_short(self, name: str, grid: int) -> None:
         """End the process if the culprit is about to be launched, since no launch can be refused.
 
-        An operator whose arguments are in range is safe, whatever kernel it uses.
+        An operator whose arguments are in range is safe, whatever kernel it uses. A custom kernel
+        with a huge tensor is not: where a wrapped offset lands differs from process to process.
         """
-        if [name, grid] == self.culprit and not self._is_in_inspected:
+        is_culprit = [name, grid] == self.culprit
+        if self._is_in_inspected or not (is_culprit or maker_of(name) is Maker.CUSTOM):
+            return
+        tensors = operands.of_running_call()
+        if is_culprit or any(each.is_huge for each in tensors):
             try:
-                place = _place(stacks.capture())
-                self.tell({"outcome": "stopped", **place, "operands": operands.of_running_call()})
+                self.tell({"outcome": "stopped", **_place(stacks.capture()), "operands": tensors})
             finally:
                 os._exit(0)
 

@@ -13,6 +13,7 @@ import torch
 
 from syncguard.base import stacks, torch_private
 from syncguard.base.control_flow import PlainLoops
+from syncguard.cuda.readings import Number
 from syncguard.findings import Finding
 from syncguard.state.frameworks import FrameworkProfile
 
@@ -152,8 +153,8 @@ class Step:
     """An adapter that decides by itself whether to check the step sets this."""
     watched: bool = False
     """The monitor sets this as the real step starts."""
-    loss: torch.Tensor | float | None = None
-    """While the observers get `after_step`, this is the loss that the real step returned."""
+    loss: Number | float | None = None
+    """Once the real step has ended, this is the loss that it returned, if that can be read."""
 
     @stacks.boundary
     def run(self, batch: Any) -> Any:

@@ -16,6 +16,7 @@ from syncguard.base.errors import CannotReplay, UsersError
 from syncguard.base.patching import no_collections
 from syncguard.base.process import is_replaying, process
 from syncguard.cuda.native import set_own_work
+from syncguard.cuda.readings import NumberReader
 from syncguard.options import Options
 from syncguard.replay.signals import DeferredSignals
 from syncguard.runtime.account import Account, Activity, Meter
@@ -59,6 +60,8 @@ class Monitor:
         self._boundary = ErrorBoundary(self.publisher, self._meter)
         self._run: Run | None = None
         self._last_loop: LoopState | None = None
+        self._losses = NumberReader()
+        self._reads_losses = not {"journal", "non-finite"}.issubset(options.disable)
         self.forget_model()
 
     def forget_model(self) -> None:
@@ -182,9 +185,13 @@ class Monitor:
         """Do the second half of `run_step`, once the real step has returned."""
         if step.watched and (loop := self._running(step.adapter)) is not None:
             loop.finished(self._meter.job_clock())
-            step.loss = loss_in(output) if step.adapter.loop == "train" else None
-            self._guarded(self._notify_and_act, "after_step", loop, step, batch)
-            step.loss = None
+            self._guarded(self._after_step, loop, step, batch, output)
+
+    def _after_step(self, loop: LoopState, step: Step, batch: Any, output: object) -> None:
+        if self._reads_losses and step.adapter.loop == "train":
+            loss = loss_in(output)
+            step.loss = self._losses.read(loss) if isinstance(loss, torch.Tensor) else loss
+        self._notify_and_act("after_step", loop, step, batch)
 
     def _before_step(self, loop: LoopState, step: Step, batch: Any) -> CheckResult | None:
         assert self._run is not None
@@ -349,6 +356,7 @@ class Monitor:
         for observer in sorted(observers, key=lambda observer: observer is self._keeper):
             with suppress(Exception):
                 observer.close(gpu_idle)
+        self._losses.close()
 
     def _on_error(self, error: BaseException) -> None:
         """Show the observers an error on its way out of the loop, and raise none."""

@@ -257,3 +257,23 @@ def test_flight_recorder():
     assert record.group in torch_private.flight_groups() and torch_private.flight_status()
     assert any(file == __file__ for file, _, _ in record.frames)
     assert os.path.exists(os.path.join(HOME, torch_private.JOIN_FILE))
+
+
+def test_autograds_running_node_can_be_read_from_memory():
+    layout, seen = torch_private.autograd_layout(), []
+    storage_at = ctypes.CFUNCTYPE(ctypes.c_size_t, ctypes.c_void_p)(
+        ("__tls_get_addr", ctypes.CDLL(None))
+    )
+
+    def read_number(gradient):
+        slot = storage_at((ctypes.c_size_t * 2)(layout.module, layout.offset))
+        node = ctypes.c_size_t.from_address(slot).value
+        seen.append(ctypes.c_uint64.from_address(node + layout.number_offset).value)
+
+    result = torch.ones((), requires_grad=True).exp()
+    next_number = ctypes.CFUNCTYPE(ctypes.c_uint64)(layout.next_number)()
+    result.register_hook(read_number)
+    result.backward()
+    assert seen == [next_number - 1] == [torch_private.next_node_number() - 1]
+    file, function = torch_private.APPLIES_A_FUNCTION
+    assert inspect.getfile(getattr(torch.autograd.Function, function)).endswith(file)

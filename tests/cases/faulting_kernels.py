@@ -143,7 +143,7 @@ class InAnExtension(Crash):
 class LongDocument(Crash):
     """Liger-Kernel's issue 803: in 0.6.0, a row's offset in RMSNorm wraps at 2^31 elements."""
 
-    kernel, fault = "_rms_norm_forward_kernel", ILLEGAL
+    kernel, fault = "_rms_norm_", ILLEGAL  # the forward one may only spoil other memory
 
     def build(self):
         releases.use("liger_kernel", "0.6.1" if self.fixed else "0.6.0")

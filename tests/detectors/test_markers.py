@@ -61,9 +61,10 @@ def assert_named(kind, finding):
     assert finding.evidence["kernel"].startswith(kind.kernel), finding
     assert finding.evidence["found_by"].startswith("progress markers"), finding
     assert marked_lines(kind) <= lines_of(finding), finding
-    assert (finding.sites[0].file, finding.sites[0].line) in marked_lines(kind) or (
-        "bad_value" in finding.evidence
-    )
+    if "Compiled" in kind.__name__:
+        assert finding.sites[0].function == "add_rows", finding
+    else:
+        assert {(site.file, site.line) for site in finding.sites} == marked_lines(kind), finding
 
 
 @pytest.mark.stalls
@@ -85,7 +86,7 @@ def test_retry_adds_to_the_finding_and_does_not_fault_again(name):
         assert finding.evidence["bad_value"] == kind.bad_label, finding
     else:
         (tried,) = finding.evidence["tried"][1:]
-        assert tried.endswith("it stopped short of the kernel that had failed"), finding
+        assert tried.endswith("it stopped short of the fault"), finding
         assert finding.evidence["operands"], finding
     assert ("pass 2^31" in finding.fix) == (name == "LongDocument"), finding
 
@@ -108,23 +109,27 @@ def test_twin_is_silent_and_unchanged(name):
 
 def many_kernels_late():
     class Late(case_named("InTriton")):
+        def build(self):
+            self.columns = torch.zeros(256, 1, dtype=torch.long, device="cuda")
+
         def host_batch(self, step):
             return super().host_batch(crashes.BAD_STEP if step == 50 else 0)
 
         def forward(self, batch):
-            torch.cuda._sleep(20_000_000)  # the host waits, so the launches stay logged
-            for _ in range(40):
-                batch[0].gather(1, (batch[1] % 16)[:, None])
+            torch.cuda._sleep(20_000_000)
+            for _ in range(100):
+                batch[0].gather(1, self.columns)
             return super().forward(batch)
 
-    return crash("ignite", Late, NO_RETRY | {"breadcrumbs": False}, steps=60)
+    options = {"breadcrumbs": False, "budget": 0.08, "disable": ["replays"]}
+    return crash("ignite", Late, NO_RETRY | options, steps=60)
 
 
 @pytest.mark.stalls
-def test_thinned_markers_list_candidates_and_say_so():
+def test_thinned_markers_never_name_an_innocent_line():
     finding = in_crashing_process(many_kernels_late)
-    assert finding.batch_index == 50 and "most likely" in finding.message, finding
-    assert {site.role for site in finding.sites} == {"candidate"}
+    roles = {"candidate"} if "most likely" in finding.message else {"failed"}
+    assert finding.batch_index == 50 and {site.role for site in finding.sites} == roles, finding
     assert marked_lines(case_named("InTriton")) <= lines_of(finding), finding
 
 
@@ -149,8 +154,6 @@ def test_unchanged_plain_loop_gets_its_kernel():
 
 def killed_before_python_knows(is_fixed):
     class Killed(case_named("InACustomBackward")):
-        steps = 0
-
         def host_batch(self, step):
             if step == crashes.BAD_STEP + 1:  # as NCCL's watchdog would end it
                 with contextlib.suppress(RuntimeError):

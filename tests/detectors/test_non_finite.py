@@ -309,15 +309,33 @@ def test_traced_backward_pass_holds_no_operator_of_the_guard():
 
 
 @pytest.mark.parametrize("compiles_autograd", [False, True])
-def test_gradient_is_hooked_unless_autograd_is_compiled(compiles_autograd):
+def test_backward_is_wrapped_in_real_steps_unless_autograd_is_compiled(compiles_autograd):
     model = torch.nn.Linear(2, 1)
 
     def is_hooked(inputs):
         model(inputs).sum().backward()
-        return bool(model.weight._post_accumulate_grad_hooks)
+        return torch.autograd._engine_run_backward is not torch.autograd.graph._engine_run_backward
 
     with torch._dynamo.config.patch(compiled_autograd=compiles_autograd):
         assert set(twelve_steps(model, is_hooked)[1]) == {not compiles_autograd}
+    assert not is_hooked(torch.ones(2))
+
+
+def test_backward_inside_a_compiled_step_compiles_nothing_of_the_guard():
+    def graphs_of(run):
+        torch._dynamo.reset()
+        model, graphs = torch.nn.Linear(2, 1), []
+
+        @torch.compile(backend=lambda graph, inputs: graphs.append(graph) or graph)
+        def step(inputs):
+            model(inputs).sum().backward()
+
+        run(model, step)
+        return len(graphs), torch._dynamo.utils.counters.pop("frames")["total"]
+
+    torch._dynamo.utils.counters.clear()
+    expected = graphs_of(lambda model, step: step(torch.ones(2)))
+    assert graphs_of(twelve_steps) == expected
 
 
 def on_one_rank_of_two():

@@ -10,7 +10,7 @@ import torch
 import torch.utils.checkpoint
 
 from syncguard.base.patching import patched
-from syncguard.base.torch_private.compiler import never_compiled
+from syncguard.base.torch_private.compiler import never_compiled, passed_over
 from syncguard.base.torch_private.tensors import tensors_in
 
 ENTERS_BACKWARD = "_engine_run_backward"
@@ -39,6 +39,41 @@ def running_node() -> tuple[str, int] | None:
 def next_node_number() -> int:
     """Return the sequence number that this thread's next autograd node will get."""
     return int(torch._C._autograd._get_sequence_nr())
+
+
+class AfterBackward:
+    """This object calls its listeners as each outermost `backward()` returns, on that thread.
+
+    A hook would run on autograd's thread, where Python finds every cache cold. The engine is
+    wrapped only while there is a listener.
+    """
+
+    def __init__(self) -> None:
+        self._listeners: list[Callable[[], object]] = []
+        self._autograd: Any = torch.autograd
+
+    def add(self, listener: Callable[[], object]) -> None:
+        """Add a listener, which must be `never_compiled`."""
+        if not self._listeners:
+            self._original = self._autograd._engine_run_backward
+            self._autograd._engine_run_backward = self._run
+        self._listeners.append(listener)
+
+    def remove(self, listener: Callable[[], object]) -> None:
+        self._listeners.remove(listener)
+        if not self._listeners:
+            self._autograd._engine_run_backward = self._original
+
+    @passed_over
+    def _run(self, *args: Any, **kwargs: Any) -> Any:
+        result = self._original(*args, **kwargs)
+        if kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() == -1:
+            for listener in self._listeners[:]:
+                listener()
+        return result
+
+
+after_backward = AfterBackward()
 
 
 @contextmanager

@@ -30,6 +30,16 @@ def compiles_autograd() -> bool:
     return bool(getattr(config, "compiled_autograd", False))
 
 
+def passed_over(function: _F) -> _F:
+    """Keep torch.compile out of a wrapper's own frame, but not out of what the wrapper calls."""
+    if _SKIPS_CALLEES:
+        actions = _FRAMES._FrameAction.SKIP, _FRAMES._FrameAction.DEFAULT
+        _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(*actions))
+    else:
+        _FRAMES.skip_code(function.__code__)
+    return function
+
+
 def never_compiled(function: _F) -> _F:
     """Keep torch.compile out of a function that C code calls in the middle of a compiled one."""
     if _SKIPS_CALLEES:

@@ -32,6 +32,8 @@ class OperatorMode(TorchDispatchMode):
     """
 
     supports_higher_order_operators = True
+    has_plain_tensors = True
+    """No argument of the latest operator is of a subclass with its own dispatch."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -65,6 +67,7 @@ class OperatorMode(TorchDispatchMode):
         if _is_composite(func):
             with self:
                 return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        self.has_plain_tensors = not types
         return self.run(func, args, kwargs)
 
 

@@ -32,6 +32,8 @@ GENERATED_FILES = re.compile(
 """This matches the files of FX graphs and of Inductor's code, wherever its cache has been put."""
 INDUCTORS_LAUNCHER = ("<string>", "launcher")
 """Inductor makes a launcher for each Triton kernel with `exec`. This is its file and function."""
+APPLIES_A_FUNCTION = ("torch/autograd/function.py", "apply")
+"""Both passes of a custom `autograd.Function` are called from this file and function."""
 JOIN_FILE = "torch/distributed/algorithms/join.py"
 """A rank that has run out of batches under `Join` issues its collectives from here."""
 CHECKPOINT_FILE = torch.utils.checkpoint.__file__

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import sys
 from collections.abc import Hashable, Iterable, Mapping
@@ -61,6 +60,7 @@ class ExperimentMode(torch_private.OperatorMode):
         self.recorder = recorder
         return self
 
+    @dispatch.past_the_fence
     def run(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             return operator(*args, **kwargs)
@@ -101,9 +101,6 @@ class ExperimentMode(torch_private.OperatorMode):
             return OperatorOrigin(stack, layers.running_module())
         name, number = node
         return self._forward.get(number, OperatorOrigin(stack, 0))._replace(node=name)
-
-
-does_work = functools.cache(dispatch.does_work)
 
 
 def flattened(values: Iterable[Any]) -> list[Any]:

@@ -21,7 +21,6 @@ from syncguard.detectors.causes.operators import (
     ExperimentMode,
     Keywords,
     OperatorOrigin,
-    does_work,
     is_plain,
     tensors_of,
 )
@@ -102,7 +101,9 @@ class Poison(ExperimentMode):
         elif name == "_assert_async":
             return None
         elif (
-            self._replaces_nans and does_work(operator) and not _carries_nan(operator, args, kwargs)
+            self._replaces_nans
+            and dispatch.does_work(operator)
+            and not _carries_nan(operator, args, kwargs)
         ):
             args, kwargs = _without_nans(operator, args, kwargs)
         if name in PARTLY_WRITTEN and self._is_on_a_line():

@@ -20,7 +20,6 @@ from syncguard.detectors.causes.operators import (
     ExperimentMode,
     Keywords,
     OperatorOrigin,
-    does_work,
     flattened,
     is_plain,
     tensors_of,
@@ -88,7 +87,7 @@ class Tape(ExperimentMode):
         self._follows_collective = False
 
     def call(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
-        counts = does_work(operator) or dispatch.name_of(operator) == _FROM_PYTHON
+        counts = dispatch.does_work(operator) or dispatch.name_of(operator) == _FROM_PYTHON
         if operator.namespace in torch_private.COLLECTIVE_NAMESPACES:
             self._follows_collective = True
         if not (self._open and counts):

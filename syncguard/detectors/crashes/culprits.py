@@ -43,7 +43,9 @@ def marked(log: LaunchLog, ring: Ring) -> Marked:
         return Marked(suspects[0], remark=remark)
     likely = list({(each.symbol, site_of("", each)): each for each in suspects or others}.values())
     if not likely:
-        return Marked(remark="No launch was logged there.")
+        return Marked(
+            remark="They show no launch. Logging may have been off, to keep within the budget."
+        )
     if len(likely) > _MOST_CANDIDATES:
         first, last = (stacks.location(site_of("", each)) for each in (likely[0], likely[-1]))
         return Marked(remark=f"It was one of {len(likely):,} kernels, from {first} to {last}.")
@@ -60,5 +62,5 @@ def site_of(role: str, launch: Launch) -> Site:
 def forward_site(launch: Launch) -> tuple[Site, ...]:
     """Return a backward kernel's forward line, unless `site_of` names just that one."""
     own, forward = site_of("", launch), stacks.site_of("forward", launch.forward)
-    is_new = (own.innermost_line, own.line) != (forward.innermost_line, forward.line)
+    is_new = (own.file, own.line) != (forward.file, forward.line)
     return (forward,) if launch.forward and is_new else ()

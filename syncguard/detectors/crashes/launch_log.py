@@ -149,9 +149,11 @@ class LaunchLog:
         stack = self._stack(entry.stack)
         if not entry.node:
             return Launch(name, entry.grid, entry.turn, stack)
-        inside = itertools.takewhile(lambda f: f.function != torch_private.ENTERS_BACKWARD, stack)
+        inside = tuple(itertools.takewhile(_is_inside_backward, stack))
         forward = self._stack(_forward_of(entry, entries))
-        return Launch(name, entry.grid, entry.turn, tuple(inside), forward, is_backward=True)
+        if any(map(_applies_a_function, inside)):  # its caller says more than its `forward` does
+            forward = tuple(itertools.dropwhile(lambda f: not _applies_a_function(f), forward))
+        return Launch(name, entry.grid, entry.turn, inside, forward, is_backward=True)
 
     def _bytes(self, place: int) -> bytes:
         if not place:
@@ -173,6 +175,16 @@ class LaunchLog:
         return stacks.without_guard(
             itertools.takewhile(lambda f: not stacks.is_boundary(f), frames)
         )
+
+
+def _is_inside_backward(frame: Frame) -> bool:
+    return frame.function != torch_private.ENTERS_BACKWARD
+
+
+def _applies_a_function(frame: Frame) -> bool:
+    """Return whether a frame calls one of the two passes of a custom `autograd.Function`."""
+    file, function = torch_private.APPLIES_A_FUNCTION
+    return frame.function == function and frame.file.endswith(file)
 
 
 def _up_to_the_next_marker(entries: Sequence[Entry], reached: int) -> Iterator[Entry]:

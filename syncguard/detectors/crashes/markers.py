@@ -27,9 +27,9 @@ class _SharedLog:
         self.users = 0
         native.open_log(self.memory.address, self.memory.on_device, driver.current_context())
 
-    def close(self) -> None:
+    def close(self, gpu_idle: bool) -> None:
         self.memory.unlink()
-        if native.close_log():
+        if native.close_log() and gpu_idle:
             self.memory.close()
         else:
             process.abandoned_rings.append(self.memory)
@@ -95,13 +95,13 @@ class Markers:
         self.is_thinned |= self._stride > 1 or not self.is_logging
         return spent
 
-    def close(self) -> None:
+    def close(self, gpu_idle: bool) -> None:
         global _shared
         recorder.leave(self)
         self._shared.users -= 1
         if not self._shared.users:
             _shared = None
-            self._shared.close()
+            self._shared.close(gpu_idle)
 
 
 def _is_suspect(symbol: bytes) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from syncguard.base import stacks
+from syncguard.cuda.kernel_names import Maker, maker_of
 from syncguard.detectors.crashes import culprits
 from syncguard.detectors.crashes.culprits import Marked
 from syncguard.detectors.crashes.ring_buffer import Crumb
@@ -76,15 +77,18 @@ def _fault_in_markers(marked: Marked, retry: Retry) -> tuple[Fault | None, bool]
     fault = Fault(culprits.site_of("failed", launch), kernel=launch.name)
     if (found := retry.fault or retry.at_the_culprit) is None:
         return fault, False
-    retried = fault_in_retry(found)
-    if launch.is_backward and not launch.stack:  # so the retry has no line of its own either
-        is_same = found.get("is_backward", False)
-        retried = replace(retried, site=replace(fault.site, operation=retried.site.operation))
-    else:  # in eager code, the retry has the line within a compiled function
-        is_same = stacks.innermost(launch.stack) in retried.site.stack
+    retried, site = fault_in_retry(found), fault.site
+    if not retried.site.stack:  # autograd's thread has no line to give
+        retried = replace(retried, site=replace(site, operation=retried.site.operation))
+        is_same = launch.is_backward
+    else:  # in eager code, the retry has a line within the function that was compiled
+        functions = {(frame.file, frame.function) for frame in retried.site.stack}
+        lines = {(frame.file, frame.line) for frame in retried.site.stack}
+        is_compiled = maker_of(launch.symbol) is Maker.INDUCTOR
+        is_same = not lines.isdisjoint([(site.file, site.line), site.innermost_line])
+        is_same |= is_compiled and (site.file, site.function) in functions
     if is_same and retried.bad_value is not None:
         return retried, True
-    is_same &= retried.site.innermost_line == fault.site.innermost_line
     return replace(fault, operands=retried.operands if is_same else ()), is_same
 
 
@@ -188,7 +192,7 @@ def _among(candidates: int, retry: Retry) -> str:
 
 def _about_offsets(fault: Fault, how: str) -> str:
     """Return a fix if an illegal access was to a kernel with a tensor too large for 32 bits."""
-    huge = [each for each in fault.operands if each.last_offset >= 2**31]
+    huge = [each for each in fault.operands if each.is_huge]
     if not huge or how != _how(_ILLEGAL_ACCESS):
         return ""
     return (

@@ -123,7 +123,7 @@ class CrashRecorder:
         if self.breadcrumbs is not None:
             self.breadcrumbs.close()
         if self.markers is not None:
-            self.markers.close()
+            self.markers.close(idle)
         if self._signpost is not None:
             self._signpost.remove()
         self.mapped.unlink()

@@ -25,6 +25,8 @@ _MOST_NAMED_TENSORS, _MOST_RATES, _MOST_STATES = 4096, 4, 256
 _EARLY_STEPS, _STEPS_BETWEEN_STATES = 64, 256  # a digest of the state costs about half a step
 _OPENING = 32
 """So many of a run's first batches have their inputs digested, whatever that costs."""
+_FOLDED_TOGETHER, _LONG_STEP_S = 16, 0.1
+"""Shorter steps enter the journal so many at a time, since all but the first find warm caches."""
 _REPEATS = (
     "From step {}, this resumed run takes its samples in the order of the epoch that began at "
     "step {}. To shuffle anew, save the sampler's generator in the checkpoint, or seed it by epoch."
@@ -194,9 +196,12 @@ class JournalKeeper(StepObserver):
             }
         fold = partial(self._fold, kept, running, loop.coordinator.size)
         kept.has_loss |= step.loss is not None
-        if step.loss is None or not self._readings.request(step.loss, fold):
+        if step.loss is None:
             self._readings.then(fold)
-        self._readings.deliver()
+        else:
+            self._readings.await_number(step.loss, fold)
+        if not kept.batches % _FOLDED_TOGETHER or loop.schedule.step_seconds > _LONG_STEP_S:
+            self._readings.deliver()
 
     def _forget_loop(self, number: int) -> None:
         self._early = [each for each in self._early if each.loop != number]

@@ -143,7 +143,7 @@ class NonFiniteDetector(StepObserver):
         self._loop, self._latest = loop, _Tag(self._serials[loop], step, None)
         self._steps += 1
         if step.loss is not None:
-            self._readings.request(step.loss, partial(self._receive, self._latest))
+            self._readings.await_number(step.loss, partial(self._receive, self._latest))
         if self._steps >= self._next_weights or self._vitals.is_rising:
             self._request_weights(self._latest, loop)
         return self._look()

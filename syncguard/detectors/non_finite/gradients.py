@@ -13,7 +13,6 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import torch
-from torch.utils.hooks import RemovableHandle
 
 from syncguard.base import torch_private
 from syncguard.base.process import is_replaying
@@ -38,7 +37,7 @@ class GradientProbe:
         """Make a probe that calls `on_first_bad` as a gradient on the CPU goes bad."""
         self._on_first_bad = on_first_bad
         self._weights: list[torch.Tensor] = []
-        self._handles: list[RemovableHandle] = []
+        self._is_listening = False
         self._bad: set[int] = set()
         self._serial, self._has_tried_gpu = 0, False
         self.gpu_copy: copy_on_nan.CopyOnNan | None = None
@@ -49,7 +48,7 @@ class GradientProbe:
     def choose(self, optimizers: list[list[torch.Tensor]], on_cpu: bool) -> None:
         """Choose the weights to read, given those that each optimizer trains."""
         self._weights = []
-        if torch_private.compiles_autograd():  # it would compile again for replays, with no hook
+        if torch_private.compiles_autograd():  # it would compile again for replays, with no probe
             return
         plain = [list(filter(_is_plain, weights)) for weights in optimizers]
         if any(plain) and not (on_cpu or self._has_tried_gpu):
@@ -63,33 +62,42 @@ class GradientProbe:
                 self._weights += small[:1]
 
     def start(self, serial: int) -> None:
-        """Hook the weights for one real step, so that no replay meets the hook."""
-        self.stop()
+        """Read gradients after each backward pass of one real step, and of no replay."""
         self._serial, self.seconds = serial, 0.0
-        for weight in self._weights:
-            if weight.requires_grad:
-                self._handles.append(weight.register_post_accumulate_grad_hook(self._read))
+        if self._weights and not self._is_listening:
+            self._is_listening = True
+            torch_private.after_backward.add(self._read)
 
     def stop(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
-
-    def _read(self, weight: torch.Tensor) -> None:
-        if not torch.compiler.is_compiling():  # compiled autograd traces hooks
-            self._read_eagerly(weight)
+        if self._is_listening:
+            self._is_listening = False
+            torch_private.after_backward.remove(self._read)
 
     @torch_private.never_compiled
-    def _read_eagerly(self, weight: torch.Tensor) -> None:
+    def _read(self) -> None:
+        # A profile, a trace or a count of operators is to hold none of the guard's.
         if torch_private.is_profiling() or torch_private.is_under_a_dispatch_mode():
-            return  # a profile, a trace or a count of operators is to hold none of the guard's
-        with suppress(Exception):  # an error here would end the job's step
-            started = time.perf_counter()
-            is_first_bad = weight.is_cpu and self._is_first_bad(weight)
-            if weight.is_cuda:
-                self._launch(weight)
+            return
+        started, was_own = time.perf_counter(), set_own_work(True)
+        try:
+            has_gone_bad = not is_replaying() and self._look()
             self.seconds += time.perf_counter() - started
-            if is_first_bad:
+            if has_gone_bad:
                 self._on_first_bad()
+        except Exception:
+            pass  # an error here would end the job's step
+        finally:
+            set_own_work(was_own)
+
+    def _look(self) -> bool:
+        """Look at each chosen gradient, and return whether one on the CPU is the first bad one."""
+        has_gone_bad = False
+        for probe, weight in enumerate(self._weights):
+            if weight.is_cpu:
+                has_gone_bad |= self._is_first_bad(weight)
+            elif self.gpu_copy and (gradient := weight.grad) is not None and _has_no_gaps(gradient):
+                self.gpu_copy.launch(gradient, probe, self._serial)
+        return has_gone_bad
 
     def _is_first_bad(self, weight: torch.Tensor) -> bool:
         if weight.grad is None or math.isfinite(weight.grad.detach().sum()):
@@ -98,23 +106,6 @@ class GradientProbe:
         is_first = not self._bad
         self._bad.add(id(weight))
         return is_first
-
-    def _launch(self, weight: torch.Tensor) -> None:
-        gradient = weight.grad
-        if (
-            self.gpu_copy is None
-            or gradient is None
-            or is_replaying()
-            or not _has_no_gaps(gradient)
-        ):
-            return
-        was_own = set_own_work(True)
-        try:
-            if not torch.cuda.is_current_stream_capturing():
-                probe = [*map(id, self._weights)].index(id(weight))
-                self.gpu_copy.launch(gradient, probe, self._serial)
-        finally:
-            set_own_work(was_own)
 
     def close(self, gpu_idle: bool) -> None:
         self.stop()

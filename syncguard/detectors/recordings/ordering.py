@@ -191,8 +191,11 @@ class Ordering:
 
     def _compare(self, block: Block, touch: Touch) -> None:
         """Compare a touch with the earlier ones to its block, and note the suspects."""
-        ours = touch.access
+        ours, entry = touch.access, self._entries[touch.index]
+        call = self._calls[entry.thread].first if entry.kind == Kind.KERNEL else touch.index
         for lane, touches in block.touches.items():
+            if touches[0].index >= call and self._entries[touches[-1].index].thread == entry.thread:
+                continue  # all are of this very call into a library
             if lane == touch.lane or self._is_ordered(touches[-1], touch.lane, block.is_foreign):
                 continue
             unconfirmed = None
