@@ -1,4 +1,4 @@
-"""Measure how long a user waits between a device-side assert and the first word on its line.
+"""Measure how long a user waits between a fault on the GPU and the first word on its line.
 
 Each case faults the GPU. So they come last in a run, and one starts only when the one before it has
 gone. The run holds the lock of `tests/gpu_lock.py`.
@@ -63,10 +63,15 @@ def _crash(kind: type[crashes.Case], framework: str, device: str, link: Link) ->
 
 
 def measure(plan: Plan, deadline: Deadline) -> Iterator[tuple[str, Figures]]:
-    for index, (title, (kind, framework)) in enumerate(_CASES.items()):
+    cases = dict(_CASES)
+    if plan.device == "cuda":
+        from tests.cases.faulting_kernels import InTriton
+
+        cases["An illegal access in a Triton kernel"] = (InTriton, "ignite")
+    for index, (title, (kind, framework)) in enumerate(cases.items()):
         with forked([partial(_crash, kind, framework, plan.device)]) as (worker,):
             try:
-                figures = worker.receive(deadline.limit_for_one_of(len(_CASES) - index))
+                figures = worker.receive(deadline.limit_for_one_of(len(cases) - index))
             except WorkerError as error:
                 figures = error.figures
         yield f"{title}, {FRAMEWORKS[framework]}", figures

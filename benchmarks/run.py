@@ -36,8 +36,8 @@ ALLOWANCES_S = {
     "searches": 50,
     "scaling": 35,
     "host-syncs": 15,
-    "overhead": 270,
-    "crashes": 30,
+    "overhead": 255,
+    "crashes": 45,
 }
 """These run in this order, and add up with the start-up to 9 minutes 30 seconds. Time that a
 section leaves goes to the later ones. `overhead` comes late, since more time makes it more exact,

@@ -222,6 +222,13 @@ def innermost(stack: Sequence[Frame]) -> Frame | None:
     return next(filter(_is_users_frame, stack), stack[0] if stack else None)
 
 
+def compiled_function(stack: Sequence[Frame]) -> Frame | None:
+    """Return the user's innermost frame if it is compiled. Its line then says little."""
+    below = list(itertools.takewhile(lambda frame: not _is_users_frame(frame), stack))
+    is_compiled = any(frame.file.endswith(torch_private.COMPILED_CALL_FILES) for frame in below)
+    return stack[len(below)] if is_compiled and len(below) < len(stack) else None
+
+
 def library_line(stack: Sequence[Frame]) -> LibraryLine | None:
     """Return the innermost frame below the user's code that does more than pass a call on."""
     below = itertools.takewhile(lambda frame: not _is_users_frame(frame), stack)

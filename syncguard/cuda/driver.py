@@ -20,7 +20,12 @@ _NOT_READY = 600
 _RELAXED_CAPTURE_MODE = 2
 _LONGEST_SLEEP_S = 0.9  # usleep may refuse a second or more
 _LINK_S, _MOST_LINKS = 0.002, 16
-_IDLE_KERNEL = b".version 6.0\n.target sm_50\n.address_size 64\n.visible .entry idle() { ret; }\n"
+_IDLE_KERNEL = b"""
+.version 6.0
+.target sm_50
+.address_size 64
+.visible .entry syncguard_idle() { ret; }
+"""
 
 
 class DriverError(RuntimeError):
@@ -118,7 +123,7 @@ def load_idle_kernel() -> None:
     `delay` cannot do so itself, since it may be called where loading a module would wait for the
     GPU.
     """
-    load_kernel(_IDLE_KERNEL, b"idle")
+    load_kernel(_IDLE_KERNEL, b"syncguard_idle")
 
 
 def delay(stream: int, seconds: float) -> None:
@@ -127,7 +132,7 @@ def delay(stream: int, seconds: float) -> None:
     On a shared GPU, one sleep could end before this process has had a turn, and so before the other
     streams have got anywhere. So it is a chain of short sleeps, and each link needs a turn.
     """
-    kernel = _kernels.get((current_context(), b"idle"))
+    kernel = _kernels.get((current_context(), b"syncguard_idle"))
     links = min(math.ceil(seconds / _LINK_S), _MOST_LINKS)
     links = max(links if kernel else 1, math.ceil(seconds / _LONGEST_SLEEP_S))
     for _ in range(links):

@@ -49,6 +49,8 @@ def is_suspect(name: str) -> bool:
 
     Those are custom kernels, and those of torch and Inductor that follow indices or can assert.
     """
+    if name.startswith("syncguard_"):  # a replay's delays launch such a kernel
+        return False
     maker = maker_of(name)
     if maker is Maker.INDUCTOR and "_fused_" not in name:  # its name does not list its operators
         return True

@@ -36,11 +36,19 @@ _NO_TURN = "no retry ran: another job's retry on this host did not end within th
 _LAST_OUTPUT_BYTES = 4096
 
 
+class Culprit(NamedTuple):
+    """A `Culprit` is a launch that is known to fault."""
+
+    name: str
+    grid: int
+    file: str
+    line: int
+
+
 class Known(NamedTuple):
     """`Known` holds what the first crash has shown, which spares a retry a second fault."""
 
-    kernel: tuple[str, int] | None = None
-    """The kernel with this name and grid has faulted."""
+    kernel: Culprit | None = None
     has_bad_value: bool = False
     """A breadcrumb has the bad value, so the retry will stop at that."""
 
@@ -173,7 +181,7 @@ def _attempt(
     blocking: bool,
     mode: str,
     limit: TimeLimit,
-    culprit: tuple[str, int] | None = None,
+    culprit: Culprit | None = None,
 ) -> Any:
     arguments = "cpu" if gpu is None else "cuda:0", mode, json.dumps(culprit)
     with (

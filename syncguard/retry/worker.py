@@ -24,6 +24,7 @@ from syncguard.cuda.bounds import RULES, Arguments
 from syncguard.cuda.kernel_names import Maker, maker_of
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
 from syncguard.retry import capsule, operands, reducers, saved_batch, tracer
+from syncguard.retry.launcher import Culprit
 from syncguard.runtime.adapter import loss_in
 from syncguard.state import rng
 
@@ -45,8 +46,8 @@ class _Attempt:
     device: torch.device
     is_blocking: bool
     tell: Callable[[Result], object]
-    culprit: list[Any] | None = None
-    """The first run stops short of the kernel with this name and grid, which is known to fault."""
+    culprit: Culprit | None = None
+    """The first run stops short of this launch."""
     _tracer: tracer.Tracer | None = None
     _is_in_inspected: bool = False
 
@@ -152,7 +153,7 @@ class _Attempt:
         An operator whose arguments are in range is safe, whatever kernel it uses. A custom kernel
         with a huge tensor is not: where a wrapped offset lands differs from process to process.
         """
-        is_culprit = [name, grid] == self.culprit
+        is_culprit = self._is_culprit(name, grid)
         if self._is_in_inspected or not (is_culprit or maker_of(name) is Maker.CUSTOM):
             return
         tensors = operands.of_running_call()
@@ -161,6 +162,13 @@ class _Attempt:
                 self.tell({"outcome": "stopped", **_place(stacks.capture()), "operands": tensors})
             finally:
                 os._exit(0)
+
+    def _is_culprit(self, name: str, grid: int) -> bool:
+        """Return whether a launch may be the culprit, as one on another line of its file is not."""
+        if self.culprit is None or (name, grid) != self.culprit[:2]:
+            return False
+        file, line = stacks.site_of("", stacks.capture()).innermost_line
+        return file != self.culprit.file or line == self.culprit.line
 
     def results(self, only_traces: bool) -> Iterator[Result]:
         """Yield results that each say more than the one before, in case the time runs out."""
@@ -267,7 +275,7 @@ def main(
         tell: It gets results that each say more than the one before.
         device_name: The step runs on this device.
         mode: It is "eager", "compiled" or "trace".
-        culprit: This JSON has the name and the grid of a kernel to stop short of, or is null.
+        culprit: This JSON has the fields of a launch to stop short of, or is null.
     """
     path, device = capsule.path_of(descriptor), torch.device(device_name)
     try:
@@ -279,6 +287,7 @@ def main(
         torch.compiler.set_stance("force_eager")
         reducers.compiler = "eager"
     is_blocking = device.type == "cpu" or os.environ.get("CUDA_LAUNCH_BLOCKING") == "1"
-    attempt = _Attempt(path, device, is_blocking, tell, json.loads(culprit))
+    fields = json.loads(culprit)
+    attempt = _Attempt(path, device, is_blocking, tell, fields and Culprit(*fields))
     for result in attempt.results(only_traces=mode == "trace"):
         tell(result)

@@ -26,7 +26,11 @@ HOME = os.path.dirname(os.path.dirname(torch.__file__))
 
 
 def test_torch_files_and_names():
-    for file in (*torch_private.DISPATCH_FILES, torch_private.PRINTING_FILE):
+    for file in (
+        *torch_private.DISPATCH_FILES,
+        *torch_private.COMPILED_CALL_FILES,
+        torch_private.PRINTING_FILE,
+    ):
         assert os.path.exists(os.path.join(HOME, file))
     assert all(any(Path(HOME).glob(f"{start}*")) for start in torch_private.SLOW_FILES)
     assert torch.distributed.distributed_c10d.__file__.endswith(torch_private.COLLECTIVES_FILE)

@@ -95,7 +95,7 @@ def test_fixed_twin_is_silent(kind, framework):
 def test_retry_alone_locates_the_fault(kind, framework):
     finding = in_crashing_process(crash, framework, kind, {"breadcrumbs": False})
     assert_located(kind, finding)
-    assert finding.evidence["found_by"] == "a retry with CUDA_LAUNCH_BLOCKING=1"
+    assert finding.evidence["found_by"].endswith("a retry with CUDA_LAUNCH_BLOCKING=1")
 
 
 class FarBehind(crashes.LabelOutOfRange):
@@ -191,7 +191,7 @@ def test_fault_that_needs_a_race_is_called_one():
     finding = in_crashing_process(
         crash, "ignite", RaceKills, {"breadcrumbs": False, "provoke": False}
     )
-    assert not finding.sites
+    assert [site.source.endswith("# overtook  # culprit") for site in finding.sites] == [True]
     assert "a race is likely" in finding.fix, finding
 
 

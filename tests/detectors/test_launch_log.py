@@ -7,7 +7,9 @@ import struct
 from pathlib import Path
 
 import pytest
+import torch
 
+from syncguard.base import stacks
 from syncguard.cli import main
 from syncguard.cuda import kernel_names
 from syncguard.detectors.crashes import (
@@ -153,6 +155,15 @@ def test_retry_gives_its_tensors_only_to_the_same_line(line):
     assert ("Offsets into rows pass 2^31" in finding.fix) == (line == 2)
 
 
+@pytest.mark.parametrize(("line", "found_by"), [(2, "progress markers; confirmed by "), (9, "")])
+def test_retrys_bad_value_stands_wherever_it_is_found(line, found_by):
+    fault = {"stack": [["/données/train.py", line, "step"]], "source": "", "operator": "gather"}
+    fault |= {"noun": "index", "bad_value": 5, "low": 0, "high": 4}
+    finding = finding_for(ONE_STREAM, [4], ASSERT, Retry(fault=fault, how="a retry"))
+    assert places(finding) == [("failed", line)] and finding.evidence["bad_value"] == 5
+    assert finding.evidence["found_by"] == f"{found_by}a retry"
+
+
 @pytest.mark.parametrize(
     ("symbol", "name", "is_suspect"),
     [
@@ -168,3 +179,28 @@ def test_retry_gives_its_tensors_only_to_the_same_line(line):
 )
 def test_kernels_names(symbol, name, is_suspect):
     assert (kernel_names.short(symbol), kernel_names.is_suspect(symbol)) == (name, is_suspect)
+
+
+@torch.library.custom_op("markers::noted", mutates_args=())
+def noted(values: torch.Tensor) -> torch.Tensor:
+    frames = stacks.capture()
+    STACKS.append(frames[[frame.function for frame in frames].index("noted") + 1 :])
+    return values.clone()
+
+
+noted.register_fake(torch.empty_like)
+STACKS = []
+
+
+def test_launch_in_compiled_code_gets_the_function_and_the_line_that_calls_it():
+    def inner(values):
+        return noted(values)
+
+    compiled = torch.compile(inner, backend="aot_eager")
+    compiled(torch.ones(1))
+    inner(torch.ones(1))
+    sites = [culprits.site_of("", launch_log.Launch("scan", 1, 1, stack)) for stack in STACKS]
+    assert [(site.source, site.operation) for site in sites] == [
+        ("compiled(torch.ones(1))", "scan, in compiled inner"),
+        ("return noted(values)", "scan"),
+    ]

@@ -61,9 +61,7 @@ def assert_named(kind, finding):
     assert finding.evidence["kernel"].startswith(kind.kernel), finding
     assert finding.evidence["found_by"].startswith("progress markers"), finding
     assert marked_lines(kind) <= lines_of(finding), finding
-    if "Compiled" in kind.__name__:
-        assert finding.sites[0].function == "add_rows", finding
-    else:
+    if finding.sites[0].function != "add_rows":  # the retry finds the line inside compiled code
         assert {(site.file, site.line) for site in finding.sites} == marked_lines(kind), finding
 
 
@@ -73,12 +71,13 @@ def test_kernel_and_lines_are_named_with_no_retry(name, framework):
     finding = in_crashing_process(crash, framework, kind := case_named(name), NO_RETRY)
     assert_named(kind, finding)
     assert f"failed on the GPU with {kind.fault}." in finding.message
+    assert ("in compiled add_rows" in finding.sites[0].operation) == (name == "InCompiledCode")
     library = finding.sites[0].library
     assert (library and library.package) == ("liger_kernel" if name == "LongDocument" else None)
 
 
 @pytest.mark.stalls
-@each("name", NAMES, quick=["LongDocument", "InTorchsBackward"])
+@each("name", NAMES, quick=["LongDocument", "InTriton"])
 def test_retry_adds_to_the_finding_and_does_not_fault_again(name):
     finding = in_crashing_process(crash, "ignite", kind := case_named(name), {})
     assert_named(kind, finding)
@@ -135,8 +134,8 @@ def test_thinned_markers_never_name_an_innocent_line():
 
 PLAIN_LOOP = """
 import torch
-from tests.cases.faulting_kernels import InTriton
-model = InTriton().cuda()
+from tests.cases.faulting_kernels import InACustomBackward
+model = InACustomBackward().cuda()
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 for inputs, ids in torch.utils.data.DataLoader(list(model.batches(12)), batch_size=None):
     model((inputs.cuda(), ids.cuda())).backward()
@@ -149,7 +148,7 @@ def test_unchanged_plain_loop_gets_its_kernel():
     Path("train.py").write_text(PLAIN_LOOP)
     done = call(sys.executable, "-m", "syncguard", "run", "train.py")
     assert done.returncode, done.stderr
-    assert_named(case_named("InTriton"), read_folder("syncguard_logs").findings[-1])
+    assert_named(case_named("InACustomBackward"), read_folder("syncguard_logs").findings[-1])
 
 
 def killed_before_python_knows(is_fixed):

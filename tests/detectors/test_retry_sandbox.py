@@ -396,5 +396,5 @@ def crash_without_landlock():
 @pytest.mark.full
 def test_crash_is_explained_without_landlock():
     (finding,) = in_crashing_process(crash_without_landlock)
-    assert finding.evidence["found_by"] == "a retry with CUDA_LAUNCH_BLOCKING=1", finding
+    assert finding.evidence["found_by"].endswith("a retry with CUDA_LAUNCH_BLOCKING=1"), finding
     assert marked_lines(crashes.LabelOutOfRange) & lines_of(finding)

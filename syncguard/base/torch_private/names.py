@@ -54,6 +54,8 @@ COMPILING_MODULES = (
     "torch._functorch._aot_autograd.autograd_cache",
 )
 """Code in these modules compiles a function or loads one. The first is where compiling starts."""
+COMPILED_CALL_FILES = ("torch/_functorch/_aot_autograd/runtime_wrappers.py",)
+"""A compiled function calls its graphs, and their backward passes, through these files."""
 COMPILED_CALL_MODULE = "torch._dynamo.eval_frame"
 """Each call of a compiled function passes through this module."""
 BACKGROUND_MODULES = ("torch.utils.data._utils.pin_memory", "torch._inductor")

@@ -10,11 +10,13 @@ import ctypes
 import functools
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from elftools.elf.elffile import ELFFile
+
+from syncguard.base.torch_private.names import THREAD_NAMES
 
 _LIBRARY = Path(torch.__file__).with_name("lib") / "libtorch_cpu.so"
 _NEXT_NUMBER = "_ZN2at15sequence_number4peekEv"
@@ -36,6 +38,15 @@ class AutogradLayout(NamedTuple):
     """A node's number lies at this offset in the node."""
 
 
+def has_autograd_threads() -> bool:
+    """Return whether a backward pass has started autograd's threads for the GPUs."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):  # a thread may end at any time
+            if name.read_bytes().startswith(THREAD_NAMES[0].encode()):
+                return True
+    return False
+
+
 @functools.cache
 def autograd_layout() -> AutogradLayout | None:
     """Return the layout of this torch, or None if it cannot be found.
@@ -49,6 +60,8 @@ def autograd_layout() -> AutogradLayout | None:
 
 
 def _search() -> AutogradLayout:
+    from elftools.elf.elffile import ELFFile  # a job with no GPU is spared this slow import
+
     library, storage = ctypes.CDLL(str(_LIBRARY)), []
     with _LIBRARY.open("rb") as file:
         (segment,) = ELFFile(file).iter_segments("PT_TLS")

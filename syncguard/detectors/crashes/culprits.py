@@ -54,13 +54,22 @@ def marked(log: LaunchLog, ring: Ring) -> Marked:
 
 
 def site_of(role: str, launch: Launch) -> Site:
-    """Return a launch's site. A backward kernel with no line of the user's gets its forward one."""
-    name = f"{launch.name}, in the backward pass" if launch.is_backward else launch.name
-    return stacks.site_of(role, (*launch.stack, *launch.forward), name)
+    """Return a launch's site. A backward kernel with no line of the user's gets its forward one.
+
+    A compiled function has no lines, so it is named, and the site is where it was called.
+    """
+    stack, operation = (*launch.stack, *launch.forward), [launch.name]
+    if (compiled := stacks.compiled_function(stack)) is not None:
+        operation.append(f"in compiled {compiled.function}")
+        callers = stack[stack.index(compiled) + 1 :]
+        stack = callers if any(stacks.is_users(frame.file) for frame in callers) else stack
+    operation += ["in the backward pass"] * launch.is_backward
+    return stacks.site_of(role, stack, ", ".join(operation))
 
 
 def forward_site(launch: Launch) -> tuple[Site, ...]:
     """Return a backward kernel's forward line, unless `site_of` names just that one."""
     own, forward = site_of("", launch), stacks.site_of("forward", launch.forward)
-    is_new = (own.file, own.line) != (forward.file, forward.line)
+    is_users = any(stacks.is_users(frame.file) for frame in launch.stack)
+    is_new = is_users and (own.file, own.line) != (forward.file, forward.line)
     return (forward,) if launch.forward and is_new else ()

@@ -6,6 +6,7 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
+from syncguard.base import stacks
 from syncguard.detectors.crashes import culprits, messages
 from syncguard.detectors.crashes.launch_log import LaunchLog
 from syncguard.detectors.crashes.ring_buffer import Ring
@@ -107,14 +108,18 @@ class Explanation:
             path = capsule.write(folder, contents, recent.weights, recent.layers)
         except Exception as cause:
             return launcher.Retry.unpicklable(cause)
-        launch = self._marked.culprit
-        kernel = (
-            (launch.symbol, launch.grid) if launch and launch.grid else None
-        )  # a graph has none
         try:
-            attempts = launcher.run(path, gpu, timeout_s, launcher.Known(kernel, bool(self._crumb)))
+            attempts = launcher.run(path, gpu, timeout_s, self._known())
         except KeyboardInterrupt:
             return launcher.Retry(["a retry: ended by Ctrl-C"])
         if attempts.fault is None and attempts.at_the_culprit is None:
             self._notes.append(capsule.about_weights(path, recent.weights.taken_at))
         return attempts
+
+    def _known(self) -> launcher.Known:
+        """Return what a retry can stop short of. A CUDA graph has no grid, and is no such thing."""
+        culprit, launch = None, self._marked.culprit
+        if launch is not None and launch.grid:
+            line = stacks.site_of("", launch.stack).innermost_line
+            culprit = launcher.Culprit(launch.symbol, launch.grid, *line)
+        return launcher.Known(culprit, has_bad_value=self._crumb is not None)

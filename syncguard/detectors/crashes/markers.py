@@ -51,7 +51,7 @@ class Markers:
         self._shared.users += 1
         self.log, self.path = self._shared.log, self._shared.memory.path
         self._stride, self._wish = 1, Wish.LAUNCH_LOG
-        self._counted, self._follows_autograd = self.log.header, False
+        self._counted, self.follows_autograd = self.log.header, False
         self._launches_s = 0.0
         self.is_thinned = False
 
@@ -74,9 +74,9 @@ class Markers:
 
     def follow_autograd(self) -> None:
         """Tie backward launches to their forward lines. Call this only in a job that trains."""
-        if not self._follows_autograd and (layout := torch_private.autograd_layout()) is not None:
+        self.follows_autograd = True
+        if not torch_private.compiles_autograd() and (layout := torch_private.autograd_layout()):
             native.follow_autograd(*layout)
-        self._follows_autograd = True
 
     def review(self, turns: int, allowance: float) -> float:
         """Fit a turn's cost into an allowance in seconds, and return what the latest turns took.

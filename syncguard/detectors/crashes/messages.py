@@ -5,18 +5,16 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 from syncguard.base import stacks
-from syncguard.cuda.kernel_names import Maker, maker_of
-from syncguard.detectors.crashes import culprits
+from syncguard.detectors.crashes import culprits, faults
 from syncguard.detectors.crashes.culprits import Marked
+from syncguard.detectors.crashes.faults import Fault
 from syncguard.detectors.crashes.ring_buffer import Crumb
-from syncguard.findings import BETWEEN_BATCHES, Finding, Site
+from syncguard.findings import BETWEEN_BATCHES, Finding
 from syncguard.retry import origins, saved_batch
 from syncguard.retry.launcher import Retry
-from syncguard.retry.operands import Operand
 from syncguard.retry.subject import Subject
 
 _HINTS = {
@@ -42,74 +40,6 @@ _RACE = (
 )
 
 
-@dataclass(frozen=True)
-class Fault:
-    """A `Fault` is the launch that failed, with its bad value and valid range if known."""
-
-    site: Site
-    noun: str = ""
-    bad_value: float | None = None
-    low: float = 0
-    high: float = 0
-    operands: Sequence[Operand] = ()
-    """The launch was given these tensors. They are known only if a retry has come that far."""
-    kernel: str = ""
-
-
-def fault_in_crumb(crumb: Crumb) -> Fault:
-    site = stacks.site_of("failed", crumb.stack, crumb.operator, layer=crumb.layer)
-    return Fault(
-        replace(site, source=crumb.source), crumb.noun, crumb.bad_value, crumb.low, crumb.high
-    )
-
-
-def fault_in_retry(found: dict[str, Any]) -> Fault:
-    site = origins.site_in("failed", found)
-    if "bad_value" not in found:
-        return Fault(site, operands=[Operand(*each) for each in found.get("operands", ())])
-    return Fault(site, found["noun"], found["bad_value"], found["low"], found["high"])
-
-
-def _fault_in_markers(marked: Marked, retry: Retry) -> tuple[Fault | None, bool]:
-    """Return the markers' fault with all that a retry adds, and whether that came to its line."""
-    if (launch := marked.culprit) is None:
-        return None, False
-    fault = Fault(culprits.site_of("failed", launch), kernel=launch.name)
-    if (found := retry.fault or retry.at_the_culprit) is None:
-        return fault, False
-    retried, site = fault_in_retry(found), fault.site
-    if not retried.site.stack:  # autograd's thread has no line to give
-        retried = replace(retried, site=replace(site, operation=retried.site.operation))
-        is_same = launch.is_backward
-    else:  # in eager code, the retry has a line within the function that was compiled
-        functions = {(frame.file, frame.function) for frame in retried.site.stack}
-        lines = {(frame.file, frame.line) for frame in retried.site.stack}
-        is_compiled = maker_of(launch.symbol) is Maker.INDUCTOR
-        is_same = not lines.isdisjoint([(site.file, site.line), site.innermost_line])
-        is_same |= is_compiled and (site.file, site.function) in functions
-    if is_same and retried.bad_value is not None:
-        return retried, True
-    return replace(fault, operands=retried.operands if is_same else ()), is_same
-
-
-def _best_fault(
-    crumb: Crumb | None, marked: Marked, retry: Retry
-) -> tuple[Fault | None, str, bool]:
-    """Return the fault, what has found it, and whether the retry's own fault is the same."""
-    retried = fault_in_retry(retry.fault) if retry.fault else None
-    if crumb is not None:
-        fault, source = fault_in_crumb(crumb), "its breadcrumb"
-        agrees = retried is not None and stacks.location(retried.site) == stacks.location(
-            fault.site
-        )
-    else:
-        (from_markers, agrees), source = _fault_in_markers(marked, retry), "progress markers"
-        if from_markers is None:
-            return retried, retry.how, retried is not None
-        fault, agrees = from_markers, agrees and retried is not None
-    return fault, f"{source}; confirmed by {retry.how}" if agrees else source, agrees
-
-
 def crash_finding(
     subject: Subject,
     crumb: Crumb | None,
@@ -122,9 +52,9 @@ def crash_finding(
 
     `traced` has the steps in which the retry looked for a NaN.
     """
-    fault, found_by, agrees = _best_fault(crumb, marked, retry)
+    fault, launch = faults.best(crumb, marked.culprit, retry), marked.culprit
     evidence["tried"] = retry.tried
-    if marked.remark and (fault is None or fault.kernel):
+    if marked.remark and (fault is None or (launch and fault.bad_value is None)):
         evidence["markers"] = marked.remark
     evidence = {name: value for name, value in evidence.items() if value}
     how = _how(f"{evidence.get('error', '')} {(retry.fault or {}).get('error', '')}")
@@ -133,13 +63,13 @@ def crash_finding(
         sites = tuple(culprits.site_of("candidate", each) for each in marked.candidates)
         message, fix = f"{_failure(subject, how)}{_among(len(sites), retry)}.", ""
     else:
-        evidence["found_by"] = found_by
-        message, sites = _state(fault, how, evidence), (fault.site,)
-        if marked.culprit is not None:
-            evidence["kernel"] = marked.culprit.name
-            sites += culprits.forward_site(marked.culprit)
+        evidence |= {"found_by": fault.found_by} | ({"kernel": launch.name} if launch else {})
+        message = _state(fault, how, evidence)
+        sites = (fault.site, *(culprits.forward_site(launch) if launch else ()))
         fix = _about_offsets(fault, how) or _advice(fault)
-        rows = _locate(fault, crumb, retry.fault if agrees else None, subject.batch, evidence)
+        rows = _locate(
+            fault, crumb, retry.fault if fault.is_retrys else None, subject.batch, evidence
+        )
     is_non_finite = fault is not None and not math.isfinite(fault.bad_value or 0)
     if is_non_finite and retry.origin is not None:
         trace = retry.origin["trace"]
@@ -226,8 +156,10 @@ def _state(fault: Fault, how: str, evidence: dict[str, Any]) -> str:
     """Return the sentence that says what failed, and add its values to the evidence."""
     if fault.operands:
         evidence["operands"] = list(map(str, fault.operands))
+        evidence |= {"tensors_at": fault.operands_at} if fault.operands_at else {}
     if fault.bad_value is None:
-        kernel = f"The kernel {fault.kernel}" if fault.kernel.isidentifier() else "A kernel"
+        name = evidence.get("kernel", "")  # a CUDA graph's is no identifier
+        kernel = f"The kernel {name}" if name.isidentifier() else "A kernel"
         return f"{kernel} launched at {stacks.location(fault.site)} failed on the GPU{how}."
     value, valid = _number(fault.bad_value), f"{_number(fault.low)} to {_number(fault.high)}"
     evidence["bad_value"] = fault.bad_value if isinstance(fault.bad_value, int) else value

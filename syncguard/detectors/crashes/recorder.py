@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import torch
 
-from syncguard.base import python_private
+from syncguard.base import python_private, torch_private
 from syncguard.base.process import has_ranks, process
 from syncguard.cuda import health
 from syncguard.cuda.recorder import recorder
@@ -74,8 +74,10 @@ class CrashRecorder:
             self._fit_to_the_budget(loop)
 
     def _fit_to_the_step(self, loop: LoopState) -> None:
-        if self.markers is not None and self._recent.optimizers:
-            self.markers.follow_autograd()
+        if self.markers is not None and not self.markers.follows_autograd:
+            trains = loop.may_train and self._recent.optimizers
+            if trains or (self.serial < _FIRST_REVIEW and torch_private.has_autograd_threads()):
+                self.markers.follow_autograd()
         if self.breadcrumbs is not None:
             self.breadcrumbs.fit(loop.schedule.step_seconds, _allowance(loop, Activity.BREADCRUMBS))
 
