@@ -16,6 +16,7 @@ from syncguard.cuda import neighbours
 from syncguard.detectors.crashes import shared_memory
 from syncguard.reporting.files import read_folder
 from tests.cases import crashes
+from tests.cases.base import Case
 from tests.harness import (
     FRAMEWORKS,
     GUARDS,
@@ -130,6 +131,16 @@ def test_thinned_markers_never_name_an_innocent_line():
     roles = {"candidate"} if "most likely" in finding.message else {"failed"}
     assert finding.batch_index == 50 and {site.role for site in finding.sites} == roles, finding
     assert marked_lines(case_named("InTriton")) <= lines_of(finding), finding
+
+
+def test_first_step_and_checks_do_not_thin_the_markers():
+    class Slow(Case):
+        def forward(self, batch):
+            torch.cuda._sleep(60_000_000)
+            return super().forward(batch)
+
+    report = run("ignite", Slow(), GUARDS["ignite"](), steps=26)
+    assert report.checks == 3 and "progress markers" not in report._coverage.thinned, report
 
 
 PLAIN_LOOP = """

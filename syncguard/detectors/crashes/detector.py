@@ -84,6 +84,8 @@ class CrashDetector(StepObserver):
     def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> None:
         if self.recorder is not None:
             self.recorder.ring.provoking = False
+            if self.recorder.markers is not None:
+                self.recorder.markers.count_anew()
 
     def end_loop(self, loops: list[LoopState]) -> None:
         if self.recorder is not None:

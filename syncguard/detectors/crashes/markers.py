@@ -52,7 +52,7 @@ class Markers:
         self.log, self.path = self._shared.log, self._shared.memory.path
         self._stride, self._wish = 1, Wish.LAUNCH_LOG
         self._counted, self.follows_autograd = self.log.header, False
-        self._launches_s = 0.0
+        self._turns, self._launches_s = 0, 0.0
         self.is_thinned = False
 
     @classmethod
@@ -69,6 +69,7 @@ class Markers:
 
     def begin(self, serial: int) -> None:
         """Log the launches that follow as those of a new turn."""
+        self._turns += 1
         recorder.want(self, self._wish)
         native.begin_turn(serial, self._stride, _is_suspect)
 
@@ -78,13 +79,17 @@ class Markers:
         if not torch_private.compiles_autograd() and (layout := torch_private.autograd_layout()):
             native.follow_autograd(*layout)
 
-    def review(self, turns: int, allowance: float) -> float:
+    def count_anew(self) -> None:
+        """Leave the launches so far out of the next review, since they were no ordinary turn's."""
+        self._counted, self._turns = self.log.header, 0
+
+    def review(self, allowance: float) -> float:
         """Fit a turn's cost into an allowance in seconds, and return what the latest turns took.
 
         Launches are logged in any case while they are recorded, and the recordings pay for that.
         """
-        before, now = self._counted, self.log.header
-        self._counted = now
+        before, now, turns = self._counted, self.log.header, max(1, self._turns)
+        self.count_anew()
         launches_s = (now.launches - before.launches) * _LAUNCH_S
         every_marker_s = (now.suspects - before.suspects) * 2 * _MARKER_S
         spent = launches_s * (not recorder.is_on) + every_marker_s / self._stride

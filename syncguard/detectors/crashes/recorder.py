@@ -69,6 +69,8 @@ class CrashRecorder:
             self._history.forget(before=self._finished)
         if self.serial < _FIRST_REVIEW:
             self._fit_to_the_step(loop)
+            if self.markers is not None and self.serial < _FIRST_REVIEW - _TURNS_A_REVIEW:
+                self.markers.count_anew()  # a kernel counts as a suspect until it has been judged
         elif self.serial - self._reviewed >= _TURNS_A_REVIEW:
             self._fit_to_the_step(loop)
             self._fit_to_the_budget(loop)
@@ -84,7 +86,7 @@ class CrashRecorder:
     def _fit_to_the_budget(self, loop: LoopState) -> None:
         turns, self._reviewed = self.serial - self._reviewed, self.serial
         if self.markers is not None:
-            spent = self.markers.review(turns, _allowance(loop, Activity.MARKERS))
+            spent = self.markers.review(_allowance(loop, Activity.MARKERS))
             self._meter.charge(Activity.MARKERS, spent)
         if self.breadcrumbs is not None:
             # Recordings go on while the host has time to spare, which hides breadcrumbs too.
