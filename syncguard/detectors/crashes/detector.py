@@ -85,7 +85,7 @@ class CrashDetector(StepObserver):
         if self.recorder is not None:
             self.recorder.ring.provoking = False
             if self.recorder.markers is not None:
-                self.recorder.markers.count_anew()
+                self.recorder.markers.count_anew(in_a_turn=True)
 
     def end_loop(self, loops: list[LoopState]) -> None:
         if self.recorder is not None:

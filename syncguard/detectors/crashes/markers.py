@@ -79,9 +79,9 @@ class Markers:
         if not torch_private.compiles_autograd() and (layout := torch_private.autograd_layout()):
             native.follow_autograd(*layout)
 
-    def count_anew(self) -> None:
+    def count_anew(self, in_a_turn: bool = False) -> None:
         """Leave the launches so far out of the next review, since they were no ordinary turn's."""
-        self._counted, self._turns = self.log.header, 0
+        self._counted, self._turns = self.log.header, int(in_a_turn)
 
     def review(self, allowance: float) -> float:
         """Fit a turn's cost into an allowance in seconds, and return what the latest turns took.
