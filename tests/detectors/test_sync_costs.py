@@ -72,7 +72,7 @@ def test_launches_that_the_gpu_keeps_up_with_count_as_idle_time(steps, next_wait
 @pytest.mark.parametrize(("line", "cost"), [(READ, 5), (MODEL, 1)])
 def test_line_that_syncs_in_a_loop_also_costs_its_own_time_between_syncs(steps, line, cost):
     for _ in range(100):
-        steps.launch(after=0.047, line=line)
+        steps.launch(after=0.041, line=line)
         steps.item(waits=0.01)
     assert steps.cost() == pytest.approx(cost, rel=0.05)
 

@@ -16,10 +16,12 @@ import itertools
 from collections.abc import Sequence
 
 from syncguard.cuda.driver_calls import Flag, Kind
-from syncguard.detectors.recordings.stretches import CALL_S
 from syncguard.detectors.recordings.timeline import Timeline
 from syncguard.replay.plan import Wait
 
+_RECORDING_S = 2e-6
+"""Recording a call takes about this long. The budget's figure has a margin, which would lower the
+cost of a line that syncs hundreds of times."""
 _LATENCY_S = 30e-6
 """A sync can take this long on an idle GPU. A longer one has waited for work."""
 _MOST_LAUNCHES_FOR_A_VALUE = 8
@@ -38,7 +40,7 @@ class _HostClock:
             if entry.kind == Kind.OWN_WORK and not entry.flags & Flag.BACKGROUND:
                 taken += (entry.time - entry.a) / 1e9
             elif not entry.flags & Flag.OWN and entry.kind <= Kind.SYNC_ALL:
-                taken += CALL_S
+                taken += _RECORDING_S
                 self.launches += [index] * (entry.kind <= Kind.MEMSET)
             self.seconds.append((entry.time - start) / 1e9 - taken)
 
