@@ -76,7 +76,8 @@ typedef struct {
     char *name;
     u64 epoch, largest_grid;
     Place logged;
-    int is_suspect, count;  /* `is_suspect` is 1 or 0 once Python has judged the name, or else -1. */
+    int is_suspect;  /* This is 1 or 0 once Python has judged the name, and -1 until then. */
+    int count;
     u32 spans[MAX_PARAMS][2];
 } Kernel;
 typedef struct { u64 keys[SLOTS]; void *values[SLOTS]; int count; } Table;
@@ -493,9 +494,10 @@ static u32 log_launch(const Layout *layout, const CallData *call, u32 id) {
     if (kernel) kernel->largest_grid = Py_MAX(kernel->largest_grid, blocks);
     u32 stack = stack_id();
     u64 number = log->count + 1;
+    int flags = (is_marked ? MARKED : 0) | (layout->flags & GRAPH ? OF_A_GRAPH : 0);
     log->launches[number % LOG_LAUNCHES] = (Launch){
         number, grid, logging.turn, log_name(kernel), log_stack(stacks.values[stack]), node,
-        next_node, lane - logging.lanes, is_marked * MARKED | !!(layout->flags & GRAPH) * OF_A_GRAPH};
+        next_node, lane - logging.lanes, flags};
     lane->latest = log->count = number;
     lane->turn = logging.turns;
     lane->is_open = is_new || is_due;
@@ -683,7 +685,7 @@ static void on_call(void *user, int domain, u32 id, const CallData *call) {
     if (!call->is_exit && logging.is_on && !captures && call->context == logging.context)
         log_call(layout, call, &kernel, &stack);
     if (is_on && kind) record_call(layout, call, kernel, stack);
-    /* This comes last. A question about a stream would end its capture, even in the closing call. */
+    /* This comes last, since asking about a stream ends its capture, even in the closing call. */
     if (!call->is_exit && (kind == UNLOAD || kind == CAPTURE_BEGIN || kind == CAPTURE_END)) {
         pthread_mutex_lock(&lock);
         epoch += kind == UNLOAD;
