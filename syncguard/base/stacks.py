@@ -222,17 +222,25 @@ def innermost(stack: Sequence[Frame]) -> Frame | None:
     return next(filter(_is_users_frame, stack), stack[0] if stack else None)
 
 
+def inside_backward(stack: Iterable[Frame]) -> Stack:
+    """Return the frames inside the innermost call of `backward`, or all if there is none."""
+    return tuple(itertools.takewhile(lambda f: f.function != torch_private.ENTERS_BACKWARD, stack))
+
+
+def _below_the_user(stack: Iterable[Frame]) -> Stack:
+    return tuple(itertools.takewhile(lambda frame: not _is_users_frame(frame), stack))
+
+
 def compiled_function(stack: Sequence[Frame]) -> Frame | None:
     """Return the user's innermost frame if it is compiled. Its line then says little."""
-    below = list(itertools.takewhile(lambda frame: not _is_users_frame(frame), stack))
+    below = _below_the_user(stack)
     is_compiled = any(frame.file.endswith(torch_private.COMPILED_CALL_FILES) for frame in below)
     return stack[len(below)] if is_compiled and len(below) < len(stack) else None
 
 
 def library_line(stack: Sequence[Frame]) -> LibraryLine | None:
     """Return the innermost frame below the user's code that does more than pass a call on."""
-    below = itertools.takewhile(lambda frame: not _is_users_frame(frame), stack)
-    if (frame := next(itertools.filterfalse(is_wrapper, below), None)) is None:
+    if (frame := next(itertools.filterfalse(is_wrapper, _below_the_user(stack)), None)) is None:
         return None
     package, source = library_of(frame.file), linecache.getline(frame.file, frame.line).strip()
     version = libraries.version_of(package, frame.file)

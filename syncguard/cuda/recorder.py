@@ -76,7 +76,7 @@ class CudaRecorder:
 
     def __init__(self) -> None:
         self.history = HistoryKeeper()
-        self.is_on = self.reads_arguments = False
+        self.reads_arguments = False
         self.stretch = 0
         """This counts the times that recording began. Calls between two stretches went unseen."""
         self.own_changes = 0
@@ -93,6 +93,10 @@ class CudaRecorder:
         self._stacks = _Lazy(lambda key: stacks.from_rows(native.stack(key)))
         self._asks_for_poll = _Lazy(lambda key: polls.is_asked_for(native.callers_of_poll(key)))
         self._kernels = _Lazy(_kernel)
+
+    @property
+    def is_on(self) -> bool:
+        return self.granted is Wish.RECORDING
 
     @property
     def obstacle(self) -> str:
@@ -135,7 +139,7 @@ class CudaRecorder:
         if (subscription := self._subscription) is None:
             return
         if (wish := max(self._users.values()) if subscribes else Wish.NOTHING) != self.granted:
-            self.granted, self.is_on = wish, wish is Wish.RECORDING
+            self.granted = wish
             self.stretch += self.is_on
             self.reads_arguments = native.turn(self.is_on, wish >= Wish.LAUNCH_LOG)
             self.reset_callbacks(subscription)

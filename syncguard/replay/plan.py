@@ -10,10 +10,8 @@ from collections import Counter
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from syncguard.base import torch_private
-from syncguard.base.stacks import Stack, is_users, library_line
+from syncguard.base.stacks import Stack, inside_backward, is_users, library_line
 from syncguard.cuda.events import Work as Work
-from syncguard.findings import Frame
 
 NEVER = sys.maxsize
 QUEUE_DEPTH = 2048
@@ -127,7 +125,7 @@ class Trace:
         Autograd's own work gets its forward line and its node. A library's hook is taken as called
         from that line.
         """
-        hook = tuple(itertools.takewhile(_is_in_backward, event.stack))
+        hook = inside_backward(event.stack)
         if event.node is None or any(is_users(frame.file) for frame in hook):
             return event.stack, event.operation
         forward = self.forward_of(event)
@@ -156,10 +154,6 @@ class Trace:
     @functools.cached_property
     def _indices(self) -> dict[int, int]:
         return {id(launch): index for index, launch in enumerate(self.launches)}
-
-
-def _is_in_backward(frame: Frame) -> bool:
-    return frame.function != torch_private.ENTERS_BACKWARD
 
 
 @dataclass(frozen=True)

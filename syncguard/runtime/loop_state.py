@@ -14,7 +14,7 @@ from syncguard.findings import Finding
 from syncguard.options import Options
 from syncguard.replay.replayer import ReplayHistory
 from syncguard.replay.tolerance import Noise
-from syncguard.runtime.account import Account
+from syncguard.runtime.account import Account, Activity
 from syncguard.runtime.adapter import LoopAdapter, Step
 from syncguard.runtime.model import Model
 from syncguard.runtime.schedule import Schedule
@@ -111,6 +111,10 @@ class LoopState:
         adapter = self.adapter
         is_unknown = adapter.guesses_loop and not self.has_run
         return adapter.has_real_steps and (adapter.loop == "train" or is_unknown)
+
+    def allowance(self, activity: Activity) -> float:
+        """Return how many seconds an activity may take in each step."""
+        return self.account.rate(activity) * self.schedule.step_seconds
 
     @property
     def _place(self) -> coordinator.Place:

@@ -67,6 +67,7 @@ class AfterBackward:
     @passed_over
     def _run(self, *args: Any, **kwargs: Any) -> Any:
         result = self._original(*args, **kwargs)
+        # This does not call `in_backward`, since torch.compile would trace that function.
         if kwargs.get("accumulate_grad") and torch._C._current_graph_task_id() == -1:
             for listener in self._listeners[:]:
                 listener()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -96,7 +95,7 @@ class ExperimentMode(torch_private.OperatorMode):
         if (key := stacks.fingerprint(sys._getframe())) not in self._stacks:
             self._stacks[key] = stacks.capture()
         stack, node = self._stacks[key], torch_private.running_node()
-        hook = itertools.takewhile(lambda f: f.function != torch_private.ENTERS_BACKWARD, stack)
+        hook = stacks.inside_backward(stack)
         if node is None or torch.is_grad_enabled() or any(stacks.is_users(f.file) for f in hook):
             return OperatorOrigin(stack, layers.running_module())
         name, number = node

@@ -41,7 +41,9 @@ def marked(log: LaunchLog, ring: Ring) -> Marked:
     if is_pinned_down:
         remark = f"On other streams, {ordinary} may have been running too." if others else ""
         return Marked(suspects[0], remark=remark)
-    likely = list({(each.symbol, site_of("", each)): each for each in suspects or others}.values())
+    launches = suspects or others
+    sites = {each: site_of("", each) for each in set(launches)}
+    likely = list({(each.symbol, sites[each]): each for each in launches}.values())
     if not likely:
         return Marked(
             remark="They show no launch. Logging may have been off, to keep within the budget."

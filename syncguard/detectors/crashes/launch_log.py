@@ -9,6 +9,7 @@ is done. A marker that is one higher says that the launch has ended.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections import defaultdict
@@ -122,6 +123,7 @@ class LaunchLog:
     def running(self, turns: range) -> Running:
         """Return the launches of the latest turns that may have begun, and may not have ended."""
         entries, by_stream = self._entries(), defaultdict(list)
+        forwards, stack_at = _forward_stacks(entries), functools.cache(self._stack)
         for entry in itertools.takewhile(lambda each: each.turn in turns, reversed(entries)):
             by_stream[entry.stream].append(entry)
         reached = MARKERS.unpack_from(self._memory, HEADER.size)
@@ -131,7 +133,9 @@ class LaunchLog:
         for stream, own in by_stream.items():
             between = list(_up_to_the_next_marker(own[::-1], reached[stream]))
             for entry in between:
-                launch = self._launch(entry, entries)
+                launch = self._launch(
+                    entry, stack_at(entry.stack), stack_at(forwards[entry.number])
+                )
                 is_suspect = kernel_names.is_suspect(launch.symbol)
                 (suspects if is_suspect else others).append(launch)
                 is_alone |= is_suspect and len(between) == 1
@@ -144,13 +148,11 @@ class LaunchLog:
         entries = sorted(map(Entry._make, ENTRY.iter_unpack(stored)))
         return [each for each in entries if header.first <= each.number <= header.launches]
 
-    def _launch(self, entry: Entry, entries: Sequence[Entry]) -> Launch:
+    def _launch(self, entry: Entry, stack: Stack, forward: Stack) -> Launch:
         name = _GRAPH if entry.flags & OF_A_GRAPH else self._text(entry.name, 1) or "a kernel"
-        stack = self._stack(entry.stack)
         if not entry.node:
             return Launch(name, entry.grid, entry.turn, stack)
-        inside = tuple(itertools.takewhile(_is_inside_backward, stack))
-        forward = self._stack(_forward_of(entry, entries))
+        inside = stacks.inside_backward(stack)
         if any(map(_applies_a_function, inside)):  # its caller says more than its `forward` does
             forward = tuple(itertools.dropwhile(lambda f: not _applies_a_function(f), forward))
         return Launch(name, entry.grid, entry.turn, inside, forward, is_backward=True)
@@ -177,10 +179,6 @@ class LaunchLog:
         )
 
 
-def _is_inside_backward(frame: Frame) -> bool:
-    return frame.function != torch_private.ENTERS_BACKWARD
-
-
 def _applies_a_function(frame: Frame) -> bool:
     """Return whether a frame calls one of the two passes of a custom `autograd.Function`."""
     file, function = torch_private.APPLIES_A_FUNCTION
@@ -195,14 +193,16 @@ def _up_to_the_next_marker(entries: Sequence[Entry], reached: int) -> Iterator[E
     )
 
 
-def _forward_of(backward: Entry, entries: Sequence[Entry]) -> int:
-    """Return the place of the stack under which a backward launch's node was made, or 0.
+def _forward_stacks(entries: Sequence[Entry]) -> dict[int, int]:
+    """Map each launch's number to the place of the stack under which its node was made, or to 0.
 
     Autograd makes a node just before its operator runs. So that operator's first launch is the
     first to find the next number one above the node's.
     """
-    earlier = (each for each in reversed(entries) if each.number < backward.number and each.stack)
-    for next_node, run in itertools.groupby(earlier, lambda each: each.next_node):
-        if next_node == backward.node:
-            return list(run)[-1].stack
-    return 0
+    forwards, made_under, next_node = {}, dict[int, int](), None
+    for entry in entries:
+        forwards[entry.number] = made_under.get(entry.node, 0) if entry.node else 0
+        if entry.stack and entry.next_node != next_node:
+            next_node = entry.next_node
+            made_under[next_node] = entry.stack
+    return forwards

@@ -81,19 +81,19 @@ class CrashRecorder:
             if trains or (self.serial < _FIRST_REVIEW and torch_private.has_autograd_threads()):
                 self.markers.follow_autograd()
         if self.breadcrumbs is not None:
-            self.breadcrumbs.fit(loop.schedule.step_seconds, _allowance(loop, Activity.BREADCRUMBS))
+            self.breadcrumbs.fit(loop.schedule.step_seconds, loop.allowance(Activity.BREADCRUMBS))
 
     def _fit_to_the_budget(self, loop: LoopState) -> None:
         turns, self._reviewed = self.serial - self._reviewed, self.serial
         if self.markers is not None:
-            spent = self.markers.review(_allowance(loop, Activity.MARKERS))
+            spent = self.markers.review(loop.allowance(Activity.MARKERS))
             self._meter.charge(Activity.MARKERS, spent)
         if self.breadcrumbs is not None:
             # Recordings go on while the host has time to spare, which hides breadcrumbs too.
             is_hidden = recorder.is_on and not self.stream.query()
             # A sharded model gets no retry, so with ranks the markers must name the line.
             is_spare = self._has_retry and (self._is_logging or not has_ranks())
-            allowance = _allowance(loop, Activity.BREADCRUMBS)
+            allowance = loop.allowance(Activity.BREADCRUMBS)
             spent = self.breadcrumbs.review(turns, allowance, is_spare and not is_hidden)
             self._meter.charge(Activity.BREADCRUMBS, spent * (not is_hidden))
 
@@ -137,8 +137,3 @@ class CrashRecorder:
             process.abandoned_rings.append(self.mapped)
             if health.known_crash(self.stream):
                 python_private.leak(self._history)
-
-
-def _allowance(loop: LoopState, activity: Activity) -> float:
-    """Return how many seconds an activity may take in each of a loop's steps."""
-    return loop.account.rate(activity) * loop.schedule.step_seconds

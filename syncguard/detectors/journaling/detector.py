@@ -138,8 +138,7 @@ class JournalKeeper(StepObserver):
         inputs.learning_rates = [rate for rate in rates[:_MOST_RATES] if isinstance(rate, float)]
 
     def _fit_to_budget(self, kept: _Kept, loop: LoopState) -> None:
-        allowance = loop.account.rate(Activity.JOURNAL) * loop.schedule.step_seconds
-        kept.stride = thinning.stride_for(kept.inputs_s, allowance)
+        kept.stride = thinning.stride_for(kept.inputs_s, loop.allowance(Activity.JOURNAL))
         if kept.stride > 1 and kept.batches > _OPENING:
             self._run.publisher.note_thinned("the journal's digests of batches")
 

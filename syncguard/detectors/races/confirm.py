@@ -115,12 +115,10 @@ class Diagnosis:
         if window is None or (kind := self._kind(window, first.trace)) is None:
             return None
         window = replace(window, failing=replace(window.failing, describe=True))
-        if (
-            window.overtaker is not None
-        ):  # with twice the margin, since taking stacks slows the host
-            window = replace(
-                window, failing=delays.shortened(window.failing, self._synchronized, 2)
-            )
+        if window.overtaker is not None:
+            # The margin is doubled, since taking stacks slows the host.
+            shortened = delays.shortened(window.failing, self._synchronized, 2)
+            window = replace(window, failing=shortened)
         else:
             counting = replace(window.failing, line=NEVER)
             lines = self._replayer.replay(counting, compare=()).trace.lines

@@ -10,7 +10,7 @@ OPENING = 32
 """So many of a loop's first iterations are always recorded."""
 
 _LENGTH = 12  # a stretch must be longer than a window, or no window in it would be full
-CALL_S, _HOST_OPERATOR_S = 4e-6, 15e-6
+_CALL_S, _HOST_OPERATOR_S = 4e-6, 15e-6
 """A recorded CUDA call, and a CPU operator that goes through Python, each add about this long.
 Most of that passes in CUPTI and in the dispatcher, where the guard can start no timer."""
 _ANALYSIS_CREDIT_S = 3.0
@@ -31,9 +31,9 @@ class Stretches:
 
     def recorded(self, calls: int, exposed: int, host_operators: int, waited_s: float) -> float:
         """Return what recording an iteration has cost. No wait makes up for the `exposed` calls."""
-        cost = calls * CALL_S + host_operators * _HOST_OPERATOR_S
+        cost = calls * _CALL_S + host_operators * _HOST_OPERATOR_S
         self._slack = min(self._slack + waited_s, WINDOW * cost)
-        hidden = min(cost - min(exposed, calls) * CALL_S, self._slack)
+        hidden = min(cost - min(exposed, calls) * _CALL_S, self._slack)
         self._slack -= hidden
         self._cost = cost - hidden
         return self._cost
