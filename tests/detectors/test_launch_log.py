@@ -23,6 +23,7 @@ from syncguard.detectors.crashes import (
 from syncguard.detectors.crashes.launch_log import MARKED, Entry, Header, LaunchLog
 from syncguard.retry.launcher import Retry
 from syncguard.retry.subject import Subject
+from syncguard.runtime.recent.samples import Samples
 
 KILLED = Path(__file__).parents[1] / "format1" / "killed"
 ILLEGAL, ASSERT = 700, 710
@@ -86,9 +87,9 @@ def marked(launches, reached, error=ILLEGAL, first=1):
     return culprits.marked(LaunchLog(memory), ring)
 
 
-def finding_for(launches, reached, error=ILLEGAL, retry=None, **options):
-    known = Subject(None), None, retry or Retry(), (), marked(launches, reached, error, **options)
-    return messages.crash_finding(*known, error=ERRORS[error])
+def finding_for(launches, reached, error=ILLEGAL, retry=None, subject=None, **options):
+    known = None, retry or Retry(), (), marked(launches, reached, error, **options)
+    return messages.crash_finding(subject or Subject(None), *known, error=ERRORS[error])
 
 
 def places(finding):
@@ -153,6 +154,42 @@ def test_retry_gives_its_tensors_only_to_the_same_line(line):
     finding = finding_for(ONE_STREAM, [4], retry=Retry(at_the_culprit=stopped))
     assert places(finding) == [("failed", 2)] and finding.evidence["found_by"] == "progress markers"
     assert ("Offsets into rows pass 2^31" in finding.fix) == (line == 2)
+
+
+TABLE, IDS = ["table", "float32", [10, 8], 79], ["ids", "int64", [4], 3]
+SAMPLES = Samples(0, [40, 41, 42, 43], None, is_in_order=True)
+
+
+def finding_with_ids(ids, operands=(TABLE, IDS), error=ILLEGAL):
+    stopped = {"stack": [["/données/train.py", 2, "step"]], "source": "", "operands": operands}
+    subject = Subject(None, {"x": torch.zeros(4, 8), "ids": torch.tensor(ids)}, SAMPLES)
+    return finding_for(ONE_STREAM, [4], error, Retry(at_the_culprit=stopped), subject)
+
+
+@pytest.mark.parametrize("far", [2**30, -(2**63)])
+def test_index_far_outside_the_tensors_gets_its_sample(far):
+    finding = finding_with_ids([3, -1, far, 9])
+    assert finding.fix.startswith(f"The batch holds {far:,}, which is far outside")
+    assert finding.evidence["batch_place"] == "batch['ids'][2]"
+    assert finding.evidence["dataset_indices"] == [42] and "bad_value" not in finding.evidence
+
+
+@pytest.mark.parametrize(
+    ("ids", "options"),
+    [
+        ([3, 1, 2, 9], {}),
+        ([2**40, 2**50, 2**45, 0], {}),
+        ([3, 1, 2**30, 500], {}),
+        ([3, 1, 2**30, 9, 0], {}),
+        ([3, 1, 2**30, 9], {"operands": [IDS]}),
+        ([3, 1, 2**30, 9], {"error": ASSERT}),
+    ],
+    ids=["valid", "hashes", "spread out", "another shape", "no table", "an assert"],
+)
+def test_other_values_are_not_blamed(ids, options):
+    finding = finding_with_ids(ids, **options)
+    assert finding.evidence["operands"] and not finding.fix
+    assert "batch_place" not in finding.evidence
 
 
 @pytest.mark.parametrize(("line", "found_by"), [(2, "progress markers; confirmed by "), (9, "")])

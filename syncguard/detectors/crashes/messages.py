@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from syncguard.base import stacks
-from syncguard.detectors.crashes import culprits, faults
+from syncguard.detectors.crashes import culprits, faults, illegal_access
 from syncguard.detectors.crashes.culprits import Marked
 from syncguard.detectors.crashes.faults import Fault
 from syncguard.detectors.crashes.ring_buffer import Crumb
 from syncguard.findings import BETWEEN_BATCHES, Finding
 from syncguard.retry import origins, saved_batch
 from syncguard.retry.launcher import Retry
+from syncguard.retry.saved_batch import Holder
 from syncguard.retry.subject import Subject
 
 _HINTS = {
@@ -66,10 +67,13 @@ def crash_finding(
         evidence |= {"found_by": fault.found_by} | ({"kernel": launch.name} if launch else {})
         message = _state(fault, how, evidence)
         sites = (fault.site, *(culprits.forward_site(launch) if launch else ()))
-        fix = _about_offsets(fault, how) or _advice(fault)
-        rows = _locate(
-            fault, crumb, retry.fault if fault.is_retrys else None, subject.batch, evidence
-        )
+        is_illegal = how == _how(_ILLEGAL_ACCESS)
+        likely = illegal_access.suspicion(fault.operands if is_illegal else (), subject.batch)
+        fix, retried = likely.fix or _advice(fault), retry.fault if fault.is_retrys else None
+        if likely.field is not None:
+            rows = _place([likely.field], subject.batch, evidence)
+        else:
+            rows = _locate(fault, crumb, retried, subject.batch, evidence)
     is_non_finite = fault is not None and not math.isfinite(fault.bad_value or 0)
     if is_non_finite and retry.origin is not None:
         trace = retry.origin["trace"]
@@ -118,18 +122,6 @@ def _among(candidates: int, retry: Retry) -> str:
         return ", and nothing that was tried could name the line" if retry.tried else ""
     which = "this kernel" if candidates == 1 else f"one of these {candidates} kernels"
     return f", most likely in {which}"
-
-
-def _about_offsets(fault: Fault, how: str) -> str:
-    """Return a fix if an illegal access was to a kernel with a tensor too large for 32 bits."""
-    huge = [each for each in fault.operands if each.is_huge]
-    if not huge or how != _how(_ILLEGAL_ACCESS):
-        return ""
-    return (
-        f"Offsets into {huge[0].name} pass 2^31, up to {huge[0].last_offset:,}. "
-        "If the kernel works them out in 32 bits, they wrap.\n"
-        "Use 64 bits, as with tl.program_id(0).to(tl.int64), or give it the tensor in parts."
-    )
 
 
 def _advice(fault: Fault) -> str:
@@ -189,6 +181,11 @@ def _locate(
         fields = [each for each in fields if crumb is not None and crumb.could_be_of(each.tensor)]
     if not fields:
         return list(retried.get("rows", ())) if retried else []
+    return _place(fields, batch, evidence)
+
+
+def _place(fields: Sequence[Holder], batch: Any, evidence: dict[str, Any]) -> list[int]:
+    """Add some places in the batch to the evidence, and return the rows of the first field's."""
     evidence["batch_place"] = ", ".join(each.place for each in fields[:3])
     return fields[0].rows(saved_batch.row_count(saved_batch.fields(batch)))
 
