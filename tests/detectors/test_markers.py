@@ -1,6 +1,7 @@
 """What the progress markers say of a fault, with no breadcrumb and no second fault."""
 
 import contextlib
+import multiprocessing
 import os
 import shutil
 import signal
@@ -193,6 +194,31 @@ def test_report_names_the_kernel_of_a_killed_process(is_fixed, capsys):
     if not is_fixed:
         lines = marked_lines(case_named("InACustomBackward"))
         assert all(f"faulting_kernels.py:{line}" in printed for _, line in lines), printed
+
+
+def backward_in_a_fork_after_evaluating(builds_a_graph):
+    case = Case().cuda()
+    optimizer = torch.optim.SGD(case.parameters(), 0.1)
+
+    def evaluate(batch):
+        with torch.set_grad_enabled(builds_a_graph):
+            loss = case([tensor.cuda() for tensor in batch])
+        return loss.item(), optimizer.param_groups[0]["lr"]
+
+    with GUARDS["plain"]() as guard:
+        list(map(guard.wrap(evaluate), case.batches(24)))
+    assert_silent(guard.report)
+    worker = multiprocessing.get_context("fork").Process(
+        target=lambda: torch.ones((), requires_grad=True).neg().backward()
+    )
+    worker.start()
+    worker.join()
+    return worker.exitcode
+
+
+@each("builds_a_graph", [False, True], quick=[False])
+def test_job_with_no_backward_pass_can_still_fork_one(builds_a_graph):
+    assert in_new_process(backward_in_a_fork_after_evaluating, builds_a_graph) == 0
 
 
 def graph_and_files():

@@ -76,12 +76,20 @@ class CrashRecorder:
             self._fit_to_the_budget(loop)
 
     def _fit_to_the_step(self, loop: LoopState) -> None:
-        if self.markers is not None and not self.markers.follows_autograd:
-            trains = loop.may_train and self._recent.optimizers
-            if trains or (self.serial < _FIRST_REVIEW and torch_private.has_autograd_threads()):
-                self.markers.follow_autograd()
+        if self.markers and not self.markers.follows_autograd and self._runs_backward(loop):
+            self.markers.follow_autograd()
         if self.breadcrumbs is not None:
             self.breadcrumbs.fit(loop.schedule.step_seconds, loop.allowance(Activity.BREADCRUMBS))
+
+    def _runs_backward(self, loop: LoopState) -> bool:
+        """Return whether the job has run a backward pass, or its framework is about to run one.
+
+        A guess is not enough, since following autograd stops a later fork from running its own.
+        """
+        trains = loop.adapter.loop == "train" and bool(self._recent.optimizers)
+        if trains and not loop.has_run:
+            return True
+        return (trains or self.serial < _FIRST_REVIEW) and torch_private.has_autograd_threads()
 
     def _fit_to_the_budget(self, loop: LoopState) -> None:
         turns, self._reviewed = self.serial - self._reviewed, self.serial
