@@ -160,6 +160,21 @@ class LongDocument(Crash):
         return self.loss(hidden[0, :256, :WIDTH].float(), tokens[0, :256])
 
 
+class BoxOfAnotherImage(Crash):
+    """A box has its image's number in the dataset, where `roi_align` wants its row in the batch."""
+
+    bad_label, kernel, fault = 1 << 20, "roi_align_forward", ILLEGAL
+
+    def forward(self, batch):
+        from torchvision.ops import roi_align
+
+        inputs, ids = batch
+        images, corners = inputs.view(-1, 1, 32, 32), inputs.new_tensor([0, 0, 31, 31])
+        boxes = torch.cat([ids[:, None].float(), corners.expand(len(ids), 4)], dim=1)
+        crops = roi_align(images, boxes, output_size=32)  # culprit
+        return self.loss(self.trunk(crops.flatten(1)), ids % CLASSES)
+
+
 CASES = [
     InTriton,
     OnASideStream,
@@ -168,4 +183,5 @@ CASES = [
     InCompiledCode,
     InAnExtension,
     LongDocument,
+    BoxOfAnotherImage,
 ]

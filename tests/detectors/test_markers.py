@@ -37,7 +37,8 @@ from tests.variants import crossed, each, full
 
 pytestmark = pytest.mark.gpu
 NAMES = ["InTriton", "OnASideStream", "InACustomBackward", "InTorchsBackward", "InCompiledCode"]
-NAMES += ["InAnExtension", "LongDocument"]
+NAMES += ["InAnExtension", "LongDocument", "BoxOfAnotherImage"]
+LIBRARIES = {"LongDocument": "liger_kernel", "BoxOfAnotherImage": "torchvision"}
 NO_RETRY = {"retry_timeout_s": None}
 
 
@@ -75,7 +76,7 @@ def test_kernel_and_lines_are_named_with_no_retry(name, framework):
     assert f"failed on the GPU with {kind.fault}." in finding.message
     assert ("in compiled add_rows" in finding.sites[0].operation) == (name == "InCompiledCode")
     library = finding.sites[0].library
-    assert (library and library.package) == ("liger_kernel" if name == "LongDocument" else None)
+    assert (library and library.package) == LIBRARIES.get(name)
 
 
 @pytest.mark.stalls
@@ -90,6 +91,9 @@ def test_retry_adds_to_the_finding_and_does_not_fault_again(name):
         assert tried.endswith("it stopped short of the fault"), finding
         assert finding.evidence["operands"], finding
     assert ("pass 2^31" in finding.fix) == (name == "LongDocument"), finding
+    if name in ("InTriton", "OnASideStream"):
+        assert "far outside" in finding.fix, finding
+        assert finding.evidence["batch_place"] == "batch[1][5]", finding
 
 
 def weights_of_the_twin(kind, is_guarded):
@@ -106,6 +110,16 @@ def weights_of_the_twin(kind, is_guarded):
 def test_twin_is_silent_and_unchanged(name):
     kind = case_named(name)
     assert weights_of_the_twin(kind, True) == weights_of_the_twin(kind, False)
+
+
+@pytest.mark.stalls
+@each("name", NAMES[5:], quick=[])
+def test_twin_with_a_librarys_kernel_is_silent_and_unchanged(name):
+    kind = case_named(name)
+    with_guard, without = (
+        in_crashing_process(weights_of_the_twin, kind, on) for on in (True, False)
+    )
+    assert with_guard == without
 
 
 def many_kernels_late():
