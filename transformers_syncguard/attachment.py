@@ -56,6 +56,15 @@ class SyncGuard(BaseGuard):
         _Attachment(self._monitor, trainer, usual.absolute(), self._folder().absolute())
         return self
 
+    def __getattr__(self, name: str) -> object:
+        """Give a clear error to a trainer that has this guard among its callbacks."""
+        if name.startswith("on_") and hasattr(TrainerCallback, name):
+            raise AttributeError(
+                "SyncGuard is not a TrainerCallback, since those never see a batch. Leave it out "
+                "of the callbacks, and call SyncGuard().attach(trainer)."
+            )
+        return self.__getattribute__(name)
+
     def detach(self, trainer: Trainer) -> None:
         """Take this guard off a trainer. Do nothing if it is not attached to that one.
 

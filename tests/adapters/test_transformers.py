@@ -297,6 +297,12 @@ def test_attach_replaces_and_detach_leaves_nothing():
         SyncGuard().attach(3)
 
 
+def test_guard_among_the_callbacks_is_pointed_to_attach():
+    trainer = bert.trainer_for("cpu")
+    with pytest.raises(AttributeError, match=re.escape("call SyncGuard().attach(trainer)")):
+        transformers.Trainer(trainer.model, trainer.args, callbacks=[SyncGuard()])
+
+
 def with_gradients_on_two_meshes():
     """Expert parallelism leaves a model's weights on different meshes like this."""
     from torch.distributed.tensor import distribute_tensor, init_device_mesh
