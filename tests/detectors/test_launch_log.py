@@ -117,13 +117,13 @@ def test_nothing_is_named_before_the_first_marker_or_across_a_gap(reached, first
     assert not finding_for(ONE_STREAM, [reached], first=first).sites
 
 
-@pytest.mark.parametrize(("error", "role"), [(ILLEGAL, "candidate"), (ASSERT, "failed")])
-def test_ordinary_neighbours_leave_doubt_unless_it_was_an_assert(error, role):
+@pytest.mark.parametrize("error", [ILLEGAL, ASSERT])
+def test_ordinary_neighbours_leave_doubt(error):
     finding = finding_for(
         [(ADD, 1, 0, True), (GATHER, 2, 0, False), (ADD, 3, 0, False)], [2], error
     )
-    assert places(finding) == [(role, 2)]
-    assert ("2 ordinary kernels" in finding.evidence.get("markers", "")) == (error == ILLEGAL)
+    assert places(finding) == [("candidate", 2)]
+    assert "2 ordinary kernels" in finding.evidence["markers"]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,6 @@ from syncguard.findings import Site
 from syncguard.reporting.text import counted
 
 _MOST_CANDIDATES = 6
-_ASSERT = "device-side assert"
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,6 @@ class Marked:
 def marked(log: LaunchLog, ring: Ring) -> Marked:
     """Return what the markers say about the turns that the GPU may not have finished."""
     suspects, others, is_pinned_down = log.running(range(ring.finished, ring.started + 1))
-    if _ASSERT in log.error and suspects:  # the other kernels have no asserts
-        others, is_pinned_down = (), len(suspects) == 1
     ordinary = f"{counted(len(others), 'ordinary kernel')} of torch or its libraries"
     if is_pinned_down:
         remark = f"On other streams, {ordinary} may have been running too." if others else ""
