@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import statistics
 from collections import Counter
 from collections.abc import Sequence
 
@@ -60,15 +61,20 @@ class Noise:
             if name not in self.time_dependent and distance > self.tolerance(name)
         }
 
-    def is_familiar(self, reference: Values, other: Values) -> bool:
+    def is_familiar(self, reference: Values, other: Values, may_spread: bool = False) -> bool:
         """Return whether only noisy values are wrong, and by no more than the noisiest has varied.
 
         Rounding noise comes in rare jumps, so of hundreds of values one is often beyond its own
-        tolerance.
+        tolerance. A jump can also reach tensors that have been exact so far. With `may_spread`,
+        those may be off by as much as a typical noisy value.
         """
-        largest = min(max(self.levels.values(), default=0.0), _FAMILIAR_UP_TO)
-        wrong = self.wrong(reference, other)
-        return all(name in self.levels and each <= largest for name, each in wrong.items())
+        levels = [min(level, _FAMILIAR_UP_TO) for level in self.levels.values()] or [0.0]
+        largest, typical = max(levels), statistics.median_low(levels) * may_spread
+
+        def limit(name: str) -> float:
+            return largest if name in self.levels else typical * (not _is_single(name, reference))
+
+        return all(each <= limit(name) for name, each in self.wrong(reference, other).items())
 
     def learn(self, synchronized: Sequence[Values]) -> None:
         """Measure each value's noise from replays in which nothing can have raced."""

@@ -83,6 +83,23 @@ def test_operator_of_an_extension_is_named():
     assert finding.sites[0].operation == "differences.jitter" and not finding.fix
 
 
+def test_rounding_that_two_of_three_replays_share_is_explained_in_a_later_check():
+    def step(values, number):
+        runs.append(number)
+        result = values.cos()
+        result.numpy()[0] += 1e-3 * (len(runs) % 2 if number < 5 else clock())
+        return result.sin()  # culprit
+
+    runs = []
+    with syncguard.Guard(every_n_steps=2, exclude=[runs]) as guard:
+        guarded_step = guard.wrap(step)
+        for number in range(14):
+            guarded_step(torch.ones(4), number)
+    (finding,) = found(guard.report)
+    assert finding.step > 5 and marked_lines(step) <= lines_of(finding)
+    assert runs.count(1) == 3 + 1
+
+
 def test_write_that_no_operator_makes_is_named_at_its_first_reader():
     def step(values):
         result = values.cos()

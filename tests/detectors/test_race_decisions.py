@@ -4,6 +4,7 @@ from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from syncguard import Frame
 from syncguard.detectors.races.search import RaceHistory, Search
@@ -256,6 +257,21 @@ def test_familiar_noise_is_pursued_only_where_a_line_is_suspected(
     finding = Search(replayer, history, True, Hints(late_lines=late_lines)).run()
     assert (finding is not None) == is_pursued
     assert is_pursued or len(replayer.plans) == 2 + len(HANDLES)
+
+
+@pytest.mark.parametrize(
+    ("size", "error", "is_cleared", "is_pursued"),
+    [(8, 1e-3, True, False), (8, 1e-3, False, True), (8, 1e-2, True, True), (1, 1e-3, True, True)],
+)
+def test_noise_may_spread_to_an_exact_tensor_only_if_a_recording_clears_the_step(
+    size, error, is_cleared, is_pursued
+):
+    replayer = ScriptedReplayer(
+        lambda plan: {"exact": torch.full([size], 1 + error * (race(2, 5)(plan) is WRONG))}
+    )
+    history = RaceHistory()
+    history.noise.levels.update(quiet=1e-5, typical=4e-3, loud=0.04)
+    assert (Search(replayer, history, True, Hints(is_cleared)).run() is not None) == is_pursued
 
 
 def test_one_wild_value_does_not_make_a_large_error_familiar():

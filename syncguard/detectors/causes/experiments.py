@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 from syncguard.base.errors import CannotReplay
@@ -11,6 +12,9 @@ from syncguard.replay.replayer import Outcome, ReplayObserver, Wanted
 from syncguard.runtime.detector import CheckContext, ReplayAnalysis
 from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.results import AnalysisResult
+
+_PUT_OFF_FACTOR = 4
+"""This keeps a second try out of the early checks, and makes further ones ever rarer."""
 
 
 class Inconclusive(Exception):
@@ -59,21 +63,25 @@ class CauseAnalysis(ReplayAnalysis):
                 return self.not_checked(why)
 
     def begins(self, check: CheckContext) -> bool:
-        """Return whether the experiments are to run in this check, which is true once at most."""
-        done, reference = check.loop.memory(_done), check.reference
-        if self.name in done or reference is None or not self.has_reason(check):
+        """Return whether the experiments are to run now. Unless put off, they run only once."""
+        due, reference = check.loop.memory(_due), check.reference
+        if check.loop.checks < due.get(self.name, 0) or not (reference and self.has_reason(check)):
             return False
-        done.add(self.name)
+        due[self.name] = math.inf
         if reference.trace.left_running:  # any sync could then wait for ever
             raise Inconclusive("a kernel seems to wait for a later launch")
         if check.replayer.history.runs_under_a_mode is False:
             raise Inconclusive("the step raises under a dispatch mode")
         return True
 
+    def put_off(self, check: CheckContext) -> None:
+        """Have the experiments run again, once the loop has had several times as many checks."""
+        check.loop.memory(_due)[self.name] = _PUT_OFF_FACTOR * check.loop.checks
+
     def not_checked(self, why: Inconclusive) -> AnalysisResult:
         return AnalysisResult(not_checked=(f"{self.subject} ({why})",))
 
 
-def _done(loop: LoopState) -> set[str]:
-    """Return the set in which a loop keeps the names of the analyses that have run."""
-    return set()
+def _due(loop: LoopState) -> dict[str, float]:
+    """Return the dict in which a loop keeps the check from which each analysis may run again."""
+    return {}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 from collections import defaultdict
 from collections.abc import Hashable
 from dataclasses import replace
@@ -19,11 +20,14 @@ from syncguard.detectors.causes.tape import Mark, OperatorCall, Root, Tape, Tape
 from syncguard.findings import Finding, Site
 from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Plan, Trace
 from syncguard.replay.replayer import ReplayObserver
+from syncguard.replay.sketch import Values
 from syncguard.runtime.detector import CheckContext
 from syncguard.state.digest import digest
 
 _MOST_FINDINGS, _MOST_SITES, _MOST_NAMES = 8, 3, 8
 _LOSSES = ("output", "output['loss']")
+_ROUNDING_UP_TO = 0.02
+"""Rounding in bf16 moves a typical value by less than this. A larger change is always taped."""
 _FROM_PYTHON = "Look for a generator with no seed, a clock, or a loop over a set."
 _IN_A_KERNEL = "Look in the kernel for atomic additions, whose order changes their rounding."
 _MESSAGES = {
@@ -66,10 +70,12 @@ class NondeterminismAnalysis(CauseAnalysis):
     def find(self, check: CheckContext) -> list[Finding]:
         repeats, seeding = Repeats(), cures.Seeding()
         with seeding.applied(None):
-            experiment(check, repeats.observing, plan=_quickest_in_order(check))
+            third = experiment(check, repeats.observing, _varying(check), _quickest_in_order(check))
         findings = _repeated_operators(check, repeats)
         if seeding.stacks and _seconds_added_by(check, seeding.applied) is not None:
             findings.append(_unseeded(seeding))
+        elif not (seeding.stacks or findings) and _is_rare_rounding(check, third.values):
+            self.put_off(check)
         elif seeding.stacks or not findings:
             try:
                 findings += _first_to_differ(check, has_named_torchs=bool(findings))
@@ -111,6 +117,19 @@ def _varying(check: CheckContext) -> list[str]:
         return is_tensor and (name in _LOSSES or values.scalar(name) is None)
 
     return list(filter(counts, values.distances(check.normal().values)))
+
+
+def _is_rare_rounding(check: CheckContext, third: Values) -> bool:
+    """Return whether two replays differ slightly, and a third has the very bits of one of them.
+
+    Attention's backward pass varies like that. Two slow taped replays would probably agree too.
+    """
+    assert check.reference is not None
+    earlier, names = (check.reference.values, check.normal().values), _varying(check)
+    distances = earlier[0].distances(earlier[1])
+    is_slight = statistics.median(distances[name] for name in names) <= _ROUNDING_UP_TO
+    repeats_one = any(each.distances(third).keys().isdisjoint(names) for each in earlier)
+    return check.loop.adapter.has_real_steps and is_slight and repeats_one
 
 
 def _finding(why: Why, name: str, sites: list[Site], **evidence: Any) -> Finding:

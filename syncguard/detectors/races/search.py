@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
@@ -177,7 +176,9 @@ class Search:
 
     def _screen(self) -> bool:
         """Run the delayed replays, and return whether the step does anything that could race."""
-        seconds = delays.delay_length(self.normal.trace, self._history.searches)
+        # A check's first replay also fills caches, so it can be the slower of the two.
+        timed = self.normal.trace, self.reference.trace
+        seconds = min(delays.delay_length(trace, self._history.searches) for trace in timed)
         plans = self._plans(self.reference.trace, seconds)
         self._history.searches += 1
         self._history.could_race = bool(plans)
@@ -197,9 +198,11 @@ class Search:
     def _drop_familiar_noise(self) -> None:
         """Drop the suspects that known noise explains, unless a recording suspects a line."""
         if self._is_cleared or not self._late_lines:
-            is_familiar = functools.partial(self._noise.is_familiar, self.reference.values)
+            right, is_recorded_clean = self.reference.values, self._hints.is_cleared
             self._suspects = [
-                (plan, seen) for plan, seen in self._suspects if not is_familiar(seen.values)
+                (plan, seen)
+                for plan, seen in self._suspects
+                if not self._noise.is_familiar(right, seen.values, may_spread=is_recorded_clean)
             ]
 
     def _is_wrong(self, outcome: Outcome) -> bool:
