@@ -71,7 +71,8 @@ typedef struct { int kind; Py_ssize_t length; void *data; } Text;
 typedef struct { u32 log, at; } Place;
 typedef struct { Text file, function; int line; Place logged; } Line;
 typedef struct { int count; void *addresses[MAX_CALLERS]; } Callers;
-typedef struct { int depth; Callers *of_poll; Place logged; u32 lines[]; } Stack;
+/* A Stack's `pattern` is a hash of the frames that it would have with no operator overridden. */
+typedef struct { int depth; u64 pattern; Callers *of_poll; Place logged; u32 lines[]; } Stack;
 typedef struct {
     char *name;
     u64 epoch, largest_grid;
@@ -121,6 +122,7 @@ static int (*stream_flags)(u64, unsigned *);
 static int (*is_capturing)(u64, int *);
 static int (*write_value)(u64, u64, u64, unsigned);
 static u32 kernel_ids[SLOTS], judged_kernels;
+static PyObject *override_code;
 
 static Log *volatile launch_log;
 static struct {
@@ -226,8 +228,12 @@ static u32 stack_id(void) {
     u32 slot = depth ? slot_of(&stacks, key) : 0;
     if (!slot || stacks.values[slot]) return slot;
     Stack *stack = malloc(sizeof *stack + depth * sizeof(u32));
-    for (int i = 0; stack && i < depth; i++) stack->lines[i] = line_id(codes[i], indices[i]);
-    if (stack) stack->depth = depth, stack->of_poll = NULL, stack->logged = (Place){0};
+    if (stack) *stack = (Stack){.depth = depth};
+    for (int i = 0; stack && i < depth; i++) {
+        stack->lines[i] = line_id(codes[i], indices[i]);
+        stack->pattern = mix(stack->pattern, line_key(codes[i], indices[i]));
+        if ((PyObject *)codes[i] == override_code) stack->pattern = 0;
+    }
     return fill(&stacks, slot, key, stack);
 }
 
@@ -308,7 +314,8 @@ static void append(Entry *entry) {
     position += entry->bytes;
     syncs += kind >= SYNC_EVENT && kind <= SYNC_ALL && !(entry->flags & OWN);
     if (entry->flags & (OWN | POLL | IMPLIED) || kind == RECORD || kind == SOURCE_CHANGED) return;
-    u64 key = mix(mix(kind, entry->stack), entry->flags & ~AUTOGRAD);
+    const Stack *stack = stacks.values[entry->stack];
+    u64 key = mix(mix(mix(0, kind), stack ? stack->pattern : 0), entry->flags & ~AUTOGRAD);
     note_pattern(mix(self.last_key * 3, key));
     self.last_key = key;
     totals.entries++;
@@ -780,6 +787,11 @@ static PyObject *follow_autograd(PyObject *module, PyObject *args) {
     Py_RETURN_NONE;
 }
 
+static PyObject *note_override(PyObject *module, PyObject *code) {
+    if (!override_code) override_code = Py_NewRef(code);
+    Py_RETURN_NONE;
+}
+
 static PyObject *forward(PyObject *module, PyObject *args) {
     unsigned long long callback;
     const char *ids;
@@ -901,6 +913,7 @@ static PyMethodDef methods[] = {
     {"probe", probe, METH_O, NULL},             {"callers_of_poll", callers_of_poll, METH_O, NULL},
     {"open_log", open_log, METH_VARARGS, NULL}, {"close_log", close_log, METH_NOARGS, NULL},
     {"begin_turn", begin_turn, METH_VARARGS, NULL},
+    {"note_override", note_override, METH_O, NULL},
     {"follow_autograd", follow_autograd, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},
 };

@@ -1,6 +1,7 @@
 """Describes the functions of the compiled recorder, `_recorder.c`."""
 
 from collections.abc import Callable
+from types import CodeType
 
 CALLBACK: int
 """CUPTI is to call the function at this address."""
@@ -27,6 +28,12 @@ def begin_turn(serial: int, stride: int, is_suspect: Callable[[bytes], bool]) ->
 
 def follow_autograd(next_number: int, module: int, offset: int, number_offset: int) -> None:
     """Log each launch's autograd node from now on, given the fields of an `AutogradLayout`."""
+
+def note_override(code: CodeType) -> None:
+    """Name the code through which overridden operators enter Python.
+
+    Patterns leave out its frames and those inside them, so that the end of an override is no news.
+    """
 
 def forward(callback: int, ids: bytes) -> None:
     """Pass this thread's calls on to another callback where `ids[id]` is set, or with 0 stop."""

@@ -30,6 +30,7 @@ from syncguard.base.patching import warnings_ignored
 from syncguard.base.process import is_replaying, own_work
 from syncguard.cuda import threaded_extensions
 from syncguard.cuda.bounds import CALLERS, RULES, Arguments
+from syncguard.cuda.native import IS_BUILT, native
 
 Kernel = Callable[..., Any]
 Handler = Callable[[str, Arguments, Kernel], Any]
@@ -116,8 +117,7 @@ class Overrides:
     def take_other_backends_calls(self) -> Counter[str]:
         """Return and reset each operator's count of real calls that Python only passed on."""
         counts = _preceding.passed_on
-        taken = {name: counts.pop(_qualified(name), 0) for name in self._operators}
-        return +Counter(taken)
+        return Counter({name: counts.pop(name) for name in self._operators.intersection(counts)})
 
     def _drop_all_but_collectives(self) -> None:
         for operator in [name for name in self._operators if not _is_collective(name)]:
@@ -255,9 +255,11 @@ class _Preceding:
             def select(keys: Any, *args: Any, **kwargs: Any) -> Any:
                 keys, backend = torch_private.below_backend_select(keys)
                 if backend not in by_backend and not is_replaying():
-                    self.passed_on[name] += 1
+                    self.passed_on[key[0]] += 1
                 return by_backend.get(backend, original)(keys, *args, **kwargs)
 
+            if IS_BUILT:
+                native.note_override(select.__code__)
             self._registrations.append(torch_private.register_at_backend_select(name, select))
         self._kernels[name][backend] = _kernel_for(key[0], _handlers[key], original)
         if name in self._uncover:

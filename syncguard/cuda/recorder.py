@@ -79,8 +79,6 @@ class CudaRecorder:
         self.reads_arguments = False
         self.stretch = 0
         """This counts the times that recording began. Calls between two stretches went unseen."""
-        self.own_changes = 0
-        """This counts the times that the guard has taken frames of its own out of real steps."""
         self.granted = Wish.NOTHING
         """This is the greatest wish of any user, unless CUPTI is not to be had."""
         self._users: dict[object, Wish] = {}

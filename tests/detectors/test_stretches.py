@@ -3,10 +3,7 @@
 import pytest
 
 from syncguard.cuda.memory_history import history_from
-from syncguard.cuda.native import IS_BUILT
-from syncguard.cuda.recorder import recorder
 from syncguard.detectors.recordings.stretches import OPENING, Stretches
-from syncguard.detectors.recordings.window import Window
 from syncguard.runtime.account import Account, Activity
 
 
@@ -67,28 +64,3 @@ def test_history_gives_the_blocks_that_were_in_use_at_its_start():
     assert history.blocks == [(16, 8), (48, 8)]
     assert [each.time for each in history.events] == [5000, 6000]
     assert history_from(snapshot, 0, capacity=3).since == 1000
-
-
-def iterations_with_news(own_change_before, monkeypatch):
-    """A mark under another loop's id is a new pattern, as a launch with another stack is."""
-    loops = [object() for _ in range(6)]
-    monkeypatch.setattr(recorder, "own_changes", 0)
-    window, news = Window(loops[0]), []
-    KEPT.extend(loops)
-    for number, loop in enumerate(loops):
-        recorder.own_changes += number == own_change_before
-        window.start_step(loop, None)
-        window.end_step()
-        news += [number] * window.has_news
-        window.needs_analysis()
-    return news
-
-
-KEPT = []
-"""This keeps each loop's id from being used again."""
-
-
-@pytest.mark.skipif(not IS_BUILT, reason="the recorder was not built")
-@pytest.mark.parametrize(("change", "news"), [(None, [0, 1, 2, 3, 4, 5]), (2, [0, 1, 4, 5])])
-def test_stacks_that_the_guard_has_changed_are_no_news(change, news, monkeypatch):
-    assert iterations_with_news(change, monkeypatch) == news

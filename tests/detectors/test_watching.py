@@ -14,13 +14,23 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.profiler import profile, schedule
 
 import syncguard
+from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.recorder import recorder
 from syncguard.detectors.recordings.stretches import OPENING
 from syncguard.reporting.console import render_findings
 from tests.cases import healthy, outside_the_step, reported
 from tests.cases.base import Case
 from tests.cases.collectives import local
-from tests.harness import GUARDS, bugs, digest, lines_of, marked_lines, seed, step_for
+from tests.harness import (
+    GUARDS,
+    bugs,
+    crash_recorder,
+    digest,
+    lines_of,
+    marked_lines,
+    seed,
+    step_for,
+)
 from tests.processes import in_new_process
 from tests.ranks import on_ranks
 from tests.variants import each_case, full
@@ -156,6 +166,20 @@ def test_many_small_kernels_are_free_to_watch_only_behind_a_long_one(syncs_betwe
         for _ in range(2 * OPENING):
             step(1)
     assert count_watched(guard.report) == (OPENING if syncs_between else 2 * OPENING)
+
+
+def test_end_of_the_breadcrumbs_is_no_new_pattern():
+    table = torch.nn.Embedding(8, 8).cuda()
+    rows, patterns = torch.arange(8, device="cuda"), []
+    with syncguard.Guard(every_n_steps=1000) as guard:
+        step = guard.wrap(lambda: table(rows)[rows].sum().backward())
+        for number in range(14):
+            if number == 10:
+                crash_recorder(guard).breadcrumbs.close()
+            step()
+            patterns.append(recorder.mark(Kind.CHECK, 0, 0).new_patterns)
+        assert recorder.is_on
+    assert patterns[0] < patterns[9] == patterns[-1]
 
 
 def fsdp1_and_its_twin():

@@ -15,7 +15,6 @@ from syncguard.base import stacks, torch_private
 from syncguard.cuda.bounds import RULES, Arguments, Limit
 from syncguard.cuda.kernel_overrides import Kernel, Overrides
 from syncguard.cuda.native import set_own_work
-from syncguard.cuda.recorder import recorder
 from syncguard.detectors.crashes.shared_memory import MappedRing
 
 _CALL_S = 12e-6
@@ -77,7 +76,6 @@ class Breadcrumbs:
             operator = self._calls.most_common(1)[0][0]
             del self._calls[operator]
             self._overrides.drop(operator)
-            recorder.own_changes += 1
             self._dropped.add(RULES[operator].name)
         self._calls.clear()
 

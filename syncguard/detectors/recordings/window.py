@@ -14,9 +14,6 @@ from syncguard.runtime.adapter import Step
 from syncguard.runtime.loop_state import LoopState
 
 _serials = itertools.count(1)
-_ITERATIONS_TO_SETTLE = 2
-"""When the guard stops wrapping an operator, its calls get new stacks. That is not the job's news,
-and it shows for so many iterations, since a pattern can span two."""
 
 
 @dataclass(slots=True)
@@ -42,7 +39,6 @@ class Window:
         self.now = self._ended = self._first = recorder.mark(Kind.STEP_END, self._loop, 0)
         self._patterns = self.now.new_patterns
         self._steps_to_second_look: int | None = None
-        self._own_changes, self._excused = recorder.own_changes, 0
 
     def start_step(self, loop: LoopState, step: Step) -> Iteration:
         self.iterations.append(iteration := Iteration(next(_serials), self._ended, loop, step))
@@ -55,12 +51,6 @@ class Window:
         self.now = self._ended = recorder.mark(Kind.STEP_END, self._loop, iteration.serial)
         if self._steps_to_second_look:
             self._steps_to_second_look -= 1
-        if self._own_changes != recorder.own_changes:
-            self._own_changes, self._excused = recorder.own_changes, _ITERATIONS_TO_SETTLE
-        if self._excused:
-            self._excused -= 1
-            made = self.now.new_patterns - iteration.before.new_patterns
-            self._patterns = min(self._patterns + made, self.now.new_patterns)
         return iteration
 
     def pause(self) -> None:
