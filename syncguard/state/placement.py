@@ -1,7 +1,8 @@
 """Decides which of a snapshot's copies lie on the GPU, and which on the host.
 
 The snapshot keeps alive what a replay replaces, and the replays' batch is a copy already. Either
-would be on the GPU twice if its saved values were there too, so those go to the host.
+would be on the GPU twice if its saved values were there too, so those go to the host unless they
+are a small part of the snapshot.
 """
 
 from __future__ import annotations
@@ -19,6 +20,7 @@ from syncguard.state.memory import Span
 from syncguard.state.object_graph import ObjectGraph
 
 _MIN_MOVED_BYTES = 1 << 20  # a transfer for each scalar costs more than it saves
+_KEPT_SHARE = 0.25  # a trip to the host can take longer than a replay, so it must save much
 _MAX_MOVED_BYTES = 4 << 30  # more would stall a check for many seconds
 _HEADROOM = 8  # sparing the GPU is optional, so it gets only a part of the host's room
 
@@ -63,7 +65,7 @@ class Placer:
         if device is None or self.gpu_is_full or not memory.device_has_room(device, size):
             return Places(set(on_gpu)) if host_memory.has_room(host_bytes + size) else None
         sizes = self._perhaps_doubled(graph, on_gpu)
-        moved = worth_moving(sizes)
+        moved = worth_moving(sizes, size)
         if host_memory.has_room(host_bytes + _HEADROOM * sum(sizes[key] for key in moved)):
             return Places(moved, moved - set(batch), size)
         return Places(device_bytes=size) if host_memory.has_room(host_bytes) else None
@@ -92,8 +94,10 @@ def _trained(graph: ObjectGraph) -> Iterator[torch.Tensor]:
         yield from torch_private.tensors_in(vars(optimizer).get("state"))
 
 
-def worth_moving(sizes: dict[int, int]) -> set[int]:
+def worth_moving(sizes: dict[int, int], snapshot_bytes: int) -> set[int]:
     """Return the storages whose running total, from the smallest up, is between the two limits."""
+    if sum(sizes.values()) <= _KEPT_SHARE * snapshot_bytes:
+        return set()
     keys = sorted(sizes, key=sizes.__getitem__)
     totals = zip(keys, itertools.accumulate(sizes[key] for key in keys), strict=True)
     return {key for key, total in totals if _MIN_MOVED_BYTES < total <= _MAX_MOVED_BYTES}

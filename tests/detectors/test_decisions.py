@@ -220,4 +220,9 @@ def test_clocks_are_left_out_and_a_noisy_loss_is_not():
     [([0.5, 0.5], set()), ([24, 0.5, 0.75], {0, 2}), ([5000, 24], {1}), ([3000, 2000], {1})],
 )
 def test_copies_go_to_the_host_past_one_mebibyte_and_up_to_four_gibibytes(mebibytes, moved):
-    assert worth_moving({key: int(size * 2**20) for key, size in enumerate(mebibytes)}) == moved
+    assert worth_moving({key: int(size * 2**20) for key, size in enumerate(mebibytes)}, 0) == moved
+
+
+@pytest.mark.parametrize(("snapshot_mebibytes", "moved"), [(400, set()), (200, {0})])
+def test_batch_that_is_a_small_part_of_the_snapshot_stays_on_the_gpu(snapshot_mebibytes, moved):
+    assert worth_moving({0: 77 << 20}, snapshot_mebibytes << 20) == moved

@@ -122,10 +122,10 @@ class WritesThenReplaces(Case):
 @each_framework
 def test_run_is_unchanged_with_copies_on_the_host(framework):
     seed()
-    plain = WritesThenReplaces(rows=1024)
+    plain = WritesThenReplaces(rows=2048)
     run(framework, plain, None, steps=8)
     seed()
-    case = WritesThenReplaces(rows=1024)
+    case = WritesThenReplaces(rows=2048)
     assert_silent(guarded(framework, case, steps=8, every_n_steps=2))
     ours, theirs = ((each.state_dict(), each.carried, each.total) for each in (case, plain))
     assert digest(ours) == digest(theirs)
