@@ -19,6 +19,7 @@ from syncguard.runtime.run import Run
 from syncguard.state.object_graph import ObjectGraph
 
 _COPYING = "Copying the weights to the host, so that a crash or a NaN can be traced."
+_FINDING = "Finding the model."
 
 
 class RecentStepsKeeper(StepObserver):
@@ -53,7 +54,9 @@ class RecentStepsKeeper(StepObserver):
         self._is_open, self._fetched_for = True, None
         if not (has_gpu or self._keeps_batches):
             return
-        with run.publisher.announcing(_COPYING if self._keeps_weights else "Finding the model."):
+        announcing = run.publisher.announcing(_COPYING if self._keeps_weights else _FINDING)
+        activity = Activity.WEIGHTS if self._keeps_weights else Activity.BOOKKEEPING
+        with announcing, run.meter.timing(activity):  # each later copy needs this search too
             graph = loop.find_objects(adapter.roots())
             if has_gpu:
                 current = torch.device("cuda", torch.cuda.current_device())
