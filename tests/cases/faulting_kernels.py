@@ -54,6 +54,24 @@ class OnASideStream(Illegal):
         return self.loss(self.trunk(inputs + rows), ids % CLASSES)
 
 
+class InAGraph(Illegal):
+    kernel = "a CUDA graph"
+
+    def build(self):
+        self.table, self.graph = torch.randn(CLASSES, WIDTH, device="cuda"), torch.cuda.CUDAGraph()
+        self.ids = torch.zeros(256, dtype=torch.long, device="cuda")
+        self.looked_up = torch.zeros(256, WIDTH, device="cuda")
+        copy_rows[(256,)](self.table, self.ids, self.looked_up, WIDTH)
+        with torch.cuda.graph(self.graph):
+            copy_rows[(256,)](self.table, self.ids, self.looked_up, WIDTH)
+
+    def forward(self, batch):
+        inputs, ids = batch
+        self.ids.copy_(ids)
+        self.graph.replay()  # culprit
+        return self.loss(self.trunk(inputs + self.looked_up), ids % CLASSES)
+
+
 class InACustomBackward(Illegal):
     class Shuffled(torch.autograd.Function):
         @staticmethod
@@ -92,6 +110,10 @@ class InTorchsBackward(Crash):
 
 class InCompiledCode(CompiledLookup):
     kernel, fault = "triton_poi_fused_add_index", "an assert"
+
+    def build(self):
+        super().build()
+        self.table.requires_grad_(False)  # atomic additions would make the twin's results vary
 
     def forward(self, batch):
         inputs, labels = batch
@@ -178,6 +200,7 @@ class BoxOfAnotherImage(Crash):
 CASES = [
     InTriton,
     OnASideStream,
+    InAGraph,
     InACustomBackward,
     InTorchsBackward,
     InCompiledCode,

@@ -26,7 +26,7 @@ from syncguard.retry.subject import Subject
 from syncguard.runtime.recent.samples import Samples
 
 KILLED = Path(__file__).parents[1] / "format1" / "killed"
-ILLEGAL, ASSERT = 700, 710
+ILLEGAL, ASSERT, IN_ANOTHER_SPACE = 700, 710, 717
 ADD = "_ZN2at6native29vectorized_elementwise_kernelILi4ENS0_15CUDAFunctor_addIfEEEEviT0_"
 GATHER = "_ZN2at6native24vectorized_gather_kernelILi16ElEEvPcS2_PT0_illllb"
 ERRORS = {ILLEGAL: "an illegal memory access", ASSERT: "device-side assert triggered"}
@@ -104,6 +104,13 @@ def test_kernel_between_two_markers_is_named():
     assert places(finding) == [("failed", 2)] and finding.sites[0].file == "/données/train.py"
     assert finding.message.startswith("The kernel scan launched at train.py:2 failed")
     assert "markers" not in finding.evidence
+
+
+def test_address_in_another_space_is_an_illegal_access():
+    log = bytearray(launch_log.SIZE)
+    launch_log.HEADER.pack_into(log, 0, *Header(error=IN_ANOTHER_SPACE))
+    finding = messages.crash_finding(Subject(None), None, Retry(), error=LaunchLog(log).error)
+    assert finding.message == "The GPU failed with an illegal memory access in a step."
 
 
 def test_kernel_that_has_ended_is_not_blamed():

@@ -80,6 +80,13 @@ def test_kernel_and_lines_are_named_with_no_retry(name, framework):
 
 
 @pytest.mark.stalls
+@each("options", [NO_RETRY, {}], quick=[NO_RETRY])
+def test_fault_in_a_cuda_graph_gets_the_line_that_replays_it(options):
+    kind = case_named("InAGraph")
+    assert_named(kind, in_crashing_process(crash, "ignite", kind, options))
+
+
+@pytest.mark.stalls
 @each("name", NAMES, quick=["LongDocument", "InTriton"])
 def test_retry_adds_to_the_finding_and_does_not_fault_again(name):
     finding = in_crashing_process(crash, "ignite", kind := case_named(name), {})
@@ -106,7 +113,7 @@ def weights_of_the_twin(kind, is_guarded):
     return digest(case.head.state_dict())
 
 
-@each("name", NAMES[:5], quick=["OnASideStream"])
+@each("name", [*NAMES[:5], "InAGraph"], quick=["OnASideStream"])
 def test_twin_is_silent_and_unchanged(name):
     kind = case_named(name)
     assert weights_of_the_twin(kind, True) == weights_of_the_twin(kind, False)

@@ -39,6 +39,7 @@ _ERRORS = {
     710: "device-side assert triggered",
     715: "an illegal instruction was encountered",
     716: "misaligned address",
+    717: "operation not supported on global/shared address space",
 }
 _GRAPH = "a CUDA graph"
 

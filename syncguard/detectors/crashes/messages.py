@@ -30,6 +30,7 @@ _ILLEGAL_ACCESS = "illegal memory access"
 _FAULTS = {
     "device-side assert": "an assert",
     _ILLEGAL_ACCESS: "an illegal memory access",
+    "global/shared address space": "an illegal memory access",  # the address was far out of range
     "misaligned address": "a misaligned access",
     "illegal instruction": "an illegal instruction",
 }
