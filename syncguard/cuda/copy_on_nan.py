@@ -10,6 +10,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import mmap
+import operator
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -137,8 +138,8 @@ class CopyOnNan:
         self._launch = driver.Launcher(driver.load_kernel(_KERNEL, b"copy_on_nan"), _THREADS, 8)
         self._weights, self._device_index = weights, torch.cuda.current_device()
         self._on_its_gpu = torch.cuda.device(self._device_index)
-        self._addresses, self._sizes = self._addresses_now(), self._sizes_now()
-        sizes = [_ROWS_AT + _ROW.size * len(weights), *self._sizes]
+        self._places = self._places_now()
+        sizes = [_ROWS_AT + _ROW.size * len(weights), *(weight.nbytes for weight in weights)]
         *self._offsets, self.nbytes = itertools.accumulate(size + -size % 8 for size in sizes)
         self._memory = mmap.mmap(-1, self.nbytes, mmap.MAP_PRIVATE)
         with suppress(OSError):  # or each fork would copy the pinned pages at once
@@ -150,11 +151,9 @@ class CopyOnNan:
             fields = weight.data_ptr(), self._on_device + offset, -(-weight.nbytes // _WORD)
             _ROW.pack_into(self._memory, _ROWS_AT + row * _ROW.size, *fields)
 
-    def _addresses_now(self) -> list[int]:
-        return list(map(torch.Tensor.data_ptr, self._weights))
-
-    def _sizes_now(self) -> list[int]:
-        return [weight.nbytes for weight in self._weights]
+    def _places_now(self) -> list[int]:
+        addresses = map(torch.Tensor.data_ptr, self._weights)
+        return [*addresses, *map(operator.attrgetter("nbytes"), self._weights)]
 
     def launch(self, gradient: torch.Tensor, probe: int, serial: int) -> None:
         """Have the weights copied under a serial, if this gradient is the first to be bad.
@@ -168,8 +167,7 @@ class CopyOnNan:
         scan = gradient.data_ptr() + size - 2, size, gradient.numel(), _EXPONENTS[gradient.dtype]
         arguments = *scan, 1 << probe, serial, self._on_device, len(self._weights)
         with self._on_its_gpu:
-            has_moved = self._addresses != self._addresses_now()
-            if not (has_moved or torch.cuda.is_current_stream_capturing()):
+            if self._places == self._places_now() and not torch.cuda.is_current_stream_capturing():
                 self._launch(torch_private.current_stream_handle(self._device_index), arguments)
 
     @property
@@ -179,7 +177,7 @@ class CopyOnNan:
 
     def values(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yield each weight with a view of its copy, unless any has moved. The GPU must be idle."""
-        if (self._addresses, self._sizes) == (self._addresses_now(), self._sizes_now()):
+        if self._places == self._places_now():
             for weight, offset in zip(self._weights, self._offsets, strict=True):
                 bytes_ = memoryview(self._memory)[offset : offset + weight.nbytes]
                 flat = torch.frombuffer(bytes_, dtype=weight.dtype)
