@@ -27,6 +27,10 @@ _THINNED = (
     "Here the journals have the batch, the generators and the settings of some steps only. The "
     "cause is taken from the next of those, so an input that differed just once is not ruled out."
 )
+_PARTIAL = (
+    "This batch was compared only in part, since it has large, sparse or many fields, or other "
+    "objects. A difference in the rest of it is not ruled out."
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class Difference:
     loop: int = 0
     turn: int = 0
     is_certain: bool = True
-    """This is false if a journal lacks the inputs of a step at which the runs may have parted."""
+    """This is false if a journal lacks some inputs of a step at which the runs may have parted."""
 
     @property
     def sort_key(self) -> tuple[int, ...]:
@@ -145,7 +149,8 @@ class _Pair:
             if names := _order_between(ours, theirs):
                 yield replace(here, cause=SAMPLE_ORDER, differs=names, is_certain=True)
             if loss_differs := _loss_differs(ours, theirs):
-                yield replace(here, differs=["the loss"])
+                is_certain = here.is_certain and not (ours.is_partial or theirs.is_partial)
+                yield replace(here, differs=["the loss"], is_certain=is_certain)
                 unexplained.setdefault(ours.loop, here)
             if has_inputs:
                 blamed = unexplained.get(ours.loop) or here
@@ -206,8 +211,11 @@ class _Pair:
         """Yield sentences on harmless differences, and on what the journals leave uncertain."""
         if self._harmless:
             yield f"These differ with no effect on the loss: {', '.join(sorted(self._harmless))}."
-        if first is not None and not first.is_certain:
-            yield _THINNED
+        if first is not None and not first.is_certain and first.rank == self._rank:
+            place = first.loop, first.step, first.turn
+            entries = [entry for pair in self.steps for entry in pair if entry.place == place]
+            is_dense = all(entry.has_inputs and entry.count == 1 for entry in entries)
+            yield _PARTIAL if is_dense else _THINNED
         if first is None or first.cause != COMPUTATION:
             return
         one, other = self._states

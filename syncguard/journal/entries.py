@@ -38,6 +38,8 @@ class Steps(msgspec.Struct, tag="steps", omit_defaults=True):
     """The order is a digest of the batches' indices in the dataset."""
     fields: dict[str, int] = {}
     """Each field of the batch has a digest of its values here."""
+    is_partial: bool = False
+    """Some of the batch's values are in none of those digests."""
     generators: dict[str, int] = {}
     """Each random generator that the last batch drew from has a digest of its new state here."""
     hyperparameters: int | None = None

@@ -49,6 +49,7 @@ class Inputs:
 
     fields: dict[str, int | None]
     generators: dict[str, int]
+    is_partial: bool = False
     hyperparameters: int | None = None
     learning_rates: list[float] = field(default_factory=list)
 
@@ -91,6 +92,7 @@ class DigestSpan:
         if (inputs := batch.inputs) is not None:
             known = ((name, found) for name, found in inputs.fields.items() if found is not None)
             entry.fields = {name: found & 0xFFFFFFFF for name, found in known}
+            entry.is_partial = inputs.is_partial
             entry.generators, entry.hyperparameters = inputs.generators, inputs.hyperparameters
             entry.learning_rates = list(filter(math.isfinite, inputs.learning_rates))
         return entry

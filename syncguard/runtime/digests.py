@@ -16,7 +16,7 @@ from syncguard.base import torch_private
 from syncguard.cuda import kernel_overrides
 from syncguard.cuda.readings import Readings
 from syncguard.state import memory
-from syncguard.state.batch_fields import PLAIN, flatten
+from syncguard.state.batch_fields import PLAIN, Field, flatten
 from syncguard.state.digest import digest
 
 Digests = dict[str, int | None]
@@ -53,12 +53,33 @@ def of_batch(batch: Any, readings: Readings, with_plain: bool = True) -> Digests
     return digests
 
 
+def covers(batch: Any) -> bool:
+    """Return whether `of_batch` reads every value of a batch."""
+    fields = (field for field in flatten(batch) if field.value is not None)
+    first = list(itertools.islice(fields, _MOST_FIELDS + 1))
+    return len(first) <= _MOST_FIELDS and all(map(_is_read_whole, first))
+
+
+def _is_read_whole(field: Field) -> bool:
+    if isinstance(value := field.value, torch.Tensor):
+        return memory.is_dense(value) and value.numel() <= _MOST_OF_A_BATCH
+    return _is_data(field) and (not isinstance(value, np.ndarray) or value.size <= _MOST_OF_A_BATCH)
+
+
+def _is_data(field: Field) -> bool:
+    """Return whether a field can be digested. An object's own numbers may be ids or times."""
+    if isinstance(field.value, np.ndarray):
+        return not field.value.dtype.hasobject
+    is_plain = isinstance(field.value, PLAIN) and not field.is_attribute
+    return is_plain or isinstance(field.value, torch.Tensor | list | tuple)
+
+
 def _readable_fields(batch: Any) -> Iterator[tuple[str, object]]:
-    """Yield the fields that are data. An object's own numbers may be ids or times."""
-    for path, value, is_attribute in itertools.islice(flatten(batch), _MOST_VISITED):
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+    """Yield the fields that can be digested, with a checksum in place of each array."""
+    for path, value, _ in filter(_is_data, itertools.islice(flatten(batch), _MOST_VISITED)):
+        if isinstance(value, np.ndarray):
             yield path, zlib.crc32(value.flat[:: value.size // _MOST_OF_A_BATCH | 1].tobytes())
-        elif isinstance(value, (torch.Tensor, list, tuple, *(() if is_attribute else PLAIN))):
+        else:
             yield path, value
 
 

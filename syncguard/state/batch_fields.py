@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Mapping
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from syncguard.state.containers import item_name
+from syncguard.state.stop_types import namespace_of, slot_values
 
 DEEPEST = 16
 PLAIN = (str, bytes, int, float)
 _LONGEST_OPENED = 8
-_NOT_OPENED = (torch.Tensor, np.ndarray, torch.nn.Module, torch.optim.Optimizer, type, *PLAIN)
+_VALUES = (torch.Tensor, np.ndarray, PurePath, *PLAIN)
+_NOT_OPENED = (*_VALUES, torch.nn.Module, torch.optim.Optimizer, type)
 
 
 class Field(NamedTuple):
@@ -40,7 +43,7 @@ def entries_of(value: Any) -> Mapping[Any, Any] | None:
         return {key if type(key) in (int, str) else str(key): each for key, each in value.items()}
     if dataclasses.is_dataclass(value):
         return {each.name: getattr(value, each.name, None) for each in dataclasses.fields(value)}
-    return getattr(value, "__dict__", None) or None
+    return namespace_of(value) | slot_values(value) or None
 
 
 def flatten(batch: Any) -> Iterator[Field]:

@@ -6,6 +6,7 @@ import functools
 import sys
 import threading
 import types
+from contextlib import suppress
 from typing import Any
 
 from syncguard.base import stacks
@@ -112,3 +113,12 @@ def slots_of(kind: type) -> list[tuple[str, Any]]:
         for name, member in vars(base).items()
         if isinstance(member, types.MemberDescriptorType)
     ]
+
+
+def slot_values(target: object) -> dict[str, Any]:
+    """Return what an object holds in its `__slots__`, without running any of its code."""
+    values = {}
+    for name, descriptor in slots_of(type(target)):
+        with suppress(AttributeError):  # the slot is empty
+            values[name] = descriptor.__get__(target)
+    return values

@@ -104,7 +104,7 @@ PARTINGS = {
 def test_cause_is_named_with_its_batch(change, compared):
     fit("a", epochs=1), fit("b", change, epochs=1)
     assert parting(result := compared()) == PARTINGS[change]
-    assert result["agree_through"] == (6 if result["step"] else None)
+    assert result["is_certain"] and result["agree_through"] == (6 if result["step"] else None)
 
 
 @pytest.mark.parametrize(
@@ -206,6 +206,39 @@ def plain_run(folder, steps, odd_step=None, returns_loss=True, lasts=False, **op
                 batch |= {"x": batch["x"] + is_odd, "<b>id</b>": time.time_ns()}
             weight.data += index == odd_step and not returns_loss
             step(batch)
+
+
+class Slotted:
+    __slots__ = ("rows",)
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def sum(self):
+        return self.rows.sum()
+
+
+@pytest.mark.parametrize(
+    ("make", "size", "cause"),
+    [
+        (Slotted, 8, "batch contents"),
+        (torch.Tensor.to_sparse, 8, "computation"),
+        (torch.Tensor.clone, 1 << 16, "computation"),
+    ],
+)
+def test_batch_that_was_read_only_in_part_leaves_doubt(make, size, cause, compared):
+    weight = nn.Parameter(torch.ones(()))
+    for folder in "ab":
+        with syncguard.Guard(dirpath=folder, disable=["replays"]) as guard:
+            step = guard.wrap(lambda batch: weight * batch.sum())
+            for index in range(4):
+                rows = torch.ones(size)
+                rows[1] += (folder, index) == ("b", 2)
+                step(make(rows))
+    result = compared()
+    assert (result["cause"], result["step"]) == (cause, 2)
+    assert result["is_certain"] == (cause == "batch contents")
+    assert ("compared only in part" in str(result["notes"])) != result["is_certain"]
 
 
 def test_thinned_journal_gives_the_span_and_a_harmless_field_is_no_cause(compared):

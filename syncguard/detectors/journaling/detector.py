@@ -104,6 +104,7 @@ class JournalKeeper(StepObserver):
             started, generators = time.perf_counter(), surroundings.generator_states()
             twice = time.perf_counter() - started  # the generators are read again after the step
             inputs = Inputs(digests.of_batch(batch, self._readings), generators)
+            inputs.is_partial = not digests.covers(batch)
             kept.inputs_s = min(kept.inputs_s, time.perf_counter() - started + twice)
         return inputs
 
