@@ -16,7 +16,7 @@ import pickle
 import platform
 import sys
 import types
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -34,6 +34,7 @@ from syncguard.runtime.recent.step_history import Record
 from syncguard.runtime.recent.steps import RecentSteps
 from syncguard.runtime.recent.weight_backup import MAX_WEIGHT_BYTES, WeightBackup
 from syncguard.state import memory
+from syncguard.state.stop_types import is_standard, namespace_of
 
 FORMAT = 1
 FILE = "capsule.pkl"
@@ -130,7 +131,7 @@ def dump(
     pickle.dump(_cell_sources(), file)
     pickler = _Pickler(_CappedFile(file), weights, contents)
     with ExitStack() as stack:
-        for module in _running_modules():
+        for module in {*_running_modules(), *_generated_modules()}:
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
         pickler.dump(contents)
@@ -231,6 +232,20 @@ def _running_modules() -> list[types.ModuleType]:
     return [module for module in modules if module.__name__ != "__main__"]
 
 
+def _generated_modules() -> Iterator[types.ModuleType]:
+    """Yield the modules that were loaded from a file of another name, which no import would find.
+
+    PyTorch Geometric makes one for each kind of layer.
+    """
+    for name, module in list(sys.modules.items()):
+        namespace = namespace_of(module)
+        file = os.path.basename(str(namespace.get("__file__")))
+        is_source = file.endswith(".py") and namespace.get("__name__") == name != "__main__"
+        is_misnamed = file not in ("__init__.py", f"{name.rpartition('.')[2]}.py")
+        if is_source and is_misnamed and not is_standard(name):
+            yield module
+
+
 def _cell_sources() -> dict[str, Any]:
     """Return the source of a notebook's cells, which is in the line cache and nowhere else."""
     entries = list(linecache.cache.items())
@@ -312,11 +327,12 @@ class _Pickler(cloudpickle.Pickler):
     def _values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         """Return the values that a weight had before the step, if they were kept.
 
-        A buffer that has no copy is as the step left it. A NaN there may be the step's own work,
-        and must not pass for its cause.
+        A weight or a buffer that has no copy is as the step left it. A NaN there may be the step's
+        own work, and must not pass for its cause.
         """
         values = self._weights.values_of(tensor)
-        is_left = values is None and tensor.is_cpu and id(tensor) in self._buffers
+        is_state = id(tensor) in self._buffers or isinstance(tensor, torch.nn.Parameter)
+        is_left = values is None and tensor.is_cpu and is_state
         if is_left and self._weights.taken_at is not None and tracer.has_nan(tensor):
             self.zeroed += 1
             return tensor.detach().nan_to_num(0, math.inf, -math.inf)
@@ -360,12 +376,14 @@ class _Pickler(cloudpickle.Pickler):
         values = self._need(self._values_of(tensor))
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
         is_parameter = isinstance(tensor, torch.nn.Parameter)
-        if not tensor.is_cuda and not (is_plain and values is not None):
+        if not tensor.is_cuda and values is None:
             if not memory.is_leaf(tensor):
                 return reducers.same, (tensor.detach(),)
             if is_parameter and is_plain and large_data.is_plain(tensor.data):
                 self._need(tensor.data)
             return self._reduce_data(tensor) if large_data.is_plain(tensor) else NotImplemented
+        if not is_plain and not tensor.is_cuda and values is not None:
+            return reducers.with_values(tensor, values)
         if not is_plain:
             raise pickle.PicklingError(f"a {type(tensor).__name__} on the GPU cannot be rebuilt")
         self.zeroed += is_parameter and values is None

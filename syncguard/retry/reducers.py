@@ -19,7 +19,7 @@ import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from syncguard.base import torch_private, triton_private
-from syncguard.state import stop_types
+from syncguard.state import memory, stop_types
 from syncguard.state.containers import PLAIN
 
 device = torch.device("cpu")
@@ -88,6 +88,19 @@ def tensor(
 
 def leaf(values: torch.Tensor, parameter: bool, learns: bool) -> torch.Tensor:
     return torch.nn.Parameter(values, learns) if parameter else values.requires_grad_(learns)
+
+
+def _subclassed(values: torch.Tensor, kind: type[torch.Tensor], learns: bool) -> torch.Tensor:
+    return values.as_subclass(kind).requires_grad_(learns)
+
+
+def with_values(tensor: torch.Tensor, values: torch.Tensor) -> tuple[Any, ...]:
+    """Return how to make a CPU tensor of a subclass again, with other values than it has now."""
+    plain, learns = (
+        values.as_subclass(torch.Tensor),
+        tensor.requires_grad and memory.is_leaf(tensor),
+    )
+    return _subclassed, (plain, type(tensor), learns), dict(vars(tensor)), None, None, _fill
 
 
 def compiled(source: Any) -> Any:
@@ -204,6 +217,10 @@ def reduce_as_usual(value: Any, pickler: cloudpickle.Pickler) -> Any:
     # A module's `__new__` may need the arguments of its constructor, which pickle does not have.
     if isinstance(value, torch.nn.Module) and reduced[0] is copyreg.__newobj__:  # type: ignore[attr-defined]
         return _blank, (type(value),), *reduced[2:]
+    # Pickle would ask an object that is still empty for `__setstate__`, through its `__getattr__`.
+    delegates = hasattr(type(value), "__getattr__") and not hasattr(type(value), "__setstate__")
+    if delegates and len(reduced) == 5 and type(reduced[2]) is dict:
+        return *reduced, _fill
     return reduced
 
 

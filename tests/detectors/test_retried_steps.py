@@ -1,11 +1,13 @@
 """A NaN's retry brings back steps that are written as libraries write theirs."""
 
 import contextlib
+import importlib.util
 import math
 import random
 import sqlite3
 import sys
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -151,6 +153,90 @@ class Remembers(bad_values.Standardize):
 
 def test_state_that_the_step_spoilt_is_not_blamed():
     assert_names(only_finding(partial(Classifier, Remembers), black), bad_values.Standardize)
+
+
+class Tagged(nn.Parameter):
+    """Libraries such as geoopt keep their weights in a subclass, with attributes of its own."""
+
+
+class HasTaggedWeight(bad_values.Standardize):
+    def __init__(self):
+        super().__init__()
+        self.gain = Tagged(torch.ones(WIDTH))
+        self.gain.shift = nn.Identity()
+
+    def forward(self, images):
+        assert type(self.gain) is Tagged
+        return self.gain.shift(super().forward(images) * self.gain)
+
+
+def test_weight_of_a_subclass_has_the_values_from_before_the_update():
+    finding = only_finding(partial(Classifier, HasTaggedWeight), black)
+    assert_names(finding, bad_values.Standardize)
+
+
+def test_function_of_a_generated_module_comes_along(monkeypatch):
+    """PyTorch Geometric loads its layers' methods from temporary files."""
+    Path("temporary.py").write_text("def double(values):\n    return 2 * values\n")
+    spec = importlib.util.spec_from_file_location("generated", Path("temporary.py").absolute())
+    monkeypatch.setitem(sys.modules, "generated", module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+
+    class Doubles(bad_values.Standardize):
+        double_of = staticmethod(module.double)
+
+        def forward(self, images):
+            return super().forward(self.double_of(images))
+
+    assert_names(only_finding(partial(Classifier, Doubles), black), bad_values.Standardize)
+
+
+class Movable:
+    def to(self, device):
+        return self
+
+
+class Delegating(Movable):
+    def __init__(self, inputs):
+        self.fields = {"inputs": inputs}
+
+    def __getattr__(self, name):
+        if name in self.fields:
+            return self.fields[name]
+        raise AttributeError(name)
+
+
+class ReadOnly(Movable):
+    def __init__(self, inputs):
+        vars(self)["inputs"] = inputs
+
+    inputs = property(lambda self: vars(self)["inputs"])
+
+
+class Uncopyable(ReadOnly):
+    def __copy__(self):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("kind", "origin"), [(Delegating, "forward"), (ReadOnly, "forward"), (Uncopyable, None)]
+)
+def test_nan_is_reported_whatever_class_the_batch_has(kind, origin):
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(batch):
+        (loss := model(batch.inputs.log()).sum()).backward()
+        optimizer.step()
+        return loss
+
+    with syncguard.Guard(disable=["replays"]) as guard:
+        guarded = guard.wrap(step)
+        for number in range(8):
+            guarded(kind(torch.full([2], -1.0 if number == 4 else 1.0)))
+    (finding,) = bugs(guard.report)
+    assert (finding.step, finding.evidence.get("origin")) == (4, origin)
+    assert not guard.report._coverage.stood_down
 
 
 @pytest.mark.parametrize("retry_timeout_s", [60, None])

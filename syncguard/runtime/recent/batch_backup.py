@@ -19,6 +19,7 @@ from syncguard.runtime.recent import shared_tensors
 from syncguard.runtime.recent.background_copy import BackgroundCopy
 from syncguard.state import memory
 from syncguard.state.batch import same_bits
+from syncguard.state.stop_types import namespace_of, slot_values
 
 MAX_BATCH_BYTES = 1 << 30
 _CLONED_BYTES = 1 << 16  # a loader may refill a host buffer, and labels and tokens are cheap
@@ -85,10 +86,6 @@ class _Trial:
         )
 
 
-class _CannotCopy(Exception):
-    """The batch holds shared memory that no copy is rid of, so it is not kept."""
-
-
 class BatchBackups:
     """`BatchBackups` copies batches to the host within a cap on memory, and reuses its buffers.
 
@@ -131,7 +128,7 @@ class BatchBackups:
         backup = BatchBackup()
         try:
             backup.batch = self._copy(batch, backup, _DEEPEST)
-        except _CannotCopy:
+        except Exception:  # a batch's own class may refuse any part of a copy
             self._recycle(backup)
             return None
         self._sizes[source] = backup.size
@@ -189,38 +186,31 @@ class BatchBackups:
         return self._copy_object(value, backup, depth)
 
     def _copy_object(self, value: Any, backup: BatchBackup, depth: int) -> Any:
-        kind = type(value)
-        if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            names = [each.name for each in dataclasses.fields(value) if hasattr(value, each.name)]
-        elif isinstance(value, torch.nn.Module | type):
+        """Copy an object that is known to hold a batch's fields, or that holds shared memory."""
+        kind, has_attributes = type(value), bool(namespace_of(value))
+        if isinstance(value, torch.nn.Module | type):
             return value
-        elif isinstance(value, UserDict) or (hasattr(kind, "to") and hasattr(value, "__dict__")):
-            names = list(vars(value))
-        elif self._finder.holds_one(value):
-            return self._copy_holder(value, backup, depth)
-        else:
+        is_known = dataclasses.is_dataclass(value) or isinstance(value, UserDict)
+        if is_known or (has_attributes and hasattr(kind, "to")):
+            return self._copy_attributes(value, backup, depth)
+        if not self._finder.holds_one(value):
             return value
-        return self._copy_attributes(value, names, backup, depth)
-
-    def _copy_attributes(
-        self, value: Any, names: list[str], backup: BatchBackup, depth: int
-    ) -> Any:
-        twin = copy.copy(value)
-        for name in names:
-            object.__setattr__(twin, name, self._copy(getattr(value, name), backup, depth - 1))
-        return twin
-
-    def _copy_holder(self, value: Any, backup: BatchBackup, depth: int) -> Any:
-        """Copy an object of an unknown class, because it holds shared memory."""
-        if hasattr(type(value), "__del__"):  # a copy's end might close what the original uses
-            raise _CannotCopy
+        if hasattr(kind, "__del__"):
+            raise TypeError("the end of a copy might close what the original uses")
         backup.had_shared_memory = True
-        try:
-            if getattr(value, "__dict__", None) and not isinstance(value, list | tuple):
-                return self._copy_attributes(value, list(vars(value)), backup, depth)
-            return copy.deepcopy(value)
-        except Exception as error:
-            raise _CannotCopy from error
+        if has_attributes and not isinstance(value, list | tuple):
+            return self._copy_attributes(value, backup, depth)
+        return copy.deepcopy(value)
+
+    def _copy_attributes(self, value: Any, backup: BatchBackup, depth: int) -> Any:
+        """Copy an object and what it holds, past any property or `__setattr__` of its class."""
+        twin = _shallow_copy(value)
+        if twin is value or (attributes := namespace_of(twin)) is namespace_of(value):
+            return value
+        attributes |= {key: self._copy(each, backup, depth - 1) for key, each in attributes.items()}
+        for name, each in slot_values(value).items():
+            object.__setattr__(twin, name, self._copy(each, backup, depth - 1))
+        return twin
 
     def _copy_tensor(self, tensor: torch.Tensor, backup: BatchBackup) -> Any:
         if type(tensor) is torch.nn.Parameter:
@@ -292,6 +282,16 @@ class BatchBackups:
                 self._views.clear()
             view = self._views[key] = _typed(saved.buffer, saved.shape, saved.dtype)
         return view
+
+
+def _shallow_copy(value: Any) -> Any:
+    """Return a shallow copy. `copy.copy` would call a class's `__getattr__` on an empty object."""
+    kind = type(value)
+    if hasattr(kind, "__copy__") or not hasattr(kind, "__getattr__"):
+        return copy.copy(value)
+    twin = object.__new__(kind)
+    namespace_of(twin).update(namespace_of(value))
+    return twin
 
 
 def _typed(buffer: torch.Tensor, shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
