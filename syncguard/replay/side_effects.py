@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import torch
 
 from syncguard.base import python_private, stacks, torch_private
@@ -172,6 +173,11 @@ def _file_writes_suppressed(fence: Fence) -> list[Patch]:
         if not (isinstance(f, str | os.PathLike) and suppress(policy.FILE.detail)):
             original(obj, f, *args, **kwargs)
 
+    def saving_text(original: Any, /, fname: Any, *args: Any, **kwargs: Any) -> None:
+        """Write nothing, since NumPy looks for the file that it has just made."""
+        if not (isinstance(fname, str | os.PathLike) and suppress(policy.FILE.detail)):
+            original(fname, *args, **kwargs)
+
     accessor = python_private.PATH_ACCESSOR
     of_paths = {"open": opening, "mkdir": making} if accessor else {}
     return [
@@ -180,6 +186,7 @@ def _file_writes_suppressed(fence: Fence) -> list[Patch]:
         _in_replays(io, "open", opening),
         _in_replays(os, "mkdir", making),
         _in_replays(torch, "save", saving),
+        _in_replays(np, "savetxt", saving_text),
     ]
 
 

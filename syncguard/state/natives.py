@@ -177,6 +177,9 @@ def _package_of(file: str) -> str:
 def _judge(name: str, file: str) -> Native:
     """Return the true name and the rule of native code, given its claimed name and its file."""
     is_foreign = bool(file) and not shared_objects.is_pythons(file)
+    top, dot, rest = name.partition(".")
+    if is_foreign and _file_of(top) == file:  # Cython may list a module under its bare name too
+        name = f"{namespace_of(sys.modules[top]).get('__name__', top)}{dot}{rest}"
     if is_foreign and (is_standard(name) or name.partition(".")[0] not in sys.modules):
         name = f"{_package_of(file)}.{name.partition('.')[2]}"
     elif name.startswith("None."):  # a static method

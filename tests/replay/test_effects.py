@@ -61,6 +61,7 @@ def saving_arrays(_):
         assert not os.path.exists(f"{index}.pt")
         torch.save(torch.tensor(index), f"{index}.pt")
         np.save(f"{index}.npy", np.arange(index))
+        np.savetxt(f"{index}.txt", np.arange(index))
         with open(f"{index}.png", "w+b") as image:
             image.write(b"pixels")
 

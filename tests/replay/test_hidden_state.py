@@ -54,6 +54,17 @@ def test_scripted_code_warms_up_as_it_would_have(device):
     assert in_new_process(scripted_job, device, True) == (expected, 6)
 
 
+def scaled(values, by: float, shape: list[int]):
+    return values.view(shape) * (by + 0.5)
+
+
+@pytest.mark.parametrize("shape", [[2, 4], (2, 4), torch.Size([2, 4])])
+def test_scripted_function_gets_its_arguments_converted(shape):
+    scripted = torch.jit.script(scaled)
+    report = syncguard.check(lambda values: scripted(values, 2, shape=shape), torch.ones(8))
+    assert report.checks == 1, report.skipped
+
+
 def profiled_job(device, guarded):
     model, events = torch.nn.Linear(256, 256).to(device), []
 

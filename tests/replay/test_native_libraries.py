@@ -127,3 +127,10 @@ def test_job_ends_as_it_does_unguarded_and_one_exclude_has_it_replayed(job, monk
     with syncguard.Guard(**options, exclude=suggested(capsys)) as guard:
         outcome(job, guard, monkeypatch)
     assert guard.report.checks == STEPS, guard.report.skipped
+
+
+@pytest.mark.full
+def test_cython_module_under_a_bare_name_counts_as_its_librarys():
+    ndimage = pytest.importorskip("scipy.ndimage")
+    report = syncguard.check(lambda mask: ndimage.label(mask.numpy())[0], torch.eye(4))
+    assert report.checks == 1, report.skipped

@@ -17,6 +17,7 @@ CALLER_DEPTH = 1 if _SKIPS_CALLEES else 2
 """A `never_compiled` function passes this to `sys._getframe` to get its caller."""
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 """Scripted functions and methods have these types."""
+_CALL = _C.ScriptFunction.__call__  # a replay patches the class
 
 
 def has_loaded_compiler() -> bool:
@@ -98,8 +99,12 @@ def is_scripted(function: Any) -> bool:
 
 
 def interpret(scripted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Run a scripted function or method without its executor, which counts and profiles calls."""
+    """Run a scripted function or method without its executor, which counts and profiles calls.
+
+    A new function is made from its graph, so that arguments are converted to their declared types.
+    """
     values = [scripted.owner, *args] if isinstance(scripted, torch._C.ScriptMethod) else [*args]
     for argument in scripted.schema.arguments[len(values) :]:
         values.append(kwargs.get(argument.name, argument.default_value))
-    return _C._jit_interpret_graph(scripted.inlined_graph, tuple(values))
+    with torch.jit.optimized_execution(False):
+        return _CALL(_C._create_function_from_graph("replayed", scripted.inlined_graph), *values)
