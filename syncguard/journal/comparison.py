@@ -1,11 +1,12 @@
 """This module finds the step at which two runs begin to differ, and why.
 
 A generator or a field of the batch may differ and do no harm, as an unseeded one that only a logger
-uses does. So each is a cause only at a step whose loss differs too, or that has no loss.
+uses does. So one that has differed while the loss agreed is at most a probable cause.
 """
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,13 +24,23 @@ CAUSES = (
 )
 """Where several differ at one step, the earliest in this list explains the others."""
 INITIAL_STATE, SAMPLE_ORDER, BATCH_CONTENTS, RANDOM_STATE, HYPERPARAMETERS, COMPUTATION = CAUSES
+_HARMLESS_AFTER = 16
+"""An input that has differed in so many steps with equal losses is probably not the cause. Fewer
+are common for one that is, as with a layer that starts at zero or a rare augmentation."""
 _THINNED = (
     "Here the journals have the batch, the generators and the settings of some steps only. The "
     "cause is taken from the next of those, so an input that differed just once is not ruled out."
 )
-_PARTIAL = (
+_NO_INPUTS = (
+    "From here on the journals lack the batch, the generators and the settings, so none of those "
+    "is ruled out. With a higher budget they have more."
+)
+_PART_OF_THE_BATCH = (
     "This batch was compared only in part, since it has large, sparse or many fields, or other "
     "objects. A difference in the rest of it is not ruled out."
+)
+_PART_OF_THE_STATE = (
+    "Large weights on the CPU were compared only in part, so the initial state is not ruled out."
 )
 
 
@@ -48,7 +59,7 @@ class Difference:
     loop: int = 0
     turn: int = 0
     is_certain: bool = True
-    """This is false if a journal lacks some inputs of a step at which the runs may have parted."""
+    """This is false if the journals do not rule out every other cause."""
 
     @property
     def sort_key(self) -> tuple[int, ...]:
@@ -88,6 +99,8 @@ def compare(one: Mapping[int, Journal], other: Mapping[int, Journal]) -> RunComp
         first = next((difference for difference in found if difference.cause == cause), None)
         if first is not None and first is not result.first:
             result.later.append(first)
+    if result.first is not None and result.first.cause == COMPUTATION:
+        result.first = _reconsidered(result.first, pairs)
     agreeing = [step for step in shared if not found or step < found[0].step]
     if found and found[0].after_step is not None:
         agreeing = [step for step in agreeing if step <= found[0].after_step]
@@ -103,6 +116,17 @@ def compare(one: Mapping[int, Journal], other: Mapping[int, Journal]) -> RunComp
         result.notes.append(f"Only one of the runs has rank {', '.join(map(str, lone))}.")
     result.notes += dict.fromkeys(note for pair in pairs for note in pair.notes(result.first))
     return result
+
+
+def _reconsidered(first: Difference, pairs: list[_Pair]) -> Difference:
+    """Return a difference in the loss that no input explains, with what doubt there is about it."""
+    unnoticed = sum((pair.unnoticed for pair in pairs), Counter[tuple[str, str]]())
+    for cause in (BATCH_CONTENTS, RANDOM_STATE):
+        suspects = [key for key, steps in unnoticed.items() if steps < _HARMLESS_AFTER]
+        if names := [name for its_cause, name in suspects if its_cause == cause]:
+            return replace(first, cause=cause, differs=names, is_certain=False)
+    has_doubt = unnoticed or any(note for pair in pairs for note in pair.parts_left_out(first))
+    return replace(first, is_certain=False) if has_doubt else first
 
 
 def _last_step(run: Mapping[int, Journal]) -> int:
@@ -125,7 +149,9 @@ class _Pair:
             {(entry.loop, entry.step): entry for entry in run.entries if isinstance(entry, State)}
             for run in (one, other)
         ]
-        self._harmless: set[str] = set()
+        self.unnoticed: Counter[tuple[str, str]] = Counter()
+        """This counts the steps in which an input differed and the loss did not, by cause and name.
+        """
 
     def differences(self) -> Iterator[Difference]:
         """Yield every difference. Where a loss first differs, the next inputs stand for its own."""
@@ -149,8 +175,7 @@ class _Pair:
             if names := _order_between(ours, theirs):
                 yield replace(here, cause=SAMPLE_ORDER, differs=names, is_certain=True)
             if loss_differs := _loss_differs(ours, theirs):
-                is_certain = here.is_certain and not (ours.is_partial or theirs.is_partial)
-                yield replace(here, differs=["the loss"], is_certain=is_certain)
+                yield replace(here, differs=["the loss"])
                 unexplained.setdefault(ours.loop, here)
             if has_inputs:
                 blamed = unexplained.get(ours.loop) or here
@@ -168,16 +193,16 @@ class _Pair:
         fields = _differing(ours.fields, theirs.fields)
         drawn = ours.generators | theirs.generators
         generators = [n for n in drawn if ours.generators.get(n) != theirs.generators.get(n)]
+        inputs = {BATCH_CONTENTS: fields, RANDOM_STATE: generators}
         if ours.loss and theirs.loss and not loss_differs:
-            self._harmless.update(fields, generators)
+            self.unnoticed.update((cause, name) for cause in inputs for name in inputs[cause])
         settings = ["lr"] if ours.learning_rates != theirs.learning_rates else []
         if not settings and ours.hyperparameters != theirs.hyperparameters:
             settings = self._first_settings(ours.loop) or ["a setting of the optimizer"]
         return {
-            BATCH_CONTENTS: [name for name in fields if name not in self._harmless],
-            RANDOM_STATE: [name for name in generators if name not in self._harmless],
-            HYPERPARAMETERS: settings,
-        }
+            cause: [name for name in names if (cause, name) not in self.unnoticed]
+            for cause, names in inputs.items()
+        } | {HYPERPARAMETERS: settings}
 
     def _first_settings(self, loop: int) -> list[str]:
         """Return the names of the optimizer's settings that differed when a loop started."""
@@ -207,15 +232,30 @@ class _Pair:
                 yield replace(found, cause=COMPUTATION, after_step=start and start - 1)
             earlier[ours.loop] = ours.step
 
+    def _entries_from(self, first: Difference) -> list[tuple[Steps, Steps]]:
+        """Return both runs' entries of a difference's loop, from its batch on."""
+        own = (pair for pair in self.steps if pair[0].loop == first.loop)
+        return [pair for pair in own if pair[0].place[1:] >= (first.step, first.turn)]
+
+    def parts_left_out(self, first: Difference) -> Iterator[str]:
+        """Yield a sentence for each input of a step that was digested only in part."""
+        if any(entry.is_partial for pair in self._entries_from(first)[:1] for entry in pair):
+            yield _PART_OF_THE_BATCH
+        if any(state.is_partial for run in self._states for state in run.values()):
+            yield _PART_OF_THE_STATE
+
     def notes(self, first: Difference | None) -> Iterator[str]:
-        """Yield sentences on harmless differences, and on what the journals leave uncertain."""
-        if self._harmless:
-            yield f"These differ with no effect on the loss: {', '.join(sorted(self._harmless))}."
-        if first is not None and not first.is_certain and first.rank == self._rank:
-            place = first.loop, first.step, first.turn
-            entries = [entry for pair in self.steps for entry in pair if entry.place == place]
-            is_dense = all(entry.has_inputs and entry.count == 1 for entry in entries)
-            yield _PARTIAL if is_dense else _THINNED
+        """Yield sentences on what has had no effect, and on what the journals leave uncertain."""
+        if names := ", ".join(sorted(name for _, name in self.unnoticed)):
+            if first is None:
+                yield f"These differ with no effect on the loss: {names}."
+            else:
+                yield f"These differed while the loss still agreed, and may matter later: {names}."
+        if first is not None and not first.is_certain:
+            have_inputs = [a.has_inputs and b.has_inputs for a, b in self._entries_from(first)]
+            if first.after_step is not None or not all(have_inputs[:1]):
+                yield _THINNED if any(have_inputs) else _NO_INPUTS
+            yield from self.parts_left_out(first) if first.cause == COMPUTATION else ()
         if first is None or first.cause != COMPUTATION:
             return
         one, other = self._states

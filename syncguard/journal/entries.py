@@ -70,6 +70,8 @@ class State(msgspec.Struct, tag="state", omit_defaults=True):
     tensor by name."""
     hyperparameters: dict[str, Any] = {}
     is_first: bool = False
+    is_partial: bool = False
+    """Some weights were too large for their digests to cover them whole."""
 
 
 class EpochOrder(msgspec.Struct, tag="epoch"):

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from syncguard.base import torch_private
 from syncguard.cuda import kernel_overrides
@@ -53,7 +54,13 @@ def of_batch(batch: Any, readings: Readings, with_plain: bool = True) -> Digests
     return digests
 
 
-def covers(batch: Any) -> bool:
+def covers_weights(tensors: Mapping[str, torch.Tensor]) -> bool:
+    """Return whether `of_weights` reads every value of some tensors."""
+    on_cpu = (each for each in tensors.values() if each.is_cpu and not is_lazy(each))
+    return all(each.numel() <= _MOST_OF_A_WEIGHT_ON_THE_CPU for each in on_cpu)
+
+
+def covers_batch(batch: Any) -> bool:
     """Return whether `of_batch` reads every value of a batch."""
     fields = (field for field in flatten(batch) if field.value is not None)
     first = list(itertools.islice(fields, _MOST_FIELDS + 1))

@@ -241,6 +241,32 @@ def test_batch_that_was_read_only_in_part_leaves_doubt(make, size, cause, compar
     assert ("compared only in part" in str(result["notes"])) != result["is_certain"]
 
 
+def test_input_that_shows_in_the_loss_a_step_later_is_the_probable_cause(compared):
+    for folder in "ab":
+        weight = nn.Parameter(torch.zeros(()))
+
+        def step(batch, weight=weight):
+            (loss := (weight * batch - 1) ** 2).backward()
+            weight.data -= 0.1 * weight.grad
+            return loss
+
+        with syncguard.Guard(dirpath=folder, disable=["replays"]) as guard:
+            list(map(guard.wrap(step), torch.full([4], 1.0 + (folder == "b"))))
+    result = compared()
+    assert (result["cause"], result["step"], result["is_certain"]) == ("batch contents", 1, False)
+
+
+def test_weight_that_was_only_sampled_leaves_doubt(compared):
+    for folder in "ab":
+        table = nn.Embedding.from_pretrained(torch.ones(1 << 19, 4), freeze=False)
+        table.weight.data[1, 1] += folder == "b"
+        with syncguard.Guard(dirpath=folder, disable=["replays"]) as guard:
+            list(map(guard.wrap(lambda row, table=table: table(row).sum()), torch.arange(3)))
+    result = compared()
+    assert (result["cause"], result["is_certain"]) == ("computation", False)
+    assert "the initial state is not ruled out" in str(result["notes"])
+
+
 def test_thinned_journal_gives_the_span_and_a_harmless_field_is_no_cause(compared):
     plain_run("a", 2320), plain_run("b", 2320, odd_step=2061, lasts=True)
     result = compared()

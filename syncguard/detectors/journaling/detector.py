@@ -104,7 +104,7 @@ class JournalKeeper(StepObserver):
             started, generators = time.perf_counter(), surroundings.generator_states()
             twice = time.perf_counter() - started  # the generators are read again after the step
             inputs = Inputs(digests.of_batch(batch, self._readings), generators)
-            inputs.is_partial = not digests.covers(batch)
+            inputs.is_partial = not digests.covers_batch(batch)
             kept.inputs_s = min(kept.inputs_s, time.perf_counter() - started + twice)
         return inputs
 
@@ -162,6 +162,7 @@ class JournalKeeper(StepObserver):
         }
         taken = {name: digests.of_weights(part, self._readings) for name, part in parts.items()}
         state = entries.State(kept.number, step.number, step.batch_index, {}, is_first=is_first)
+        state.is_partial = not digests.covers_weights(parts[entries.WEIGHTS])
         state.hyperparameters = model.hyperparameters() if is_first else {}
 
         def arrived() -> None:
