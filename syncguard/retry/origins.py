@@ -98,7 +98,11 @@ def explain(origin: dict[str, Any], subject: Subject) -> Explanation:
         message += f" in a tensor that was finite at {stacks.location(site)}"
         fix = "Look at the kernel that is given this tensor next, and at the values that it gets."
     elif holder == PYTHON_NUMBER:
-        message += f" from one that it was given as {holder}"
+        message = message.replace("It began", "It may have begun", 1)
+        message += (
+            f" from one that it was given as {holder}. The retry has such numbers as they were "
+            "after the step, so that one may be an effect"
+        )
         fix = "Look at where that number is worked out, such as a learning rate's schedule."
     elif holder:
         message += f" from an infinity {'in' if is_data else 'of'} {holder}"

@@ -52,6 +52,22 @@ class Origin:
     bad_rows: list[int] = field(default_factory=list)
     row_count: int = 0
 
+    @property
+    def is_from_the_batch(self) -> bool:
+        """Return whether the value was in the batch from the start."""
+        return self.was_held and self.holder.startswith("batch")
+
+    @property
+    def precedence(self) -> tuple[int, int]:
+        """Return a key that puts the likeliest cause first, among bad values that meet.
+
+        A batch may hold NaNs for the step to mask, usually in many rows. A Python number is as the
+        real step left it, which may have spoilt it.
+        """
+        if self.is_from_the_batch:
+            return 1, len(self.bad_rows)
+        return 2 * (self.holder == PYTHON_NUMBER), self.order
+
 
 class Reached(BaseException):
     """This exception stops the step where a bad value matters.
@@ -117,12 +133,17 @@ class Tracer(torch_private.OperatorMode):
     def stop_at(self, tensors: Iterable[torch.Tensor | None], phase: str = FORWARD) -> None:
         if bad := [each for each in tensors if each is not None and non_finite_in(each)]:
             origins = filter(None, map(self.origin_of, bad))
-            raise Reached(min(origins, key=lambda each: each.order, default=None), phase)
+            origin = min(origins, key=lambda each: each.precedence, default=None)
+            # After one optimizer's step, what runs with no gradients may be the next forward pass.
+            may_be_forward = origin is not None and (origin.phase, phase) == (UPDATE, FORWARD)
+            if origin and may_be_forward and not any(map(non_finite_in, self._parameters)):
+                origin = replace(origin, phase=FORWARD)
+            raise Reached(origin, phase)
 
     def stop_at_weights(self) -> None:
         origins = filter(None, map(self.origin_of, self._parameters))
         if made := [each for each in origins if not each.was_held]:
-            raise Reached(min(made, key=lambda each: each.order), UPDATE)
+            raise Reached(min(made, key=lambda each: each.precedence), UPDATE)
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
@@ -161,7 +182,8 @@ class Tracer(torch_private.OperatorMode):
         for output in inputs if result is None else torch_private.tensors_in(result):
             if value := non_finite_in(output):
                 others = [each for each in inputs if each is not output and result is not None]
-                origin = self._explain(operator, (args, kwargs), value, causes, others)
+                origin = self._added_to_held(operator, inputs, output, causes)
+                origin = origin or self._explain(operator, (args, kwargs), value, causes, others)
                 if origin is None:
                     self._origins.pop(output.untyped_storage(), None)
                     self._last_finite.pop(output.untyped_storage(), None)
@@ -179,6 +201,25 @@ class Tracer(torch_private.OperatorMode):
         if tensor.nbytes == (storage := tensor.untyped_storage()).nbytes():
             self._last_finite[storage] = replace(self._made(operator, ""), operator=CUSTOM_KERNEL)
 
+    def _added_to_held(
+        self,
+        operator: Any,
+        inputs: list[torch.Tensor],
+        output: torch.Tensor,
+        causes: list[tuple[Origin, str]],
+    ) -> Origin | None:
+        """Return the origin of NaNs that a pointwise operator adds to those that the batch held."""
+        is_from_the_batch = causes and all(origin.is_from_the_batch for origin, _ in causes)
+        if not (is_from_the_batch and torch.Tag.pointwise in operator.tags):
+            return None
+        is_new = output.isnan()
+        for each in inputs:
+            if _has_floats(each) and each.device == output.device:
+                is_new = is_new & each.isfinite()
+        if not is_new.any():
+            return None
+        return _with_rows(self._made(operator, _NAN), output.where(is_new, 0))
+
     def _explain(
         self,
         operator: Any,
@@ -188,7 +229,9 @@ class Tracer(torch_private.OperatorMode):
         others: list[torch.Tensor],
     ) -> Origin | None:
         if causes:
-            cause, _ = min(causes, key=lambda c: (c[0].may_be_a_mask, c[1] != value, c[0].order))
+            cause, _ = min(
+                causes, key=lambda c: (c[0].may_be_a_mask, c[1] != value, c[0].precedence)
+            )
             if cause.may_be_a_mask and value == _NAN:
                 made = replace(self._made(operator, value), holder=cause.holder)
                 if not cause.holder.startswith("batch"):

@@ -155,6 +155,52 @@ def test_state_that_the_step_spoilt_is_not_blamed():
     assert_names(only_finding(partial(Classifier, Remembers), black), bad_values.Standardize)
 
 
+def masks_missing_labels(model, inputs, labels, state):
+    return (model(inputs.log())[:, 0] - labels)[~labels.isnan()].sum()
+
+
+def masks_missing_inputs(model, inputs, labels, state):
+    inputs = inputs * (1 + 0 * labels[:, None])
+    return model(inputs.log().where(~inputs.isnan(), 0)).sum()
+
+
+def keeps_a_running_mean(model, inputs, labels, state):
+    loss = ((model(inputs) + state["mean"]) * inputs.log()).sum()
+    state["mean"] = loss.item() / 100
+    return loss
+
+
+def goes_on_after_an_update(model, inputs, labels, state):
+    model(inputs).sum().backward()
+    with torch.no_grad():
+        target = inputs.log()
+    return (model(inputs) * target).sum()
+
+
+@pytest.mark.parametrize(
+    "loss_of",
+    [masks_missing_labels, masks_missing_inputs, keeps_a_running_mean, goes_on_after_an_update],
+)
+@pytest.mark.parametrize("is_fixed", [False, True])
+def test_nan_that_the_forward_pass_makes_comes_before_other_suspects(loss_of, is_fixed):
+    model, state = nn.Linear(2, 1), {"mean": 0.0}
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(inputs, labels):
+        (loss := loss_of(model, inputs, labels, state)).backward()
+        optimizer.step()
+        return loss
+
+    with syncguard.Guard(disable=["replays"]) as guard:
+        guarded = guard.wrap(step)
+        for number in range(8):
+            inputs = torch.ones(4, 2)
+            inputs[2, 1] = -1 if number == 4 and not is_fixed else 2
+            guarded(inputs, torch.tensor([math.nan, 1, 1, 1]))
+    found = [(each.evidence["origin"], each.sites[0].operation) for each in bugs(guard.report)]
+    assert found == ([] if is_fixed else [("forward", "log")])
+
+
 class Tagged(nn.Parameter):
     """Libraries such as geoopt keep their weights in a subclass, with attributes of its own."""
 

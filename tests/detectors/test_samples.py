@@ -92,3 +92,17 @@ def test_iterable_dataset_gets_the_batchs_position(workers):
 def test_batches_that_come_out_of_order_get_no_indices():
     loader = LOADERS["shuffled"](num_workers=2, in_order=False)
     assert not any(map(tracker.claim, loader))
+
+
+class Sorting(data.TensorDataset):
+    """It reads a batch's rows in increasing order, as HDF5 requires."""
+
+    def __getitems__(self, indices):
+        return [self[index] for index in sorted(indices)]
+
+
+@pytest.mark.parametrize("kind", [data.TensorDataset, Sorting])
+@pytest.mark.parametrize("wrap", [lambda whole: whole, lambda whole: data.Subset(whole, range(8))])
+def test_rows_of_a_dataset_that_fetches_whole_batches_may_be_in_any_order(kind, wrap):
+    batch = next(iter(data.DataLoader(wrap(kind(torch.arange(8))), 4, shuffle=True)))
+    assert tracker.claim(batch).is_in_order == (kind is not Sorting)

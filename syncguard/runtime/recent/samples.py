@@ -95,6 +95,15 @@ def _keeps_order(collate: Any) -> bool:
     return getattr(collate, "__name__", type(collate).__name__) in _ORDERLY_COLLATORS
 
 
+def _fetches_in_order(dataset: Any) -> bool:
+    """Return False if a dataset gets a whole batch's indices at once, and so may reorder them."""
+    if (fetch := getattr(type(dataset), "__getitems__", None)) is None:
+        return True
+    if fetch is vars(Subset).get("__getitems__"):
+        return _fetches_in_order(dataset.dataset)
+    return str(getattr(fetch, "__module__", "")).startswith("datasets.")
+
+
 class _Delivery(NamedTuple):
     """A delivery is a batch that a loader has handed over, known by its first and last tensor."""
 
@@ -122,7 +131,9 @@ class _Iterator:
 
     def __init__(self, iterator: Any) -> None:
         self.loader = torch_private.settings_of_loader(iterator)
-        self.keeps_order = _keeps_order(self.loader.collate)
+        self.keeps_order = _keeps_order(self.loader.collate) and _fetches_in_order(
+            self.loader.dataset
+        )
         self.asked: dict[int, Any] = {}
         self.latest: _Delivery | None = None
         self.unclaimed = 0
