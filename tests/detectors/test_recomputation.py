@@ -65,6 +65,20 @@ def test_state_that_the_first_pass_has_changed(reentrant):
 
 
 @each_form
+def test_operator_that_the_recomputation_leaves_out_is_no_changed_tensor(reentrant):
+    def block(values):
+        values = values.sin()
+        calls.append(None)
+        if len(calls) % 2:
+            values = values + 1
+        return values.tanh()  # culprit
+
+    calls = []
+    (finding,) = checked(block, reentrant)
+    assert marked_lines(block) <= lines_of(finding) and "in another way" in finding.message
+
+
+@each_form
 def test_statistics_that_both_passes_update_are_no_mismatch(reentrant):
     net, calls = nn.Sequential(nn.Linear(16, 16), nn.BatchNorm1d(16), nn.GELU()), torch.zeros(())
 

@@ -33,12 +33,16 @@ layers can amplify: it is better to miss a small mismatch than to blame a health
 """
 _PASS_IT_IN = "Compute that value outside the checkpointed function, and pass it as an argument."
 _DRAW_OUTSIDE = (
-    "Draw the number outside the checkpointed function and pass it as an argument, or draw it "
-    "with torch."
+    "Compute that value outside the checkpointed function and pass it as an argument, or if it is "
+    "random, draw it with torch."
 )
 _REASONS = {
     Why.ARGUMENTS: ("Python hands it other values", _PASS_IT_IN),
-    Why.PATH: ("Python computes one of its inputs in another way", _PASS_IT_IN),
+    Why.PATH: (
+        "Python computes one of its inputs in another way",
+        "Leave what the function branches on, such as train() or eval(), as it was until the "
+        "backward pass is over, or pass it as an argument.",
+    ),
     Why.DRAWS: (
         "it draws other random numbers",
         "Leave preserve_rng_state on, and draw from torch's default generator: checkpointing "

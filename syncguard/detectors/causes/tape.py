@@ -182,7 +182,7 @@ class TapeComparison:
     ) -> None:
         twins = dict(_numbered(earlier))
         self._twins = {entry: twins[key] for key, entry in _numbered(later) if key in twins}
-        self._later, self._differ = set(later), differ
+        self._earlier, self._later, self._differ = set(earlier), set(later), differ
 
     def differing(self) -> Iterator[OperatorCall]:
         """Yield the calls whose first output differs. Later outputs may have padding."""
@@ -195,10 +195,13 @@ class TapeComparison:
         while True:
             twin = self._twins[entry]
             pairs = zip(entry.inputs, twin.inputs, strict=True)
-            other = next((a for a, b in pairs if self._differ(a.mark, b.mark)), None)
-            if other is None:
+            differing = next(((a, b) for a, b in pairs if self._differ(a.mark, b.mark)), None)
+            if differing is None:
                 return Root(_why_with_equal_inputs(entry, twin), entry, twin)
-            if (writer := other.writer) not in self._twins:
+            writer, twins_writer = (each.writer for each in differing)
+            if twins_writer in self._earlier and twins_writer not in self._twins.values():
+                return Root(Why.PATH, entry, twin, writer)
+            if writer not in self._twins:
                 return Root(Why.PATH if writer in self._later else Why.INPUT, entry, twin, writer)
             assert writer is not None
             if not any(map(self._differ, writer.outputs, self._twins[writer].outputs)):

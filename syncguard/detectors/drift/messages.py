@@ -51,7 +51,7 @@ RATES = DriftCause(
 )
 UPDATES = DriftCause(
     "update on some ranks",
-    "Some ranks have updated them more often than others.",
+    "Some ranks have written to them more often than others, which is the likely cause.",
     "Run optimizer.step() and any other write to these weights on every rank, or on none. To skip "
     "a step, all-reduce the decision first.",
 )
