@@ -65,6 +65,26 @@ def test_scripted_function_gets_its_arguments_converted(shape):
     assert report.checks == 1, report.skipped
 
 
+def forking(values, others: list[torch.Tensor]):
+    return torch.jit.wait(torch.jit.fork(gelu, values)) + len(others)
+
+
+def checks_of_a_forking_step():
+    scripted, weight = torch.jit.script(forking), torch.ones(8, requires_grad=True)
+    return syncguard.check(lambda values: scripted(values * weight, []), torch.ones(8)).checks
+
+
+def test_scripted_function_that_forks_is_replayed():
+    assert in_new_process(checks_of_a_forking_step) == 1
+
+
+def test_replay_leaves_a_scripted_modules_autocast_on():
+    model = torch.jit.script(torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout()))
+    step, batch = torch.autocast("cpu")(lambda values: model(values)), torch.ones(8, 4)
+    assert syncguard.check(step, batch).checks == 1
+    assert step(batch).dtype == torch.bfloat16
+
+
 def profiled_job(device, guarded):
     model, events = torch.nn.Linear(256, 256).to(device), []
 

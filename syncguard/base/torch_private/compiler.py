@@ -101,10 +101,11 @@ def is_scripted(function: Any) -> bool:
 def interpret(scripted: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a scripted function or method without its executor, which counts and profiles calls.
 
-    A new function is made from its graph, so that arguments are converted to their declared types.
+    This calls a new function with the same graph. Torch's bare interpreter converts no argument,
+    and keeps the GIL while it waits for a `fork`. Optimization must stay on, since the graphs that
+    are inlined would otherwise be cached without autocast.
     """
     values = [scripted.owner, *args] if isinstance(scripted, torch._C.ScriptMethod) else [*args]
     for argument in scripted.schema.arguments[len(values) :]:
         values.append(kwargs.get(argument.name, argument.default_value))
-    with torch.jit.optimized_execution(False):
-        return _CALL(_C._create_function_from_graph("replayed", scripted.inlined_graph), *values)
+    return _CALL(_C._create_function_from_graph("replayed", scripted.inlined_graph), *values)
