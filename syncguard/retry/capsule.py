@@ -74,6 +74,8 @@ class Contents:
     autocast: torch.dtype | None = None
     traces: tuple[tuple[Contents, tuple[str, ...]], ...] = ()
     """The retry looks for a NaN in these steps, each in the phases that are listed with it."""
+    often_bad: tuple[str, ...] = ()
+    """These fields were not finite in several recent batches, so the step may well mask them."""
 
 
 def contents_of(

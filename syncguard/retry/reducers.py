@@ -15,6 +15,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
+import numpy as np
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
@@ -201,6 +202,8 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
         return _on_gpu, (torch.cuda.Event,)
     if kind is torch.Generator and value.device.type == "cuda":
         return _generator, (value.initial_seed(),)
+    if kind is np.random.Generator:  # before NumPy 2, its own way makes another bit generator
+        return kind, (value.bit_generator,)
     if issubclass(kind, torch.amp.GradScaler):  # its own way reads the GPU, and its scale is lost
         return kind, () if kind is not torch.amp.GradScaler else ("cpu", 1.0, 2.0, 0.5, 1, False)
     if issubclass(kind, torch.optim.Optimizer):

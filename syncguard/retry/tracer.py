@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -61,11 +61,11 @@ class Origin:
     def precedence(self) -> tuple[int, int]:
         """Return a key that puts the likeliest cause first, among bad values that meet.
 
-        A batch may hold NaNs for the step to mask, usually in many rows. A Python number is as the
-        real step left it, which may have spoilt it.
+        A batch may hold NaNs for the step to mask. A Python number is as the real step left it,
+        which may have spoilt it.
         """
         if self.is_from_the_batch:
-            return 1, len(self.bad_rows)
+            return 1, self.order
         return 2 * (self.holder == PYTHON_NUMBER), self.order
 
 
@@ -84,8 +84,12 @@ class Tracer(torch_private.OperatorMode):
     """This dispatch mode follows each NaN and infinity from the operator that makes it."""
 
     def __init__(
-        self, modules: Mapping[torch.nn.Module, str], inputs: Iterable[tuple[str, torch.Tensor]]
+        self,
+        modules: Mapping[torch.nn.Module, str],
+        inputs: Iterable[tuple[str, torch.Tensor]],
+        often_bad: Collection[str] = (),
     ) -> None:
+        """Prepare for one step. The inputs in `often_bad` are blamed after the others."""
         super().__init__()
         self._layers = {id(module): name for module, name in modules.items()}
         self._parameters = [each for module in modules for each in module.parameters(False)]
@@ -108,13 +112,15 @@ class Tracer(torch_private.OperatorMode):
             for path, tensor in own:
                 self._hold(path, tensor)
         for path, tensor in inputs:
-            self._hold(path, tensor)
+            self._hold(path, tensor, order=int(path in often_bad))
 
-    def _hold(self, path: str, tensor: torch.Tensor) -> None:
+    def _hold(self, path: str, tensor: torch.Tensor, order: int = 0) -> None:
         if value := non_finite_in(tensor):
             bad = tensor.isnan() if value == _NAN else tensor.isinf()
             place = f"{path}{bad.nonzero()[0].tolist() or ''}"
-            held = Origin(value, holder=place, was_held=True, may_be_a_mask=value == _INFINITY)
+            held = Origin(
+                value, order, holder=place, was_held=True, may_be_a_mask=value == _INFINITY
+            )
             self._origins[tensor.untyped_storage()] = _with_rows(held, tensor)
 
     def origin_of(self, tensor: torch.Tensor) -> Origin | None:

@@ -64,6 +64,7 @@ class _Attempt:
                 gc.freeze()
                 gc.enable()
                 self.phases = [phases for _, phases in contents.traces]
+                often_bad = contents.often_bad
                 contents = contents if trace is None else contents.traces[trace][0]
                 if edit is None:
                     self._fields = [
@@ -72,7 +73,8 @@ class _Attempt:
                 else:
                     edit(contents.batch)
                 if trace is not None:
-                    self._tracer = tracer.Tracer(self._modules, saved_batch.fields(contents.batch))
+                    fields = saved_batch.fields(contents.batch)
+                    self._tracer = tracer.Tracer(self._modules, fields, often_bad)
                 _prepare(contents, self.device)
                 # In a first run, loading each kernel waits for the GPU much as blocking does.
                 for _ in range(1 if self.is_blocking else _RUNS_WITHOUT_BLOCKING):

@@ -201,6 +201,28 @@ def test_nan_that_the_forward_pass_makes_comes_before_other_suspects(loss_of, is
     assert found == ([] if is_fixed else [("forward", "log")])
 
 
+@pytest.mark.parametrize("labels_come_first", [False, True])
+def test_field_that_is_always_masked_is_not_blamed_for_another(labels_come_first):
+    model = nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(inputs, labels):
+        pair = model(inputs)[:, 0], labels
+        loss = torch.sub(*pair[:: -1 if labels_come_first else 1])[~labels.isnan()].sum()
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    with syncguard.Guard(disable=["replays"]) as guard:
+        guarded = guard.wrap(step)
+        for number in range(8):
+            inputs = torch.ones(4, 2)
+            inputs[2:, 1] = math.nan if number == 4 else 2
+            guarded(inputs, torch.tensor([math.nan, 1, 1, 1]))
+    (finding,) = bugs(guard.report)
+    assert finding.evidence["batch_place"] == "batch[0][2, 1]"
+
+
 class Tagged(nn.Parameter):
     """Libraries such as geoopt keep their weights in a subclass, with attributes of its own."""
 

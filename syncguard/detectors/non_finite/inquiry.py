@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import tempfile
-from collections.abc import Iterable
+from collections import Counter
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -68,7 +69,11 @@ class Inquiry:
         traces.sort(key=lambda trace: trace[0].serial != own_step)
         taken_at, divergence = recent.weights.taken_at or 0, self._divergence
         self._has_recent_weights = divergence is not None and taken_at > divergence[0].step
-        self._bad_input = _new_bad_input(subjects[each.serial] for each in reversed(kept))
+        steps = [subjects[each.serial] for each in reversed(kept)]
+        bad_fields = list(map(_bad_fields, steps))
+        self._bad_input = _new_bad_input(steps, bad_fields)
+        counts = Counter(itertools.chain(*bad_fields))
+        self._often_bad = tuple(path for path, count in counts.items() if count > 1)
         if exited:
             traces = [(record, (FORWARD,))] if record and record.backup else []
         self._traced = [subjects[each.serial] for each, _ in traces]
@@ -90,12 +95,9 @@ class Inquiry:
             return
         with ExitStack() as stack:
             file = stack.enter_context(tempfile.TemporaryFile())  # it cannot outlive the job
-            capsule.dump(
-                file,
-                capsule.contents_of(recent, traces[0][0], traces),
-                recent.weights,
-                recent.layers,
-            )
+            contents = capsule.contents_of(recent, traces[0][0], traces)
+            contents.often_bad = self._often_bad
+            capsule.dump(file, contents, recent.weights, recent.layers)
             path, limit = capsule.path_of(file.fileno()), self._limit
             self._notes.append(capsule.about_weights(path, recent.weights.taken_at))
             stack.pop_all()
@@ -183,13 +185,15 @@ def _traces(kept: list[Record], vitals: Vitals) -> list[tuple[Record, tuple[str,
     return traces
 
 
-def _new_bad_input(steps: Iterable[Subject]) -> str:
+def _bad_fields(step: Subject) -> list[str]:
+    return [path for path, tensor in saved_batch.fields(step.batch) if tracer.non_finite_in(tensor)]
+
+
+def _new_bad_input(steps: list[Subject], bad_fields: list[list[str]]) -> str:
     """Return the first field of these steps' batches that stops being finite, if one does."""
     earlier: list[str] | None = None
-    for subject in steps:
+    for subject, bad in zip(steps, bad_fields, strict=True):
         assert subject.step is not None
-        fields = saved_batch.fields(subject.batch)
-        bad = [path for path, tensor in fields if tracer.non_finite_in(tensor)]
         new = [path for path in bad if earlier is not None and path not in earlier]
         if new and not subject.was_overwritten:
             return f"{new[0]} of step {subject.step.number}"
