@@ -93,6 +93,26 @@ def test_saving_a_copy_is_silent(starts_late, device):
     assert is_right and not bugs(report)
 
 
+def test_state_dict_that_is_filled_before_it_is_handed_over_is_silent():
+    staging, pause, saves = torch.nn.Linear(4, 2), Pause(), []
+
+    def write(state):
+        pause.__reduce__()
+        torch.save(state, io.BytesIO())
+
+    def after_step(number, model):
+        if number == 1:
+            for name, target in (state := staging.state_dict()).items():
+                target.copy_(model.state_dict()[name])
+            saves.append(pool.submit(write, state))
+        elif number == 2:
+            pause.over.set()
+            saves[0].result()
+
+    with ThreadPoolExecutor(1) as pool:
+        assert not bugs(train(after_step))
+
+
 def test_torn_checkpoint_obeys_on_finding_and_leaves_no_patch():
     before = torch.nn.Module.state_dict, dict(vars(torch.serialization))
     with pytest.raises(syncguard.SyncGuardError, match="torn-checkpoint"):

@@ -55,6 +55,12 @@ class _Request(NamedTuple):
     boundaries: int
     stack: Stack
 
+    def renew(self) -> None:
+        """Accept the writes so far, since a program may fill a state dict before it hands it on."""
+        if (state := self.state()) is not None:
+            now = _sampled_versions(state)
+            self.versions.update({at: now[at] for at in self.versions.keys() & now.keys()})
+
 
 @dataclass(eq=False)
 class _Save:
@@ -105,6 +111,10 @@ class TornCheckpoints:
 
     def note_boundary(self) -> None:
         """Count the start or the end of a step, and see whether it has torn a running save."""
+        for request in self._requests:
+            if request.boundaries == self._channel.boundaries:
+                with suppress(Exception):
+                    request.renew()
         self._channel.count_boundary()
         for save in self._saves.copy():
             with suppress(Exception):  # whatever a checkpoint holds, training must go on
@@ -141,7 +151,7 @@ class TornCheckpoints:
 
     def note_request(self, state: Mapping[str, object]) -> None:
         """Remember where a state dict was made, and the versions of some of its tensors."""
-        versions = _versions_of(_dense(_sample_of(list(state.items()))))
+        versions = _sampled_versions(state)
         request = _Request(weakref.ref(state), versions, self._channel.boundaries, stacks.capture())
         alive = [earlier for earlier in self._requests if earlier.state() is not None]
         self._requests = [*alive[-_MOST_KEPT:], request]
@@ -261,6 +271,10 @@ def _versions_of(tensors: _Tensors) -> _Marks:
         address, version = tensor.data_ptr(), torch_private.version(tensor) or 0
         versions[address] = max(versions.get(address, 0), version)  # aliases may differ
     return versions
+
+
+def _sampled_versions(state: Mapping[str, object]) -> _Marks:
+    return _versions_of(_dense(_sample_of(list(state.items()))))
 
 
 def _is_newer(tensor: torch.Tensor, versions: _Marks) -> bool:
