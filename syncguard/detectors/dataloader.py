@@ -7,8 +7,6 @@ from collections import Counter
 from collections.abc import Collection
 from typing import Any
 
-import torch
-
 from syncguard.base import stacks
 from syncguard.findings import Finding, Frame, Site
 from syncguard.runtime.adapter import Step
@@ -16,7 +14,7 @@ from syncguard.runtime.detector import StepObserver
 from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.results import CheckResult, Found
 from syncguard.state import memory
-from syncguard.state.batch import addresses_of, graph_of_batch, same_bits, sample_of
+from syncguard.state.batch import Field, addresses_of, graph_of_batch, same_bits, sample_of
 
 _REPEATS = 2
 _LOOK_AHEAD_STEPS = 12
@@ -40,8 +38,8 @@ class _Changes:
         self.hits: Counter[tuple[str, str, str]] = Counter()
         self.wants_check = False
         self.findings: list[Finding] = []
-        self.waiting: list[tuple[str, torch.Tensor, torch.Tensor]] = []
-        """Each tuple has the path, the tensor and a sample of a field that was fetched ahead."""
+        self.waiting: list[tuple[str, Field, Field]] = []
+        """Each tuple has the path, the values and a sample of a field that was fetched ahead."""
         self.addresses: dict[str, range] = {}
         """This maps each field of the latest batch that was fetched ahead to its addresses."""
 
@@ -61,7 +59,7 @@ class LoaderDetector(StepObserver):
             return
         changes = loop.memory(_Changes)
         waiting, changes.waiting = changes.waiting, []
-        handed_over = {id(each) for _, each in graph_of_batch(batch).tensors} if waiting else ()
+        handed_over = {id(each) for _, each in _fields_of(batch)} if waiting else ()
         for field, tensor, sample in waiting:
             with memory.plain_torch():
                 if id(tensor) in handed_over and not same_bits(sample, sample_of(tensor)):
@@ -97,7 +95,7 @@ class LoaderDetector(StepObserver):
             return
         changes = loop.memory(_Changes)
         with memory.plain_torch():
-            for field, tensor in graph_of_batch(ahead).tensors:
+            for field, tensor in _fields_of(ahead):
                 if (span := addresses_of(tensor)) and changes.addresses.get(field) == span:
                     changes.waiting.append((field, tensor, sample_of(tensor)))
                 changes.addresses[field] = span
@@ -117,6 +115,11 @@ class LoaderDetector(StepObserver):
                 evidence={"field": field, "replays": replays},
             )
             changes.findings.append(finding)
+
+
+def _fields_of(batch: Any) -> list[tuple[str, Field]]:
+    graph = graph_of_batch(batch)
+    return [*graph.tensors, *graph.arrays]
 
 
 def loader_site(loader: Any) -> tuple[Site, ...]:

@@ -13,6 +13,7 @@ from syncguard.base.errors import CannotReplay
 from syncguard.state import memory, rng
 from syncguard.state.arrays import same_elements
 from syncguard.state.object_graph import ObjectGraph
+from syncguard.state.stop_types import namespace_of
 
 Field = torch.Tensor | np.ndarray
 
@@ -66,6 +67,9 @@ class BatchCopy:
         except Exception as error:
             reason = f"the batch cannot be copied ({type(error).__name__})"
             raise CannotReplay(reason, f"copy.deepcopy must work on it: {error}") from error
+        for original in copies.get(id(copies), ()):  # `deepcopy` lists there all that it has copied
+            if namespace_of(original) is original:  # a dict that serves as its own attributes
+                copies[id(original)].__dict__ = copies[id(original)]
 
     def only_reads(self, address: int, written_storages: set[int]) -> bool:
         """Return whether a host address lies in a part of the copy that no replay wrote to."""
@@ -109,12 +113,14 @@ def bits_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(integers[tensor.element_size()])
 
 
-def sample_of(tensor: torch.Tensor) -> torch.Tensor:
+def sample_of(field: Field) -> Any:
     """Return a copy of evenly spread values.
 
     A refill changes much of a buffer, so a part shows it.
     """
-    tensor = tensor.detach()
+    if isinstance(field, np.ndarray):
+        return field.flat[:: field.size // _SAMPLES | 1]
+    tensor = field.detach()
     steps = (max(1, round(size / _SAMPLES ** (1 / tensor.dim()))) for size in tensor.shape)
     return tensor[tuple(slice(None, None, step) for step in steps)].clone()
 

@@ -133,3 +133,16 @@ def test_guarded_loop_holds_none_of_a_loaders_descriptors(width):
         for batch in torch.utils.data.DataLoader(data, 8, num_workers=1):
             guarded(batch)
             wait_for_shared_files(before + len(batch))
+
+
+class AttributeDict(dict):
+    def __init__(self, **items):
+        super().__init__(**items)
+        self.__dict__ = self
+
+
+def test_dict_that_is_its_own_attributes_stays_so_in_each_copy():
+    batch = AttributeDict(inputs=torch.ones(2))
+    kept = BatchBackups(torch.device("cpu")).keep(batch, "train", LONG_S, False).batch
+    assert kept.inputs is kept["inputs"] is not batch.inputs
+    assert syncguard.check(lambda batch: batch.inputs + batch["inputs"], batch).checks == 1

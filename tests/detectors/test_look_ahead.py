@@ -1,5 +1,6 @@
 """Lightning fetches one batch ahead from a loader that has no length."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -9,6 +10,9 @@ from tests.harness import GUARDS, bugs, run
 
 class OnTheCpu(Case):
     device, hidden = "cpu", 16
+
+    def forward(self, batch):
+        return super().forward([torch.as_tensor(each) for each in batch])
 
 
 class Pipeline:
@@ -38,6 +42,8 @@ def same(tensor):
         ("lightning", Pipeline, same, True),
         ("lightning", Pipeline, torch.Tensor.detach, True),
         ("lightning", Pipeline, torch.clone, False),
+        ("lightning", Pipeline, torch.Tensor.numpy, True),
+        ("lightning", Pipeline, np.array, False),
         ("lightning", SizedPipeline, same, False),
         ("ignite", Pipeline, same, False),
     ],

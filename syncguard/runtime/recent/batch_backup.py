@@ -175,6 +175,8 @@ class BatchBackups:
             return kind._make(self._copy(each, backup, depth - 1) for each in value)
         if isinstance(value, dict):
             twin = {} if kind is dict else copy.copy(value)
+            if kind is not dict and namespace_of(value) is value:
+                twin.__dict__ = twin  # its items are its attributes too
             for key, each in value.items():
                 twin[key] = self._copy(each, backup, depth - 1)
             return twin
