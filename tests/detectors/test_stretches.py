@@ -2,9 +2,14 @@
 
 import pytest
 
+import syncguard
 from syncguard.cuda.memory_history import history_from
+from syncguard.cuda.native import IS_BUILT
 from syncguard.detectors.recordings.stretches import OPENING, Stretches
+from syncguard.detectors.recordings.window import Window
 from syncguard.runtime.account import Account, Activity
+from syncguard.runtime.adapter import LoopAdapter
+from syncguard.runtime.loop_state import LoopState
 
 
 def simulate(steps, step_s, calls, waited_s=0.0, analysis_s=0.0, exposed=0):
@@ -64,3 +69,17 @@ def test_history_gives_the_blocks_that_were_in_use_at_its_start():
     assert history.blocks == [(16, 8), (48, 8)]
     assert [each.time for each in history.events] == [5000, 6000]
     assert history_from(snapshot, 0, capacity=3).since == 1000
+
+
+@pytest.mark.skipif(not IS_BUILT, reason="the recorder was not built")
+def test_patterns_are_news_to_a_loop_that_lies_where_an_earlier_one_did():
+    options, news = syncguard.Guard()._monitor.options, []
+    for _ in range(20):
+        window = Window(loop := LoopState(LoopAdapter("step"), options, "guard"))
+        for _ in range(2):
+            window.start_step(loop, None)
+            window.end_step()
+            news.append(window.has_news)
+            window.needs_analysis()
+        del window, loop
+    assert news == [True, False] * 20

@@ -13,7 +13,12 @@ from syncguard.detectors.recordings.timeline import Timeline
 from syncguard.runtime.adapter import Step
 from syncguard.runtime.loop_state import LoopState
 
-_serials = itertools.count(1)
+_serials, _loop_numbers = itertools.count(1), itertools.count(1)
+
+
+def _number_of(loop: LoopState) -> int:
+    """Return the number under which the recorder keeps a loop's patterns. Its id may be reused."""
+    return next(_loop_numbers)
 
 
 @dataclass(slots=True)
@@ -35,14 +40,14 @@ class Window:
     def __init__(self, loop: LoopState) -> None:
         self.stretch = recorder.stretch
         self.iterations: deque[Iteration] = deque(maxlen=WINDOW)
-        self._loop = id(loop)
+        self._loop = loop.memory(_number_of)
         self.now = self._ended = self._first = recorder.mark(Kind.STEP_END, self._loop, 0)
         self._patterns = self.now.new_patterns
         self._steps_to_second_look: int | None = None
 
     def start_step(self, loop: LoopState, step: Step) -> Iteration:
         self.iterations.append(iteration := Iteration(next(_serials), self._ended, loop, step))
-        self._first, self._loop = self.iterations[0].before, id(loop)
+        self._first, self._loop = self.iterations[0].before, loop.memory(_number_of)
         self.now = recorder.mark(Kind.STEP_START, self._loop, iteration.serial)
         return iteration
 
