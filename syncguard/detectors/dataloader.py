@@ -14,7 +14,14 @@ from syncguard.runtime.detector import StepObserver
 from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.results import CheckResult, Found
 from syncguard.state import memory
-from syncguard.state.batch import Field, addresses_of, graph_of_batch, same_bits, sample_of
+from syncguard.state.batch import (
+    Field,
+    addresses_of,
+    fields_in,
+    graph_of_batch,
+    same_bits,
+    sample_of,
+)
 
 _REPEATS = 2
 _LOOK_AHEAD_STEPS = 12
@@ -59,7 +66,7 @@ class LoaderDetector(StepObserver):
             return
         changes = loop.memory(_Changes)
         waiting, changes.waiting = changes.waiting, []
-        handed_over = {id(each) for _, each in _fields_of(batch)} if waiting else ()
+        handed_over = {id(each) for _, each in fields_in(graph_of_batch(batch))} if waiting else ()
         for field, tensor, sample in waiting:
             with memory.plain_torch():
                 if id(tensor) in handed_over and not same_bits(sample, sample_of(tensor)):
@@ -95,7 +102,7 @@ class LoaderDetector(StepObserver):
             return
         changes = loop.memory(_Changes)
         with memory.plain_torch():
-            for field, tensor in _fields_of(ahead):
+            for field, tensor in fields_in(graph_of_batch(ahead)):
                 if (span := addresses_of(tensor)) and changes.addresses.get(field) == span:
                     changes.waiting.append((field, tensor, sample_of(tensor)))
                 changes.addresses[field] = span
@@ -115,11 +122,6 @@ class LoaderDetector(StepObserver):
                 evidence={"field": field, "replays": replays},
             )
             changes.findings.append(finding)
-
-
-def _fields_of(batch: Any) -> list[tuple[str, Field]]:
-    graph = graph_of_batch(batch)
-    return [*graph.tensors, *graph.arrays]
 
 
 def loader_site(loader: Any) -> tuple[Site, ...]:

@@ -121,8 +121,8 @@ def compare(one: Mapping[int, Journal], other: Mapping[int, Journal]) -> RunComp
 def _reconsidered(first: Difference, pairs: list[_Pair]) -> Difference:
     """Return a difference in the loss that no input explains, with what doubt there is about it."""
     unnoticed = sum((pair.unnoticed for pair in pairs), Counter[tuple[str, str]]())
+    suspects = [key for key, steps in unnoticed.items() if steps < _HARMLESS_AFTER]
     for cause in (BATCH_CONTENTS, RANDOM_STATE):
-        suspects = [key for key, steps in unnoticed.items() if steps < _HARMLESS_AFTER]
         if names := [name for its_cause, name in suspects if its_cause == cause]:
             return replace(first, cause=cause, differs=names, is_certain=False)
     has_doubt = unnoticed or any(note for pair in pairs for note in pair.parts_left_out(first))

@@ -384,12 +384,12 @@ class _Pickler(cloudpickle.Pickler):
             if is_parameter and is_plain and large_data.is_plain(tensor.data):
                 self._need(tensor.data)
             return self._reduce_data(tensor) if large_data.is_plain(tensor) else NotImplemented
+        learns = tensor.requires_grad and memory.is_leaf(tensor)
         if not is_plain and not tensor.is_cuda and values is not None:
-            return reducers.with_values(tensor, values)
+            return reducers.with_values(tensor, values, learns)
         if not is_plain:
             raise pickle.PicklingError(f"a {type(tensor).__name__} on the GPU cannot be rebuilt")
         self.zeroed += is_parameter and values is None
-        learns = tensor.requires_grad and memory.is_leaf(tensor)
         if not tensor.is_cuda:
             return reducers.with_attributes((reducers.leaf, (values, is_parameter, learns)), tensor)
         arguments = values, tensor.shape, tensor.dtype, is_parameter, learns

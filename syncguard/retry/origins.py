@@ -92,13 +92,14 @@ def explain(origin: dict[str, Any], subject: Subject) -> Explanation:
             f"It came in with {holder}{step}, which already held {value}.", fix, site, evidence
         )
     layer = f" in layer {site.layer}" if site.layer else ""
-    message = f"It began in {_PHASES[origin['phase']]}{step}: {operator}{layer} made {value}"
+    is_guess = operator != CUSTOM_KERNEL and holder == PYTHON_NUMBER
+    began = "may have begun" if is_guess else "began"
+    message = f"It {began} in {_PHASES[origin['phase']]}{step}: {operator}{layer} made {value}"
     fix = next((text for names, text in _ADVICE.items() if operator.rstrip("_") in names), "")
     if operator == CUSTOM_KERNEL:
         message += f" in a tensor that was finite at {stacks.location(site)}"
         fix = "Look at the kernel that is given this tensor next, and at the values that it gets."
-    elif holder == PYTHON_NUMBER:
-        message = message.replace("It began", "It may have begun", 1)
+    elif is_guess:
         message += (
             f" from one that it was given as {holder}. The retry has such numbers as they were "
             "after the step, so that one may be an effect"

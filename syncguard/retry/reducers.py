@@ -20,7 +20,7 @@ import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from syncguard.base import torch_private, triton_private
-from syncguard.state import memory, stop_types
+from syncguard.state import stop_types
 from syncguard.state.containers import PLAIN
 
 device = torch.device("cpu")
@@ -95,12 +95,9 @@ def _subclassed(values: torch.Tensor, kind: type[torch.Tensor], learns: bool) ->
     return values.as_subclass(kind).requires_grad_(learns)
 
 
-def with_values(tensor: torch.Tensor, values: torch.Tensor) -> tuple[Any, ...]:
+def with_values(tensor: torch.Tensor, values: torch.Tensor, learns: bool) -> tuple[Any, ...]:
     """Return how to make a CPU tensor of a subclass again, with other values than it has now."""
-    plain, learns = (
-        values.as_subclass(torch.Tensor),
-        tensor.requires_grad and memory.is_leaf(tensor),
-    )
+    plain = values.as_subclass(torch.Tensor)
     return _subclassed, (plain, type(tensor), learns), dict(vars(tensor)), None, None, _fill
 
 

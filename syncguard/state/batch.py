@@ -36,6 +36,11 @@ def graph_of_batch(batch: Any) -> ObjectGraph:
     return ObjectGraph(data_only=True, stop_at_types=_STATE).visit([("batch", batch)])
 
 
+def fields_in(graph: ObjectGraph) -> list[tuple[str, Field]]:
+    """Return the tensors and arrays of a batch's graph, each with its path."""
+    return [*graph.tensors, *graph.arrays]
+
+
 class BatchCopy:
     """A `BatchCopy` is the batch that replays get, with the same strides, alignment and pinning."""
 
@@ -54,9 +59,8 @@ class BatchCopy:
                 copies.update(_copy_span(span))
             copies.update({id(t): t.clone() for t in tensors if id(t) not in copies})
         copies.update({id(values): values.copy(order="K") for _, values in graph.arrays})
-        named: list[tuple[str, Field]] = [*graph.tensors, *graph.arrays]
         self.fields: list[tuple[str, Field, Field]] = [
-            (path, field, copies[id(field)]) for path, field in named
+            (path, field, copies[id(field)]) for path, field in fields_in(graph)
         ]
         """Each tuple has the path of a tensor or an array, the loader's own, and its copy."""
         self.loader_storages = set(spans)

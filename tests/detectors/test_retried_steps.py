@@ -155,6 +155,17 @@ def test_state_that_the_step_spoilt_is_not_blamed():
     assert_names(only_finding(partial(Classifier, Remembers), black), bad_values.Standardize)
 
 
+def bugs_after_spoiling(step, place, value):
+    """Run eight steps whose first label is missing. The fifth has `value` in its inputs."""
+    with syncguard.Guard(disable=["replays"]) as guard:
+        guarded = guard.wrap(step)
+        for number in range(8):
+            inputs = torch.ones(4, 2)
+            inputs[place] = value if number == 4 else 2
+            guarded(inputs, torch.tensor([math.nan, 1, 1, 1]))
+    return bugs(guard.report)
+
+
 def masks_missing_labels(model, inputs, labels, state):
     return (model(inputs.log())[:, 0] - labels)[~labels.isnan()].sum()
 
@@ -191,13 +202,8 @@ def test_nan_that_the_forward_pass_makes_comes_before_other_suspects(loss_of, is
         optimizer.step()
         return loss
 
-    with syncguard.Guard(disable=["replays"]) as guard:
-        guarded = guard.wrap(step)
-        for number in range(8):
-            inputs = torch.ones(4, 2)
-            inputs[2, 1] = -1 if number == 4 and not is_fixed else 2
-            guarded(inputs, torch.tensor([math.nan, 1, 1, 1]))
-    found = [(each.evidence["origin"], each.sites[0].operation) for each in bugs(guard.report)]
+    findings = bugs_after_spoiling(step, np.s_[2, 1], 2 if is_fixed else -1)
+    found = [(each.evidence["origin"], each.sites[0].operation) for each in findings]
     assert found == ([] if is_fixed else [("forward", "log")])
 
 
@@ -213,13 +219,7 @@ def test_field_that_is_always_masked_is_not_blamed_for_another(labels_come_first
         optimizer.step()
         return loss
 
-    with syncguard.Guard(disable=["replays"]) as guard:
-        guarded = guard.wrap(step)
-        for number in range(8):
-            inputs = torch.ones(4, 2)
-            inputs[2:, 1] = math.nan if number == 4 else 2
-            guarded(inputs, torch.tensor([math.nan, 1, 1, 1]))
-    (finding,) = bugs(guard.report)
+    (finding,) = bugs_after_spoiling(step, np.s_[2:, 1], math.nan)
     assert finding.evidence["batch_place"] == "batch[0][2, 1]"
 
 

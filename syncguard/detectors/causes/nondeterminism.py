@@ -68,13 +68,13 @@ class NondeterminismAnalysis(CauseAnalysis):
         return not (is_explained or may_be_a_race) and bool(_varying(check))
 
     def find(self, check: CheckContext) -> list[Finding]:
-        repeats, seeding = Repeats(), cures.Seeding()
+        varying, repeats, seeding = _varying(check), Repeats(), cures.Seeding()
         with seeding.applied(None):
-            third = experiment(check, repeats.observing, _varying(check), _quickest_in_order(check))
+            third = experiment(check, repeats.observing, varying, _quickest_in_order(check))
         findings = _repeated_operators(check, repeats)
         if seeding.stacks and _seconds_added_by(check, seeding.applied) is not None:
             findings.append(_unseeded(seeding))
-        elif not (seeding.stacks or findings) and _is_rare_rounding(check, third.values):
+        elif not (seeding.stacks or findings) and _is_rare_rounding(check, varying, third.values):
             self.put_off(check)
         elif seeding.stacks or not findings:
             try:
@@ -86,7 +86,6 @@ class NondeterminismAnalysis(CauseAnalysis):
         # An error, which that setting may bring, must not cut a wrapper's backward pass short.
         if not is_compiled and not (dist.is_available() and dist.is_initialized()):
             findings = _with_deterministic_algorithms(check, findings)
-        varying = _varying(check)
         wants_determinism = (
             torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic
         )
@@ -119,13 +118,13 @@ def _varying(check: CheckContext) -> list[str]:
     return list(filter(counts, values.distances(check.normal().values)))
 
 
-def _is_rare_rounding(check: CheckContext, third: Values) -> bool:
+def _is_rare_rounding(check: CheckContext, names: list[str], third: Values) -> bool:
     """Return whether two replays differ slightly, and a third has the very bits of one of them.
 
     Attention's backward pass varies like that. Two slow taped replays would probably agree too.
     """
     assert check.reference is not None
-    earlier, names = (check.reference.values, check.normal().values), _varying(check)
+    earlier = check.reference.values, check.normal().values
     distances = earlier[0].distances(earlier[1])
     is_slight = statistics.median(distances[name] for name in names) <= _ROUNDING_UP_TO
     repeats_one = any(each.distances(third).keys().isdisjoint(names) for each in earlier)

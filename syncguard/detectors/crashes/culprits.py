@@ -46,7 +46,7 @@ def marked(log: LaunchLog, ring: Ring) -> Marked:
             remark="They show no launch. Logging may have been off, to keep within the budget."
         )
     if len(likely) > _MOST_CANDIDATES:
-        first, last = (stacks.location(site_of("", each)) for each in (likely[0], likely[-1]))
+        first, last = (stacks.location(sites[each]) for each in (likely[0], likely[-1]))
         return Marked(remark=f"It was one of {len(likely):,} kernels, from {first} to {last}.")
     remark = f"The markers do not rule out {ordinary}." if suspects and others else ""
     return Marked(candidates=likely, remark=remark)

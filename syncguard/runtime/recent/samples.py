@@ -131,9 +131,8 @@ class _Iterator:
 
     def __init__(self, iterator: Any) -> None:
         self.loader = torch_private.settings_of_loader(iterator)
-        self.keeps_order = _keeps_order(self.loader.collate) and _fetches_in_order(
-            self.loader.dataset
-        )
+        collate, dataset = self.loader.collate, self.loader.dataset
+        self.keeps_order = _keeps_order(collate) and _fetches_in_order(dataset)
         self.asked: dict[int, Any] = {}
         self.latest: _Delivery | None = None
         self.unclaimed = 0
