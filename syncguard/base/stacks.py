@@ -13,6 +13,7 @@ import os
 import site
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import FrameType
@@ -181,6 +182,16 @@ def frame_at(frame: FrameType, line: int | None = None) -> Frame:
 def capture(frame: FrameType | None = None) -> Stack:
     """Return the stack from a frame, or from here, out to the start of the step."""
     return tuple(map(frame_at, frames(frame)))
+
+
+def frames_of_others() -> dict[int, FrameType]:
+    """Return the innermost frame of each other thread.
+
+    With its own frame in a local variable, a caller would keep its whole stack alive.
+    """
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return frames
 
 
 def of_thread(ident: int) -> Stack:

@@ -47,7 +47,7 @@ class HeldThreads:
     """
 
     def __init__(self, exclude: Sequence[object]) -> None:
-        frames, own = _frames_of_others(), threading.current_thread()
+        frames, own = stacks.frames_of_others(), threading.current_thread()
         others = [each for each in threading.enumerate() if each.ident in frames]
         self.threads = [
             each
@@ -67,7 +67,7 @@ class HeldThreads:
         """Return whether any of the threads is more than an idle worker of a pool."""
         if self.threads:
             time.sleep(_GLANCE_S)
-        frames = _frames_of_others()
+        frames = stacks.frames_of_others()
         innermost = (frames.get(each.ident or 0) for each in self.threads)
         return any(frame and calls.module_of(frame) != _POOL for frame in innermost)
 
@@ -80,7 +80,7 @@ class HeldThreads:
             raise CannotReplay(reason, _LET_IT_RUN)
         self._released = threading.Event()
         self._free |= {each.ident for each in threading.enumerate() if each.name == OWN_THREAD}
-        frames = _frames_of_others()
+        frames = stacks.frames_of_others()
         innermost = (frames.get(thread.ident or 0) for thread in self.threads)
         running = [frame for top in innermost for frame in stacks.all_frames(top)]
         places = list(filter(_is_a_place_to_wait, running))
@@ -88,7 +88,7 @@ class HeldThreads:
         deadline = time.monotonic() + _SETTLING_S
         while True:
             time.sleep(_GLANCE_S)
-            frames = _frames_of_others()
+            frames = stacks.frames_of_others()
             free = (each for each in self.threads if each.ident not in self._waiting)
             busy = [t for t in free if _is_running(t) or _is_reading_into(frames.get(t.ident or 0))]
             if not busy:
@@ -159,16 +159,6 @@ class HeldThreads:
 
 def _taken(path: str) -> CannotReplay:
     return CannotReplay(f"a lock that the step reaches is taken ({path})", exclude_it(path))
-
-
-def _frames_of_others() -> dict[int, FrameType]:
-    """Return the innermost frame of each other thread.
-
-    With its own frame in a local variable, a caller would keep its whole stack alive.
-    """
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]
-    return frames
 
 
 def _is_serving(module: object) -> bool:

@@ -1,10 +1,13 @@
 """A thread or a process saves a checkpoint while training goes on. Events order them."""
 
+import contextlib
 import io
 import multiprocessing
+import queue
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 
 import pytest
 import torch
@@ -129,6 +132,66 @@ def test_live_view_that_is_saved_between_steps_is_silent():
 
     with ThreadPoolExecutor(1) as pool:
         assert not bugs(train(after_step))
+
+
+@contextlib.contextmanager
+def executor():
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        yield pool.submit
+
+
+@contextlib.contextmanager
+def thread_pool():
+    with ThreadPool(1) as pool:
+        pool.apply(int)
+        yield pool.apply_async
+
+
+@contextlib.contextmanager
+def queue_worker():
+    jobs = queue.Queue()
+
+    def work():
+        while job := jobs.get():
+            job()
+
+    (worker := threading.Thread(target=work, daemon=True)).start()
+    yield jobs.put
+    jobs.put(None)
+    worker.join()
+
+
+@contextlib.contextmanager
+def new_threads():
+    yield lambda job: threading.Thread(target=job).start()
+
+
+@pytest.mark.parametrize("saver", [executor, thread_pool, queue_worker, new_threads])
+@pytest.mark.parametrize("handed_over_at", [1, 5])
+@pytest.mark.parametrize("how", ["refilled", "awaited", "torn"])
+def test_state_dict_is_free_to_change_until_it_is_handed_over(saver, handed_over_at, how):
+    staging, pause, is_saved, kept = torch.nn.Linear(4, 2), Pause(), threading.Event(), {}
+
+    def write():
+        pause.__reduce__()
+        torch.save(kept["state"], io.BytesIO())
+        is_saved.set()
+
+    def after_step(number, model):
+        if number == (handed_over_at if how == "torn" else 0):
+            kept["state"] = (staging if how == "refilled" else model).state_dict()
+        if number == handed_over_at:
+            staging.load_state_dict(dict(model.named_parameters()))
+            submit(write)
+            assert pause.reached.wait(30)
+        if number == handed_over_at + (how != "awaited"):
+            pause.over.set()
+            assert is_saved.wait(30)
+
+    with saver() as submit:
+        found = [finding.kind for finding in bugs(train(after_step, steps=9))]
+    assert found == ["torn-checkpoint"] * (how == "torn")
 
 
 def save_that_outlasts_the_loop(change, steps=5):

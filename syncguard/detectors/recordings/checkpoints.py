@@ -17,11 +17,12 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from syncguard.base import stacks, torch_private
+from syncguard.base import python_private, stacks, torch_private
 from syncguard.base.process import is_replaying, process
 from syncguard.base.stacks import Stack
 from syncguard.detectors.recordings import forked_writers, saves
@@ -33,6 +34,8 @@ from syncguard.state import memory
 _SAMPLES = 16
 """Frequent comparisons look at this many tensors. An EMA asks for a state dict at every step."""
 _MOST_KEPT = 16
+_HANDED_OVER_WITHIN = 3
+"""This many boundaries span a whole step, in which a thread that was given a job wakes up."""
 _TRACED_STEPS = 16
 """The write is looked for in this many steps. With accumulation, most steps change no weight."""
 _MESSAGE = "Training changes a checkpoint's tensors before another {} has saved them."
@@ -51,15 +54,20 @@ class _Request(NamedTuple):
     """A `_Request` is one call of `Module.state_dict`, whose result shares the module's memory."""
 
     state: weakref.ref[Any]
-    versions: _Marks
+    versions: dict[threading.Thread, _Marks]
+    """Each thread that may have been handed the state dict has its versions from that time on."""
     boundaries: int
     stack: Stack
 
-    def renew(self) -> None:
-        """Accept the writes so far, since a program may fill a state dict before it hands it on."""
-        if (state := self.state()) is not None:
-            now = _sampled_versions(state)
-            self.versions.update({at: now[at] for at in self.versions.keys() & now.keys()})
+    def note_busy_threads(self) -> None:
+        """Follow who may have the state dict. Until it is handed over, it is free to change."""
+        if (state := self.state()) is None:
+            return
+        busy = _busy_threads()
+        for idle in self.versions.keys() - busy:
+            del self.versions[idle]
+        if new := busy - self.versions.keys():
+            self.versions.update(dict.fromkeys(new, _sampled_versions(state)))
 
 
 @dataclass(eq=False)
@@ -112,9 +120,9 @@ class TornCheckpoints:
     def note_boundary(self) -> None:
         """Count the start or the end of a step, and see whether it has torn a running save."""
         for request in self._requests:
-            if request.boundaries == self._channel.boundaries:
+            if self._channel.boundaries - request.boundaries < _HANDED_OVER_WITHIN:
                 with suppress(Exception):
-                    request.renew()
+                    request.note_busy_threads()
         self._channel.count_boundary()
         for save in self._saves.copy():
             with suppress(Exception):  # whatever a checkpoint holds, training must go on
@@ -150,9 +158,8 @@ class TornCheckpoints:
         return tracer.stack
 
     def note_request(self, state: Mapping[str, object]) -> None:
-        """Remember where a state dict was made, and the versions of some of its tensors."""
-        versions = _sampled_versions(state)
-        request = _Request(weakref.ref(state), versions, self._channel.boundaries, stacks.capture())
+        """Remember where and when a state dict was made."""
+        request = _Request(weakref.ref(state), {}, self._channel.boundaries, stacks.capture())
         alive = [earlier for earlier in self._requests if earlier.state() is not None]
         self._requests = [*alive[-_MOST_KEPT:], request]
 
@@ -174,8 +181,8 @@ class TornCheckpoints:
         boundaries, parts = self._channel.boundaries, saves.parts_of(saved)
         tensors, request = _dense(parts), self._take_request({id(value) for _, value in parts})
         save = _Save(tensors, self._marks_of(tensors), boundaries, stacks.capture(), request)
-        if request and request.boundaries < boundaries and not self._channel.is_in_child:
-            self._compare(save, request.versions)
+        if request and not self._channel.is_in_child:
+            self._compare(save, request.versions.get(threading.current_thread(), {}))
         return save
 
     def _take_request(self, saved_ids: set[int]) -> _Request | None:
@@ -250,6 +257,20 @@ def _tear_in(message: dict[str, Any]) -> _Tear:
     requested, saved = stacks.from_rows(message["requested"]), stacks.from_rows(message["saved"])
     aliases = functools.partial(forked_writers.shared_tensors_at, message["address"])
     return _Tear("process", requested, saved, message["names"], message["changed"], aliases)
+
+
+def _busy_threads() -> set[threading.Thread]:
+    """Return the other threads, except those that wait for a job."""
+    frames = stacks.frames_of_others()
+    return {each for each in threading.enumerate() if _has_a_job(frames.get(each.ident or 0))}
+
+
+def _has_a_job(frame: FrameType | None) -> bool:
+    while frame is not None:
+        if (module := frame.f_globals.get("__name__")) != "threading":
+            return (module, frame.f_code.co_name) not in python_private.AWAIT_WORK
+        frame = frame.f_back
+    return False
 
 
 def _sample_of(items: list[Any]) -> list[Any]:
