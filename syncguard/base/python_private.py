@@ -30,13 +30,6 @@ ENTROPY: tuple[Any, str] = (random, "_urandom")
 PATH_ACCESSOR = getattr(pathlib, "_normal_accessor", None)
 """Python 3.10's `Path` calls this object's own `open` and `mkdir`. Later it is None."""
 
-AWAIT_WORK = (
-    ("concurrent.futures.thread", "_worker"),
-    ("multiprocessing.pool", "worker"),
-    ("queue", "get"),
-)
-"""A thread that has no job waits in one of these functions. Each is given with its module."""
-
 WEAK_CALLBACKS = ("remove", "_remove")
 """A weak container drops a dead reference in a callback that has one of these names."""
 

@@ -6,6 +6,7 @@ import multiprocessing
 import queue
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import ThreadPool
 
@@ -149,8 +150,8 @@ def thread_pool():
 
 
 @contextlib.contextmanager
-def queue_worker():
-    jobs = queue.Queue()
+def queue_worker(kind=queue.Queue):
+    jobs = kind()
 
     def work():
         while job := jobs.get():
@@ -167,7 +168,13 @@ def new_threads():
     yield lambda job: threading.Thread(target=job).start()
 
 
-@pytest.mark.parametrize("saver", [executor, thread_pool, queue_worker, new_threads])
+def simple_queue_worker():
+    return queue_worker(queue.SimpleQueue)
+
+
+@pytest.mark.parametrize(
+    "saver", [executor, thread_pool, queue_worker, simple_queue_worker, new_threads]
+)
 @pytest.mark.parametrize("handed_over_at", [1, 5])
 @pytest.mark.parametrize("how", ["refilled", "awaited", "torn"])
 def test_state_dict_is_free_to_change_until_it_is_handed_over(saver, handed_over_at, how):
@@ -192,6 +199,74 @@ def test_state_dict_is_free_to_change_until_it_is_handed_over(saver, handed_over
     with saver() as submit:
         found = [finding.kind for finding in bugs(train(after_step, steps=9))]
     assert found == ["torn-checkpoint"] * (how == "torn")
+
+
+def waiting(is_told):
+    is_told.wait()
+
+
+def polling(is_told):
+    while not is_told.is_set():
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize("wait", [waiting, polling])
+@pytest.mark.parametrize("starts_at", [0, 2])
+@pytest.mark.parametrize("saver", [executor, new_threads])
+def test_thread_that_saves_a_live_view_when_it_is_told_is_silent(saver, wait, starts_at):
+    is_told, is_saved, kept = threading.Event(), threading.Event(), {}
+
+    def serve_one():
+        wait(is_told)
+        torch.save(kept["state"], io.BytesIO())
+
+    def serve():
+        while not is_saved.is_set():
+            serve_one()
+            is_saved.set()
+
+    def after_step(number, model):
+        if number == 2:
+            kept["state"] = model.state_dict()
+        if number == starts_at:
+            submit(serve)
+            time.sleep(0.05)
+        if number == 6:
+            is_told.set()
+            assert is_saved.wait(30)
+
+    with saver() as submit:
+        assert not bugs(train(after_step, steps=9))
+
+
+@pytest.mark.parametrize("saver", ["behind another job", "in a loop of its own"])
+def test_save_that_is_held_up_before_it_starts_is_torn(saver):
+    pause, states, is_saved = Pause(), queue.SimpleQueue(), threading.Event()
+
+    def serve():
+        while not is_saved.is_set():
+            state = states.get()
+            pause.__reduce__()
+            torch.save(state, io.BytesIO())
+            is_saved.set()
+
+    def after_step(number, model):
+        if number == 0 and saver == "behind another job":
+            pool.submit(pause.__reduce__)
+        elif number == 0:
+            threading.Thread(target=serve, daemon=True).start()
+            time.sleep(0.05)
+        elif number == 2:
+            states.put(model.state_dict())
+            if saver == "behind another job":
+                pool.submit(serve)
+            assert pause.reached.wait(30)
+        elif number == 4:
+            pause.over.set()
+            assert is_saved.wait(30)
+
+    with ThreadPoolExecutor(1) as pool:
+        assert [each.kind for each in bugs(train(after_step, steps=7))] == ["torn-checkpoint"]
 
 
 def save_that_outlasts_the_loop(change, steps=5):

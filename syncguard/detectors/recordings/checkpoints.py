@@ -11,21 +11,21 @@ proves nothing: memory is shared so that such a process can be told later to sav
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from syncguard.base import python_private, stacks, torch_private
+from syncguard.base import stacks, torch_private
 from syncguard.base.process import is_replaying, process
 from syncguard.base.stacks import Stack
-from syncguard.detectors.recordings import forked_writers, saves
+from syncguard.detectors.recordings import forked_writers, handover, saves
 from syncguard.detectors.recordings.shared_patches import SharedPatches
 from syncguard.detectors.recordings.write_tracer import WriteTracer
 from syncguard.findings import Finding
@@ -54,20 +54,27 @@ class _Request(NamedTuple):
     """A `_Request` is one call of `Module.state_dict`, whose result shares the module's memory."""
 
     state: weakref.ref[Any]
-    versions: dict[threading.Thread, _Marks]
-    """Each thread that may have been handed the state dict has its versions from that time on."""
     boundaries: int
     stack: Stack
+    threads: handover.Places
+    """The other threads were here when it was made."""
+    sightings: list[tuple[handover.Places, _Marks]]
+    """This has where they were at each of the next boundaries, and the versions at that time."""
 
-    def note_busy_threads(self) -> None:
-        """Follow who may have the state dict. Until it is handed over, it is free to change."""
-        if (state := self.state()) is None:
-            return
-        busy = _busy_threads()
-        for idle in self.versions.keys() - busy:
-            del self.versions[idle]
-        if new := busy - self.versions.keys():
-            self.versions.update(dict.fromkeys(new, _sampled_versions(state)))
+    def note_boundary(self) -> None:
+        if (state := self.state()) is not None and (threads := handover.places_of_others()):
+            self.sightings.append((threads, _sampled_versions(state)))
+
+    def versions_when_handed_over(self) -> _Marks:
+        """Return the earliest versions since which this thread has been on its way to its save."""
+        thread, save = threading.current_thread(), handover.place_of(inspect.currentframe())
+        at_request = self.threads.get(thread, ())
+        earliest: _Marks = {}
+        for threads, versions in reversed(self.sightings):
+            if not handover.was_on_its_way(at_request, threads.get(thread, ()), save):
+                break
+            earliest = versions
+        return earliest
 
 
 @dataclass(eq=False)
@@ -122,7 +129,7 @@ class TornCheckpoints:
         for request in self._requests:
             if self._channel.boundaries - request.boundaries < _HANDED_OVER_WITHIN:
                 with suppress(Exception):
-                    request.note_busy_threads()
+                    request.note_boundary()
         self._channel.count_boundary()
         for save in self._saves.copy():
             with suppress(Exception):  # whatever a checkpoint holds, training must go on
@@ -159,7 +166,8 @@ class TornCheckpoints:
 
     def note_request(self, state: Mapping[str, object]) -> None:
         """Remember where and when a state dict was made."""
-        request = _Request(weakref.ref(state), {}, self._channel.boundaries, stacks.capture())
+        boundaries, threads = self._channel.boundaries, handover.places_of_others()
+        request = _Request(weakref.ref(state), boundaries, stacks.capture(), threads, [])
         alive = [earlier for earlier in self._requests if earlier.state() is not None]
         self._requests = [*alive[-_MOST_KEPT:], request]
 
@@ -182,7 +190,7 @@ class TornCheckpoints:
         tensors, request = _dense(parts), self._take_request({id(value) for _, value in parts})
         save = _Save(tensors, self._marks_of(tensors), boundaries, stacks.capture(), request)
         if request and not self._channel.is_in_child:
-            self._compare(save, request.versions.get(threading.current_thread(), {}))
+            self._compare(save, request.versions_when_handed_over())
         return save
 
     def _take_request(self, saved_ids: set[int]) -> _Request | None:
@@ -257,20 +265,6 @@ def _tear_in(message: dict[str, Any]) -> _Tear:
     requested, saved = stacks.from_rows(message["requested"]), stacks.from_rows(message["saved"])
     aliases = functools.partial(forked_writers.shared_tensors_at, message["address"])
     return _Tear("process", requested, saved, message["names"], message["changed"], aliases)
-
-
-def _busy_threads() -> set[threading.Thread]:
-    """Return the other threads, except those that wait for a job."""
-    frames = stacks.frames_of_others()
-    return {each for each in threading.enumerate() if _has_a_job(frames.get(each.ident or 0))}
-
-
-def _has_a_job(frame: FrameType | None) -> bool:
-    while frame is not None:
-        if (module := frame.f_globals.get("__name__")) != "threading":
-            return (module, frame.f_code.co_name) not in python_private.AWAIT_WORK
-        frame = frame.f_back
-    return False
 
 
 def _sample_of(items: list[Any]) -> list[Any]:

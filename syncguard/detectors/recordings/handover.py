@@ -1,0 +1,79 @@
+"""Tells from a thread's stacks whether it was already on its way to a save.
+
+A state dict is free to change until a thread is handed it. Nothing shows that moment, but a thread
+that has been handed one moves towards its `torch.save`, and one that waits for work does not.
+"""
+
+from __future__ import annotations
+
+import threading
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from syncguard.base import stacks
+from syncguard.state import bytecode
+
+_POOLS = ("concurrent.futures", "multiprocessing.pool")
+
+
+class _Call(NamedTuple):
+    """A `_Call` is one running function, at the line that it has reached."""
+
+    code: CodeType
+    line: int
+    is_pools: bool
+
+
+Place = tuple[_Call, ...]
+"""A `Place` is a thread's stack, outermost call first."""
+Places = dict[threading.Thread, Place]
+
+
+def place_of(frame: FrameType | None) -> Place:
+    """Return where a live frame and its callers are now."""
+    return tuple(
+        _Call(
+            each.f_code, each.f_lineno or 0, each.f_globals.get("__name__", "").startswith(_POOLS)
+        )
+        for each in reversed(stacks.all_frames(frame))
+    )
+
+
+def places_of_others() -> Places:
+    """Return where each other thread is now."""
+    frames = stacks.frames_of_others()
+    return {
+        each: place_of(frames[each.ident]) for each in threading.enumerate() if each.ident in frames
+    }
+
+
+def was_on_its_way(at_request: Place, seen: Place, save: Place) -> bool:
+    """Return whether a thread had its job when it was seen.
+
+    Args:
+        at_request: Where it was when the state dict was made. It is empty if it has started since.
+        seen: Where it was at some later time.
+        save: Where it saves the state dict in the end.
+    """
+    earlier, path = _path_to(save, at_request), _path_to(save, seen)
+    if any(map(_is_in_own_loop, path[len(earlier) :])):  # a new loop may await its first job
+        return False
+    if any(call.is_pools for call in path) and not any(map(_is_in_own_loop, path)):
+        return any(call.is_pools and call in save for call in path)  # it runs this job or another
+    before, now, then = ([call.line for call in each] for each in (earlier, path, save))
+    return before < now <= then
+
+
+def _is_in_own_loop(call: _Call) -> bool:
+    return not call.is_pools and bytecode.is_in_loop(call.code, call.line)
+
+
+def _path_to(save: Place, place: Place) -> Place:
+    """Return the calls of a place that lead to the save, down to the line at which the two part."""
+    path = []
+    for ours, theirs in zip(place, save, strict=False):
+        if ours.code is theirs.code:
+            path.append(ours)
+        if ours != theirs:
+            break
+    return tuple(path)
