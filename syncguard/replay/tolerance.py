@@ -17,6 +17,11 @@ MARGIN = 8.0
 Noise is measured from three replays, which seldom show its largest jumps. A smaller margin would
 start searches for noise, and a larger one would hide small races.
 """
+FAINT = 0.02
+"""A distance up to this is faint: rounding in bf16 can cause it, even if too rarely to be measured.
+
+A higher limit costs replays, and a lower one risks false alarms.
+"""
 _MEMORY = 0.7
 """A new measurement keeps this share of the old level, since noise falls as training settles."""
 _TIME_DEPENDENT_NOISE = 0.01

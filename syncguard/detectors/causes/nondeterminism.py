@@ -21,13 +21,12 @@ from syncguard.findings import Finding, Site
 from syncguard.replay.plan import NORMAL, SYNCHRONIZED, Plan, Trace
 from syncguard.replay.replayer import ReplayObserver
 from syncguard.replay.sketch import Values
+from syncguard.replay.tolerance import FAINT
 from syncguard.runtime.detector import CheckContext
 from syncguard.state.digest import digest
 
 _MOST_FINDINGS, _MOST_SITES, _MOST_NAMES = 8, 3, 8
 _LOSSES = ("output", "output['loss']")
-_ROUNDING_UP_TO = 0.02
-"""Rounding in bf16 moves a typical value by less than this. A larger change is always taped."""
 _FROM_PYTHON = "Look for a generator with no seed, a clock, or a loop over a set."
 _IN_A_KERNEL = "Look in the kernel for atomic additions, whose order changes their rounding."
 _MESSAGES = {
@@ -126,7 +125,7 @@ def _is_rare_rounding(check: CheckContext, names: list[str], third: Values) -> b
     assert check.reference is not None
     earlier = check.reference.values, check.normal().values
     distances = earlier[0].distances(earlier[1])
-    is_slight = statistics.median(distances[name] for name in names) <= _ROUNDING_UP_TO
+    is_slight = statistics.median(distances[name] for name in names) <= FAINT
     repeats_one = any(each.distances(third).keys().isdisjoint(names) for each in earlier)
     return check.loop.adapter.has_real_steps and is_slight and repeats_one
 

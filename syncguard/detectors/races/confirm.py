@@ -17,17 +17,12 @@ from syncguard.replay.plan import NEVER, Plan, Trace, Work
 from syncguard.replay.recorder import TraceRecorder
 from syncguard.replay.replayer import Outcome, Replayer
 from syncguard.replay.sketch import Values
-from syncguard.replay.tolerance import Noise
+from syncguard.replay.tolerance import FAINT, Noise
 
 _TRIALS, _FAINT_TRIALS = 3, 8
 """A race must show in three trials of three and in no control, or in eight if it is faint.
 
 Each trial costs two replays, and makes it less likely that noise passes.
-"""
-_FAINT = 0.02
-"""A distance up to this is faint: it could be rounding noise that was too rare to be measured.
-
-Such noise can pass three trials. A higher limit costs replays, and a lower one risks false alarms.
 """
 _SEPARATION = 4.0
 """A wrong value must be this many times as far from the right one as from its own repeat.
@@ -194,7 +189,7 @@ class Diagnosis:
             }
             if self._suspects.isdisjoint(least):
                 return None
-            if trials >= _TRIALS and any(least.get(name, 0.0) > _FAINT for name in self._suspects):
+            if trials >= _TRIALS and any(least.get(name, 0.0) > FAINT for name in self._suspects):
                 break
         if len(failing.trace.launches) <= (window.overtaker or window.late):
             return None
