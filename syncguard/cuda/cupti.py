@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,6 +22,8 @@ from syncguard.cuda.driver_calls import LAYOUTS, Flag, Kind, Layout
 from syncguard.cuda.events import CudaListener, HostSync, StreamLaunch, StreamWait, Work
 from syncguard.cuda.kernel_names import Maker, maker_of
 
+BINDINGS = "cupti"
+"""A program that imports this, NVIDIA's `cupti-python`, may subscribe or finalize at any time."""
 _DRIVER_DOMAIN = 1
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _SETTLE_S = 0.02
@@ -110,7 +113,7 @@ _subscriber: LaunchInterceptor | None = None
 @own_work
 def _callback(_user: int, _domain: int, number: int, data: int) -> None:
     subscriber = _subscriber
-    if subscriber is not None and is_replaying():
+    if subscriber is not None:
         # The fence's profile function would otherwise run for each call that this makes.
         python_private.call_untraced(subscriber.on_call, number, data)
 
@@ -151,8 +154,8 @@ class Subscription:
 
     @classmethod
     def take(cls, callback: int) -> Subscription | None:
-        """Subscribe a callback, or return None if the place is taken or there is no CUPTI."""
-        library, handle = _library(), c_void_p()
+        """Subscribe a callback, or return None if CUPTI is missing, taken or the program's own."""
+        library, handle = None if BINDINGS in sys.modules else _library(), c_void_p()
         if library is None or library.cuptiSubscribe(byref(handle), c_void_p(callback), None):
             return None
         return cls(library, handle)
@@ -238,9 +241,9 @@ class LaunchInterceptor:
             raise self._error
 
     def on_call(self, number: int, data: int) -> None:
-        """Handle one callback, unless a listener's own CUDA call has caused it."""
-        thread = threading.get_ident()
-        if not self._listeners or self._error is not None or thread in self._inside:
+        """Handle a replay's callback, unless a listener's own CUDA call has caused it."""
+        thread, is_listening = threading.get_ident(), self._listeners and self._error is None
+        if not (is_listening and is_replaying()) or thread in self._inside:
             return
         self._inside.add(thread)
         try:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import enum
+import functools
 import struct
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -11,8 +13,10 @@ from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 import torch
+import wrapt
 
 from syncguard.base import stacks
+from syncguard.base.process import is_replaying
 from syncguard.cuda import cupti, driver, polls
 from syncguard.cuda.driver_calls import LAYOUTS, LOGGED_IDS, Flag, Kind
 from syncguard.cuda.memory_history import HistoryKeeper
@@ -117,6 +121,7 @@ class CudaRecorder:
                 for number, layout in LAYOUTS.items():
                     native.describe(number, *layout)
                 self._hooks = ProfilerHooks(self)
+                _await_bindings()
             self._users[user] = wish
             self._update_subscription()
 
@@ -131,7 +136,7 @@ class CudaRecorder:
 
     def _update_subscription(self) -> None:
         """Subscribe, unsubscribe, start or stop, as the users and any profiler now require."""
-        subscribes = bool(self._users) and not self._is_lent
+        subscribes = bool(self._users) and not (self._is_lent or cupti.BINDINGS in sys.modules)
         if subscribes and self._subscription is None:
             self._subscription = cupti.Subscription.take(native.CALLBACK)
         if (subscription := self._subscription) is None:
@@ -162,6 +167,12 @@ class CudaRecorder:
         with self._lock:
             self._is_lent, self.is_lent_to_proton = True, to_proton
             self._update_subscription()
+
+    def give_way_to_bindings(self, _module: object = None) -> None:
+        """Give CUPTI up for good if its bindings have been imported. A replay keeps it for now."""
+        if cupti.BINDINGS in sys.modules and not is_replaying():
+            with self._lock:
+                self._update_subscription()
 
     def take_back(self, is_torn_down: bool) -> None:
         """Subscribe again after a profiler has ended.
@@ -232,7 +243,12 @@ class _SharedSubscription:
             self._owner.reset_callbacks(self._subscription)
 
     def close(self) -> None:
-        pass
+        self._owner.give_way_to_bindings()
+
+
+@functools.cache
+def _await_bindings() -> None:
+    wrapt.register_post_import_hook(recorder.give_way_to_bindings, cupti.BINDINGS)
 
 
 def _kernel(key: int) -> KernelInfo:

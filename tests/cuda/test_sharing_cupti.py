@@ -1,6 +1,7 @@
 """Profilers can start beside the recorder, and its callback leaves the driver alone."""
 
 import contextlib
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -13,6 +14,7 @@ from syncguard.base import torch_private, triton_private
 from syncguard.cuda.driver_calls import Kind
 from syncguard.cuda.profilers import ProfilerHooks
 from syncguard.cuda.recorder import Wish, recorder
+from tests import releases
 from tests.harness import bugs
 from tests.processes import in_new_process
 
@@ -112,6 +114,41 @@ def test_proton_profiles_a_guarded_loop():
     report, kernels = in_new_process(profiled_by_proton)
     assert any("reduce_kernel" in name for name in kernels), kernels
     assert report.checks >= 3 and not bugs(report) and not report._coverage.stood_down
+
+
+def launches_that_the_bindings_see(imported_at):
+    """The step imports NVIDIA's bindings, which a checked step does first in a replay."""
+    releases.use("cupti_python", "13.0.1")
+    model, batch = torch.nn.Linear(64, 64).cuda(), torch.ones(8, 64, device="cuda")
+    launches = []
+
+    def step(batch, number):
+        if number == imported_at:
+            importlib.import_module("cupti")
+        return model(batch).sum().detach()
+
+    with syncguard.Guard(every_n_steps=5) as guard:
+        guarded = guard.wrap(step)
+        for number in range(24):
+            guarded(batch, number)
+            if number == 5:
+                from cupti import cupti
+
+                handle = cupti.subscribe(lambda *call: launches.append(call[2]), None)
+                cupti.enable_domain(1, handle, cupti.CallbackDomain.DRIVER_API)
+                batch.sum()
+                cupti.unsubscribe(handle)
+    return guard.report, launches
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("imported_at", [3, 4, 5])
+def test_cuptis_own_bindings_subscribe_in_a_guarded_loop(imported_at):
+    if not torch.version.cuda.startswith("13."):
+        pytest.skip("this release of the bindings needs CUDA 13")
+    report, launches = in_new_process(launches_that_the_bindings_see, imported_at)
+    assert launches and report.checks >= 3
+    assert not bugs(report) and not report._coverage.stood_down
 
 
 @pytest.mark.gpu
