@@ -66,7 +66,8 @@ class BaseGuard:
                 later ones as `budget` allows.
             budget: The share of wall time that the guard may take, above 0 and up to 1.
             on_finding: What a bug leads to. "warn" prints it, "stop" also ends the run cleanly
-                where the framework can, and "raise" raises `syncguard.SyncGuardError`.
+                where the framework can and otherwise raises, and "raise" raises
+                `syncguard.SyncGuardError`. NaNs, hangs and mismatched ranks are only reported.
             provoke: Whether replays may delay a stream or poison new memory, so that a latent bug
                 shows. Real steps are never provoked.
             watch: A list of more objects to restore and compare. Whatever the step can reach is
@@ -82,10 +83,12 @@ class BaseGuard:
             hang_timeout_s: After this many seconds with no progress, a hang is reported and the
                 job keeps running. None turns that off.
             exclude: A list of objects that replays may use without restoring them. An object can
-                also be given by its name in a message, such as "self.cache".
+                also be given by its name in a message, such as "self.cache". A package's name
+                lets its native code run in replays.
             disable: A list of parts to turn off: "replays", "recordings", "loaders", "host-syncs",
                 "nondeterminism", "recomputation", "uninitialized", "crashes", "non-finite",
-                "hangs", "ranks" and "journal". With "replays" off, each step runs exactly once.
+                "hangs", "ranks" and "journal". With "replays" off, no step runs twice in this
+                process.
         """
         options = Options(
             every_n_steps,

@@ -6,7 +6,7 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Literal, NoReturn
@@ -83,6 +83,13 @@ class Options:
                 _refuse("each rule in ignore", rule, "a string, such as 'host-sync:transformers/*'")
             parse_rule(rule)
         object.__setattr__(self, "disable", self._checked_parts(self.disable))
+
+    def unused_flags(self) -> list[str]:
+        """Return the flags of `syncguard run` that ask for something else than these options."""
+        ours, asked = vars(self), vars(replace(self, **(flags := from_flags())))
+        # `exclude` may hold arrays, which `!=` would compare by element.
+        unused = (name for name in flags if repr(asked[name]) != repr(ours[name]))
+        return [f"--{name.replace('_', '-')}" for name in unused]
 
     @staticmethod
     def _checked_parts(parts: object) -> tuple[str, ...]:

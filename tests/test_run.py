@@ -192,6 +192,7 @@ def test_each_framework_gets_one_guard_with_the_flags(script):
     done = launched("--every-n-steps", "3", write(script.format(own="")))
     assert [each["checks"] for each in summaries()] == [4], done.stderr
     assert done.returncode == 0 and "SyncGuard has failed" not in done.stderr
+    assert "own guard" not in done.stderr
     if script is IGNITE:
         assert b"syncguard/checks" in next(Path("board").glob("events.*")).read_bytes()
 
@@ -200,6 +201,8 @@ def test_each_framework_gets_one_guard_with_the_flags(script):
 def test_script_with_a_guard_gets_no_second_one(script):
     done = hooked(write(script.format(own=OWN[script])), every_n_steps=3)
     assert [each["checks"] for each in summaries()] == [6], done.stderr
+    assert done.stderr.count("[syncguard] The program's own guard") == 1
+    assert "ignores --every-n-steps." in done.stderr
 
 
 @pytest.mark.full

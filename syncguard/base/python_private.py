@@ -20,7 +20,8 @@ from typing import Any
 from syncguard.base.torch_private import never_compiled
 
 ThreadHook = Callable[..., None]
-"""A thread calls such a function with its frame. If not, the frame is the function's caller."""
+"""Each hooked thread calls such a function as it runs. The first argument is the running frame,
+or from Python 3.12 its code object."""
 _SPARE_TOOL_IDS = (4, 3, 2)
 _TP_CALL, _TP_DEALLOC, _TP_INIT, _TP_NEW, _TP_TRAVERSE = 50, 52, 60, 65, 71
 IMPORTS_A_MODULE = vars(importlib._bootstrap)["_load_unlocked"].__code__  # type: ignore[attr-defined]

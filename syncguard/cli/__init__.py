@@ -10,7 +10,7 @@ from syncguard.version import __version__
 
 _COMMANDS = {
     "run": (run, "run a program with the guard in it, and no change to its code"),
-    "demo": (demo, "train a small model with a planted bug, then its fixed twin"),
+    "demo": (demo, "train a small model with planted bugs, then its fixed twin"),
     "report": (report, "show the results in a folder, with an exit code for CI"),
     "compare": (compare, "say at which step two runs part, and why"),
     "replay": (replay, "retry a crashed step (loads a pickle: your own files only)"),

@@ -30,7 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "dirpath", metavar="DIR", type=Path, help="a crash's folder, or the guard's for its latest"
     )
     parser.add_argument(
-        "--timeout", metavar="SECONDS", type=float, default=600.0, help="default: %(default)g"
+        "--timeout",
+        metavar="SECONDS",
+        type=float,
+        default=600.0,
+        help="the time limit for the retry (default: %(default)g)",
     )
 
 

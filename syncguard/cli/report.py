@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import itertools
 import json
 import sys
 from pathlib import Path
@@ -12,17 +11,18 @@ from syncguard.detectors.crashes import postmortem
 from syncguard.detectors.ranks import comparison, messages
 from syncguard.detectors.ranks.position_store import stored_positions
 from syncguard.findings import ADVICE_KINDS, KINDS, is_lenient
-from syncguard.reporting import console, files, html, merging, summary
+from syncguard.reporting import console, files, folders, html, merging, summary
 from syncguard.reporting.ignore import unknown_kind
 from syncguard.reporting.json_format import to_record
-from syncguard.reporting.text import listed, printable, width_of, writable
+from syncguard.reporting.text import printable, width_of, writable
 
 CLEAN, FINDINGS, BAD_USAGE, NOT_CHECKED = 0, 1, 2, 3
 
 JSON_FORMAT = 1
 
-_SEARCH_PATTERNS = ("*", "*/*", "*/*/*")
-_SEARCH_LIMIT = 2000
+_USUAL_FOLDERS = (
+    "The guard writes to syncguard/ under the trainer's log folder, or to ./syncguard_logs/."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "and runs merged. It works while the job runs, and after the job was killed."
     )
     parser.epilog = (
-        "exit codes: 0 checked and clean, 1 findings, 2 bad usage or unreadable files, "
-        "3 no finding, but no CUDA work was checked or checking stopped early"
+        "exit codes: 0 checked and no finding fails, 1 one fails (see --fail-on), 2 bad usage or "
+        "unreadable files, 3 none fails, but no CUDA work was checked or checking stopped early"
     )
     parser.add_argument(
         "dirpath",
@@ -92,10 +92,7 @@ def _parse_kinds(options: list[str] | None) -> set[str] | None:
 
 def _load(dirpath: Path) -> files.Folder:
     """Read a folder, and add the findings that a killed job had no time to write."""
-    if not dirpath.exists():
-        raise ValueError(f"{dirpath} does not exist. Give the folder that the guard wrote to.")
-    if not dirpath.is_dir():
-        raise ValueError(f"{dirpath} is a file. Give its folder, {dirpath.parent}.")
+    dirpath = folders.guards_folder(dirpath, files.result_files)
     folder = files.load_folder(dirpath)
     for killed in postmortem.examine(dirpath):  # of processes that were killed
         if killed.finding is None:
@@ -107,19 +104,9 @@ def _load(dirpath: Path) -> files.Folder:
         if mismatch := next(comparison.mismatches(positions), None):
             folder.report.findings.append(messages.finding(mismatch, messages.gaps(positions)))
     if not (files.result_files(dirpath) or folder.report.findings):
-        raise ValueError(f"{dirpath} holds no SyncGuard results. {_where_to_look(dirpath)}")
+        hint = folders.where_else(dirpath, files.result_files) or _USUAL_FOLDERS
+        raise ValueError(f"{dirpath} holds no SyncGuard results. {hint}")
     return folder
-
-
-def _where_to_look(dirpath: Path) -> str:
-    """Return a sentence on where results may be, for a folder that holds none."""
-    # The search is bounded, because the folder given by mistake may be a data set or a home folder.
-    below = itertools.chain.from_iterable(map(dirpath.glob, _SEARCH_PATTERNS))
-    nearby = itertools.islice(below, _SEARCH_LIMIT)
-    found = sorted(p for p in nearby if p.name.startswith("syncguard") and files.result_files(p))
-    if found:
-        return f"There are some in {listed(found, 5)}."
-    return "The guard writes to syncguard/ under the trainer's log folder, or to ./syncguard_logs/."
 
 
 def _exit_code(folder: files.Folder, kinds: set[str] | None) -> int:

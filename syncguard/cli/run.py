@@ -35,7 +35,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
     },
     "on_finding": {
         "choices": ("warn", "stop", "raise"),
-        "help": "whether a bug is only printed, ends the run, or raises (default: {on_finding})",
+        "help": "whether a bug is only printed, ends the run, or raises; NaNs, hangs and "
+        "mismatched ranks are only printed (default: {on_finding})",
     },
     "provoke": {
         **_OFF_OR_ON,

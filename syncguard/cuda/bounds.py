@@ -147,7 +147,7 @@ def _weights(args: Arguments) -> Iterator[Limit]:
 
 
 def _positive_weights(args: Arguments) -> Arguments:
-    """Make each row a valid distribution. A valid row stays as it is, zeros included."""
+    """Return `multinomial`'s arguments with each invalid row of weights made valid."""
     weights = args[0].nan_to_num(posinf=1.0).clamp_min(0)
     return (weights.masked_fill((weights == 0).all(-1, keepdim=True), 1), *args[1:])
 

@@ -37,7 +37,8 @@ class Access(NamedTuple):
     is_real: bool = True
     """The launch does use this address. Otherwise it may be left over from another launch."""
     is_buried: bool = False
-    """The address is in a large parameter. For cuBLAS and cuDNN, a tensor's start there is real."""
+    """The address lies in a large kernel parameter. That is weak evidence of an access, except at
+    a tensor's start in a kernel of cuBLAS or cuDNN."""
     is_exact: bool = True
     """These very bytes are touched. Otherwise some bytes of the tensor that holds them are."""
     likely_bytes: int = 0

@@ -26,7 +26,7 @@ class Maker(enum.Enum):
         r"cublas|cudnn|xmma|^nvjet|cutlass_\d\d_|^(maxwell|volta|turing|ampere|hopper)_"
         r"|^_Z\d+(\wgemm_largek|batch_gemm_kernel|RNN_)|implicit_convolve|^_ZN8internal24region_"
     )
-    """The operands of cuBLAS and cuDNN are dense, and start where their pointers say."""
+    """These are cuBLAS's and cuDNN's kernels, whose dense operands start at their pointers."""
     CUSTOM = ""
     """Nothing is known of such a kernel. It may even wait for a flag that a later launch sets."""
 

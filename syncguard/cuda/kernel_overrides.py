@@ -234,9 +234,10 @@ class _Replacing:
 
 
 class _Preceding:
-    """This way of overriding goes one dispatch key above all backends, and passes calls on.
+    """A `_Preceding` overrides operators at the dispatch key just before the backends' keys.
 
-    Another thread may be inside its kernel, so that is never removed: a fallthrough covers it.
+    Another thread may be running its kernel, so that is never removed, only hidden by a
+    fallthrough.
     """
 
     def __init__(self) -> None:

@@ -43,7 +43,7 @@ class _Look(NamedTuple):
     fetch: object
     """This object stays the same while the loop waits for one batch, between two steps."""
     lines: object
-    """This holds the count of loaded batches and the stack's lines, if it was in the loop."""
+    """This holds the count of loaded batches and the stack's lines, or None outside the loop."""
 
     def stands_still_since(self, earlier: _Look) -> bool:
         """Return whether one fetch has lasted, or the same lines have run with no batch loaded.

@@ -62,7 +62,8 @@ class Mailbox:
     def close(self) -> None:
         """Have the next process group start with a mailbox of its own.
 
-        Ranks notice the end of a group at different times, so that one reaches back a little.
+        Ranks notice a group's end at different times, so the next mailbox accepts messages that
+        were posted shortly before this call.
         """
         if Mailbox._current is self:
             Mailbox._current, Mailbox._next_since = None, time.time() - timeouts.stall

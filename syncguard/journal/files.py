@@ -10,10 +10,13 @@ from pathlib import Path
 import msgspec
 
 from syncguard.journal.entries import FORMAT, Entry, Header, Steps
+from syncguard.reporting import folders
 from syncguard.reporting.text import not_utf8
 
 _PATTERN = "journal-rank*.jsonl"
-_BESIDE_LOGS = ("", "syncguard", "_syncguard", "syncguard_logs")
+_WHEN_KEPT = (
+    'One is kept for each training loop whose step the guard wraps, unless disable=["journal"].'
+)
 _LARGEST = 64 << 20  # several times what the longest run writes
 _WRITE_EVERY_S = 5.0
 _ENTRY = msgspec.json.Decoder(Entry)
@@ -58,16 +61,14 @@ class Journal:
 
 def folder_with_journals(folder: Path) -> Path:
     """Return the folder itself, or the guard's own inside a logger's folder."""
-    if not folder.is_dir():
-        problem = "is a file" if folder.exists() else "does not exist"
-        raise JournalError(f"{folder} {problem}. Give the folder that the guard wrote to.")
-    for name in _BESIDE_LOGS:
-        if any((folder / name).glob(_PATTERN)):
-            return folder / name
-    raise JournalError(
-        f"{folder} holds no journal. One is kept for each training loop whose step the guard "
-        'wraps, unless disable=["journal"].'
-    )
+    if _has_journals(found := folders.guards_folder(folder, _has_journals)):
+        return found
+    hint = folders.where_else(folder, _has_journals) or _WHEN_KEPT
+    raise JournalError(f"{folder} holds no journal. {hint}")
+
+
+def _has_journals(folder: Path) -> bool:
+    return any(folder.glob(_PATTERN))
 
 
 def runs_in(folder: Path, most: int = 1) -> list[dict[int, Journal]]:

@@ -25,7 +25,7 @@ _of_this_thread = threading.local()
 
 
 def install(_: ModuleType) -> None:
-    """Guard whatever loop this process will run. `sitecustomize` has this called on import."""
+    """Guard whatever loop this process will run. This is called once `syncguard` is imported."""
     with _surviving():
         if options.switch() is not False:
             unwrapped.start()

@@ -77,7 +77,7 @@ class Deadline:
 
     @contextmanager
     def counting(self, delays_s: float) -> Iterator[None]:
-        """Count the time of a step, which gets the error at whatever bytecode it has come to.
+        """Time a replayed step, and interrupt it with `CannotReplay` if it waits for too long.
 
         Args:
             delays_s: The seconds for which the replay's plan delays streams.

@@ -209,7 +209,10 @@ def hints_for(loop: LoopState, boundary: ErrorBoundary) -> Hints:
 
 
 def _is_profiling() -> bool:
-    """Return whether a profiler runs. It would count the replays, and has the fence's hook."""
+    """Return whether a profiler runs.
+
+    It would measure the replays too, and may hold the profile hook that the fence needs.
+    """
     monitoring = getattr(sys, "monitoring", None)
     is_monitored = monitoring is not None and monitoring.get_tool(monitoring.PROFILER_ID)
     in_python = is_monitored or sys.getprofile() is not None

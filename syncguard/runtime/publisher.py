@@ -30,6 +30,7 @@ from syncguard.runtime.results import CheckResult, Found
 
 _MAX_NAMES = 50
 _MAX_REASONS = 20
+_OWN_GUARD = "The program's own guard keeps its options, and ignores {}. Set them in the program."
 _REPLAYS_ARE_OFF = '"replays" is disabled and no CUDA work was recorded'
 
 
@@ -60,6 +61,9 @@ class FindingPublisher:
         self._tracebacks = dirpath and dirpath / f"errors-rank{rank}.txt"
         for part in self._options.disable:
             self.note_limit(f"{PARTS[part]} (disabled)")
+        is_programs = loop.adapter.has_step_function and loop.adapter.has_real_steps
+        if is_programs and rank == 0 and (flags := self._options.unused_flags()):
+            self.note(_OWN_GUARD.format(", ".join(flags)), aloud=True)
         replays = "replays" not in self._options.disable
         if not replays:
             self.report._coverage.no_cuda_reason = _REPLAYS_ARE_OFF

@@ -288,7 +288,7 @@ class Binding(StateHolder):
 
     @classmethod
     def through(cls, path: str, descriptor: Any, owner: object) -> Binding:
-        """Return the binding of what a descriptor keeps in an object."""
+        """Return a binding that saves and restores an object's slot, cell or native field."""
         return cls(
             path,
             lambda: descriptor.__get__(owner),

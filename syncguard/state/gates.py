@@ -73,7 +73,7 @@ class Gates:
         self._dependents: dict[Way, set[int]] = defaultdict(set)
         """For each gate and each region, this has the reviewed regions that lie behind it."""
         self._keeps_shut: dict[int, set[Gate]] = {}
-        """For each region, this has the gates that are in `shut` for its sake."""
+        """This maps each region to the gates that stay shut because of what it holds."""
         self._reasons_to_shut: Counter[Gate] = Counter()
         self._shut_attributes: Counter[tuple[type, str]] = Counter()
         self.shut: set[Gate] = set()

@@ -399,6 +399,12 @@ def test_folder_with_no_journal_says_so(capsys):
         assert main(["compare", *arguments]) == 2 and message in capsys.readouterr().err
 
 
+def test_folder_above_the_runs_names_theirs(capsys):
+    shutil.copytree(Path(__file__).parent / "format1" / "a", "logs/version_0/syncguard")
+    assert main(["compare", "logs", "logs"]) == 2
+    assert "Try logs/version_0/syncguard." in capsys.readouterr().err
+
+
 def test_journal_of_format_1_still_opens(compared):
     stored = Path(__file__).parent / "format1"
     assert parting(compared(str(stored / "a"), str(stored / "b"))) == PARTINGS["draw"]

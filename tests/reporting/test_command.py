@@ -49,12 +49,17 @@ def test_run_whose_checking_stopped_early_does_not_pass(tmp_path):
     assert run(tmp_path) == 3
 
 
+def test_loggers_folder_leads_to_the_guards():
+    store(Path("version_0/syncguard"), [RACE])
+    assert run("version_0") == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["missing"], "missing does not exist"),
         (["logs/syncguard/findings-rank0.jsonl"], "is a file. Give its folder"),
-        (["logs"], "There are some in logs/syncguard"),
+        (["."], "Try logs/syncguard"),
         (["logs/syncguard", "--fail-on", "stream_race"], "Did you mean 'stream-race'"),
         (["logs/syncguard", "--fail-on", ""], "--fail-on is empty"),
         (["logs/syncguard", "--html", "logs/syncguard/findings-rank0.jsonl"], "not an .html"),

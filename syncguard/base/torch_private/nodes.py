@@ -33,7 +33,7 @@ class AutogradLayout(NamedTuple):
     """The function at this address returns the number that the thread's next node will get."""
     module: int
     offset: int
-    """The running node's address lies at this offset in that module's thread-local storage."""
+    """The running node's address lies at this offset in libtorch_cpu's thread-local storage."""
     number_offset: int
     """A node's number lies at this offset in the node."""
 

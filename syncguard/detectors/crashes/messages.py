@@ -186,7 +186,7 @@ def _locate(
 
 
 def _place(fields: Sequence[Holder], batch: Any, evidence: dict[str, Any]) -> list[int]:
-    """Add some places in the batch to the evidence, and return the rows of the first field's."""
+    """Note where in the batch the bad value lies, and return its rows in the first field."""
     evidence["batch_place"] = ", ".join(each.place for each in fields[:3])
     return fields[0].rows(saved_batch.row_count(saved_batch.fields(batch)))
 

@@ -143,7 +143,7 @@ class ReplicaFinder:
             self._match_gradients(weights)
 
     def _match_gradients(self, weights: set[torch.Tensor]) -> None:
-        """Take each weight whose gradient lay within an all-reduce for a replica of that group."""
+        """Mark each weight whose gradient was all-reduced as replicated in that call's group."""
         turns = defaultdict(list)
         for turn, call in enumerate(self._calls):
             turns[call.storage].append(turn)

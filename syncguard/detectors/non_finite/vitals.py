@@ -11,7 +11,7 @@ from syncguard.reporting.text import listed
 
 _KEPT = 16
 _LASTING = 3
-"""A gradient scaler skips a bad step or two, so only this many bad losses in a row are lasting."""
+"""A NaN counts as lasting after this many bad losses in a row, since a scaler skips one or two."""
 _RISE, _GROWTH, _HUGE = 10.0, 100.0, 1e6
 """A loss `_RISE` times its recent level has the weights read at once. Weights have diverged if they
 grew `_GROWTH` times within the latest readings, or from the start to beyond `_HUGE`.

@@ -30,7 +30,7 @@ class Blame:
     library: LibraryLine | None = None
     """This is the library's line that chose a side stream or a non-blocking copy."""
     is_certain: bool = False
-    """Every such choice in the race was made by a library, and none by the user's code."""
+    """A library chose every side stream and non-blocking copy in the race, and the user none."""
 
     @classmethod
     def of(cls, kind: str, sites: Sequence[Site]) -> Blame:

@@ -1,4 +1,4 @@
-"""Turns a race that replays confirmed into a finding, and lets later replays look past it."""
+"""Turns a confirmed race into a finding, and into a wait that avoids it in later replays."""
 
 from __future__ import annotations
 

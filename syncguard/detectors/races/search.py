@@ -22,8 +22,8 @@ _MAX_DIAGNOSES = 2
 _LONGEST_PAUSE = 64
 """The pause after diagnoses that came to nothing doubles up to this many searches."""
 _EARLY_SEARCHES = 3
-"""So many first searches delay streams whatever a recording says, since a kernel can hide what it
-touches."""
+"""This many early searches delay streams even if a recording shows no suspect, since a recording
+cannot see all that a kernel touches."""
 _NO_HINTS = Hints()
 _MAX_RANKS = 4
 _MAX_STREAMS = 8

@@ -52,7 +52,7 @@ class ForeignBatches:
 
 
 def unreleased_read(refill: Refill, timeline: Timeline) -> int | None:
-    """Return the index of the earlier step's last read, if nothing since has waited for it."""
+    """Return the entry index of a refilled batch's last read, if nothing has waited for it."""
     entries = timeline.entries
     starts = {
         entry.a: index for index, entry in enumerate(entries) if entry.kind == Kind.STEP_START
