@@ -50,7 +50,7 @@ def _rounds(text: str) -> int:
 
 
 def _file(text: str) -> Path:
-    """Refuse now a path that could not be written at the end."""
+    """Parse an output file's path, and refuse at once one that could not be written at the end."""
     if (path := Path(text).absolute()).is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"{text} is not a file in a folder that exists")
     return path
@@ -69,7 +69,7 @@ def _stored(path: Path, sections: Sequence[str]) -> list[tuple[str, Result]]:
 
 
 def _check_markers(page: Path) -> None:
-    """Refuse now a page that could not take the tables at the end."""
+    """Raise UsageError before the run if the page is unreadable or its markers are broken."""
     try:
         for name in run.SECTIONS if page.exists() else ():
             tables.with_section(page.read_text(), name, "")

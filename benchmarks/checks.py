@@ -15,7 +15,8 @@ from tests.harness import GUARDS
 
 _MOST_STEPS, _MOST_STEPS_WITH_SIDE_STREAMS = 4, 7
 _LATER_CHECKS, _FEWEST_LATER_CHECKS = 8, 4
-"""Checks differ, since some have longer delays. A job whose time is up still runs the fewest."""
+"""A job runs this many checks after the early ones, or the second number if its time is up. It
+takes several, since some checks have longer delays than others."""
 
 
 def time_checks(

@@ -1,4 +1,4 @@
-"""Hide the time that a process waits for its turn from the guard in it.
+"""Stop the guard's clock while its process waits for the other processes to train.
 
 The guard's budget is a share of the time that it sees pass. If it saw the turns of the other two
 processes, it would allow itself three times as much.
@@ -20,7 +20,7 @@ _lag = {"seconds": 0.0}
 
 @functools.cache
 def _replace_perf_counter() -> None:
-    """Make `perf_counter` subtract the lag, also where the guard has imported it by name.
+    """Make `perf_counter` skip the time spent in `stopped`, also where the guard imported it.
 
     The new clock is made of built-ins, since a replay would trace a Python function as user code.
     """

@@ -62,7 +62,8 @@ _NORMAL, _GUARD, _SYNCHRONIZED = "Normal", "SyncGuard", "Normal against synchron
 _SANITIZER, _BLOCKING = "PyTorch's stream sanitizer", "`CUDA_LAUNCH_BLOCKING=1`"
 _METHODS = (_GUARD, _SYNCHRONIZED, _SANITIZER, _BLOCKING)
 _STAGES = ({_NORMAL: 1, _GUARD: 3, _SYNCHRONIZED: 2, _BLOCKING: 2}, {_SANITIZER: 14})
-"""So many processes run at once. Each sync waits for its process's turn on the GPU."""
+"""Each stage maps its methods to the number of processes that run them, all at once. Each sync
+waits for its process's turn on the GPU."""
 _TIMED_JOBS = (ResNet50, GPT2)
 _LONGEST_RUN_S = 90
 
@@ -151,9 +152,9 @@ def _outcome_in_turn(method: str, program: Program) -> Outcome:
 
 
 def _run_while_usable(method: str, programs: Sequence[Program], path: str) -> None:
-    """Write outcomes to a file until the process is no longer fit for another program.
+    """Run programs and write their outcomes to a file, until one leaves the process unusable.
 
-    A crash makes it so. So do the sanitizer and a library's release, which cannot be unloaded.
+    A crash does that. So do the sanitizer and a library's old release, which cannot be unloaded.
     """
     gc.freeze()
     torch.set_num_threads(2)

@@ -1,4 +1,4 @@
-"""Measure how long a user waits between a fault on the GPU and the first word on its line.
+"""Measure how long a user waits between a fault on the GPU and the first message naming its line.
 
 Each case faults the GPU. So they come last in a run, and one starts only when the one before it has
 gone. The run holds the lock of `tests/gpu_lock.py`.

@@ -32,5 +32,5 @@ def added_share(turns: Sequence[float], baseline: Sequence[float]) -> Estimate:
 
 
 def midpoints(before: Sequence[float], after: Sequence[float]) -> list[float]:
-    """Return what a turn between each two would have taken, if the machine drifts steadily."""
+    """Return the mean of each pair of times, which cancels a steady drift of the machine."""
     return [(first + second) / 2 for first, second in zip(before, after, strict=True)]

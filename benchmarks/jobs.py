@@ -289,7 +289,7 @@ class MixtureOfExperts(_LanguageModel):
         self.stack(width, [_Experts(width) for _ in range(depth)])
 
     def optimizer(self) -> torch.optim.Optimizer:
-        """Return one that leaves the routing as it is. cuBLAS is slow at each new shape."""
+        """Return an AdamW too slow to change the routing, as cuBLAS is slow at each new shape."""
         return torch.optim.AdamW(self.parameters(), lr=1e-12)
 
 

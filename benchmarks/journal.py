@@ -48,7 +48,10 @@ def measure(plan: Plan, deadline: Deadline) -> Iterator[tuple[str, Figures]]:
 
 
 def _cells(name: str, figures: Figures) -> list[str | Target]:
-    """A run that ended early is scaled up in proportion, which a thinned journal stays below."""
+    """Return a row's cells: the steps, the journal's size, and the verdict for a million steps.
+
+    A run that ended early is scaled up in proportion, which a thinned journal stays below.
+    """
     steps, mebibytes = figures["guard"]["steps"], figures["bytes"] / 2**20
     bound = mebibytes * _MILLION / steps
     text = f"{'at most ' * (steps < _MILLION)}{bound:.1f} MiB (limit {_MOST_MIB} MiB)"

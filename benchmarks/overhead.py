@@ -32,15 +32,18 @@ _MOST_START_STEPS, _MOST_START_S = 30, 1.0
 _ALWAYS_WATCHED = (ResNet50.title, GPT2.title)
 
 _GUARDED_START, _UNGUARDED_START = (1, 39), (4,)
-"""A start is so many steps, with a sync after each group. The guarded one covers the early checks.
-Turns end in the same sync, and a guard that first saw it later would look into it then."""
+"""These are the sizes of the groups of steps that a run starts with, each followed by a sync. The
+guarded start covers the early checks. Timed turns end in the same sync, and a guard that first saw
+it there would look into it while being timed."""
 _TURN_S, _FEWEST_TURN_STEPS = 0.2, 4
-"""Shorter turns cancel more drift. Longer ones lose less to the host's lead, which a sync ends."""
+"""A timed turn lasts about this many seconds, and at least this many steps. Shorter turns cancel
+more drift. Longer ones lose less at their closing sync, which ends the host's lead over the GPU."""
 _PLANNED_SHARE = 0.8
-"""A job takes turns for this much of its even share. The rest is for jobs that start slowly."""
+"""A job aims to use this fraction of its even share of the time left. The rest is for jobs that
+start slowly."""
 _FEWEST_ROUNDS = 4
 _STEADY_ROUNDS, _STEADY_ERROR = 8, _MOST_ADDED / 10
-"""A comparison ends early if it is this exact after so many rounds."""
+"""A comparison ends early once it has this many rounds and a standard error below this."""
 
 
 def _wait_for_turn(link: Link, message: Any) -> int:
@@ -211,7 +214,10 @@ def _once_started(name: str, figures: Figures) -> list[str | Target]:
 
 
 def _start(name: str, figures: Figures) -> list[str | Target]:
-    """Set the starts side by side, less the time that their steps would have taken anyway."""
+    """Return a row's cells: the time that the guard adds to a start, in steps too, and the noise.
+
+    The guarded start has more steps, so the time that those would have taken anyway is subtracted.
+    """
     starts, steps, step_seconds = figures["starts"], figures["start_steps"], _step_seconds(figures)
     unguarded = (starts["before"] + starts["after"]) / 2
     more_steps = steps["guarded"] - steps["unguarded"]

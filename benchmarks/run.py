@@ -39,9 +39,9 @@ ALLOWANCES_S = {
     "overhead": 255,
     "crashes": 45,
 }
-"""These run in this order, and add up with the start-up to 9 minutes 30 seconds. Time that a
-section leaves goes to the later ones. `overhead` comes late, since more time makes it more exact,
-and `crashes` comes last, since it faults the GPU."""
+"""This maps each section to its seconds, in the order in which they run. With the start-up they add
+up to 9 minutes 30 seconds. Time that a section leaves goes to the later ones. `overhead` comes
+late, since more time makes it more exact, and `crashes` comes last, since it faults the GPU."""
 BESIDE, _BESIDE_S = "journal", 400
 """This section runs beside the others, for at most so long."""
 UNTIMED = "comparison"
@@ -105,7 +105,10 @@ def _describe_machine(device: str, link: Link) -> dict[str, Any]:
 
 
 def _machine(device: str, deadline: Deadline) -> dict[str, Any]:
-    """Ask a worker, which also shows at once whether a fork can use the device."""
+    """Return the device, the hardware and the versions, as a forked worker sees them.
+
+    Asking a worker also shows at once whether a fork can use the device.
+    """
     with forked([partial(_describe_machine, device)]) as (worker,):
         try:
             return worker.receive(deadline)

@@ -20,7 +20,7 @@ _LONGEST_RUN = 16
 
 
 def _early_steps(training: Training, **options: object) -> tuple[Figures, list[Finding]]:
-    """Return the figures and findings of the early checks, or of those until a bug is found."""
+    """Train through the early checks or until a bug is found, and return figures and findings."""
     guard = GUARDS[_FRAMEWORK](**options)
 
     def is_enough(steps: list[StepTime]) -> bool:

@@ -19,7 +19,7 @@ class Target:
     text: str
     is_met: bool
     needs_gpu: bool = False
-    """A run on a CPU shows such a figure and does not judge it."""
+    """If this is true, a run on a CPU shows the figure and does not judge it."""
 
     @classmethod
     def unless(

@@ -172,7 +172,7 @@ def resident_bytes() -> int:
 
 
 def account(report: syncguard.Report) -> Figures:
-    """Return what the guard says of its own run."""
+    """Return a report's counts, bugs, times and text as plain values."""
     coverage = report._coverage
     return {
         "checks": report.checks,

@@ -102,7 +102,7 @@ class SyncGuard(BaseGuard):
 
 
 def _beside_logs(loggers: list[object]) -> Path | None:
-    """Return `syncguard` in the first logger's local folder, unless that is the working one."""
+    """Return `syncguard` in the first local log folder that is not the working folder, or None."""
     for logger in loggers:
         writer = vars(logger).get("writer", logger)
         folder = vars(writer).get("log_dir") or vars(writer).get("logdir")

@@ -18,7 +18,8 @@ from syncguard.distributed.labels import labelling
 STEP = "_process_function"
 """An engine keeps the user's step in this attribute."""
 ON_ERROR = "_handle_exception"
-"""The guard wraps this method, since a handler of EXCEPTION_RAISED would swallow the error."""
+"""An engine passes a run's errors to this method. The guard wraps it, since a handler of
+EXCEPTION_RAISED would swallow the error."""
 
 
 def handlers_muted(engine: Engine) -> AbstractContextManager[None]:

@@ -1,6 +1,7 @@
-"""Lightning calls these entry points for every Trainer and Fabric, wanted or not.
+"""This module holds the entry points that add a guard to a Trainer or Fabric under SYNCGUARD=on.
 
-It does not handle their errors. So they import nothing until SYNCGUARD is on, and never raise.
+Lightning calls them for every Trainer and Fabric, and does not handle their errors. So they import
+nothing until SYNCGUARD is on, and never raise.
 """
 
 import os

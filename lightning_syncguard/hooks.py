@@ -35,7 +35,7 @@ class StepHooks:
         self._fed: TrainerAdapter | None = None
         """The batches that are being moved to the device belong to this loop."""
         self._sampled: set[str] = set()
-        """For these loops, a batch has shown whether the loader gives CUDA tensors."""
+        """These are the loops whose first batch has been searched for CUDA tensors."""
         self._patches = ExitStack()
         strategy = trainer.strategy
         for loop in private.optimization_loops(trainer):

@@ -28,7 +28,7 @@ class StandaloneStep:
     rest: tuple[Any, ...]
     """The step gets these arguments after the batch."""
     fetches: bool
-    """The step takes `dataloader_iter`."""
+    """This is true if the step takes `dataloader_iter` in place of a batch."""
 
     @classmethod
     def of(

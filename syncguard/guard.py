@@ -282,7 +282,7 @@ class Guard(BaseGuard):
 
 
 def _end_quietly(monitor: Monitor, pid: int) -> None:
-    """End the run of a guard that was never closed, unless this process is a fork of its own."""
+    """End the run of a guard that was never closed. Do nothing in a fork of the process `pid`."""
     if os.getpid() == pid:
         with suppress(Exception):  # a crash has been printed, and there is no caller to raise to
             monitor.end_loop()

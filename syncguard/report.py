@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from syncguard.findings import Finding
 
 renderers: dict[str, Callable[[Report], str]] = {}
-"""These render a report as "text" and as "html". They need this module, so the package's
-`__init__` puts them here."""
+"""This maps "text" and "html" to the functions that render a report. They need this module, so the
+package's `__init__` puts them here."""
 
 
 @dataclass
@@ -46,12 +46,13 @@ class Coverage:
     not_compared: list[str] = field(default_factory=list)
     """These values were left out of comparisons because they vary widely, as a timer does."""
     unconfirmed: int = 0
-    """This counts the differences that came back but failed their control, and so gave no finding.
-    """
+    """This counts the race searches in which a wrong result repeated, but no control replay with a
+    sync confirmed a race. They gave no finding."""
     limits: list[str] = field(default_factory=list)
     """These short phrases name what the run could not look at."""
     notes: list[str] = field(default_factory=list)
-    """These whole sentences tell of things that are worth knowing, and may well be meant."""
+    """These sentences are the summary's notes, on things that are worth knowing but may be
+    intended."""
     repeats: int = 0
     """This counts how often a finding that was already reported came back."""
     ignored: int = 0

@@ -69,7 +69,8 @@ class _UnwrappedGuard(BaseGuard):
         self._pid, self._had_ranks = os.getpid(), False
         self._iterations, self._has_batch, self._is_marking = 0, False, False
         self._follows_streams = True
-        """Leaving a side stream marks an iteration until a loader or an optimizer is seen."""
+        """This says whether leaving a side stream marks an iteration. It does until a loader's
+        batch or an optimizer's step is seen."""
         self._stream_site: object = None
         self._patches = ExitStack()
         self._monitor.publisher.note_limit(_NO_REPLAYS)
@@ -176,7 +177,7 @@ class _UnwrappedGuard(BaseGuard):
         self._end_unseen()
 
     def _end_unseen(self) -> None:
-        """End a run that came before the real one. It leaves no trace, unless it found a bug."""
+        """End a run that another replaces, and discard its summary unless it found a bug."""
         publisher = self._monitor.publisher
         publisher.silent = all(finding.is_advice for finding in self.report.findings)
         with suppress(Exception):

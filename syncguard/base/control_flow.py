@@ -30,7 +30,7 @@ class PlainLoops:
         self._places: set[tuple[CodeType, int]] = set()
 
     def note(self, frame: FrameType | None) -> None:
-        """Remember the innermost loop from here outwards that is not torch's or a generator's."""
+        """Remember the innermost loop around a frame that is not torch's or a generator's."""
         while frame is not None and (place := (frame.f_code, frame.f_lasti)) not in self._places:
             code, offset = place
             if _is_in_own_loop(code, offset):

@@ -19,17 +19,19 @@ class ProcessState:
     """The one `ProcessState`, `process`, holds what belongs to no single guard."""
 
     step_thread: int | None = None
-    """This thread is running a replay. A replay never leaves the thread that started it."""
+    """This is the id of the thread that is running a replay, or None. A replay never leaves the
+    thread that started it."""
     one_check: Any = field(default_factory=threading.Lock)
     """Each check holds this lock, since it patches the process and rewinds its generators."""
     crash_is_explained: bool = False
-    """A guard has reported the loss of the GPU, which happens once however many there are."""
+    """This says whether a guard has reported the loss of the GPU, which is reported only once
+    however many guards there are."""
     holds_up_a_rank: Callable[[], bool] = bool
     """This returns whether another rank waits in a collective that this one has not issued."""
     batches_loaded: int = 0
     """This counts the batches that any DataLoader has returned while a guard was running."""
     abandoned_rings: list[Any] = field(default_factory=list)
-    """These breadcrumb rings are kept, since the GPU may have been writing as their run failed."""
+    """These are the breadcrumb rings of failed runs, kept since the GPU may still write to them."""
     on_new_guard: Callable[[], object] = bool
     """This is called as a guard starts, so that the guard of an unwrapped loop can give way."""
     has_guard: bool = False

@@ -20,8 +20,8 @@ from typing import Any
 from syncguard.base.torch_private import never_compiled
 
 ThreadHook = Callable[..., None]
-"""Each hooked thread calls such a function as it runs. The first argument is the running frame,
-or from Python 3.12 its code object."""
+"""A `ThreadHook` is a function that each hooked thread calls as it runs. Its first argument is the
+running frame, or from Python 3.12 that frame's code object."""
 _SPARE_TOOL_IDS = (4, 3, 2)
 _TP_CALL, _TP_DEALLOC, _TP_INIT, _TP_NEW, _TP_TRAVERSE = 50, 52, 60, 65, 71
 IMPORTS_A_MODULE = vars(importlib._bootstrap)["_load_unlocked"].__code__  # type: ignore[attr-defined]
@@ -29,7 +29,7 @@ IMPORTS_A_MODULE = vars(importlib._bootstrap)["_load_unlocked"].__code__  # type
 ENTROPY: tuple[Any, str] = (random, "_urandom")
 """`secrets` gets its bytes from this function, as does a NumPy generator that has no seed."""
 PATH_ACCESSOR = getattr(pathlib, "_normal_accessor", None)
-"""Python 3.10's `Path` calls this object's own `open` and `mkdir`. Later it is None."""
+"""This is the object whose `open` and `mkdir` Python 3.10's `Path` calls, or None from 3.11 on."""
 
 WEAK_CALLBACKS = ("remove", "_remove")
 """A weak container drops a dead reference in a callback that has one of these names."""
@@ -186,7 +186,7 @@ def _trace_running_threads(tracer: ThreadHook | None) -> None:
 
 
 class InstructionHook:
-    """This object calls a function just before chosen instructions run. That may raise."""
+    """This object calls a function, which may raise, just before chosen bytecode instructions."""
 
     def __init__(self, on_instruction: Callable[[CodeType, int], None]) -> None:
         self._on_instruction = on_instruction

@@ -160,7 +160,10 @@ def runs_users_code(frame: FrameType) -> bool:
 
 
 def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
-    """Yield the live frames from here out to the start of the step, leaving out the guard's."""
+    """Yield a frame and its callers, out to the start of the step, leaving out the guard's.
+
+    By default this starts at the caller's frame.
+    """
     frame = frame or sys._getframe(1)
     while frame is not None and id(frame.f_code) not in _boundaries:
         if not (is_guard(frame.f_code.co_filename) or _is_generated(frame)):
@@ -169,7 +172,7 @@ def frames(frame: FrameType | None = None) -> Iterator[FrameType]:
 
 
 def all_frames(frame: FrameType | None) -> list[FrameType]:
-    """Return a live frame and all of its callers, innermost first. None has no frames."""
+    """Return a live frame and all of its callers, innermost first, or an empty list for None."""
     return [caller for caller, _ in traceback.walk_stack(frame)] if frame else []
 
 

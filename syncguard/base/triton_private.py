@@ -20,7 +20,8 @@ PROTON_ENDS = ("finalize", "finalize_all")
 """These functions of `proton_library` end a profile."""
 _CUPTI_FOLDER = "TRITON_CUPTI_LIB_PATH"
 _folders: list[tempfile.TemporaryDirectory[str]] = []
-"""These folders are kept until the process ends, since Proton may first start at any time."""
+"""These folders each hold a link to the copy of CUPTI that Proton is to load. They are kept until
+the process ends, since Proton may first start at any time."""
 
 
 def function_of(kernel: Any) -> Any:

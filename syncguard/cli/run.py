@@ -83,7 +83,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "(default: {hang_timeout_s:g})",
     },
 }
-"""Each of these options of a guard has a flag. Its help gets the defaults from `Guard` itself."""
+"""This maps each option of a guard that has a flag to its arguments for `add_argument`. The
+defaults in the help texts are filled in from `Guard` itself."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -21,18 +21,19 @@ def close_log() -> bool:
     """Let go of the launch log, and return whether the GPU has written every marker to it."""
 
 def begin_turn(serial: int, stride: int, is_suspect: Callable[[bytes], bool]) -> None:
-    """Log launches under a turn's serial, with markers around one suspect in `stride`.
+    """Log launches under a turn's serial, with markers around one in `stride` suspect launches.
 
-    The function is asked once about each kernel that is new since the last call, by its name.
+    `is_suspect` is called once with the name of each kernel that is new since the last call.
     """
 
 def follow_autograd(next_number: int, module: int, offset: int, number_offset: int) -> None:
     """Log each launch's autograd node from now on, given the fields of an `AutogradLayout`."""
 
 def note_override(code: CodeType) -> None:
-    """Name the code through which overridden operators enter Python.
+    """Register the code object through which overridden operators enter Python.
 
-    Patterns leave out its frames and those inside them, so that the end of an override is no news.
+    A stack's pattern leaves out that code's frames and those inside them, so that removing an
+    override does not make the same calls count as new.
     """
 
 def forward(callback: int, ids: bytes) -> None:
@@ -42,7 +43,7 @@ def own_work(is_own: bool) -> bool:
     """Set whether this thread's CUDA calls are the guard's, and return the earlier setting."""
 
 def probe(on: bool) -> int:
-    """Set whether the guard's kernels on this thread are recorded, and return the position."""
+    """Set whether the guard's kernels on this thread are recorded. Return the buffer's position."""
 
 def note_host_access(kind: int, address: int, size: int, is_sure: bool) -> bool:
     """Record that the CPU uses some memory if it is pinned, and return whether it was recorded."""

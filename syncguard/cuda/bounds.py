@@ -49,7 +49,7 @@ class BoundsRule:
     """Users know the operator by this name."""
     limits: Callable[[Arguments], Iterator[Limit]]
     repair: Callable[[Arguments], Arguments] | None = None
-    """This makes a call's arguments safe, where clamping each limited one would not."""
+    """This function, if given, makes a call's arguments safe where clamping them would not."""
     leaves_crumbs: bool = True
     """Real calls of the operator note the extremes of their limited arguments."""
     keywords: tuple[tuple[str, Any], ...] = ()
@@ -66,7 +66,10 @@ class BoundsRule:
 
 
 def _replacing(args: Arguments, old: Tensor, new: Tensor) -> Arguments:
-    """Replace only the last use of a tensor, since it may also be the one that is written to."""
+    """Return the arguments with the last use of the tensor `old` replaced by `new`.
+
+    An earlier use is left alone, since it may be the argument that is written to.
+    """
     items = list(args)
     for position in reversed(range(len(items))):
         item = items[position]

@@ -21,7 +21,8 @@ from syncguard.base import torch_private
 from syncguard.cuda import driver, health
 
 MOST_BYTES = 1 << 30
-"""Larger weights get no copy. Pinning memory is slow, and the host cannot page it out."""
+"""The weights are copied only if they total at most this many bytes. Pinning memory is slow, and
+the host cannot page it out."""
 BYTES_PER_S = 5e9
 """A copy is charged to the budget at this rate, an estimate for one block of threads."""
 
@@ -117,7 +118,7 @@ COPIED:
 """
 
 _pinned: dict[int, mmap.mmap] = {}
-"""This keeps each copy's memory by its address, for as long as the driver knows it."""
+"""This maps each copy's host address to its memory, which it keeps alive while that is pinned."""
 _unused: list[tuple[torch.device, int]] = []
 """This has the GPU and the address of each closed copy that is still to be freed."""
 

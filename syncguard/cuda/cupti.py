@@ -23,7 +23,8 @@ from syncguard.cuda.events import CudaListener, HostSync, StreamLaunch, StreamWa
 from syncguard.cuda.kernel_names import Maker, maker_of
 
 BINDINGS = "cupti"
-"""A program that imports this, NVIDIA's `cupti-python`, may subscribe or finalize at any time."""
+"""This is the module name of NVIDIA's `cupti-python`. A program that imports it may subscribe to
+CUPTI or finalize it at any time."""
 _DRIVER_DOMAIN = 1
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _SETTLE_S = 0.02
@@ -201,7 +202,10 @@ def before_kernels(action: Callable[[str, int], object]) -> Iterator[bool]:
 
 
 class CallSource(Protocol):
-    """A `CallSource` has `CALLBACK` called, through its own subscription or the recorder's."""
+    """A `CallSource` has CUPTI report chosen driver calls to this module's `CALLBACK`.
+
+    It does so through its own subscription or the recorder's.
+    """
 
     def enable(self, ids: Iterable[int]) -> None: ...
     def disable(self) -> None: ...

@@ -49,10 +49,10 @@ def does_work(operator: Any) -> bool:
 
 
 def past_the_fence(run: _Run) -> _Run:
-    """Decorate a mode's `run`, so that the fence is not called for each of its many calls.
+    """Decorate a dispatch mode's `run`, so that the fence is spared the many calls inside it.
 
-    That holds only while none of the step's code can run inside: for one of torch's own operators
-    on plain tensors, with no other mode below.
+    The fence is bypassed only where none of the step's code can run inside: for an ATen operator on
+    plain tensors, with no other mode below.
     """
 
     @functools.wraps(run)

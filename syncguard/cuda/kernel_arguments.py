@@ -40,7 +40,7 @@ class Access(NamedTuple):
     """The address lies in a large kernel parameter. That is weak evidence of an access, except at
     a tensor's start in a kernel of cuBLAS or cuDNN."""
     is_exact: bool = True
-    """These very bytes are touched. Otherwise some bytes of the tensor that holds them are."""
+    """This says whether the range itself is touched, and not just some part of its tensor."""
     likely_bytes: int = 0
     """A dense result probably has this size, going by the types in its kernel's name."""
 
@@ -116,7 +116,10 @@ def _by_signature(kernel: KernelInfo) -> Reader | None:
 
 
 def _with_inputs(inputs: _Parameters, others: _Parameters, entry: Entry) -> list[Access]:
-    """Return accesses where those of `inputs` only read, unless `others` has the same address."""
+    """Return the accesses that two sets of a kernel's parameters point to.
+
+    An address in `inputs` counts as only read, unless `others` has it too.
+    """
     found = {access.start: access._replace(writes=False) for access in _scan(inputs, False, entry)}
     return list((found | {access.start: access for access in _scan(others, False, entry)}).values())
 

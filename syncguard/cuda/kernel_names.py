@@ -28,7 +28,8 @@ class Maker(enum.Enum):
     )
     """These are cuBLAS's and cuDNN's kernels, whose dense operands start at their pointers."""
     CUSTOM = ""
-    """Nothing is known of such a kernel. It may even wait for a flag that a later launch sets."""
+    """These are all other kernels. Nothing is known of them, so one may even wait for a flag that a
+    later launch sets."""
 
 
 @functools.lru_cache(maxsize=16384)

@@ -37,7 +37,8 @@ Handler = Callable[[str, Arguments, Kernel], Any]
 """A handler gets an operator's name, its positional arguments, and the kernel to call."""
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
-"""A plain number among their operands decides the result's type less than a tensor would."""
+"""These operators need a plain number passed on as it is, since a tensor in its place would have
+more say in the result's dtype."""
 
 _Key = tuple[str, str]
 _handlers: dict[_Key, list[Handler]] = {}
@@ -135,7 +136,7 @@ class Overrides:
 
 @own_work
 def _step_aside() -> None:
-    """Stop overriding for good, if an extension is loaded that could deadlock on it."""
+    """Stop overriding all but collectives for good, if a loaded extension could deadlock on it."""
     global _threaded_extension
     with _registering:
         _threaded_extension = _threaded_extension or threaded_extensions.find()
@@ -184,7 +185,10 @@ def _qualified(name: str) -> str:
 
 
 def _kernel_for(name: str, handlers: list[Handler], original: Kernel) -> Kernel:
-    """Return a kernel that calls the last handler. Its first argument is for `original` alone."""
+    """Return a kernel that passes an operator's calls to the last of `handlers`.
+
+    The kernel's first argument goes to `original` alone.
+    """
     keywords = RULES[name].keywords if name in RULES else ()
     is_arithmetic = name.partition(".")[0].rstrip("_") in _ARITHMETIC
     tensor_places = () if is_arithmetic else torch_private.tensor_places(_qualified(name))
@@ -287,7 +291,7 @@ def _way_of(key: _Key) -> _Replacing | _Preceding:
 
 
 def _after_fork() -> None:
-    """Remove the overrides from a forked process, since a loader's worker has no use for them."""
+    """Keep only the overrides of collectives in a forked process, such as a loader's worker."""
     _registering.release()
     for overrides in list(_open):
         overrides._drop_all_but_collectives()
@@ -306,6 +310,9 @@ def _with_keywords(call: Kernel, names: list[str], *args: Any) -> Any:
 
 
 def _as_tensor(number: complex) -> torch.Tensor:
-    """Wrap a number again, since torch unwraps a tensor that it made from one to call Python."""
+    """Return a Python number as a CPU tensor, for an argument that must be a tensor.
+
+    Torch wraps such a number in a tensor itself, but unwraps it to call a Python kernel.
+    """
     dtypes = {float: torch.float64, complex: torch.complex128}
     return torch.tensor(number, dtype=dtypes.get(type(number)), device="cpu")

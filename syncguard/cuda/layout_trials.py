@@ -17,7 +17,7 @@ _SIDE = 32
 
 
 class _Trial(NamedTuple):
-    """A `_Trial` is one launch on known tensors, with those that it must be seen to use."""
+    """A `_Trial` is one launch, with the tensors that it must be seen to write and to read."""
 
     family: str
     launch: Callable[[], object]

@@ -9,13 +9,17 @@ from ctypes import byref, c_uint, c_void_p
 import torch
 
 _SETTLES_S, _LOOKS_EVERY_S = 2.0, 0.1
-"""NVML averages a GPU's use over up to a second, so at first it shows this process's own work."""
+"""A GPU must stay busy for the first of these times, and is polled at the second, in seconds.
+
+NVML averages a GPU's use over up to a second, so at first it shows this process's own work.
+"""
 _MORE_THAN_NONE = 7
-"""NVML returns this for an empty list of processes that is too short, and still counts them."""
+"""This is NVML's status when the list given for a GPU's processes is too short to hold them. It
+still reports their number."""
 
 
 def are_computing(gpu: int) -> bool:
-    """Return whether others keep a GPU busy while this process does not. In doubt they do not."""
+    """Return whether other processes keep a GPU busy while this one is idle, or False if unsure."""
     own = int(torch.cuda.is_initialized())
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")

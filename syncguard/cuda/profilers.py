@@ -25,7 +25,10 @@ class Subscriber(Protocol):
         """Give CUPTI up, since Proton or else torch's profiler is about to subscribe."""
 
     def take_back(self, is_torn_down: bool) -> None:
-        """Take CUPTI back from a profiler that has ended. With `is_torn_down` it is letting go."""
+        """Take CUPTI back from a profiler that has ended.
+
+        `is_torn_down` says that the profiler was asked to tear CUPTI down, which takes a moment.
+        """
 
 
 class ProfilerHooks:

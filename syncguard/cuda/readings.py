@@ -16,8 +16,11 @@ Receiver = Callable[[list[float]], object]
 _UNWRITTEN = -1.2345678901234567e-300  # no float32 and no digest has this value
 _CELLS = 1 << 15
 _NUMBERS = 1 << 11
-"""Half of these cells may await the GPU, which is as far as CUDA lets the host run ahead. The other
-half gives their readers time."""
+"""A `NumberReader` cycles through this many cells of pinned memory.
+
+Half of them may await the GPU, which is as far as CUDA lets the host run ahead. The other half
+gives their readers time.
+"""
 
 
 class _Cells(NamedTuple):
@@ -29,7 +32,7 @@ class _Cells(NamedTuple):
 
 _spare: list[_Cells] = []
 _abandoned: list[_Cells] = []
-"""A kernel may still write to these, so they are never freed or used again."""
+"""These are pinned buffers that a kernel may still write to, so they are never freed or reused."""
 
 
 class Number:

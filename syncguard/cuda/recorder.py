@@ -32,7 +32,7 @@ NO_CUPTI = "the recorder needs Linux and CUPTI"
 
 
 class Wish(enum.IntEnum):
-    """A `Wish` says what a user wants of the recorder now. Each includes those before it."""
+    """A `Wish` says what a detector wants of the recorder. Each level includes the lower ones."""
 
     NOTHING = 0
     LAUNCH_LOG = 1
@@ -40,7 +40,10 @@ class Wish(enum.IntEnum):
 
 
 class Totals(NamedTuple):
-    """`Totals` are counts since the process began, which say cheaply if a recording has news."""
+    """`Totals` are the recorder's counts since the process began.
+
+    They show cheaply whether a recording would hold anything new.
+    """
 
     position: int = 0
     """This is the recorder's position in its buffer, from which `CudaRecorder.read` can start."""
@@ -55,7 +58,7 @@ class Totals(NamedTuple):
     waited_ns: int = 0
     """The host has spent this long waiting for the GPU to catch up."""
     exposed_calls: int = 0
-    """This counts the calls between two syncs that had too little waiting to hide their cost."""
+    """This counts the calls between two syncs whose recording cost was not hidden by a wait."""
     questions: int = 0
     """This counts the callback's queries to the driver about a kernel, a stream or an address."""
     backward_graphs: int = 0

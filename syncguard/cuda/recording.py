@@ -78,8 +78,9 @@ class Recording:
     def is_allocators(self, poll: Entry) -> bool:
         """Return whether an allocator made a poll in passing, so that it succeeded only by luck.
 
-        In doubt, the program's poll is its own, which counts as order. The guard's own polls give
-        no order, so in doubt one in the guard's work is an allocator's.
+        If that is unclear, a poll in the program's code is taken as the program's, and so orders
+        later calls. One in the guard's work is taken as an allocator's, since the guard's own polls
+        order nothing.
         """
         if poll.kind != Kind.SYNC_EVENT or not poll.flags & Flag.POLL:
             return False

@@ -24,8 +24,9 @@ from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.run import Run
 
 _PATIENCE_WHEN_SLOW = 10
-"""Compiling and saving can take many minutes in a healthy job, so they get this many times as long.
-The factor is a judgement: a late report is better than a false one."""
+"""The timeout is multiplied by this while the job compiles or saves, which can take many minutes in
+a healthy job. The factor is a judgement: a late report is better than a false one.
+"""
 _QUERY_TIMEOUT_S = 2.0
 _ON_THE_GPU = "Look for a kernel that never ends, or a collective that another rank never joined."
 _ON_THE_HOST = "Look in the stacks for a lock, a queue or a loader that is being waited for."
@@ -39,9 +40,11 @@ class _Look(NamedTuple):
     """A `_Look` holds what one look at the loop's thread has shown."""
 
     files: list[str]
-    """These files were on its stack."""
+    """These are the files on the stack of the loop's thread."""
     fetch: object
-    """This object stays the same while the loop waits for one batch, between two steps."""
+    """This identifies the fetch that the loop waits in between two steps, or is None. It stays the
+    same object until that batch arrives.
+    """
     lines: object
     """This holds the count of loaded batches and the stack's lines, or None outside the loop."""
 

@@ -43,7 +43,8 @@ round trip to the store."""
 _PENDING_S = 5.0
 """A collective that is still pending after this many seconds is taken to wait for a later step."""
 _HISTORIES_READ = 3
-"""Only a loop's first checks count sends and receives, to save reading the Flight Recorder."""
+"""Only this many of a loop's first checks count NCCL's sends and receives, to save reading the
+Flight Recorder."""
 
 
 @dataclass
@@ -51,12 +52,13 @@ class RankMemory:
     """A `RankMemory` holds what one loop's checks have learnt of its collectives."""
 
     waits_for_collectives: bool = True
-    """Replays sync after each collective, until one such sync has timed out."""
+    """This says whether replays may sync after a collective. A timeout turns it off."""
     in_flight: bool = False
-    """The ranks have sent more messages than they have received, or fewer."""
+    """This is true if the ranks' NCCL sends and receives differed in number when last counted."""
     histories_read: int = 0
     knows_history: bool = False
-    """Every rank's Flight Recorder has held all of its NCCL operations, sends among them."""
+    """This is true once every rank's Flight Recorder was found to hold all of its NCCL operations.
+    Until then, a replay under NCCL may not send or receive."""
     has_counted_hosts: bool = False
 
 
@@ -96,7 +98,7 @@ class Collectives:
     """
 
     latest_is_pairwise = False
-    """The latest operation was a send or a receive."""
+    """This is true if the latest operation was a send or a receive."""
 
     def finish(self, outcome: Any) -> list[Any]:
         """End a replay on all ranks, however it went here, and return every rank's `outcome`."""
@@ -167,7 +169,7 @@ class RankCollectives(Collectives):
         self._keep(dummy_collectives.gloo_work(result, args))
 
     def _keep(self, work: Any) -> None:
-        """Keep a work of gloo's to wait for. NCCL's needs no wait once the GPU is idle."""
+        """Keep a gloo `Work` to wait for later. NCCL's needs no wait once the GPU is idle."""
         if work is not None:
             self._works.append((work, self.latest_is_pairwise))
 
@@ -205,7 +207,7 @@ class RankCollectives(Collectives):
         return outcomes
 
     def _catch_up(self, statuses: list[dict[str, Any]]) -> bool:
-        """Issue what other ranks have and this one has not, and return whether there was any."""
+        """Issue on zeros the collectives that this rank lacks, and return whether it was behind."""
         ahead = [
             rank
             for rank, status in enumerate(statuses)

@@ -68,7 +68,7 @@ class Coordinator:
 
     @property
     def is_current(self) -> bool:
-        """Return False once a process group has been made or replaced since this was made."""
+        """Return whether the default process group is the same as at this coordinator's start."""
         return not has_ranks()
 
 
@@ -209,7 +209,7 @@ class StoreCoordinator(Coordinator):
             self.store.set("down", f"on rank {self.rank}: {reason}")
 
     def _say(self, message: dict[str, Any]) -> list[str]:
-        """Post this rank's message for the next turn, and return every rank's key for that turn."""
+        """Post this rank's message for the next exchange, and return every rank's key for it."""
         self._turn += 1
         keys = self.keys_for(str(self._turn))
         self.store.set(keys[self.rank], json.dumps(message))

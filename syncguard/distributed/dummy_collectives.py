@@ -95,7 +95,7 @@ def gloo_work(result: Any, args: Arguments) -> Any:
 
 
 def needs_all_sizes(entry: Operation) -> bool:
-    """Return whether each member of the group has a say in the sizes that this rank must use."""
+    """Return whether an operation is an all-to-all, whose sizes depend on every other rank."""
     return entry["operator"].startswith("c10d::alltoall")
 
 

@@ -20,7 +20,8 @@ from syncguard.base.patching import patched
 
 _LOOKS_UP = 10
 spans: deque[tuple[int, int, str]] = deque(maxlen=2048)
-"""This holds the start, the end and the label of each call, on the Flight Recorder's clock."""
+"""This holds the start, the end and the label of each recent call that `labelling` has labelled.
+The times are on the Flight Recorder's clock."""
 _NOT_YET = sys.maxsize
 _users: Counter[tuple[int, str]] = Counter()
 _patches: dict[tuple[int, str], ExitStack] = {}

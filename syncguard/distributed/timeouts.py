@@ -16,15 +16,18 @@ class Timeouts:
     stall: float = 2.0
     """A rank whose collectives stand still for this long posts that it waits."""
     longest_stall: float = 10.0
-    """The wait before a stall is posted grows with each pause that came to an end, up to this."""
+    """The `stall` threshold grows with each stall that came to an end, up to this limit."""
     longest_stall_on_gloo: float = 3.0
-    """On gloo that wait stays shorter, since a process that aborts has only 6 s to report why."""
+    """This replaces `longest_stall` on gloo, where a process that aborts has only 6 s to report
+    why."""
     settling: float = 4.0
-    """A proof that rests on where ranks are now must hold this long, since positions come late."""
+    """A mismatch that is inferred from where the ranks are now must last this long to be reported,
+    since their positions arrive late."""
     stragglers: float = 1.0
     """A mismatch is held back this long for the ranks that have not posted their positions."""
     deputy: float = 20.0
-    """Rank 1 waits this long in a collective before it compares too, in case rank 0 is gone."""
+    """Rank 1 also compares the ranks' positions after this long in a collective, in case rank 0 is
+    gone."""
     between_posts: float = 5.0
     """A rank that is making progress posts its position, or compares, at most this often."""
     between_urgent_posts: float = 10.0

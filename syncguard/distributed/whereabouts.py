@@ -1,4 +1,4 @@
-"""The report of a hang asks here where each rank is, and whoever tracks the ranks answers."""
+"""This module passes the ranks' positions from the detector that tracks them to a hang's report."""
 
 from __future__ import annotations
 

@@ -59,9 +59,10 @@ def _may_reduce_soon(ddp: DistributedDataParallel, steps_run: int) -> bool:
 
 @contextmanager
 def first_reductions_refused(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """Let a step be replayed that goes round a wrapper whose buckets are not final.
+    """Raise CannotReplay if the block would reduce through a DDP whose buckets are not final.
 
-    Only real steps may take such a wrapper further, since its rebuild changes the order of sums.
+    A step that bypasses the wrapper can still be replayed. Only real steps may rebuild the buckets,
+    since that changes the order of sums.
     """
     unready = [ddp for ddp in _wrappers(modules) if not torch_private.buckets_are_final(ddp)]
     with (

@@ -22,7 +22,8 @@ CAUSES = (
     "hyperparameters",
     "computation",
 )
-"""Where several differ at one step, the earliest in this list explains the others."""
+"""These are the causes for which two runs can differ. Where several apply at one step, the earliest
+in this list explains the others."""
 INITIAL_STATE, SAMPLE_ORDER, BATCH_CONTENTS, RANDOM_STATE, HYPERPARAMETERS, COMPUTATION = CAUSES
 _HARMLESS_AFTER = 16
 """An input that has differed in so many steps with equal losses is probably not the cause. Fewer
@@ -119,7 +120,11 @@ def compare(one: Mapping[int, Journal], other: Mapping[int, Journal]) -> RunComp
 
 
 def _reconsidered(first: Difference, pairs: list[_Pair]) -> Difference:
-    """Return a difference in the loss that no input explains, with what doubt there is about it."""
+    """Return a difference in the loss that no input of its step explains, marked if uncertain.
+
+    A field or a generator that differed in a few steps with equal losses becomes its probable
+    cause.
+    """
     unnoticed = sum((pair.unnoticed for pair in pairs), Counter[tuple[str, str]]())
     suspects = [key for key, steps in unnoticed.items() if steps < _HARMLESS_AFTER]
     for cause in (BATCH_CONTENTS, RANDOM_STATE):
@@ -154,7 +159,11 @@ class _Pair:
         """
 
     def differences(self) -> Iterator[Difference]:
-        """Yield every difference. Where a loss first differs, the next inputs stand for its own."""
+        """Yield every difference between the two journals.
+
+        If the entry whose loss first differs has no inputs, those of the next entry that has them
+        are compared in their place.
+        """
         earlier: dict[int, int] = {}
         unexplained: dict[int, Difference | None] = {}
         for ours, theirs in self.steps:

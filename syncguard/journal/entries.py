@@ -11,7 +11,7 @@ WEIGHTS, OPTIMIZER_STATE = "the weights", "the optimizer's state"
 
 
 class Header(msgspec.Struct, tag="journal"):
-    """A `Header` is a journal's first line, which says whose it is."""
+    """A `Header` is a journal's first line, with its format, rank, start time and settings."""
 
     format: int
     rank: int
@@ -39,7 +39,7 @@ class Steps(msgspec.Struct, tag="steps", omit_defaults=True):
     fields: dict[str, int] = {}
     """Each field of the batch has a digest of its values here."""
     is_partial: bool = False
-    """Some of the batch's values are in none of those digests."""
+    """This is true if the digests in `fields` leave out some of the batch's values."""
     generators: dict[str, int] = {}
     """Each random generator that the last batch drew from has a digest of its new state here."""
     hyperparameters: int | None = None
@@ -66,12 +66,12 @@ class State(msgspec.Struct, tag="state", omit_defaults=True):
     step: int
     batch_index: int
     digests: dict[str, int]
-    """These always include `WEIGHTS` and `OPTIMIZER_STATE`. A loop's first state also has each
-    tensor by name."""
+    """This maps names to digests. It always has `WEIGHTS` and `OPTIMIZER_STATE`, and a loop's first
+    state also has each tensor by name."""
     hyperparameters: dict[str, Any] = {}
     is_first: bool = False
     is_partial: bool = False
-    """Some weights were too large for their digests to cover them whole."""
+    """This is true if some weights were too large for their digests to cover them whole."""
 
 
 class EpochOrder(msgspec.Struct, tag="epoch"):

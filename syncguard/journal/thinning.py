@@ -30,7 +30,7 @@ def is_kept(step: int, turn: int, earlier_step: int) -> bool:
 
 
 def has_inputs(step: int, earlier_step: int, stride: int) -> bool:
-    """Return whether a kept batch has its inputs digested, if one step in `stride` can afford it.
+    """Return whether a batch's entry gets digests of its inputs, as one step in `stride` does.
 
     A stride is a power of two, so a run that can afford more has all the steps of one that cannot.
     """

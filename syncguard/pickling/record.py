@@ -28,7 +28,7 @@ class GuardRecord(TypedDict):
     name: str
     """Ranks find one another's guards by this name, so spawned ranks must all get the same."""
     report: SavedReport
-    """The report goes along so that a spawned rank adds to it, and repeats no finding."""
+    """This is the guard's report so far. A spawned rank adds to it, and so repeats no finding."""
 
 
 def record_of(monitor: Monitor) -> GuardRecord:

@@ -15,7 +15,10 @@ Visit = Callable[[], None]
 
 
 class Breakpoints:
-    """`Breakpoints` holds those of one check. Each lasts until a replay has got past it."""
+    """`Breakpoints` holds the instructions at which one check's replays stop to run a callback.
+
+    Each breakpoint lasts until a replay has got past it.
+    """
 
     def __init__(self) -> None:
         self._visits: dict[int, dict[int, list[Visit]]] = {}
@@ -42,7 +45,8 @@ class Breakpoints:
         """Stop at the breakpoints during one replay.
 
         Args:
-            run: It makes a visit, or returns False if this stop does not count.
+            run: It is given each callback of a breakpoint to run. If it returns False, the
+                breakpoint stays.
         """
         self._run, self._hook = run, python_private.InstructionHook(self._on_instruction)
         try:

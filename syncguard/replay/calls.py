@@ -1,4 +1,4 @@
-"""Looks up a running Python function in the policy."""
+"""Finds the isolation policy's rule for a running Python function."""
 
 from __future__ import annotations
 
@@ -21,12 +21,15 @@ def place_in_step(frame: FrameType | None = None) -> str:
 
 
 def is_compiling(frame: FrameType) -> bool:
-    """Return whether a frame is an importer's or a compiler's, all of whose calls pass."""
+    """Return whether a frame is an importer's or a compiler's, whose calls the fence lets pass."""
     return policy.rule_for(module_of(frame)) is policy.COMPILES
 
 
 def rule_for(frame: FrameType) -> Rule:
-    """Return the rule for a call. A module of the user's may have the name of any library."""
+    """Return the isolation policy's rule for the function that a frame is running.
+
+    The user's code is never looked up by name, since its module may be named like any library.
+    """
     if is_compiling(frame):
         return policy.COMPILES
     if stacks.runs_users_code(frame):

@@ -70,7 +70,7 @@ class Deadline:
             signal.signal(_WAKING, signal.SIG_DFL)
 
     def _on_wake(self, *_: object) -> None:
-        """Do nothing, so that the pending error is raised.
+        """Handle the waking signal by doing nothing, so that the pending `_Overdue` is raised.
 
         Only a signal ends the wait for a lock.
         """
@@ -96,9 +96,9 @@ class Deadline:
             raise CannotReplay(f"{overdue.reason} ({self._place})", overdue.way_out)
 
     def _stop(self) -> None:
-        """Draw out an error that is still pending.
+        """Let an `_Overdue` that is still pending on this thread be raised, and swallow it.
 
-        Taking it back would leave Python 3.11 with a flag on which traced threads spin for ever.
+        Cancelling it would leave Python 3.11 with a flag on which traced threads spin for ever.
         """
         with suppress(_Overdue):
             with self._lock:

@@ -64,7 +64,8 @@ class Fence:
         self.refusal: CannotReplay | None = None
         """This says why the replay was given up, since the step may swallow the exception."""
         self.may_wait_in_vain = False
-        """The step has slept, or something that it sent was held back."""
+        """This says whether the step may be waiting for something that will not come: it has slept,
+        or something that it wrote or queued was held back."""
         self.allocating_lines: set[tuple[str, int]] = set()
         """These lines outside torch have asked it for memory that is not written yet."""
         self._own_files: dict[int, object] = {}
@@ -72,15 +73,17 @@ class Fence:
         self._trusted: FrameType | None = None
         """While this frame of the guard's, an importer's or a compiler's runs, all calls pass."""
         self._is_importing = self._is_generated = False
-        """These say what the trusted frame is doing."""
+        """These say whether the `_trusted` frame is an importer's or Inductor's generated code."""
         self._back_to: dict[FrameType, FrameType] = {}
-        """This has the trusted frame above each frame of the user's that generated code called."""
+        """This maps each frame of the user's that generated code called to the frame that is
+        `_trusted` again once it returns."""
         self._returned = ReturnedValues(state)
         self._is_running = self._has_run_python = False
         self._actions: dict[int, Action | None] = {}
         """This has what to do at each call of a function, by the id of its code."""
         self._codes: list[CodeType] = []
-        """This keeps that code alive, so that no id is used twice."""
+        """This keeps the code objects behind the keys of `_actions` alive, so that no id is
+        reused."""
         self._harmless: set[object] = set()
         self._profile: Callable[..., None]
 
@@ -217,7 +220,7 @@ class Fence:
         self._on_event(frame, event, argument)
 
     def _visit(self, visit: Callable[[], None]) -> bool:
-        """Act on a breakpoint, and return whether it counts. In trusted code it does not."""
+        """Run a breakpoint's callback, except under a `_trusted` frame. Return whether it ran."""
         if counts := self._trusted is None:
             self._as_own_work(sys._getframe(), visit)
         return counts

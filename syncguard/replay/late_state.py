@@ -39,7 +39,7 @@ class LateState:
     def __init__(self, snapshot: Snapshot, threads: HeldThreads) -> None:
         self.snapshot, self.graph, self._threads = snapshot, snapshot.graph, threads
         self.seconds = 0.0
-        """The latest replay spent this long here."""
+        """The latest replay spent this many seconds finding and saving state."""
         self.breakpoints = Breakpoints()
         self._attributes: ExitStack | None = None
         self._shields, self._shielded = ExitStack(), 0
@@ -49,7 +49,7 @@ class LateState:
 
     @contextmanager
     def guarding_gates(self, refuse: Callable[[CannotReplay], NoReturn]) -> Iterator[None]:
-        """Intercept the gates during one replay, which `refuse` gives up."""
+        """Intercept the gates during one replay. `refuse` is called to give that replay up."""
         self._refuse, self._shielded = refuse, 0
         try:
             self.resume()
@@ -60,13 +60,19 @@ class LateState:
             del self._refuse  # a cycle would keep the snapshot alive
 
     def suspend(self) -> None:
-        """Take the guard's descriptors off the classes, since no walk or compiler may see them."""
+        """Stop intercepting attribute reads, by taking the guard's descriptors off the classes.
+
+        Neither a walk of the object graph nor a compiler may see those descriptors.
+        """
         if self._attributes is not None:
             self._attributes.close()
             self._attributes = None
 
     def resume(self) -> None:
-        """Put the descriptors on the classes, and enter the shields that are new."""
+        """Intercept attribute reads again, and enter any of the graph's `shields` that are new.
+
+        A shield is a context that keeps a replay from changing what is not saved.
+        """
         if self._attributes is None:
             for shield in self.graph.shields[self._shielded :]:
                 self._shields.enter_context(shield())
@@ -121,7 +127,7 @@ class LateState:
                 self.breakpoints.add(code, place, on_update)
 
     def _find_closure(self, code: CodeType) -> None:
-        """Add the closure of a running function that the walk has not come to."""
+        """Add a running function to the object graph, if its closure is not there yet."""
         is_known = id(code) in self.graph.functions or id(code) in self._nested
         self._nested.update(id(each) for each in code.co_consts if isinstance(each, CodeType))
         if set(code.co_freevars) - {"__class__"} and not is_known:
@@ -134,7 +140,10 @@ class LateState:
         self._extend()
 
     def changes_set(self, key: int, method: str) -> None:
-        """Give the replay up if a method is to change a set, by id, that cannot be put back."""
+        """Give the replay up if a method would change a set in a way that cannot be undone.
+
+        `key` is the id of the set.
+        """
         if (saved := self.graph.sets.get(key)) is not None and not saved.survives(method):
             self.meet(Obstacle("changes a set whose order cannot be put back", saved.path))
 

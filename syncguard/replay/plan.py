@@ -41,7 +41,8 @@ class Plan:
     describe: bool = False
     """This says whether the trace gets a stack for each launch and each wait."""
     step_s: float = 0.0
-    """The step takes this long undisturbed, if that is known. No launch should take longer."""
+    """The undisturbed step takes this many seconds, or 0 if unknown. No launch should take
+    longer."""
 
     @property
     def longest_wait_s(self) -> float:

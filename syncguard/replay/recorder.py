@@ -80,7 +80,7 @@ class TraceRecorder:
         self._caught_up = True
 
     def _record_wait(self, sync: HostSync) -> None:
-        """Add a wait to the trace. One in the very call that copied makes that a blocking copy."""
+        """Add a wait to the trace. If the same call launched a copy, mark that copy as blocking."""
         launches, waits = self.trace.launches, self.trace.waits
         copy = None
         if self._copy_call is not None and self._copy_call == _current_call():

@@ -213,10 +213,10 @@ class Replayer:
 
     @contextmanager
     def phase(self) -> Iterator[None]:
-        """Enclose replays of which each rank may need another number.
+        """Enclose a series of replays whose length may differ between ranks.
 
-        Each replay needs all the ranks, so one that has finished a phase runs synchronized replays
-        until all have.
+        Each replay needs all the ranks, so a rank that has finished its series runs synchronized
+        replays until all have.
         """
         yield
         while any(self.coordinator.share(False)):

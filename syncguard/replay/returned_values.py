@@ -1,4 +1,4 @@
-"""Deals with the few functions that hand a step more than any code names.
+"""Inspects the results of the few functions that hand a step objects which no code names.
 
 These are a trainer's properties, imports, lookups in a C library, and bounded caches.
 """
@@ -28,7 +28,10 @@ _ONCE_IMPORTED = "It is checked once a real step has imported it."
 
 
 class ReturnedValues:
-    """`ReturnedValues` notes, as such a function is called, what to do with its result."""
+    """`ReturnedValues` notes what to do with the result of a property, import, lookup or cache.
+
+    It decides as the function is called, and the fence acts on that as the function returns.
+    """
 
     def __init__(self, state: LateState) -> None:
         self._state, self._graph = state, state.graph
@@ -55,9 +58,9 @@ class ReturnedValues:
             self.awaited[frame] = functools.partial(self._state.got, self._graph.getters[id(code)])
 
     def importing(self, frame: FrameType, importer: FrameType | None) -> None:
-        """Prepare for the code of a module, which runs only once.
+        """Prepare for a module's first import, or give the replay up if the module is the user's.
 
-        A user's module may do anything.
+        A module's code runs only once, and a user's module may do anything.
         """
         if any(each.f_code is frame.f_code for each in self.awaited):
             return  # it is part of another import

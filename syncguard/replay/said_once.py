@@ -1,6 +1,6 @@
-"""Gives back the warnings and log messages that muting would otherwise take from the job.
+"""Emits the once-only warnings and log messages that muting the replays would otherwise lose.
 
-Libraries remember what they have said, in caches and in C++, where no rollback reaches. Such a
+Libraries remember what they have said, in caches and in C++, where no rollback reaches. A once-only
 message comes in a check's first replay and in no other, and the real step will not repeat it.
 """
 
@@ -19,7 +19,7 @@ from syncguard.base.process import is_replaying, own_work
 
 
 class _InReplays:
-    """This takes the place of a warning filter's pattern, so that other threads warn as ever."""
+    """This stands in for a warning filter's pattern, and matches only on the replaying thread."""
 
     @staticmethod
     @torch_private.never_compiled

@@ -174,7 +174,7 @@ def _file_writes_suppressed(fence: Fence) -> list[Patch]:
             original(obj, f, *args, **kwargs)
 
     def saving_text(original: Any, /, fname: Any, *args: Any, **kwargs: Any) -> None:
-        """Write nothing, since NumPy looks for the file that it has just made."""
+        """Skip `np.savetxt` to a path, since NumPy would look for the file that was never made."""
         if not (isinstance(fname, str | os.PathLike) and suppress(policy.FILE.detail)):
             original(fname, *args, **kwargs)
 

@@ -33,13 +33,15 @@ It is about eight times the spacing of float32, and two streams may add to a ten
 _FAINTEST = 1e-12
 """This is the least distance between two values whose bits differ."""
 _HUGE = 1e4
-"""Larger elements are clamped to this, which leaves an element of size 1 well above `ROUNDING`."""
+"""Larger elements are clamped to this magnitude for a tensor's second sketch. It leaves an element
+of size 1 well above `ROUNDING`."""
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _COMMON = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
 _WIDER_THAN_FLOAT32 = (torch.int32, torch.int64, torch.float64)
 _SCRATCH_BYTES = {"cuda": 64 << 20, "cpu": 1 << 20}
 _SHORT_ROWS = (128, 1024, 4096)
-"""On a CPU, padding costs more than calls do, so a small tensor gets one row of such a length."""
+"""A small CPU tensor gets one row of the shortest of these lengths that holds it, since padding
+costs more there than calls do."""
 _NAN, _INFINITY, _LARGEST = 12345.5, 23456.5, 1e150
 
 
@@ -139,7 +141,7 @@ def _with_distinct_names(observed: Iterable[tuple[str, Any]]) -> Iterator[tuple[
 
 
 def _finite(number: Any) -> float:
-    """Return a number as a float, with a stand-in for one that no distance could be taken of."""
+    """Return a number as a float, with a finite stand-in for NaN, infinity or a huge value."""
     number = number.item() if isinstance(number, np.generic) else number
     if number != number:
         return _NAN
@@ -149,7 +151,10 @@ def _finite(number: Any) -> float:
 
 
 def _flat(value: Any) -> torch.Tensor | None:
-    """Return the elements in their order in memory, which is the same in every replay."""
+    """Return a tensor or an array as a flat tensor, or None if it cannot be sketched.
+
+    A tensor's elements come in their order in memory, which is the same in every replay.
+    """
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         return torch.from_numpy(value.astype(np.float32).reshape(-1))
     if not isinstance(value, torch.Tensor):
@@ -190,7 +195,10 @@ def _row_length(flat: torch.Tensor) -> int:
 
 
 def _clamped(flats: list[torch.Tensor], sketches: np.ndarray) -> np.ndarray:
-    """Return the sketches of the clamped tensors. Few have sums that clamping could change."""
+    """Return the sketches of some tensors with their elements clamped to `_HUGE`.
+
+    Only the few that have huge sums are sketched again.
+    """
     has_huge_sums = np.flatnonzero(abs(sketches).max(1) > _HUGE)
     huge = [index for index in has_huge_sums if flats[index].numel() > 1]
     clamped = sketches.copy()

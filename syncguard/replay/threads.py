@@ -114,7 +114,7 @@ class HeldThreads:
         return False
 
     def refuse_if_taken(self, locks: Sequence[tuple[str, Any]]) -> None:
-        """Skip the check over locks that are found during a replay, if a held thread has one."""
+        """Skip the check if a lock found during a replay is taken, perhaps by a held thread."""
         for path, lock in locks:
             if self.have_any_of([(path, lock)]):
                 raise _taken(path)

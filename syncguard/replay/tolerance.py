@@ -23,7 +23,8 @@ FAINT = 0.02
 A higher limit costs replays, and a lower one risks false alarms.
 """
 _MEMORY = 0.7
-"""A new measurement keeps this share of the old level, since noise falls as training settles."""
+"""A value's new noise level is at least this share of its old one. The share is below 1 since noise
+falls as training settles."""
 _TIME_DEPENDENT_NOISE = 0.01
 """A single number that varies by more than this is taken for a clock, and is not compared.
 

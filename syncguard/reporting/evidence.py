@@ -55,7 +55,7 @@ def amount(finding: Finding, key: str) -> float | None:
 
 
 def _as_number(value: object) -> float | None:
-    """Return a sane number, also from the text that a tool has stored it as, or else None."""
+    """Return a number or numeric text as a number, or None unless its magnitude is below 1e18."""
     if isinstance(value, str):
         with suppress(ValueError):
             value = int(value) if value.isdecimal() else float(value)
@@ -181,7 +181,7 @@ def lane_table(finding: Finding) -> list[list[str]]:
 
 
 def _told_apart(values: list[object]) -> list[str]:
-    """Return the values rounded, unless that would make a wrong one look like the right one."""
+    """Return the values as rounded text, or in full if rounding would make two look the same."""
     rounded = ["" if value is None else number(value) for value in values]
     exact = ["" if value is None else printable(value) for value in values]
     return rounded if len(set(rounded)) == len(set(exact)) else exact

@@ -20,7 +20,8 @@ from syncguard.reporting.json_format import StoredSummary, from_record, to_recor
 from syncguard.reporting.text import byte_size, listed, not_utf8
 
 MAX_FILE_BYTES = 32 * 2**20
-"""No larger file is written or read, so a job cannot fill a disk, nor a stray file the memory."""
+"""This limits the size of a result file that is written or read, so that a job cannot fill a disk,
+nor a stray file the memory."""
 
 _FINDINGS = "findings-rank*.jsonl"
 _SUMMARIES = "summary-rank*.json"

@@ -9,12 +9,13 @@ from pathlib import Path
 from syncguard.reporting.text import listed
 
 HasFiles = Callable[[Path], object]
-"""Such a function says whether a folder holds the files that a command reads."""
+"""A `HasFiles` function says whether a folder holds the files that a command reads."""
 
 _BESIDE_LOGS = ("", "syncguard", "_syncguard", "syncguard_logs")
 _SEARCH_PATTERNS = ("*", "*/*", "*/*/*")
 _SEARCH_LIMIT = 2000
-"""The search is bounded, because a folder given by mistake may be a data set or a home folder."""
+"""The search for the guard's folders looks at no more than this many paths, because a folder given
+by mistake may be a data set or a home folder."""
 
 
 def guards_folder(given: Path, has_files: HasFiles) -> Path:

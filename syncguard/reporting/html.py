@@ -25,7 +25,7 @@ class SourceLine:
     number: int
     text: str
     marked: bool
-    """This is the line that the finding names."""
+    """This is true for the line that the finding names."""
 
 
 def render_page(report: Report, ranks: int = 1, whole_page: bool = True) -> str:

@@ -79,7 +79,8 @@ class StoredSummary:
     rank: int
     report: Report
     kinds: tuple[str, ...] = ()
-    """The rank tried to store findings of these kinds, so a lost findings file is noticed."""
+    """These are the kinds of finding that the rank tried to store. They let a reader notice a lost
+    findings file."""
 
 
 class _Versioned(msgspec.Struct):

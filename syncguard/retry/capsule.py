@@ -196,7 +196,7 @@ def load(path: Path, device: torch.device) -> tuple[Contents, dict[torch.nn.Modu
 
 
 class Unpickler(pickle.Unpickler):
-    """This unpickler finds the names in an earlier release's capsule where they are now."""
+    """This unpickler also loads earlier releases' capsules, by redirecting names that moved."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module in _MOVED:
@@ -207,7 +207,7 @@ class Unpickler(pickle.Unpickler):
 
 
 def _import(name: str) -> types.ModuleType:
-    """Import a module.
+    """Import a module, or return `syncguard` in place of a submodule that it does not have.
 
     cloudpickle takes any `.device` beside a use of `syncguard` for a submodule.
     """

@@ -50,7 +50,7 @@ class Known(NamedTuple):
 
     kernel: Culprit | None = None
     has_bad_value: bool = False
-    """A breadcrumb has the bad value, so the retry will stop at that."""
+    """This is true if a breadcrumb recorded the bad value, so an eager retry will stop at it."""
 
 
 _NOTHING_KNOWN = Known()

@@ -26,7 +26,7 @@ from syncguard.state.containers import PLAIN
 device = torch.device("cpu")
 """The retry runs on this device. It is set before a capsule is loaded."""
 compiler = "inductor"
-"""Compiled code gets this backend. Naming inductor imports it, which takes seconds."""
+"""The retry compiles with this backend. Naming inductor imports it, which takes seconds."""
 
 _ABSORBED = (
     "torch.utils.data.dataloader.DataLoader",
@@ -130,7 +130,7 @@ def from_attributes(value: object, attributes: dict[str, Any]) -> tuple[Any, ...
 
 
 def with_attributes(reduced: tuple[Any, ...], tensor: torch.Tensor) -> tuple[Any, ...]:
-    """Add the counters and flags that libraries set on a tensor to the way that it is made."""
+    """Return a tensor's `__reduce__` tuple with the counters and flags that libraries set on it."""
     plain = {name: each for name, each in vars(tensor).items() if type(each) in PLAIN}
     return (*reduced, plain, None, None, _fill) if plain else reduced
 
@@ -209,7 +209,7 @@ def reduce(value: Any) -> tuple[Any, ...] | None:
 
 
 def reduce_as_usual(value: Any, pickler: cloudpickle.Pickler) -> Any:
-    """Return the way to pickle an object that its class has, or that the pickler has for it."""
+    """Return an object's usual `__reduce__` value, from the pickler's table or from its class."""
     registered = pickler.dispatch_table.get(type(value))
     reduced = registered(value) if registered else value.__reduce_ex__(pickler.proto)
     if isinstance(reduced, str):

@@ -29,7 +29,7 @@ AFTER_THE_LOSS = (BACKWARD, UPDATE)
 CUSTOM_KERNEL = "a custom kernel"
 """This stands for code that writes to a tensor with none of torch's operators, as Triton does."""
 PYTHON_NUMBER = "a Python number"
-"""This is the holder of a NaN that an operator was given as a number, and not in a tensor."""
+"""This is the `Origin.holder` of a NaN that an operator got as a Python number, not a tensor."""
 _NAN, _INFINITY = "a NaN", "an infinity"
 _COMPLAINT = re.compile(r"\b(nans?|infs?|infinity|(non-?)?finite|invalid numeric)\b", re.IGNORECASE)
 

@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 NAME = "\0syncguard-retry"
-"""Whoever binds this abstract socket has the turn. Unlike a lock file, it needs no permissions
-that all users share, and the kernel frees it however its owner ends. Nothing listens on it."""
+"""This names the abstract socket that a retry binds as a host-wide lock. Unlike a lock file, it
+needs no permissions that all users share, and the kernel frees it however its owner ends. Nothing
+listens on it."""
 _LOOKS_EVERY_S = 0.1
 
 
 @contextmanager
 def turn(has_time: Callable[[], bool]) -> Iterator[bool]:
-    """Wait until no other retry has the turn, and yield whether that came while there was time."""
+    """Hold the host's retry lock, and yield whether it was acquired before the time ran out."""
     with socket.socket(socket.AF_UNIX) as claim:
         while not (is_ours := _binds(claim)) and has_time():
             time.sleep(_LOOKS_EVERY_S)

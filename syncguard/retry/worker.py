@@ -166,7 +166,10 @@ class _Attempt:
                 os._exit(0)
 
     def _is_culprit(self, name: str, grid: int) -> bool:
-        """Return whether a launch may be the culprit, as one on another line of its file is not."""
+        """Return whether a launch may be the one that is known to fault.
+
+        It must have that kernel's name and grid, and not come from another line of the same file.
+        """
         if self.culprit is None or (name, grid) != self.culprit[:2]:
             return False
         file, line = stacks.site_of("", stacks.capture()).innermost_line
@@ -260,7 +263,7 @@ def _describe(error: BaseException) -> str:
 
 
 def _is_bounds_error(error: BaseException) -> bool:
-    """Return whether the CPU raised this where the GPU would assert.
+    """Return whether an error is the CPU's form of a device-side assert on an index.
 
     A list's IndexError is not one.
     """

@@ -50,7 +50,8 @@ class LoopAdapter:
     caller: CodeType | None = None
     """In a plain loop, this is the code that calls the step."""
     plain_loops: PlainLoops | None = None
-    """No event ends a plain loop, so these tell whether the program is still in it."""
+    """This remembers the plain loops that have started steps. No event ends a plain loop, so it is
+    used to tell whether the program is still in one."""
 
     def __init__(
         self, name: str, function: object = None, loop: str = "", loggers: Sequence[object] = ()
@@ -84,7 +85,7 @@ class LoopAdapter:
         return nullcontext()
 
     def labelling_collectives(self) -> AbstractContextManager[object]:
-        """Have the framework's own reductions labelled with their keys."""
+        """Return a context that labels the framework's reductions with their metrics' names."""
         return nullcontext()
 
     def logged_values(self) -> Mapping[str, object]:
@@ -150,9 +151,9 @@ class Step:
     logger_step: int
     """The framework's loggers would log the step's metrics under this number."""
     due: bool | None = None
-    """An adapter that decides by itself whether to check the step sets this."""
+    """This says whether to check the step. If it is None, the schedule decides, not the adapter."""
     watched: bool = False
-    """The monitor sets this as the real step starts."""
+    """This is true once the monitor has begun to watch the real step."""
     loss: Number | float | None = None
     """Once the real step has ended, this is the loss that it returned, if that can be read."""
 

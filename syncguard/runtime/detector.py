@@ -113,9 +113,10 @@ class CheckContext:
     batch_copy: BatchCopy
     hints: Hints
     results: list[AnalysisResult]
-    """What an analysis adds here is kept even if the rest of the check is skipped."""
+    """These are the analyses' results so far. They are kept even if the rest is skipped."""
     latest_normal: Outcome | None = None
-    """An analysis that runs a normal replay of its own leaves it here for the others."""
+    """This is the latest replay with no delay and no sync. An analysis that runs one of its own
+    leaves it here for the others."""
     reference: Outcome | None = None
     """The search for races compared its other replays with this synchronized one."""
     traced: list[OperatorTrace | None] = field(default_factory=list)

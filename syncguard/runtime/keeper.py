@@ -23,7 +23,10 @@ _FINDING = "Finding the model."
 
 
 class RecentStepsKeeper(StepObserver):
-    """This observer is the runtime's own. It comes first, so that the others find its work done."""
+    """This observer keeps the recent batches and the copy of the weights up to date for detectors.
+
+    It is the runtime's own, and comes first so that the other observers find its work done.
+    """
 
     name = "copies of recent steps"
 

@@ -25,7 +25,7 @@ from syncguard.state.snapshot import graph_from
 
 _T = TypeVar("_T")
 _MOST_LONG_WAITS = 2
-"""After waiting so often for ranks that never came, a loop stops trying to check."""
+"""A loop stops trying to check after this many long waits for ranks that never came."""
 
 
 class LoopState:

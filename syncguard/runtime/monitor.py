@@ -72,7 +72,10 @@ class Monitor:
             self._boundary.use([self._keeper, *detectors])
 
     def start_afresh(self, same_model: bool) -> None:
-        """Give another fit its own early checks, and another model its own noise and races."""
+        """Restart the schedules of the loops that are not running, so a new fit gets early checks.
+
+        Unless `same_model` is set, their measured noise and known races are forgotten too.
+        """
         for name in self.loops.keys() - (self._run.loops if self._run else ()):
             self.loops[name].restart(same_model)
 
@@ -171,7 +174,7 @@ class Monitor:
             raise
 
     def enter(self, step: Step, batch: Any) -> Any:
-        """Do the first half of `run_step`, and return the batch that the real step is to get."""
+        """Run what precedes a real step, any check included, and return the batch for the step."""
         if (loop := self._running(step.adapter)) is None:
             return batch
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -182,7 +185,7 @@ class Monitor:
         return batch if result is None else result.batch
 
     def leave(self, step: Step, batch: Any, output: object = None) -> None:
-        """Do the second half of `run_step`, once the real step has returned."""
+        """Run what follows a real step that has returned, such as the observers' `after_step`."""
         if step.watched and (loop := self._running(step.adapter)) is not None:
             loop.finished(self._meter.job_clock())
             self._guarded(self._after_step, loop, step, batch, output)
@@ -212,7 +215,7 @@ class Monitor:
     def _check_or_wait(
         self, loop: LoopState, step: Step, batch: Any, by_budget: bool
     ) -> CheckResult | None:
-        """Meet the other ranks, and check the step unless all can do without that for now."""
+        """Meet the other ranks, then check the step or agree with them to put the check off."""
         publisher, schedule = self.publisher, loop.schedule
         with self._meter.timing(None):  # a rank that is early would wait in its next collective
             has_met = loop.rendezvous()
@@ -231,7 +234,11 @@ class Monitor:
         return None
 
     def _agree_on_wait(self, loop: LoopState, step: Step, by_budget: bool) -> int:
-        """Return how many steps to wait: as long as any rank must, or as long as all ranks may."""
+        """Agree with the other ranks on how many steps to put a due check off, and return that.
+
+        It is the longest wait that any rank's budget needs. If none needs one, it is the shortest
+        pause that the ranks' recordings allow.
+        """
         is_alone, wants_weights = loop.coordinator.size == 1, self._wants_weights(loop)
         # With several ranks, only a check knows when it is safe to wait for the GPU.
         may_rest = hints_for(loop, self._boundary).is_cleared and (is_alone or not wants_weights)

@@ -1,4 +1,4 @@
-"""Hands findings to the reporter, keeps the report's account, and acts on `on_finding`."""
+"""Hands findings to the reporter, keeps the report's totals, and acts on `on_finding`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _REPLAYS_ARE_OFF = '"replays" is disabled and no CUDA work was recorded'
 
 
 class FindingPublisher:
-    """A publisher is one guard's way to the console, the files, the loggers and the other ranks."""
+    """A publisher sends one guard's findings to the console, files, loggers and other ranks."""
 
     _tracebacks: Path | None = None
 
@@ -136,7 +136,7 @@ class FindingPublisher:
         self.told.add(reason)
 
     def _count(self, counts: dict[str, int], loop: LoopState) -> None:
-        """Add one to a loop's count. Only a loop whose title is taken gets a number."""
+        """Add one to the count under a loop's title, with "#2" or so if another loop has that."""
         adapter = loop.adapter
         if (title := self._titles.get(adapter.name)) is None:
             self._namesakes[adapter.title] += 1

@@ -35,9 +35,10 @@ class Hints:
     late_lines: Collection[Hashable] = ()
     """Other work may overtake what these lines of the step launch."""
     early_lines: Collection[Hashable] = ()
-    """These lines of the step are proven to overtake some of that work."""
+    """These lines of the step are proven to overtake work that the same step launched earlier."""
     is_unsafe_to_delay: bool = False
-    """A race that is provoked could give a bad index to a kernel that cannot be clamped."""
+    """This is true if a delay could provoke a race that gives a bad index to a kernel whose indices
+    cannot be clamped."""
     real_waits: Callable[[], Mapping[Hashable, Sequence[Wait]]] | None = dict
     """This returns the host syncs of a recent real step by line. It is None while the only steps
     that were recorded are a loop's first, whose times mislead."""
@@ -51,9 +52,9 @@ class AnalysisResult:
     not_checked: tuple[str, ...] = ()
     """These short phrases name what the analysis could not look at."""
     unconfirmed: int = 0
-    """This counts the differences that came back but failed their control."""
+    """This counts the differences between replays that repeated but were not confirmed as races."""
     harmless_lines: Collection[Hashable] = ()
-    """These late lines of the hints were delayed to no effect."""
+    """Delaying these lines of `Hints.late_lines` had no effect on the results."""
 
 
 @dataclass
@@ -61,7 +62,8 @@ class CheckResult:
     """A check's result holds what it saw, for the observers and the report."""
 
     batch: Any
-    """The real step gets this: the loader's batch, or its copy if someone has since changed it."""
+    """This is the batch for the real step: the loader's own, or the check's copy if the loader's
+    has changed since the copy was made."""
     started_at: float
     skipped: CannotReplay | None = None
     may_wait_for_gpu: bool = False

@@ -13,11 +13,15 @@ _MAX_RETRIES = 16
 _RECENT_STEPS, _SETTLING_STEPS = 9, 32
 _LONGEST_PAUSE = 1000
 _OVERDRAFT_S = 5.0
-"""A suspect in a recording is worth this much more than the budget, to have it confirmed soon."""
+"""A check that a detector asks for may exceed the budget by this many seconds, so that a suspect in
+a recording is confirmed soon."""
 
 
 class Schedule:
-    """A schedule counts the steps and the seconds that it is told of. It reads no clock."""
+    """A schedule decides which of a loop's steps are checked.
+
+    It counts the steps and the seconds that it is told of, and reads no clock.
+    """
 
     def __init__(self, every_n_steps: int | None, account: Account) -> None:
         self._every, self._account = every_n_steps, account

@@ -118,9 +118,9 @@ def bits_of(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def sample_of(field: Field) -> Any:
-    """Return a copy of evenly spread values.
+    """Return a copy of evenly spread values of a tensor or an array.
 
-    A refill changes much of a buffer, so a part shows it.
+    A loader that refills a buffer changes much of it, so a sample shows the refill.
     """
     if isinstance(field, np.ndarray):
         return field.flat[:: field.size // _SAMPLES | 1]

@@ -30,11 +30,11 @@ class Field(NamedTuple):
     path: str
     value: Any
     is_attribute: bool = False
-    """An object has it as an attribute, unlike an item of a list or a dict."""
+    """This is true for an object's attribute, and false for an item of a list or a dict."""
 
 
 def entries_of(value: Any) -> Mapping[Any, Any] | None:
-    """Return a container's items or an object's attributes, or None if it is one field."""
+    """Return a container's items or an object's attributes, or None for a value with no entries."""
     if isinstance(value, _NOT_OPENED):
         return None
     if isinstance(value, list | tuple):

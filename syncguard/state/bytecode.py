@@ -25,10 +25,11 @@ class Reference(NamedTuple):
     scope: str
     """The name starts from a "global", from a "cell" of the closure, or from an "import"."""
     names: tuple[str, ...]
-    """An import's first name is the module's, with a dot for each level that it goes up."""
+    """These are the parts of the dotted name. For an import, the first is the module's name, with a
+    leading dot for each level that a relative import goes up."""
     place: CodePlace
     is_type_test: bool = False
-    """The name is only an argument of `isinstance`, so a class is not called."""
+    """The name is used inside `isinstance` or `issubclass`, so a class is taken as not called."""
 
 
 class Names(NamedTuple):
@@ -38,7 +39,8 @@ class Names(NamedTuple):
     assigned: frozenset[str]
     """The function assigns to these globals."""
     attributes: dict[str, list[CodePlace]]
-    """This has each attribute that it uses. Strings count too, since `getattr` may get them."""
+    """This maps each attribute name that the function uses to the places that use it. Strings count
+    too, since `getattr` may get them."""
     stored: frozenset[str]
     """The function assigns to these attributes."""
     augmented: dict[str, list[CodePlace]]
@@ -93,9 +95,9 @@ def is_in_loop(code: CodeType, line: int) -> bool:
 
 
 def _instructions(code: CodeType) -> list[_Instruction]:
-    """Return the instructions of some code.
+    """Return a code object's instructions, without the `EXTENDED_ARG` prefixes.
 
-    One with a long argument takes the offset of its prefix, where tracing stops.
+    An instruction with a prefix takes the prefix's offset, since tracing stops there.
     """
     found, start = [], None
     lines = {at: line for first, stop, line in code.co_lines() for at in range(first, stop, 2)}

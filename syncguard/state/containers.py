@@ -208,7 +208,7 @@ class SavedSet(StateHolder):
         self._has_gaps = python_private.has_lost_members(target)
 
     def survives(self, method: str) -> bool:
-        """Return whether a refill would undo a method's change, as far as the job could tell."""
+        """Return whether a rollback can undo a set method's change, as far as the job can tell."""
         if not all(map(_has_fixed_hash, self.values)):
             return True  # its order differs from run to run anyway
         return method != "pop" and not self._has_gaps and self._exact_filling() is not None

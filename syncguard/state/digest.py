@@ -81,7 +81,7 @@ def row_counts(sizes: np.ndarray) -> np.ndarray:
 
 
 def readable(tensor: torch.Tensor) -> torch.Tensor | None:
-    """Return a plain tensor with the values, unless they are lazy, sparse or offloaded."""
+    """Return a tensor's values as a plain tensor, or None if empty, lazy, sparse or offloaded."""
     if torch.nn.parameter.is_lazy(tensor):
         return None
     part = next(filter(memory.is_dense, torch_private.parts_of(tensor)), None)

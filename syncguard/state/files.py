@@ -27,7 +27,8 @@ from syncguard.state.natives import Native
 from syncguard.state.shared_memory import SharedMappings
 
 _FLAGS_OFFSET = object.__basicsize__ + 6 * ctypes.sizeof(ctypes.c_void_p)
-"""This is where `PyArray_FLAGS` reads, which is part of NumPy's stable ABI."""
+"""An array's flags lie at this offset in its C struct. `PyArray_FLAGS` reads them there, so the
+offset is part of NumPy's stable ABI."""
 IN_MEMORY = (io.BytesIO, io.StringIO)
 ON_DISK = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper)
 
@@ -53,7 +54,10 @@ def visit(graph: GraphContents, path: str, file: Any) -> None:
 
 
 def written_by(file: object, method: Any) -> Native | None:
-    """Identify a file's own `write`, which was taken before a replay could replace it."""
+    """Return a `Native` for a method that writes to or truncates a disk file, or else None.
+
+    The step may have taken the bound method before a replay could replace it.
+    """
     if isinstance(raw_file(file), io.FileIO) and method.__name__.startswith(("write", "truncate")):
         return Native(f"io.{method.__name__}", policy.FILE)
     return None
@@ -99,9 +103,10 @@ def writes_dropped(file: Any, path: str) -> Iterator[None]:
     write, writelines, fileno = file.write, file.writelines, file.fileno
 
     def descriptor() -> int:
-        """Refuse a replay the descriptor, since NumPy and Pillow write straight to it.
+        """Return the file's descriptor, or give the replay up if one is running.
 
-        A console is asked only for its width.
+        NumPy and Pillow write straight to a descriptor. Standard output and standard error are
+        exempt, since theirs is only used to ask for the console's width.
         """
         if is_replaying() and file not in (sys.__stdout__, sys.__stderr__):
             raise CannotReplay(f"the step writes through a file's descriptor ({path})", GUARD_IT)

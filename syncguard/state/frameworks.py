@@ -19,9 +19,10 @@ class FrameworkProfile:
     packages: tuple[str, ...] = ()
     """The frames of these packages are not the user's, and their globals are not rolled back."""
     root_types: tuple[str, ...] = ()
-    """In such an object, a trainer say, only the attributes that the step names are followed."""
+    """These are the classes of trainers and engines. Only those of their attributes that the step
+    names are followed."""
     part_types: tuple[str, ...] = ()
-    """A root is made of objects of these classes, which are treated as it is."""
+    """These are the classes of a trainer's or an engine's parts, treated like `root_types`."""
     logger_types: tuple[str, ...] = ()
     """The writing methods of these classes are muted in replays."""
     opaque_types: tuple[str, ...] = ()

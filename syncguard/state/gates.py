@@ -50,9 +50,11 @@ class LoadGate(NamedTuple):
 
 
 Gate = AttributeGate | CallGate | LoadGate | str
-"""A gate that is a string opens when the step's code uses an attribute of that name."""
+"""A `Gate` is an edge of the object graph whose use a replay can observe. One that is a string
+opens when the step's code uses an attribute of that name."""
 Way = Gate | int | None
-"""A value is reached through a gate, from inside a region, or, as None, by an open way."""
+"""A `Way` says how a value is reached: through a gate, from inside the region with this id, or, if
+it is None, with no gate in between."""
 
 
 class Gates:
@@ -156,7 +158,7 @@ class Gates:
     def _review_parked(
         self, region: int, gates: list[Gate | None], wanted: Callable[[Any], bool] | None
     ) -> list[tuple[str, Any]]:
-        """Take out what is to be released of a region's parked values."""
+        """Remove and return a region's parked values that are now reachable or are wanted."""
         if region not in self._parked:
             return []
         if not (self._named.isdisjoint(gates) and all(map(self._is_shut, gates))):
@@ -195,7 +197,10 @@ class Gates:
                 self._shut_attributes[gate.owner, gate.name] += change
 
     def _gates_of(self, region: int) -> list[Gate | None]:
-        """Return the gates that lead to a region, and note that it depends on all on the way."""
+        """Return the gates that lead to a region.
+
+        The region is also noted as a dependent of each gate and each region on the way.
+        """
         gates: list[Gate | None] = []
         pending, seen = [region], {region}
         while pending:

@@ -73,7 +73,8 @@ class GraphContents:
         """Each replay enters these contexts, which keep it from changing what is not saved."""
         self.sets: dict[int, containers.SavedSet] = {}
         self.bounded_caches: set[int] = set()
-        """This has the id of each function's code whose results cannot leave its cache."""
+        """This has the code id of each user function whose `lru_cache` is bounded and not empty. A
+        rollback cannot remove a replay's entries from those caches."""
         self.libraries: set[str] = set()
         """The user's code names these packages, or their objects were reached."""
         self.shared_mappings = SharedMappings()
@@ -91,7 +92,7 @@ class GraphContents:
         self._item_name = functools.partial(_item_name, self.tensor_names)
         self._pending: deque[tuple[str, Any, Way]] = deque()
         self.way: Way = None
-        """This is the way to the value that is being visited, which all that it holds inherits."""
+        """This says how the value being visited was reached. Whatever it holds inherits that."""
         self._empties = containers.SavedEmptyDicts()
         self._attributes: set[str] = set()
         self._stored: set[str] = set()

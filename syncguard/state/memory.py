@@ -40,7 +40,7 @@ class Span:
         return view.set_(self.storage, self.start, (self.size,), (1,))
 
     def copy(self) -> torch.Tensor:
-        """Return a copy of its bytes on the same device, pinned if they are."""
+        """Return a copy of the span's bytes on the same device, pinned if they are."""
         source = self.bytes()
         pinned = source.is_cpu and torch.cuda.is_initialized() and source.is_pinned()
         home = torch.empty(len(source), dtype=torch.uint8, device=source.device, pin_memory=pinned)

@@ -23,7 +23,8 @@ _DESCRIPTORS = (types.MethodDescriptorType, types.ClassMethodDescriptorType)
 _FUNCTION_TYPES = frozenset(
     ("cython_function_or_method", "fused_cython_function", "instancemethod")
 ) | {"nb_func", "nb_method", "nb_bound_method"}
-"""Cython, pybind11 and nanobind share these types among all the libraries that they build."""
+"""These are the names of the function types that Cython, pybind11 and nanobind share among all the
+libraries that they build."""
 _INERT_TYPES = (
     "pybind11_object",
     "pybind11_type",
@@ -31,7 +32,8 @@ _INERT_TYPES = (
     "SwigPyObject",
     "SwigPyPacked",
 )
-"""Libraries share these types too, which do nothing without a library's functions."""
+"""These are the names of the helper types that pybind11 and SWIG share among libraries. They do
+nothing without a library's functions."""
 
 
 class Native(NamedTuple):
@@ -56,7 +58,7 @@ def is_function_type(kind: type) -> bool:
 
 
 def of_function(function: Any) -> Native:
-    """Identify a function whose type `is_function_type`."""
+    """Return the name and the rule of a native function, as `is_function_type` defines one."""
     if isinstance(function, _POINTER):  # type: ignore[arg-type]
         return _of_pointer(function)
     if isinstance(function, _DESCRIPTORS):

@@ -19,7 +19,7 @@ class Obstacle(NamedTuple):
     name: str
     """Giving this name in `exclude=` lets the step touch the obstacle."""
     is_code: bool = False
-    """An obstacle that is code is reported with the line that would have run it."""
+    """This is true if the obstacle is code. It is then reported with the line that would run it."""
     way_out: str = ""
     """This is the advice for an obstacle that `exclude=` does not help with."""
 
@@ -33,10 +33,10 @@ class Obstacle(NamedTuple):
 
 
 def obstacle_of(native: Native, subject: str = "") -> Obstacle:
-    """Return the obstacle that some refused native code is.
+    """Return the `Obstacle` for some native code that the policy refuses.
 
-    A user can vouch for a library. What Python and the frameworks do outside is known, so
-    `exclude=` is not advised for that.
+    It advises `exclude=` for a library, which a user can vouch for. It does not for the known side
+    effects of Python and the frameworks.
     """
     what = (policy.FILE if native.rule is policy.REPLACED else native.rule).detail
     is_known = stop_types.is_standard(native.name) or native.package in stacks.FRAMEWORKS

@@ -38,9 +38,9 @@ class Places:
 
 
 class Placer:
-    """A `Placer` places one loop's snapshots.
+    """A `Placer` decides whether the copies in one loop's snapshots go to the GPU or the host.
 
-    A storage that it sees at two checks is not one that steps replace.
+    If it sees a storage at two checks, it assumes that steps do not replace that storage.
     """
 
     def __init__(self) -> None:
@@ -95,7 +95,11 @@ def _trained(graph: ObjectGraph) -> Iterator[torch.Tensor]:
 
 
 def worth_moving(sizes: dict[int, int], snapshot_bytes: int) -> set[int]:
-    """Return the storages whose running total, from the smallest up, is between the two limits."""
+    """Return the ids of the storages whose copies are worth keeping on the host.
+
+    There are none if the storages are a small part of the snapshot. Otherwise they are those whose
+    running total, from the smallest up, lies between `_MIN_MOVED_BYTES` and `_MAX_MOVED_BYTES`.
+    """
     if sum(sizes.values()) <= _KEPT_SHARE * snapshot_bytes:
         return set()
     keys = sorted(sizes, key=sizes.__getitem__)

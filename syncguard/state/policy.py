@@ -82,7 +82,8 @@ WRITING = (
 """The methods of loggers and progress bars that write begin with one of these."""
 _TRACKING = (*WRITING, "init", "start_run", "end_run", "append", "upload", "__set")
 _WANDB_HOOKS = ("log_track_update", "log_tensor_stats")
-"""The hooks of `wandb.watch` count in a closure, and send through a method that is muted."""
+"""These methods of `wandb.watch`'s hooks are not muted, although their names begin with "log". They
+count in a closure, and send through another method that is muted."""
 _PROFILING = "start stop step prepare_trace start_trace toggle_collection_dynamic"
 _STORE_WRITES = "set add append compare_set delete_key multi_set queue_push"
 

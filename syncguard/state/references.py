@@ -19,7 +19,8 @@ from syncguard.state.graph_contents import GraphContents
 
 Namespace = dict[str, Any]
 CHECKED_BY_CALL = ("torch", "numpy", *stacks.PACKAGES)
-"""The only refused native code that these packages have or use is what the fence sees called."""
+"""A function need not be searched for refused native code just because it names these packages. The
+fence sees each call of the refused code that they have or use."""
 
 
 def follow_with_nested(

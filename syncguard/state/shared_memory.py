@@ -59,7 +59,7 @@ def _is_pinned(storage: torch.UntypedStorage) -> bool:
 
 @contextmanager
 def private_copy(span: memory.Span) -> Iterator[None]:
-    """Move some tensors to a copy of their memory, and back to where they were."""
+    """Point a span's tensors at a private copy of their memory until the context ends."""
     with memory.plain_torch():
         originals, home = [tensor.data for tensor in span.tensors], span.copy()
         for tensor in span.tensors:

@@ -163,10 +163,10 @@ class Snapshot:
         return StateMark(self._holders())
 
     def restore_python(self) -> list[object]:
-        """Put back the Python state, which is all that can be once CUDA has failed.
+        """Put back only the Python state, since tensors cannot be restored once CUDA has failed.
 
         Returns:
-            What that displaced.
+            The objects that were taken out of the state.
         """
         displaced: list[object] = []
         for holder in self._holders():
@@ -289,7 +289,7 @@ def _no_room(values: NamedValues) -> CannotReplay:
 
 
 def _may_differ(saved: SavedTensor, changed_on_host: set[int], shared: Collection[int]) -> bool:
-    """Return whether a replay may have changed a tensor. On the GPU that is not looked into."""
+    """Return whether a replay may have changed a tensor. GPU values are not compared."""
     if (storage := memory.storage_of(saved.tensor)) is None:
         return False
     key = torch_private.storage_id(storage)

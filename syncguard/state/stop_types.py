@@ -1,4 +1,4 @@
-"""Tells whose a module or a class is, and so whether a replay rolls its state back."""
+"""Tells whether a module or a class is the user's or a library's, and whether it is rolled back."""
 
 from __future__ import annotations
 

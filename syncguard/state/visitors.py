@@ -331,9 +331,9 @@ def _stream(graph: GraphContents, path: str, stream: Any) -> None:
 
 
 def _logger(graph: GraphContents, path: str, logger: object) -> None:
-    """Note a logger, and save the attributes of a framework's.
+    """Note a logger, and save its attributes if it is a framework's logger.
 
-    That makes its writer on first use, and must not keep a replay's.
+    A framework's logger makes its writer on first use, and must not keep one made in a replay.
     """
     graph.outside.append(logger)
     graph.loggers.append(logger)

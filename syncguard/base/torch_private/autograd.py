@@ -22,7 +22,7 @@ RECOMPUTING_CODE = (
     _CHECKPOINT.CheckpointFunction.backward.__code__,
     _CHECKPOINT._recomputation_hook.__init__.__code__,
 )
-"""One of these runs whenever `checkpoint` recomputes, in its reentrant or its other form."""
+"""These are code objects, one of which runs whenever `checkpoint` recomputes, reentrant or not."""
 
 
 def in_backward() -> bool:

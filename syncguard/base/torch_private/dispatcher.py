@@ -15,7 +15,7 @@ from syncguard.base.torch_private.tensors import tensors_in
 
 _C: Any = torch._C
 HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")
-"""From torch 2.9, a kernel can be replaced by one that calls the original."""
+"""This says whether a kernel can be replaced by one that calls the original, as from torch 2.9."""
 _MODES_SPARE_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 """The operators in `torch.ops` have these types, and `str` gives an operator's path there."""

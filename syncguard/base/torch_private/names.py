@@ -35,7 +35,7 @@ INDUCTORS_LAUNCHER = ("<string>", "launcher")
 APPLIES_A_FUNCTION = ("torch/autograd/function.py", "apply")
 """Both passes of a custom `autograd.Function` are called from this file and function."""
 JOIN_FILE = "torch/distributed/algorithms/join.py"
-"""A rank that has run out of batches under `Join` issues its collectives from here."""
+"""A rank that has run out of batches under `Join` issues its collectives from this file."""
 CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 PRINTING_FILE = "torch/_tensor_str.py"
 """Printing a tensor reads its values in this file."""
@@ -65,7 +65,7 @@ STORE_MODULES = ("torch._C._distributed_c10d", dist.Store.__module__)
 WRITING_CLASSES = (dist.Store, _C.ScriptModule, _C.ScriptFunction)
 """These native classes have methods that write to a file or to a distributed store."""
 GENERATED_MODULES = "torch._inductor.runtime.compile_tasks"
-"""The code that inductor generates is loaded as modules of this one."""
+"""The modules that Inductor generates have names that start with this prefix."""
 STORAGE_CLASS = "torch._C.StorageBase"
 WRITING_TO_A_PATH = "torch.serialization._open_zipfile_writer_file.__init__ torch._C.save"
 """`torch.save` and `torch.jit.save` open their files in these functions."""

@@ -1,4 +1,4 @@
-"""Runs the extra replays that look for a cause, so that none of them can cost a check."""
+"""Runs the extra replays that look for a cause. The check can go on if one of them fails."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.results import AnalysisResult
 
 _PUT_OFF_FACTOR = 4
-"""This keeps a second try out of the early checks, and makes further ones ever rarer."""
+"""Experiments that are put off run again once the loop has had this many times as many checks. That
+keeps a second try out of the early checks, and makes further ones ever rarer.
+"""
 
 
 class Inconclusive(Exception):
@@ -45,7 +47,9 @@ class CauseAnalysis(ReplayAnalysis):
     """A `CauseAnalysis` looks for one cause, in the first check of a model that gives it reason."""
 
     subject: str
-    """This is what the summary calls not checked, if the experiments cannot be run."""
+    """This names what the analysis looks for. The summary lists it as not checked if the
+    experiments cannot be run.
+    """
 
     def has_reason(self, check: CheckContext) -> bool:
         """Return whether the replays that the check has already run call for experiments."""

@@ -227,7 +227,11 @@ def _digests_differ(one: Mark, other: Mark) -> bool:
 
 
 def _explained(check: CheckContext, root: Root, trace: Trace) -> Finding:
-    """Return the finding for a root. An input that differs gets the kernels that may be why."""
+    """Return the finding for the operator call at which two replays begin to differ.
+
+    If an input differs, the finding also names the latest kernels that ran outside any operator
+    since that input was written, because they may have changed it.
+    """
     entry, paths = root.entry, check.replayer.snapshot.graph.layers
     role = "varies" if root.why in (Why.ITSELF, Why.DRAWS) else "differs"
     sites = [entry.origin.site(role, entry.name, paths)]

@@ -28,7 +28,9 @@ from syncguard.replay.fence import PARTLY_WRITTEN
 from syncguard.state import memory
 
 MILD = 0.5
-"""This poison is a valid probability, and as an index it is 0."""
+"""This is the poison for use where a NaN is unsafe. It is a valid probability, and as an index it
+is 0.
+"""
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INDICES = (torch.int32, torch.int64)
 _CARRIES_NAN = re.compile(
@@ -65,7 +67,9 @@ class Poison(ExperimentMode):
         self._lines, self._chosen, self._value = lines, chosen, value
         self._replaces_nans = replaces_nans
         self.seen: dict[Hashable, tuple[str, OperatorOrigin]] = {}
-        """This has the allocations of floats on those lines, with their operators."""
+        """This maps the stack of each allocation of floats on `lines` to its operator's name and
+        origin.
+        """
         self.has_foreign_operators = self.makes_indices = self.reinterprets = False
         self._on_host: list[tuple[torch.UntypedStorage, torch.dtype]] = []
 

@@ -27,13 +27,15 @@ _LEFT_ALONE = re.compile(
     r"_foreach|_fused|_amp|_assert|.*(rnn|lstm)|.*(_like|_copy)$|new_"
     r"|(copy_|fill_|zero_|clone|cat|stack|zeros|ones|full|arange|_local_scalar_dense)$"
 )
-"""These operators only move values, or change state that their schemas do not mention."""
+"""This matches the operators that are not run twice. They only move values, or change state that
+their schemas do not mention.
+"""
 _PURE_NAMESPACES = ("aten", "torchvision")
 """The operators of these libraries change nothing that their schemas do not mention."""
 _UNWRITTEN_FROM = 0.1
-"""One of several outputs that differs by this share is taken to be one that is never written.
-
-The order of a sum changes far less, and a higher limit would blame operators for leftover bytes.
+"""If one of an operator's several outputs differs by this share or more, it is ignored as never
+written. The order of a sum changes far less, and a higher limit would blame operators for leftover
+bytes.
 """
 
 

@@ -50,7 +50,7 @@ class OperatorCall:
     key: Hashable
     """Together with its count so far, this identifies the call in another pass."""
     numbers: str
-    """These are the Python numbers among its arguments, as text."""
+    """This text lists the Python numbers among the call's arguments."""
     inputs: list[Input]
     needs_grad: bool
     launch: int

@@ -26,9 +26,13 @@ from syncguard.state import digest
 
 _MOST_FINDINGS, _MOST_NAMES, _MOST_RANKS = 3, 8, 2
 _TRIALS = 8
-"""Noise that picks one of two results at random passes this many trials once in 65,536 times."""
+"""Poison must change a result in this many trials before its allocation is blamed. Noise that picks
+one of two results at random passes them all once in 65,536 times.
+"""
 _HIGHEST_FLOOR = 0.5
-"""However noisy a step is, a value that changes by half of its size is taken to have changed."""
+"""This caps the noise threshold: however noisy a step is, a value that changes by more than this
+share of its size counts as changed.
+"""
 _SMALL_WEIGHT = 0.01
 _PAIRWISE = ("send", "recv", "isend", "irecv")
 _FIX = (
@@ -187,7 +191,10 @@ class _PoisonSearch:
         return poison.observing(recorder)
 
     def _learn_noise(self, poisoned: Values, poisoned_again: Values, clean_again: Values) -> None:
-        """Measure the noise. It comes in rare jumps, so a value must pass the highest level."""
+        """Measure the noise between repeated replays, and set the threshold for a real change.
+
+        Noise comes in rare jumps, so the noisiest result sets the threshold for all.
+        """
         self._noise.learn([poisoned, poisoned_again])
         self._noise.learn([self._clean.values, clean_again])
         levels = [level for name, level in self._noise.levels.items() if self._counts(name)]
@@ -199,7 +206,10 @@ class _PoisonSearch:
         return [name for name in wrong if wrong[name] > self._floor and self._counts(name)]
 
     def _counts(self, name: str) -> bool:
-        """Return whether a value is a result. A tensor that is only stored may have spare room."""
+        """Return whether a value is an output, a logged value, a gradient, a weight or a scalar.
+
+        Any other tensor is only stored, and may have spare room that is never written.
+        """
         is_result = name.startswith(("output", "logger")) or name.endswith(".grad")
         return is_result or name in self._weights or self._clean.values.scalar(name) is not None
 

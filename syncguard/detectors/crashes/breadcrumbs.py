@@ -18,14 +18,22 @@ from syncguard.cuda.native import set_own_work
 from syncguard.detectors.crashes.shared_memory import MappedRing
 
 _CALL_S = 12e-6
-"""An overridden operator takes about this long to reach Python, where no timer can start sooner."""
+"""An overridden operator takes about this many seconds to reach Python. The time is estimated,
+since no timer can start before Python is reached.
+"""
 _FEWEST_CRUMBS, _FEWEST_CALLS = 4, 16
-"""A step gets so many whatever they cost, which is enough for a model's embeddings and its loss."""
+"""A step is allowed this many breadcrumbs and overridden calls whatever they cost, which is enough
+for a model's embeddings and its loss.
+"""
 _LOSSES = ("nll_loss", "binary_cross_entropy")
 _REVIEWS_BEFORE_GIVING_UP = 3
-"""Breadcrumbs end for good, so one review, which may follow a pause, does not decide that."""
+"""Breadcrumbs are turned off after this many reviews in a row find them over budget. They stay off
+for good, so one review, which may follow a pause, is not enough.
+"""
 _UNMASKED_STEP_S = 4e-3
-"""An ignored label can hide a bad one, but masking it takes two kernels, too many below this."""
+"""Ignored labels are masked out of a breadcrumb only in steps longer than this many seconds. Such a
+label can hide a bad one, but masking takes two kernels, too many for a shorter step.
+"""
 
 
 class Breadcrumbs:
@@ -39,7 +47,9 @@ class Breadcrumbs:
         self._each_step: float = _FEWEST_CRUMBS
         self._left = self._spent = 0.0
         self._crumb_s = math.inf
-        """The quickest breadcrumb so far took this long. Others also load kernels, or wait."""
+        """The quickest breadcrumb so far took this many seconds. Slower ones also loaded kernels,
+        or waited.
+        """
         self.thinned = self._masks_exempt = False
         self._dropped: set[str] = set()
         operators = [name for name, rule in RULES.items() if rule.leaves_crumbs]
@@ -59,9 +69,9 @@ class Breadcrumbs:
         self._masks_exempt = step_seconds > _UNMASKED_STEP_S
 
     def review(self, steps: int, allowance: float, may_end: bool) -> float:
-        """Drop operators that cost too much, and return what the latest steps' calls took.
+        """Drop operators that cost too much, and return the seconds spent since the last review.
 
-        With `may_end`, even the fewest breadcrumbs go if they keep costing more than the allowance.
+        With `may_end`, all operators are dropped if they keep costing more than the allowance.
         """
         self._calls.update(self._overrides.take_other_backends_calls())
         spent, self._spent = self._spent + self._calls.total() * _CALL_S, 0.0

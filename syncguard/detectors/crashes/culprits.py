@@ -67,7 +67,7 @@ def site_of(role: str, launch: Launch) -> Site:
 
 
 def forward_site(launch: Launch) -> tuple[Site, ...]:
-    """Return a backward kernel's forward line, unless `site_of` names just that one."""
+    """Return the site of a backward kernel's forward call, unless `site_of` gives that line."""
     own, forward = site_of("", launch), stacks.site_of("forward", launch.forward)
     is_users = any(stacks.is_users(frame.file) for frame in launch.stack)
     is_new = is_users and (own.file, own.line) != (forward.file, forward.line)

@@ -83,9 +83,10 @@ class Explanation:
         return replace(finding, rank=run.rank)
 
     def _traces(self, record: Record) -> _Traces:
-        """Return the steps to search for a NaN.
+        """Return the steps, each with its phases, in which the retry is to look for a NaN.
 
-        It may be from an earlier update, unless a breadcrumb shows none.
+        There are none if the breadcrumb's bad value is finite. If it is not finite, earlier steps
+        are included, since the NaN may come from an earlier update.
         """
         if self._crumb is not None and math.isfinite(self._crumb.bad_value or 0):
             return []
@@ -117,7 +118,10 @@ class Explanation:
         return attempts
 
     def _known(self) -> launcher.Known:
-        """Return what a retry can stop short of. A CUDA graph has no grid, and is no such thing."""
+        """Return what is known of the fault, so that a retry can stop before it faults again.
+
+        A CUDA graph, whose launch has no grid, is not passed on as the kernel to stop at.
+        """
         culprit, launch = None, self._marked.culprit
         if launch is not None and launch.grid:
             line = stacks.site_of("", launch.stack).innermost_line

@@ -31,7 +31,7 @@ class Fault:
     operands_at: str = ""
     """The retry took the operands from this place, if that is another launch of the same line."""
     is_retrys: bool = False
-    """The retry has come to this same fault."""
+    """This is True if the retry found or confirmed this fault."""
 
 
 def best(crumb: Crumb | None, launch: Launch | None, retry: Retry) -> Fault | None:
@@ -67,7 +67,10 @@ def _from_crumb(crumb: Crumb, retry: Retry) -> Fault:
 
 
 def _from_markers(launch: Launch, retry: Retry) -> Fault:
-    """Return the markers' fault. A retry adds its tensors, or has a bad value and a better line."""
+    """Return the fault for the launch that the markers name, with what the retry has learnt.
+
+    The retry adds the launch's tensors. If it found a bad value, its own line is used instead.
+    """
     site = culprits.site_of("failed", launch)
     fault = Fault(site, "progress markers")
     if (found := retry.fault or retry.at_the_culprit) is None:

@@ -15,7 +15,9 @@ from syncguard.retry.operands import Operand
 from syncguard.retry.saved_batch import Holder
 
 _FAR = 16
-"""An index is far outside when it is so many times the length of the call's longest tensor."""
+"""An index counts as far out of range if it is over this many times the length of the call's
+longest tensor.
+"""
 _INDEX_TYPES = {torch.int32: "int32", torch.int64: "int64"}
 
 
@@ -45,9 +47,10 @@ def suspicion(operands: Sequence[Operand], batch: Any) -> Suspicion:
 
 
 def _far_index(operands: Sequence[Operand], batch: Any) -> Holder | None:
-    """Return a field that is like one of the operands, and has a few values far outside them all.
+    """Return the batch's field that seems to hold a few indices far out of range, or None.
 
-    Most of its values must be possible indices, which those of hashes or of times are not.
+    It must have an operand's dtype and shape. Most of its values must be possible indices, which
+    rules out hashes and timestamps.
     """
     if not any(each.dtype not in _INDEX_TYPES.values() for each in operands):
         return None  # the table is not among them

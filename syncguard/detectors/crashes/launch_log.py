@@ -33,7 +33,9 @@ ENTRIES_AT = HEADER.size + MARKERS.size
 TEXT_AT = ENTRIES_AT + LAUNCHES * ENTRY.size
 _LENGTH, _LINE = struct.Struct("<I"), struct.Struct("<i4I")
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
-"""Python stores a string with so many bytes for each character, and the log copies those."""
+"""This maps the bytes for each character of a Python string to the codec that decodes it. The log
+copies strings as Python stores them.
+"""
 _ERRORS = {
     700: "an illegal memory access was encountered",
     710: "device-side assert triggered",
@@ -53,7 +55,7 @@ class Header(NamedTuple):
     """Logging has gone on with no gap since the launch with this number."""
     launches: int = 0
     suspects: int = 0
-    """So many of the launches were of suspect kernels."""
+    """This counts the launches of suspect kernels, the few kinds that faults come from."""
     error: int = 0
     """This is the driver's code for the fault, if any call has returned it."""
 
@@ -95,7 +97,9 @@ class Running(NamedTuple):
     """`Running` holds what the GPU may have been running as it stopped."""
 
     suspects: Sequence[Launch] = ()
-    """These launches are of suspect kernels, unless only one launch of any kind is left."""
+    """These are the launches of suspect kernels that may have been running. If only one launch may
+    have been, it is listed here whatever its kernel.
+    """
     others: Sequence[Launch] = ()
     is_pinned_down: bool = False
     """There is one suspect, and its own stream has no other launch between the same markers."""

@@ -19,7 +19,7 @@ _LAUNCH_S, _MARKER_S = 1e-6, 3e-6
 
 
 class _SharedLog:
-    """A process has one launch log, for as long as any guard wants markers."""
+    """A `_SharedLog` holds the process's one launch log, for as long as any guard wants markers."""
 
     def __init__(self) -> None:
         self.memory = SharedMemory(launch_log.SIZE, pinned=mmap.PAGESIZE)
@@ -80,7 +80,7 @@ class Markers:
             native.follow_autograd(*layout)
 
     def count_anew(self, in_a_turn: bool = False) -> None:
-        """Leave the launches so far out of the next review, since they were no ordinary turn's."""
+        """Restart the count of launches, so that the next review leaves out untypical turns."""
         self._counted, self._turns = self.log.header, int(in_a_turn)
 
     def review(self, allowance: float) -> float:

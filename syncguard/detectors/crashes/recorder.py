@@ -21,7 +21,9 @@ from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.run import Run
 
 _TURNS_A_REVIEW, _FIRST_REVIEW = 8, 16
-"""A loop's first steps hold checks and compilation, so they say little about later costs."""
+"""Costs are fitted to the budget every `_TURNS_A_REVIEW` turns, from turn `_FIRST_REVIEW` on. A
+loop's first steps hold checks and compilation, so they say little about later costs.
+"""
 
 
 class CrashRecorder:
@@ -61,7 +63,10 @@ class CrashRecorder:
             self.markers.begin(self.serial)
 
     def review(self, loop: LoopState) -> None:
-        """Look at the turns so far, before a new one. This raises CUDA's error if it has failed."""
+        """Before a new turn, forget the finished ones, and fit the costs to the budget if due.
+
+        This raises CUDA's error if the GPU has failed.
+        """
         earlier, self._finished = self._finished, self.ring.finished
         if self._finished == earlier:  # a GPU that has just got through a step is not asked
             self.stream.query()
@@ -110,9 +115,9 @@ class CrashRecorder:
         return self.markers is not None and self.markers.is_logging
 
     def settle(self) -> None:
-        """Forget the finished turns.
+        """Synchronize the GPU, and forget the turns that it has finished.
 
-        A sync can succeed while CUDA gives up on a step, so the ring decides.
+        A sync can succeed while CUDA gives up on a step, so the ring says which have finished.
         """
         torch.cuda.synchronize(self.device)
         self._history.forget(before=min(self.ring.started, self.ring.finished + 1))

@@ -14,13 +14,17 @@ from syncguard.detectors.drift.samples import Brief, Details, Drift
 from syncguard.distributed.mailbox import Mailbox
 
 _KEPT = 4
-"""Each rank's latest samples stay in the store, so that ranks may be this many samples apart."""
+"""The store keeps this many of each rank's latest samples, so that ranks can be compared even if
+some are ahead.
+"""
 _SAME_BATCHES = 3
 """Ranks are said to train on the same batches only after this many samples with equal ones. One or
 two could be a dummy batch for warming up, and more would delay the note."""
 
 _Posted = list[tuple[int, dict[str, tuple[int, Brief]]]]
-"""A rank posts its samples, each with its slot and, by group, that group's size and its brief."""
+"""This lists a rank's latest samples. Each has its slot in the store, and a map from each process
+group's name to the group's size and the rank's `Brief`.
+"""
 
 
 @dataclass

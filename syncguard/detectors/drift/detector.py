@@ -28,7 +28,9 @@ from syncguard.runtime.run import Run
 # A sample costs about half a step, so later ones take 0.2% of the time.
 _EARLY_SAMPLES, _STEPS_BETWEEN_SAMPLES = (0, 2, 8, 16, 32, 64, 128), 256
 _STEPS_TO_POST = (2, 8, 64)
-"""Rank 0 compares this many steps after a sample. A GPU that is far behind posts it late."""
+"""Rank 0 compares the ranks at each of these numbers of steps after a sample. It tries several
+times, since a rank whose GPU is far behind posts its sample late.
+"""
 _MOST_STEPS_NOTING_REDUCTIONS = 64
 _WAITING = "Waiting for the other ranks to end the loop, to compare their weights."
 

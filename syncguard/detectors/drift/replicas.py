@@ -44,7 +44,9 @@ class _AllReduce(NamedTuple):
     """An `_AllReduce` notes which bytes of a storage the program has all-reduced, and where."""
 
     storage: StorageWeakRef
-    """A weak reference keeps a later storage from being taken for this one once it is freed."""
+    """This refers to the storage that was all-reduced. A weak reference keeps a later storage from
+    being taken for this one once it is freed.
+    """
     start: int
     stop: int
     group: Any

@@ -46,8 +46,10 @@ class Weight(msgspec.Struct, array_like=True):
     writes: int
     """This counts the weight's updates in place since the first sample."""
     reduction: str
-    """This says how the gradient is averaged. It is one of the constants below, or the turn of its
-    all-reduce by hand."""
+    """This says how the gradient is averaged. Under DDP it is `NEVER_CALLED`, `NEVER_REDUCED` or
+    `REDUCED`. If the program all-reduces it by hand, it is the number of all-reduces before that
+    one.
+    """
 
 
 NEVER_CALLED, NEVER_REDUCED, REDUCED = "never called", "never reduced", "reduced"
@@ -73,7 +75,7 @@ class Drift:
     gaps: dict[str, float]
     """This maps each weight that differs to the relative gap between its two norms."""
     learning_rates: list[list[float]]
-    """The learning rates of the same two ranks are listed here, if they differ."""
+    """If the two ranks in `details` have different learning rates, this holds those of each."""
     optimizer_state: list[str]
     """These tensors of the optimizer's state differ. They are compared at a loop's first sample."""
 

@@ -28,7 +28,7 @@ _REMOVABLE = ("", "_local_scalar_dense", "equal", "_to_copy")
 
 
 class _Listed:
-    """`_Listed` holds the lines of one loop that are reported, and the numbers of waits seen."""
+    """`_Listed` holds a loop's reported lines, and the wait counts of the steps listed so far."""
 
     def __init__(self, loop: LoopState) -> None:
         self.counts = {0}
@@ -41,7 +41,10 @@ class HostSyncDetector(ReplayAnalysis):
     name, part = "host sync checks", "host-syncs"
 
     def run(self, check: CheckContext) -> AnalysisResult:
-        """List the waits if their number is new, since naming their operators costs a replay."""
+        """Report the step's host syncs by line, unless a step with as many was listed before.
+
+        A step is not listed twice, since naming the syncs' operators costs a replay.
+        """
         listed, normal, hints = check.loop.memory(_Listed), check.normal().trace, check.hints
         is_new = len(normal.waits) not in listed.counts and len(listed.counts) <= _MAX_TRACES
         traced = check.operator_trace(is_new and hints.real_waits is not None)

@@ -24,9 +24,11 @@ from syncguard.runtime.run import Run
 _MOST_NAMED_TENSORS, _MOST_RATES, _MOST_STATES = 4096, 4, 256
 _EARLY_STEPS, _STEPS_BETWEEN_STATES = 64, 256  # a digest of the state costs about half a step
 _OPENING = 32
-"""So many of a run's first batches have their inputs digested, whatever that costs."""
+"""This many of a run's first batches have their inputs digested, whatever that costs."""
 _FOLDED_TOGETHER, _LONG_STEP_S = 16, 0.1
-"""Shorter steps enter the journal so many at a time, since all but the first find warm caches."""
+"""Steps of up to `_LONG_STEP_S` seconds enter the journal `_FOLDED_TOGETHER` batches at a time.
+That is cheaper, since all but the first find the CPU's caches warm.
+"""
 _REPEATS = (
     "From step {}, this resumed run takes its samples in the order of the epoch that began at "
     "step {}. To shuffle anew, save the sampler's generator in the checkpoint, or seed it by epoch."

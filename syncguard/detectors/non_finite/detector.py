@@ -30,12 +30,15 @@ from syncguard.runtime.results import Found
 from syncguard.runtime.run import Run
 
 _OPENING, _OPENING_S = 32, 0.25
-"""The weights are read after each of so many first steps, when training most often diverges, until
-that has taken so many seconds."""
+"""The weights are read after each of the first `_OPENING` steps, when training most often diverges,
+until those reads have taken `_OPENING_S` seconds.
+"""
 _SHORTEST_STEP_S = 1e-4
 _MOST_INQUIRIES = 3
 _OVERDRAFT_S = 2.0
-"""A gradient scaler overflows again and again, so copies for bad gradients have this limit."""
+"""Copying the weights for non-finite gradients stops once it is this many seconds over budget. It
+needs a limit, since a gradient scaler overflows again and again.
+"""
 _OTHER_RANKS = "It may have begun on another rank, which would then have a finding of its own."
 
 
@@ -45,7 +48,7 @@ class _Tag(NamedTuple):
     serial: int
     step: Step
     names: list[str] | None
-    """A reading of the weights has their names here, and one of the loss has None."""
+    """These are the names of the weights that were read. It is None for a reading of the loss."""
 
 
 class NonFiniteDetector(StepObserver):
@@ -61,7 +64,7 @@ class NonFiniteDetector(StepObserver):
     def _forget_run(self) -> None:
         self._readings.close()
         self._own_step: int | None = None
-        """The copy of the weights is of the turn with this serial, whose gradients went bad."""
+        """This is the serial of the turn whose weights were copied as its gradients went bad."""
         self._running: tuple[LoopState, _Tag] | None = None
         self._has_started = False
         self._first_bad: _Tag | None = None
@@ -149,7 +152,7 @@ class NonFiniteDetector(StepObserver):
         return self._look()
 
     def _request_weights(self, tag: _Tag, loop: LoopState) -> None:
-        """Ask for the weights' sizes, and put the next time off until this one is paid for."""
+        """Request each weight's largest magnitude, and schedule the next read to fit the budget."""
         if torch_private.is_profiling():
             return
         recent, started = self._run.recent, time.perf_counter()
@@ -245,7 +248,7 @@ class NonFiniteDetector(StepObserver):
         return self._look_now() or self._conclude()
 
     def on_error(self, error: BaseException) -> list[Found] | None:
-        """Trace a NaN that the error may be the program's own answer to, as `sys.exit` often is."""
+        """Trace any NaN that may have led the program to raise this error or call `sys.exit`."""
         unfinished, self._unfinished, self._running = self._unfinished, None, None
         self._probe.stop()
         if self._has_reported or self._is_in_a_fork or _is_from_outside(error):

@@ -22,8 +22,10 @@ from syncguard.state import host_memory, memory
 
 _SMALL = 1 << 16
 _MOST_PROBES, _WEIGHTS_A_PROBE = 4, 8
-"""A deeper model can afford more reads, and needs them: a step may skip some of its layers. On a
-GPU each read is a launch, so there an optimizer gets one."""
+"""On the CPU, the gradient of one in every `_WEIGHTS_A_PROBE` small weights is read, up to
+`_MOST_PROBES` for each optimizer. A deeper model can afford more reads, and needs them: a step may
+skip some of its layers. On a GPU each read is a launch, so there an optimizer gets one.
+"""
 
 
 class GradientProbe:

@@ -41,7 +41,9 @@ class Vitals:
         self._level = 0.0
         self._bad_in_a_row = 0
         self._masks: set[str] | None = None
-        """These weights were never finite, as a mask is not. If they matter, the loss shows it."""
+        """These weights are ignored, since they were not finite even at the first reading, as with
+        a mask of `-inf`. If they matter, the loss shows it.
+        """
         self._first: Largest | None = None
         self._largest: deque[Largest] = deque(maxlen=_KEPT)
 

@@ -13,7 +13,9 @@ from syncguard.state import memory
 
 _MOST_TENSORS = 2048
 _GPU_BYTES_PER_S = 1e12
-"""Timing a kernel would take a sync, so its cost is reckoned from a modest bandwidth."""
+"""This modest GPU bandwidth is used to estimate what reading the weights costs, since timing the
+kernel would take a sync.
+"""
 
 
 class Sizes(NamedTuple):
@@ -25,7 +27,10 @@ class Sizes(NamedTuple):
 
 
 def measure(optimizers: Iterable[object], paths: Mapping[int, str]) -> Sizes | None:
-    """Return the sizes of the weights on the device that has most. `paths` names them by id."""
+    """Return each trained weight's largest magnitude, on the device with the most weights.
+
+    `paths` maps each weight's id to its name.
+    """
     groups: dict[tuple[torch.device, torch.dtype], dict[str, torch.Tensor]] = defaultdict(dict)
     for weight in [each for own in trained(optimizers) for each in own][:_MOST_TENSORS]:
         for part in torch_private.parts_of(weight):

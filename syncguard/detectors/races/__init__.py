@@ -1,1 +1,1 @@
-"""Races inside one step: replay, compare, locate."""
+"""Finds and locates races inside one step, by comparing its replays."""

@@ -77,11 +77,11 @@ class LocatedRace:
     reuses_memory: bool = False
     """The two sides use different tensors, to which the allocator gave the same memory."""
     is_fixed_by_wait: bool = False
-    """A wait between the streams is known to fix that reuse too, as `record_stream` does."""
+    """A wait between the streams is known to fix the reuse of memory, as `record_stream` does."""
     is_graph: bool = False
     """The late side is a CUDA graph, which has no `non_blocking=True` to drop."""
     follows_event: bool = False
-    """An event is recorded just before the late side, so a wait for it would not cover that."""
+    """An event is recorded just before the late side, so waiting for it misses that side's work."""
 
     @property
     def sites(self) -> tuple[Site, Site]:

@@ -20,9 +20,8 @@ from syncguard.replay.sketch import Values
 from syncguard.replay.tolerance import FAINT, Noise
 
 _TRIALS, _FAINT_TRIALS = 3, 8
-"""A race must show in three trials of three and in no control, or in eight if it is faint.
-
-Each trial costs two replays, and makes it less likely that noise passes.
+"""A race must show in each of `_TRIALS` trials, or `_FAINT_TRIALS` if its effect is faint, and in
+no control. Each trial costs two replays, and makes it less likely that noise passes.
 """
 _SEPARATION = 4.0
 """A wrong value must be this many times as far from the right one as from its own repeat.
@@ -130,7 +129,7 @@ class Diagnosis:
     def _fails(self, plan: Plan) -> bool:
         """Return whether a suspected value goes wrong under a plan.
 
-        A window that is asked about again gets its delays in full.
+        The delays are shortened the first time that a window is tried, and left whole after that.
         """
         if (plan.start, plan.end) not in self._asked:
             self._asked.add((plan.start, plan.end))

@@ -12,7 +12,9 @@ from syncguard.replay.plan import QUEUE_DEPTH, Launch, Plan, Trace, Work
 
 SHORTEST_S = 0.01
 LOCATING_S = 0.025
-"""No delay is shorter while a race is located, since one that runs out misleads the search."""
+"""A plan's longest delay lasts at least this many seconds while a race is located, since one that
+runs out misleads the search.
+"""
 _LONGEST_S = 2.0
 _BRIEF_S = 0.002
 _FULL_DELAYS_S = 0.16
@@ -28,10 +30,10 @@ RUNS_BESIDE_HOST = (Work.UPLOAD, Work.DOWNLOAD, Work.GRAPH)
 
 
 def delay_length(normal: Trace, turn: int) -> float:
-    """Return a delay that is long enough for the overtaker to get there.
+    """Return how many seconds a delay must last for other work to overtake the delayed launch.
 
-    That is the host, or with two streams the GPU too. In a step of very many launches, only the
-    first turn and every fourth wait for a distant one.
+    That work is the host's, or with several streams the GPU's too. In a step of very many launches,
+    only every fourth `turn`, from the first on, waits for work that is far ahead in the step.
     """
     seconds = normal.seconds if len(normal.handles) > 1 else normal.host_seconds
     if turn % _FAR_EVERY and len(normal.launches) > _NEAR_LAUNCHES:

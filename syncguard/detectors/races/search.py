@@ -16,7 +16,9 @@ from syncguard.replay.tolerance import Noise
 from syncguard.runtime.results import Hints
 
 _NOISE_REPLAYS = 2
-"""With the reference, this many more synchronized replays give three pairs to compare."""
+"""This many extra synchronized replays measure the noise. With the reference replay, they give
+three pairs to compare.
+"""
 _MAX_DIAGNOSES = 2
 """A search locates at most this many differences, since each can take dozens of replays."""
 _LONGEST_PAUSE = 64
@@ -50,7 +52,7 @@ class RaceHistory:
     harmless_lines: set[Hashable] = field(default_factory=set)
     """A recording suspected these lines, and a replay then delayed them to no effect."""
     harmless_launches: dict[int, set[int]] = field(default_factory=dict)
-    """These were delayed to no effect. They are listed by a hash of their step's order of work."""
+    """This maps a hash of a step's order of work to the launches that were delayed to no effect."""
     could_race: bool = True
     """The latest search found another stream or a copy that a delay could have made late."""
     is_unsafe_to_delay: bool = False

@@ -54,7 +54,7 @@ _FIXES = {
         "": f"{_SAME_ORDER}\nLook for a branch on the rank or on the data above these lines."
     },
 }
-"""These are the fixes by topic and by framework. The key "" holds the one for any other."""
+"""These are the fixes by topic and then by framework. The key "" stands for any other framework."""
 
 
 class MismatchCause(NamedTuple):
@@ -119,7 +119,7 @@ def is_reducing_gradients(view: RankView) -> bool:
 
 
 def is_past_its_batches(view: RankView) -> bool:
-    """Return whether a rank has left the batches of its epoch behind."""
+    """Return whether a rank is outside its epoch's batches, or is in no collective."""
     return view.call is None or view.progress.batch_index < 0
 
 

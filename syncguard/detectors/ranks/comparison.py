@@ -47,7 +47,7 @@ class RankView(NamedTuple):
 
     position: Position
     call: Collective | None
-    """This is None for a rank that is in no collective."""
+    """This is the collective that the rank has issued, or None if it is in no collective."""
     progress: Progress
 
     @property

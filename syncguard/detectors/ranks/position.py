@@ -61,7 +61,9 @@ class Collective(NamedTuple):
 
     operator: str
     size: str
-    """The size is empty unless the operator needs the same one on every rank."""
+    """This gives the count of elements, with their dtype except in a broadcast. It is empty unless
+    the operator needs the same size on every rank.
+    """
     label: str
     """The label names what a framework reduces here, such as a logged key."""
     stack: int

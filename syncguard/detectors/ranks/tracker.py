@@ -47,7 +47,9 @@ _NO_STORE = "The process group's store is gone, so only the files in this folder
 _WAITS = "waits"
 """A rank that has stalled posts the group and the number of its collective on this topic."""
 _HANGING, _SILENT = "reported hanging", "reported silent"
-"""A job gets one finding of each form. Whoever reports one says so on its topic."""
+"""A rank posts on one of these topics once it has reported a mismatch that hangs the job, or a
+silent one. So a job gets only one finding of each form.
+"""
 
 
 class _RateLimit:
@@ -99,7 +101,7 @@ class RankTracker:
         self.marks: deque[tuple[int, Progress]] = deque([(time.time_ns(), Progress())], _MOST_MARKS)
         """Each change of progress is noted with its time, to tell a collective's batch later."""
         self.ended: dict[str, list[int]] = {}
-        """This goes into each position, as `Position.ended`."""
+        """This maps each loop to its latest finished run, and its count of batches by then."""
         self.own: Position | None = None
         """This is the position that was posted last."""
         self._started_ns = time.time_ns()
@@ -137,7 +139,7 @@ class RankTracker:
             RankTracker._current = None
 
     def _holds_up_a_rank(self) -> bool:
-        """Return whether another rank waits for this one, which has not moved since the tick."""
+        """Return whether another rank waits for this one, whose collectives are still stalled."""
         return self._is_behind and torch_private.flight_status() == self._status
 
     def _run(self) -> None:
@@ -164,7 +166,10 @@ class RankTracker:
         self._compare_if_due(now)
 
     def _note_movement(self, now: float, status: Any) -> None:
-        """Take back a stall that has ended. A pause of that length is normal for this job."""
+        """Note that the rank has made progress, and withdraw any stall that it has posted.
+
+        A pause of that length is then normal for this job, so the stall timeout grows.
+        """
         if self._has_posted_stall:
             with_a_margin = 1.5 * (now - self._moved_at)
             self._stall_s = min(max(self._stall_s, with_a_margin), self._longest_stall_s)
@@ -253,7 +258,7 @@ class RankTracker:
                 self.publish(messages.finding(mismatch, self._gaps(positions)))
 
     def _new_mismatch(self, positions: list[Position]) -> Mismatch | None:
-        """Return the first mismatch of a form not yet reported. After a hang, nothing is news."""
+        """Return the first mismatch of a form not yet reported, or None once a hang is reported."""
         if _HANGING in self._reported:
             return None
         mismatches = comparison.mismatches(positions)

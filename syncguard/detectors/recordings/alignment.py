@@ -16,7 +16,9 @@ from numpy.typing import NDArray
 from syncguard.cuda.recording import MemoryHistory
 
 _STEPS_NS = (256_000, 32_000, 4_000, 500)
-"""The search for the offset narrows through these steps. The next one's tries span each."""
+"""The search for the clocks' offset uses these step sizes, from coarse to fine. The offsets tried
+at each size reach as far as one step of the size before.
+"""
 _TRIES_EACH_WAY = 8
 _MOST_WRITES = 2000
 """At most this many writes are tested, evenly spread, which bounds the time of the search."""

@@ -30,7 +30,9 @@ class Block:
     """The block is not from torch's allocator, so it may have changed hands unseen."""
     touches: dict[StreamLane, list[Touch]] = field(default_factory=dict)
     inherited: list[tuple[Touch, bool]] = field(default_factory=list)
-    """These are its earlier owners' last touches, each with whether a poll came before reuse."""
+    """These are the last touches of the blocks that had this memory before. Each comes with whether
+    the allocator polled an event before it reused the memory.
+    """
     is_polled: bool = False
     """The block has been freed, and the allocator polls an event before it reuses the memory."""
     first_write: Touch | None = None
@@ -76,7 +78,10 @@ class _Sorted:
 
 
 class Blocks:
-    """This object follows the allocator's history. Without a history, all memory is foreign."""
+    """`Blocks` follows the allocator's history, to find the block that holds an address.
+
+    Without a history, all memory counts as foreign, that is, as not from torch's allocator.
+    """
 
     def __init__(self, recording: Recording) -> None:
         self._recording, self._entries, history = recording, recording.entries, recording.memory

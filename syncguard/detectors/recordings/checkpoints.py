@@ -32,12 +32,18 @@ from syncguard.findings import Finding
 from syncguard.state import memory
 
 _SAMPLES = 16
-"""Frequent comparisons look at this many tensors. An EMA asks for a state dict at every step."""
+"""The comparisons at each step's start and end look at no more than this many tensors. They must be
+cheap, since an EMA asks for a state dict at every step.
+"""
 _MOST_KEPT = 16
 _HANDED_OVER_WITHIN = 3
-"""This many boundaries span a whole step, in which a thread that was given a job wakes up."""
+"""The other threads are watched for this many starts and ends of steps after a state dict is made.
+That spans a whole step, in which a thread that was handed the state dict wakes up.
+"""
 _TRACED_STEPS = 16
-"""The write is looked for in this many steps. With accumulation, most steps change no weight."""
+"""The line that changes a torn checkpoint's tensor is looked for in this many steps. With gradient
+accumulation, most steps change no weight.
+"""
 _MESSAGE = "Training changes a checkpoint's tensors before another {} has saved them."
 _NO_WRITE = "The line that changes them was not seen: it did not run again, or could not be traced."
 _FIX = """\
@@ -57,9 +63,11 @@ class _Request(NamedTuple):
     boundaries: int
     stack: Stack
     threads: handover.Places
-    """The other threads were here when it was made."""
+    """These are the stacks of the other threads when the state dict was made."""
     sightings: list[tuple[handover.Places, _Marks]]
-    """This has where they were at each of the next boundaries, and the versions at that time."""
+    """This holds the other threads' stacks and a sample of the tensors' versions, at each of the
+    next few starts and ends of steps.
+    """
 
     def note_boundary(self) -> None:
         if (state := self.state()) is not None and (threads := handover.places_of_others()):

@@ -36,7 +36,9 @@ from syncguard.state.batch import addresses_of, graph_of_batch
 
 _SYNCS_FROM_STEPS, _SYNCS_BY_STEP = 3, 12
 _PRICED_STEPS, _TIMED_FROM_STEP = 2, 4
-"""Pricing a sync takes two iterations, and a loop's first is too slow to be one of them."""
+"""A host sync's cost is estimated from `_PRICED_STEPS` recorded steps, once the loop has run
+`_TIMED_FROM_STEP`. A loop's first step is too slow to be one of them.
+"""
 _HISTORY_ENTRIES_A_CALL = 3
 _MOST_LISTED = 50
 _ANALYSING = "Looking for races in the recording of the latest iterations."
@@ -130,7 +132,10 @@ class RecordingDetector(StepObserver):
         return Hints(seen.is_cleared, *lines, seen.is_unsafe_to_delay, waits)
 
     def _real_waits(self, loop: LoopState) -> dict[Hashable, list[Wait]]:
-        """Return the syncs of recent steps. The latest only shows what follows the one before."""
+        """Return the host syncs of recent real steps, by line.
+
+        The latest step is read only to see what follows the syncs of the one before it.
+        """
         window, count = self._window, min(_PRICED_STEPS + 1, loop.schedule.steps - 2)
         latest = list(window.iterations)[-count:-1] if window else []
         own = [each.serial for each in latest if each.loop is loop]
@@ -266,7 +271,10 @@ class RecordingDetector(StepObserver):
         return True
 
     def _suspects_in(self, recording: Recording, reads_kernels: bool) -> Suspects:
-        """The layouts of torch's kernels are tried only once a proof may rest on them."""
+        """Return a recording's suspects, with no proof that rests on a misread kernel argument.
+
+        The argument layouts of torch's kernels are tested only once a proof may rest on them.
+        """
         suspects = find_suspects(recording, reads_kernels)
         if not suspects.needs_layouts:
             return suspects

@@ -48,7 +48,7 @@ def places_of_others() -> Places:
 
 
 def was_on_its_way(at_request: Place, seen: Place, save: Place) -> bool:
-    """Return whether a thread had its job when it was seen.
+    """Return whether a thread had already been handed the state dict to save when it was seen.
 
     Args:
         at_request: Where it was when the state dict was made. It is empty if it has started since.

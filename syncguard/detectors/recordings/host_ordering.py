@@ -32,7 +32,9 @@ class HostOrdering:
         self._copies: list[Touch] = []
         """These copies to or from pinned memory may be running. Each has its host-side access."""
         self._views: dict[tuple[int, int], list[tuple[Touch, int, int]]] = {}
-        """By address and size, this has the download, entry and step of views made in flight."""
+        """This holds the NumPy views that were made while a download to their memory could be
+        running, by address and size. Each has that download, its own entry's index and its step.
+        """
 
     def take_copy(self, index: int, entry: Entry, lane: StreamLane, tick: int) -> None:
         """Take in a copy, if it is to or from pinned memory."""

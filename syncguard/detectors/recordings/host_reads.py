@@ -26,7 +26,9 @@ from syncguard.detectors.recordings.shared_patches import SharedPatches
 from syncguard.state import memory
 
 _After = Callable[[torch.Tensor, Any, FrameType], None]
-"""Such a hook gets a tensor, what its method returned, and the frame that called the method."""
+"""An `_After` hook runs after a method of Tensor. It gets the tensor, what the method returned, and
+the frame that called the method.
+"""
 
 
 def note(tensor: object, kind: Kind, is_sure: bool = True) -> bool:

@@ -56,9 +56,9 @@ def _waits_of(timeline: Timeline, threads: Collection[int]) -> Iterator[Wait]:
 
 
 def by_line(timeline: Timeline, serials: Collection[int]) -> dict[Hashable, list[Wait]]:
-    """Return each line's waits inside the one of these steps where they cost least.
+    """Return the waits inside these steps by line, each line's from its cheapest step.
 
-    A collection of garbage, or another process on the host, only ever adds to a cost.
+    Garbage collection, or another process on the host, only ever adds to a cost.
     """
     lines: dict[Hashable, dict[int, list[Wait]]] = defaultdict(lambda: defaultdict(list))
     for site, wait in _waits(timeline, serials):

@@ -5,9 +5,11 @@ from __future__ import annotations
 from syncguard.runtime.account import Account, Activity
 
 WINDOW = 8
-"""So many iterations are analysed together, which is how deep a ring of buffers is seen into."""
+"""This many iterations are analysed together, which limits how long a ring of reused buffers can be
+for its races to show.
+"""
 OPENING = 32
-"""So many of a loop's first iterations are always recorded."""
+"""This many of a loop's first iterations are always recorded."""
 
 _LENGTH = 12  # a stretch must be longer than a window, or no window in it would be full
 _CALL_S, _HOST_OPERATOR_S = 4e-6, 15e-6
@@ -30,7 +32,11 @@ class Stretches:
         self._analysis_balance = _ANALYSIS_CREDIT_S
 
     def recorded(self, calls: int, exposed: int, host_operators: int, waited_s: float) -> float:
-        """Return what recording an iteration has cost. No wait makes up for the `exposed` calls."""
+        """Return how many seconds recording has added to an iteration.
+
+        Time that the host would have spent waiting for the GPU is deducted, except for the
+        `exposed` calls, which had too little waiting around them to hide their cost.
+        """
         cost = calls * _CALL_S + host_operators * _HOST_OPERATOR_S
         self._slack = min(self._slack + waited_s, WINDOW * cost)
         hidden = min(cost - min(exposed, calls) * _CALL_S, self._slack)
@@ -39,7 +45,10 @@ class Stretches:
         return self._cost
 
     def analysed(self, seconds: float) -> None:
-        """Count an analysis, unless the loop is in its opening, where every pattern is new."""
+        """Charge an analysis's time to the budget, except in the loop's first iterations.
+
+        Every pattern of calls is new in those.
+        """
         if self.iterations >= OPENING:
             self._analysis_balance -= seconds
 

@@ -20,8 +20,9 @@ from syncguard.detectors.recordings.timeline import Timeline
 from syncguard.replay.plan import Wait
 
 _RECORDING_S = 2e-6
-"""Recording a call takes about this long. The budget's figure has a margin, which would lower the
-cost of a line that syncs hundreds of times."""
+"""Recording a CUDA call takes about this many seconds. The larger figure in `stretches.py` has a
+margin, which would lower the cost of a line that syncs hundreds of times.
+"""
 _LATENCY_S = 30e-6
 """A sync can take this long on an idle GPU. A longer one has waited for work."""
 _MOST_LAUNCHES_FOR_A_VALUE = 8
@@ -74,7 +75,7 @@ def add_costs(timeline: Timeline, waits: Sequence[Wait]) -> None:
 
 
 def _repeats(timeline: Timeline, clock: _HostClock, wait: Wait, following: Wait) -> bool:
-    """Return whether one line makes two waits in a step, and the few launches between them."""
+    """Return whether two waits in one step, and the few launches between, come from one line."""
     ends = wait.position, following.position
     launches, line = clock.launches_between(*ends), wait.stack[:1]
     if line != following.stack[:1] or len(launches) > _MOST_LAUNCHES_FOR_A_VALUE:

@@ -78,7 +78,8 @@ class Window:
     def needs_analysis(self, is_last: bool = False) -> bool:
         """Return whether to analyse the window now, and count that analysis as done.
 
-        A new pattern is analysed at once, and again when it could have met the later steps.
+        A new pattern of calls is analysed at once, and again when the window also holds the later
+        steps that it could race with.
         """
         if self.has_news:
             self._patterns, self._steps_to_second_look = self.now.new_patterns, WINDOW - 2

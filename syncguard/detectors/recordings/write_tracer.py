@@ -32,7 +32,9 @@ class WriteTracer:
         self._aliases, self._pid = aliases, os.getpid()
         self._version = 0
         self._running: tuple[FrameType, int] | None = None
-        """This frame and line have been running since the last event. It is None when stopped."""
+        """This holds the frame and the line that have run since the last trace event, or None when
+        tracing has stopped.
+        """
 
     def start(self) -> bool:
         """Trace this thread, and return False if a debugger or a coverage tool is doing so."""

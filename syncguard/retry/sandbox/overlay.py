@@ -33,7 +33,7 @@ class Overlay:
         self._is_used = False
 
     def covers(self, path: Any) -> bool:
-        """Return whether this is a path, as a descriptor is not, and one that must not change."""
+        """Return whether `path` is a path, not a descriptor, and lies outside the writable ones."""
         if not isinstance(path, str | bytes | os.PathLike) or not os.fspath(path):
             return False
         name = _absolute(path)
@@ -63,9 +63,9 @@ class Overlay:
         return is_real and os.path.isfile(path) and os.path.getsize(path) > _LARGEST_COPY
 
     def make_folder(self, path: Any) -> None:
-        """Make a folder.
+        """Make a folder in the overlay.
 
-        A real one is no obstacle, since the job made it when it ran this same line.
+        It is no error if the real folder exists, since the job made it when it ran this same line.
         """
         if not os.path.isdir(os.path.dirname(_absolute(path))):
             raise _error(errno.ENOENT, path)

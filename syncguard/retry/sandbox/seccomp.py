@@ -17,7 +17,7 @@ ALLOW, TRACE = 0x7FFF0000, 0x7FF00000
 FAIL = 0x00050000
 """This action fails a call, with the error number that is added to it."""
 _PRETEND = FAIL
-"""With no error number, a call that is not made seems to succeed."""
+"""This action skips a call, which seems to succeed because its error number is 0."""
 
 _SET_SECCOMP, _SET_NO_NEW_PRIVS, _FILTER_MODE = 22, 38, 2
 _LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06

@@ -34,8 +34,8 @@ _NATIVE_WRITERS = (
     ("safetensors.torch", "save_file", 1, False),
     ("sqlite3", "connect", 0, True),
 )
-"""Each entry has a writer's module, its name, the place of its path, and whether it keeps contents.
-"""
+"""These functions write files from native code. Each entry has the module, the function's name, the
+index of its path argument, and whether it keeps the file's contents."""
 _FILE_COMMANDS = ("mkdir", "rmdir", "rm", "cp", "mv", "ln", "touch", "rsync")
 
 
@@ -57,7 +57,7 @@ def install(files: Overlay) -> None:
 
 
 class _StandIn:
-    """A stand-in calls `around` with the original first.
+    """A stand-in replaces a function, and calls `around(original, *args, **kwargs)` instead.
 
     Like a builtin, it binds to no instance.
     """

@@ -33,7 +33,8 @@ class _Call(NamedTuple):
     """A `_Call` says which arguments of a system call name what it changes."""
 
     paths: Sequence[tuple[int | None, int]]
-    """Each pair has the places of a folder's descriptor, if any, and of a path that changes."""
+    """Each pair has two argument indices: that of a folder's descriptor, if any, and that of a path
+    that the call changes."""
     opens: bool = False
     """The call writes to the file that a link points to. Other calls change the folder's entry."""
     flags: int | None = None
@@ -140,7 +141,10 @@ def _paths(thread: int, call: _Call, arguments: Sequence[int]) -> Iterator[str]:
 
 
 def _read_text(thread: int, address: int) -> str:
-    """Read whole aligned words, so that none lies partly in a page that does not exist."""
+    """Return the null-terminated string at an address in a traced thread.
+
+    It reads whole aligned words, so that none lies partly in a page that does not exist.
+    """
     skipped, text = address % 8, b""
     while b"\0" not in text[skipped:]:
         word = libc.call("ptrace", _PEEK, thread, address - skipped + len(text), 0)

@@ -106,7 +106,8 @@ class BatchBackups:
         self._large_allowance = 0.0
         self._in_stream = self._is_timed = False
         self._trials_left: dict[Hashable, float] = defaultdict(lambda: _TRIALS)
-        """Copying is much of a short step, so it ends once this many batches did not need it."""
+        """This counts, for each source, how many more batches must prove unchanged by their steps
+        before copying stops. Copying takes much of a short step's time."""
 
     def keep(
         self, batch: Any, source: Hashable, step_seconds: float, in_stream: bool

@@ -127,7 +127,10 @@ class _Delivery(NamedTuple):
 
 
 class _Iterator:
-    """An `_Iterator` holds what is known of a loader's pass, or of all with persistent workers."""
+    """An `_Iterator` holds what is known of one DataLoader iterator.
+
+    That covers one pass over the loader, or all passes if its workers are persistent.
+    """
 
     def __init__(self, iterator: Any) -> None:
         self.loader = torch_private.settings_of_loader(iterator)
@@ -141,7 +144,11 @@ class _Iterator:
 
 
 class SampleTracker:
-    """A tracker ties a step's batch to a delivery, by its tensors or as the only new one."""
+    """A tracker finds which samples of a dataset a step's batch holds.
+
+    It matches the batch to one that a DataLoader has yielded: by its tensors, or else because only
+    one has been yielded since the last match.
+    """
 
     def __init__(self) -> None:
         self._users: set[int] = set()
@@ -158,9 +165,9 @@ class SampleTracker:
         return seconds
 
     def join(self, user: object) -> None:
-        """Start listening for a user.
+        """Start following DataLoaders for `user`, until it calls `leave`.
 
-        This must precede the loader's iterator, which gives workers their indices.
+        This must run before a loader's iterator is made, since that gives workers their indices.
         """
         if not self._users:
             self._listen()
@@ -257,7 +264,7 @@ class SampleTracker:
         return None
 
     def claim(self, batch: Any) -> Samples | None:
-        """Return where a batch that a loop has got came from. Asking again gives the same."""
+        """Return the samples that a loop's batch holds, or None. Asking again gives the same."""
         if not self._delivered:
             return None
         ends, fresh = (

@@ -119,7 +119,7 @@ class History:
                 self.backups.release(backup)
 
     def pin(self, serial: int) -> None:
-        """Keep one step however old it gets, in place of any that was kept so before."""
+        """Keep one step's record however old it gets, in place of the one pinned before."""
         earlier, self._pinned = self._pinned, self.find(serial)
         if earlier is not None and earlier.backup is not None and not self.find(earlier.serial):
             self.backups.release(earlier.backup)

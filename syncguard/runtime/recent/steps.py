@@ -38,7 +38,8 @@ class RecentSteps:
         """The latest batch came from these samples of a dataset."""
         self.autocast: torch.dtype | None = None
         self.is_told_of_progress = False
-        """A detector knows which turns the GPU has finished, and has the history forget those."""
+        """This is true while a detector tracks which turns the GPU has finished, and has the
+        history forget those."""
 
     def open(self) -> None:
         """Start a new history on the weights' device."""

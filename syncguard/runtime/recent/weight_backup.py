@@ -30,9 +30,10 @@ class WeightBackup:
         self.device: torch.device | None = None
         self.taken_at: int | None = None
         self.is_of_cpu_weights = False
-        """No weight is on a GPU. `device` does not say so, since any use of CUDA sets that."""
+        """This is true if no weight is on a GPU. `device` cannot tell that, since any use of CUDA
+        sets it."""
         self.own_modules: list[torch.nn.Module] = []
-        """Each step notes the counters of these first few modules of the user's own classes."""
+        """These are the first few modules of the user's classes. Each step notes their counters."""
 
     @property
     def nbytes(self) -> int:
@@ -51,9 +52,9 @@ class WeightBackup:
     def copy(
         self, tensors: list[torch.Tensor], step_number: int, only_finite: bool = False
     ) -> None:
-        """Copy these tensors, into the earlier copies where there are any.
+        """Copy tensors to the host, reusing the buffers of their earlier copies.
 
-        New ones each time would leave the heap full of holes.
+        New buffers each time would fragment the heap.
         """
         wanted, room = {}, MAX_WEIGHT_BYTES
         for tensor in sorted(filter(memory.is_dense, tensors), key=torch.numel):
