@@ -115,14 +115,18 @@ def _references(code: CodeType, instructions: list[_Instruction]) -> list[Refere
     """Return each load of a global, a cell or an import, with the attributes that follow it."""
     found: list[Reference] = []
     imported = _imported_names(instructions)
-    depth, test_starts_at = 0, None
+    depth, test_starts_at, first_in_test = 0, None, 0
     names: tuple[str, ...]
     for index, (operation, value, _, place, effect) in enumerate(instructions):
         if operation in _GLOBAL_LOADS and value in _TYPE_TESTS:
-            test_starts_at = depth
+            test_starts_at, first_in_test = depth, len(found)
         depth += effect
         if operation.startswith("CALL") and test_starts_at is not None:
-            test_starts_at = None if depth <= test_starts_at + 1 else test_starts_at
+            if depth <= test_starts_at + 1:
+                tested = found[first_in_test:]
+                found[first_in_test:] = [each._replace(is_type_test=True) for each in tested]
+                test_starts_at = None
+            first_in_test = len(found)  # a call among the arguments may use the names before it
         if "LOAD_" not in operation or operation.endswith((*_ATTRIBUTE_LOADS, "_CONST", "_ATTR")):
             continue
         # Since Python 3.13, one instruction may load two variables.
@@ -139,7 +143,7 @@ def _references(code: CodeType, instructions: list[_Instruction]) -> list[Refere
             following = itertools.islice(instructions, index + 1, None)
             chain = itertools.takewhile(lambda each: each.operation in _ATTRIBUTE_LOADS, following)
             names += tuple(str(each.value) for each in chain if variable is variables[-1])
-            found.append(Reference(scope, names, place, test_starts_at is not None))
+            found.append(Reference(scope, names, place))
     return found
 
 

@@ -186,6 +186,11 @@ def test_unknown_code_runs_in_real_steps_alone_until_it_is_vouched_for(way, nati
     assert run(step, exclude=["counting"]).checks == STEPS
 
 
+def test_native_class_that_is_called_inside_a_type_test_is_refused(native):
+    report = run(lambda: isinstance(native.Counter()[0], int))
+    assert report.checks == 0 and all("(counting" in reason for reason in report.skipped)
+
+
 def test_native_code_that_the_step_only_names_stops_nothing(native):
     counter, calls = native.Counter(), []
 
