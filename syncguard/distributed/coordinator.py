@@ -83,7 +83,7 @@ class StoreCoordinator(Coordinator):
         self._lobby.set(f"asks/{self.rank}", self._token)
         self._unanswered = self.rank == 0
         self._keys = dist.PrefixStore(self._token, self._lobby) if self.rank == 0 else None
-        self._rendezvous, self._turn, self._skipped = "", 0, False
+        self._rendezvous, self._exchange_count, self._skipped = "", 0, False
         self._stale_keys: list[str] = []
         self._has_waited_for_latecomers = False
 
@@ -168,7 +168,7 @@ class StoreCoordinator(Coordinator):
         self.wait(has_verdict, timeouts.rendezvous)
         if store.compare_set(verdict, "", _MISSED.decode()) != _GO:
             return False
-        self._rendezvous, self._turn = name, 0
+        self._rendezvous, self._exchange_count = name, 0
         self._skipped = self._unanswered = False
         while self._stale_keys:  # every rank is past the last rendezvous
             store.delete_key(self._stale_keys.pop())
@@ -210,8 +210,8 @@ class StoreCoordinator(Coordinator):
 
     def _say(self, message: dict[str, Any]) -> list[str]:
         """Post this rank's message for the next exchange, and return every rank's key for it."""
-        self._turn += 1
-        keys = self.keys_for(str(self._turn))
+        self._exchange_count += 1
+        keys = self.keys_for(str(self._exchange_count))
         self.store.set(keys[self.rank], json.dumps(message))
         return keys
 

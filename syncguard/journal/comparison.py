@@ -58,13 +58,13 @@ class Difference:
     """Where the journal was thinned, the difference began after this step, and by `step`."""
     rank: int = 0
     loop: int = 0
-    turn: int = 0
+    micro_batch: int = 0
     is_certain: bool = True
     """This is false if the journals do not rule out every other cause."""
 
     @property
     def sort_key(self) -> tuple[int, ...]:
-        return self.step, self.turn, CAUSES.index(self.cause), self.rank
+        return self.step, self.micro_batch, CAUSES.index(self.cause), self.rank
 
 
 @dataclass
@@ -177,7 +177,7 @@ class _Pair:
                 after_step=_whole_step_before(ours, earlier.get(ours.loop)) if is_span else None,
                 rank=self._rank,
                 loop=ours.loop,
-                turn=ours.turn,
+                micro_batch=ours.micro_batch,
                 is_certain=has_inputs and not is_span,
             )
             earlier[ours.loop] = ours.step
@@ -244,7 +244,7 @@ class _Pair:
     def _entries_from(self, first: Difference) -> list[tuple[Steps, Steps]]:
         """Return both runs' entries of a difference's loop, from its batch on."""
         own = (pair for pair in self.steps if pair[0].loop == first.loop)
-        return [pair for pair in own if pair[0].place[1:] >= (first.step, first.turn)]
+        return [pair for pair in own if pair[0].place[1:] >= (first.step, first.micro_batch)]
 
     def parts_left_out(self, first: Difference) -> Iterator[str]:
         """Yield a sentence for each input of a step that was digested only in part."""

@@ -29,8 +29,8 @@ class Steps(msgspec.Struct, tag="steps", omit_defaults=True):
 
     loop: int
     step: int
-    turn: int
-    """The turn counts the earlier batches of the same step, as under gradient accumulation."""
+    micro_batch: int
+    """This counts the earlier batches of the same step, as under gradient accumulation."""
     batch_index: int
     count: int
     """The entry stands for this many batches."""
@@ -56,7 +56,7 @@ class Steps(msgspec.Struct, tag="steps", omit_defaults=True):
     @property
     def place(self) -> tuple[int, int, int]:
         """Return the key by which this entry is matched with one of another run."""
-        return self.loop, self.step, self.turn
+        return self.loop, self.step, self.micro_batch
 
 
 class State(msgspec.Struct, tag="state", omit_defaults=True):

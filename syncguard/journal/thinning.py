@@ -14,16 +14,16 @@ from syncguard.journal.entries import Steps
 
 # With these, a million steps leave 6,600 entries, and each doubling adds 512.
 _DENSE_STEPS = 2048
-_DENSE_TURNS = 64
+_DENSE_MICRO_BATCHES = 64
 _LONGEST_STRIDE = 256
 _NUMBER = struct.Struct("<d")
 
 
-def is_kept(step: int, turn: int, earlier_step: int) -> bool:
+def is_kept(step: int, micro_batch: int, earlier_step: int) -> bool:
     """Return whether a batch gets an entry, given the step of the batch before it."""
-    if turn:
-        is_early = step < _DENSE_TURNS and turn < _DENSE_TURNS
-        return is_early or (turn >= _DENSE_TURNS and turn.bit_count() == 1)
+    if micro_batch:
+        is_early = step < _DENSE_MICRO_BATCHES and micro_batch < _DENSE_MICRO_BATCHES
+        return is_early or (micro_batch >= _DENSE_MICRO_BATCHES and micro_batch.bit_count() == 1)
     # A later step is kept if its ten highest bits differ from those of the step before it.
     shift = step.bit_length() - 10 if step >= _DENSE_STEPS else 0
     return step >> shift != earlier_step >> shift
@@ -59,7 +59,7 @@ class Batch:
     """A `Batch` holds what is known of one real step."""
 
     step: int
-    turn: int
+    micro_batch: int
     batch_index: int
     is_kept: bool
     order: int | None
@@ -85,7 +85,7 @@ class DigestSpan:
         """Return the entry for the batches since the last one, if there were any."""
         if (batch := self._latest) is None:
             return None
-        place = self._loop, batch.step, batch.turn, batch.batch_index
+        place = self._loop, batch.step, batch.micro_batch, batch.batch_index
         entry = Steps(*place, self._count, order=self._order, losses=self._losses)
         self._order, self._losses, self._count, self._latest = 0, 0, 0, None
         entry.loss = "" if batch.loss is None else repr(batch.loss)

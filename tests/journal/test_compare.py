@@ -337,7 +337,7 @@ def test_million_steps_stay_under_ten_mebibytes():
     fields = {f"{'n' * 39}{index}": 2**32 - 1 for index in range(8)}
     generators = {f"{'g' * 19}{index}": 2**31 for index in range(4)}
     kept = sum(thinning.is_kept(step, 0, step - 1) for step in range(1_000_000))
-    kept += sum(thinning.is_kept(step, turn, step) for step in range(99) for turn in range(1, 64))
+    kept += sum(thinning.is_kept(step, part, step) for step in range(99) for part in range(1, 64))
     writer = files.Writer(Path(), entries.Header(1, 0, 1, 0.0, {}))
     writer.add(
         entries.Steps(

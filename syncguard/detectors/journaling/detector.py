@@ -41,7 +41,7 @@ class _Kept:
     def __init__(self, number: int, loop: LoopState, is_resumed: bool) -> None:
         self.number, self.span = number, DigestSpan(number)
         self.epochs = EpochOrders(loop.epoch_orders, is_resumed)
-        self.step, self.turn = -1, 0
+        self.step, self.micro_batch = -1, 0
         self.states, self.latest_state = 0, 0
         self.has_loss = False
         self.batches, self.stride = 0, 1
@@ -50,16 +50,16 @@ class _Kept:
         self.fetched: Inputs | None = None
         self.running: Batch | None = None
 
-    def turn_of(self, step: Step) -> int:
+    def micro_batch_of(self, step: Step) -> int:
         """Return how many batches the step has had before this one, as under accumulation."""
-        return self.turn + 1 if step.number == self.step else 0
+        return self.micro_batch + 1 if step.number == self.step else 0
 
 
 def _wants_inputs(kept: _Kept, step: Step) -> bool:
     """Return whether to digest a batch's inputs. Runs resume at the start of an epoch."""
     is_sure = kept.batches < _OPENING or step.batch_index == 0
     is_paid = is_sure or thinning.has_inputs(step.number, kept.step, kept.stride)
-    return is_paid and thinning.is_kept(step.number, kept.turn_of(step), kept.step)
+    return is_paid and thinning.is_kept(step.number, kept.micro_batch_of(step), kept.step)
 
 
 class JournalKeeper(StepObserver):
@@ -116,9 +116,9 @@ class JournalKeeper(StepObserver):
         inputs, kept.fetched = kept.fetched, None
         if inputs is None and _wants_inputs(kept, step):
             inputs = self._inputs_of(batch, kept)
-        turn = kept.turn_of(step)
-        is_kept = thinning.is_kept(step.number, turn, kept.step)
-        kept.step, kept.turn, kept.batches = step.number, turn, kept.batches + 1
+        micro_batch = kept.micro_batch_of(step)
+        is_kept = thinning.is_kept(step.number, micro_batch, kept.step)
+        kept.step, kept.micro_batch, kept.batches = step.number, micro_batch, kept.batches + 1
         if self._wants_state(kept, step):
             with self._run.meter.timing(Activity.JOURNAL):
                 self._note_state(kept, loop, step)
@@ -127,7 +127,7 @@ class JournalKeeper(StepObserver):
             self._fit_to_budget(kept, loop)
         origin = self._run.recent.samples
         order = None if origin is None or origin.indices is None else origin.digest()
-        kept.running = Batch(step.number, turn, step.batch_index, is_kept, order, inputs)
+        kept.running = Batch(step.number, micro_batch, step.batch_index, is_kept, order, inputs)
         if origin is not None and kept.epochs.wants(step.batch_index):
             indices = origin.plain_indices
             if indices and (epoch := kept.epochs.add(step.number, step.batch_index, indices)):
@@ -148,7 +148,7 @@ class JournalKeeper(StepObserver):
     @staticmethod
     def _wants_state(kept: _Kept, step: Step) -> bool:
         """Return whether to digest the weights: where runs resume, and in a loop with no loss."""
-        if not kept.states or kept.turn or kept.states >= _MOST_STATES:
+        if not kept.states or kept.micro_batch or kept.states >= _MOST_STATES:
             return not kept.states
         is_rested = step.number - kept.latest_state >= _STEPS_BETWEEN_STATES
         if step.batch_index == 0 and (is_rested or step.number < _EARLY_STEPS):
