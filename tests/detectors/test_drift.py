@@ -57,6 +57,31 @@ def test_bypassed_module_is_replayed_and_only_its_own_weights_are_named():
     assert results[0][0].checks >= 3 and main(["report", "syncguard_logs"]) == 1
 
 
+def changed_after_the_last_sample(in_training):
+    batches = drifting.own_batches()
+    model = DistributedDataParallel(torch.nn.Linear(16, 4))
+
+    def between(index):
+        if in_training and index == 18 and dist.get_rank():
+            model.module.bias.grad.add_(1)
+
+    def ending():
+        yield from batches
+        if not in_training and not dist.get_rank():
+            model.module.bias.data.fill_(1)  # as when averaged weights are copied in, to be saved
+
+    drifting.train(guard := syncguard.Guard(), model, ending(), between=between)
+    return [each.kind for each in bugs(guard.report)], len(guard.report._coverage.notes)
+
+
+def both_late_changes():
+    return changed_after_the_last_sample(True), changed_after_the_last_sample(False)
+
+
+def test_last_sample_tells_training_from_weights_that_one_rank_loads_afterwards():
+    assert on_ranks(2, both_late_changes)[0] == ((["rank-drift"], 0), ([], 1))
+
+
 def test_odd_rank_of_three_and_the_steps_are_named_with_no_replay():
     results = on_ranks(3, buggy_and_fixed, drifting.one_rank_decays)
     evidence = assert_named(drifting.one_rank_decays, results).evidence

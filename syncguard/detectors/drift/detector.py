@@ -107,7 +107,9 @@ class DriftDetector(StepObserver):
         )
         fields = digests.of_batch(batch, self._readings, with_plain=False)
         taken = {
-            name: Sample(each, loop.model, state.finder, state.first_versions, self._readings)
+            name: Sample(
+                each, loop.model, state.finder, state.first_versions, self._readings, moment.is_last
+            )
             for name, each in groups.items()
         }
 
@@ -141,6 +143,9 @@ class DriftDetector(StepObserver):
             if history.is_proven:
                 assert history.latest is not None and history.first is not None
                 state.has_reported, stack = True, state.bypass or state.finder.stack
+                if history.latest is history.first and messages.may_follow_training(history.first):
+                    self._run.publisher.note(messages.AFTER_TRAINING)
+                    return []
                 finding = messages.finding(history.latest, history.first, history.agreed_at, stack)
                 return [Found(finding, loop, step, is_stamped=True)]
         return []
@@ -166,7 +171,7 @@ class DriftDetector(StepObserver):
     def _compare_the_last(self, loop: LoopState, state: _Sampled, step: Step) -> list[Found]:
         deadline = time.monotonic() + timeouts.last_sample
         found = self._compare(loop, state, step)
-        while not (found or state.board.is_compared) and time.monotonic() < deadline:
+        while not (state.has_reported or state.board.is_compared) and time.monotonic() < deadline:
             time.sleep(0.01)
             found = self._compare(loop, state, step)
         for ranks in state.board.ranks_with_the_same_batches():

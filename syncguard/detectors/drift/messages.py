@@ -12,6 +12,10 @@ from syncguard.findings import Finding
 from syncguard.reporting.text import listed, number, ranks_named
 
 _MOST_SIDES, _MOST_NAMES = 4, 50
+AFTER_TRAINING = (
+    "The ranks' weights differ at the loop's end, and did not at the comparison before. That is "
+    "expected if some ranks load other weights after training."
+)
 
 
 class DriftCause(NamedTuple):
@@ -79,6 +83,14 @@ def cause_of(drift: Drift, first: Drift) -> DriftCause:
     if drift.learning_rates:
         return RATES
     return UPDATES if any(one.writes != other.writes for one, other in pairs) else UNKNOWN
+
+
+def may_follow_training(drift: Drift) -> bool:
+    """Return whether a drift that only the last sample shows may have begun after the last step.
+
+    Programs load their best or averaged weights on one rank then, which changes no optimizer state.
+    """
+    return cause_of(drift, drift) in (UPDATES, UNKNOWN) and not drift.optimizer_state
 
 
 def finding(drift: Drift, first: Drift, agreed_at: int | None, stack: Stack) -> Finding:

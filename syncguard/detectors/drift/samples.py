@@ -77,7 +77,7 @@ class Drift:
     learning_rates: list[list[float]]
     """If the two ranks in `details` have different learning rates, this holds those of each."""
     optimizer_state: list[str]
-    """These tensors of the optimizer's state differ. They are compared at a loop's first sample."""
+    """These tensors of the optimizer's state differ. Only the first and last samples have them."""
 
     @property
     def is_material(self) -> bool:

@@ -32,6 +32,7 @@ class Sample:
         finder: ReplicaFinder,
         first_versions: dict[int, int],
         readings: Readings,
+        is_last: bool,
     ) -> None:
         """Request the digests. `first_versions` gets each weight's version at its first sample."""
         weights, shared = replicas.weights, set(replicas.weights.values())
@@ -46,7 +47,7 @@ class Sample:
         self._norms: dict[str, float] = {}
         self._request_norms(weights, readings)
         self._state: digests.Digests = {}
-        if not first_versions:  # later, a difference in this state shows in the weights
+        if is_last or not first_versions:  # otherwise a difference here shows in the weights
             own = [each for each in model.optimizers() if _keeps_whole_state(each)]
             self._state = digests.of_weights(model.optimizer_state(own, weights), readings)
         self._facts: dict[str, tuple[int, str]] = {}
