@@ -203,6 +203,20 @@ def test_noise_that_takes_turns_with_the_first_replays_is_silent():
     assert_silent(lambda: torch.empty(4).fill_(draw()).sum())
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@torch.inference_mode()
+def test_buffer_that_is_returned_with_its_length_counts_only_if_it_is_read(device):
+    def decode(values, write, with_length=True):
+        out = values.new_empty(8)
+        write(out[:4], values)
+        return (out, 4) if with_length else out
+
+    values = torch.arange(4, device=device) / 2
+    assert_silent(decode, values, torch.Tensor.copy_)
+    assert only_finding(decode, values, torch.Tensor.add_).evidence["values"] == ["output[0]"]
+    assert only_finding(decode, values, torch.Tensor.copy_, False).evidence["values"] == ["output"]
+
+
 def test_padding_that_is_never_used_is_silent():
     class Cache(nn.Module):
         def forward(self, values):

@@ -77,8 +77,11 @@ class Poison(ExperimentMode):
     def allocated(self, name: str, tensor: torch.Tensor) -> None:
         super().allocated(name, tensor)
         if tensor.dtype in _FLOATS and self._is_on_a_line() and self._is_chosen(name):
-            _whole(tensor.untyped_storage(), tensor.dtype).fill_(self._value)
+            self._fill(_whole(tensor.untyped_storage(), tensor.dtype))
             self._hold([tensor], [])
+
+    def _fill(self, values: torch.Tensor) -> None:
+        values.fill_(self._value)
 
     @own_work
     def _is_on_a_line(self) -> bool:
@@ -155,6 +158,31 @@ class Poison(ExperimentMode):
         with memory.plain_torch():
             while self._on_host:
                 _whole(*self._on_host.pop()).nan_to_num_(0, math.inf, -math.inf)
+
+
+class FleetingPoison(Poison):
+    """This poison is taken out of its allocations as the step ends, so that only reads of it show.
+
+    Args:
+        marker: The value to take out. A control takes out the same, since a step may write it too.
+        args: The arguments of `Poison`.
+    """
+
+    def __init__(self, marker: float, *args: Any) -> None:
+        super().__init__(*args)
+        self._marker = marker
+        self._filled: list[torch.Tensor] = []
+
+    def _fill(self, values: torch.Tensor) -> None:
+        super()._fill(values)
+        self._filled.append(values)
+
+    def take_out(self) -> None:
+        """Replace the marker with zeros. Call this once the mode has ended."""
+        with torch.inference_mode():  # the step may have made them in that mode
+            while self._filled:
+                values, marker = self._filled.pop(), self._marker
+                values.masked_fill_(values.isnan() if math.isnan(marker) else values == marker, 0)
 
 
 def _whole(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +15,10 @@ import torch.distributed as dist
 from syncguard.cuda import zero_free_memory
 from syncguard.detectors.causes.experiments import CauseAnalysis, Inconclusive, experiment
 from syncguard.detectors.causes.operators import ExperimentMode, unnamed
-from syncguard.detectors.causes.poison import MILD, Poison
+from syncguard.detectors.causes.poison import MILD, FleetingPoison, Poison
 from syncguard.findings import Finding
 from syncguard.replay.recorder import TraceRecorder
-from syncguard.replay.replayer import Outcome
+from syncguard.replay.replayer import Outcome, ReplayObserver
 from syncguard.replay.sketch import ROUNDING, Values
 from syncguard.replay.tolerance import MARGIN, Noise
 from syncguard.runtime.detector import CheckContext
@@ -142,11 +143,14 @@ class _PoisonSearch:
             return []
         self._learn_noise(poisoned, self._replay(suspects), self._replay([]))
         findings: list[Finding] = []
-        while self._reached(poisoned) and len(findings) < _MOST_FINDINGS:
+        for _ in range(_MOST_FINDINGS):
+            if not self._reached(poisoned):
+                break
             culprit = self._bisect(suspects)
             if not (reached := self._confirmed(culprit)):
                 break
-            findings.append(self._finding(culprit, reached))
+            if not self._is_spare_room(culprit, reached):
+                findings.append(self._finding(culprit, reached))
             suspects.remove(culprit)
             poisoned = self._replay(suspects) if suspects else self._clean.values
         return findings
@@ -176,9 +180,10 @@ class _PoisonSearch:
     def _replay(self, chosen: Sequence[Hashable]) -> Values:
         return self._outcome(self._new_poison(set(chosen), self._value)).values
 
-    def _outcome(self, poison: Poison) -> Outcome:
+    def _outcome(self, poison: Poison, observer: ReplayObserver | None = None) -> Outcome:
+        observer = observer or functools.partial(self._observing, poison)
         try:
-            return experiment(self._check, functools.partial(self._observing, poison), None)
+            return experiment(self._check, observer, None)
         finally:
             poison.wipe()
 
@@ -231,6 +236,30 @@ class _PoisonSearch:
             if self._reached(self._replay([])) or not reached:
                 return []
         return reached
+
+    def _is_spare_room(self, culprit: Hashable, reached: list[str]) -> bool:
+        """Return whether an allocation is only returned, with outputs that may give its length."""
+        outputs = {name for name in self._clean.values.names if name.startswith("output")}
+        if not set(reached) < outputs:
+            return False
+        for marker in {self._value, MILD}:  # a sum with a NaN would be taken out too
+            clean, poisoned = (self._fleeting(culprit, marker, value) for value in (0, marker))
+            wrong = self._noise.wrong(clean, poisoned)
+            if any(wrong[name] > self._floor for name in outputs.intersection(wrong)):
+                return False
+        return True
+
+    def _fleeting(self, culprit: Hashable, marker: float, value: float) -> Values:
+        """Return the values of a replay that fills an allocation, and takes a marker out of it."""
+        poison = FleetingPoison(marker, self._lines, {culprit}, value, self._is_alone)
+
+        @contextlib.contextmanager
+        def observing(recorder: TraceRecorder) -> Iterator[None]:
+            with self._observing(poison, recorder):
+                yield
+            poison.take_out()
+
+        return self._outcome(poison, observing).values
 
     def _finding(self, culprit: Hashable, reached: list[str]) -> Finding:
         name, origin = self._survey.seen[culprit]
