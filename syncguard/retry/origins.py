@@ -38,8 +38,8 @@ _ADVICE = {
     ),
     ("exp", "expm1"): "Subtract the maximum first, or use logsumexp or softplus.",
     ("nll_loss_forward", "nll_loss2d_forward"): (
-        "If every label of a batch is ignore_index, the loss is a mean of nothing: drop such\n"
-        "samples, or sum the loss and divide by the count, clamped to 1."
+        "If a batch is empty or all its labels are ignore_index, the loss is a mean of nothing:\n"
+        "drop such batches, or sum the loss and divide by the count, clamped to 1."
     ),
     ("SqrtBackward0",): "The slope of sqrt is infinite at zero: add an epsilon inside it.",
     (

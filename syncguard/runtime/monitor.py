@@ -217,8 +217,10 @@ class Monitor:
     ) -> CheckResult | None:
         """Meet the other ranks, then check the step or agree with them to put the check off."""
         publisher, schedule = self.publisher, loop.schedule
-        with self._meter.timing(None):  # a rank that is early would wait in its next collective
-            has_met = loop.rendezvous()
+        started = self._meter.start()
+        has_met = loop.rendezvous()
+        # A rank that is only early would wait as long in its next collective.
+        self._meter.stop(started, None if has_met else Activity.CHECKS)
         if not has_met:
             publisher.skipped(_APART, loop.coordinator.rank)
             schedule.rest()

@@ -66,7 +66,7 @@ class Samples(NamedTuple):
             return {"sample": self._named(everyone), "dataset_indices": everyone}
         if bad and self.is_in_order:
             return {"sample": f"{self._named(bad)}, in row {_joined(rows)}", "dataset_indices": bad}
-        text = f"the batch holds {self._named(everyone)}"
+        text = f"the batch holds {self._named(everyone) if everyone else 'no sample'}"
         if bad:
             text = f"{self._named(bad)}, if row {_joined(rows)} is in the sampler's order\n{text}"
         return {"sample": text, "dataset_indices": everyone}
