@@ -12,7 +12,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import ContextDecorator, ExitStack
 from ctypes import c_int, c_ulong, c_void_p, py_object
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
@@ -30,6 +30,8 @@ ENTROPY: tuple[Any, str] = (random, "_urandom")
 """`secrets` gets its bytes from this function, as does a NumPy generator that has no seed."""
 PATH_ACCESSOR = getattr(pathlib, "_normal_accessor", None)
 """This is the object whose `open` and `mkdir` Python 3.10's `Path` calls, or None from 3.11 on."""
+
+_DECORATED = ContextDecorator()(print).__code__
 
 WEAK_CALLBACKS = ("remove", "_remove")
 """A weak container drops a dead reference in a callback that has one of these names."""
@@ -60,6 +62,17 @@ def call_untraced(function: Callable[..., Any], *args: Any) -> Any:
         return function(*args)
     finally:
         _resume_tracing(state)
+
+
+def spare_generator(function: FunctionType) -> object:
+    """Return the generator that a `contextmanager` never runs if it decorates a function, or None.
+
+    Each call of the decorated function gets a new one.
+    """
+    if function.__code__ is not _DECORATED or function.__closure__ is None:
+        return None
+    manager = function.__closure__[_DECORATED.co_freevars.index("self")].cell_contents
+    return getattr(manager, "gen", None) if type(manager).__module__ == "contextlib" else None
 
 
 def is_native_class(kind: type) -> bool:

@@ -95,6 +95,7 @@ class Surroundings:
     threads: HeldThreads
     step_seconds: float
     on_replay: Callable[[Plan], object]
+    has_real_steps: bool
 
 
 class _Failure(NamedTuple):
@@ -134,7 +135,7 @@ class Replayer:
         self._last_streams: list[int | None] = []
         self.device: torch.device | None = None
         self._late = LateState(snapshot, around.threads)
-        self.fence = fence = Fence(self._late)
+        self.fence = fence = Fence(self._late, around.has_real_steps)
         self._collectives = collectives.for_check(coordinator, history.ranks)
         self._said_once, self._whole_replays = SaidOnce(), 0
 

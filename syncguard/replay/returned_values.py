@@ -1,6 +1,6 @@
 """Inspects the results of the few functions that hand a step objects which no code names.
 
-These are a trainer's properties, imports, lookups in a C library, and bounded caches.
+These are a trainer's properties, imports, lookups in a C library, and some caches.
 """
 
 from __future__ import annotations
@@ -15,14 +15,15 @@ from typing import Any
 
 from syncguard.base import stacks, torch_private
 from syncguard.base.errors import GUARD_IT
+from syncguard.replay import calls
 from syncguard.replay.late_state import LateState
-from syncguard.state import natives
+from syncguard.state import natives, policy, rng, stop_types
 from syncguard.state.obstacles import Obstacle, obstacle_of
 from syncguard.state.snapshot import StateMark
 
 _FINDS_A_FUNCTION = ctypes.CDLL.__getitem__.__code__
 _FINDS_A_MODULE = importlib.import_module.__code__
-_IMPURE_CACHE = "fills a bounded lru_cache from a function that draws or changes state"
+_IMPURE_CACHE = "fills an lru_cache from a function that draws or changes state"
 _FIRST_IMPORT = "imports a module for the first time"
 _ONCE_IMPORTED = "It is checked once a real step has imported it."
 
@@ -33,16 +34,14 @@ class ReturnedValues:
     It decides as the function is called, and the fence acts on that as the function returns.
     """
 
-    def __init__(self, state: LateState) -> None:
-        self._state, self._graph = state, state.graph
+    def __init__(self, state: LateState, has_real_steps: bool) -> None:
+        self._state, self._graph, self._has_real_steps = state, state.graph, has_real_steps
         self.awaited: dict[FrameType, Callable[[Any], None]] = {}
 
     def matter_for(self, code: CodeType) -> bool:
         """Return whether a function is one of those whose result has to be looked at."""
         is_lookup = code is _FINDS_A_FUNCTION or _is_modules_getattr(code)
-        return (
-            is_lookup or id(code) in self._graph.getters or id(code) in self._graph.bounded_caches
-        )
+        return is_lookup or id(code) in self._graph.getters or id(code) in self._graph.kept_caches
 
     def called(self, frame: FrameType) -> None:
         code, caller = frame.f_code, frame.f_back
@@ -51,9 +50,9 @@ class ReturnedValues:
                 self.awaited[frame] = self._refuse_if_native
         elif code is _FINDS_A_MODULE:
             self.awaited[frame] = functools.partial(self._state.got, frame.f_locals["name"])
-        elif id(code) in self._graph.bounded_caches:
+        elif id(code) in self._graph.kept_caches:
             mark = self._state.snapshot.mark()
-            self.awaited[frame] = functools.partial(self._after_cache_miss, mark, code.co_name)
+            self.awaited[frame] = functools.partial(self._after_cache_miss, mark, code)
         elif id(code) in self._graph.getters and caller and stacks.runs_users_code(caller):
             self.awaited[frame] = functools.partial(self._state.got, self._graph.getters[id(code)])
 
@@ -65,7 +64,8 @@ class ReturnedValues:
         if any(each.f_code is frame.f_code for each in self.awaited):
             return  # it is part of another import
         spec = frame.f_locals["spec"]
-        if spec.has_location and stacks.is_users(spec.origin):
+        is_users = spec.has_location and stacks.is_users(spec.origin)
+        if is_users or (self._has_real_steps and _may_draw(spec.name, importer)):
             self._state.meet(Obstacle(_FIRST_IMPORT, spec.name, way_out=_ONCE_IMPORTED))
         mark = self._state.snapshot.mark()
         self.awaited[frame] = functools.partial(self._after_import, mark, importer)
@@ -78,18 +78,35 @@ class ReturnedValues:
             self._state.follow(importer)
             self._state.breakpoints.arm(importer)
 
-    def _after_cache_miss(self, mark: StateMark, name: str, value: object) -> None:
-        """Give the replay up if a cached function has drawn a number or changed the state.
+    def _after_cache_miss(self, mark: StateMark, code: CodeType, value: object) -> None:
+        """Give the replay up if a cached function has drawn a number or changed the user's state.
 
-        Its entry stays in the cache, so the real step will not call the function.
+        Its entry would stay in the cache, so the real step would not call the function. What a
+        library's function changes is taken for setup that runs once, and stays with the entry.
         """
-        if any(each.grad_fn for each in torch_private.tensors_in(value)) or any(mark.changes()):
-            self._state.meet(Obstacle(_IMPURE_CACHE, name, way_out=GUARD_IT))
-        self._state.got(f"{name}()", value)
+        is_users, tensors = stacks.is_users(code.co_filename), torch_private.tensors_in(value)
+        changes = list(mark.changes())
+        has_drawn = any(isinstance(holder, rng.SavedGenerator) for holder, _ in changes)
+        if has_drawn or (is_users and changes) or any(each.grad_fn for each in tensors):
+            self._state.meet(Obstacle(_IMPURE_CACHE, code.co_name, way_out=GUARD_IT))
+        for holder, entries in changes:
+            holder.keep(entries)
+        self._state.got(f"{code.co_name}()", value if is_users else tensors)
 
     def _refuse_if_native(self, value: object) -> None:
         if (found := natives.refused_code(value)) and not self._graph.vouches_for(found.name):
             self._state.meet(obstacle_of(found))
+
+
+def _may_draw(module: str, importer: FrameType | None) -> bool:
+    """Return whether an import may draw random numbers.
+
+    Python's own modules are taken not to, as are a framework's imports and a known library's parts.
+    """
+    package = calls.module_of(importer).partition(".")[0] if importer else ""
+    if package in (*stacks.FRAMEWORKS, *stacks.PACKAGES) or stop_types.is_standard(module):
+        return False
+    return not (policy.rule_for(package) and stop_types.in_packages(module, (package,)))
 
 
 def _is_for_the_guard(frame: FrameType) -> bool:

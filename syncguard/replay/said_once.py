@@ -21,6 +21,9 @@ from syncguard.base.process import is_replaying, own_work
 class _InReplays:
     """This stands in for a warning filter's pattern, and matches only on the replaying thread."""
 
+    pattern = ""
+    """Libraries such as scikit-learn read this, to copy the filters."""
+
     @staticmethod
     @torch_private.never_compiled
     @own_work

@@ -24,6 +24,7 @@ import torch
 from syncguard.base import python_private, stacks, torch_private
 from syncguard.base.patching import patched
 from syncguard.base.process import is_replaying, own_work
+from syncguard.replay import earlier_graphs
 from syncguard.replay.fence import Fence
 from syncguard.state import files, natives, policy, stop_types
 from syncguard.state.snapshot import Snapshot
@@ -49,7 +50,7 @@ def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
         *_threads_kept_out(fence, snapshot),
         *_native_methods_fenced(fence, snapshot),
         *_scripts_interpreted(fence),
-        *(_sparing(name, snapshot.earlier_nodes) for name in ("backward", "grad")),
+        earlier_graphs.spared(fence, snapshot),
     ]
     with ExitStack() as stack:
         for patch in patches:
@@ -281,38 +282,3 @@ def _scripts_interpreted(fence: Fence) -> list[Patch]:
         return torch_private.interpret(scripted, args, kwargs)
 
     return [_in_replays(kind, "__call__", interpret) for kind in torch_private.SCRIPT_CALLABLES]
-
-
-def _sparing(name: str, earlier: set[Any]) -> Patch:
-    """Return a patch for `backward` or `grad` that keeps a graph which the real step will need.
-
-    Args:
-        name: The function in `torch.autograd`.
-        earlier: The autograd nodes that were made before the step.
-    """
-
-    def sparing(differentiate: Any, /, *args: Any, **kwargs: Any) -> Any:
-        roots = torch_private.tensors_in(args[:1], kwargs.get("tensors"), kwargs.get("outputs"))
-        if earlier and _reaches([root.grad_fn for root in roots], earlier):
-            position = 2 if name == "backward" else 3
-            if len(args) > position:
-                args = (*args[:position], True, *args[position + 1 :])
-            else:
-                kwargs["retain_graph"] = True
-        return differentiate(*args, **kwargs)
-
-    if not earlier:  # torch.compile knows these functions by their identity
-        return torch.autograd, name, getattr(torch.autograd, name)
-    return _in_replays(torch.autograd, name, sparing)
-
-
-def _reaches(pending: list[Any], targets: set[Any]) -> bool:
-    """Return whether a backward pass from some autograd nodes would get to any of the targets."""
-    seen = {None}
-    while pending:
-        if (node := pending.pop()) in targets:
-            return True
-        if node not in seen:
-            seen.add(node)
-            pending.extend(parent for parent, _ in node.next_functions)
-    return False

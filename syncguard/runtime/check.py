@@ -90,7 +90,9 @@ class Check:
                 threads.hold()
                 with adapter.replay_context(batch_copy.batch):
                     on_replay = partial(self.boundary.notify, "before_replay")
-                    around = Surroundings(signals, threads, step_seconds, on_replay)
+                    around = Surroundings(
+                        signals, threads, step_seconds, on_replay, adapter.has_real_steps
+                    )
                     self._replay(batch_copy, around, result)
             self.loop.coordinator.share(True)  # or a rank that skips at the very end is alone
         except CannotReplay as skip:

@@ -41,6 +41,11 @@ def fields_in(graph: ObjectGraph) -> list[tuple[str, Field]]:
     return [*graph.tensors, *graph.arrays]
 
 
+def has_finalizer(value: object) -> bool:
+    """Return whether the end of a copy of an object might close what the original uses."""
+    return hasattr(type(value), "__del__") and not isinstance(value, torch.Tensor | np.ndarray)
+
+
 class BatchCopy:
     """A `BatchCopy` is the batch that replays get, with the same strides, alignment and pinning."""
 
@@ -53,7 +58,8 @@ class BatchCopy:
         if torch.cuda.is_initialized() and any(map(_may_be_in_flight, tensors)):
             torch.cuda.synchronize(next((t.device for t in tensors if t.is_cuda), None))
         spans = memory.spans_of(tensors)
-        copies: dict[int, Any] = {id(each): each for each in graph.outside}
+        shared = (*graph.outside, *filter(has_finalizer, graph.seen()))
+        copies: dict[int, Any] = {id(each): each for each in shared}
         with memory.plain_torch():
             for span in spans.values():
                 copies.update(_copy_span(span))

@@ -72,9 +72,9 @@ class GraphContents:
         self.shields: list[Callable[[], AbstractContextManager[object]]] = []
         """Each replay enters these contexts, which keep it from changing what is not saved."""
         self.sets: dict[int, containers.SavedSet] = {}
-        self.bounded_caches: set[int] = set()
-        """This has the code id of each user function whose `lru_cache` is bounded and not empty. A
-        rollback cannot remove a replay's entries from those caches."""
+        self.kept_caches: set[int] = set()
+        """This has the code id of each function whose `lru_cache` keeps a replay's entries. Those
+        are a library's caches, and the user's that are bounded and not empty."""
         self.libraries: set[str] = set()
         """The user's code names these packages, or their objects were reached."""
         self.shared_mappings = SharedMappings()
@@ -156,6 +156,10 @@ class GraphContents:
 
     def has_seen(self, value: object) -> bool:
         return id(value) in self._seen
+
+    def seen(self) -> Iterable[object]:
+        """Return every object that has been reached."""
+        return self._seen.values()
 
     def is_new(self, value: object) -> bool:
         """Mark a value that the caller saves itself as seen, and return whether it was new."""

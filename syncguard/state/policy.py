@@ -78,6 +78,7 @@ _SYSTEM = refused("changes a file, a folder or the process")
 WRITING = (
     *("add_", "log", "_log", "alert", "save", "update", "set_", "write", "refresh", "watch"),
     *("advance", "reset", "close", "finalize", "finish", "define_metric", "report_", "track"),
+    "print",
 )
 """The methods of loggers and progress bars that write begin with one of these."""
 _TRACKING = (*WRITING, "init", "start_run", "end_run", "append", "upload", "__set")
@@ -112,6 +113,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
         "lightning_utilities pydantic_core tokenizers tiktoken regex _regex pandas wrapt",
         "cupy cupyx cupy_backends cuda nvidia nvtx cudnn cutlass tvm_ffi bitsandbytes",
         "transformer_engine_torch libnvidia-ml libnvToolsExt libnvrtc",
+        _in("rich", "table text tree panel columns layout"),
     ),
     COMPUTES: (
         "scipy sklearn PIL safetensors xxhash yaml google._upb _pickle _csv pyexpat",
@@ -192,11 +194,11 @@ TABLE: dict[Rule, tuple[str, ...]] = {
     LOGGER: (
         _in("torch.utils.tensorboard.writer", "SummaryWriter FileWriter"),
         "tensorboardX.writer.SummaryWriter wandb.sdk.wandb_run.Run tqdm.std.tqdm",
-        "mlflow.tracking.client.MlflowClient rich.progress.Progress",
+        "mlflow.tracking.client.MlflowClient rich.progress.Progress rich.console.Console",
     ),
     REPLACED: ("io.open _io.open posix.mkdir",),
     UNKNOWN: ("numba cupy.random",),  # these keep random generators in native globals
-    refused("starts a thread"): ("threading.Thread.start _thread.start_*",),
+    refused("starts a thread"): ("threading.Thread.start _thread.start_* rich.live.Live.start",),
     THREAD: (
         _in("threading", "Thread.join Condition.wait Condition.notify Event.set Event.clear"),
         _in("threading", "Semaphore.acquire Semaphore.release BoundedSemaphore.release"),
@@ -228,7 +230,10 @@ TABLE: dict[Rule, tuple[str, ...]] = {
     refused("resizes a NumPy array in place"): ("numpy.ndarray.resize",),
     refused("reads from the console"): ("builtins.input",),
     refused("enters the debugger"): ("bdb.Bdb.set_trace",),
-    refused("draws a figure"): (_in("matplotlib", "pyplot figure axes"),),
+    refused("draws a figure"): (
+        _in("matplotlib", "pyplot figure axes axis artist lines image text collections patches"),
+        _in("matplotlib", "legend colorbar colorizer contour quiver spines animation widgets"),
+    ),
     refused("shows something in a notebook"): ("IPython.core.display_functions ipywidgets",),
     refused("sets up logging"): (
         _in("logging", "Logger.addHandler Logger.removeHandler Logger.setLevel Handler.__init__"),

@@ -16,8 +16,8 @@ from syncguard.state.containers import Opaque, StateHolder
 KINDS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
 
 
-class _State(Opaque):
-    """A `_State` holds a generator's state, and its `contents` change with every draw."""
+class SavedGenerator(Opaque):
+    """A `SavedGenerator` holds a generator's state, and its `contents` change with every draw."""
 
     def __init__(self, get: Callable[[], Any], set: Callable[[Any], object]) -> None:
         super().__init__(get, set)
@@ -59,7 +59,7 @@ def set_state(generator: Any, state: Any) -> None:
 
 def holder_of(generator: Any) -> StateHolder:
     if is_on_the_host(generator):
-        return _State(partial(state_of, generator), partial(set_state, generator))
+        return SavedGenerator(partial(state_of, generator), partial(set_state, generator))
 
     # Setting a generator's offset makes cuDNN's RNNs draw a new dropout state. Setting it
     # through another generator that shares its state does not.
@@ -69,7 +69,7 @@ def holder_of(generator: Any) -> StateHolder:
         generator.graphsafe_set_state(twin)
         twin.manual_seed(state[0]).set_offset(state[1])
 
-    return _State(lambda: (twin.initial_seed(), twin.get_offset()), restore)
+    return SavedGenerator(lambda: (twin.initial_seed(), twin.get_offset()), restore)
 
 
 def global_holders() -> list[StateHolder]:

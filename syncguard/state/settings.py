@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -15,6 +16,11 @@ _Setting = tuple[Callable[[], Any], Callable[[Any], object]]
 
 def _flag(owner: object, name: str) -> _Setting:
     return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
+
+
+def _attention_kernel(name: str) -> _Setting:
+    switches = vars(torch.backends.cuda)
+    return switches[f"{name}_sdp_enabled"], switches[f"enable_{name}_sdp"]
 
 
 def _determinism() -> tuple[bool, bool]:
@@ -31,6 +37,12 @@ _SETTINGS: tuple[_Setting, ...] = (
     (_determinism, lambda saved: torch.use_deterministic_algorithms(saved[0], warn_only=saved[1])),
     *(_flag(torch.backends.cudnn, name) for name in ("enabled", "benchmark", "deterministic")),
     _flag(torch.backends.cudnn, "allow_tf32"),
+    _flag(torch.backends.mkldnn, "enabled"),
+    _flag(torch.backends.cuda.matmul, "allow_fp16_reduced_precision_reduction"),
+    _flag(torch.backends.cuda.matmul, "allow_bf16_reduced_precision_reduction"),
+    *map(_attention_kernel, ("flash", "mem_efficient", "math", "cudnn")),
+    (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    (lambda: sys.float_info.min / 2 == 0, torch.set_flush_denormal),  # torch has no getter
 )
 
 

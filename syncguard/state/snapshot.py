@@ -46,7 +46,7 @@ def graph_from(
         parks_tensors: Whether a large tensor may be parked behind a gate.
     """
     graph = ObjectGraph(exclude=exclude, parks_tensors=parks_tensors)
-    graph.visit([*roots.items(), ("global hooks", torch_private.global_hooks())])
+    graph.visit([*roots.items(), *torch_private.global_state().items()])
     if watch:
         reached = ObjectGraph(exclude=exclude, data_only=True).visit([("watch", watch)])
         graph.visit([("watch", watch)]).finish(reached.has_seen)
@@ -65,6 +65,8 @@ class Snapshot:
         """These autograd nodes were made before the step. A replay must not free their tensors."""
         self.displaced: list[object] = []
         """This keeps alive what a rollback took out of the state, until the replayer frees it."""
+        self.keeps_autocast_cache = _is_inside_autocast()
+        """The real step shares its weights' casts with earlier code, unless it clears those."""
         self._layers: list[_Layer] = []
         self._saved_tensors = self._saved_arrays = 0
         self.has_private_copies = False
@@ -102,7 +104,9 @@ class Snapshot:
             raise
         self._layers.append(layer)
         self._saved_tensors, self._saved_arrays = len(graph.tensors), len(graph.arrays)
-        self.earlier_nodes.update(each.node for each in layer.tensors if each.node is not None)
+        copies = {id(ours) for _, _, ours in self._batch.fields}  # their graphs are private too
+        nodes = (each.node for each in layer.tensors if id(each.tensor) not in copies)
+        self.earlier_nodes.update(filter(None, nodes))
 
     def _unshared(self, spans: dict[int, Span], tensors: NamedValues) -> dict[int, Span]:
         """Move the tensors in shared memory to private copies, and return the spans after that.
@@ -183,7 +187,8 @@ class Snapshot:
                 self.displaced.append(displaced)
         for layer in reversed(self._layers):
             self.written_on_host |= layer.restore()
-        torch.clear_autocast_cache()
+        if not self.keeps_autocast_cache:
+            torch.clear_autocast_cache()
         if self.device is not None:
             torch.cuda.synchronize(self.device)
 
@@ -274,6 +279,11 @@ class _Layer:
             for key, span in self._shared.items()
             if written.isdisjoint(id(tensor) for tensor in span.tensors)
         }
+
+
+def _is_inside_autocast() -> bool:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
 
 
 def _no_room(values: NamedValues) -> CannotReplay:

@@ -205,6 +205,7 @@ def _function(graph: GraphContents, path: str, function: types.FunctionType) -> 
     if stop_types.in_packages(function.__module__, torch_private.COMPILER_PACKAGES):
         return
     graph.functions.add(id(code))
+    graph.is_new(python_private.spare_generator(function))
     is_users = stacks.is_users(code.co_filename)
     is_followed = is_users or stop_types.is_unknown_library(function.__globals__.get("__name__"))
     cells = {}
@@ -263,16 +264,21 @@ def _python_module(graph: GraphContents, path: str, module: types.ModuleType) ->
 
 
 def _framework(graph: GraphContents, path: str, root: Any) -> None:
-    """Save a trainer's or an engine's attributes, and look only into those that the step names."""
+    """Visit a trainer or an engine, and note the properties that hand out its parts."""
     graph.outside.append(root)
-    graph.holders.append(
-        containers.SavedMapping(path, stop_types.namespace_of(root), attribute_name)
-    )
+    _by_named_attributes(graph, path, root)
     if not graph.data_only:
-        graph.by_name(path, stop_types.namespace_of(root))
         kind: type = type(root)
         graph.getters.update((code, f"{path}.{name}") for code, name in _properties(kind))
-        graph.items(path, [kind for kind in type(root).__mro__ if stop_types.is_users_class(kind)])
+
+
+def _by_named_attributes(graph: GraphContents, path: str, target: object) -> None:
+    """Save an object's attributes, and look only into those that the step names."""
+    namespace = stop_types.namespace_of(target)
+    graph.holders.append(containers.SavedMapping(path, namespace, attribute_name))
+    if not graph.data_only:
+        graph.by_name(path, namespace)
+        graph.items(path, list(filter(stop_types.is_users_class, type(target).__mro__)))
 
 
 @functools.lru_cache(maxsize=64)
@@ -304,19 +310,26 @@ def _loader(graph: GraphContents, path: str, loader: Any) -> None:
 
 
 def _cached_function(graph: GraphContents, path: str, function: Any) -> None:
-    """Save the `lru_cache` of a function of the user's, as far as that can be done."""
-    graph.add(path, function.__wrapped__)
-    code = getattr(function.__wrapped__, "__code__", None)
-    if code is None or not stacks.is_users(code.co_filename):
+    """Save the `lru_cache` of a function, as far as that can be done.
+
+    A library's cache keeps its entries, and only the tensors in them are saved.
+    """
+    graph.add(path, wrapped := function.__wrapped__)
+    if not isinstance(code := getattr(wrapped, "__code__", None), types.CodeType):
         return
-    held = gc.get_referents(function)
-    if not function.cache_info().currsize:
+    held, size = gc.get_referents(function), function.cache_info()
+    if not stacks.is_users(code.co_filename):
+        if stop_types.is_unknown_library(getattr(wrapped, "__module__", None)):
+            tables = [[*each.values()] if type(each) is dict else each for each in held]
+            graph.items(path, torch_private.tensors_in(tables))
+            graph.kept_caches.add(id(code))
+    elif not size.currsize:
         graph.holders.append(containers.Opaque(lambda: None, lambda _: function.cache_clear()))
-    elif function.cache_info().maxsize is None:
+    elif size.maxsize is None:
         graph.items(path, [each for each in held if type(each) is dict])
     else:
         graph.items(path, [each for each in held if type(each) is not dict])
-        graph.bounded_caches.add(id(code))
+        graph.kept_caches.add(id(code))
 
 
 def _iterator(graph: GraphContents, path: str, iterator: Any) -> None:
@@ -331,13 +344,15 @@ def _stream(graph: GraphContents, path: str, stream: Any) -> None:
 
 
 def _logger(graph: GraphContents, path: str, logger: object) -> None:
-    """Note a logger, and save its attributes if it is a framework's logger.
+    """Note a logger, and save its attributes if its class is the user's or a framework's.
 
     A framework's logger makes its writer on first use, and must not keep one made in a replay.
     """
     graph.outside.append(logger)
     graph.loggers.append(logger)
-    if stop_types.descends_from(type(logger), *frameworks.named("logger_types")):
+    if stop_types.is_users_class(type(logger)):
+        _by_named_attributes(graph, path, logger)
+    elif stop_types.descends_from(type(logger), *frameworks.named("logger_types")):
         namespace = stop_types.namespace_of(logger)
         graph.holders.append(containers.SavedMapping(path, namespace, attribute_name))
 
@@ -362,6 +377,8 @@ def _collective(graph: GraphContents, path: str, work: object) -> None:
 def _signal(graph: GraphContents, path: str, signal: object) -> None:
     graph.outside.append(signal)
     graph.signals.append(signal)
+    if isinstance(signal, threading.Thread) and has_class_state(type(signal)):
+        _by_named_attributes(graph, path, signal)
 
 
 def _weak(graph: GraphContents, path: str, reference: Any) -> None:

@@ -41,7 +41,8 @@ def test_torch_files_and_names():
     assert set(torch_private.MODULE_TABLES) <= set(vars(torch.nn.Module()))
     loader_iterator = type(iter(torch.utils.data.DataLoader([1])))
     assert stop_types.descends_from(loader_iterator, torch_private.LOADER_ITERATOR)
-    assert all(isinstance(hooks, dict) for hooks in torch_private.global_hooks())
+    hooks, cached, *modes = torch_private.global_state().values()
+    assert all(isinstance(each, dict) for each in (*hooks, cached)) and modes == [[], []]
 
 
 def test_torch_modules_that_the_fence_knows():

@@ -375,8 +375,11 @@ def test_predictions_are_written_once():
 REGISTERS = "import registry, os\nregistry.LOSSES['new'] = 1\nos.mkdir('cache')"
 
 
-@pytest.mark.parametrize(("folder", "checks"), [("site-packages", 2), ("project", 1)])
-def test_module_is_imported_once_and_stays_registered(folder, checks, monkeypatch):
+@pytest.mark.parametrize(
+    ("folder", "first"),
+    [("site-packages", "step"), ("project", "step"), ("site-packages", "check")],
+)
+def test_module_is_imported_once_and_stays_registered(folder, first, monkeypatch):
     (home := Path(folder).absolute()).mkdir()
     (home / "registry.py").write_text("LOSSES = {}")
     (home / "fresh.py").write_text(REGISTERS)
@@ -388,10 +391,12 @@ def test_module_is_imported_once_and_stays_registered(folder, checks, monkeypatc
         import fresh  # noqa: F401
 
     with syncguard.Guard(every_n_steps=1) as guard:
+        assert first == "step" or syncguard.check(step).checks
         step = guard.wrap(step)
         step(), step()
     del sys.modules["fresh"], sys.modules["registry"]
-    assert registry.LOSSES == {"new": 1, "calls": 2} and guard.report.checks == checks
+    assert registry.LOSSES == {"new": 1, "calls": 2}
+    assert guard.report.checks == 1 + (first == "check")
 
 
 def test_messages_that_are_said_once_are_neither_lost_nor_repeated(caplog):

@@ -122,7 +122,17 @@ def fused_adam(*tensors: torch.Tensor) -> None:
     )
 
 
-def global_hooks() -> list[object]:
+def global_state() -> dict[str, object]:
+    """Return the Python objects in torch's globals that any step may change, by name."""
+    return {
+        "global hooks": _global_hooks(),
+        "cached parametrizations": torch.nn.utils.parametrize._cache,
+        "dispatch modes": torch.utils._python_dispatch._get_current_dispatch_mode_stack(),
+        "function modes": torch.overrides._get_current_function_mode_stack(),
+    }
+
+
+def _global_hooks() -> list[object]:
     """Return the tables of hooks that apply to every module or to every optimizer."""
     from torch.nn.modules import module
     from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks

@@ -18,7 +18,7 @@ from syncguard.cuda import kernel_overrides
 from syncguard.runtime.recent import shared_tensors
 from syncguard.runtime.recent.background_copy import BackgroundCopy
 from syncguard.state import memory
-from syncguard.state.batch import same_bits
+from syncguard.state.batch import has_finalizer, same_bits
 from syncguard.state.stop_types import namespace_of, slot_values
 
 MAX_BATCH_BYTES = 1 << 30
@@ -172,6 +172,10 @@ class BatchBackups:
             if value and type(value[0]) in _SIMPLE and value[0] is not None and len(value) > 64:
                 return value
             return kind([self._copy(each, backup, depth - 1) for each in value])
+        if has_finalizer(value):
+            if self._finder.holds_one(value):
+                raise TypeError("the object can be neither copied nor kept")
+            return value
         if isinstance(value, tuple) and hasattr(kind, "_make"):
             return kind._make(self._copy(each, backup, depth - 1) for each in value)
         if isinstance(value, dict):
@@ -198,8 +202,6 @@ class BatchBackups:
             return self._copy_attributes(value, backup, depth)
         if not self._finder.holds_one(value):
             return value
-        if hasattr(kind, "__del__"):
-            raise TypeError("the end of a copy might close what the original uses")
         backup.had_shared_memory = True
         if has_attributes and not isinstance(value, list | tuple):
             return self._copy_attributes(value, backup, depth)
