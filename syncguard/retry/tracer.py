@@ -11,9 +11,9 @@ import functools
 import math
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
@@ -21,7 +21,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from syncguard.base import layers, stacks, torch_private
 from syncguard.base.patching import patched
 from syncguard.base.stacks import Stack
-from syncguard.cuda import dispatch
+from syncguard.cuda import bounds, dispatch
+from syncguard.retry import labels
 from syncguard.state import memory
 
 FORWARD, BACKWARD, UPDATE = "forward", "backward", "update"
@@ -31,6 +32,8 @@ CUSTOM_KERNEL = "a custom kernel"
 PYTHON_NUMBER = "a Python number"
 """This is the `Origin.holder` of a NaN that an operator got as a Python number, not a tensor."""
 _NAN, _INFINITY = "a NaN", "an infinity"
+_MOST_TRIALS = 8
+_ASSERTS = frozenset(name.partition(".")[0] for name in bounds.RULES)
 _COMPLAINT = re.compile(r"\b(nans?|infs?|infinity|(non-?)?finite|invalid numeric)\b", re.IGNORECASE)
 
 
@@ -58,6 +61,12 @@ class Origin:
         return self.was_held and self.holder.startswith("batch")
 
     @property
+    def innocence(self) -> int:
+        """Return 2 for a likely mask, 1 for an infinity in most rows, as of `mask.log()`, or 0."""
+        is_widespread = self.value == _INFINITY and 2 * len(self.bad_rows) > self.row_count > 1
+        return 2 if self.may_be_a_mask else int(is_widespread)
+
+    @property
     def precedence(self) -> tuple[int, int]:
         """Return a key that puts the likeliest cause first, among bad values that meet.
 
@@ -67,6 +76,19 @@ class Origin:
         if self.is_from_the_batch:
             return 1, self.order
         return 2 * (self.holder == PYTHON_NUMBER), self.order
+
+
+class _Cause(NamedTuple):
+    """A `_Cause` is the bad values in one tensor that have the same origin."""
+
+    origin: Origin
+    value: str
+    tensor: torch.Tensor
+    mask: torch.Tensor
+
+
+_Shares = list[tuple[list[_Cause], torch.Tensor]]
+"""Each pair is some causes, and a mask of the elements of an output that they alone can spoil."""
 
 
 class Reached(BaseException):
@@ -93,7 +115,7 @@ class Tracer(torch_private.OperatorMode):
         super().__init__()
         self._layers = {id(module): name for module, name in modules.items()}
         self._parameters = [each for module in modules for each in module.parameters(False)]
-        self._origins: Any = WeakIdKeyDictionary()
+        self._origins: labels.Labels[Origin] = labels.Labels()
         self._last_finite: Any = WeakIdKeyDictionary()
         """This maps a storage to the origin of any NaN that gets into it with no operator."""
         self._forward: dict[int, tuple[Stack, str]] = {}
@@ -115,26 +137,33 @@ class Tracer(torch_private.OperatorMode):
             self._hold(path, tensor, order=int(path in often_bad))
 
     def _hold(self, path: str, tensor: torch.Tensor, order: int = 0) -> None:
-        if value := non_finite_in(tensor):
-            bad = tensor.isnan() if value == _NAN else tensor.isinf()
-            place = f"{path}{bad.nonzero()[0].tolist() or ''}"
-            held = Origin(
-                value, order, holder=place, was_held=True, may_be_a_mask=value == _INFINITY
-            )
-            self._origins[tensor.untyped_storage()] = _with_rows(held, tensor)
+        if not non_finite_in(tensor):
+            return
+        for value, bad in ((_NAN, tensor.isnan()), (_INFINITY, tensor.isinf())):
+            if bad.any():
+                place = f"{path}{bad.nonzero()[0].tolist() or ''}"
+                held = Origin(
+                    value, order, holder=place, was_held=True, may_be_a_mask=value != _NAN
+                )
+                self._origins.assign(tensor, bad, _with_rows(held, tensor))
 
     def origin_of(self, tensor: torch.Tensor) -> Origin | None:
         """Return where a tensor's NaN or infinity began, or None if it has none or is unknown."""
+        causes = self._causes_in(tensor)
+        return _likeliest(causes, non_finite_in(tensor)).origin if causes else None
+
+    def _causes_in(self, tensor: torch.Tensor) -> list[_Cause]:
+        """Return the known origins of a tensor's bad values."""
         if not (value := non_finite_in(tensor)):
-            return None
-        storage = tensor.untyped_storage()
-        if storage not in self._origins and (written := self._last_finite.get(storage)):
+            return []
+        found = self._origins.found_in(tensor)
+        if not found and (written := self._last_finite.get(tensor.untyped_storage())):
             self._order += 1
             made = replace(written, value=value, order=self._order, may_be_a_mask=value != _NAN)
             made = replace(made, holder=f"{CUSTOM_KERNEL}'s output") if value != _NAN else made
-            self._origins[storage] = _with_rows(made, tensor)
-        origin: Origin | None = self._origins.get(storage)
-        return origin
+            found = [(_with_rows(made, tensor), ~tensor.isfinite())]
+            self._origins.assign(tensor, found[0][1], found[0][0])
+        return [_Cause(origin, non_finite_in(tensor[mask]), tensor, mask) for origin, mask in found]
 
     def stop_at(self, tensors: Iterable[torch.Tensor | None], phase: str = FORWARD) -> None:
         if bad := [each for each in tensors if each is not None and non_finite_in(each)]:
@@ -148,7 +177,7 @@ class Tracer(torch_private.OperatorMode):
 
     def stop_at_weights(self) -> None:
         origins = filter(None, map(self.origin_of, self._parameters))
-        if made := [each for each in origins if not each.was_held]:
+        if made := [each for each in origins if not (each.was_held or each.may_be_a_mask)]:
             raise Reached(min(made, key=lambda each: each.precedence), UPDATE)
 
     @contextmanager
@@ -178,66 +207,80 @@ class Tracer(torch_private.OperatorMode):
                 self._note_finite(operator, result.zero_())
             return result
         inputs = torch_private.tensors_in(args, kwargs)
-        causes = [(origin, non_finite_in(t)) for t in inputs if (origin := self.origin_of(t))]
-        unmasked = (origin for origin, _ in causes if not origin.may_be_a_mask)
+        causes = [cause for tensor in inputs for cause in self._causes_in(tensor)]
+        unmasked = (each.origin for each in causes if not each.origin.may_be_a_mask)
         self.last_input = next(unmasked, self.last_input)
+        trials = _trials(operator, (args, kwargs), causes)
+        finite = _where_all_are_finite(operator, inputs) if causes else None
         result = operator(*args, **kwargs)
         if isinstance(result, float):
-            self.last_read = causes[0][0] if causes else None
+            self.last_read = causes[0].origin if causes else None
         # An operator that returns nothing, such as a fused optimizer's, writes to its arguments.
-        for output in inputs if result is None else torch_private.tensors_in(result):
-            if value := non_finite_in(output):
+        for index, output in enumerate(
+            inputs if result is None else torch_private.tensors_in(result)
+        ):
+            if non_finite_in(output):
                 others = [each for each in inputs if each is not output and result is not None]
-                origin = self._added_to_held(operator, inputs, output, causes)
-                origin = origin or self._explain(operator, (args, kwargs), value, causes, others)
-                if origin is None:
-                    self._origins.pop(output.untyped_storage(), None)
-                    self._last_finite.pop(output.untyped_storage(), None)
-                else:
-                    origin = origin if origin.row_count else _with_rows(origin, output)
-                    self._origins[output.untyped_storage()] = origin
-                    if output.numel() == 1 and not origin.may_be_a_mask:
-                        self.last_number = origin
+                shares: _Shares = [] if finite is None else [([], finite.to(output.device))]
+                shares += [
+                    (own, ~outputs[index].isfinite())
+                    for own, outputs in trials
+                    if outputs[index].shape == output.shape
+                ]
+                self._label(operator, (args, kwargs), output, shares, causes, others)
             elif _has_floats(output):
                 self._note_finite(operator, output)
         return result
+
+    def _label(
+        self,
+        operator: Any,
+        arguments: Any,
+        output: torch.Tensor,
+        shares: _Shares,
+        causes: list[_Cause],
+        others: list[torch.Tensor],
+    ) -> None:
+        """Give each bad value of an operator's output its origin.
+
+        Args:
+            operator: The operator.
+            arguments: Its positional and its keyword arguments.
+            output: One of its outputs.
+            shares: The first of these with an element gets it, and all of `causes` share the rest.
+            causes: The origins of the bad values in its inputs.
+            others: Its inputs, other than the output.
+        """
+        left = ~output.isfinite()
+        for own, mask in (*shares, (causes, left)):
+            if not (mask := mask & left).any():
+                continue
+            part, left = output.where(mask, 0), left & ~mask
+            unseen = others if own is causes else []
+            origin = self._explain(operator, arguments, non_finite_in(part), own, unseen)
+            if origin is None:
+                self._last_finite.pop(output.untyped_storage(), None)
+            else:
+                origin = origin if origin.row_count else _with_rows(origin, part)
+                if output.numel() == 1 and not origin.may_be_a_mask:
+                    self.last_number = origin
+            self._origins.assign(output, mask, origin)
 
     def _note_finite(self, operator: Any, tensor: torch.Tensor) -> None:
         """Note the last place at which a tensor was finite, in case a custom kernel spoils it."""
         if tensor.nbytes == (storage := tensor.untyped_storage()).nbytes():
             self._last_finite[storage] = replace(self._made(operator, ""), operator=CUSTOM_KERNEL)
 
-    def _added_to_held(
-        self,
-        operator: Any,
-        inputs: list[torch.Tensor],
-        output: torch.Tensor,
-        causes: list[tuple[Origin, str]],
-    ) -> Origin | None:
-        """Return the origin of NaNs that a pointwise operator adds to those that the batch held."""
-        is_from_the_batch = causes and all(origin.is_from_the_batch for origin, _ in causes)
-        if not (is_from_the_batch and torch.Tag.pointwise in operator.tags):
-            return None
-        is_new = output.isnan()
-        for each in inputs:
-            if _has_floats(each) and each.device == output.device:
-                is_new = is_new & each.isfinite()
-        if not is_new.any():
-            return None
-        return _with_rows(self._made(operator, _NAN), output.where(is_new, 0))
-
     def _explain(
         self,
         operator: Any,
         arguments: Any,
         value: str,
-        causes: list[tuple[Origin, str]],
+        causes: list[_Cause],
         others: list[torch.Tensor],
     ) -> Origin | None:
         if causes:
-            cause, _ = min(
-                causes, key=lambda c: (c[0].may_be_a_mask, c[1] != value, c[0].precedence)
-            )
+            cause = _likeliest(causes, value).origin
             if cause.may_be_a_mask and value == _NAN:
                 made = replace(self._made(operator, value), holder=cause.holder)
                 if not cause.holder.startswith("batch"):
@@ -271,6 +314,49 @@ class Tracer(torch_private.OperatorMode):
         elif self._has_gradients and not torch.is_grad_enabled():
             phase = UPDATE
         return Origin(value, self._order, phase, name, stack, layer)
+
+
+def _likeliest(causes: list[_Cause], value: str) -> _Cause:
+    """Return the cause that best explains a NaN or an infinity."""
+    return min(causes, key=lambda c: (c.origin.innocence, c.value != value, c.origin.precedence))
+
+
+def _where_all_are_finite(operator: Any, inputs: list[torch.Tensor]) -> torch.Tensor | None:
+    """Return where a pointwise operator gets only finite values, or None for any other operator."""
+    if torch.Tag.pointwise not in operator.tags:
+        return None
+    with suppress(RuntimeError):  # an `out=` of another shape
+        return functools.reduce(
+            torch.mul, (each.isfinite() for each in filter(_has_floats, inputs))
+        )
+    return None
+
+
+def _trials(
+    operator: Any, arguments: Any, causes: list[_Cause]
+) -> list[tuple[list[_Cause], list[torch.Tensor]]]:
+    """Run an operator once with each origin's bad values alone, if several origins meet in it.
+
+    This returns the causes and the outputs of each trial, with the likeliest origin first.
+    """
+    origins: list[Origin] = []
+    for cause in sorted(causes, key=lambda c: (c.origin.innocence, c.origin.precedence)):
+        origins += [cause.origin] * (cause.origin not in origins)
+    if not (1 < len(origins) <= _MOST_TRIALS and _can_repeat(operator)):
+        return []
+    trials = []
+    with suppress(RuntimeError):  # the stand-ins may not suit it
+        for origin in origins:
+            masks = [(each.tensor, each.mask) for each in causes if each.origin != origin]
+            own = [each for each in causes if each.origin == origin]
+            trials.append((own, labels.outputs_without(operator, arguments, masks)))
+    return trials
+
+
+def _can_repeat(operator: Any) -> bool:
+    """Return whether an operator is torch's own, and neither draws nor asserts on its values."""
+    draws = torch.Tag.nondeterministic_seeded in operator.tags
+    return operator.namespace == "aten" and not draws and dispatch.name_of(operator) not in _ASSERTS
 
 
 def is_about_non_finite(error: BaseException) -> bool:

@@ -429,3 +429,25 @@ def test_slow_growth_is_not_divergence():
     assert vitals.divergence() is None
     vitals.note_weights(1000, 1000, {"gain": 1e9})
     assert vitals.divergence()[1].step == 1000
+
+
+@pytest.mark.parametrize("in_the_step", [True, False])
+def test_mask_that_is_written_into_a_trained_weight_is_no_finding(in_the_step):
+    model = torch.nn.Linear(4, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+
+    def step(inputs):
+        if in_the_step:
+            model.bias.data[0] = -torch.inf
+        optimizer.zero_grad()
+        (loss := model(inputs).logsumexp(1).square().mean()).backward()
+        optimizer.step()
+        return loss.detach()
+
+    with syncguard.Guard() as guard:
+        guarded_step = guard.wrap(step)
+        for number, inputs in enumerate(torch.randn(8, 2, 4)):
+            assert guarded_step(inputs).isfinite()
+            if number == 3:
+                model.bias.data[0] = -torch.inf
+    assert not guard.report.findings

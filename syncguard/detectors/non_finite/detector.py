@@ -234,6 +234,8 @@ class NonFiniteDetector(StepObserver):
         assert self._loop is not None and self._latest is not None
         with self._run.meter.timing(Activity.NON_FINITE):
             origin, self._inquiry = inquiry.wait().origin, None
+        if origin is None:
+            self._vitals.accept_masks()
         if origin is None and not (is_fatal or self._vitals.is_lasting):
             return None
         self._has_reported = True

@@ -37,9 +37,11 @@ class Vitals:
         self.bad_weights: list[str] = []
         self.finite_at = 0
         """All weights were last seen to be finite after the turn with this serial."""
+        self._bad_at = 0
+        """Some weight has not been finite since the turn with this serial."""
         self.is_rising = False
         self._level = 0.0
-        self._bad_in_a_row = 0
+        self._bad_in_a_row, self._has_nan_weight = 0, False
         self._masks: set[str] | None = None
         """These weights are ignored, since they were not finite even at the first reading, as with
         a mask of `-inf`. If they matter, the loss shows it.
@@ -65,11 +67,20 @@ class Vitals:
             self._masks = {name for name, size in sizes.items() if not math.isfinite(size)}
         sizes = {name: size for name, size in sizes.items() if name not in self._masks}
         self.bad_weights = [name for name, size in sizes.items() if not math.isfinite(size)]
+        self._has_nan_weight = any(math.isnan(sizes[name]) for name in self.bad_weights)
+        self._bad_at = (self._bad_at or serial) if self.bad_weights else 0
         if sizes and not self.bad_weights:
             name = max(sizes, key=sizes.__getitem__)
             self._largest.append(Largest(step, name, sizes[name]))
             self._first, self.finite_at = self._first or self._largest[0], serial
         return not self.bad_weights
+
+    def accept_masks(self) -> None:
+        """Take the infinities in the weights for masks, if the losses since then are finite."""
+        is_harmless = max(self.losses, default=0) > self._bad_at and not self.has_bad_loss
+        if self._masks is not None and is_harmless and not self._has_nan_weight:
+            self._masks.update(self.bad_weights)
+            self.bad_weights = []
 
     @property
     def is_lasting(self) -> bool:
