@@ -209,6 +209,22 @@ def loop(guard, step, count):
             step(index)
 
 
+def stops_when_a_rank_runs_out(guard_for, device):
+    """That rank sets the others' flag, from a line of its own."""
+    with guard_for("plain") as guard:
+        step = guard.wrap(torch.sum)
+        for _ in range(4):
+            stop = torch.zeros(1, device=device)
+            for _ in range(5 + 3 * is_odd()):
+                dist.all_reduce(stop)
+                if stop:
+                    break
+                step(stop)
+                time.sleep(0.05)
+            if not stop:
+                dist.all_reduce(torch.ones(1, device=device))
+
+
 def stages_and_branches(guard_for, device):
     """Every rank is on lines of its own, and the odd one is slow in one step."""
     rank, last = dist.get_rank(), dist.get_world_size() - 1
@@ -302,6 +318,7 @@ MISMATCHES = {
 HONEST = [
     stages_and_branches,
     joins,
+    stops_when_a_rank_runs_out,
     saves_slowly,
     barrier_in_a_handler_meets_one_after_the_run,
     runs_again_after_a_pause,

@@ -221,17 +221,28 @@ class _GroupComparison:
         return one[0], other[0]
 
     def _is_out_of_turn(self, number: int) -> bool:
-        """Return whether one rank issues the other's reduction too, elsewhere in the same batch."""
+        """Return whether one rank issues the other's reduction later in the batch, unmatched.
+
+        If every such call is matched, the two lines are meant to meet, as when a rank that has run
+        out of batches sets the others' stop flag.
+        """
         for ours, theirs in itertools.permutations(self._two_sides(number)):
-            position, history = ours.position, ours.position.groups[self.name]
             assert ours.call is not None and theirs.call is not None
-            same_batch = (
-                position.calls[call].code
-                for call, progress in zip(history.calls, history.progress, strict=True)
-                if call != UNKNOWN and position.progress[progress].batch == ours.progress.batch
-            )
-            if ours.call.code != theirs.call.code and theirs.call.code in same_batch:
-                return True
+            wanted = theirs.call.code, ours.progress.batch
+            for later in range(number + 1, ours.position.groups[self.name].last + 1):
+                pair = [self.view(side.position, later) for side in (ours, theirs)]
+                own, other = (
+                    each and each.call and (each.call.code, each.progress.batch) for each in pair
+                )
+                if own and own[1] != ours.progress.batch:
+                    break
+                if (
+                    ours.call.code != theirs.call.code
+                    and own == wanted
+                    and other
+                    and other != (theirs.call.code, theirs.progress.batch)
+                ):
+                    return True
         return False
 
     def _are_branches(self, number: int) -> bool:
