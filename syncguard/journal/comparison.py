@@ -247,11 +247,12 @@ class _Pair:
         return [pair for pair in own if pair[0].place[1:] >= (first.step, first.micro_batch)]
 
     def parts_left_out(self, first: Difference) -> Iterator[str]:
-        """Yield a sentence for each input of a step that was digested only in part."""
+        """Yield a sentence for each input of a step that was compared only in part."""
         if any(entry.is_partial for pair in self._entries_from(first)[:1] for entry in pair):
             yield _PART_OF_THE_BATCH
         if any(state.is_partial for run in self._states for state in run.values()):
             yield _PART_OF_THE_STATE
+        yield from self._unchecked_resumes(first)
 
     def notes(self, first: Difference | None) -> Iterator[str]:
         """Yield sentences on what has had no effect, and on what the journals leave uncertain."""
@@ -265,8 +266,9 @@ class _Pair:
             if first.after_step is not None or not all(have_inputs[:1]):
                 yield _THINNED if any(have_inputs) else _NO_INPUTS
             yield from self.parts_left_out(first) if first.cause == COMPUTATION else ()
-        if first is None or first.cause != COMPUTATION:
-            return
+
+    def _unchecked_resumes(self, first: Difference) -> Iterator[str]:
+        """Yield a sentence for each resume before a step whose state could not be compared."""
         one, other = self._states
         for name, ours, theirs in (("A", one, other), ("B", other, one)):
             starts = [entry for key, entry in ours.items() if entry.is_first and key not in theirs]

@@ -180,6 +180,16 @@ def test_faithful_resume_agrees_and_one_that_lacks_state_does_not(compared):
     assert parting(compared("a", "c")) == ("initial state", 9, 0, ["the optimizer's state"])
 
 
+def test_computation_is_not_certain_after_a_resume_whose_state_was_not_compared(compared):
+    engine_run("a"), engine_run("b", start=8, restores=["model"])
+    (journal,) = Path("a").glob("journal-*")
+    lines = journal.read_text().splitlines(keepends=True)
+    journal.write_text("".join(line for line in lines if '"state","loop":0,"step":9' not in line))
+    result = compared()
+    assert (result["cause"], result["is_certain"]) == ("computation", False)
+    assert any("lacks some state" in note for note in result["notes"])
+
+
 def test_job_that_never_reshuffles_is_not_told_that_its_resume_repeats():
     engine_run("a", reshuffles=False)
     assert not engine_run("a", start=16, reshuffles=False)._coverage.notes
