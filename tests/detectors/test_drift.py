@@ -1,5 +1,6 @@
 """Real ranks whose replicas part, with default options."""
 
+import copy
 import textwrap
 from pathlib import Path
 
@@ -57,29 +58,34 @@ def test_bypassed_module_is_replayed_and_only_its_own_weights_are_named():
     assert results[0][0].checks >= 3 and main(["report", "syncguard_logs"]) == 1
 
 
-def changed_after_the_last_sample(in_training):
+def changed_after_the_last_sample(how):
     batches = drifting.own_batches()
     model = DistributedDataParallel(torch.nn.Linear(16, 4))
+    optimizer = torch.optim.Adam(model.parameters())
+    first = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
 
     def between(index):
-        if in_training and index == 18 and dist.get_rank():
+        if how == "in training" and index == 18 and dist.get_rank():
             model.module.bias.grad.add_(1)
 
     def ending():
         yield from batches
-        if not in_training and not dist.get_rank():
-            model.module.bias.data.fill_(1)  # as when averaged weights are copied in, to be saved
+        if how == "averaged weights" and not dist.get_rank():
+            model.module.bias.data.fill_(1)
+        elif how == "checkpoint" and not dist.get_rank():
+            model.load_state_dict(first[0])
+            optimizer.load_state_dict(first[1])
 
-    drifting.train(guard := syncguard.Guard(), model, ending(), between=between)
+    drifting.train(guard := syncguard.Guard(), model, ending(), optimizer, between)
     return [each.kind for each in bugs(guard.report)], len(guard.report._coverage.notes)
 
 
-def both_late_changes():
-    return changed_after_the_last_sample(True), changed_after_the_last_sample(False)
+def late_changes():
+    return [*map(changed_after_the_last_sample, ("in training", "averaged weights", "checkpoint"))]
 
 
 def test_last_sample_tells_training_from_weights_that_one_rank_loads_afterwards():
-    assert on_ranks(2, both_late_changes)[0] == ((["rank-drift"], 0), ([], 1))
+    assert on_ranks(2, late_changes)[0] == [(["rank-drift"], 0), ([], 1), ([], 1)]
 
 
 def test_odd_rank_of_three_and_the_steps_are_named_with_no_replay():

@@ -155,3 +155,19 @@ def found_with_and_without_the_bug(wrap):
 def test_mismatch_on_one_of_two_ranks(wrap):
     expected = [(1, [("recompute-mismatch", 1)]), (1, [])]
     assert on_ranks(2, found_with_and_without_the_bug, wrap) == [expected] * 2
+
+
+@each_form
+def test_statistic_that_no_gradient_depends_on_is_silent(reentrant):
+    kept = {"calls": 0}
+
+    def block(values):
+        kept["calls"] += 1
+        kept["norm"] = values[kept["calls"]].norm()
+        return values.tanh(), kept["norm"].detach()
+
+    def step(values):
+        checkpointing.checkpoint(block, values, use_reentrant=reentrant)[0].sum().backward()
+
+    report = syncguard.check(step, torch.randn(16, 16, requires_grad=True))
+    assert report.checks and not bugs(report) and "recomputed forward" not in str(report), report

@@ -217,6 +217,13 @@ def test_buffer_that_is_returned_with_its_length_counts_only_if_it_is_read(devic
     assert only_finding(decode, values, torch.Tensor.copy_, False).evidence["values"] == ["output"]
 
 
+def test_single_number_that_is_only_stored_is_silent():
+    kept = {}
+    assert_silent(
+        lambda values: (kept.update(like=values.new_empty(1)), values.sum())[1], torch.ones(4)
+    )
+
+
 def test_padding_that_is_never_used_is_silent():
     class Cache(nn.Module):
         def forward(self, values):

@@ -80,14 +80,15 @@ after_backward = AfterBackward()
 @contextmanager
 def checkpoints_hooked(
     new_region: Callable[[], Callable[[], AbstractContextManager[None]]],
-    keep: Callable[[torch.Tensor], None],
+    keep: Callable[[torch.Tensor], Callable[[], object]],
 ) -> Iterator[None]:
     """Hook into the first pass and the recomputation of each call of `checkpoint`.
 
     Args:
         new_region: It is called once for each call, and returns what to enter around each pass.
         keep: It gets each tensor that a pass saves for backward. The reentrant form saves none in
-            its first pass, so there it gets the outputs.
+            its first pass, so there it gets the outputs. What it returns is called if the backward
+            pass uses that tensor.
     """
     apply = _CHECKPOINT.CheckpointFunction.apply
     generator = _CHECKPOINT._checkpoint_without_reentrant_generator
@@ -99,7 +100,9 @@ def checkpoints_hooked(
         def hooked(*args: Any) -> Any:
             with passing():
                 for output in tensors_in(outputs := function(*args)):
-                    keep(output)
+                    note_use = keep(output)
+                    if output.requires_grad:
+                        note_use()
             return outputs
 
         return apply(hooked, *rest)
@@ -119,11 +122,16 @@ def checkpoints_hooked(
 
     def keeping(self: Any, pack_hook: Any, unpack_hook: Any) -> None:
         def pack(tensor: torch.Tensor) -> Any:
-            keep(tensor)
-            return pack_hook(tensor)
+            return keep(tensor), pack_hook(tensor)
 
-        is_checkpoints = type(self).__module__ == _CHECKPOINT.__name__
-        hooks(self, never_compiled(pack) if is_checkpoints else pack_hook, unpack_hook)
+        def unpack(packed: Any) -> Any:
+            packed[0]()
+            return unpack_hook(packed[1])
+
+        if type(self).__module__ == _CHECKPOINT.__name__:
+            hooks(self, never_compiled(pack), passed_over(unpack))
+        else:
+            hooks(self, pack_hook, unpack_hook)
 
     with (
         patched(_CHECKPOINT.CheckpointFunction, "apply", staticmethod(reentrant)),

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -55,11 +55,13 @@ _REASONS = {
 }
 
 
-class _KeptTensor(NamedTuple):
-    """A `_KeptTensor` stands for a tensor that the backward pass depends on."""
+@dataclass
+class _KeptTensor:
+    """A `_KeptTensor` stands for a tensor that the backward pass may depend on."""
 
     sample: Mark
     tensor: weakref.ref[torch.Tensor]
+    is_used: bool = False
 
 
 @dataclass(eq=False)
@@ -98,7 +100,8 @@ class _Region:
         return any(
             self.differ(first.sample, second.sample)
             for first, second in pairs
-            if first.tensor() is None or first.tensor() is not second.tensor()
+            if (first.is_used or second.is_used)
+            and (first.tensor() is None or first.tensor() is not second.tensor())
         )
 
 
@@ -152,10 +155,13 @@ class _Regions:
 
     @torch_private.never_compiled
     @own_work
-    def _keep(self, tensor: torch.Tensor) -> None:
-        if self._running:
-            with torch_private.no_modes():  # selective checkpointing counts the operators it sees
-                self._running[-1].kept.append(_KeptTensor(_sample(tensor), weakref.ref(tensor)))
+    def _keep(self, tensor: torch.Tensor) -> Callable[[], object]:
+        """Sample a tensor for the running pass, and return a function that marks it as used."""
+        if not self._running:
+            return bool
+        with torch_private.no_modes():  # selective checkpointing counts the operators it sees
+            self._running[-1].kept.append(kept := _KeptTensor(_sample(tensor), weakref.ref(tensor)))
+        return functools.partial(setattr, kept, "is_used", True)
 
 
 @own_work

@@ -238,14 +238,17 @@ class _PoisonSearch:
         return reached
 
     def _is_spare_room(self, culprit: Hashable, reached: list[str]) -> bool:
-        """Return whether an allocation is only returned, with outputs that may give its length."""
+        """Return whether an allocation is only stored, or returned with what may be its length."""
         outputs = {name for name in self._clean.values.names if name.startswith("output")}
-        if not set(reached) < outputs:
+        others = map(self._clean.values.scalar, outputs.difference(reached))
+        has_length = any(number is None or float(number).is_integer() for number in others)
+        is_in_weights = any(name in self._weights or name.endswith(".grad") for name in reached)
+        if is_in_weights or not (has_length or outputs.isdisjoint(reached)):
             return False
         for marker in {self._value, MILD}:  # a sum with a NaN would be taken out too
             clean, poisoned = (self._fleeting(culprit, marker, value) for value in (0, marker))
             wrong = self._noise.wrong(clean, poisoned)
-            if any(wrong[name] > self._floor for name in outputs.intersection(wrong)):
+            if any(wrong[name] > self._floor for name in filter(self._counts, wrong)):
                 return False
         return True
 

@@ -40,7 +40,8 @@ BYPASS = DriftCause(
 UNREDUCED = DriftCause(
     "unreduced gradients",
     "The forward pass goes through DDP, but no backward pass has averaged their gradients.",
-    "Under Lightning's manual optimization, call self.manual_backward(loss), not loss.backward().",
+    "Under Lightning's manual optimization, call self.manual_backward(loss), not loss.backward().\n"
+    "Elsewhere, call backward(), since DDP does not see torch.autograd.grad.",
 )
 ORDER = DriftCause(
     "order of reductions",
@@ -88,9 +89,14 @@ def cause_of(drift: Drift, first: Drift) -> DriftCause:
 def may_follow_training(drift: Drift) -> bool:
     """Return whether a drift that only the last sample shows may have begun after the last step.
 
-    Programs load their best or averaged weights on one rank then, which changes no optimizer state.
+    Programs load their best checkpoint or averaged weights on one rank then. That shows as more
+    writes, or if it goes through `.data`, leaves the optimizer's state equal.
     """
-    return cause_of(drift, drift) in (UPDATES, UNKNOWN) and not drift.optimizer_state
+    if (cause := cause_of(drift, drift)) not in (RATES, UPDATES, UNKNOWN):
+        return False
+    ours, theirs = (details.weights for details in drift.details)
+    has_more_writes = any(ours[name].writes != theirs[name].writes for name in drift.gaps)
+    return has_more_writes or (cause is UNKNOWN and not drift.optimizer_state)
 
 
 def finding(drift: Drift, first: Drift, agreed_at: int | None, stack: Stack) -> Finding:
