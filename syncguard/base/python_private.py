@@ -33,6 +33,9 @@ PATH_ACCESSOR = getattr(pathlib, "_normal_accessor", None)
 
 _DECORATED = ContextDecorator()(print).__code__
 
+THREAD_HANDLES = ("_tstate_lock", "_handle", "_os_thread_handle", "_stderr", "_invoke_excepthook")
+"""A `Thread` keeps what the interpreter runs it with in those of these attributes that it has."""
+
 WEAK_CALLBACKS = ("remove", "_remove")
 """A weak container drops a dead reference in a callback that has one of these names."""
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,11 +12,16 @@ from syncguard.base import torch_private
 from syncguard.base.errors import CannotReplay
 from syncguard.base.process import is_replaying, own_work
 from syncguard.replay.fence import Fence
+from syncguard.state import memory
 from syncguard.state.snapshot import Snapshot
 
-_UNSAVED_WEIGHTS = (
-    "the step's backward pass runs on through an earlier graph, to weights that it never names",
-    "Pass their module in watch=, so that their gradients are restored too.",
+_UNSAVED = (
+    "the step's backward pass runs on through an earlier graph, to tensors that it never names",
+    "Pass them or their module in watch=, so that their gradients are restored too.",
+)
+_CUSTOM_FUNCTION = (
+    "the step's backward pass runs on through an earlier graph with a custom autograd.Function",
+    "Make that graph inside the step.",
 )
 
 
@@ -25,26 +31,41 @@ def spared(fence: Fence, snapshot: Snapshot) -> tuple[Any, str, Any]:
 
     @torch_private.passed_over
     def run(roots: Any, gradients: Any, retains: bool, *args: Any, **kwargs: Any) -> Any:
-        retains = _enters_earlier_graph(roots, fence, snapshot) or retains
+        if snapshot.earlier_nodes:
+            fills_all = kwargs.get("accumulate_grad", False) and not args[1]  # it has no `inputs`
+            retains = _enters_earlier_graph(roots, fills_all, fence, snapshot) or retains
         return original(roots, gradients, retains, *args, **kwargs)
 
     return torch.autograd, torch_private.ENTERS_BACKWARD, run
 
 
 @torch_private.never_compiled
-def _enters_earlier_graph(roots: Iterable[Any], fence: Fence, snapshot: Snapshot) -> bool:
+def _enters_earlier_graph(
+    roots: Iterable[Any], fills_all: bool, fence: Fence, snapshot: Snapshot
+) -> bool:
     """Return whether a replay's backward pass gets to an earlier graph.
 
-    The replay is given up if that graph leads to a tensor whose gradient no rollback would restore.
+    The replay is given up if it could change something there that no rollback would restore.
+    `fills_all` says that the pass adds to the gradient of every leaf that it reaches.
     """
-    if not (snapshot.earlier_nodes and is_replaying()):
+    if not is_replaying():
         return False
     starts = [root.grad_fn if isinstance(root, torch.Tensor) else root.node for root in roots]
-    earlier = _reached_from(_reached_from(starts) & snapshot.earlier_nodes)
-    leaves = (node.variable for node in earlier if hasattr(node, "variable"))
-    if not all(map(snapshot.graph.has_seen, leaves)):
-        fence.refuse(CannotReplay(*_UNSAVED_WEIGHTS))
-    return bool(earlier)
+    if not (earlier := _reached_from(_reached_from(starts) & snapshot.earlier_nodes)):
+        return False
+    if any(isinstance(node, torch.autograd.function.FunctionCtx) for node in earlier):
+        fence.refuse(CannotReplay(*_CUSTOM_FUNCTION))
+    leaves = [node.variable for node in earlier if fills_all and hasattr(node, "variable")]
+    if not all(map(snapshot.graph.has_seen, (*leaves, *_retaining_gradients(earlier)))):
+        fence.refuse(CannotReplay(*_UNSAVED))
+    return True
+
+
+@own_work
+def _retaining_gradients(nodes: set[Any]) -> list[torch.Tensor]:
+    """Return the outputs of some nodes that have had `retain_grad()`. No node leads to them."""
+    tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+    return [each for each in tensors if each.retains_grad and memory.node_of(each) in nodes]
 
 
 @own_work

@@ -59,7 +59,7 @@ _HARMLESS_TYPES = frozenset((dict, OrderedDict, list, str, tuple, torch.Tensor, 
 class Fence:
     """A `Fence` applies the isolation policy to each call of one check's replays."""
 
-    def __init__(self, state: LateState, has_real_steps: bool) -> None:
+    def __init__(self, state: LateState, deferred_imports: set[str] | None) -> None:
         self._state, self._graph = state, state.graph
         self.refusal: CannotReplay | None = None
         """This says why the replay was given up, since the step may swallow the exception."""
@@ -77,7 +77,7 @@ class Fence:
         self._back_to: dict[FrameType, FrameType] = {}
         """This maps each frame of the user's that generated code called to the frame that is
         `_trusted` again once it returns."""
-        self._returned = ReturnedValues(state, has_real_steps)
+        self._returned = ReturnedValues(state, deferred_imports)
         self._is_running = self._has_run_python = False
         self._actions: dict[int, Action | None] = {}
         """This has what to do at each call of a function, by the id of its code."""
@@ -325,8 +325,6 @@ class Fence:
                 self._state.changes_set(id(subject), name)
         elif function is time.sleep:
             self.may_wait_in_vain = True
-        elif function is torch.clear_autocast_cache:
-            self._state.snapshot.keeps_autocast_cache = False
         elif any(function is each for each in _VIEWS_OF_ARRAYS):
             if self._graph.maps_files:  # a tensor would write to it, read-only or not
                 self.give_up(

@@ -76,6 +76,8 @@ class ReplayHistory:
     """For each size, this is the most pinned blocks that one replay has downloaded to."""
     runs_under_a_mode: bool | None = None
     """This says whether the step runs under a dispatch mode, and is None until that is tried."""
+    deferred_imports: set[str] = field(default_factory=set)
+    """A check was skipped so that a real step would be the first to import these libraries."""
     ranks: RankMemory = field(default_factory=RankMemory)
 
 
@@ -135,7 +137,8 @@ class Replayer:
         self._last_streams: list[int | None] = []
         self.device: torch.device | None = None
         self._late = LateState(snapshot, around.threads)
-        self.fence = fence = Fence(self._late, around.has_real_steps)
+        deferred_imports = history.deferred_imports if around.has_real_steps else None
+        self.fence = fence = Fence(self._late, deferred_imports)
         self._collectives = collectives.for_check(coordinator, history.ranks)
         self._said_once, self._whole_replays = SaidOnce(), 0
 

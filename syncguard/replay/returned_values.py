@@ -34,8 +34,10 @@ class ReturnedValues:
     It decides as the function is called, and the fence acts on that as the function returns.
     """
 
-    def __init__(self, state: LateState, has_real_steps: bool) -> None:
-        self._state, self._graph, self._has_real_steps = state, state.graph, has_real_steps
+    def __init__(self, state: LateState, deferred: set[str] | None) -> None:
+        self._state, self._graph, self._deferred = state, state.graph, deferred
+        """`_deferred` has the libraries whose import was left to a real step. It is None if there
+        are no real steps."""
         self.awaited: dict[FrameType, Callable[[Any], None]] = {}
 
     def matter_for(self, code: CodeType) -> bool:
@@ -65,10 +67,17 @@ class ReturnedValues:
             return  # it is part of another import
         spec = frame.f_locals["spec"]
         is_users = spec.has_location and stacks.is_users(spec.origin)
-        if is_users or (self._has_real_steps and _may_draw(spec.name, importer)):
+        if is_users or (_may_draw(spec.name, importer) and self._defers(spec.name)):
             self._state.meet(Obstacle(_FIRST_IMPORT, spec.name, way_out=_ONCE_IMPORTED))
         mark = self._state.snapshot.mark()
         self.awaited[frame] = functools.partial(self._after_import, mark, importer)
+
+    def _defers(self, library: str) -> bool:
+        """Return whether to leave an import to a real step. That is done once, as it may fail."""
+        if self._deferred is None or library in self._deferred:
+            return False
+        self._deferred.add(library)
+        return True
 
     def _after_import(self, mark: StateMark, importer: FrameType | None, _: object) -> None:
         """Keep what an import has registered in the step's state, since the import stays too."""
@@ -91,7 +100,7 @@ class ReturnedValues:
             self._state.meet(Obstacle(_IMPURE_CACHE, code.co_name, way_out=GUARD_IT))
         for holder, entries in changes:
             holder.keep(entries)
-        self._state.got(f"{code.co_name}()", value if is_users else tensors)
+        self._state.got(f"{code.co_name}()", value)
 
     def _refuse_if_native(self, value: object) -> None:
         if (found := natives.refused_code(value)) and not self._graph.vouches_for(found.name):

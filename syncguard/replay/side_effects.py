@@ -57,7 +57,24 @@ def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
             stack.enter_context(patched(*patch))
         for stream in {sys.__stdout__, sys.__stderr__} - {None}:  # libraries keep these
             stack.enter_context(files.writes_dropped(stream, "the console"))
+        if snapshot.shares_autocast_cache:
+            stack.enter_context(_autocast_cache_untouched())
         yield logged
+
+
+@contextmanager
+def _autocast_cache_untouched() -> Iterator[None]:
+    """Keep a replay from reading, filling or clearing autocast's cache of casts."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        with (
+            patched(*_muted(torch, "set_autocast_cache_enabled")),
+            patched(*_muted(torch, "clear_autocast_cache")),
+        ):
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
 
 
 class _MutedStream:

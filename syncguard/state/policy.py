@@ -229,6 +229,7 @@ TABLE: dict[Rule, tuple[str, ...]] = {
     refused("changes a tokenizer"): (_in("tokenizers.Tokenizer", "add_* train*"),),
     refused("resizes a NumPy array in place"): ("numpy.ndarray.resize",),
     refused("reads from the console"): ("builtins.input",),
+    refused("exports what a console has recorded"): ("rich.console.Console.export_*",),
     refused("enters the debugger"): ("bdb.Bdb.set_trace",),
     refused("draws a figure"): (
         _in("matplotlib", "pyplot figure axes axis artist lines image text collections patches"),

@@ -65,8 +65,9 @@ class Snapshot:
         """These autograd nodes were made before the step. A replay must not free their tensors."""
         self.displaced: list[object] = []
         """This keeps alive what a rollback took out of the state, until the replayer frees it."""
-        self.keeps_autocast_cache = _is_inside_autocast()
-        """The real step shares its weights' casts with earlier code, unless it clears those."""
+        self.shares_autocast_cache = _is_inside_autocast() and not graph.compiled
+        """Replays must go without autocast's cache, since it may hold casts that the loop has made.
+        Compiled code does not use that cache, and would compile again if it were off."""
         self._layers: list[_Layer] = []
         self._saved_tensors = self._saved_arrays = 0
         self.has_private_copies = False
@@ -187,7 +188,7 @@ class Snapshot:
                 self.displaced.append(displaced)
         for layer in reversed(self._layers):
             self.written_on_host |= layer.restore()
-        if not self.keeps_autocast_cache:
+        if not self.shares_autocast_cache:
             torch.clear_autocast_cache()
         if self.device is not None:
             torch.cuda.synchronize(self.device)

@@ -43,6 +43,7 @@ Visitor = Callable[[GraphContents, str, Any], None]
 _HEAP_TYPE = 1 << 9
 _MANY_ITEMS, _MANY_BYTES = 256, 1 << 20
 """A container with more items than this, or a buffer with more bytes, is parked behind its gate."""
+_CACHE = type(functools.cache(abs))
 _CELL = vars(types.CellType)["cell_contents"]
 
 
@@ -244,7 +245,7 @@ def _class(graph: GraphContents, path: str, kind: type) -> None:
     for name, value in holder.saved.items():
         if natives.refused_code(getattr(value, "__func__", value) if _wraps(value) else value):
             graph.add(f"{kind.__name__}.{name}", value, None if name.startswith("__") else name)
-        elif is_users if callable(value) else not name.startswith("__"):
+        elif (is_users or type(value) is _CACHE) if callable(value) else not name.startswith("__"):
             is_plain = type(value) is types.FunctionType or name.startswith("__")
             graph.add(f"{kind.__name__}.{name}", value, None if is_plain or _wraps(value) else name)
     for base in kind.__bases__:
@@ -264,21 +265,16 @@ def _python_module(graph: GraphContents, path: str, module: types.ModuleType) ->
 
 
 def _framework(graph: GraphContents, path: str, root: Any) -> None:
-    """Visit a trainer or an engine, and note the properties that hand out its parts."""
+    """Save a trainer's or an engine's attributes, and look only into those that the step names."""
     graph.outside.append(root)
-    _by_named_attributes(graph, path, root)
+    graph.holders.append(
+        containers.SavedMapping(path, stop_types.namespace_of(root), attribute_name)
+    )
     if not graph.data_only:
+        graph.by_name(path, stop_types.namespace_of(root))
         kind: type = type(root)
         graph.getters.update((code, f"{path}.{name}") for code, name in _properties(kind))
-
-
-def _by_named_attributes(graph: GraphContents, path: str, target: object) -> None:
-    """Save an object's attributes, and look only into those that the step names."""
-    namespace = stop_types.namespace_of(target)
-    graph.holders.append(containers.SavedMapping(path, namespace, attribute_name))
-    if not graph.data_only:
-        graph.by_name(path, namespace)
-        graph.items(path, list(filter(stop_types.is_users_class, type(target).__mro__)))
+        graph.items(path, [kind for kind in type(root).__mro__ if stop_types.is_users_class(kind)])
 
 
 @functools.lru_cache(maxsize=64)
@@ -312,24 +308,26 @@ def _loader(graph: GraphContents, path: str, loader: Any) -> None:
 def _cached_function(graph: GraphContents, path: str, function: Any) -> None:
     """Save the `lru_cache` of a function, as far as that can be done.
 
-    A library's cache keeps its entries, and only the tensors in them are saved.
+    A library's cache keeps its entries, and only the objects in them are saved.
     """
     graph.add(path, wrapped := function.__wrapped__)
     if not isinstance(code := getattr(wrapped, "__code__", None), types.CodeType):
         return
-    held, size = gc.get_referents(function), function.cache_info()
-    if not stacks.is_users(code.co_filename):
-        if stop_types.is_unknown_library(getattr(wrapped, "__module__", None)):
-            tables = [[*each.values()] if type(each) is dict else each for each in held]
-            graph.items(path, torch_private.tensors_in(tables))
-            graph.kept_caches.add(id(code))
-    elif not size.currsize:
+    is_users, size = stacks.is_users(code.co_filename), function.cache_info()
+    if not (is_users or stop_types.is_unknown_library(getattr(wrapped, "__module__", None))):
+        return
+    held = gc.get_referents(function)
+    tables = [each for each in held if type(each) is dict]
+    if is_users and not size.currsize:
         graph.holders.append(containers.Opaque(lambda: None, lambda _: function.cache_clear()))
-    elif size.maxsize is None:
-        graph.items(path, [each for each in held if type(each) is dict])
+    elif is_users and size.maxsize is None:
+        graph.items(path, tables)
     else:
-        graph.items(path, [each for each in held if type(each) is not dict])
         graph.kept_caches.add(id(code))
+        if size.maxsize is None:
+            graph.items(path, [value for table in tables for value in table.values()])
+        else:
+            graph.items(path, [each for each in held if type(each) is not dict])
 
 
 def _iterator(graph: GraphContents, path: str, iterator: Any) -> None:
@@ -344,14 +342,14 @@ def _stream(graph: GraphContents, path: str, stream: Any) -> None:
 
 
 def _logger(graph: GraphContents, path: str, logger: object) -> None:
-    """Note a logger, and save its attributes if its class is the user's or a framework's.
+    """Note a logger, and save its attributes unless it is a known library's own.
 
     A framework's logger makes its writer on first use, and must not keep one made in a replay.
     """
     graph.outside.append(logger)
     graph.loggers.append(logger)
-    if stop_types.is_users_class(type(logger)):
-        _by_named_attributes(graph, path, logger)
+    if has_class_state(type(logger)):
+        as_subclass(graph, path, logger)
     elif stop_types.descends_from(type(logger), *frameworks.named("logger_types")):
         namespace = stop_types.namespace_of(logger)
         graph.holders.append(containers.SavedMapping(path, namespace, attribute_name))
@@ -378,7 +376,9 @@ def _signal(graph: GraphContents, path: str, signal: object) -> None:
     graph.outside.append(signal)
     graph.signals.append(signal)
     if isinstance(signal, threading.Thread) and has_class_state(type(signal)):
-        _by_named_attributes(graph, path, signal)
+        for name in python_private.THREAD_HANDLES:
+            graph.is_new(getattr(signal, name, None))
+        as_subclass(graph, path, signal)
 
 
 def _weak(graph: GraphContents, path: str, reference: Any) -> None:

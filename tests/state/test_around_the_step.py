@@ -34,7 +34,7 @@ def installed(source):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         yield "library"
-    del sys.modules["library"]
+    sys.modules.pop("library", None)
 
 
 def trained(model, losses):
@@ -70,6 +70,63 @@ def graph_that_is_found_late(wrap):
             library.context = encoder(inputs)
             step()
     return [each.grad for each in encoder.parameters()]
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, values):
+        context.factor = 2
+        return 2 * values
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * vars(context).pop("factor")
+
+
+def graph_with_a_custom_function(wrap):
+    weight, kept = torch.ones(4, requires_grad=True), {}
+    step = wrap(lambda: (kept["context"] * weight).sum().backward())
+    for _ in range(STEPS):
+        kept["context"] = Doubled.apply(weight)
+        step()
+    return weight.grad
+
+
+def graph_that_retains_a_gradient(wrap):
+    weight, kept, gradients = torch.ones(4, requires_grad=True), {}, []
+    step = wrap(lambda: (kept["context"] * weight).sum().backward())
+    for _ in range(STEPS):
+        (hidden := 2 * weight).retain_grad()
+        kept["context"] = hidden.tanh()
+        step()
+        gradients.append(hidden.grad)
+    return gradients
+
+
+def inner_steps_of_meta_learning(wrap):
+    weight = torch.ones(4, requires_grad=True)
+    kept = {"fast": 2 * weight}
+
+    def step():
+        (gradient,) = torch.autograd.grad(
+            kept["fast"].pow(3).sum(), kept["fast"], create_graph=True
+        )
+        kept["fast"] = kept["fast"] - 0.01 * gradient
+
+    step = wrap(step)
+    for _ in range(STEPS):
+        step()
+    return torch.autograd.grad(kept["fast"].sum(), weight)
+
+
+def autocast_around_each_step(wrap):
+    model = nn.Linear(64, 64)
+
+    def step(inputs):
+        penalty = model.weight.abs().sum() / 7 + model.weight.square().sum() / 3
+        return penalty + model(inputs).square().mean()
+
+    return trained(model, map(torch.autocast("cpu")(wrap(step)), torch.randn(STEPS, 4, 64)))
 
 
 def autocast_around_several_steps(wrap):
@@ -126,16 +183,50 @@ def import_that_draws(wrap):
         return [step(number)[1] for number in range(STEPS)]
 
 
-def cache_of_a_library(wrap, make="torch.zeros"):
-    source = f"import functools, torch\n@functools.cache\ndef of(size): return {make}(size)"
+def import_that_fails(wrap):
+    def step():
+        with contextlib.suppress(ImportError):
+            importlib.import_module(name)
+
+    with installed("raise ImportError") as name:
+        step = wrap(step)
+        return [step() for _ in range(STEPS)]
+
+
+def cache_of_a_library(wrap, made="torch.zeros(size)", use=lambda each: each.add_(1).sum()):
+    source = f"import functools, torch\n@functools.cache\ndef of(size): return {made}"
     with installed(source) as name:
         library = importlib.import_module(name)
-        step = wrap(lambda size: library.of(size).add_(1).sum())
-        return list(map(step, (1, 1, 2, 2)))
+        return list(map(wrap(lambda size: use(library.of(size))), (1, 1, 2, 2)))
 
 
 def cached_draw_of_a_library(wrap):
-    return cache_of_a_library(wrap, "torch.randn")
+    return cache_of_a_library(wrap, "torch.randn(size)")
+
+
+def cached_generator_of_a_library(wrap):
+    made = "torch.Generator().manual_seed(size)"
+    return cache_of_a_library(wrap, made, lambda each: torch.rand(1, generator=each))
+
+
+VOCABULARY = """
+import functools
+
+class Vocabulary:
+    def __init__(self):
+        self.words = []
+
+    @functools.lru_cache(64)
+    def index(self, word):
+        self.words.append(word)
+        return len(self.words)
+"""
+
+
+def cached_method_of_a_library(wrap):
+    with installed(VOCABULARY) as name:
+        vocabulary = importlib.import_module(name).Vocabulary()
+        return list(map(wrap(lambda word: vocabulary.index(word)), "abac")), vocabulary.words
 
 
 def logger_with_a_counter(wrap):
@@ -155,10 +246,14 @@ def thread_with_a_list(wrap):
     class Meter(threading.Thread):
         def __init__(self):
             super().__init__()
-            self.rows = []
+            self.rows, self.data, self.done = [], iter("unread"), threading.Event()
 
-    meter = Meter()
-    list(map(wrap(lambda number: meter.rows.append(number)), range(STEPS)))
+        def run(self):
+            self.done.wait(30)
+
+    (meter := Meter()).start()
+    list(map(wrap(lambda values: meter.rows.append(values.data)), torch.ones(STEPS)))
+    meter.done.set()
     return meter.rows
 
 
@@ -234,6 +329,10 @@ def context_manager_as_a_decorator(wrap):
         (graph_of_the_loop, STEPS),
         (graph_to_unnamed_weights, 0),
         (graph_that_is_found_late, STEPS),
+        (graph_with_a_custom_function, 0),
+        (graph_that_retains_a_gradient, 0),
+        (inner_steps_of_meta_learning, STEPS),
+        (autocast_around_each_step, STEPS),
         (autocast_around_several_steps, STEPS),
         (autocast_around_the_loop, STEPS),
         (cached_parametrization, STEPS),
@@ -242,6 +341,9 @@ def context_manager_as_a_decorator(wrap):
         (import_that_draws, STEPS - 1),
         (cache_of_a_library, STEPS),
         (cached_draw_of_a_library, STEPS - 2),
+        (cached_generator_of_a_library, STEPS),
+        (cached_method_of_a_library, STEPS),
+        (import_that_fails, STEPS - 1),
         (logger_with_a_counter, STEPS),
         (thread_with_a_list, STEPS),
         (table_and_console, STEPS),
