@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from syncguard.base import layers, stacks, torch_private
 from syncguard.base.patching import patched
 from syncguard.base.stacks import Stack
-from syncguard.cuda import bounds, dispatch
+from syncguard.cuda import dispatch
 from syncguard.retry import labels
 from syncguard.state import memory
 
@@ -33,7 +33,7 @@ PYTHON_NUMBER = "a Python number"
 """This is the `Origin.holder` of a NaN that an operator got as a Python number, not a tensor."""
 _NAN, _INFINITY = "a NaN", "an infinity"
 _MOST_TRIALS = 8
-_ASSERTS = frozenset(name.partition(".")[0] for name in bounds.RULES)
+_ASSERTS = ("binary_cross_entropy", "_assert_async")
 _COMPLAINT = re.compile(r"\b(nans?|infs?|infinity|(non-?)?finite|invalid numeric)\b", re.IGNORECASE)
 
 
@@ -354,7 +354,7 @@ def _trials(
 
 
 def _can_repeat(operator: Any) -> bool:
-    """Return whether an operator is torch's own, and neither draws nor asserts on its values."""
+    """Return whether an operator is torch's own, and neither draws nor asserts on its floats."""
     draws = torch.Tag.nondeterministic_seeded in operator.tags
     return operator.namespace == "aten" and not draws and dispatch.name_of(operator) not in _ASSERTS
 
