@@ -110,10 +110,11 @@ class ReturnedValues:
 def _may_draw(module: str, importer: FrameType | None) -> bool:
     """Return whether an import may draw random numbers.
 
-    Python's own modules are taken not to, as are a framework's imports and a known library's parts.
+    Python's and torch's modules are taken not to, nor a framework's imports or a library's parts.
     """
     package = calls.module_of(importer).partition(".")[0] if importer else ""
-    if package in (*stacks.FRAMEWORKS, *stacks.PACKAGES) or stop_types.is_standard(module):
+    is_trusted = stop_types.is_standard(module) or stop_types.in_packages(module, ("torch",))
+    if is_trusted or package in (*stacks.FRAMEWORKS, *stacks.PACKAGES):
         return False
     return not (policy.rule_for(package) and stop_types.in_packages(module, (package,)))
 

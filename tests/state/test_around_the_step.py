@@ -269,9 +269,9 @@ def table_and_console(wrap):
 
 
 def line_of_a_plot(wrap):
-    from matplotlib.figure import Figure
+    figure = pytest.importorskip("matplotlib.figure").Figure()
 
-    (line,) = Figure().subplots().plot([], [])
+    (line,) = figure.subplots().plot([], [])
     list(map(wrap(lambda x: line.set_xdata([*line.get_xdata(), x])), range(STEPS)))
     return line.get_xdata()
 
