@@ -83,17 +83,6 @@ def names_in(code: CodeType) -> Names:
     )
 
 
-def is_in_loop(code: CodeType, line: int) -> bool:
-    """Return whether a line lies between a backward jump and its target."""
-    offsets = [first for first, _, number in code.co_lines() if number == line]
-    return any(
-        jump.argval <= offset <= jump.offset
-        for jump in dis.get_instructions(code)
-        if "JUMP" in jump.opname and jump.opname != "JUMP_BACKWARD_NO_INTERRUPT"
-        for offset in offsets
-    )
-
-
 def _instructions(code: CodeType) -> list[_Instruction]:
     """Return a code object's instructions, without the `EXTENDED_ARG` prefixes.
 

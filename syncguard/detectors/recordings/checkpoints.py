@@ -198,7 +198,8 @@ class TornCheckpoints:
         tensors, request = _dense(parts), self._take_request({id(value) for _, value in parts})
         save = _Save(tensors, self._marks_of(tensors), boundaries, stacks.capture(), request)
         if request and not self._channel.is_in_child:
-            self._compare(save, request.versions_when_handed_over())
+            with suppress(SyntaxError):  # a file on the thread's stack is no longer as it was run
+                self._compare(save, request.versions_when_handed_over())
         return save
 
     def _take_request(self, saved_ids: set[int]) -> _Request | None:

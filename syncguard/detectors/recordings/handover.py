@@ -6,12 +6,14 @@ that has been handed one moves towards its `torch.save`, and one that waits for 
 
 from __future__ import annotations
 
+import ast
+import functools
+import linecache
 import threading
 from types import CodeType, FrameType
 from typing import NamedTuple
 
 from syncguard.base import stacks
-from syncguard.state import bytecode
 
 _POOLS = ("concurrent.futures", "multiprocessing.pool")
 
@@ -65,7 +67,17 @@ def was_on_its_way(at_request: Place, seen: Place, save: Place) -> bool:
 
 
 def _is_in_own_loop(call: _Call) -> bool:
-    return not call.is_pools and bytecode.is_in_loop(call.code, call.line)
+    """Return whether a call is at a line in a loop, other than the one that runs a pool's jobs."""
+    loops = () if call.is_pools else _loops_in(call.code.co_filename)
+    return any(call.code.co_firstlineno <= loop.start and call.line in loop for loop in loops)
+
+
+@functools.lru_cache(maxsize=64)
+def _loops_in(file: str) -> list[range]:
+    """Return the lines of each loop in a file. In bytecode, an `except` may jump back too."""
+    nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
+    loops = (node for node in nodes if isinstance(node, ast.For | ast.AsyncFor | ast.While))
+    return [range(loop.lineno, (loop.end_lineno or loop.lineno) + 1) for loop in loops]
 
 
 def _path_to(save: Place, place: Place) -> Place:
