@@ -27,6 +27,8 @@ _STARTS_THREADS = re.compile(
     rb"|invoke_parallel|intraop_launch|_ZN2at6launch|ThreadPool"
 )
 _TORCH_FOLDER = os.path.join(os.path.realpath(os.path.dirname(torch.__file__)), "")
+_TORCH_LIBRARY = re.compile(r"lib(torch(_cpu|_cuda|_python)?|c10(_cuda)?)\.so")
+"""These are torch's own libraries, which conda installs outside its folder."""
 
 
 def find() -> str:
@@ -50,7 +52,8 @@ def _symbols_if_it_links_torch(file: str) -> bytes:
     """Return the names that a shared object exports and imports, with those of its libraries."""
     with suppress(OSError):
         loaded = ctypes.CDLL(file, os.RTLD_NOLOAD | os.RTLD_LAZY)
-        if not file.startswith(_TORCH_FOLDER) and hasattr(loaded, ALLOCATOR_SYMBOL):
+        is_torchs = file.startswith(_TORCH_FOLDER) or _TORCH_LIBRARY.match(os.path.basename(file))
+        if not is_torchs and hasattr(loaded, ALLOCATOR_SYMBOL):
             from elftools.elf.elffile import ELFFile
 
             with open(file, "rb") as opened:
