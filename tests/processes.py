@@ -85,7 +85,8 @@ def _as_python(arguments, environment, outputs, before):
     try:
         before()
         if arguments[0] == "-m":
-            sys.argv, sys.path[0] = arguments[1:], os.getcwd()
+            sys.argv = arguments[1:]
+            sys.path.insert(0, os.getcwd())
             runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
         else:
             sys.argv, script = arguments, os.path.abspath(arguments[0])
