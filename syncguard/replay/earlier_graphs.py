@@ -20,7 +20,8 @@ _UNSAVED = (
     "Pass them or their module in watch=, so that their gradients are restored too.",
 )
 _CUSTOM_FUNCTION = (
-    "the step's backward pass runs on through an earlier graph with a custom autograd.Function",
+    "the step's backward pass runs on through an earlier graph with compiled code or a custom "
+    "autograd.Function",
     "Make that graph inside the step.",
 )
 

@@ -33,6 +33,7 @@ PYTHON_NUMBER = "a Python number"
 """This is the `Origin.holder` of a NaN that an operator got as a Python number, not a tensor."""
 _NAN, _INFINITY = "a NaN", "an infinity"
 _MOST_TRIALS = 8
+_ARITHMETIC = re.compile(r"add|sub|mul|div|lerp|fused")
 _ASSERTS = ("binary_cross_entropy", "_assert_async")
 _COMPLAINT = re.compile(r"\b(nans?|infs?|infinity|(non-?)?finite|invalid numeric)\b", re.IGNORECASE)
 
@@ -52,6 +53,8 @@ class Origin:
     """This names the input, the weight or the mask that the value came from, if one did."""
     was_held: bool = False
     may_be_a_mask: bool = False
+    is_joint: bool = False
+    """The value needed another origin too, as the NaN of `inf - inf` does."""
     bad_rows: list[int] = field(default_factory=list)
     row_count: int = 0
 
@@ -62,9 +65,12 @@ class Origin:
 
     @property
     def innocence(self) -> int:
-        """Return 2 for a likely mask, 1 for an infinity in most rows, as of `mask.log()`, or 0."""
+        """Return a rank that is higher for an origin that is less likely to be at fault.
+
+        An infinity in most rows may be a mask that is computed, as by `mask.log()`.
+        """
         is_widespread = self.value == _INFINITY and 2 * len(self.bad_rows) > self.row_count > 1
-        return 2 if self.may_be_a_mask else int(is_widespread)
+        return max(3 * self.may_be_a_mask, 2 * self.is_joint, int(is_widespread))
 
     @property
     def precedence(self) -> tuple[int, int]:
@@ -177,7 +183,7 @@ class Tracer(torch_private.OperatorMode):
 
     def stop_at_weights(self) -> None:
         origins = filter(None, map(self.origin_of, self._parameters))
-        if made := [each for each in origins if not (each.was_held or each.may_be_a_mask)]:
+        if made := [each for each in origins if not (each.was_held or _is_written_mask(each))]:
             raise Reached(min(made, key=lambda each: each.precedence), UPDATE)
 
     @contextmanager
@@ -223,9 +229,9 @@ class Tracer(torch_private.OperatorMode):
                 others = [each for each in inputs if each is not output and result is not None]
                 shares: _Shares = [] if finite is None else [([], finite.to(output.device))]
                 shares += [
-                    (own, ~outputs[index].isfinite())
+                    (own, outputs[index].isclose(output, 0, 0, equal_nan=True))
                     for own, outputs in trials
-                    if outputs[index].shape == output.shape
+                    if (outputs[index].shape, outputs[index].dtype) == (output.shape, output.dtype)
                 ]
                 self._label(operator, (args, kwargs), output, shares, causes, others)
             elif _has_floats(output):
@@ -262,6 +268,8 @@ class Tracer(torch_private.OperatorMode):
                 self._last_finite.pop(output.untyped_storage(), None)
             else:
                 origin = origin if origin.row_count else _with_rows(origin, part)
+                if own is causes and any(each for each, _ in shares):  # no trial gave this value
+                    origin = replace(origin, is_joint=True)
                 if output.numel() == 1 and not origin.may_be_a_mask:
                     self.last_number = origin
             self._origins.assign(output, mask, origin)
@@ -314,6 +322,11 @@ class Tracer(torch_private.OperatorMode):
         elif self._has_gradients and not torch.is_grad_enabled():
             phase = UPDATE
         return Origin(value, self._order, phase, name, stack, layer)
+
+
+def _is_written_mask(origin: Origin) -> bool:
+    """Return whether an infinity was only written into a weight, and is no result of arithmetic."""
+    return origin.may_be_a_mask and not _ARITHMETIC.search(origin.operator)
 
 
 def _likeliest(causes: list[_Cause], value: str) -> _Cause:

@@ -37,10 +37,14 @@ from syncguard.runtime.publisher import FindingPublisher
 from syncguard.runtime.results import AnalysisResult, CheckResult, Hints
 from syncguard.state.batch import BatchCopy
 from syncguard.state.object_graph import ObjectGraph
-from syncguard.state.snapshot import Snapshot, graph_from
+from syncguard.state.snapshot import Snapshot, graph_from, is_inside_autocast
 
 _MAX_WRITER_WAIT_S = 0.25
 _CHECKING = "Checking step {}: it is replayed a few times and undone, and then runs for real."
+_SHARED_CASTS = (
+    "the step trains compiled code inside the loop's autocast block",
+    "A rollback would drop casts that steps share there. Enter autocast inside the step.",
+)
 _PROFILING = ("a profiler is running", "Checks go on once it has stopped.")
 
 
@@ -153,6 +157,8 @@ class Check:
         trains = adapter.loop == "train" or (adapter.guesses_loop and not loop.has_run)
         if reason := wrappers.skip_reason(graph.modules, trains, loop.schedule.steps - 1):
             raise CannotReplay(reason)
+        if trains and graph.compiled and is_inside_autocast():
+            raise CannotReplay(*_SHARED_CASTS)
         collectives.wait_for_earlier(graph.collectives)
         with (
             wrappers.first_reductions_refused(graph.modules),

@@ -65,9 +65,9 @@ class Snapshot:
         """These autograd nodes were made before the step. A replay must not free their tensors."""
         self.displaced: list[object] = []
         """This keeps alive what a rollback took out of the state, until the replayer frees it."""
-        self.shares_autocast_cache = _is_inside_autocast() and not graph.compiled
+        self.shares_autocast_cache = is_inside_autocast() and not graph.compiled
         """Replays must go without autocast's cache, since it may hold casts that the loop has made.
-        Compiled code does not use that cache, and would compile again if it were off."""
+        Compiled code would compile again if it were off, so for that it is cleared instead."""
         self._layers: list[_Layer] = []
         self._saved_tensors = self._saved_arrays = 0
         self.has_private_copies = False
@@ -282,7 +282,8 @@ class _Layer:
         }
 
 
-def _is_inside_autocast() -> bool:
+def is_inside_autocast() -> bool:
+    """Return whether this thread is in an autocast block, whose cache of casts lasts as long."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting() > 0
 

@@ -25,6 +25,11 @@ def column_that_is_left_out(labels):
     return ((counts / counts) * labels.nan_to_num().sqrt())[:, 1:].sum()
 
 
+def zero_prior_before_a_nan(labels):
+    prior = (torch.arange(4, device=labels.device) != 1).float().log()
+    return (prior + labels.nan_to_num().sqrt()).logsumexp(1).sum()
+
+
 def in_place(labels):
     return labels.clone().sqrt_()[~labels.isnan()].sum()
 
@@ -37,6 +42,7 @@ def in_place(labels):
         (padding_beside_an_infinity, torch.inf, "batch[2, 1]"),
         (mask_from_a_logarithm, 200, "exp"),
         (column_that_is_left_out, -1, "sqrt"),
+        (zero_prior_before_a_nan, -1, "sqrt"),
         (in_place, -1, "sqrt_"),
     ],
 )
@@ -50,3 +56,21 @@ def test_origin_is_that_of_the_value_which_reaches_the_loss(step, value, cause, 
         tracer.stop_at([loss])
     origin = reached.value.origin
     assert (origin.holder or origin.operator, origin.bad_rows) == (cause, [2])
+
+
+def test_overflow_in_every_row_is_not_taken_for_the_mask_beside_it():
+    mask, tracer = torch.ones(4, 4), Tracer({}, [])
+    mask[0, 0] = 0
+    with tracer.tracing():
+        loss = (torch.full((4, 4), 200.0).exp() + mask.log()).softmax(-1).sum()
+    assert tracer.origin_of(loss).operator == "exp"
+
+
+def test_infinite_learning_rate_is_no_mask():
+    layer = torch.nn.Linear(2, 2)
+    tracer = Tracer({layer: "layer"}, [])
+    with tracer.tracing():
+        layer(torch.ones(2)).sum().backward()
+        torch.optim.SGD(layer.parameters(), torch.inf).step()
+    with pytest.raises(Reached):
+        tracer.stop_at_weights()

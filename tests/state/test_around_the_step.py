@@ -129,15 +129,19 @@ def autocast_around_each_step(wrap):
     return trained(model, map(torch.autocast("cpu")(wrap(step)), torch.randn(STEPS, 4, 64)))
 
 
-def autocast_around_several_steps(wrap):
+def autocast_around_several_steps(wrap, square=torch.square):
     model = nn.Linear(8, 8)
-    step = wrap(lambda inputs: model(inputs).square().mean())
+    step = wrap(lambda inputs: square(model(inputs)).mean())
 
     def loss(views):
         with torch.autocast("cpu"):
             return sum(map(step, views))
 
     return trained(model, map(loss, torch.randn(2, STEPS // 2, 4, 8)))
+
+
+def autocast_around_compiled_steps(wrap):
+    return autocast_around_several_steps(wrap, torch.compile(lambda x: x * x, backend="eager"))
 
 
 def autocast_around_the_loop(wrap):
@@ -334,6 +338,7 @@ def context_manager_as_a_decorator(wrap):
         (inner_steps_of_meta_learning, STEPS),
         (autocast_around_each_step, STEPS),
         (autocast_around_several_steps, STEPS),
+        (autocast_around_compiled_steps, 0),
         (autocast_around_the_loop, STEPS),
         (cached_parametrization, STEPS),
         (mode_around_the_loop, STEPS),
