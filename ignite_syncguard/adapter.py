@@ -31,7 +31,7 @@ class SyncGuardEvents(EventEnum):
 
 
 class EngineAdapter(LoopAdapter):
-    """An `EngineAdapter` stands for the loop of one engine."""
+    """An `EngineAdapter` describes one Ignite engine's loop and its state to the guard."""
 
     profile = IGNITE
 
@@ -71,7 +71,7 @@ class EngineAdapter(LoopAdapter):
             self._fire(SyncGuardEvents.FINDING)
 
     def _fire(self, event: SyncGuardEvents) -> None:
-        """Fire an event, and leave `last_event_name` as the user's step would find it."""
+        """Fire an event on the engine, and then restore `last_event_name` for the user's step."""
         with patched(self._engine, "last_event_name", self._engine.last_event_name):
             self._engine.fire_event(event)
 

@@ -136,7 +136,8 @@ class _Attachment:
         self._follows_event, self._event_has_fired = event is not None, False
         self._batch_index = -1
         self._logging_engine = engine
-        """This engine's iterations are the loggers' steps. An evaluator uses its trainer's."""
+        """This is the engine whose iteration count gives the loggers' steps. An evaluator uses its
+        trainer's count."""
         self._undo = ExitStack()
         self._undo.enter_context(patched(engine, ATTACHMENT, self))
         if monitor.enabled:
@@ -195,7 +196,7 @@ class _Attachment:
         self._batch_index = done - 1
 
     def _fetched(self) -> None:
-        """Tell the monitor of a new batch, if other handlers get to it before the step does."""
+        """Pass a new batch to the monitor, if other handlers will see it before the step does."""
         engine = self._engine
         if private.handler_count(engine, Events.GET_BATCH_COMPLETED, Events.ITERATION_STARTED) > 1:
             number = engine.state.iteration + 1

@@ -46,7 +46,7 @@ def handler_count(engine: Engine, *events: object) -> int:
 
 
 def labelling_metrics() -> AbstractContextManager[None]:
-    """Label the reductions of Ignite's metrics with the metrics' names.
+    """Return a context manager that labels each Ignite metric's reductions with its name.
 
     A metric's state is reduced below its `completed` handler, which has the name as an argument.
     """

@@ -34,7 +34,10 @@ _UNSAFE_STRATEGIES = {"FSDPStrategy": "FSDP1", "DeepSpeedStrategy": "DeepSpeed"}
 
 
 class TrainerAdapter(LoopAdapter):
-    """A `TrainerAdapter` stands for one of a trainer's four loops, such as validation."""
+    """A `TrainerAdapter` describes one of a trainer's four loops to the guard.
+
+    The loops are those of training, validation, testing and prediction.
+    """
 
     profile = LIGHTNING
     moves_batches = True
@@ -48,7 +51,7 @@ class TrainerAdapter(LoopAdapter):
         self.drives_ddp = not trainer.lightning_module.automatic_optimization
         self.loader_gives_device_memory = not self.has_batches
         self.step_arguments: tuple[Any, ...] = ()
-        """The latest step got these arguments after its batch."""
+        """These are the arguments that followed the batch in the latest call of the step."""
 
     @property
     def is_sanity_checking(self) -> bool:  # type: ignore[override]

@@ -106,7 +106,10 @@ class SyncGuard(BaseGuard, _Callback):
             self._monitor.between_batches(self._hooks.adapters[loop])
 
     def _end(self, trainer: Any) -> None:
-        """End the run now, or Lightning's teardown would be the first to see a late CUDA error."""
+        """End the guard's loop before Lightning's teardown, and skip that after a CUDA error.
+
+        Otherwise the teardown would be the first to see a late CUDA error.
+        """
         try:
             self._monitor.end_loop()
         except RuntimeError as error:

@@ -1,7 +1,7 @@
 """This module brings the report back from ranks that the trainer has spawned or forked.
 
-Under ddp_spawn and in notebooks, the callback that the user holds never sees a step. So rank 0
-notes in a marker file where the files are, and the parent reads its report from them.
+Under ddp_spawn and in notebooks, the user's own callback object never sees a step. So rank 0 writes
+the path of the results folder to a marker file, and the parent reads its report from that folder.
 """
 
 from __future__ import annotations
@@ -23,7 +23,11 @@ def _marker(monitor: Monitor, parent: int) -> Path:
 
 
 def write_marker(monitor: Monitor, trainer: Any, dirpath: Path) -> None:
-    """Tell the parent process where the files go, if this process is a spawned rank 0."""
+    """On a spawned rank 0, write the results folder's path to a marker file for the parent.
+
+    Other spawned ranks reset their counts of ignored and repeated findings, which add up over
+    ranks.
+    """
     parent = multiprocessing.parent_process()
     if not (parent and parent.pid and private.starts_processes(trainer)):
         return

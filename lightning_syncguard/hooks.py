@@ -29,11 +29,11 @@ class StepHooks:
         self._trainer, self._monitor = trainer, monitor
         self.adapters = {loop: TrainerAdapter(trainer, loop) for loop in STEP_HOOKS}
         self.batch_index = 0
-        """The batch that an evaluation loop is about to run has this index."""
+        """This is the index of the batch that an evaluation loop is about to run."""
         self._loader_index = 0
         self._stage: object = None
         self._fed: TrainerAdapter | None = None
-        """The batches that are being moved to the device belong to this loop."""
+        """This is the adapter of the loop whose batches are being moved to the device, if any."""
         self._sampled: set[str] = set()
         """These are the loops whose first batch has been searched for CUDA tensors."""
         self._patches = ExitStack()
@@ -56,7 +56,10 @@ class StepHooks:
             adapter.undo_stop()
 
     def _moving(self, to_device: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap `batch_to_device`, which is the first to get each batch from the loader."""
+        """Wrap `batch_to_device` so that it passes each new batch to the monitor.
+
+        That method is the first to get each batch from the loader.
+        """
 
         def moving(batch: Any, *args: Any, **kwargs: Any) -> Any:
             if self._trainer.state.stage is not self._stage:
@@ -68,7 +71,7 @@ class StepHooks:
         return moving
 
     def _upcoming(self, adapter: TrainerAdapter, options: dict[str, Any]) -> Step:
-        """Return the numbers of the step for a batch that Lightning has not counted yet."""
+        """Return a `Step` with the numbers of a batch that Lightning has not counted yet."""
         number, index, logger_step = private.position(self._trainer)
         if adapter.loop != "train":
             earlier, self._loader_index = self._loader_index, options.get("dataloader_idx", 0)
@@ -76,7 +79,7 @@ class StepHooks:
         return Step(adapter, lambda batch: None, number, index + 1, logger_step)
 
     def _after_batches(self, loop: str, run: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap the method that runs the hooks of an epoch's end, which belong to no batch."""
+        """Wrap the method that runs the epoch-end hooks, to mark them as outside any batch."""
 
         def after_batches(*args: Any) -> Any:
             self._monitor.between_batches(self.adapters[loop])
@@ -85,7 +88,10 @@ class StepHooks:
         return after_batches
 
     def _enter_stage(self, stage: Any, batch: Any) -> None:
-        """Note which loop the batches now belong to. `batch` is the first of that stage."""
+        """Record which loop gets the batches of the trainer's new stage, starting with `batch`.
+
+        A loop's first batch also shows whether its loader yields CUDA tensors.
+        """
         loop = _LOOPS.get(getattr(stage, "value", ""))
         self._stage, self._fed = stage, None
         if loop is not None and self.adapters[loop].has_batches:
@@ -96,7 +102,10 @@ class StepHooks:
                 self._fed.loader_gives_device_memory = on_device
 
     def _training(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """Wrap an optimization loop's `run`, whose last argument maps names to the step's own."""
+        """Wrap an optimization loop's `run` so that each call is a guarded training step.
+
+        The last argument of `run` holds the arguments of `training_step` by name, the batch first.
+        """
 
         def training(*args: Any) -> Any:
             values = tuple(args[-1].values())

@@ -49,9 +49,9 @@ def after_batches(trainer: Any) -> dict[str, tuple[Any, str]]:
 
 
 def labelling_logged_keys(trainer: Any) -> AbstractContextManager[None]:
-    """Label the reductions of `self.log(sync_dist=True)` with their keys.
+    """Return a context manager that labels `self.log(sync_dist=True)` reductions by key.
 
-    One function reduces them all, and a caller of it is a method of the key's own result.
+    One function reduces all keys. The key is read from its caller, a method of that key's result.
     """
 
     def key_in(frame: FrameType) -> str:
@@ -90,7 +90,7 @@ def logged(trainer: Any) -> dict[str, object]:
 
 @contextmanager
 def batch_replaced(trainer: Any, batch: Any) -> Iterator[None]:
-    """Show a replay's batch to the trainer's results, which read the batch size from it."""
+    """Put a replay's batch in the trainer's results, which read its size, until the block ends."""
     if trainer._results is None:
         yield
     else:
@@ -120,7 +120,7 @@ def prefetched_batch(trainer: Any) -> object:
 
 @contextmanager
 def minimums_lifted(trainer: Any) -> Iterator[None]:
-    """Let `should_stop` take effect at once. It would wait for `min_epochs` and `min_steps`."""
+    """Unset `min_epochs` and `min_steps` in the block, so that `should_stop` acts at once."""
     fit_loop = trainer.fit_loop
     with patched(fit_loop, "min_epochs", None), patched(fit_loop.epoch_loop, "min_steps", None):
         yield
@@ -140,7 +140,7 @@ def precision_of(trainer: Any) -> str:
 
 
 def run_alone(trainer: Any, module: Any, optimizers: list[Any], loop: str, progress: Any) -> None:
-    """Give a new trainer just enough of a run for one step to be called."""
+    """Set up a new trainer with a module, optimizers and counters, so it can run a single step."""
     states = importlib.import_module(f"{package_of(trainer).__name__}.trainer.states")
     trainer.strategy.connect(module)
     module.trainer = trainer
@@ -181,7 +181,10 @@ def announce_batch(trainer: Any, batch: Any) -> None:
 
 
 def progress_of(trainer: Any, global_step: int) -> dict[str, Any]:
-    """Return the loops' counters, set back to a step. The rest of their state may be on the GPU."""
+    """Return the training loops' progress counters, with completed steps set to `global_step`.
+
+    The rest of the loops' state is left out, since it may be on the GPU.
+    """
     automatic, manual = optimization_loops(trainer)
     progress = {
         "epochs": trainer.fit_loop.epoch_progress.state_dict(),

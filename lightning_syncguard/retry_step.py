@@ -12,7 +12,7 @@ from syncguard.retry import reducers
 
 @dataclass
 class StandaloneStep:
-    """A `StandaloneStep` holds what another process needs to run a step on a batch.
+    """A `StandaloneStep` is a callable that runs a Lightning step in a retry's process.
 
     Stored capsules hold the names of its fields.
     """

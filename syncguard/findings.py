@@ -23,7 +23,7 @@ EXPLAIN_VARIATION = (
 )
 """These kinds can make two runs with the same inputs give different results."""
 BETWEEN_BATCHES = -1
-"""Whatever happens outside any batch, such as at an epoch's end, has this `batch_index`."""
+"""This is the `batch_index` of an event outside any batch, such as at an epoch's end."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class LibraryLine(Frame):
 
 @dataclass(frozen=True)
 class Site:
-    """A `Site` is a place in the code that a finding names.
+    """A `Site` is a place in the code that a finding points to.
 
     It is the innermost frame of the user's own code, if the stack has one.
 

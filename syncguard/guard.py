@@ -37,7 +37,7 @@ class BaseGuard:
     """A `BaseGuard` has what every guard has: the options, the report and the checkpoint state."""
 
     _not_pickled: tuple[str, ...] = ()
-    """A subclass names here the attributes that a copy starts without."""
+    """These are the names of the attributes that a subclass leaves out of pickles and copies."""
 
     def __init__(
         self,
@@ -76,7 +76,7 @@ class BaseGuard:
                 "kind:file-pattern" or "kind:file-pattern::function". Each finding prints its own.
             dirpath: The local folder for the findings and other files. With None, they go beside
                 the trainer's logs, or to `syncguard_logs`.
-            breadcrumbs: Whether to note the smallest and largest index or label that operators
+            breadcrumbs: Whether to record the smallest and largest index or label that operators
                 get, so that the report of a device-side assert can name the bad value.
             retry_timeout_s: The time limit, in seconds, for running a step again in another
                 process to explain its crash or its NaN. None turns that off.
@@ -110,13 +110,16 @@ class BaseGuard:
         self._announce()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Return what a pickle or a copy holds. A spawned rank gets its guard this way."""
+        """Return the guard's state for a pickle or a copy, with a record in place of its monitor.
+
+        A spawned rank gets its guard this way.
+        """
         left_out = ("_monitor", *self._not_pickled)
         attributes = {name: value for name, value in vars(self).items() if name not in left_out}
         return {**attributes, _RECORD: record.record_of(self._monitor)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Become the guard that this version or an earlier one pickled."""
+        """Restore the guard from the state that this release or an earlier one pickled."""
         attributes = dict(state)
         if (stored := attributes.pop(_RECORD, None)) is None:
             stored, attributes = version_0_1.read(state)
@@ -125,7 +128,7 @@ class BaseGuard:
         self._announce()
 
     def _announce(self) -> None:
-        """Make the guard that `syncguard run` started by itself give way to this one."""
+        """Record that the program has its own guard, and stop the one from `syncguard run`."""
         process.has_guard = True
         process.on_new_guard()
 
@@ -151,7 +154,7 @@ class BaseGuard:
         checkpoint.load(self._monitor, state_dict)
 
     def _folder(self, default: Path | None = None) -> Path:
-        """Return the folder for the files: the user's choice, else `default`, else the usual."""
+        """Return the results folder: `dirpath`, else `default`, else `syncguard_logs`."""
         chosen = self._monitor.options.dirpath
         return Path(chosen).expanduser() if chosen is not None else default or Path(DEFAULT_FOLDER)
 
@@ -170,14 +173,14 @@ def documents_options(public: _Documented) -> _Documented:
 
 
 def _callers_line() -> str:
-    """Return the line that makes the guard, which gives it the same name on every rank."""
+    """Return the "file:line" that creates the guard, as a name that is equal on every rank."""
     frame = next(stacks.frames(sys._getframe()), None)
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
 @dataclass
 class Call:
-    """A `Call` runs a step whose arguments, taken together, are the batch.
+    """A `Call` adapts a step function with any arguments to take them as a single batch.
 
     Stored capsules hold the names of this class and of its fields.
     """

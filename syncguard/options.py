@@ -31,7 +31,8 @@ PARTS = {
     "ranks": "whether ranks are in step, and hold the same weights",
     "journal": "the journal for `syncguard compare`",
 }
-"""This maps each name that `disable=` takes to what the summary then calls not checked."""
+"""This maps each name that `disable=` takes to the phrase by which the summary lists that part as
+not checked."""
 _SWITCH = {"": None, "on": True, "1": True, "true": True, "off": False, "0": False, "false": False}
 
 
@@ -85,7 +86,7 @@ class Options:
         object.__setattr__(self, "disable", self._checked_parts(self.disable))
 
     def unused_flags(self) -> list[str]:
-        """Return the flags of `syncguard run` that ask for something else than these options."""
+        """Return the flags given to `syncguard run` whose values differ from these options."""
         ours, asked = vars(self), vars(replace(self, **(flags := from_flags())))
         # `exclude` may hold arrays, which `!=` would compare by element.
         unused = (name for name in flags if repr(asked[name]) != repr(ours[name]))
@@ -120,7 +121,7 @@ def _refuse(name: str, value: object, rule: str) -> NoReturn:
 
 
 def switch() -> bool | None:
-    """Return what the SYNCGUARD environment variable says, or None if it is not set."""
+    """Return whether the SYNCGUARD environment variable is on, or None if it is not set."""
     value = os.environ.get("SYNCGUARD", "")
     if value.strip().lower() not in _SWITCH:
         _refuse("the SYNCGUARD environment variable", value, "'on' or 'off'")

@@ -32,11 +32,12 @@ class Coverage:
     """This counts the pairs of lines that a recording shows to be unordered, but not to be a race.
     """
     suspect_lines: list[str] = field(default_factory=list)
-    """The first unconfirmed pairs are named here, each as "a.py:10 and b.py:20"."""
+    """These are the first few unconfirmed pairs of lines, each as "a.py:10 and b.py:20"."""
     probes: int = 0
     """This counts probes of a loader, which only summaries of version 0.1.0 have."""
     methods: list[str] = field(default_factory=list)
-    """CUDA work was intercepted as "launches" (by CUPTI), as "operators", or as both."""
+    """This lists how CUDA work was intercepted: as "launches" (by CUPTI), as "operators", or
+    both."""
     no_cuda_reason: str = ""
     """This says why no CUDA work was seen, such as "the step ran on the CPU"."""
     noise: float = 0.0
@@ -49,7 +50,7 @@ class Coverage:
     """This counts the race searches in which a wrong result repeated, but no control replay with a
     sync confirmed a race. They gave no finding."""
     limits: list[str] = field(default_factory=list)
-    """These short phrases name what the run could not look at."""
+    """These short phrases describe the parts of the run that the guard could not check."""
     notes: list[str] = field(default_factory=list)
     """These sentences are the summary's notes, on things that are worth knowing but may be
     intended."""
@@ -60,14 +61,15 @@ class Coverage:
     thinned: list[str] = field(default_factory=list)
     """These short phrases name work that was done less often, to keep within the budget."""
     check_seconds: float = 0.0
-    """All of the guard's work took this long, checks and the rest."""
+    """This is the total time, in seconds, of all the guard's work, and not only of its checks."""
     costs: dict[str, float] = field(default_factory=dict)
-    """This divides `check_seconds` by activity."""
+    """This maps each of the guard's activities to the seconds of `check_seconds` that it took."""
     wall_seconds: float = 0.0
     snapshot_bytes: int = 0
     """The largest snapshot took this many bytes on the GPU."""
     stood_down: str = ""
-    """This is the guard's own error, if one has disabled a part of it."""
+    """This describes the guard's own error that disabled a part of it, or is "" if there was
+    none."""
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Fill in the fields that a `Report` lacks if an earlier release pickled it."""

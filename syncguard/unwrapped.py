@@ -2,8 +2,8 @@
 
 An iteration starts at each batch of a DataLoader, or else after each step of an optimizer, or else
 where the program leaves a side stream at the line where it first did. Each is marked by an empty
-step, so to the detectors all of the program runs between steps, as a callback does. No batch is
-named: a prefetcher's is not the one in use.
+step, so to the detectors all of the program runs between steps, as a callback does. Findings
+identify no batch, since the batch that a prefetcher has just fetched is not the one in use.
 """
 
 from __future__ import annotations
@@ -171,13 +171,13 @@ class _UnwrappedGuard(BaseGuard):
             self._mark()
 
     def _give_way(self) -> None:
-        """Stop for good, because the program has made a guard of its own."""
+        """Stop this automatic guard for good, because the program has made a guard of its own."""
         process.on_new_guard = bool
         self._patches.close()
         self._end_unseen()
 
     def _end_unseen(self) -> None:
-        """End a run that another replaces, and discard its summary unless it found a bug."""
+        """End a run that is being replaced, and discard its summary unless it found a bug."""
         publisher = self._monitor.publisher
         publisher.silent = all(finding.is_advice for finding in self.report.findings)
         with suppress(Exception):

@@ -15,7 +15,7 @@ from transformers_syncguard import private
 
 
 class TrainerAdapter(LoopAdapter):
-    """A `TrainerAdapter` stands for the loop of `train`, `evaluate` or `predict`."""
+    """A `TrainerAdapter` describes the loop of `train`, `evaluate` or `predict` to the guard."""
 
     profile = FrameworkProfile(("transformers",))
 
@@ -80,7 +80,8 @@ class TrainingStep:
     call: MethodCall
     updates: bool
     global_step: int | None = None
-    """A retry sets the trainer back to this step, since the job has gone on."""
+    """This is the `global_step` to which a retry resets the trainer, since the job has moved past
+    it."""
 
     def __call__(self, batch: Any) -> Any:
         if self.global_step is not None:

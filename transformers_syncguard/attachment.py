@@ -84,12 +84,18 @@ class SyncGuard(BaseGuard):
 
 
 def _beside_checkpoints(output_dir: str | None) -> Path | None:
-    """Return the default folder. `push_to_hub` leaves out a name that starts with an underscore."""
+    """Return `_syncguard` in `output_dir`, or None if there is no `output_dir`.
+
+    `push_to_hub` leaves out a name that starts with an underscore.
+    """
     return Path(output_dir, "_syncguard") if output_dir else None
 
 
 def _class_inside_peft(model: Any) -> type | None:
-    """Return a model's own class. PEFT only wraps it, and is not the user's code for that."""
+    """Return the class of the model's outermost module that is not one of PEFT's wrappers.
+
+    That class counts as the user's code, and PEFT's classes do not.
+    """
     kinds = map(type, model.modules())
     return next((kind for kind in kinds if not kind.__module__.startswith("peft.")), None)
 
@@ -109,7 +115,8 @@ class _Attachment(TrainerCallback):
         self._running: list[TrainerAdapter] = []
         self._batches = dict.fromkeys(self._adapters, 0)
         self._unfinished: tuple[Step, Any, Any] | None = None
-        """A training step waits here with its batch and its loss, until the optimizer has run."""
+        """This holds the latest training step with its batch and its loss, until the optimizer has
+        run."""
         self._undo = ExitStack()
         self._undo.enter_context(patched(trainer, _ATTACHMENT, self))
         if monitor.enabled:
@@ -159,9 +166,10 @@ class _Attachment(TrainerCallback):
                 error = None  # or it would be in a cycle with this frame
 
     def _choose_folder(self) -> None:
-        """Keep the files out of uploads, since the batch that a crash saves is training data.
+        """Choose a results folder that no callback uploads, and warn if one would be uploaded.
 
-        This waits for a run to start, because callbacks may be added after `attach`.
+        The batch that a crash saves is training data. The choice is made when a run starts, because
+        callbacks may be added after `attach`.
         """
         uploader = private.uploader_of_output_dir(self._trainer)
         self._folder = self._unshared_folder if uploader else self._usual_folder

@@ -1,1 +1,1 @@
-"""Holds what every other layer builds on: stacks, patching, process-wide state and private APIs."""
+"""Holds the lowest layer: call stacks, patching, process-wide state and uses of private APIs."""

@@ -24,13 +24,13 @@ _NEVER_FALLS_THROUGH = (
 
 
 class PlainLoops:
-    """This object remembers the loops from which steps were started."""
+    """This object remembers the Python `for` and `while` loops from which steps were started."""
 
     def __init__(self) -> None:
         self._places: set[tuple[CodeType, int]] = set()
 
     def note(self, frame: FrameType | None) -> None:
-        """Remember the innermost loop around a frame that is not torch's or a generator's."""
+        """Remember the innermost loop around a frame, skipping loops in torch or in generators."""
         while frame is not None and (place := (frame.f_code, frame.f_lasti)) not in self._places:
             code, offset = place
             if _is_in_own_loop(code, offset):
@@ -41,7 +41,7 @@ class PlainLoops:
                 frame = frame.f_back
 
     def are_running_in(self, stack: Iterable[FrameType]) -> bool:
-        """Return whether any frame of a stack can still come back to where it started a step."""
+        """Return whether a frame of a stack is still in a remembered loop, so may start a step."""
         places = self._places.copy()
         return any(
             frame.f_code is code and _leads_to(code, frame.f_lasti, offset)
@@ -59,7 +59,7 @@ def _is_in_own_loop(code: CodeType, offset: int) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _leads_to(code: CodeType, start: int, goal: int) -> bool:
-    """Return whether the instruction at `goal` can follow the one at `start`, with no error."""
+    """Return whether execution can get from bytecode offset `start` to `goal` with no error."""
     instructions = list(dis.get_instructions(code))
     offsets = [instruction.offset for instruction in instructions]
 

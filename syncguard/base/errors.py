@@ -1,4 +1,4 @@
-"""Defines the exceptions that steer a check. None of them reaches the user's code."""
+"""Defines the exceptions that cut a check short or pass through it. The user's code gets none."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class CannotReplay(BaseException):
 
 
 class StepRaised(CannotReplay):
-    """This is raised when the step fails in a replay where that cannot count as a wrong result."""
+    """This skips a check whose step raised in a replay, where the error is no evidence of a bug."""
 
 
 class GuardDisabled(Exception):
@@ -40,7 +40,7 @@ class UsersError(BaseException):
     @classmethod
     @contextmanager
     def carrying(cls) -> Iterator[None]:
-        """Wrap any `Exception` that the block raises."""
+        """Re-raise any `Exception` from the `with` block as a `UsersError`."""
         try:
             yield
         except Exception as error:

@@ -1,4 +1,4 @@
-"""Tells which `nn.Module` is running, and what findings call it."""
+"""Finds the `nn.Module` that is running, and gives the name that findings use for a module."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 
 
 def installed_package(file: str) -> str:
-    """Return the package that an installer's record lists a file under, or "" if none does."""
+    """Return the package whose installation record (`RECORD`) covers a file, or "" if none does."""
     path = PurePath(file)
     for entry in (path, *path.parents) if path.is_absolute() else ():
         if entry.name in _installed_in(entry.parent):
@@ -36,7 +36,7 @@ def _installed_in(folder: PurePath) -> frozenset[str]:
 
 @functools.lru_cache(maxsize=256)
 def version_of(package: str, file: str) -> str:
-    """Return the version of the copy of a package that holds a file, or "" if it is not known.
+    """Return the version of the copy of `package` that contains `file`, or "" if it is unknown.
 
     That copy need not be the one that pip knows.
     """

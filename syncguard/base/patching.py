@@ -1,4 +1,4 @@
-"""Makes temporary changes to the process, and undoes each on every way out."""
+"""Provides context managers that temporarily change attributes, warnings and garbage collection."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _INHERITED = object()
 
 @contextmanager
 def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
-    """Set an attribute of an object, class or module, and leave no trace of it afterwards."""
+    """Replace an attribute of an object, class or module during a `with` block, then restore it."""
     before = vars(owner).get(name, _INHERITED)
     setattr(owner, name, replacement)
     try:
@@ -28,7 +28,7 @@ def patched(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 
 
 class Wrapper(functools.partial[Any]):
-    """A `Wrapper` is a callable that stands in for `original`, and is pickled or copied as that.
+    """A `Wrapper` is a callable that replaces `original`, but pickles and copies as `original`.
 
     So an object that holds one can still be sent to a spawned worker.
     """
@@ -52,7 +52,7 @@ def warnings_ignored() -> AbstractContextManager[None]:
 
 @contextmanager
 def warning_filter(action: str, pattern: object = None) -> Iterator[None]:
-    """Put a filter in front of the others while a block runs.
+    """Put a warnings filter in front of the other filters while a block runs.
 
     Unlike `catch_warnings`, this does not make warnings that were shown once show again.
     """

@@ -16,30 +16,34 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 @dataclass
 class ProcessState:
-    """The one `ProcessState`, `process`, holds what belongs to no single guard."""
+    """This class holds the state that all guards share. Its only instance is `process`."""
 
     step_thread: int | None = None
     """This is the id of the thread that is running a replay, or None. A replay never leaves the
     thread that started it."""
     one_check: Any = field(default_factory=threading.Lock)
-    """Each check holds this lock, since it patches the process and rewinds its generators."""
+    """This lock lets only one check run at a time, since a check patches the process and rewinds
+    its random number generators."""
     crash_is_explained: bool = False
     """This says whether a guard has reported the loss of the GPU, which is reported only once
     however many guards there are."""
     holds_up_a_rank: Callable[[], bool] = bool
-    """This returns whether another rank waits in a collective that this one has not issued."""
+    """This function returns whether another rank waits in a collective that this rank has not
+    issued."""
     batches_loaded: int = 0
     """This counts the batches that any DataLoader has returned while a guard was running."""
     abandoned_rings: list[Any] = field(default_factory=list)
     """These are the breadcrumb rings of failed runs, kept since the GPU may still write to them."""
     on_new_guard: Callable[[], object] = bool
-    """This is called as a guard starts, so that the guard of an unwrapped loop can give way."""
+    """This callback runs whenever a guard starts, so that the automatic guard of a loop that the
+    program did not wrap can stop."""
     has_guard: bool = False
-    """The program has started a guard of its own, so an unwrapped loop gets none."""
+    """This says whether the program has started a guard of its own. If so, loops that it did not
+    wrap get no automatic guard."""
     users_packages: set[str] = field(default_factory=set)
     """These packages define a step, and so count as the user's code even if pip installed them."""
     loops_made: Counter[str] = field(default_factory=Counter)
-    """This counts the loops of each name, so that every loop can be given a distinct one."""
+    """This counts the loops created under each name, so that each loop can get a distinct name."""
 
 
 process = ProcessState()
@@ -47,7 +51,7 @@ OWN_WORK: set[int] = set()
 """These are the ids of the code objects of the functions that are marked with `own_work`."""
 
 OWN_THREAD = "syncguard"
-"""The guard's own threads have this name. A check never holds such a thread."""
+"""This is the name of the guard's own threads. A check never pauses a thread of this name."""
 
 
 def has_ranks() -> bool:

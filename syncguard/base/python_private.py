@@ -25,19 +25,22 @@ running frame, or from Python 3.12 that frame's code object."""
 _SPARE_TOOL_IDS = (4, 3, 2)
 _TP_CALL, _TP_DEALLOC, _TP_INIT, _TP_NEW, _TP_TRAVERSE = 50, 52, 60, 65, 71
 IMPORTS_A_MODULE = vars(importlib._bootstrap)["_load_unlocked"].__code__  # type: ignore[attr-defined]
-"""This function runs a module's code, and takes its `spec`. A repeated import skips it."""
+"""This is the code object of importlib's function that runs a module's code, given its `spec`. A
+repeated import skips that function."""
 ENTROPY: tuple[Any, str] = (random, "_urandom")
-"""`secrets` gets its bytes from this function, as does a NumPy generator that has no seed."""
+"""This is the owner and name of the function that supplies random bytes to `secrets` and to
+unseeded NumPy generators."""
 PATH_ACCESSOR = getattr(pathlib, "_normal_accessor", None)
 """This is the object whose `open` and `mkdir` Python 3.10's `Path` calls, or None from 3.11 on."""
 
 _DECORATED = ContextDecorator()(print).__code__
 
 THREAD_HANDLES = ("_tstate_lock", "_handle", "_os_thread_handle", "_stderr", "_invoke_excepthook")
-"""A `Thread` keeps what the interpreter runs it with in those of these attributes that it has."""
+"""These are the attributes in which a `Thread` keeps interpreter internals, such as its OS handle.
+Which ones exist depends on the Python version."""
 
 WEAK_CALLBACKS = ("remove", "_remove")
-"""A weak container drops a dead reference in a callback that has one of these names."""
+"""These are the names of the callbacks with which weak containers drop dead references."""
 
 
 def _api(name: str, result: Any, *arguments: Any) -> Any:
@@ -68,9 +71,9 @@ def call_untraced(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def spare_generator(function: FunctionType) -> object:
-    """Return the generator that a `contextmanager` never runs if it decorates a function, or None.
+    """Return the unused generator of the `contextmanager` that decorates a function, or None.
 
-    Each call of the decorated function gets a new one.
+    That generator never runs, since each call of the decorated function gets a new one.
     """
     if function.__code__ is not _DECORATED or function.__closure__ is None:
         return None
@@ -79,12 +82,15 @@ def spare_generator(function: FunctionType) -> object:
 
 
 def is_native_class(kind: type) -> bool:
-    """Return whether native code made a class. All that Python makes share one `tp_traverse`."""
+    """Return whether a class was defined in native code, and not in Python.
+
+    All classes defined in Python share one `tp_traverse`.
+    """
     return bool(_slot(kind, _TP_TRAVERSE) != _slot(InstructionHook, _TP_TRAVERSE))
 
 
 def addresses_in(kind: type) -> list[int]:
-    """Return the address of a native class, and those of the functions that it is made of."""
+    """Return the addresses of a native class and of its dealloc, new, init and call functions."""
     slots = (_slot(kind, slot) for slot in (_TP_DEALLOC, _TP_NEW, _TP_INIT, _TP_CALL))
     return [id(kind), *filter(None, slots)]
 
@@ -146,7 +152,7 @@ def _take_tool(stack: ExitStack, on_event: ThreadHook, *events: int) -> int:
 
 
 def _monitor(stack: ExitStack, on_event: ThreadHook, codes: set[CodeType]) -> None:
-    """Hook all threads through `sys.monitoring`, which Python has from 3.12."""
+    """Make all threads call `on_event` through `sys.monitoring`, which Python has from 3.12."""
     monitoring = vars(sys)["monitoring"]
     events = monitoring.events
     tool = _take_tool(stack, on_event, events.PY_START, events.PY_RESUME, events.INSTRUCTION)
@@ -164,7 +170,7 @@ def _monitor(stack: ExitStack, on_event: ThreadHook, codes: set[CodeType]) -> No
 
 
 def _trace(stack: ExitStack, on_event: ThreadHook, frames: list[FrameType]) -> None:
-    """Hook all other threads through their trace functions, as Python needs before 3.12."""
+    """Make all other threads call `on_event` as their trace function, for Python before 3.12."""
     for frame in frames:
         frame.f_trace_opcodes = True
         stack.callback(setattr, frame, "f_trace_opcodes", False)
@@ -212,7 +218,7 @@ class InstructionHook:
         self._tracer: Any = None
 
     def cover(self, frame: FrameType, lines: Collection[int | None]) -> None:
-        """Report at least the instructions that a running frame has on some lines."""
+        """Call `on_instruction` before a frame's instructions, at least those on `lines`."""
         if sys.version_info >= (3, 12):
             self._monitor(frame.f_code)
             return
@@ -261,7 +267,7 @@ class InstructionHook:
 
 
 class _FrameTracer(functools.partial[None]):
-    """This is a frame's trace function that notices being dropped.
+    """This is a frame's trace function, which calls `when_dropped` once Python discards it.
 
     Python stops tracing when a trace function raises, and drops it. The frame's `finally` blocks
     are yet to run at that point, so `when_dropped` resumes the tracing.

@@ -24,7 +24,7 @@ _KERNELS_SECTION = b"\0.nv_fatbin\0"
 
 
 class _Location(ctypes.Structure):
-    """`dladdr` fills in this structure, which C calls `Dl_info`."""
+    """This is C's `Dl_info`, which `dladdr` fills with the file and the symbol at an address."""
 
     _fields_ = (
         ("file", ctypes.c_char_p),

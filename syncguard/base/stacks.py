@@ -26,7 +26,7 @@ from syncguard.findings import Frame, LibraryLine, Site
 Stack = tuple[Frame, ...]
 """A stack lists the innermost call first. It holds no live frame, so it keeps no tensor alive."""
 Rows = tuple[tuple[str, int, str], ...]
-"""Rows are a stack as JSON and native code hold it: the file, line and function of each call."""
+"""`Rows` is a stack as plain tuples, for JSON and native code: each call's file, line, function."""
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 PACKAGES = ("syncguard", "lightning_syncguard", "ignite_syncguard", "transformers_syncguard")
@@ -41,7 +41,8 @@ _LIBRARIES = tuple(
 FRAMEWORKS = {"torch", "numpy", "transformers", "timm", "torchvision", "torchmetrics", "triton"}
 """These packages are never the user's code. Each framework's profile adds its own."""
 _WRAPPER_PACKAGES = ("python", "triton", "wrapt", "decorator", "typing_extensions")
-"""These packages launch no kernel of their own. They only call what they were given."""
+"""These packages only pass calls on to other code, so a kernel launch is never attributed to
+them."""
 
 _boundaries: set[int] = set()
 _boundary_names: set[tuple[str, str]] = set()
@@ -61,7 +62,7 @@ def is_boundary(frame: Frame) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def is_guard(file: str) -> bool:
-    """Return whether a file is the guard's, or one through which torch calls the guard's modes."""
+    """Return whether a file is SyncGuard's, or is torch's code that calls its dispatch modes."""
     if file.replace(os.sep, "/").endswith(torch_private.DISPATCH_FILES):
         return True
     return file.startswith(_GUARD) and not file.startswith(_DEMO)
@@ -138,7 +139,7 @@ def _holds(package: str, file: str) -> bool:
 
 
 def claim(owner: object) -> None:
-    """Count the package that defines the step as the user's, even if pip installed it."""
+    """Count the package that defines `owner`, the step, as the user's, even if pip installed it."""
     while isinstance(owner, functools.partial):
         owner = owner.func
     package = str(getattr(owner, "__module__", "")).partition(".")[0]
@@ -177,7 +178,7 @@ def all_frames(frame: FrameType | None) -> list[FrameType]:
 
 
 def frame_at(frame: FrameType, line: int | None = None) -> Frame:
-    """Return the plain record of a live frame, at its current line unless another is given."""
+    """Return a `Frame` (file, line, function) for a live frame, at `line` or its current line."""
     line = frame.f_lineno if line is None else line
     return Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
 
@@ -188,9 +189,9 @@ def capture(frame: FrameType | None = None) -> Stack:
 
 
 def frames_of_others() -> dict[int, FrameType]:
-    """Return the innermost frame of each other thread.
+    """Return the innermost frame of every thread but this one, by thread id.
 
-    With its own frame in a local variable, a caller would keep its whole stack alive.
+    A caller that had its own frame in a local variable would keep its whole stack alive.
     """
     frames = sys._current_frames()
     del frames[threading.get_ident()]
@@ -203,7 +204,7 @@ def of_thread(ident: int) -> Stack:
 
 
 def of_error(error: BaseException) -> Stack:
-    """Return the stack from where an error was raised to where it was caught, less the guard's."""
+    """Return the stack of an error's traceback, innermost first, without the guard's frames."""
     calls = reversed(list(traceback.walk_tb(error.__traceback__)))
     return without_guard(itertools.starmap(frame_at, calls))
 
@@ -213,12 +214,12 @@ def without_guard(stack: Iterable[Frame]) -> Stack:
 
 
 def to_rows(stack: Iterable[Frame]) -> Rows:
-    """Return a stack in the form that the stored formats hold."""
+    """Convert a stack to (file, line, function) tuples, the form in which it is stored."""
     return tuple((frame.file, frame.line, frame.function) for frame in stack)
 
 
 def from_rows(rows: Iterable[Sequence[Any]]) -> Stack:
-    """Return the stack that some rows of a file, a line and a function describe."""
+    """Convert stored (file, line, function) rows back to a stack."""
     return tuple(itertools.starmap(Frame, rows))
 
 
@@ -246,14 +247,17 @@ def _below_the_user(stack: Iterable[Frame]) -> Stack:
 
 
 def compiled_function(stack: Sequence[Frame]) -> Frame | None:
-    """Return the user's innermost frame if it is compiled. Its line then says little."""
+    """Return the user's innermost frame if it is running a torch.compile graph, or else None.
+
+    The line number of a compiled frame says little about which operation is running.
+    """
     below = _below_the_user(stack)
     is_compiled = any(frame.file.endswith(torch_private.COMPILED_CALL_FILES) for frame in below)
     return stack[len(below)] if is_compiled and len(below) < len(stack) else None
 
 
 def library_line(stack: Sequence[Frame]) -> LibraryLine | None:
-    """Return the innermost frame below the user's code that does more than pass a call on."""
+    """Return the innermost library line that the user's code led to, skipping wrappers, or None."""
     if (frame := next(itertools.filterfalse(is_wrapper, _below_the_user(stack)), None)) is None:
         return None
     package, source = library_of(frame.file), linecache.getline(frame.file, frame.line).strip()
@@ -264,7 +268,7 @@ def library_line(stack: Sequence[Frame]) -> LibraryLine | None:
 def site_of(
     role: str, stack: Sequence[Frame], operation: str = "", lane: str = "", layer: str = ""
 ) -> Site:
-    """Return the site that a finding names for a stack: the user's line, or else a library's."""
+    """Build a finding's `Site` from a stack, at the user's innermost line or else a library's."""
     library, frame = library_line(stack), innermost(stack) or Frame("<unknown>", 0, "<unknown>")
     if library is not None and not _is_users_frame(frame):
         frame = library
@@ -274,5 +278,5 @@ def site_of(
 
 
 def location(place: Site | Frame) -> str:
-    """Return a place as messages name it, such as "train.py:12"."""
+    """Format a site or a frame for a message, such as "train.py:12"."""
     return f"{os.path.basename(place.file)}:{place.line}" if place.line else "code outside Python"

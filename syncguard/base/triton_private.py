@@ -35,7 +35,7 @@ def is_protons_copy(cupti: str) -> bool:
 
 
 def have_proton_load(cupti: str) -> None:
-    """If Proton is ever imported, make it load this file in place of its own copy of CUPTI."""
+    """If Proton is ever imported, make it load the library `cupti` in place of its own copy."""
 
     def link(_: object) -> None:
         with suppress(OSError):

@@ -69,7 +69,7 @@ def _runs(one: Path, other: Path) -> list[dict[int, Journal]]:
 
 
 def _explanations(folders: list[Path]) -> list[str]:
-    """Name the runs' own findings that can make the same inputs give another result."""
+    """Return a line for each finding of the runs that can make equal inputs give other results."""
     found = []
     for name, folder in zip("AB", folders, strict=True):
         with suppress(OSError, ValueError):  # `syncguard report` says what is wrong with them

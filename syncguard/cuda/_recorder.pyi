@@ -4,7 +4,7 @@ from collections.abc import Callable
 from types import CodeType
 
 CALLBACK: int
-"""CUPTI is to call the function at this address."""
+"""This is the address of the recorder's C callback, for subscribing to CUPTI."""
 
 def describe(
     id: int, kind: int, flags: int, stream: int, a: int, b: int, c: int, unit: int
@@ -12,13 +12,16 @@ def describe(
     """Tell the recorder how to read one driver call's parameters, as a `Layout` gives it."""
 
 def turn(records: bool, logs: bool) -> bool:
-    """Start or stop recording and logging. Return whether the driver can describe arguments."""
+    """Switch recording and the launch log on or off.
+
+    Return whether the driver can describe kernels' arguments.
+    """
 
 def open_log(on_host: int, on_device: int, context: int) -> None:
     """Log one CUDA context's launches to the pinned memory at these addresses."""
 
 def close_log() -> bool:
-    """Let go of the launch log, and return whether the GPU has written every marker to it."""
+    """Stop using the launch log, and return whether the GPU has written every marker to it."""
 
 def begin_turn(serial: int, stride: int, is_suspect: Callable[[bytes], bool]) -> None:
     """Log launches under a turn's serial, with markers around one in `stride` suspect launches.
@@ -37,7 +40,10 @@ def note_override(code: CodeType) -> None:
     """
 
 def forward(callback: int, ids: bytes) -> None:
-    """Pass this thread's calls on to another callback where `ids[id]` is set, or with 0 stop."""
+    """Pass each driver call of this thread to `callback` if `ids[id]` is set.
+
+    A `callback` of 0 stops the forwarding.
+    """
 
 def own_work(is_own: bool) -> bool:
     """Set whether this thread's CUDA calls are the guard's, and return the earlier setting."""
@@ -46,7 +52,7 @@ def probe(on: bool) -> int:
     """Set whether the guard's kernels on this thread are recorded. Return the buffer's position."""
 
 def note_host_access(kind: int, address: int, size: int, is_sure: bool) -> bool:
-    """Record that the CPU uses some memory if it is pinned, and return whether it was recorded."""
+    """Record a CPU access to memory that is pinned, and return whether it was recorded."""
 
 def mark(kind: int, loop: int, serial: int) -> tuple[int, ...]:
     """Record the start or end of a step, or the start of a check. Return the fields of `Totals`."""
@@ -58,7 +64,7 @@ def stack(id: int) -> list[tuple[str, int, str]]:
     """Return the rows of a recorded stack, innermost first."""
 
 def callers_of_poll(id: int) -> bytes:
-    """Return the native return addresses of the first successful poll under a stack."""
+    """Return the native return addresses of the first successful event query from a stack."""
 
 def kernel(id: int) -> tuple[bytes, bytes]:
     """Return a kernel's name, and the offset and size of each parameter as 32-bit numbers."""

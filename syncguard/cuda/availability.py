@@ -1,4 +1,4 @@
-"""Explains why torch has no GPU: there is none, or its build or the driver is in the way."""
+"""Explains why torch cannot use a GPU: there is none, torch lacks CUDA, or the driver is old."""
 
 from __future__ import annotations
 

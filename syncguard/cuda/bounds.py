@@ -1,7 +1,7 @@
-"""Lists the operators that assert on the device, and what each demands of its arguments.
+"""Lists the operators that assert on the device, and the valid ranges of their arguments.
 
 One table serves two purposes: replays clamp the arguments, so that a race exposed by a delay cannot
-kill the process, and breadcrumbs note their extremes, so that a crash can be explained.
+kill the process, and breadcrumbs record their extremes, so that a crash can be explained.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ class Limit(NamedTuple):
     low: float
     high: float
     noun: str
-    """A message calls one of the values by this word, such as "index"."""
+    """This is the word that messages use for one of the values, such as "index"."""
     exempt: int | None = None
 
     def checked(self) -> Tensor:
@@ -43,17 +43,18 @@ class Limit(NamedTuple):
 
 @dataclass(frozen=True)
 class BoundsRule:
-    """A `BoundsRule` gives the valid ranges of an operator's arguments, and how to meet them."""
+    """A `BoundsRule` gives the valid ranges of an operator's arguments, and clamps them to fit."""
 
     name: str
-    """Users know the operator by this name."""
+    """This is the operator's name as users know it, for messages."""
     limits: Callable[[Arguments], Iterator[Limit]]
     repair: Callable[[Arguments], Arguments] | None = None
     """This function, if given, makes a call's arguments safe where clamping them would not."""
     leaves_crumbs: bool = True
-    """Real calls of the operator note the extremes of their limited arguments."""
+    """This says whether real calls record their limited arguments' extremes as breadcrumbs."""
     keywords: tuple[tuple[str, Any], ...] = ()
-    """These keyword-only arguments, each with its default, count as if they followed the rest."""
+    """These are the name and default of each keyword-only argument that the rule needs. Their
+    values are appended to the positional arguments."""
 
     def clamp(self, args: Arguments) -> Arguments:
         """Return arguments that cannot trip the assert. Valid ones keep their values."""
@@ -88,7 +89,9 @@ def _size(tensor: Tensor, dim: int) -> int:
 
 
 def _rows(indices: int, table: int) -> Callable[[Arguments], Iterator[Limit]]:
-    """Return the limits of a lookup, given the positions of its indices and of its table.
+    """Return a function that yields the valid range of the indices of an embedding lookup.
+
+    `indices` and `table` are the positions of those arguments.
 
     In a backward operator, the table's argument is only its number of rows.
     """
@@ -101,7 +104,10 @@ def _rows(indices: int, table: int) -> Callable[[Arguments], Iterator[Limit]]:
 
 
 def _labels(scores: int) -> Callable[[Arguments], Iterator[Limit]]:
-    """Return the limits of `nll_loss`, given the position of its scores."""
+    """Return a function that yields the valid range of the labels of `nll_loss`.
+
+    `scores` is the position of the scores among the arguments.
+    """
 
     def limits(args: Arguments) -> Iterator[Limit]:
         classes = _size(args[scores], min(1, args[scores].dim() - 1))
@@ -129,7 +135,10 @@ def _is_mask(index: Tensor | None) -> bool:
 
 
 def _subscripts(args: Arguments) -> Iterator[Limit]:
-    """Yield the limits of advanced indexing, where a mask takes up as many dimensions as it has."""
+    """Yield the valid range of each integer index tensor in advanced indexing.
+
+    A mask has no range, but takes up as many dimensions as it has.
+    """
     dim = 0
     for index in args[1]:
         is_mask = _is_mask(index)
@@ -164,7 +173,7 @@ def _rates(args: Arguments) -> Iterator[Limit]:
 
 
 def _adding_up_to(counts: Tensor, total: int) -> Tensor:
-    """Return counts that are not negative and add up to a total, changing only what must change."""
+    """Return `counts`, adjusted only as needed to be non-negative and to add up to `total`."""
     ends = counts.clamp(0, total).cumsum(-1).clamp_max(total)
     ends[..., -1:] = total
     return ends.diff(prepend=ends.new_zeros(*ends.shape[:-1], 1)).to(counts.dtype)
@@ -331,4 +340,4 @@ CALLERS = {
     "masked_scatter": "masked_scatter_",
     "put": "put_",
 }
-"""These operators pass their arguments on to one in `RULES`, where no dispatch mode sees it."""
+"""This maps each operator that calls one in `RULES`, unseen by dispatch modes, to its callee."""

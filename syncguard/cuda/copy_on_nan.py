@@ -24,7 +24,8 @@ MOST_BYTES = 1 << 30
 """The weights are copied only if they total at most this many bytes. Pinning memory is slow, and
 the host cannot page it out."""
 BYTES_PER_S = 5e9
-"""A copy is charged to the budget at this rate, an estimate for one block of threads."""
+"""This is the estimated speed, in bytes per second, at which one block of threads copies the
+weights. It sets how much time a copy is charged to the budget."""
 
 _THREADS, _WORD = 1024, 4
 _MADV_WIPEONFORK = 18
@@ -36,7 +37,8 @@ _EXPONENTS = {
     torch.float32: 0x7F80,
     torch.float64: 0x7FF0,
 }
-"""A float is not finite if these bits of its two highest bytes are all set."""
+"""This maps each float type to the exponent mask of its two highest bytes. A value is not finite if
+all those bits are set."""
 
 # `state` starts with a bit for each probe whose latest gradient was bad. The copy's serial follows,
 # and then a row for each weight: its address, that of its copy, and its length in words.
@@ -118,13 +120,18 @@ COPIED:
 """
 
 _pinned: dict[int, mmap.mmap] = {}
-"""This maps each copy's host address to its memory, which it keeps alive while that is pinned."""
+"""This maps each weight copy's host address to its buffer, to keep the buffer alive while
+pinned."""
 _unused: list[tuple[torch.device, int]] = []
-"""This has the GPU and the address of each closed copy that is still to be freed."""
+"""This lists the GPU and the host address of each closed `CopyOnNan` buffer that is not freed
+yet."""
 
 
 def can_read(tensor: torch.Tensor) -> bool:
-    """Return whether the kernel can read a GPU tensor that is dense and has no gaps."""
+    """Return whether the NaN-checking kernel can read a dense GPU tensor: a float with data.
+
+    The tensor must also be aligned to four bytes. The caller ensures that it has no gaps.
+    """
     return tensor.dtype in _EXPONENTS and tensor.numel() > 0 and not tensor.data_ptr() % _WORD
 
 
@@ -157,10 +164,10 @@ class CopyOnNan:
         return [*addresses, *map(operator.attrgetter("nbytes"), self._weights)]
 
     def launch(self, gradient: torch.Tensor, probe: int, serial: int) -> None:
-        """Have the weights copied under a serial, if this gradient is the first to be bad.
+        """Launch a kernel that copies the weights if `gradient` is the first to be non-finite.
 
-        Nothing is launched while a weight has moved, since its old memory may be gone. `probe`
-        numbers the gradient among those that are looked at.
+        `serial` labels the copy, and `probe` numbers the gradient among the watched ones. Nothing
+        is launched while a weight is at a new address, since its old memory may be gone.
         """
         if gradient.get_device() != self._device_index or not can_read(gradient):
             return
@@ -177,7 +184,10 @@ class CopyOnNan:
         return int(_SERIAL.unpack_from(self._memory, _SERIAL_AT)[0])
 
     def values(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Yield each weight with a view of its copy, unless any has moved. The GPU must be idle."""
+        """Yield each weight with a view of its host copy, or nothing if any weight has moved.
+
+        The GPU must be idle.
+        """
         if self._places == self._places_now():
             for weight, offset in zip(self._weights, self._offsets, strict=True):
                 bytes_ = memoryview(self._memory)[offset : offset + weight.nbytes]

@@ -28,7 +28,8 @@ CUPTI or finalize it at any time."""
 _DRIVER_DOMAIN = 1
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2
 _SETTLE_S = 0.02
-"""Callbacks get this long to end. Unsubscribing while a thread is in one crashes the process."""
+"""This is the time, in seconds, that running callbacks get to end before unsubscribing.
+Unsubscribing while a thread is in a callback crashes the process."""
 
 _LAUNCHES = (Kind.KERNEL, Kind.OPAQUE, Kind.COPY, Kind.MEMSET, Kind.WAIT_ALL)
 _HOST_SYNCS = (Kind.SYNC_EVENT, Kind.SYNC_STREAM, Kind.SYNC_ALL)
@@ -47,7 +48,7 @@ def _word(address: int, offset: int = 0) -> int:
 
 
 def _stream_of(layout: Layout, params: int) -> int:
-    """Return the stream of a call, where 0 is the default stream."""
+    """Return the stream handle in a driver call's parameters, where 0 is the default stream."""
     holder = _word(params) if layout.flags & Flag.CONFIGURED else params
     stream = _word(holder, layout.stream) if layout.stream >= 0 else 0
     if stream == 0 and layout.flags & Flag.PER_THREAD:
@@ -95,7 +96,10 @@ def _pitched_pointer(side: int) -> int:
 
 
 def _between(target: int, source: int, is_async: bool) -> tuple[Work, int, int]:
-    """Return a copy's kind of work, the size of its pinned block, and the address it uploads."""
+    """Classify a memory copy, and return its `Work`, pinned block size and upload source.
+
+    The size is in bytes, and the source is a host address. Each is 0 where it does not apply.
+    """
     if driver.on_device(target) == driver.on_device(source):
         return Work.KERNEL, 0, 0
     if driver.on_device(target):
@@ -147,7 +151,7 @@ def _library() -> ctypes.CDLL | None:
 
 
 class Subscription:
-    """A `Subscription` holds the one place that a process has for a CUPTI subscriber."""
+    """A `Subscription` is a callback's registration with CUPTI, which allows one per process."""
 
     def __init__(self, library: ctypes.CDLL, handle: c_void_p) -> None:
         self._library, self._handle = library, handle
@@ -155,7 +159,10 @@ class Subscription:
 
     @classmethod
     def take(cls, callback: int) -> Subscription | None:
-        """Subscribe a callback, or return None if CUPTI is missing, taken or the program's own."""
+        """Subscribe a callback to CUPTI, or return None if CUPTI is missing or in use.
+
+        CUPTI counts as in use once the program has imported its Python bindings.
+        """
         library, handle = None if BINDINGS in sys.modules else _library(), c_void_p()
         if library is None or library.cuptiSubscribe(byref(handle), c_void_p(callback), None):
             return None
@@ -177,10 +184,10 @@ class Subscription:
 
 @contextmanager
 def before_kernels(action: Callable[[str, int], object]) -> Iterator[bool]:
-    """Call an action with the name and the grid of each kernel, just before it is launched.
+    """Call `action` with each kernel's name and grid just before its launch, during a block.
 
-    This yields False, and calls nothing, if CUPTI is not to be had. It takes the GIL in every
-    thread that launches, so it is for a retry's process alone.
+    This yields False, and calls nothing, if CUPTI is unavailable. It takes the GIL in every thread
+    that launches, so it is for a retry's process alone.
     """
 
     @ctypes.CFUNCTYPE(None, c_void_p, c_int, c_uint32, c_void_p)
@@ -232,7 +239,7 @@ class LaunchInterceptor:
 
     @contextmanager
     def listening(self, *listeners: CudaListener) -> Iterator[None]:
-        """Report calls to listeners during a block. An error of theirs is raised at its end."""
+        """Report CUDA calls to `listeners` during a block, and raise any error of theirs after."""
         self._listeners, self._error, self._captures = listeners, None, 0
         try:
             self._source.enable(_REPORTED)
@@ -245,7 +252,7 @@ class LaunchInterceptor:
             raise self._error
 
     def on_call(self, number: int, data: int) -> None:
-        """Handle a replay's callback, unless a listener's own CUDA call has caused it."""
+        """Report one driver call of a replay to the listeners, unless a listener made the call."""
         thread, is_listening = threading.get_ident(), self._listeners and self._error is None
         if not (is_listening and is_replaying()) or thread in self._inside:
             return
@@ -287,7 +294,10 @@ class LaunchInterceptor:
                     listener.after_launch()
 
     def is_idle(self, stream: int) -> bool:
-        """Return whether a stream has no work left. One that the step destroyed cannot be asked."""
+        """Return whether a stream has no work left.
+
+        A stream that the step destroyed cannot be queried, and counts as idle.
+        """
         return stream in self._destroyed or driver.is_idle(stream)
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Intercepts a replay's work at torch's operators, for where CUPTI is missing or taken."""
+"""Intercepts a replay's GPU work through a dispatch mode, when CUPTI is missing or in use."""
 
 from __future__ import annotations
 
@@ -31,7 +31,8 @@ EXPLICIT_SYNCS = (
     (torch.cuda.Stream, "synchronize"),
     (torch.cuda.Event, "synchronize"),
 )
-"""Python code waits for the GPU by calling one of these, each an owner and an attribute."""
+"""These are the owner and name of each function with which Python code explicitly waits for the
+GPU."""
 
 
 @functools.cache
@@ -42,14 +43,14 @@ def name_of(operator: Any) -> str:
 
 @functools.cache
 def does_work(operator: Any) -> bool:
-    """Return whether an operator touches values, as views and allocations do not."""
+    """Return whether an operator reads or writes tensor data, unlike views and allocations."""
     if operator.namespace in ("prim", "profiler") or torch.Tag.inplace_view in operator.tags:
         return False
     return not operator.is_view and name_of(operator) not in _NO_LAUNCH
 
 
 def past_the_fence(run: _Run) -> _Run:
-    """Decorate a dispatch mode's `run`, so that the fence is spared the many calls inside it.
+    """Decorate a dispatch mode's `run`, so that the fence does not inspect its many inner calls.
 
     The fence is bypassed only where none of the step's code can run inside: for an ATen operator on
     plain tensors, with no other mode below.
@@ -70,7 +71,7 @@ class _Stream(NamedTuple):
 
     stream: torch.cuda.Stream
     hidden: bool
-    """The operator is not torch's own, and may use other streams, as NCCL's do."""
+    """This says whether the operator is outside ATen, so may use other streams, as NCCL's do."""
 
 
 class OperatorInterceptor(torch_private.OperatorMode):
@@ -148,7 +149,7 @@ class OperatorInterceptor(torch_private.OperatorMode):
         return result
 
     def delay(self, stream: _Stream, seconds: float) -> None:
-        """Delay the stream of the next operator, or every stream that it may hide."""
+        """Delay the next operator's stream, or the other streams that a non-ATen one may use."""
         if not stream.hidden:
             streams.spin(stream.stream, seconds)
         elif self._is_collective:
@@ -185,7 +186,7 @@ def _uses_cuda(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 
 
 def _work_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Work, int]:
-    """Return an operator's kind of work, and the size of the pinned block that it copies."""
+    """Return an operator's `Work`, and the size in bytes of the pinned block it copies, or 0."""
     if name == "lift_fresh":  # torch.tensor(..., device="cuda") has just uploaded it
         return Work.BLOCKING_UPLOAD, 0
     if name == "copy_" and isinstance(args[1], torch.Tensor):

@@ -45,7 +45,7 @@ def available() -> bool:
 
 
 def version() -> tuple[int, int] | None:
-    """Return the newest CUDA that the driver supports, or None if there is no driver."""
+    """Return the newest CUDA version that the driver supports, or None if there is no driver."""
     try:
         _call("cuDriverGetVersion", byref(number := c_int()))
     except (OSError, DriverError):
@@ -83,7 +83,7 @@ def is_idle(stream: int) -> bool:
 
 
 _kernels: dict[tuple[int, bytes], c_void_p] = {}
-"""This has each kernel that was loaded, by its context and its name."""
+"""This caches each loaded kernel's handle, by its CUDA context and its name."""
 
 
 def current_context() -> int:
@@ -93,7 +93,10 @@ def current_context() -> int:
 
 
 def load_kernel(ptx: bytes, name: bytes) -> c_void_p:
-    """Return a kernel of the current context. Loading it the first time may wait for the GPU."""
+    """Load a kernel from PTX into the current context, once, and return its handle.
+
+    The first load may wait for the GPU.
+    """
     if (key := (current_context(), name)) not in _kernels:
         module, function = c_void_p(), c_void_p()
         _call("cuModuleLoadData", byref(module), ptx)
@@ -127,10 +130,11 @@ def load_idle_kernel() -> None:
 
 
 def delay(stream: int, seconds: float) -> None:
-    """Make later work on a stream start late. Sleeping needs neither the GPU nor the GIL.
+    """Delay a stream's later work by queuing host sleeps, which need neither the GPU nor the GIL.
 
-    On a shared GPU, one sleep could end before this process has had a turn, and so before the other
-    streams have got anywhere. So it is a chain of short sleeps, and each link needs a turn.
+    On a shared GPU, one sleep could end before this process has had a time slice, and so before the
+    other streams have made progress. So the delay is a chain of short sleeps, each followed by an
+    empty kernel that needs a time slice.
     """
     kernel = _kernels.get((current_context(), b"syncguard_idle"))
     links = min(math.ceil(seconds / _LINK_S), _MOST_LINKS)
@@ -153,7 +157,7 @@ def wait_stream(waiter: int, awaited: int) -> None:
 
 
 def write_value(stream: int, address: int, value: int) -> bool:
-    """Have a stream write a 64-bit value once its earlier work is done, and return if it will."""
+    """Queue a write of a 64-bit value on a stream, and return whether the driver accepted it."""
     write = _library().cuStreamWriteValue64_v2
     return not write(c_void_p(stream), c_uint64(address), c_uint64(value), 0)
 

@@ -45,7 +45,7 @@ class Kind(enum.IntEnum):
 
 
 class Flag:
-    """These bits qualify an entry or a layout. They are plain numbers, which test faster."""
+    """These are the bit flags of an `Entry` or a `Layout`, as plain integers, which test faster."""
 
     OWN = 1  # the guard made the call
     POLL = 2  # the call asks whether work is done, and does not wait
@@ -77,7 +77,7 @@ class Layout(NamedTuple):
     b: int = -1
     c: int = -1
     unit: int = 1
-    """`c` is multiplied by this to give bytes."""
+    """This is the size in bytes of one of the elements that the parameter `c` counts."""
 
 
 def _opaque(stream: int = -1) -> Layout:
@@ -153,4 +153,4 @@ LOGGED_IDS = tuple(
     for number, layout in LAYOUTS.items()
     if layout.kind in (*_LOGGED, *_SHOW_ERRORS) or layout.flags & Flag.GRAPH
 )
-"""The launch log needs these callbacks."""
+"""These are the CUPTI callback ids of the driver calls that the launch log needs."""

@@ -15,7 +15,7 @@ from syncguard.base.process import is_replaying
 
 
 class Work(enum.Enum):
-    """A `Work` says what a launch puts on its stream."""
+    """A `Work` is the kind of a launch: a kernel, a graph, or a copy to or from the host."""
 
     KERNEL = "kernel"
     GRAPH = "graph"
@@ -35,15 +35,16 @@ class StreamLaunch(NamedTuple):
     """This is the stream's CUDA handle, or None for streams hidden inside an operator."""
     work: Work = Work.KERNEL
     pinned_bytes: int = 0
-    """This is the size of the pinned block that a non-blocking copy uses."""
+    """This is the size in bytes of the pinned block that a non-blocking copy uses."""
     source: int = 0
-    """An upload reads from this host address."""
+    """This is the host address that an upload reads from, or 0 if none is known."""
     is_collective: bool = False
     operation: str = ""
     may_await_signal: bool = False
-    """The launch may be unable to end until a later one has set a flag."""
+    """This says whether the launch may be unable to end until a later launch sets a flag."""
     from_math_library: bool = False
-    """The launch is a kernel of cuBLAS or cuDNN, or a memset, as they make between kernels."""
+    """This says whether the launch is a cuBLAS or cuDNN kernel, or a memset, which those libraries
+    issue between their kernels."""
 
 
 class EventRecord(NamedTuple):
@@ -76,7 +77,7 @@ class Interceptor(Protocol):
     """An interceptor reports a replay's CUDA calls to listeners, and acts on streams for them."""
 
     method: str
-    """Findings say by this word whether "launches" or "operators" were intercepted."""
+    """This is "launches" or "operators": the level of interception, as findings report it."""
 
     def listening(self, *listeners: CudaListener) -> AbstractContextManager[None]: ...
     def delay(self, stream: Any, seconds: float) -> None: ...

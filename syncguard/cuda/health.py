@@ -19,7 +19,8 @@ from syncguard.cuda import driver
 from syncguard.cuda.native import set_own_work
 
 PATIENCE_S = 20.0
-"""The guard waits at most this long for GPU work that depends on another rank."""
+"""This is the longest time, in seconds, that the guard waits for GPU work that depends on another
+rank."""
 NOT_IDLE = "the GPU is in a collective that cannot finish yet"
 NOT_IDLE_WAY_OUT = "A step is checked if every rank starts that collective in the same step."
 
@@ -56,7 +57,8 @@ def on_helper_thread(action: Callable[[], Any], device: torch.device | None) -> 
 def becomes_idle(device: torch.device | None = None) -> bool:
     """Wait for the GPU, and return whether it has become idle.
 
-    NCCL's kernels wait for other ranks, so with those the wait has a limit.
+    NCCL's kernels wait for other ranks, so in a job that uses NCCL the wait ends after
+    `PATIENCE_S`.
     """
     if not torch.cuda.is_initialized():
         return True

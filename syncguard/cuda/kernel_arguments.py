@@ -1,4 +1,4 @@
-"""Reads from the bytes of a kernel's arguments what memory it uses.
+"""Decodes the raw bytes of a kernel's arguments into the ranges of memory that it accesses.
 
 Arguments have no types, and a large one may hold stale addresses in its unused parts. So an address
 counts as real only in a parameter that is small, in a place that is known for that family of
@@ -31,34 +31,36 @@ class Access(NamedTuple):
 
     start: int
     stop: int
-    """The launch is known to reach this address. It may reach further."""
+    """This is the end address of the range that is known to be used. The launch may go further."""
     writes: bool | None = None
     """This says whether the launch writes the range, and is None if that is not known."""
     is_real: bool = True
-    """The launch does use this address. Otherwise it may be left over from another launch."""
+    """This says whether the launch uses the address. If not, it may be left from another launch."""
     is_buried: bool = False
-    """The address lies in a large kernel parameter. That is weak evidence of an access, except at
-    a tensor's start in a kernel of cuBLAS or cuDNN."""
+    """This says whether the address lies in a large kernel parameter. That is weak evidence of an
+    access, except at a tensor's start in a kernel of cuBLAS or cuDNN."""
     is_exact: bool = True
     """This says whether the range itself is touched, and not just some part of its tensor."""
     likely_bytes: int = 0
-    """A dense result probably has this size, going by the types in its kernel's name."""
+    """This is the probable size in bytes of a dense result, going by the types in its kernel's
+    name, or 0 if there is no estimate."""
 
     def overlaps(self, start: int, stop: int) -> bool:
         return self.start < stop and start < self.stop
 
 
 Reader = Callable[[Entry], list[Access]]
-"""A reader returns the accesses of any launch of one kernel."""
+"""A `Reader` is a function, made for one kernel, that returns the memory accesses of a launch."""
 _Parameters = tuple[tuple[int, int], ...]
 
 _SMALL_BYTES = 64
-"""A parameter up to this size is taken to be filled whole, with no stale address in it.
+"""A kernel parameter of up to this many bytes is assumed to contain no stale address.
 
 A higher limit would prove more races in custom kernels, but would trust small tables of tensors.
 """
 _LOWEST, _HIGHEST = 1 << 32, 1 << 48
-"""A word in this range may be an address. Sizes and indices lie below it, as a rule."""
+"""These are the bounds within which a 64-bit argument may be an address. Sizes and indices are
+lower, as a rule."""
 
 # These describe torch's C++ structs. `layout_trials.py` confirms them before a proof uses them.
 _OFFSETS_BYTES, _OFFSETS_BYTES_EACH = 304, 100  # an OffsetCalculator, and more for each operand
@@ -93,7 +95,7 @@ def may_hold_stale_addresses(kernel: KernelInfo) -> bool:
 
 @functools.lru_cache(maxsize=16384)
 def reader_for(kernel: KernelInfo, misread_families: frozenset[str] = frozenset()) -> Reader:
-    """Return the most exact reader that can be trusted for a kernel."""
+    """Return the most exact trustworthy function for finding the memory accesses of a kernel."""
     maker = maker_of(kernel.name)
     scan = functools.partial(_scan, kernel.parameters, maker is Maker.MATH_LIBRARY)
     if maker is not Maker.TORCH:
@@ -151,13 +153,13 @@ def family_of(kernel: KernelInfo) -> tuple[str, Reader | None]:
 
 
 def _type_bytes(name: str) -> int:
-    """Return the size of the narrowest type that a kernel's name mentions."""
+    """Return the size in bytes of the narrowest type that a kernel's name mentions, or 1."""
     plain = torch_private.demangled(name).lower()
     return next((size for types, size in _TYPE_BYTES.items() if re.search(types, plain)), 1)
 
 
 def _checked(family: Reader, scan: Reader, entry: Entry) -> list[Access]:
-    """Return what a family's reader finds, or scan the arguments if that is not plausible.
+    """Return the accesses that `family` decodes, or those from `scan` if they are implausible.
 
     Another version of torch may lay the family out otherwise. An empty tensor has the address 0.
     """
@@ -219,7 +221,7 @@ def _concatenation(offset: int, entry: Entry) -> list[Access]:
 
 
 def _writes_by_list(name: str, depth: int) -> list[bool | None]:
-    """Return for each tensor list of a `foreach` kernel whether it is written, or None."""
+    """Return for each tensor list of a `foreach` kernel whether it is written, None if unknown."""
     if re.search("Lp(Norm|Max)Functor", name):  # their result is no list
         return [False] * depth
     if result := _RESULT_LIST.search(name):

@@ -1,4 +1,4 @@
-"""Tells from a kernel's name who wrote it, which decides what may be assumed about it."""
+"""Tells from a kernel's name which library it comes from, and whether it may cause a fault."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from syncguard.base import torch_private
 
 
 class Maker(enum.Enum):
-    """A `Maker` is the author of a kernel. Its value matches the mangled names of its kernels.
+    """A `Maker` is the library that a kernel comes from.
 
-    The first maker that matches counts.
+    Each value is a regular expression for its kernels' mangled names. The first match counts.
     """
 
     TORCH = (
@@ -46,7 +46,7 @@ _BRACKETED = re.compile(r"<[^<>]*>|\([^()]*\)")
 
 
 def is_suspect(name: str) -> bool:
-    """Return whether a kernel is one of the few that faults come from.
+    """Return whether a kernel is of a kind that commonly causes GPU faults.
 
     Those are custom kernels, and those of torch and Inductor that follow indices or can assert.
     """

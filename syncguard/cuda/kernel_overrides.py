@@ -34,11 +34,12 @@ from syncguard.cuda.native import IS_BUILT, native
 
 Kernel = Callable[..., Any]
 Handler = Callable[[str, Arguments, Kernel], Any]
-"""A handler gets an operator's name, its positional arguments, and the kernel to call."""
+"""A `Handler` runs in place of an operator's kernel. It gets the operator's name, its positional
+arguments, and the original kernel."""
 
 _ARITHMETIC = ("add", "sub", "mul", "div")
-"""These operators need a plain number passed on as it is, since a tensor in its place would have
-more say in the result's dtype."""
+"""These are the arithmetic operators whose plain-number arguments must not be turned into tensors,
+since a tensor would have more influence on the result's dtype."""
 
 _Key = tuple[str, str]
 _handlers: dict[_Key, list[Handler]] = {}
@@ -90,7 +91,7 @@ class Overrides:
         return f"{_threaded_extension} may call operators from its threads"
 
     def _add(self, operator: str) -> bool:
-        """Override one operator, and return False if that could deadlock."""
+        """Override one operator and return True, or return False if overriding could deadlock."""
         key = (operator, self._backend)
         with _registering:
             if _threaded_extension and not _is_collective(operator):
@@ -116,7 +117,10 @@ class Overrides:
                     _way_of(key).unregister(key)
 
     def take_other_backends_calls(self) -> Counter[str]:
-        """Return and reset each operator's count of real calls that Python only passed on."""
+        """Return and reset each operator's count of calls on backends that have no handler.
+
+        Only calls outside replays count. They went through Python only to be passed on.
+        """
         counts = _preceding.passed_on
         return Counter({name: counts.pop(name) for name in self._operators.intersection(counts)})
 
@@ -136,7 +140,7 @@ class Overrides:
 
 @own_work
 def _step_aside() -> None:
-    """Stop overriding all but collectives for good, if a loaded extension could deadlock on it."""
+    """Permanently drop all overrides but collectives' if a loaded extension could deadlock."""
     global _threaded_extension
     with _registering:
         _threaded_extension = _threaded_extension or threaded_extensions.find()
@@ -145,7 +149,7 @@ def _step_aside() -> None:
 
 
 class _OnThisThread(torch_private.OperatorMode):
-    """This mode gives a handler the calls of this thread, and those of its backward passes."""
+    """This dispatch mode sends a handler the operators of one thread and its backward passes."""
 
     def __init__(self, handler: Handler, operators: list[str], backend: str) -> None:
         super().__init__()
@@ -172,7 +176,7 @@ def _is_collective(operator: str) -> bool:
 
 @contextmanager
 def bypassed() -> Iterator[None]:
-    """Hide the guard's own operators from the handlers."""
+    """Make this thread's operator calls skip the handlers during a block, for the guard's work."""
     before, _thread.inside = getattr(_thread, "inside", False), True
     try:
         yield
@@ -216,7 +220,7 @@ def _kernel_for(name: str, handlers: list[Handler], original: Kernel) -> Kernel:
 
 
 class _Replacing:
-    """This way of overriding takes the place of a backend's own kernel, and calls that."""
+    """A `_Replacing` overrides operators by replacing a backend's kernel with a wrapper of it."""
 
     def __init__(self) -> None:
         self._libraries: dict[_Key, torch.library.Library] = {}
@@ -282,9 +286,10 @@ _replacing, _preceding = _Replacing(), _Preceding()
 
 
 def _way_of(key: _Key) -> _Replacing | _Preceding:
-    """Return how to override an operator. One that may wait must run without the GIL.
+    """Return the object that overrides an operator, by replacing its kernel or by preceding it.
 
-    Any launch may wait, and gloo's threads ask for the GIL with the lock of its queue held.
+    An operator that may wait must run without the GIL, so it is preceded. Any launch may wait, and
+    gloo's threads ask for the GIL with the lock of its queue held.
     """
     may_wait = key[0] in RULES or _is_collective(key[0])
     return _replacing if torch_private.HAS_GET_KERNEL and not may_wait else _preceding

@@ -1,4 +1,4 @@
-"""Confirms that this build of torch lays out its kernels' arguments where they are read from."""
+"""Runs trial kernels to confirm that `kernel_arguments` decodes this torch build's launches."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def _trials() -> Iterator[_Trial]:
 
 @functools.cache
 def misread_families() -> frozenset[str]:
-    """Return the families of kernels whose arguments this torch lays out in another way.
+    """Return the families of torch's kernels whose arguments `kernel_arguments` decodes wrongly.
 
     This launches a kernel of each family on the current stream. The recorder must be on.
     """

@@ -1,4 +1,4 @@
-"""Borrows the caching allocator's history, which says where each block of GPU memory lies."""
+"""Records and reads the caching allocator's history, which locates each block of GPU memory."""
 
 from __future__ import annotations
 
@@ -59,9 +59,9 @@ class HistoryKeeper:
             torch_private.keep_memory_history(0)
 
     def make_room(self, entries: int) -> None:
-        """Let the history hold some number of entries, and start it afresh if it has to grow.
+        """Make the allocator's history fit `entries` entries, up to a cap. Growing restarts it.
 
-        Reading it costs as much as it is long, so it grows only when it must.
+        The time to read the history rises with its length, so it grows only when it must.
         """
         if self._capacity < min(entries, _MOST_ENTRIES):
             self._capacity = min(2 * entries, _MOST_ENTRIES)
@@ -69,7 +69,7 @@ class HistoryKeeper:
                 self._start_afresh()
 
     def read(self, since: int) -> MemoryHistory | None:
-        """Return the history since some time, or None if it is not the guard's."""
+        """Return the allocator's history from `since` (ns), or None unless the guard owns it."""
         if not self._is_ours:
             return None
         since = max(since, self._started_at)
@@ -77,7 +77,7 @@ class HistoryKeeper:
 
 
 def history_from(snapshot: dict[str, Any], since: int, capacity: int) -> MemoryHistory:
-    """Return the history in a snapshot, working back from the blocks that are in use now."""
+    """Build a `MemoryHistory` from an allocator snapshot, working back from the blocks in use."""
     traces = snapshot["device_traces"]
     since = max(
         [since, *(1000 * trace[0]["time_us"] for trace in traces if len(trace) >= capacity)]

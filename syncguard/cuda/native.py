@@ -16,4 +16,5 @@ else:
     native = importlib.import_module(_NAME) if IS_BUILT else None
 
 set_own_work: Callable[[bool], bool] = native.own_work if IS_BUILT else bool
-"""This sets whether a thread's CUDA calls are the guard's, and returns the earlier setting."""
+"""This function sets whether this thread's CUDA calls count as the guard's own, and returns the
+earlier setting."""

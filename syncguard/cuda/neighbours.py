@@ -9,7 +9,7 @@ from ctypes import byref, c_uint, c_void_p
 import torch
 
 _SETTLES_S, _LOOKS_EVERY_S = 2.0, 0.1
-"""A GPU must stay busy for the first of these times, and is polled at the second, in seconds.
+"""These are how long a GPU must stay busy to count as in use, and the polling interval, in seconds.
 
 NVML averages a GPU's use over up to a second, so at first it shows this process's own work.
 """
@@ -19,7 +19,10 @@ still reports their number."""
 
 
 def are_computing(gpu: int) -> bool:
-    """Return whether other processes keep a GPU busy while this one is idle, or False if unsure."""
+    """Return whether other processes keep a GPU busy, or False if unsure.
+
+    This process must have no work running on that GPU.
+    """
     own = int(torch.cuda.is_initialized())
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")

@@ -1,4 +1,4 @@
-"""Tells a program's own poll of an event from one that torch's allocators make in passing."""
+"""Tells whether an event query (a poll) came from the program or from one of torch's allocators."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from syncguard.base import shared_objects, torch_private
 
 
 def is_asked_for(callers: bytes) -> bool:
-    """Return whether a poll is the program's: none of its native callers allocates memory."""
+    """Return whether an event query is the program's: no native caller of it is an allocator."""
     return not any(map(_is_allocating, memoryview(callers).cast("P")))
 
 

@@ -19,10 +19,10 @@ _Call = functools.partial[Any]
 
 
 class Subscriber(Protocol):
-    """A subscriber holds CUPTI while no profiler wants it."""
+    """A `Subscriber` uses CUPTI, and releases it whenever a profiler needs it."""
 
     def give_way(self, to_proton: bool) -> None:
-        """Give CUPTI up, since Proton or else torch's profiler is about to subscribe."""
+        """Release CUPTI for a profiler that is starting: Proton if `to_proton`, or else torch's."""
 
     def take_back(self, is_torn_down: bool) -> None:
         """Take CUPTI back from a profiler that has ended.
@@ -51,7 +51,7 @@ class ProfilerHooks:
         self._patches.close()
 
     def find_spec(self, name: str, *_: object, **__: object) -> None:
-        """Notice Proton being imported inside a loop. As an import hook, this finds nothing."""
+        """Wrap Proton's start and end calls as it is imported. This import hook finds nothing."""
         if name == triton_private.PROTON and self._awaits_proton:
             self._awaits_proton = False
             self._wrap_proton()
@@ -74,7 +74,7 @@ class ProfilerHooks:
         self._patches.enter_context(patched(owner, name, wrapper))
 
     def _move_on(self, move: _Call) -> Any:
-        """Move a profile to its next phase, and give way first if that starts a trace."""
+        """Move a profiler to its next phase, releasing CUPTI first if the move starts a trace."""
         if not torch_private.prepares_a_trace(*move.args, **move.keywords):
             return move()
         self._is_preparing = True
@@ -94,7 +94,7 @@ class ProfilerHooks:
             self._subscriber.take_back(False)
 
     def _end_torchs(self, end: _Call) -> Any:
-        """End torch's profiler and ask it to tear CUPTI down, or it would keep that for good."""
+        """End torch's profiler, and ask it to release CUPTI, or it would keep CUPTI for good."""
         if self._is_preparing:  # the next trace follows at once
             return end()
         version = tuple(map(int, (torch.version.cuda or "0").split(".")[:2]))

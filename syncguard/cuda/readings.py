@@ -1,4 +1,4 @@
-"""Gets numbers from the GPU with no sync: a kernel writes them to host memory, in its own time."""
+"""Reads numbers from the GPU with no sync: a kernel writes them to pinned memory, read later."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Number:
 
 
 class NumberReader:
-    """This object has a GPU send one number in each step, for any number of `Readings` to share."""
+    """This object copies one number per step from a GPU with no sync, for `Readings` to share."""
 
     def __init__(self) -> None:
         self._cells: _Cells | None = None
@@ -80,7 +80,7 @@ class NumberReader:
 
 
 class Readings:
-    """This object hands values to their receivers in the order of the requests, as they arrive."""
+    """This object reads tensors with no sync, and gives callbacks the values in request order."""
 
     def __init__(self) -> None:
         self._cells: _Cells | None = None
@@ -110,7 +110,7 @@ class Readings:
         return True
 
     def await_number(self, number: Number | float, receiver: Receiver) -> None:
-        """Have a number from a `NumberReader` handed to a receiver, in its turn."""
+        """Queue a `NumberReader`'s number, to be passed to `receiver` after earlier requests."""
         self._waiting.append((receiver, number if type(number) is Number else [number], 0))
 
     def then(self, action: Callable[[], object]) -> None:

@@ -32,7 +32,7 @@ NO_CUPTI = "the recorder needs Linux and CUPTI"
 
 
 class Wish(enum.IntEnum):
-    """A `Wish` says what a detector wants of the recorder. Each level includes the lower ones."""
+    """A `Wish` is the level of recording that a detector requests. Each includes the lower ones."""
 
     NOTHING = 0
     LAUNCH_LOG = 1
@@ -49,14 +49,14 @@ class Totals(NamedTuple):
     """This is the recorder's position in its buffer, from which `CudaRecorder.read` can start."""
     calls: int = 0
     new_patterns: int = 0
-    """This counts the pairs of consecutive calls that a loop had not made before."""
+    """This counts the pairs of consecutive CUDA calls that their loop had not made before."""
     stream_switches: int = 0
     downloads: int = 0
     """This counts the downloads that the host did not wait for at once."""
     changed_sources: int = 0
-    """This counts the uploads whose pinned source changed before a sync had covered them."""
+    """This counts the uploads whose pinned source changed before a sync had waited for them."""
     waited_ns: int = 0
-    """The host has spent this long waiting for the GPU to catch up."""
+    """This is the time, in nanoseconds, that the host has spent waiting for the GPU to catch up."""
     exposed_calls: int = 0
     """This counts the calls between two syncs whose recording cost was not hidden by a wait."""
     questions: int = 0
@@ -76,9 +76,9 @@ class _Lazy(dict[int, _T]):
 
 
 class CudaRecorder:
-    """The `CudaRecorder` holds CUPTI while any guard uses it, and records while any of them asks.
+    """The `CudaRecorder` records the process's CUDA calls through CUPTI while any guard asks.
 
-    A guard uses it from its first `want` until its `leave`.
+    It stays subscribed while it has a user. A guard is a user from its first `want` to its `leave`.
     """
 
     def __init__(self) -> None:
@@ -87,13 +87,14 @@ class CudaRecorder:
         self.stretch = 0
         """This counts the times that recording began. Calls between two stretches went unseen."""
         self.granted = Wish.NOTHING
-        """This is the greatest wish of any user, unless CUPTI is not to be had."""
+        """This is the level in force: the highest `Wish` of any user, or `NOTHING` without
+        CUPTI."""
         self._users: dict[object, Wish] = {}
         self._subscription: cupti.Subscription | None = None
         self._hooks: ProfilerHooks | None = None
         self._lock = threading.RLock()
         self._is_lent = False
-        """A profiler has CUPTI, or is about to take it."""
+        """This says whether a profiler has CUPTI, or is about to take it."""
         self.is_lent_to_proton = False
         self._stacks = _Lazy(lambda key: stacks.from_rows(native.stack(key)))
         self._asks_for_poll = _Lazy(lambda key: polls.is_asked_for(native.callers_of_poll(key)))
@@ -113,7 +114,7 @@ class CudaRecorder:
         return NOT_FREE if driver.available() else NO_CUPTI
 
     def want(self, user: object, wish: Wish) -> None:
-        """Register a user, and say what it wants now.
+        """Register a user of the recorder, or update it, with the level of recording it wants.
 
         CUDA must have started. If CUPTI is taken, a later call tries again.
         """
@@ -158,7 +159,7 @@ class CudaRecorder:
             subscription.close()
 
     def reset_callbacks(self, subscription: cupti.Subscription) -> None:
-        """Leave only those of CUPTI's callbacks on that the users' wishes need."""
+        """Enable only the CUPTI callbacks that the granted level of recording needs."""
         if self.is_on:
             subscription.enable(LAYOUTS)
         else:
@@ -172,7 +173,7 @@ class CudaRecorder:
             self._update_subscription()
 
     def give_way_to_bindings(self, _module: object = None) -> None:
-        """Give CUPTI up for good if its bindings have been imported. A replay keeps it for now."""
+        """Unsubscribe for good if `cupti-python` has been imported, but not during a replay."""
         if cupti.BINDINGS in sys.modules and not is_replaying():
             with self._lock:
                 self._update_subscription()
@@ -211,7 +212,7 @@ class CudaRecorder:
         return Recording(entries, self._stacks, self._kernels, self._asks_for_poll, memory)
 
     def probe(self, launch: Callable[[], object]) -> Recording:
-        """Return a recording of only the kernels that the guard itself launches in a function."""
+        """Call `launch`, and return a recording of only the kernels that it launches."""
         was_own, position = set_own_work(True), native.probe(True)
         try:
             launch()
@@ -222,7 +223,7 @@ class CudaRecorder:
         return Recording(entries, self._stacks, self._kernels, self._asks_for_poll)
 
     def calls_for_replays(self) -> cupti.CallSource | None:
-        """Return a source of a replay's driver calls, or None if CUPTI is not to be had."""
+        """Return a `CallSource` for a replay's driver calls, or None if CUPTI is unavailable."""
         if self._subscription is None:
             return None if self._is_lent else cupti.Subscription.take(cupti.CALLBACK)
         return _SharedSubscription(self, self._subscription)

@@ -27,18 +27,18 @@ class Entry(NamedTuple):
     b: int = 0
     c: int = 0
     context: int = 0
-    """This CUDA context was current. It tells GPUs apart."""
+    """This is the CUDA context that was current at the call. It tells GPUs apart."""
     arguments: bytes = b""
     """These are a kernel's arguments, as the GPU gets them."""
 
 
 class KernelInfo(NamedTuple):
-    """A `KernelInfo` holds what the driver says of one GPU function."""
+    """A `KernelInfo` holds a GPU function's name and parameter layout, as the driver gives them."""
 
     name: str
     """This is the name as the compiler mangled it."""
     parameters: tuple[tuple[int, int], ...]
-    """These are the offset and the size of each parameter."""
+    """These are the offset and the size of each parameter, in bytes."""
 
 
 class MemoryEvent(NamedTuple):
@@ -52,13 +52,14 @@ class MemoryEvent(NamedTuple):
 
 
 class MemoryHistory(NamedTuple):
-    """A `MemoryHistory` has the blocks that were in use at some time, and what happened since."""
+    """A `MemoryHistory` holds the GPU blocks in use at `since`, and later allocator events."""
 
     since: int
     blocks: Sequence[tuple[int, int]]
     """These are the address and the size of each block that was in use at the time `since`."""
     segments: Sequence[tuple[int, int]]
-    """These are all the ranges that the allocator has owned since, less CUDA graphs' pools."""
+    """These are the address and the size of each segment that the allocator has owned from `since`
+    on, except those of CUDA graphs' pools."""
     events: Sequence[MemoryEvent]
 
 
@@ -70,13 +71,15 @@ class Recording:
     stacks: Mapping[int, Stack]
     kernels: Mapping[int, KernelInfo]
     asks_for_poll: Mapping[int, bool]
-    """This says for each stack whether a poll there is the program's, and not an allocator's."""
+    """This maps each stack's key to whether an event query there is the program's own, and not an
+    allocator's."""
     memory: MemoryHistory | None = None
     misread_families: frozenset[str] = frozenset()
-    """The arguments of these families of torch's kernels do not lie where they are expected."""
+    """These are the families of torch's kernels whose arguments this build lays out
+    unexpectedly."""
 
     def is_allocators(self, poll: Entry) -> bool:
-        """Return whether an allocator made a poll in passing, so that it succeeded only by luck.
+        """Return whether an event query was an allocator's, so that it succeeded only by luck.
 
         If that is unclear, a poll in the program's code is taken as the program's, and so orders
         later calls. One in the guard's work is taken as an allocator's, since the guard's own polls
@@ -92,7 +95,7 @@ class Recording:
 
 
 def entries_of(log: bytes) -> list[Entry]:
-    """Decode the bytes that the compiled recorder has written."""
+    """Decode the bytes that the compiled recorder has written into a list of entries."""
     entries, start, unpack, head = [], 0, _ENTRY.unpack_from, _ENTRY.size
     while start < len(log):
         size, *fields = unpack(log, start)

@@ -21,7 +21,10 @@ def launches_block() -> bool:
 
 
 def work_queues() -> int:
-    """Return how many streams CUDA can keep apart. A delayed one stalls any other in its queue."""
+    """Return the number of CUDA's hardware work queues, which streams have to share.
+
+    A delayed stream stalls any other stream in its queue.
+    """
     setting = os.environ.get("CUDA_DEVICE_MAX_CONNECTIONS", "").strip()
     return int(setting) if setting.isdecimal() and int(setting) else _WORK_QUEUES
 
@@ -37,7 +40,7 @@ def spin(stream: torch.cuda.Stream, seconds: float) -> None:
 
 
 def wait_until(is_done: Callable[[], bool], seconds: float) -> bool:
-    """Poll until the answer is yes, and return False if the time runs out first."""
+    """Call `is_done` until it returns True, and return False if `seconds` pass first."""
     deadline = time.perf_counter() + seconds
     while not is_done():
         if time.perf_counter() > deadline:
@@ -70,5 +73,5 @@ class _Memory:
 
 
 def bytes_at(address: int, size: int) -> torch.Tensor:
-    """Return a view of memory that the GPU can reach. It does not keep that memory alive."""
+    """Return a uint8 tensor over `size` bytes at a GPU-accessible address, without owning them."""
     return torch.as_tensor(_Memory(address, size))

@@ -28,7 +28,7 @@ _STARTS_THREADS = re.compile(
 )
 _TORCH_FOLDER = os.path.join(os.path.realpath(os.path.dirname(torch.__file__)), "")
 _TORCH_LIBRARY = re.compile(r"lib(torch(_cpu|_cuda|_python)?|c10(_cuda)?)\.so")
-"""These are torch's own libraries, which conda installs outside its folder."""
+"""This matches the file names of torch's own libraries, which conda installs outside its folder."""
 
 
 def find() -> str:
@@ -49,7 +49,10 @@ def find() -> str:
 
 @functools.cache
 def _symbols_if_it_links_torch(file: str) -> bytes:
-    """Return the names that a shared object exports and imports, with those of its libraries."""
+    """Return a shared object's dynamic string table if it links torch, or else b"".
+
+    The table lists its exported and imported symbols and its libraries. Torch's own files give b"".
+    """
     with suppress(OSError):
         loaded = ctypes.CDLL(file, os.RTLD_NOLOAD | os.RTLD_LAZY)
         is_torchs = file.startswith(_TORCH_FOLDER) or _TORCH_LIBRARY.match(os.path.basename(file))
@@ -63,7 +66,10 @@ def _symbols_if_it_links_torch(file: str) -> bytes:
 
 
 def calling_on_import(listener: Callable[[], None]) -> AbstractContextManager[None]:
-    """Call `listener` whenever an extension module has been loaded, before any of it is used."""
+    """Return a context that calls `listener` whenever an extension that links torch is loaded.
+
+    The call comes before any of the extension is used.
+    """
     create = ExtensionFileLoader.create_module
 
     def create_module(loader: ExtensionFileLoader, spec: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Zeroes free memory, which would otherwise hand a replay the last replay's right answers."""
+"""Zeroes free memory, so that a racing read cannot find the last replay's correct values there."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MAX_PINNED_BYTES = 1 << 30
 _GROWTH_BYTES, _GROWTH_SHARE = 16 << 20, 0.02
 
 _grown: Counter[torch.device] = Counter()
-"""The allocator's cache has grown by this many bytes while it was being zeroed."""
+"""This counts, for each GPU, the bytes by which zeroing has made the allocator's cache grow."""
 
 
 def is_possible() -> bool:
@@ -89,9 +89,9 @@ def _zero(sizes: list[int], device: torch.device) -> None:
 
 
 def _free_blocks(device: torch.device) -> dict[int, dict[int, list[int]]]:
-    """Return the sizes to claim on each stream, in groups.
+    """Return the byte sizes to allocate to take all of a GPU's free blocks, by stream and group.
 
-    The claims of one group must be held at once, for each of them to get another block.
+    The allocations of one group must be alive together, so that each gets a different block.
     """
     groups: dict[int, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for segment in torch_private.memory_segments():

@@ -1,4 +1,4 @@
-"""The detectors. Each is listed once, here."""
+"""This package has the built-in detectors, and `built_in` is the one list of them."""
 
 from syncguard.detectors.causes.nondeterminism import NondeterminismAnalysis
 from syncguard.detectors.causes.recomputation import RecomputationAnalysis

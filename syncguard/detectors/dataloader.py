@@ -46,7 +46,9 @@ class _Changes:
         self.wants_check = False
         self.findings: list[Finding] = []
         self.waiting: list[tuple[str, Field, Field]] = []
-        """Each tuple has the path, the values and a sample of a field that was fetched ahead."""
+        """This lists the fields of the batch that was fetched ahead, to compare when its step is
+        due. Each tuple has the field's path, its tensor or array, and a sample of its values.
+        """
         self.addresses: dict[str, range] = {}
         """This maps each field of the latest batch that was fetched ahead to its addresses."""
 
@@ -94,7 +96,7 @@ class LoaderDetector(StepObserver):
         return [Found(finding, loop, step) for finding in findings]
 
     def after_step(self, loop: LoopState, step: Step, batch: Any) -> None:
-        """Sample the batch that was fetched ahead, if its memory has been used before.
+        """Sample the values of the prefetched batch, if it reuses the previous one's memory.
 
         Most loaders hand over new memory each time, and so cost no sync.
         """
@@ -125,7 +127,10 @@ class LoaderDetector(StepObserver):
 
 
 def loader_site(loader: Any) -> tuple[Site, ...]:
-    """Return where the user's generator is paused, or where the user's iterator is defined."""
+    """Return the line at which the user's generator is paused, or else the loader's `__next__`.
+
+    The result is a tuple of one site, or is empty if that code is not the user's.
+    """
     while inspect.isgenerator(getattr(loader, "gi_yieldfrom", None)):
         loader = loader.gi_yieldfrom
     if (frame := getattr(loader, "gi_frame", None)) is not None:

@@ -37,19 +37,22 @@ _IN_A_CHECK = (
 
 
 class _Look(NamedTuple):
-    """A `_Look` holds what one look at the loop's thread has shown."""
+    """A `_Look` describes the stack of the loop's thread at one poll by the watchdog thread."""
 
     files: list[str]
     """These are the files on the stack of the loop's thread."""
     fetch: object
-    """This identifies the fetch that the loop waits in between two steps, or is None. It stays the
-    same object until that batch arrives.
+    """This object identifies the fetch of a batch that the loop is waiting for between two steps,
+    or is None. It stays the same object until that batch arrives.
     """
     lines: object
     """This holds the count of loaded batches and the stack's lines, or None outside the loop."""
 
     def stands_still_since(self, earlier: _Look) -> bool:
-        """Return whether one fetch has lasted, or the same lines have run with no batch loaded.
+        """Return whether the loop has made no progress since an earlier poll of its thread.
+
+        That is so if it waits in the same fetch, or is at the same lines with no new batch loaded.
+        Between steps, nothing else counts as a lack of progress.
 
         Between steps, nothing else counts as a lack of progress.
         """
@@ -58,7 +61,7 @@ class _Look(NamedTuple):
 
 
 class HangDetector(StepObserver):
-    """A `HangDetector` notes each sign of progress, for a thread that looks at it now and then."""
+    """A `HangDetector` runs a watchdog thread that reports a loop that stops making progress."""
 
     name, part = "hang reports", "hangs"
 
@@ -125,9 +128,10 @@ class HangDetector(StepObserver):
                 run.publisher.reporter.publish([replace(finding, rank=run.rank)], run.logger_step)
 
     def _look(self, run: Run) -> _Look:
-        """Return where the loop's thread is now.
+        """Return a `_Look` that describes the current stack of the loop's thread.
 
-        No frame of a step is kept. It would keep its tensors, and a check's whole snapshot.
+        It keeps no frame of a step, since a frame would keep its tensors alive, and a check's whole
+        snapshot.
         """
         stack = stacks.all_frames(sys._current_frames().get(self._loop_thread))
         adapters = [loop.adapter for loop in list(run.loops.values())]
@@ -173,7 +177,8 @@ class HangDetector(StepObserver):
 def _is_busy(stream: torch.cuda.Stream | None) -> bool | None:
     """Return whether a stream has work queued, or None if that cannot be learnt.
 
-    Yet another thread asks, since the stuck one may hold the driver's lock.
+    The query runs on a helper thread with a timeout, since the stuck thread may hold the driver's
+    lock.
     """
     with contextlib.suppress(RuntimeError, TimeoutError):
         if stream is not None:

@@ -38,18 +38,19 @@ _UNKNOWN_HISTORY = (
     f"Set {torch_private.FLIGHT_RECORDER_VARIABLE}=20000 before the job starts, to rule that out.",
 )
 _LOOK_EVERY = 64
-"""A replay looks for another rank's failure once in this many collectives, since each look is a
-round trip to the store."""
+"""This is the number of collectives between a replay's tests for another rank's failure. Each test
+costs a round trip to the store."""
 _PENDING_S = 5.0
-"""A collective that is still pending after this many seconds is taken to wait for a later step."""
+"""This is the time, in seconds, that a check waits for earlier steps' collectives. One that is
+still pending then is assumed to be waiting for a later step."""
 _HISTORIES_READ = 3
-"""Only this many of a loop's first checks count NCCL's sends and receives, to save reading the
-Flight Recorder."""
+"""This is how many of a loop's first checks count NCCL's sends and receives. Later checks reuse the
+result, to save reading the Flight Recorder."""
 
 
 @dataclass
 class RankMemory:
-    """A `RankMemory` holds what one loop's checks have learnt of its collectives."""
+    """A `RankMemory` holds the facts about a loop's collectives that last from check to check."""
 
     waits_for_collectives: bool = True
     """This says whether replays may sync after a collective. A timeout turns it off."""
@@ -101,7 +102,7 @@ class Collectives:
     """This is true if the latest operation was a send or a receive."""
 
     def finish(self, outcome: Any) -> list[Any]:
-        """End a replay on all ranks, however it went here, and return every rank's `outcome`."""
+        """End a replay on all ranks, even if it failed on this one, and return their outcomes."""
         return [outcome]
 
     def close(self) -> None:
@@ -169,7 +170,7 @@ class RankCollectives(Collectives):
         self._keep(dummy_collectives.gloo_work(result, args))
 
     def _keep(self, work: Any) -> None:
-        """Keep a gloo `Work` to wait for later. NCCL's needs no wait once the GPU is idle."""
+        """Store a gloo `Work` to wait for later. An NCCL one needs no wait once the GPU is idle."""
         if work is not None:
             self._works.append((work, self.latest_is_pairwise))
 
@@ -207,7 +208,10 @@ class RankCollectives(Collectives):
         return outcomes
 
     def _catch_up(self, statuses: list[dict[str, Any]]) -> bool:
-        """Issue on zeros the collectives that this rank lacks, and return whether it was behind."""
+        """Issue, on zeros, the collectives that only other ranks have issued so far.
+
+        Return whether this rank was behind any other.
+        """
         ahead = [
             rank
             for rank, status in enumerate(statuses)
@@ -260,7 +264,7 @@ def _numbered(lines: list[str]) -> dict[tuple[str, int], Operation]:
 
 
 def for_check(coordinator: Coordinator, memory: RankMemory) -> Collectives:
-    """Return what matches the collectives of one check, for one process or for several."""
+    """Return the object that matches up the ranks' collectives during one check's replays."""
     return (
         RankCollectives(coordinator, memory)
         if isinstance(coordinator, StoreCoordinator)

@@ -27,11 +27,12 @@ from syncguard.distributed.timeouts import timeouts
 from syncguard.state import host_memory
 
 _SHARE_TIMEOUT_S = 1800.0
-"""Ranks that have met wait this long for one another, which is gloo's default for a collective."""
+"""This is the time, in seconds, that ranks wait for one another after a rendezvous. It equals
+gloo's default timeout for a collective."""
 _GO, _MISSED = b"go", b"missed"
 
 Place = tuple[float, float]
-"""A place in a loop is the number of its restarts, and of its steps since the latest."""
+"""A `Place` is a point in a loop: the number of its restarts, and of steps since the latest one."""
 LOOP_END: Place = (math.inf, math.inf)
 
 
@@ -40,13 +41,20 @@ class Coordinator:
 
     rank, size = 0, 1
     long_waits = 0
-    """This counts the rendezvous that have failed in a row, although the ranks were expected."""
+    """This counts the failed rendezvous since the last successful one, leaving out those at which
+    another rank was outside the loop or already past the place."""
 
     def announce(self, place: Place | None) -> None:
-        """Tell the others the earliest place where this rank can meet them, or that it has left."""
+        """Post the earliest place at which this rank can join a rendezvous.
+
+        A place of None says that this rank has left the loop.
+        """
 
     def rendezvous(self, place: Place) -> bool:
-        """Return whether all ranks have come to this place. They all get the same answer."""
+        """Wait for all ranks to arrive at a place in the loop, and return whether they did.
+
+        All ranks get the same answer.
+        """
         return True
 
     def share(self, value: Any) -> list[Any]:
@@ -60,7 +68,10 @@ class Coordinator:
         """
 
     def is_first_with(self, news: str) -> bool:
-        """Return True on the first rank to ask with this text. This needs no rendezvous."""
+        """Return whether this rank is the first to call this method with the text `news`.
+
+        No rendezvous is needed.
+        """
         return True
 
     def disable(self, reason: str) -> None:
@@ -98,16 +109,16 @@ class StoreCoordinator(Coordinator):
         return self._keys
 
     def _join(self) -> bool:
-        """Pick up rank 0's answer, and return whether this rank now knows where the keys are."""
+        """Read this job's key prefix if rank 0 has sent it, and return whether it is now known."""
         answer = f"answer/{self._token}"
         if self._keys is None and self._lobby.check([answer]):
             self._keys = dist.PrefixStore(self._lobby.get(answer).decode(), self._lobby)
         return self._keys is not None
 
     def _answer(self, answered: set[bytes]) -> None:
-        """On rank 0, tell each rank that has asked where the keys are.
+        """On rank 0, send this job's key prefix to each rank that has asked for it.
 
-        A question that an earlier job left gets an answer that nobody reads.
+        A request left in the store by an earlier job gets an answer that nobody reads.
         """
         questions = [f"asks/{rank}" for rank in range(self.size)]
         if self._unanswered and self._lobby.check(questions):
@@ -135,7 +146,10 @@ class StoreCoordinator(Coordinator):
         started = time.monotonic()
 
         def is_hopeless() -> bool:
-            """Return whether some rank will not come, as one that waits for this one cannot."""
+            """Return whether some rank cannot arrive at this rendezvous.
+
+            Such a rank is blocked waiting for this rank, is outside the loop, or is past the place.
+            """
             is_late = time.monotonic() - started >= patience
             return process.holds_up_a_rank() or (is_late and not self._can_come_to(place))
 
@@ -149,7 +163,7 @@ class StoreCoordinator(Coordinator):
         return False
 
     def _meet(self, name: str, is_hopeless: Callable[[], bool]) -> bool:
-        """Wait for all ranks under a name, and return whether they came.
+        """Wait for all ranks at the rendezvous called `name`, and return whether they arrived.
 
         The last to arrive and the first to give up race to set one key, so all read one verdict.
         """
@@ -216,7 +230,10 @@ class StoreCoordinator(Coordinator):
         return keys
 
     def keys_for(self, topic: str) -> list[str]:
-        """Return every rank's key for a topic. This rank's is deleted at the next rendezvous."""
+        """Return each rank's store key for a topic of the current rendezvous.
+
+        This rank's key is deleted at the next rendezvous.
+        """
         keys = [f"{self._rendezvous}/{topic}/{rank}" for rank in range(self.size)]
         self._stale_keys.append(keys[self.rank])
         return keys

@@ -28,11 +28,12 @@ class Operation(TypedDict):
     group: str
     channel: str
     pair: list[int] | None
-    """A send or a receive lists its sender and receiver here, by rank in the group, and its tag."""
+    """For a send or a receive, this is [sender, receiver, tag], with ranks counted within the
+    group. For a collective it is None."""
     coalesced: bool
     arguments: dict[str, Any]
-    """The arguments are given by name. A tensor is a dict of its shape, dtype, device type and any
-    sparse dimensions."""
+    """This maps the operator's argument names to their values. A tensor is given as a dict of its
+    shape, dtype, device type and any sparse dimensions."""
 
 
 def operators(backend: str) -> list[str]:
@@ -100,7 +101,7 @@ def needs_all_sizes(entry: Operation) -> bool:
 
 
 def counterpart(entry: Operation, theirs: list[Operation | None], group: Any) -> Operation:
-    """Return what this rank must issue to match another rank's `entry`.
+    """Return the operation that this rank must issue to match another rank's `entry`.
 
     `theirs` holds, by rank in the group, the entry of each member that has issued this operation.
     """

@@ -1,6 +1,6 @@
-"""This module notes what a framework's collective carries, such as a logged key.
+"""This module labels a framework's collectives with the key or metric that they reduce.
 
-The stack cannot tell, since one line of the framework reduces all keys.
+The stack cannot tell them apart, since one line of the framework reduces all logged keys.
 """
 
 from __future__ import annotations
@@ -29,9 +29,10 @@ _patches: dict[tuple[int, str], ExitStack] = {}
 
 @contextmanager
 def labelling(owner: object, name: str, label_in: Callable[[FrameType], str]) -> Iterator[None]:
-    """Label the collectives of a function by the first of its callers that gives a label.
+    """Patch the function `owner.name` in the block, to record each call's times and label.
 
-    Runs may overlap and end in any order, so the last to end takes the patch away.
+    The label is the first that `label_in` finds in a calling frame. Blocks may overlap and end in
+    any order, so the last to end removes the patch.
     """
     if not _users[key := (id(owner), name)]:
         _patches[key] = ExitStack()

@@ -60,7 +60,7 @@ class Mailbox:
         return self._store is not None
 
     def close(self) -> None:
-        """Have the next process group start with a mailbox of its own.
+        """Retire this mailbox, so that `current` makes a new one for the next process group.
 
         Ranks notice a group's end at different times, so the next mailbox accepts messages that
         were posted shortly before this call.
@@ -83,7 +83,7 @@ class Mailbox:
         return [recent.get(topic) for topic in topics]
 
     def post_text(self, key: str, text: str) -> None:
-        """Store a text as it is, for a caller that puts the time in it."""
+        """Store a text under a key with no timestamp added, so the caller must include its own."""
         with self._noticing_a_lost_store():
             if (store := self._store) is not None:
                 store.set(key, text)

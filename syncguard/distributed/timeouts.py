@@ -8,34 +8,44 @@ class Timeouts:
     """A `Timeouts` holds the waits and intervals of all work between ranks, in seconds."""
 
     rendezvous: float = 30.0
-    """A rank waits this long for the others to come to a check, if they are in the same loop."""
+    """This is how many seconds a rank waits for the others to arrive at a check, if they are in the
+    same loop."""
     latecomers: float = 0.5
-    """A rank waits this long, once, for another that is not in the loop or is past the check."""
+    """This is how many seconds a rank waits, once, for another that is not in the loop or is past
+    the check."""
     tick: float = 0.5
-    """The thread that compares ranks looks at its own rank this often."""
+    """This is the interval, in seconds, at which the thread that compares ranks polls its own
+    rank."""
     stall: float = 2.0
-    """A rank whose collectives stand still for this long posts that it waits."""
+    """After this many seconds with no progress in its collectives, a rank posts that it is
+    waiting."""
     longest_stall: float = 10.0
-    """The `stall` threshold grows with each stall that came to an end, up to this limit."""
+    """This is the upper limit, in seconds, of the `stall` threshold, which grows with each stall
+    that came to an end."""
     longest_stall_on_gloo: float = 3.0
-    """This replaces `longest_stall` on gloo, where a process that aborts has only 6 s to report
-    why."""
+    """This limit, in seconds, replaces `longest_stall` on gloo, where a process that aborts has
+    only 6 s to report why."""
     settling: float = 4.0
-    """A mismatch that is inferred from where the ranks are now must last this long to be reported,
-    since their positions arrive late."""
+    """This is how many seconds a mismatch must last to be reported, if it is inferred from the
+    ranks' current positions. Those positions arrive late."""
     stragglers: float = 1.0
-    """A mismatch is held back this long for the ranks that have not posted their positions."""
+    """This is how many seconds a mismatch's report waits for ranks that have not posted their
+    positions."""
     deputy: float = 20.0
-    """Rank 1 also compares the ranks' positions after this long in a collective, in case rank 0 is
-    gone."""
+    """After this many seconds in a collective, rank 1 also compares the ranks' positions, in case
+    rank 0 is gone."""
     between_posts: float = 5.0
-    """A rank that is making progress posts its position, or compares, at most this often."""
+    """This is the shortest interval, in seconds, at which a rank that is making progress posts its
+    position or compares the ranks' positions."""
     between_urgent_posts: float = 10.0
-    """During a stall, positions are posted and compared at least this often."""
+    """During a stall, this is the longest interval, in seconds, at which positions are posted and
+    compared."""
     last_sample: float = 1.0
-    """At a loop's end, rank 0 waits this long for the others' digests of their weights."""
+    """This is how many seconds rank 0 waits, at a loop's end, for the other ranks' digests of their
+    weights."""
     after_an_error: float = 0.5
-    """A rank whose collective has failed waits this long between its looks at the others."""
+    """This is how many seconds a rank whose collective has failed waits between its comparisons of
+    the ranks' positions."""
 
 
 timeouts = Timeouts()

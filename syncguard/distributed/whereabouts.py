@@ -11,7 +11,7 @@ _sources: list[Callable[[], dict[str, Any]]] = []
 
 @contextmanager
 def provided_by(source: Callable[[], dict[str, Any]]) -> Iterator[None]:
-    """Answer `as_evidence` with this function, until the block ends."""
+    """Make `as_evidence` get the ranks' positions from `source`, until the block ends."""
     _sources.append(source)
     try:
         yield

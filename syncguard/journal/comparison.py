@@ -26,8 +26,8 @@ CAUSES = (
 in this list explains the others."""
 INITIAL_STATE, SAMPLE_ORDER, BATCH_CONTENTS, RANDOM_STATE, HYPERPARAMETERS, COMPUTATION = CAUSES
 _HARMLESS_AFTER = 16
-"""An input that has differed in so many steps with equal losses is probably not the cause. Fewer
-are common for one that is, as with a layer that starts at zero or a rare augmentation."""
+"""Once an input has differed in this many steps with equal losses, it is probably not the cause. A
+real cause often does so in fewer, as with a layer that starts at zero or a rare augmentation."""
 _THINNED = (
     "Here the journals have the batch, the generators and the settings of some steps only. The "
     "cause is taken from the next of those, so an input that differed just once is not ruled out."
@@ -55,7 +55,8 @@ class Difference:
     differs: list[str]
     """These are the names of the fields, tensors, generators or settings that differ."""
     after_step: int | None = None
-    """Where the journal was thinned, the difference began after this step, and by `step`."""
+    """In a thinned journal, this is the last step known to precede the difference, which began no
+    later than `step`."""
     rank: int = 0
     loop: int = 0
     micro_batch: int = 0
@@ -72,7 +73,7 @@ class RunComparison:
     """A `RunComparison` is the result of comparing the journals of two runs."""
 
     first: Difference | None = None
-    """The runs begin to differ here. This is None if they agree as far as both go."""
+    """This is the earliest difference between the runs, or None if they agree as far as both go."""
     later: list[Difference] = field(default_factory=list)
     """These are the first differences in the data and in the generators, if they come later.
     Weights that differ cannot cause those, so each is a problem of its own."""
@@ -120,7 +121,7 @@ def compare(one: Mapping[int, Journal], other: Mapping[int, Journal]) -> RunComp
 
 
 def _reconsidered(first: Difference, pairs: list[_Pair]) -> Difference:
-    """Return a difference in the loss that no input of its step explains, marked if uncertain.
+    """Return `first`, an unexplained difference in the loss, with any probable cause or doubt.
 
     A field or a generator that differed in a few steps with equal losses becomes its probable
     cause.
@@ -255,7 +256,7 @@ class _Pair:
         yield from self._unchecked_resumes(first)
 
     def notes(self, first: Difference | None) -> Iterator[str]:
-        """Yield sentences on what has had no effect, and on what the journals leave uncertain."""
+        """Yield sentences on inputs that differed while the loss agreed, and on journal gaps."""
         if names := ", ".join(sorted(name for _, name in self.unnoticed)):
             if first is None:
                 yield f"These differ with no effect on the loss: {names}."
@@ -268,7 +269,7 @@ class _Pair:
             yield from self.parts_left_out(first) if first.cause == COMPUTATION else ()
 
     def _unchecked_resumes(self, first: Difference) -> Iterator[str]:
-        """Yield a sentence for each resume before a step whose state could not be compared."""
+        """Yield a sentence for each resume, up to `first`, whose state could not be compared."""
         one, other = self._states
         for name, ours, theirs in (("A", one, other), ("B", other, one)):
             starts = [entry for key, entry in ours.items() if entry.is_first and key not in theirs]
@@ -280,16 +281,20 @@ class _Pair:
 
 
 def _whole_step_before(span: Steps, earlier: int | None) -> int | None:
-    """Return the last step that has no batch in a span, given the step of the entry before it.
+    """Return the last step whose batches all precede those that the entry `span` covers.
 
-    Under accumulation that entry is of its step's first batch, and the others are in the span.
+    `earlier` is the step of the entry before `span`. Under accumulation that entry is of its step's
+    first batch, and the step's other batches are in `span`.
     """
     is_cut = earlier is not None and 0 < span.step - earlier < span.count
     return earlier - 1 if earlier and is_cut else earlier
 
 
 def _order_between(ours: Steps, theirs: Steps) -> list[str]:
-    """Name what differs in the samples' order. Running digests must cover the same batches."""
+    """Return a phrase for the way two entries differ in sample order, in a list, or [].
+
+    Digests of dataset indices are compared only if they cover the same number of batches.
+    """
     if ours.count == theirs.count and _differ(ours.order, theirs.order):
         return ["the dataset indices"]
     return ["the batch index"] if ours.batch_index != theirs.batch_index else []

@@ -1,4 +1,4 @@
-"""This module defines what a journal holds. It is stored as one JSON object a line, in format 1."""
+"""This module defines a journal's entries. Each is stored as one line of JSON, in format 1."""
 
 from __future__ import annotations
 
@@ -21,10 +21,11 @@ class Header(msgspec.Struct, tag="journal"):
 
 
 class Steps(msgspec.Struct, tag="steps", omit_defaults=True):
-    """A `Steps` entry stands for one batch, or in a thinned journal for all since the last entry.
+    """A `Steps` entry records one batch, or in a thinned journal all since the last entry.
 
     `order` and `losses` cover all of those batches, and are missing if one could not be read. The
-    rest is of the last batch. Its inputs are left out where a step is too short to pay for them.
+    other fields describe the last batch. Its inputs are left out if digesting them would take too
+    large a share of the step's time.
     """
 
     loop: int
@@ -33,15 +34,16 @@ class Steps(msgspec.Struct, tag="steps", omit_defaults=True):
     """This counts the earlier batches of the same step, as under gradient accumulation."""
     batch_index: int
     count: int
-    """The entry stands for this many batches."""
+    """This is the number of batches that the entry covers."""
     order: int | None = None
     """The order is a digest of the batches' indices in the dataset."""
     fields: dict[str, int] = {}
-    """Each field of the batch has a digest of its values here."""
+    """This maps the name of each field of the batch to a digest of its values."""
     is_partial: bool = False
     """This is true if the digests in `fields` leave out some of the batch's values."""
     generators: dict[str, int] = {}
-    """Each random generator that the last batch drew from has a digest of its new state here."""
+    """This maps each random generator that the last batch drew from to a digest of its new
+    state."""
     hyperparameters: int | None = None
     learning_rates: list[float] = []
     losses: int | None = None

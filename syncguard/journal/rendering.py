@@ -96,7 +96,11 @@ def rows(result: RunComparison, explanations: Sequence[str]) -> list[Row]:
 
 
 def _advice(first: Difference, later: Sequence[Difference]) -> str:
-    """Return what to try. A batch may differ only because the generator behind it does."""
+    """Return the advice for the runs' first difference.
+
+    If the batch and a generator first differ at the same step, the generator may be the only cause,
+    and the advice says so.
+    """
     at_once = {also.cause for also in later if also.step == first.step}
     is_drawn = first.cause == comparison.BATCH_CONTENTS and comparison.RANDOM_STATE in at_once
     return _DRAWN_BATCH if is_drawn else _ADVICE[first.cause][1]
@@ -156,7 +160,10 @@ def as_page(
     names: Sequence[object],
     runs: Sequence[Mapping[int, Journal]],
 ) -> str:
-    """Return a page with no script and no link. It draws the rank on which the runs part."""
+    """Return the comparison as an HTML page with loss curves, and with no script or link.
+
+    The curves are those of the rank on which the runs first differ.
+    """
     first = result.first
     rank, loop = (first.rank, first.loop) if first else (min(runs[0].keys() & runs[1].keys()), 0)
     curves = [_curve(run[rank], loop) for run in runs]

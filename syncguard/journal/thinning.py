@@ -32,20 +32,26 @@ def is_kept(step: int, micro_batch: int, earlier_step: int) -> bool:
 def has_inputs(step: int, earlier_step: int, stride: int) -> bool:
     """Return whether a batch's entry gets digests of its inputs, as one step in `stride` does.
 
-    A stride is a power of two, so a run that can afford more has all the steps of one that cannot.
+    A stride is a power of two, so the steps of a longer stride are among those of a shorter one.
     """
     return stride == 1 or step // stride != earlier_step // stride
 
 
 def stride_for(seconds: float, allowance: float) -> int:
-    """Return the stride at which work of so many seconds fits into an allowance for each step."""
+    """Return how many steps apart to run work of `seconds`, given `allowance` seconds a step.
+
+    The result is rounded up to a power of two, and is at most `_LONGEST_STRIDE`.
+    """
     steps = min(math.ceil(seconds / max(allowance, 1e-9)), _LONGEST_STRIDE)
     return 1 << max(steps - 1, 0).bit_length()
 
 
 @dataclass(slots=True)
 class Inputs:
-    """These digests say what a step was given. Those that a GPU makes arrive later."""
+    """An `Inputs` holds digests of a step's batch fields, random generators and hyperparameters.
+
+    Digests that are computed on a GPU arrive later.
+    """
 
     fields: dict[str, int | None]
     generators: dict[str, int]
@@ -56,7 +62,7 @@ class Inputs:
 
 @dataclass(slots=True)
 class Batch:
-    """A `Batch` holds what is known of one real step."""
+    """A `Batch` holds one real batch's step numbers, digests and loss, for the journal."""
 
     step: int
     micro_batch: int

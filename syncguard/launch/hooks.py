@@ -25,7 +25,10 @@ _of_this_thread = threading.local()
 
 
 def install(_: ModuleType) -> None:
-    """Guard whatever loop this process will run. This is called once `syncguard` is imported."""
+    """Start the automatic guard, and hook the imports of Ignite and of Hugging Face's Trainer.
+
+    This is called once `syncguard` is imported. It does nothing if SYNCGUARD is off.
+    """
     with _surviving():
         if options.switch() is not False:
             unwrapped.start()

@@ -1,1 +1,1 @@
-"""This package turns a guard into what its pickle holds, and reads every release's pickles."""
+"""This package converts a guard to and from its pickled record, and reads older pickles too."""

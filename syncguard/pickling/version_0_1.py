@@ -26,7 +26,7 @@ _PRIVATE_ATTRIBUTES = (
 
 
 def read(state: dict[str, Any]) -> tuple[GuardRecord, dict[str, Any]]:
-    """Return the record of a guard from its pickled state, and the attributes that are left."""
+    """Return the record of a guard that version 0.1.0 pickled, and its other attributes."""
     monitor = vars(state["_monitor"])
     publisher = vars(monitor["publisher"] if "publisher" in monitor else monitor["verdicts"])
     report, resumed = vars(publisher["report"]), monitor["resumed"]

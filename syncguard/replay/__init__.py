@@ -1,1 +1,1 @@
-"""Runs a step under a plan, compares it, and undoes it."""
+"""Runs a step under a plan, compares its results between replays, and undoes the step."""

@@ -22,7 +22,8 @@ class Breakpoints:
 
     def __init__(self) -> None:
         self._visits: dict[int, dict[int, list[Visit]]] = {}
-        """This has what to do at each breakpoint, by the id of the code and then by the offset."""
+        """This maps a code object's id and an instruction's offset to that breakpoint's
+        callbacks."""
         self._lines: dict[int, set[int | None]] = defaultdict(set)
         self._hook: python_private.InstructionHook
         self._run: Callable[[Visit], bool]
@@ -45,7 +46,7 @@ class Breakpoints:
         """Stop at the breakpoints during one replay.
 
         Args:
-            run: It is given each callback of a breakpoint to run. If it returns False, the
+            run: The function that runs each callback of a breakpoint. If it returns False, the
                 breakpoint stays.
         """
         self._run, self._hook = run, python_private.InstructionHook(self._on_instruction)

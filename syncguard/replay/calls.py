@@ -15,7 +15,7 @@ def module_of(frame: FrameType) -> str:
 
 
 def place_in_step(frame: FrameType | None = None) -> str:
-    """Return the file and the line that a message should name for what the step is doing."""
+    """Return the step's current file and line as text for a message, or "" if there is none."""
     place = stacks.innermost(stacks.capture(frame))
     return stacks.location(place) if place else ""
 

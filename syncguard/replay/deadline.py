@@ -1,6 +1,7 @@
-"""Abandons a replay that waits for something which cannot come until the check is over.
+"""Abandons a replay that waits for an event which cannot happen until the check is over.
 
-The fence stops the waits that it knows. This ends the rest: a loop that polls a flag or a file.
+The fence stops the waiting calls that it knows. This module ends other waits, such as a loop that
+polls a flag or a file.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from syncguard.replay.threads import HeldThreads
 
 _TICK_S = 0.1
 _SHORTEST_S, _STEPS, _UNTIMED_S = 3.0, 50, 30.0
-"""A replay may wait for 3 s and 50 steps, or for 30 s if the step has not been timed.
+"""A replay may wait for 3 s plus the time of 50 steps, or 30 s if the step has not been timed.
 
 Less would end slow replays that are healthy, and more would stall the job for a wait that never
 ends.
@@ -42,9 +43,9 @@ class Deadline:
     """A `Deadline` has a thread that interrupts any replay of one check that waits for too long.
 
     Args:
-        step_seconds: How long a real step takes, or 0 if that is not known.
-        threads: The threads that the check holds.
-        may_be_waiting: Only the time in which this returns true is counted.
+        step_seconds: A real step's duration in seconds, or 0 if that is not known.
+        threads: The threads that the check has paused.
+        may_be_waiting: Time counts as waiting only while this function returns true.
     """
 
     def __init__(
@@ -98,7 +99,8 @@ class Deadline:
     def _stop(self) -> None:
         """Let an `_Overdue` that is still pending on this thread be raised, and swallow it.
 
-        Cancelling it would leave Python 3.11 with a flag on which traced threads spin for ever.
+        Cancelling the exception would leave Python 3.11 with a flag on which traced threads spin
+        for ever.
         """
         with suppress(_Overdue):
             with self._lock:

@@ -27,7 +27,7 @@ _CUSTOM_FUNCTION = (
 
 
 def spared(fence: Fence, snapshot: Snapshot) -> tuple[Any, str, Any]:
-    """Return a patch of autograd's engine that retains a graph which the real step will need."""
+    """Return a patch of `backward` that retains an earlier autograd graph for the real step."""
     original = getattr(torch.autograd, torch_private.ENTERS_BACKWARD)
 
     @torch_private.passed_over
@@ -44,9 +44,9 @@ def spared(fence: Fence, snapshot: Snapshot) -> tuple[Any, str, Any]:
 def _enters_earlier_graph(
     roots: Iterable[Any], fills_all: bool, fence: Fence, snapshot: Snapshot
 ) -> bool:
-    """Return whether a replay's backward pass gets to an earlier graph.
+    """Return whether a replay's backward pass runs into an autograd graph made before the step.
 
-    The replay is given up if it could change something there that no rollback would restore.
+    The replay is given up if the pass could make a change there that no rollback would undo.
     `fills_all` says that the pass adds to the gradient of every leaf that it reaches.
     """
     if not is_replaying():
@@ -64,7 +64,10 @@ def _enters_earlier_graph(
 
 @own_work
 def _retaining_gradients(nodes: set[Any]) -> list[torch.Tensor]:
-    """Return the outputs of some nodes that have had `retain_grad()`. No node leads to them."""
+    """Return the tensors that have had `retain_grad()` and whose `grad_fn` is in `nodes`.
+
+    A node does not refer to its outputs, so all live objects are searched.
+    """
     tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
     return [each for each in tensors if each.retains_grad and memory.node_of(each) in nodes]
 

@@ -1,12 +1,12 @@
-"""Lets a replay run only as far as it can be undone.
+"""Defines the fence, which gives a replay up before it does anything that cannot be undone.
 
-The fence is a profile function, so it sees most calls on the step's thread before they are made.
-It lets a call pass, or first extends the snapshot by what the call can reach, or gives the replay
+The fence is a profile function, so it sees most calls on the step's thread before they are made. It
+lets a call pass, or first adds the state that the call can use to the snapshot, or gives the replay
 up by raising `CannotReplay` in the call's place.
 
 A profile function does not see Cython, nanobind or ctypes, a type's slots, or a call that C makes.
-But the step has to get hold of such code before it can run it. So the fence also stops it at the
-instruction that would load anything refused, or a container with that inside.
+But the step has to load such code before it can run it. So the fence also stops the step at the
+instruction that would load a refused object, or a container with one inside.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ _ADDS_A_FINALIZER = weakref.finalize.__init__.__code__
 _FRAMES_OF_AN_ERROR = 2  # the one that it is raised in, or its caller
 
 _HARMLESS_TYPES = frozenset((dict, OrderedDict, list, str, tuple, torch.Tensor, torch.nn.Parameter))
-"""The built-in methods of these types change nothing but what a snapshot holds."""
+"""These are the types whose built-in methods change only state that a snapshot saves."""
 
 
 class Fence:
@@ -62,16 +62,19 @@ class Fence:
     def __init__(self, state: LateState, deferred_imports: set[str] | None) -> None:
         self._state, self._graph = state, state.graph
         self.refusal: CannotReplay | None = None
-        """This says why the replay was given up, since the step may swallow the exception."""
+        """This is the first error that gave the replay up. It is kept since the step may swallow
+        the exception."""
         self.may_wait_in_vain = False
-        """This says whether the step may be waiting for something that will not come: it has slept,
-        or something that it wrote or queued was held back."""
+        """This says whether the step may be waiting for an event that will not come. It is set once
+        the step has slept, or one of its file writes or queue puts was dropped."""
         self.allocating_lines: set[tuple[str, int]] = set()
-        """These lines outside torch have asked it for memory that is not written yet."""
+        """These are the files and lines, outside torch, that asked torch for uninitialized
+        memory."""
         self._own_files: dict[int, object] = {}
         self._locks: list[Any] = []
         self._trusted: FrameType | None = None
-        """While this frame of the guard's, an importer's or a compiler's runs, all calls pass."""
+        """This is the running frame, if any, under which the fence lets all calls pass. It belongs
+        to the guard, an importer, a compiler or a call that is exempt from the policy."""
         self._is_importing = self._is_generated = False
         """These say whether the `_trusted` frame is an importer's or Inductor's generated code."""
         self._back_to: dict[FrameType, FrameType] = {}
@@ -80,7 +83,8 @@ class Fence:
         self._returned = ReturnedValues(state, deferred_imports)
         self._is_running = self._has_run_python = False
         self._actions: dict[int, Action | None] = {}
-        """This has what to do at each call of a function, by the id of its code."""
+        """This maps a function's code id to the handler for its calls, or to None if it needs
+        none."""
         self._codes: list[CodeType] = []
         """This keeps the code objects behind the keys of `_actions` alive, so that no id is
         reused."""
@@ -96,7 +100,7 @@ class Fence:
         return id(code) in self._actions
 
     def run(self, function: Callable[[Any], Any], batch: Any) -> Any:
-        """Run one replay of a step behind the fence, and return its output."""
+        """Call a step on a batch with the fence installed, and return the step's output."""
         self.refusal, self.may_wait_in_vain, self._state.seconds = None, False, 0.0
         with torch.autograd.set_multithreading_enabled(False):  # hooks run where the fence is
             return self._fenced(self._on_event, function, batch)
@@ -126,10 +130,10 @@ class Fence:
                 sys.setprofile(None)
 
     def _come_back_after_error(self, frame: FrameType) -> None:
-        """Have the profile function installed again once it has raised.
+        """Arrange for the fence's profile function to be reinstalled after it raises.
 
         Python drops a profile function that raises, and the step's `finally` blocks are yet to run.
-        A trace function sees the error first, and puts it back.
+        A trace function sees the error first, and reinstalls the profile function.
         """
         frames = stacks.all_frames(frame)[:_FRAMES_OF_AN_ERROR]
         tracer, local_tracers = sys.gettrace(), [each.f_trace for each in frames]
@@ -161,7 +165,7 @@ class Fence:
                 continue
 
     def adopt(self, file: Any) -> Any:
-        """Note a file that this replay has opened and may use as it likes, and return it."""
+        """Record a file as opened by this replay, so the fence allows its use, and return it."""
         self._own_files[id(files.raw_file(file))] = files.raw_file(file)
         return file
 
@@ -175,8 +179,8 @@ class Fence:
 
         Args:
             effect: What the step does, worded to follow "the step".
-            subject: The object that it does that to, or None.
-            frame: Where it does so, or None for the running frame.
+            subject: The object that the effect applies to, or None.
+            frame: The frame that causes the effect, or None for the running frame.
         """
         path = self._graph.paths.get(id(subject), "")
         self._state.meet(Obstacle(effect, path, is_code=True, way_out=GUARD_IT), frame)
@@ -226,7 +230,10 @@ class Fence:
         return counts
 
     def _as_own_work(self, frame: FrameType, work: Callable[..., None], *args: Any) -> None:
-        """Call a function as the guard's: its time is not the step's, and its files are real."""
+        """Call `work` as the guard's own code, with the fence letting all its calls pass.
+
+        Its time does not count as the step's, and its file writes are not suppressed.
+        """
         before, self._trusted = self._trusted, frame
         try:
             work(*args)
@@ -240,7 +247,7 @@ class Fence:
             self._trusted, self._is_generated = self._back_to.pop(frame), True
 
     def _on_first_call(self, frame: FrameType) -> None:
-        """Choose what to do at each call of a function that the check has not seen called yet."""
+        """Choose, cache and run the handler for a function's calls, at its first in the check."""
         code, rule = frame.f_code, calls.rule_for(frame)
         action: Action | None = None
         if id(code) in OWN_WORK:
@@ -278,7 +285,10 @@ class Fence:
                 self._actions[id(importer.f_code)] = Fence._on_inspected
 
     def _on_inspected(self, frame: FrameType) -> None:
-        """Handle a call of a function that has breakpoints, or whose result or arguments matter."""
+        """Arm a called function's breakpoints, and prepare to inspect its result if needed.
+
+        The replay is given up if the call adds a finalizer to an object that outlives the replay.
+        """
         self._state.breakpoints.arm(frame)
         self._returned.called(frame)
         caller = frame.f_back
@@ -300,7 +310,7 @@ class Fence:
         self._state.meet(obstacle_of(found, self._graph.paths.get(id(subject), "")), frame)
 
     def _on_allocation(self, frame: FrameType, function: Any) -> None:
-        """Note the line that asks for unwritten memory, unless torch asks for its own use."""
+        """Record the line that asks torch for uninitialized memory, unless it is torch's own."""
         if function.__name__ in PARTLY_WRITTEN and calls.module_of(frame) == "torch.nn.functional":
             frame = frame.f_back or frame
         is_method, file = isinstance(function.__self__, torch.Tensor), frame.f_code.co_filename
@@ -364,7 +374,10 @@ def _call_each(releases: tuple[Callable[[], object], ...]) -> None:
 
 
 def _is_custom_operator(frame: FrameType) -> bool:
-    """Return whether generated code, whose files may lie anywhere, has called the user's."""
+    """Return whether a frame called by Inductor's generated code runs the user's own code.
+
+    The file alone cannot tell, since generated files may lie anywhere.
+    """
     is_users = stacks.runs_users_code(frame) and not calls.is_compiling(frame)
     return is_users and calls.module_of(frame) in sys.modules
 

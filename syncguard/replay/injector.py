@@ -1,4 +1,4 @@
-"""Carries out a plan as launches arrive, whichever way they were intercepted."""
+"""Injects a plan's delays and syncs as a replay's launches arrive from either interceptor."""
 
 from __future__ import annotations
 
@@ -20,17 +20,17 @@ from syncguard.replay.plan import Plan, Workaround
 from syncguard.replay.recorder import TraceRecorder
 
 _SIGNAL_S = 0.01
-"""A kernel that overruns the whole step by this much is taken to wait for a later launch.
+"""A kernel that outlasts the whole step by this many seconds is taken to await a later launch.
 
-Less would stop waiting for a kernel that is only slow, and more is lost in each replay of one that
-does wait.
+A smaller margin would stop waiting for a kernel that is only slow. A larger one costs time in each
+replay of a kernel that does await a launch.
 """
 
 
 class DelayInjector:
     """A `DelayInjector` delays streams inside a plan's window, and synchronizes outside it.
 
-    Every wait is a poll with a limit, and after one has run out there are no more.
+    Every wait is a poll with a limit, and after one has timed out the replay makes no more waits.
 
     A custom kernel may wait for a flag that a later launch sets. While one is unfinished, a stream
     that stays busy for longer than the whole step is left running, and the replay goes on.
@@ -50,7 +50,7 @@ class DelayInjector:
         workarounds: Sequence[Workaround] = (),
         may_wait: Callable[[], bool] = lambda: True,
     ) -> None:
-        """Prepare for one replay.
+        """Set up the delays and syncs of one replay.
 
         Args:
             interceptor: It reports the launches, and carries out delays and waits.
@@ -65,7 +65,8 @@ class DelayInjector:
         self._in_collective = self._sync_is_put_off = False
         self._not_waited_for: set[Hashable] = set()
         self._busy: dict[Hashable, bool] = {}
-        """This has each stream not yet seen to be idle, with whether it may await a signal."""
+        """This maps each stream not yet seen to be idle to whether one of its kernels may be
+        waiting for a flag that a later launch sets."""
         self._left_running: set[Hashable] = set()
         self._last_stream: Hashable = None
         # A stream keeps its own order, so bisection syncs only where another stream or the host
@@ -77,7 +78,8 @@ class DelayInjector:
     def injecting(self) -> Iterator[None]:
         """Carry out the plan during one replay.
 
-        The recorder listens first, so the launch at hand is always the last of its trace.
+        The recorder listens first, so the launch being handled is always the last of the recorder's
+        trace.
         """
         polls: list[tuple[Any, str]] = [(torch.cuda.Event, "query"), (torch.cuda.Stream, "query")]
         if torch.distributed.is_available():
@@ -92,7 +94,7 @@ class DelayInjector:
             yield
 
     def _succeeding(self, poll: Callable[[Any], bool]) -> Callable[[Any], bool]:
-        """Return a `query()` that waits and then says yes.
+        """Wrap a poll such as `Event.query` so that, in a replay, it first waits for success.
 
         A step that polls is correct whatever the answer is, but its values would depend on the
         delays.
@@ -129,7 +131,7 @@ class DelayInjector:
             self._interceptor.delay(stream, plan.delays[index])
 
     def _apply_workarounds(self, stream: Hashable) -> None:
-        """Add the waits that known races lack before the launch at hand."""
+        """Make the current launch's stream wait for the streams that its workarounds specify."""
         for workaround in self._workarounds:
             is_here = workaround.place == self._trace.launches[-1].place
             if is_here and workaround.awaited is not None:

@@ -1,4 +1,4 @@
-"""Extends the snapshot during a replay, just before the step touches what it does not hold yet."""
+"""Extends the snapshot during a replay, just before the step touches state that is not saved."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _RUNS_A_GRAPH = torch.cuda.CUDAGraph.replay.__code__
 
 
 class LateState:
-    """`LateState` saves the state that a replay reaches only as it runs."""
+    """`LateState` adds state to the snapshot in a replay, just before the step first uses it."""
 
     def __init__(self, snapshot: Snapshot, threads: HeldThreads) -> None:
         self.snapshot, self.graph, self._threads = snapshot, snapshot.graph, threads
@@ -49,7 +49,7 @@ class LateState:
 
     @contextmanager
     def guarding_gates(self, refuse: Callable[[CannotReplay], NoReturn]) -> Iterator[None]:
-        """Intercept the gates during one replay. `refuse` is called to give that replay up."""
+        """Intercept reads of gated attributes in one replay. Calling `refuse` gives it up."""
         self._refuse, self._shielded = refuse, 0
         try:
             self.resume()
@@ -71,7 +71,7 @@ class LateState:
     def resume(self) -> None:
         """Intercept attribute reads again, and enter any of the graph's `shields` that are new.
 
-        A shield is a context that keeps a replay from changing what is not saved.
+        A shield is a context that keeps a replay from changing state that is not saved.
         """
         if self._attributes is None:
             for shield in self.graph.shields[self._shielded :]:
@@ -80,7 +80,7 @@ class LateState:
             self._attributes = self.graph.gates.intercepting_attributes(self._read)
 
     def entered(self, frame: FrameType) -> None:
-        """Prepare for the check's first call of a function."""
+        """Open a function's gates and save the state it uses, at its first call in the check."""
         code, module, graph = frame.f_code, calls.module_of(frame), self.graph
         graph.gates.open([CallGate(id(code))])
         if code is _RUNS_A_GRAPH:  # it writes to tensors that Python does not touch
@@ -93,7 +93,11 @@ class LateState:
         self.follow(frame)
 
     def follow(self, frame: FrameType) -> None:
-        """Save what a running function names, and note where it would touch what is refused."""
+        """Save the values that a running function's bytecode refers to.
+
+        A breakpoint is set at each instruction that would load a refused value or update a saved
+        set.
+        """
         code, module, graph = frame.f_code, calls.module_of(frame), self.graph
         is_users = stacks.runs_users_code(frame)
         is_checked = stop_types.is_standard(module) or stop_types.in_packages(
@@ -148,7 +152,7 @@ class LateState:
             self.meet(Obstacle("changes a set whose order cannot be put back", saved.path))
 
     def meet(self, obstacle: Obstacle, frame: FrameType | None = None) -> NoReturn:
-        """Give the replay up because of an obstacle."""
+        """Give the replay up, with a message that describes the obstacle and how to avoid it."""
         self._refuse(self.graph.refusal([obstacle], calls.place_in_step(frame)))
 
     def got(self, path: str, value: Any) -> None:
@@ -159,13 +163,13 @@ class LateState:
 
     @own_work
     def _read(self, gate: AttributeGate) -> None:
-        """Open the gate of an attribute that is being read, unless only for the sake of `len`."""
+        """Open the gate of an attribute that is being read, unless a `__len__` is reading it."""
         callers = itertools.islice(stacks.frames(sys._getframe()), _LENGTH_DEPTH)
         if all(frame.f_code.co_name != "__len__" for frame in callers):
             self._open(gate)
 
     def _extend(self, wanted: Callable[[Any], bool] | None = None) -> None:
-        """Walk and save what has become reachable, and the parked values that are `wanted`."""
+        """Visit and save newly reachable values, and the parked values that `wanted` accepts."""
         started, graph = time.perf_counter(), self.graph
         self.suspend()
         try:
@@ -185,7 +189,7 @@ class LateState:
             self.seconds += time.perf_counter() - started
 
     def _save(self) -> None:
-        """Extend the snapshot on another thread, where none of the step's modes apply."""
+        """Extend the snapshot on a helper thread, where the step's torch modes do not apply."""
         device = self.snapshot.device
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
             raise CannotReplay("the step captures a CUDA graph")

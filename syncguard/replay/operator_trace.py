@@ -1,4 +1,4 @@
-"""Replays a step under a dispatch mode, to see where the host waits and what reads the batch."""
+"""Replays a step under a dispatch mode, to find the operators that sync or read the batch."""
 
 from __future__ import annotations
 
@@ -22,13 +22,14 @@ _UNDERSTOOD = ("aten", *torch_private.COLLECTIVE_NAMESPACES, "prim", "profiler")
 
 @dataclass(frozen=True)
 class OperatorTrace:
-    """An `OperatorTrace` names a trace's operators, and the first read of each batch field."""
+    """An `OperatorTrace` is a trace with operator names, and each batch field's first read."""
 
     trace: Trace
     opaque: bool
-    """Compiled or custom kernels ran. Their reads go unseen, and their asserts stay armed."""
+    """This says whether compiled or custom kernels ran. Their reads go unseen, and their
+    device-side asserts can still fire."""
     read: frozenset[str]
-    """These are the paths of the fields that the step reads, or may read unseen."""
+    """These are the paths of the batch fields that the step reads, or may read unobserved."""
     first_reads: dict[str, Stack]
 
 
@@ -63,7 +64,7 @@ def reads_a_bool(operation: str, args: tuple[Any, ...]) -> bool:
 
 
 class _BatchReads(Naming):
-    """This dispatch mode notes the stack of the first operator to read each field of the batch."""
+    """This dispatch mode records the stack of the first operator to read each batch field."""
 
     def __init__(self, recorder: TraceRecorder, fields: list[tuple[str, Field]]) -> None:
         super().__init__(recorder)
@@ -103,7 +104,7 @@ def replay_under_a_mode(replayer: Replayer, observer: ReplayObserver) -> Trace |
 
 
 def trace_operators(replayer: Replayer, batch_copy: BatchCopy) -> OperatorTrace | None:
-    """Run one replay that names its operators, or return None if the step cannot be run so."""
+    """Return the operator trace of one replay, or None if the step raises under a dispatch mode."""
     fields = [(path, ours) for path, _, ours in batch_copy.fields]
     modes: list[_BatchReads] = []
 

@@ -1,4 +1,4 @@
-"""Describes what a replay is to do to the step's launches, and what it saw of them."""
+"""Defines a replay's plan of delays and syncs, and the trace of its launches and waits."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from syncguard.cuda.events import Work as Work
 
 NEVER = sys.maxsize
 QUEUE_DEPTH = 2048
-"""A delayed stream accepts fewer launches than this before the host has to wait.
+"""This is an upper bound on the launches that a delayed stream queues before the host blocks.
 
 It is twice CUDA's limit.
 """
@@ -23,21 +23,23 @@ It is twice CUDA's limit.
 
 @dataclass(frozen=True)
 class Plan:
-    """A `Plan` lets launches run freely inside a window, and in the program's order outside it.
+    """A `Plan` gives a replay's delays, and the window of launches outside which it syncs.
 
     Launch `i` has two positions: `2 * i` just before it and `2 * i + 1` just after it.
     """
 
     delays: Mapping[int, float] = field(default_factory=dict)
-    """For a launch's index, this has the seconds for which to delay its stream just before it."""
+    """This maps a launch's index to the seconds for which its stream is delayed just before it."""
     start: int = 0
-    """This is the first launch that the host does not wait for."""
+    """This is the index of the window's first launch, the first that the host does not wait for."""
     end: int = NEVER
     """This is the position of the sync that closes the window."""
     line: int | None = None
-    """If this is set, the window closes this many lines after the last launch before `end`."""
+    """If set, this is how many of the user's lines run between the last launch before `end` and the
+    sync that closes the window."""
     idle_s: float = 0.0
-    """The stream of the launch before `start` is delayed this long, once that launch is done."""
+    """This is a delay, in seconds, for the stream of the launch before `start`. It begins once that
+    launch is done."""
     describe: bool = False
     """This says whether the trace gets a stack for each launch and each wait."""
     step_s: float = 0.0
@@ -46,7 +48,7 @@ class Plan:
 
     @property
     def longest_wait_s(self) -> float:
-        """Return how long the GPU may stay busy, unless it waits for something yet to come."""
+        """Return the most seconds that the GPU may stay busy, unless it awaits a later launch."""
         return 1.25 * self.step_s + sum(self.delays.values()) + self.idle_s
 
 
@@ -62,21 +64,23 @@ class Launch:
     """This numbers the stream by first use, since `torch.cuda.Stream()` rotates through a pool."""
     work: Work
     fresh: bool
-    """The host or another stream may have caught up with this stream since its last launch."""
+    """This says whether the host or another stream may have caught up with this launch's stream
+    since that stream's previous launch."""
     operation: str = ""
     source: int = 0
     """This is the host address that an upload reads."""
     time: float = 0.0
-    """The host reached the launch at this time."""
+    """This is the `time.perf_counter()` reading, in seconds, when the host made the launch."""
     stack: Stack = ()
     place: Hashable = None
-    """This identifies the launch in later steps, where its index may differ."""
+    """This is the launch's source line or autograd node name. It identifies the launch in later
+    steps, where its index may differ."""
     node: tuple[str, int] | None = None
     """In the backward pass, this is the name and the number of the running autograd node."""
     next_node: int = 0
     """This is the number that autograd was about to give its next node."""
     module: int = 0
-    """This is the id of the module that was running."""
+    """This is the id of the `nn.Module` that was running."""
 
 
 @dataclass(slots=True)
@@ -91,40 +95,44 @@ class Wait:
     stack: Stack = ()
     node: tuple[str, int] | None = None
     is_truth_value: bool = False
-    """The number that was waited for is a bool, as a branch needs."""
+    """This says whether the host waited to read a bool from a tensor, as an `if` does."""
     is_unpinned: bool = False
-    """The upload that was waited for is known to read pageable memory."""
+    """This says whether the host waited for an upload that is known to read pageable memory."""
     cost: float | None = None
-    """Removing the wait would save about so many seconds. Only a recording can tell."""
+    """This estimates the seconds that removing the wait would save. Only a recording can supply
+    it."""
 
 
 @dataclass
 class Trace:
-    """A `Trace` holds what one replay asked of the GPU, in the order of the program."""
+    """A `Trace` holds one replay's launches and waits, in program order."""
 
     launches: list[Launch] = field(default_factory=list)
     waits: list[Wait] = field(default_factory=list)
     records: list[int] = field(default_factory=list)
     """For each event that Python code recorded, this has how many launches came before it."""
     lines: list[Stack] = field(default_factory=list)
-    """These lines of the user's ran between the last launch and the window's end."""
+    """These are the stacks of the user's lines that ran between the window's last launch and its
+    end."""
     handles: list[int | None] = field(default_factory=list)
     """This has each stream's CUDA handle, or None for the streams hidden inside an operator."""
     general_streams: set[int] = field(default_factory=set)
-    """These streams got other work than that of cuBLAS and cuDNN."""
+    """These are the numbers of the streams that ran work from outside cuBLAS and cuDNN."""
     pinned_blocks: Counter[int] = field(default_factory=Counter)
-    """This counts the downloads to a pinned block of each size."""
+    """This maps a pinned block's size in bytes to the number of downloads to blocks of that
+    size."""
     raised: bool = False
     left_running: bool = False
-    """A kernel seemed to wait for a later launch, so the replay went on without it."""
+    """This says whether the replay stopped waiting for a kernel that seemed to await a later
+    launch."""
     host_seconds: float = 0.0
     seconds: float = 0.0
 
     def origin(self, event: Launch | Wait) -> tuple[Stack, str]:
         """Return the stack and the operation that a finding should show for a launch or a wait.
 
-        Autograd's own work gets its forward line and its node. A library's hook is taken as called
-        from that line.
+        For autograd's own work, these are the forward operation's stack and the node's name. A
+        library's hook is taken as called from that line.
         """
         hook = inside_backward(event.stack)
         if event.node is None or any(is_users(frame.file) for frame in hook):
@@ -163,4 +171,5 @@ class Workaround:
 
     place: Hashable
     awaited: int | None = None
-    """Launches at `place` wait for this stream. If it is None, a sync follows each of them."""
+    """This is the number of the stream that launches at `place` wait for. If it is None, a sync
+    follows each of those launches instead."""

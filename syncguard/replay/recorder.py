@@ -25,11 +25,11 @@ class TraceRecorder:
     def __init__(self, describe: bool = False, find_places: bool = False) -> None:
         self.trace = Trace()
         self.streams: dict[Hashable, int] = {}
-        """This has the number of each stream, in the order of first use."""
+        """This maps each stream to its number. Streams are numbered in the order of first use."""
         self.operation = ""
         """This names the running operator. A dispatch mode keeps it current, if there is one."""
         self.reads_a_bool = False
-        """The latest operator turns a tensor into a Python bool."""
+        """This says whether the latest operator turns a tensor into a Python bool."""
         self._describes, self._finds_places = describe, describe or find_places
         self._stacks: dict[Hashable, tuple[stacks.Stack, Hashable, Hashable]] = {}
         self._last_stream: Hashable = None
@@ -55,7 +55,10 @@ class TraceRecorder:
             self._describe(launch)
 
     def _describe(self, launch: Launch) -> None:
-        """Note where a launch comes from. Most share their stack with an earlier one."""
+        """Fill in a launch's `place` and, with `describe`, its stack, autograd node and module.
+
+        Stacks are cached, since most launches share theirs with an earlier launch.
+        """
         if (key := stacks.fingerprint(sys._getframe(1))) not in self._stacks:
             stack = stacks.capture()
             self._stacks[key] = stack, *_places_in(stack)
@@ -96,7 +99,7 @@ class TraceRecorder:
 
     @contextmanager
     def polling(self) -> Iterator[None]:
-        """Leave out the waits that stand in for a poll, which are not the step's host syncs."""
+        """Keep waits out of the trace in this context: they replace a poll, not a host sync."""
         self.on_sync(StreamWait())
         self._polling = True
         try:
@@ -111,10 +114,10 @@ def _current_call() -> Hashable:
 
 
 def _places_in(stack: stacks.Stack) -> tuple[Hashable, Hashable]:
-    """Return the user's innermost line in a stack, and the innermost of anyone's.
+    """Return the innermost line of the user's in a stack, and the innermost library line it calls.
 
-    What lies outside a backward pass is left out, so that they are the same whether or not autograd
-    has a thread of its own.
+    Either may be None. Frames outside a backward pass are left out, so that the result is the same
+    whether or not autograd has a thread of its own.
     """
     first = None
     for frame in stack:

@@ -1,4 +1,4 @@
-"""Runs the step under a plan, notes what came of it, and undoes it."""
+"""Runs the step under a plan, records its results and its trace, and undoes it."""
 
 from __future__ import annotations
 
@@ -41,7 +41,8 @@ from syncguard.state.batch import BatchCopy
 from syncguard.state.snapshot import Snapshot
 
 ReplayObserver = Callable[[TraceRecorder], AbstractContextManager[Any]]
-"""An observer returns a context that looks at or alters one replay from the inside."""
+"""A `ReplayObserver` takes a replay's recorder, and returns a context that is entered around the
+step to observe or alter it."""
 
 Wanted = Collection[str] | None
 """These are the names of the values to keep of a replay, or None for all of them."""
@@ -62,7 +63,7 @@ _PROVOKED_CRASH = (
 
 
 class ReplayedStep(Protocol):
-    """A `ReplayedStep` is what a replay needs of a training or an evaluation step."""
+    """A `ReplayedStep` is the interface through which replays run a training or evaluation step."""
 
     def run(self, batch: Any, /) -> Any: ...
     def logged_values(self) -> Mapping[str, object]: ...
@@ -70,20 +71,22 @@ class ReplayedStep(Protocol):
 
 @dataclass
 class ReplayHistory:
-    """A `ReplayHistory` keeps what a loop's replays have learnt, from one check to the next."""
+    """A `ReplayHistory` keeps facts found by a loop's replays, from one check to the next."""
 
     pinned_blocks: Counter[int] = field(default_factory=Counter)
-    """For each size, this is the most pinned blocks that one replay has downloaded to."""
+    """This maps a size in bytes to the most downloads that one replay made to pinned blocks of that
+    size."""
     runs_under_a_mode: bool | None = None
-    """This says whether the step runs under a dispatch mode, and is None until that is tried."""
+    """This says whether the step can run under a dispatch mode. It is None until that is tried."""
     deferred_imports: set[str] = field(default_factory=set)
-    """A check was skipped so that a real step would be the first to import these libraries."""
+    """These are the libraries for which a check was skipped, so that a real step would be the first
+    to import them."""
     ranks: RankMemory = field(default_factory=RankMemory)
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """An `Outcome` holds what one replay produced, and what it asked of the GPU."""
+    """An `Outcome` holds the sketched values and the trace of one replay."""
 
     values: Values
     trace: Trace
@@ -91,7 +94,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Surroundings:
-    """`Surroundings` holds what a check has paused, and a callback for each replay's plan."""
+    """`Surroundings` holds a check's deferred signals, paused threads and facts about its loop.
+
+    Its `on_replay` is called with the plan before each replay.
+    """
 
     signals: DeferredSignals
     threads: HeldThreads
@@ -101,10 +107,10 @@ class Surroundings:
 
 
 class _Failure(NamedTuple):
-    """A rank whose replay has failed sends this to the others."""
+    """A `_Failure` is the report that a rank whose replay has failed sends to the other ranks."""
 
     reason: str
-    """This is empty if the rank gave up only because another had."""
+    """This says why the replay failed. It is empty if the rank gave up only because another had."""
     way_out: str
     raised: bool
     interrupted_wrappers: Collection[int]
@@ -127,7 +133,7 @@ class Replayer:
         """This says whether an error of the guard's own has ended a replay."""
         self.workarounds: Sequence[Workaround] = ()
         self.alteration: ReplayObserver | None = None
-        """While this observer is set, every replay runs under it."""
+        """This is an observer that every replay runs under, or None."""
         self.cut_short: set[int] = set()
         """This has the index of each DDP wrapper whose backward pass some rank did not finish."""
         self._step, self._batch, self._batch_copy = step, batch_copy.batch, batch_copy
@@ -206,7 +212,7 @@ class Replayer:
 
         Args:
             plan: Where to delay streams, and where to synchronize.
-            observer: What to enter around the step, if anything.
+            observer: The function that returns a context to enter around the step, if any.
             compare: The names of the values to keep, or None for all of them.
         """
         if self._around.signals.is_urgent:
@@ -257,7 +263,7 @@ class Replayer:
     def _execute(
         self, plan: Plan, observer: ReplayObserver | None, logged: Logged
     ) -> tuple[dict[str, Any], Trace]:
-        """Run the step, and return its results and its trace, or raise why that failed."""
+        """Run the step and return its results and its trace, or raise the reason that it failed."""
         recorder, injector = TraceRecorder(plan.describe, bool(self.workarounds)), None
         if self._interceptor is not None:
             injector = DelayInjector(
@@ -345,7 +351,10 @@ class Replayer:
         return kind(*on_rank(rank, first.reason, first.way_out))
 
     def _raise_if_crashed(self, error: Any, plan: Plan, results: object, waits: bool) -> None:
-        """Raise the user's error if CUDA has failed. Without `waits`, only a known crash counts."""
+        """Raise a `UsersError` if CUDA has crashed.
+
+        Without `waits`, the GPU is not waited for, and only a crash that is already known counts.
+        """
         stream = torch.cuda.current_stream(self.device) if self.device is not None else None
         if not (waits or health.known_crash(stream)) or not (crash := health.crash(self.device)):
             return
@@ -356,7 +365,10 @@ class Replayer:
         raise UsersError(error)
 
     def _undo(self, logged: Logged) -> None:
-        """Roll back, and free what the replay made. Its finalizers count as part of the replay."""
+        """Roll a replay back, and free the objects that it made.
+
+        Their finalizers count as part of the replay, and are rolled back too.
+        """
         if health.crash(self.device) is not None:
             python_private.leak((self, logged, self.snapshot.restore_python()))
             return
@@ -388,7 +400,7 @@ class Replayer:
 
 
 def _refusal_for(error: BaseException) -> CannotReplay:
-    """Return the reason to skip a check for an error of a replay."""
+    """Convert an error that a replay raised to the `CannotReplay` that skips the check."""
     if isinstance(error, CannotReplay):
         return error
     if isinstance(error, torch.OutOfMemoryError):

@@ -1,6 +1,6 @@
-"""Inspects the results of the few functions that hand a step objects which no code names.
+"""Inspects return values through which a step gets objects that its bytecode does not refer to.
 
-These are a trainer's properties, imports, lookups in a C library, and some caches.
+They come from a trainer's properties, imports, lookups in a C library, and some caches.
 """
 
 from __future__ import annotations
@@ -29,9 +29,9 @@ _ONCE_IMPORTED = "It is checked once a real step has imported it."
 
 
 class ReturnedValues:
-    """`ReturnedValues` notes what to do with the result of a property, import, lookup or cache.
+    """`ReturnedValues` picks a callback for the result of a property, import, lookup or cache.
 
-    It decides as the function is called, and the fence acts on that as the function returns.
+    The callback is picked as the function is called, and the fence runs it as the function returns.
     """
 
     def __init__(self, state: LateState, deferred: set[str] | None) -> None:
@@ -41,7 +41,7 @@ class ReturnedValues:
         self.awaited: dict[FrameType, Callable[[Any], None]] = {}
 
     def matter_for(self, code: CodeType) -> bool:
-        """Return whether a function is one of those whose result has to be looked at."""
+        """Return whether a function is a lookup, property or cache whose result is inspected."""
         is_lookup = code is _FINDS_A_FUNCTION or _is_modules_getattr(code)
         return is_lookup or id(code) in self._graph.getters or id(code) in self._graph.kept_caches
 
@@ -80,7 +80,7 @@ class ReturnedValues:
         return True
 
     def _after_import(self, mark: StateMark, importer: FrameType | None, _: object) -> None:
-        """Keep what an import has registered in the step's state, since the import stays too."""
+        """Exempt an import's changes to the step's state from rollback, as the import stays."""
         for holder, entries in mark.changes():
             holder.keep(entries)
         if importer is not None:
@@ -90,8 +90,8 @@ class ReturnedValues:
     def _after_cache_miss(self, mark: StateMark, code: CodeType, value: object) -> None:
         """Give the replay up if a cached function has drawn a number or changed the user's state.
 
-        Its entry would stay in the cache, so the real step would not call the function. What a
-        library's function changes is taken for setup that runs once, and stays with the entry.
+        Its entry would stay in the cache, so the real step would not call the function. A library
+        function's changes are taken for setup that runs once, and are not rolled back.
         """
         is_users, tensors = stacks.is_users(code.co_filename), torch_private.tensors_in(value)
         changes = list(mark.changes())

@@ -1,7 +1,8 @@
 """Emits the once-only warnings and log messages that muting the replays would otherwise lose.
 
-Libraries remember what they have said, in caches and in C++, where no rollback reaches. A once-only
-message comes in a check's first replay and in no other, and the real step will not repeat it.
+Libraries remember the messages that they have emitted, in caches and in C++, which no rollback
+restores. A once-only message comes in a check's first replay and in no other, and the real step
+will not repeat it.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ class _InReplays:
     """This stands in for a warning filter's pattern, and matches only on the replaying thread."""
 
     pattern = ""
-    """Libraries such as scikit-learn read this, to copy the filters."""
+    """This is an empty pattern text, for libraries such as scikit-learn that copy the filters."""
 
     @staticmethod
     @torch_private.never_compiled
@@ -36,11 +37,11 @@ class _Message(NamedTuple):
 
     say: Callable[[], object]
     is_meant_once: bool
-    """The message came through a function such as `warning_once`."""
+    """This says whether the message came through a function such as `warning_once`."""
 
 
 class SaidOnce:
-    """`SaidOnce` holds back the messages of one check's replays."""
+    """`SaidOnce` mutes warnings and logs in a check's replays, then emits the once-only ones."""
 
     def __init__(self) -> None:
         self._replays = 0
@@ -98,7 +99,11 @@ class SaidOnce:
             self._repeated.update((source, (source, text)))
 
     def _unrepeated(self) -> list[_Message]:
-        """Return the messages that no later replay gave. A line may give a new text each time."""
+        """Return the first replay's messages that no later replay repeated.
+
+        They are matched by source line, since a line may give a new text each time. A message from
+        a function such as `warning_once` is matched by its text too.
+        """
         return [
             message
             for (source, text), message in self._held.items()
@@ -106,7 +111,7 @@ class SaidOnce:
         ]
 
     def say(self, has_repeated: bool) -> None:
-        """Say the messages that came only once.
+        """Emit the muted warnings and log messages that came only in the first replay.
 
         Args:
             has_repeated: Whether a second whole replay has run. Without one, only a function's name

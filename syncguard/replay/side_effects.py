@@ -38,7 +38,8 @@ Patch = tuple[Any, str, Any]
 def isolated(snapshot: Snapshot, fence: Fence) -> Iterator[Logged]:
     """Suppress the side effects of one replay.
 
-    It yields what the replay gives straight to loggers, which is compared and not sent.
+    It yields the arguments of the replay's direct calls to loggers, by method name. They are
+    compared between replays, and not sent.
     """
     logged: Logged = {}
     patches = [
@@ -78,7 +79,7 @@ def _autocast_cache_untouched() -> Iterator[None]:
 
 
 class _MutedStream:
-    """A `_MutedStream` drops what a replay prints, and passes on what other threads do."""
+    """A `_MutedStream` wraps stdout or stderr, and drops only the replaying thread's output."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -98,9 +99,9 @@ class _MutedStream:
 
 
 def _in_replays(owner: Any, name: str, substitute: Callable[..., Any]) -> Patch:
-    """Return a patch that calls `substitute` in a replay, with the original function first.
+    """Return a patch of `owner.name` that calls `substitute(original, ...)` in a replay.
 
-    Other threads call the original as ever.
+    Other threads still call the original.
     """
     original = getattr(owner, name)
 
@@ -209,7 +210,10 @@ def _file_writes_suppressed(fence: Fence) -> list[Patch]:
 
 
 def _may_be_remembered() -> bool:
-    """Return whether the caller's state is not rolled back, so that it might keep a dummy file."""
+    """Return whether the call comes through a library that might keep the null file that it gets.
+
+    That is a service or most of Python's own modules, whose state is not rolled back.
+    """
     for frame in stacks.frames():
         module = frame.f_globals.get("__name__")
         if stacks.runs_users_code(frame):
@@ -223,7 +227,7 @@ def _may_be_remembered() -> bool:
 
 
 def _threads_kept_out(fence: Fence, snapshot: Snapshot) -> list[Patch]:
-    """Return patches that put nothing on a queue, and run a pool's task on this thread."""
+    """Return patches that drop a replay's queue puts, and run its pool tasks on its own thread."""
 
     def put(original: Any, items: Any, /, *args: Any, **kwargs: Any) -> None:
         if fence.is_in_own_work or id(items) in snapshot.graph.excluded:
@@ -261,9 +265,9 @@ def _resolve(setter: Callable[[Any], None], outcome: object) -> None:
 
 
 def _native_methods_fenced(fence: Fence, snapshot: Snapshot) -> list[Patch]:
-    """Return patches that refuse torch's writing methods.
+    """Return patches that give a replay up when it calls a refused native method of torch's.
 
-    Some Pythons hide those from the fence.
+    Those methods write outside the snapshot, and some Python versions hide them from the fence.
     """
 
     def refuse(effect: str, original: Any, subject: Any, /, *args: Any, **kwargs: Any) -> Any:

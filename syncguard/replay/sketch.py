@@ -1,4 +1,4 @@
-"""Reduces what a replay produced to a few numbers for each value, which are cheap to keep.
+"""Reduces each value that a replay produced to a few numbers, which are cheap to keep.
 
 A tensor's digest tells whether any bit of it differs between two replays, and its sketch tells by
 how much. For the sketch, each element is given a fixed random sign and added to one of eight sums.
@@ -26,12 +26,12 @@ from syncguard.state.digest import ROW
 WIDTH = 8
 NUMBER = "number"
 ROUNDING = 1e-6
-"""Up to this distance, two values may differ only in the order of a sum.
+"""This is the largest relative distance that a different order of summation may explain.
 
 It is about eight times the spacing of float32, and two streams may add to a tensor in either order.
 """
 _FAINTEST = 1e-12
-"""This is the least distance between two values whose bits differ."""
+"""This is the least relative distance that is reported for two values whose bits differ."""
 _HUGE = 1e4
 """Larger elements are clamped to this magnitude for a tensor's second sketch. It leaves an element
 of size 1 well above `ROUNDING`."""
@@ -40,8 +40,8 @@ _COMMON = (torch.float32, torch.bfloat16, torch.float16, torch.int64)
 _WIDER_THAN_FLOAT32 = (torch.int32, torch.int64, torch.float64)
 _SCRATCH_BYTES = {"cuda": 64 << 20, "cpu": 1 << 20}
 _SHORT_ROWS = (128, 1024, 4096)
-"""A small CPU tensor gets one row of the shortest of these lengths that holds it, since padding
-costs more there than calls do."""
+"""These are the row lengths, in elements, for small CPU tensors. Each gets one row of the shortest
+length that fits it, since on the CPU padding costs more than calls do."""
 _NAN, _INFINITY, _LARGEST = 12345.5, 23456.5, 1e150
 
 
@@ -65,7 +65,7 @@ class Values:
         return self.forms[self._indices[name]] if name in self._indices else None
 
     def scalar(self, name: str) -> float | None:
-        """Return the value itself, if it is a single number."""
+        """Return the value with this name if it is a single number, or else None."""
         if self.form(name) not in (NUMBER, (), (1,)):
             return None
         value = float(self.sketches[self._indices[name], 0])
@@ -98,10 +98,10 @@ def _distances(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
 
 
 def sketch(observed: Iterable[tuple[str, Any]], only: Collection[str] | None = None) -> Values:
-    """Reduce the tensors, arrays, numbers and texts of a replay.
+    """Return the sketches and digests of a replay's tensors, arrays, numbers and texts.
 
     Args:
-        observed: Each value, with its name. A name that comes again gets a prime.
+        observed: Each value, with its name. A repeated name gets the suffix `'`.
         only: If it is given, the values of other names are listed but not reduced.
     """
     forms: dict[str, Hashable] = {}
@@ -258,7 +258,10 @@ def _filled(rows: torch.Tensor, pieces: list[torch.Tensor], sizes: list[int]) ->
 
 
 def _sum_rows(rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Add up the sums of each tensor's rows, of which it has `counts`, with a sign for each row."""
+    """Return each tensor's sketch by adding up its rows' sums, each with a fixed random sign.
+
+    `counts` has the number of rows of each tensor.
+    """
     rows = np.nan_to_num(rows.astype(np.float64), nan=_NAN, posinf=_INFINITY, neginf=-_INFINITY)
     starts = counts.cumsum() - counts
     within = np.arange(len(rows)) - starts.repeat(counts)

@@ -1,4 +1,4 @@
-"""Holds the job's other threads still during a check.
+"""Pauses the job's other threads during a check. A paused thread is called *held*.
 
 A rollback cannot tell their writes from a replay's, nor their draws from the global random
 generators. So a thread that is about to run the job's code waits, in a tracing callback,
@@ -40,10 +40,10 @@ _LET_IT_RUN = "If it shares nothing with the step, pass the thread in exclude=."
 
 
 class HeldThreads:
-    """`HeldThreads` finds the threads that run the job's code, and holds them during one check.
+    """`HeldThreads` finds the threads that run the job's code, and pauses them during one check.
 
     Args:
-        exclude: The guard's `exclude=`. A thread that is in it is not held.
+        exclude: The guard's `exclude=`. A thread that is in it is not paused.
     """
 
     def __init__(self, exclude: Sequence[object]) -> None:
@@ -72,7 +72,7 @@ class HeldThreads:
         return any(frame and calls.module_of(frame) != _POOL for frame in innermost)
 
     def hold(self) -> None:
-        """Wait until each thread is held, or is asleep and will be held as it wakes."""
+        """Pause the threads, and wait until each is paused, or is asleep and pauses on waking."""
         if not self.threads:
             return
         if not python_private.can_hook_threads():
@@ -97,12 +97,12 @@ class HeldThreads:
                 raise CannotReplay(f"another thread is busy ({busy[0].name})", _LET_IT_RUN)
 
     def release(self) -> None:
-        """Let the threads run on, and remove the hooks that held them."""
+        """Resume the paused threads, and remove the tracing hooks that paused them."""
         self.let_go()
         self._hooks.close()
 
     def let_go(self) -> None:
-        """Let the threads run on. Any thread may call this."""
+        """Resume the paused threads, but leave their hooks. Any thread may call this."""
         self._released.set()
 
     def have_any_of(self, locks: Sequence[tuple[str, Any]]) -> bool:
@@ -120,9 +120,9 @@ class HeldThreads:
                 raise _taken(path)
 
     def hold_again_without(self, locks: Sequence[tuple[str, Any]]) -> None:
-        """Release the threads, and hold them again at a time when none has any of some locks.
+        """Resume the threads, and pause them again at a time when none has any of `locks`.
 
-        While this thread has the locks, no other can be held with one.
+        This thread acquires the locks meanwhile, so that no other can be paused with one.
         """
         self.release()
         with ExitStack() as stack:
@@ -133,7 +133,7 @@ class HeldThreads:
             self.hold()
 
     def check_patience(self) -> None:
-        """Skip the rest of the check if a thread has been let go, or has waited for too long.
+        """Skip the rest of the check if the threads were resumed early, or paused too long.
 
         This is called between replays.
         """
@@ -200,7 +200,7 @@ def _is_a_place_to_wait(frame: FrameType) -> bool:
 
 
 def _may_wait_in(frame: FrameType) -> bool:
-    """Return whether the calling thread can be held in a frame without holding up the step."""
+    """Return whether the calling thread can be paused in a frame without blocking the step."""
     if not _is_a_place_to_wait(frame):
         return False
     stack = stacks.all_frames(frame)
@@ -215,7 +215,7 @@ def _may_wait_in(frame: FrameType) -> bool:
 
 
 def _is_running(thread: threading.Thread) -> bool:
-    """Return whether the kernel is running a thread.
+    """Return whether Linux reports a thread as running, or in an uninterruptible wait.
 
     It may be in the middle of a long operator, which has let go of the GIL.
     """

@@ -1,4 +1,4 @@
-"""Measures how much each value varies with no race at all, and so what counts as wrong."""
+"""Measures how much each value varies with no race, and derives its tolerance from that."""
 
 from __future__ import annotations
 
@@ -18,7 +18,8 @@ Noise is measured from three replays, which seldom show its largest jumps. A sma
 start searches for noise, and a larger one would hide small races.
 """
 FAINT = 0.02
-"""A distance up to this is faint: rounding in bf16 can cause it, even if too rarely to be measured.
+"""This is the largest relative distance that counts as faint. Rounding in bf16 can cause such a
+distance, even if too rarely to be measured.
 
 A higher limit costs replays, and a lower one risks false alarms.
 """
@@ -26,18 +27,19 @@ _MEMORY = 0.7
 """A value's new noise level is at least this share of its old one. The share is below 1 since noise
 falls as training settles."""
 _TIME_DEPENDENT_NOISE = 0.01
-"""A single number that varies by more than this is taken for a clock, and is not compared.
+"""A single number whose relative noise exceeds this is taken for a clock, and is not compared.
 
 Rounding seldom moves a loss so far. A higher limit would keep clocks as noisy values, and a lower
 one would leave a noisy loss out.
 """
 _FAMILIAR_UP_TO = 0.05
-"""Known noise never excuses a larger distance than this, however wild one value is.
+"""This is the largest relative distance that known noise can excuse, however noisy a value is.
 
 It trades searches for rare jumps of rounding against races that change noisy values only a little.
 """
 _STRIKES = 2
-"""A number is taken for a clock once it has moved with the delay this often. Once may be noise."""
+"""A number is taken for a clock once it has changed with a delay's length this many times. Once may
+be noise."""
 _MAX_NAMES = 200_000
 
 
@@ -97,7 +99,7 @@ class Noise:
                 self.levels[name] = max(level, _MEMORY * self.levels.get(name, 0.0))
 
     def moved_with_delay(self, names: Sequence[str], values: Values) -> None:
-        """Note values that changed with the length of a delay.
+        """Count values that changed with a delay's length, and mark them as clocks if it recurs.
 
         A race gives the same wrong value however long the delay is, and a timer does not.
         """

@@ -1,4 +1,4 @@
-"""This module renders findings as plain text, in the order what, where, evidence and fix."""
+"""This module renders each finding as plain text: its message, sites, evidence and fix."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def render_finding(finding: Finding, width: int = 0) -> str:
 
 
 def _way_out(label: str, advice: str, findings: Sequence[Finding], width: int) -> str:
-    """Return the closing rows: what to change, and the rules that silence the findings."""
+    """Return a finding's closing rows as text: the advice, and the rules that silence it."""
     return labelled([(label, advice), ("Ignore", evidence.ignore_option(findings))], width)
 
 

@@ -27,7 +27,7 @@ _PLAIN_ROWS = {
     "markers": "markers",
     "error": "CUDA said",
 }
-"""Each of these keys of the evidence is shown as it is, under this label."""
+"""This maps each evidence key whose value is shown unformatted to the label of its row."""
 _FORMATTED_KEYS = frozenset(
     {"notes", "ranks", "replays", "value_name", "values", "value_count", "without_delay"}
     | {"delay_ms", "method", "tried", "batch_file", "threads", "gpu_busy", "seconds"}
@@ -42,7 +42,7 @@ _OTHER_VALUE_CHARS = 200
 
 
 def items(finding: Finding, key: str) -> list[Any]:
-    """Return a key of the evidence as a list, which is empty if the key is missing."""
+    """Return the evidence under a key as a list, which is empty if the key is missing."""
     value = finding.evidence.get(key)
     if isinstance(value, list | tuple):
         return list(value)
@@ -50,7 +50,7 @@ def items(finding: Finding, key: str) -> list[Any]:
 
 
 def amount(finding: Finding, key: str) -> float | None:
-    """Return a key of the evidence as a number, or None unless it is a finite one of sane size."""
+    """Return the evidence under a key as a number, or None unless its magnitude is below 1e18."""
     return _as_number(finding.evidence.get(key))
 
 
@@ -63,7 +63,7 @@ def _as_number(value: object) -> float | None:
 
 
 def words(finding: Finding, key: str) -> str:
-    """Return a key of the evidence as text, which is empty if the key is missing."""
+    """Return the evidence under a key as text, which is empty if the key is missing."""
     value = finding.evidence.get(key)
     return "" if value is None else str(value)
 
@@ -96,7 +96,7 @@ def site_heading(site: Site) -> str:
 
 
 def library_heading(site: Site) -> str:
-    """Return the line in a library that a site's own line leads to, or "" if there is none."""
+    """Return a heading for the library line that a site's line called into, or "" if none."""
     if site.library is None or site.innermost_line == (site.file, site.line):
         return ""
     return printable(f"-> {where(site.library)} [{site.library.release}]")

@@ -20,8 +20,8 @@ from syncguard.reporting.json_format import StoredSummary, from_record, to_recor
 from syncguard.reporting.text import byte_size, listed, not_utf8
 
 MAX_FILE_BYTES = 32 * 2**20
-"""This limits the size of a result file that is written or read, so that a job cannot fill a disk,
-nor a stray file the memory."""
+"""This is the largest size, in bytes, of a result file that is written or read. It keeps a job from
+filling a disk, and a stray file from filling the memory."""
 
 _FINDINGS = "findings-rank*.jsonl"
 _SUMMARIES = "summary-rank*.json"
@@ -67,7 +67,7 @@ class Folder:
     report: Report
     ranks: list[int]
     warnings: list[str]
-    """Each of these sentences names some damage that was skipped."""
+    """Each of these sentences describes a damaged file or line that was skipped."""
 
 
 def result_files(dirpath: Path) -> list[Path]:

@@ -25,11 +25,11 @@ class SourceLine:
     number: int
     text: str
     marked: bool
-    """This is true for the line that the finding names."""
+    """This is true for the site's own line, and false for the lines around it."""
 
 
 def render_page(report: Report, ranks: int = 1, whole_page: bool = True) -> str:
-    """Return a report as a page, or else as one element whose styles reach nothing outside it."""
+    """Return a report as an HTML page, or as one element whose styles apply only inside it."""
     page = template("report.html").render(
         whole_page=whole_page,
         state={"findings": "found", "clean": "clean"}.get(summary.status(report), "unchecked"),
@@ -48,7 +48,7 @@ def render_fragment(report: Report) -> str:
 
 
 def write(path: Path, page: str) -> None:
-    """Write a page that `--html` asked for, and never over a file of another kind."""
+    """Write the page for `--html`. Raise ValueError rather than overwrite a non-HTML file."""
     if path.exists() and path.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"--html: {path} exists and is not an .html file. Choose another name.")
     try:

@@ -19,7 +19,8 @@ from syncguard.reporting.text import not_utf8
 _FORMS = '"kind", "kind:file-pattern" or "kind:file-pattern::function"'
 _COMMENT = re.compile(r"#\s*syncguard\s*:\s*ignore\b\s*(?:\[([^\]]*)\])?")
 METRIC = "<metric>"
-"""In place of a file, this makes a rule name the key of a metric that ranks reduce."""
+"""In a rule, this takes the place of the file pattern, so that the function pattern matches the key
+of a metric that ranks reduce."""
 _TABLE_KEYS = ("kind", "where", "reason")
 
 
@@ -67,7 +68,7 @@ def _metrics(finding: Finding) -> list[str]:
 
 
 def unknown_kind(kind: str) -> str:
-    """Return the sentences that refuse a kind, with a guess at the one that was meant."""
+    """Return the error message for an unknown kind of finding, with the closest valid kind."""
     close = difflib.get_close_matches(kind.lower(), KINDS, n=1)
     guess = f" Did you mean {close[0]!r}?" if close else ""
     return f"{kind!r} is not a kind of finding.{guess} The kinds are {', '.join(KINDS)}."

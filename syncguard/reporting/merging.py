@@ -14,7 +14,7 @@ from syncguard.reporting.json_format import identity
 _Total = Callable[[list[Any]], Any]
 
 _PEAKS = ("noise", "noisy_values", "compared_values", "snapshot_bytes")
-"""Of these fields of the coverage, the largest value is kept."""
+"""These are the fields of `Coverage` that are merged by taking the largest value."""
 _EVENT_COUNTS = ("unconfirmed", "repeats", "ignored")
 """These fields count events that each happen on one rank, so they add up over ranks too."""
 

@@ -68,7 +68,7 @@ class Reporter:
         self.report._coverage.unused_rules = self._silencer.unused_rules()
 
     def save(self) -> SavedReport:
-        """Return what a reporter in another process needs to carry on from this one."""
+        """Return the report and ignore rules as plain values, for another process to restore."""
         summary = StoredSummary(self.run_id, self._rank, self.report)
         return SavedReport(
             findings=[json_format.to_record(finding) for finding in self.report.findings],
@@ -103,7 +103,7 @@ class Reporter:
         self._sinks = sinks_for(loggers) if self._rank == 0 else []
 
     def discard(self) -> None:
-        """Take back the summary of a run that has ended, and the folder if that is all it held."""
+        """Delete the stored summary of an ended run, and its folder if that is now empty."""
         if self._dirpath is not None:
             files.summary_path(self._dirpath, self._rank, self.run_id).unlink(missing_ok=True)
             with contextlib.suppress(OSError):
@@ -126,7 +126,7 @@ class Reporter:
         return new
 
     def preview(self, finding: Finding) -> None:
-        """Print in brief what is known of a finding that will be published after a long wait."""
+        """Print a short form of a finding whose full form will come only after a long wait."""
         with self._lock, self._surviving("lay out a finding"):
             if not self._ignores(finding):
                 terminal.write(console.render_brief(finding, "below"))
@@ -178,9 +178,9 @@ class Reporter:
         return self._stored.setdefault((dirpath, self.run_id, self._rank), {})
 
     def _store_findings(self, findings: Sequence[Finding]) -> None:
-        """Append the findings that this folder lacks.
+        """Append to this rank's file the findings that the current results folder lacks.
 
-        That includes a repeat of one from another folder, or this folder would read as clean.
+        That includes a finding already stored in another folder, or this one would read as clean.
         """
         if self._dirpath is None:
             return
@@ -234,7 +234,7 @@ class Reporter:
 
     @contextlib.contextmanager
     def _surviving(self, action: str) -> Iterator[None]:
-        """Turn an error in the block into a warning that the guard could not do this."""
+        """Turn an error in the block into a warning that the guard could not do `action`."""
         try:
             yield
         except Exception as error:

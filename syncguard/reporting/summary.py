@@ -1,4 +1,4 @@
-"""Words the closing summary: what was found, what was checked, and what was not."""
+"""This module words the closing summary: the findings, the checks made and their limits."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ def headline(report: Report, ranks: int = 1) -> str:
 
 
 def blind_spot(report: Report) -> str:
-    """Return why a run says nothing about CUDA ordering."""
+    """Return the headline for a run that checked no CUDA work, with the reason."""
     if not report.checks:
         reason = report._coverage.no_cuda_reason or "no check ran"
         return printable(f"NOTHING WAS CHECKED: {reason}, so this run says nothing about races.")
@@ -122,7 +122,7 @@ def _suspects(report: Report) -> str:
 
 
 def _checked(report: Report) -> str:
-    """Return how many steps were replayed, or "" where the row of loops says as much."""
+    """Return a phrase for how many steps were checked, or "" if the row of loops shows that."""
     coverage = report._coverage
     if coverage.iterations and "operators" not in coverage.methods:
         return ""

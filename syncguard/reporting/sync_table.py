@@ -43,9 +43,9 @@ def are_worth_printing(syncs: Sequence[Finding]) -> bool:
 
 
 def one_per_site(syncs: Sequence[Finding]) -> list[Finding]:
-    """Return one sync for each site, the costliest first.
+    """Return one host sync for each site, the costliest first.
 
-    A sync that was later shown to hide a race is listed as that.
+    If a site has a finding that shows its sync to hide a race, that finding is the one returned.
     """
     chosen: dict[object, Finding] = {}
     for sync in syncs:
@@ -136,7 +136,7 @@ def _row(sync: Finding) -> tuple[str, ...]:
 
 
 def _cost_ms(sync: Finding) -> float:
-    """Return what removing a sync would save, or its wait if that is not known."""
+    """Return the milliseconds that removing a sync would save, or else the time that it waited."""
     cost_ms = evidence.amount(sync, "cost_ms")
     return (evidence.amount(sync, "wait_ms") or 0) if cost_ms is None else cost_ms
 

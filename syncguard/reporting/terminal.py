@@ -12,7 +12,8 @@ from syncguard.reporting.console import PREFIX
 from syncguard.reporting.text import printable, width_of, wrapped, writable
 
 SILENT_S = 2.0
-"""The guard says what it is doing once it has kept the user waiting for this long."""
+"""This is how many seconds the guard may keep the user waiting before it prints a progress
+message."""
 
 
 def write(text: str) -> None:
@@ -41,7 +42,7 @@ def tell(text: str) -> None:
 
 @contextmanager
 def announcing(text: str) -> Iterator[None]:
-    """Tell the user what is going on if the block is still running after `SILENT_S` seconds."""
+    """Print `text` if the block is still running after `SILENT_S` seconds."""
     timer = threading.Timer(SILENT_S, tell, [text])
     timer.name, timer.daemon = OWN_THREAD, True
     with suppress(RuntimeError):  # no thread can start once Python is exiting

@@ -101,7 +101,7 @@ def byte_size(count: int) -> str:
 
 
 def listed(items: Sequence[object], limit: int, total: int = 0) -> str:
-    """Return the first `limit` items, and how many of `total` they leave out."""
+    """Return the first `limit` items as text, with "and N more" for the rest of `total`."""
     shown = items[:limit]
     rest = max(total, len(items)) - len(shown)
     return ", ".join(map(printable, shown)) + (f" and {rest:,} more" if rest else "")

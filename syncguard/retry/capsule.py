@@ -1,7 +1,7 @@
-"""Pickles a failed step without reading the GPU, for another process to run.
+"""Writes and loads capsules: pickles of a failed step, for another process to run.
 
-A capsule is one line of JSON that says what can read it, then a pickle. It holds code, so it is for
-its owner's own use, with the same Python and torch.
+Writing one never reads the GPU. A capsule is one line of JSON that gives its format and versions,
+then a pickle. It holds code, so it is for its owner's own use, with the same Python and torch.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ _RENAMED = {"Recipe": "StandaloneStep", "Runner": "LoopAdapter"}
 
 
 class CapsuleError(ValueError):
-    """The capsule is missing, damaged, or was made by other versions."""
+    """This error says that a capsule is missing, damaged, or was made by other versions."""
 
 
 @dataclass
@@ -75,15 +75,16 @@ class Contents:
     traces: tuple[tuple[Contents, tuple[str, ...]], ...] = ()
     """The retry looks for a NaN in these steps, each in the phases that are listed with it."""
     often_bad: tuple[str, ...] = ()
-    """These fields were not finite in several recent batches, so the step may well mask them."""
+    """These are the paths of the batch's fields that were not finite in several recent batches. The
+    step may well mask their bad values."""
 
 
 def contents_of(
     recent: RecentSteps, record: Record, traces: Sequence[tuple[Record, Sequence[str]]] = ()
 ) -> Contents:
-    """Gather what a retry of a recent step needs.
+    """Build the capsule contents for a recent step: its callable, batch and random state.
 
-    `traces` has the steps to look for a NaN in, each with the phases in which one counts.
+    `traces` has the steps to look for a NaN in, each with the phases in which a NaN counts.
     """
     assert record.backup is not None
     adapter = record.step.adapter
@@ -105,7 +106,10 @@ def _versions() -> dict[str, str]:
 def write(
     folder: Path, contents: Contents, weights: WeightBackup, layers: Mapping[int, str] | None = None
 ) -> Path:
-    """Write a capsule into a folder, whole or not at all. `layers` names modules by id."""
+    """Write a capsule into a folder, whole or not at all, and return the file's path.
+
+    `layers` maps the id of each module to its path in the model.
+    """
     file = saved_batch.private_file(folder / FILE)
     try:
         with file:
@@ -209,7 +213,7 @@ class Unpickler(pickle.Unpickler):
 def _import(name: str) -> types.ModuleType:
     """Import a module, or return `syncguard` in place of a submodule that it does not have.
 
-    cloudpickle takes any `.device` beside a use of `syncguard` for a submodule.
+    cloudpickle mistakes any `.device` in a function that uses `syncguard` for a submodule.
     """
     try:
         return importlib.import_module(name)
@@ -268,7 +272,7 @@ class _CappedFile:
         return size <= self._extra_room
 
     def add(self, size: int) -> None:
-        """Make room for a weight or a field of a batch."""
+        """Raise the file's cap by `size` bytes, for a weight or a field of a batch."""
         self._extra_room -= size
         self.room += size
 
@@ -327,10 +331,11 @@ class _Pickler(cloudpickle.Pickler):
         return reduced
 
     def _values_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """Return the values that a weight had before the step, if they were kept.
+        """Return the values to pickle for a weight or a buffer, or None if it needs no substitute.
 
-        A weight or a buffer that has no copy is as the step left it. A NaN there may be the step's
-        own work, and must not pass for its cause.
+        They are its host copy from before the step, if one was kept. A CPU tensor with no copy is
+        as the step left it, so its NaNs become zeros: they may be the step's own work, and must not
+        pass for the cause of its failure.
         """
         values = self._weights.values_of(tensor)
         is_state = id(tensor) in self._buffers or isinstance(tensor, torch.nn.Parameter)

@@ -1,7 +1,7 @@
 """Makes Accelerate's and Fabric's objects anew in a retry, for one process on one device.
 
-This is the only module that knows their insides. `tests/adapters/test_retries.py` fails when those
-move.
+This is the only module that knows their internals. `tests/adapters/test_retries.py` fails when
+those change.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ _TRAINERS_DATA = ("train_dataset", "eval_dataset", "_eval_dataloaders", "callbac
 
 
 def reduce(value: Any) -> tuple[Any, ...] | None:
-    """Return how to make an object of Accelerate or Fabric anew, or None for any other."""
+    """Return a `__reduce__` tuple for a Trainer, Accelerate or Fabric object, or else None."""
     kind: type = type(value)
     if descends_from(kind, "transformers.trainer.Trainer"):
         left_out = dict.fromkeys(_TRAINERS_DATA, reducers.Absorber())

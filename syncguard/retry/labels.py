@@ -15,7 +15,8 @@ from syncguard.base import torch_private
 
 _Label = TypeVar("_Label")
 _STAND_IN = 0.5
-"""This replaces a bad value in a trial of an operator. Few operators are undefined there."""
+"""This number replaces a NaN or an infinity when an operator is run again without it. Few operators
+are undefined at this number."""
 
 
 class Labels(Generic[_Label]):
@@ -36,13 +37,13 @@ class Labels(Generic[_Label]):
         return indices.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
     def assign(self, tensor: torch.Tensor, where: torch.Tensor, label: _Label | None) -> None:
-        """Label some elements of a tensor, or with None take their labels away."""
+        """Label a tensor's elements that the mask `where` selects. None removes their labels."""
         if label not in self._labels:
             self._labels.append(label)
         self._indices_of(tensor).masked_fill_(where, self._labels.index(label))
 
     def found_in(self, tensor: torch.Tensor) -> list[tuple[_Label, torch.Tensor]]:
-        """Return each label that a tensor's bad values have, with a mask of those elements."""
+        """Return each label on a tensor's NaNs and infinities, with a mask of those elements."""
         if tensor.untyped_storage() not in self._indices:
             return []
         indices = self._indices_of(tensor).where(~tensor.isfinite(), 0)

@@ -1,4 +1,4 @@
-"""Keeps data sets out of a capsule: a mapped file is named, and other large data becomes zeros."""
+"""Keeps data sets out of a capsule: mapped files go in by path, and other large data as zeros."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class _Mapping(NamedTuple):
 
 
 class MappedFiles:
-    """`MappedFiles` knows which parts of this process's memory show what a file on disk holds."""
+    """`MappedFiles` finds the file, if any, from which a tensor or an array is memory-mapped."""
 
     @functools.cached_property
     def _mappings(self) -> list[_Mapping]:
@@ -42,7 +42,7 @@ class MappedFiles:
         return found
 
     def reduce(self, data: Data) -> tuple[Any, ...] | None:
-        """Return how to map the same values again, or None if they are not in a file."""
+        """Return a `__reduce__` tuple that maps the data from its file, or None if it has none."""
         address, _ = extent_of(data)
         home = next((each for each in self._mappings if address in each.addresses), None)
         if home is None or home.path.startswith(_TORCHS_OWN) or not os.path.isfile(home.path):
@@ -66,7 +66,7 @@ def is_plain(tensor: torch.Tensor) -> bool:
 
 
 def zero_tensor(shape: torch.Size, dtype: torch.dtype) -> torch.Tensor:
-    """Make zeros as NumPy does, whose pages take no memory until they are written to."""
+    """Return a tensor of zeros from NumPy, whose pages take no memory until they are written to."""
     zeros = np.zeros(shape.numel() * dtype.itemsize, np.uint8)
     return torch.from_numpy(zeros).view(dtype).view(shape)
 

@@ -46,7 +46,10 @@ class Culprit(NamedTuple):
 
 
 class Known(NamedTuple):
-    """`Known` holds what the first crash has shown, which spares a retry a second fault."""
+    """`Known` holds the kernel that faulted in the job, and whether its bad value was recorded.
+
+    A retry can then stop before it faults the GPU a second time.
+    """
 
     kernel: Culprit | None = None
     has_bad_value: bool = False
@@ -63,7 +66,7 @@ class TimeLimit:
         self.seconds, self._ends_at = seconds, time.monotonic() + seconds
 
     def notice(self, purpose: str) -> str:
-        """Return the message for a user who is kept waiting while the retry finds something."""
+        """Return a message that says how long a retry may take, and that it looks for `purpose`."""
         left = max(0.0, self._ends_at - time.monotonic())
         return (
             f"Waiting up to {left:.0f} s for another process to run the step again, "
@@ -79,11 +82,12 @@ class TimeLimit:
 
 @dataclass
 class Retry:
-    """A `Retry` holds what the attempts to run a failed step again have shown."""
+    """A `Retry` holds the outcomes of the attempts to run a failed step in another process."""
 
     tried: list[str] = field(default_factory=list)
     fault: dict[str, Any] | None = None
-    """This is the child's result, if the fault came back where its line can be trusted."""
+    """This is the child process's result, if the fault came back in a run with blocking launches,
+    whose stack can be trusted."""
     how: str = ""
     at_the_culprit: dict[str, Any] | None = None
     """This is the child's result, if it stopped short of the kernel that is known to fault."""
@@ -91,7 +95,7 @@ class Retry:
     passed: bool = False
     """This is true if any attempt ran the step to its end."""
     origin: dict[str, Any] | None = None
-    """This says where a NaN or an infinity began, if that came back."""
+    """This describes the origin of a NaN or an infinity, if the retry reproduced one."""
 
     @classmethod
     def unpicklable(cls, cause: Exception) -> Retry:
@@ -113,7 +117,7 @@ def trace(path: Path, gpu: int | None, limit: TimeLimit) -> Retry:
 
 
 def run(path: Path, gpu: int | None, timeout_s: float, known: Known = _NOTHING_KNOWN) -> Retry:
-    """Look for the line at which a capsule's step fails, and say so if that takes long."""
+    """Retry a capsule's step to find the line that fails, and tell the user if the wait is long."""
     limit, is_located = TimeLimit(timeout_s), known != _NOTHING_KNOWN
     purpose = "what the failed kernel was given" if is_located else "the line where the GPU failed"
     with terminal.announcing(limit.notice(purpose)):
@@ -225,7 +229,10 @@ def start_keeper(
 
 
 def _end(keeper: subprocess.Popen[bytes]) -> None:
-    """End a keeper. The signal is repeated, since one that is just starting may still ignore it."""
+    """Terminate a keeper process, and wait up to `_CLEARING_UP_S` seconds for it to exit.
+
+    The signal is repeated, since a keeper that is just starting may still ignore it.
+    """
     gives_up_at = time.monotonic() + _CLEARING_UP_S
     while keeper.poll() is None and time.monotonic() < gives_up_at:
         keeper.terminate()
@@ -234,7 +241,7 @@ def _end(keeper: subprocess.Popen[bytes]) -> None:
 
 
 def python_command(code: str, *arguments: object) -> list[str]:
-    """Return the command that runs some code with the working directory off the path.
+    """Return a command that runs Python code without the working directory on `sys.path`.
 
     Python 3.10 has no -P for that.
     """

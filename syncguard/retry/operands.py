@@ -27,7 +27,7 @@ class Operand(NamedTuple):
     dtype: str
     shape: list[int]
     last_offset: int
-    """The tensor's last element lies so many elements after its first."""
+    """This is the offset, in elements, from the tensor's first element to its last."""
 
     @property
     def is_huge(self) -> bool:
@@ -47,20 +47,20 @@ class _Call(NamedTuple):
 
 
 def of_error(error: BaseException) -> list[Operand]:
-    """Return the tensors that are named by the call which raised an error."""
+    """Describe the tensor variables that the call which raised an error uses, up to eight."""
     calls = [_Call(e.tb_frame, e.tb_lasti, e.tb_lineno) for e in _entries(error.__traceback__)]
     return _of_innermost(reversed(calls))
 
 
 def of_running_call() -> list[Operand]:
-    """Return the tensors that are named by the call which this thread is in."""
+    """Describe the tensor variables that this thread's innermost call uses, up to eight."""
     return _of_innermost(_Call(frame, frame.f_lasti, frame.f_lineno) for frame in stacks.frames())
 
 
 def _of_innermost(calls: Iterable[_Call]) -> list[Operand]:
-    """Return the tensors of the first call which is not in a launcher, a wrapper or the guard.
+    """Describe the tensor variables of the first call outside launchers, wrappers and the guard.
 
-    A call of `backward` names none of its kernels' tensors.
+    The list is empty for a call of `backward`, whose variables are not its kernels' tensors.
     """
     for call in calls:
         frame = stacks.frame_at(call.frame, call.line)
@@ -85,7 +85,7 @@ def _entries(entry: TracebackType | None) -> Iterator[TracebackType]:
 
 
 def _variables_of(call: _Call) -> list[str]:
-    """Return the variables that a frame has loaded since it reached the line of its call."""
+    """Return the names of the variables that a frame's bytecode loads on its call's lines."""
     code, names = call.frame.f_code, list[str]()
     start = _start_of_call(code, call.instruction, call.line)
     for instruction in dis.get_instructions(code):

@@ -54,7 +54,7 @@ _ADVICE = {
 
 
 class Explanation(NamedTuple):
-    """An `Explanation` holds the parts of a finding that say where a NaN began."""
+    """An `Explanation` holds the message, fix, site and evidence for a NaN's origin."""
 
     message: str
     fix: str
@@ -63,14 +63,14 @@ class Explanation(NamedTuple):
 
 
 def site_in(role: str, found: dict[str, Any]) -> Site:
-    """Return the site for a place that the retry has written down."""
+    """Build a finding's `Site` from the stack, operator and layer in a retry's result."""
     stack = stacks.from_rows(found["stack"])
     site = stacks.site_of(role, stack, found.get("operator", ""), layer=found.get("layer", ""))
     return replace(site, source=found["source"])
 
 
 def explain(origin: dict[str, Any], subject: Subject) -> Explanation:
-    """Put into words the origin that a retry found in one step."""
+    """Return the message, fix, site and evidence for the NaN origin that a retry found."""
     value, operator, holder = origin["value"], origin["operator"], origin["holder"]
     site = site_in("read" if origin["was_held"] else "began", origin)
     step = f" of step {subject.step.number}" if subject.step else ""
@@ -123,7 +123,10 @@ def explain(origin: dict[str, Any], subject: Subject) -> Explanation:
 
 
 def after_a_race(earlier: Sequence[Finding]) -> list[str]:
-    """Return a note for a crash or a NaN, if the run's findings so far could account for it."""
+    """Return a note that blames a crash or a NaN on an earlier finding, or an empty list.
+
+    The finding must be of a kind that can make bad values, such as a race.
+    """
     kinds = (*RACE_KINDS, "batch-not-ready", "batch-overwritten", "uninitialized-read")
     causes = (each for each in earlier if each.kind in kinds)
     if (cause := next(causes, None)) is None:

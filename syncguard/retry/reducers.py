@@ -55,7 +55,7 @@ class Absorber:
 class Missing:
     """A `Missing` takes the place of an object that cannot be pickled, and raises if it is used.
 
-    Many steps only reach such an object, or use it after the line that failed.
+    Many steps only have a reference to the object, or use it after the line that failed.
     """
 
     def __init__(self, kind: str) -> None:
@@ -96,7 +96,7 @@ def _subclassed(values: torch.Tensor, kind: type[torch.Tensor], learns: bool) ->
 
 
 def with_values(tensor: torch.Tensor, values: torch.Tensor, learns: bool) -> tuple[Any, ...]:
-    """Return how to make a CPU tensor of a subclass again, with other values than it has now."""
+    """Return a `__reduce__` tuple that rebuilds a CPU tensor of a subclass from `values`."""
     plain = values.as_subclass(torch.Tensor)
     return _subclassed, (plain, type(tensor), learns), dict(vars(tensor)), None, None, _fill
 
@@ -155,7 +155,10 @@ def _engine(kind: type, state: dict[str, Any]) -> Any:
 
 
 def _reduce_engine(engine: Any) -> tuple[Any, ...]:
-    """Return how to make an engine with no handlers, but with what a subclass or its user added."""
+    """Return a `__reduce__` tuple that rebuilds an Ignite engine without its handlers.
+
+    The attributes that a subclass or the user added are kept.
+    """
     left_out = ("dataloader", "batch", "output")
     state = {name: each for name, each in vars(engine.state).items() if name not in left_out}
     ignites = vars(_plain_engine(type(engine)))
@@ -170,7 +173,10 @@ def _triton_kernel(function: Any) -> Any:
 
 
 def _named(name: str) -> Any:
-    """Return the function at a dotted path. One that the script itself loaded is missing here."""
+    """Return the function at a dotted path, or a `Missing` if it cannot be imported.
+
+    A function that the job's script itself loaded does not exist in the retry's process.
+    """
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError):
@@ -182,7 +188,7 @@ def _cached(function: Callable[..., Any], options: dict[str, Any]) -> Any:
 
 
 def reduce(value: Any) -> tuple[Any, ...] | None:
-    """Return how pickle is to make a value again, or None if its usual way will do."""
+    """Return a `__reduce__` tuple for a value that needs special pickling, or else None."""
     kind = type(value)
     if kind is types.FunctionType or isinstance(value, torch.nn.Module):
         return _reduce_callable(value)
@@ -235,7 +241,7 @@ def _can_be_imported(value: Any) -> bool:
 
 
 def _reduce_unimportable(value: Any) -> tuple[Any, ...]:
-    """Return how to make a value that is pickled by a name, where that name does not find it."""
+    """Return a `__reduce__` tuple for a value that pickles by a name which does not resolve."""
     if isinstance(value, types.BuiltinFunctionType):  # it is patched, as W&B patches `sys.exit`
         return _named, (f"{value.__module__}.{value.__qualname__}",)
     if hasattr(value, "cache_parameters"):
@@ -254,7 +260,7 @@ def _reduce_callable(value: Any) -> tuple[Any, ...] | None:
 
 
 def _optimizer_attributes(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-    """Return an optimizer's attributes with an empty state, since no copy of that is kept."""
+    """Return an optimizer's attributes with `state` emptied, since no copy of it is kept."""
     attributes = {name: each for name, each in vars(optimizer).items() if name != "step"}
     if "state" in attributes:
         attributes["state"] = type(optimizer.state)(dict)

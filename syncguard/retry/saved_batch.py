@@ -25,7 +25,7 @@ Fields = Iterable[tuple[str, torch.Tensor]]
 
 @dataclasses.dataclass(frozen=True)
 class StepRecord:
-    """A `StepRecord` holds the numbers by which a finding or a saved batch names a step."""
+    """A `StepRecord` identifies a step by its serial, loop, number and batch index."""
 
     serial: int
     loop: str
@@ -84,7 +84,7 @@ def _is_a_data_set(value: Any) -> bool:
 
 
 def save(folder: Path, batch: Any, step: StepRecord, rank: int) -> Path:
-    """Save what `plain` has made of a batch, and return the file's path."""
+    """Save a batch that `plain` has converted, and return the file's path."""
     where = {"loop": step.loop, "step": step.number, "batch_index": step.batch_index}
     with private_file(folder / FILE) as file:
         torch.save({"format": FORMAT, "rank": rank, **where, "batch": batch}, file)
@@ -103,7 +103,7 @@ def load(folder: Path) -> tuple[StepRecord | None, Any]:
 
 
 class Holder(NamedTuple):
-    """A `Holder` is a field of a batch, with the indices at which it has some value."""
+    """A `Holder` is a batch's field that has a searched-for value, with the value's indices."""
 
     path: str
     tensor: torch.Tensor
@@ -131,7 +131,7 @@ def row_count(named: Fields) -> int:
 
 
 def fields(batch: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    """Yield a batch's tensors, under the same paths before `plain` as after it."""
+    """Yield a batch's tensors with their paths, which are the same before and after `plain`."""
     for path, value, _ in flatten(batch):
         if (
             isinstance(value, np.ndarray)

@@ -22,7 +22,7 @@ class Subject:
     """This is the batch as `saved_batch.plain` gives it."""
     samples: Samples | None = None
     was_overwritten: bool = False
-    """The batch has been written to in place, so it may not hold what the loader gave."""
+    """This is true if the batch was written to in place, so it may differ from the loader's."""
 
     @classmethod
     def of(cls, record: Record) -> Subject:

@@ -60,7 +60,7 @@ class Origin:
 
     @property
     def is_from_the_batch(self) -> bool:
-        """Return whether the value was in the batch from the start."""
+        """Return whether the NaN or infinity was already in the batch when the step began."""
         return self.was_held and self.holder.startswith("batch")
 
     @property
@@ -74,10 +74,10 @@ class Origin:
 
     @property
     def precedence(self) -> tuple[int, int]:
-        """Return a key that puts the likeliest cause first, among bad values that meet.
+        """Return a sort key that puts the likeliest cause first, among several origins.
 
-        A batch may hold NaNs for the step to mask. A Python number is as the real step left it,
-        which may have spoilt it.
+        The batch comes after operators, since it may hold NaNs for the step to mask. A Python
+        number comes last, since the retry gets it as the real step left it, perhaps spoilt.
         """
         if self.is_from_the_batch:
             return 1, self.order
@@ -94,13 +94,14 @@ class _Cause(NamedTuple):
 
 
 _Shares = list[tuple[list[_Cause], torch.Tensor]]
-"""Each pair is some causes, and a mask of the elements of an output that they alone can spoil."""
+"""A `_Shares` divides an operator's output among the causes of its bad values. Each pair is some
+causes, and a mask of the elements that those causes alone can spoil."""
 
 
 class Reached(BaseException):
-    """This exception stops the step where a bad value matters.
+    """This exception stops the step when a bad value gets to a loss, gradient, weight or assert.
 
-    Its origin is None if that is unknown. Its phase may be later than its origin's, since a NaN
+    `origin` is None if it is unknown. `phase` may be later than the origin's phase, since a NaN
     that `torch.where` keeps out of the loss still reaches the gradients.
     """
 
@@ -123,16 +124,17 @@ class Tracer(torch_private.OperatorMode):
         self._parameters = [each for module in modules for each in module.parameters(False)]
         self._origins: labels.Labels[Origin] = labels.Labels()
         self._last_finite: Any = WeakIdKeyDictionary()
-        """This maps a storage to the origin of any NaN that gets into it with no operator."""
+        """This maps a storage to the origin to blame if a NaN appears in it without any torch
+        operator writing to it."""
         self._forward: dict[int, tuple[Stack, str]] = {}
         self._order = 0
         self._has_gradients = False
         self.last_read: Origin | None = None
-        """This is the origin of the latest number that Python read from a tensor, if that was bad.
-        """
+        """This is the origin of the latest float that Python read from a tensor, or None if that
+        float was finite."""
         self.last_number: Origin | None = None
-        """This is the origin of the latest single bad number, such as a loss that the step tests.
-        """
+        """This is the origin of the latest one-element tensor that was not finite, such as a loss
+        that the step tests."""
         self.last_input: Origin | None = None
         """This is the origin of the latest bad value that an operator was given, masks aside."""
         for module, name in modules.items():
@@ -275,7 +277,7 @@ class Tracer(torch_private.OperatorMode):
             self._origins.assign(output, mask, origin)
 
     def _note_finite(self, operator: Any, tensor: torch.Tensor) -> None:
-        """Note the last place at which a tensor was finite, in case a custom kernel spoils it."""
+        """Record the line at which a tensor was last finite, in case a custom kernel spoils it."""
         if tensor.nbytes == (storage := tensor.untyped_storage()).nbytes():
             self._last_finite[storage] = replace(self._made(operator, ""), operator=CUSTOM_KERNEL)
 
@@ -335,7 +337,10 @@ def _likeliest(causes: list[_Cause], value: str) -> _Cause:
 
 
 def _where_all_are_finite(operator: Any, inputs: list[torch.Tensor]) -> torch.Tensor | None:
-    """Return where a pointwise operator gets only finite values, or None for any other operator."""
+    """Return a mask of the elements at which all of a pointwise operator's inputs are finite.
+
+    For any other operator, return None.
+    """
     if torch.Tag.pointwise not in operator.tags:
         return None
     with suppress(RuntimeError):  # an `out=` of another shape
@@ -348,9 +353,10 @@ def _where_all_are_finite(operator: Any, inputs: list[torch.Tensor]) -> torch.Te
 def _trials(
     operator: Any, arguments: Any, causes: list[_Cause]
 ) -> list[tuple[list[_Cause], list[torch.Tensor]]]:
-    """Run an operator once with each origin's bad values alone, if several origins meet in it.
+    """Run an operator once for each origin in its inputs, with only that origin's bad values.
 
-    This returns the causes and the outputs of each trial, with the likeliest origin first.
+    This returns the causes and the outputs of each trial, with the likeliest origin first. No trial
+    runs unless there are several origins.
     """
     origins: list[Origin] = []
     for cause in sorted(causes, key=lambda c: (c.origin.innocence, c.origin.precedence)):
@@ -367,7 +373,10 @@ def _trials(
 
 
 def _can_repeat(operator: Any) -> bool:
-    """Return whether an operator is torch's own, and neither draws nor asserts on its floats."""
+    """Return whether an operator is safe to run again in a trial.
+
+    It must be torch's own, draw no random numbers, and assert nothing about its floats.
+    """
     draws = torch.Tag.nondeterministic_seeded in operator.tags
     return operator.namespace == "aten" and not draws and dispatch.name_of(operator) not in _ASSERTS
 

@@ -1,4 +1,4 @@
-"""Lets only one retry on a host fault a GPU at a time. Several faults at once can take it down."""
+"""Lets only one retry on a host fault a GPU at a time, since several faults can take a GPU down."""
 
 from __future__ import annotations
 

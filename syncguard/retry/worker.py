@@ -47,12 +47,16 @@ class _Attempt:
     is_blocking: bool
     tell: Callable[[Result], object]
     culprit: Culprit | None = None
-    """The first run stops short of this launch."""
+    """This is the launch that is known to fault. The first run stops just before it."""
     _tracer: tracer.Tracer | None = None
     _is_in_inspected: bool = False
 
     def run(self, trace: int | None = None, edit: Callable[[Any], None] | None = None) -> Result:
-        """Run the capsule's step, or its trace number `trace`, on the batch that `edit` leaves."""
+        """Load the capsule, run one of its steps, and return a dict that describes the outcome.
+
+        `trace` picks a step of `Contents.traces` to search for a NaN, in place of the main step.
+        `edit` changes the batch in place first.
+        """
         try:
             self._tracer = None
             is_small = self.device.type == "cpu" and self.path.stat().st_size < _SMALL_BYTES
@@ -127,7 +131,10 @@ class _Attempt:
             self._tracer.stop_at_weights()
 
     def _inspect(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
-        """Run an operator unless an argument is out of range. A sync costs nothing in a retry."""
+        """Run an operator, or raise `_OutOfRange` if one of its arguments is out of range.
+
+        The test syncs, which costs nothing in a retry.
+        """
         rule = RULES[operator]
         for limit in rule.limits(args):
             values = limit.checked()
@@ -150,10 +157,11 @@ class _Attempt:
             self._is_in_inspected = False
 
     def _stop_short(self, name: str, grid: int) -> None:
-        """End the process if the culprit is about to be launched, since no launch can be refused.
+        """Report and exit just before the launch that is known to fault, as none can be refused.
 
         An operator whose arguments are in range is safe, whatever kernel it uses. A custom kernel
-        with a huge tensor is not: where a wrapped offset lands differs from process to process.
+        with a huge tensor also ends the process, since the address that a wrapped offset hits
+        differs from process to process.
         """
         is_culprit = self._is_culprit(name, grid)
         if self._is_in_inspected or not (is_culprit or maker_of(name) is Maker.CUSTOM):
@@ -176,7 +184,7 @@ class _Attempt:
         return file != self.culprit.file or line == self.culprit.line
 
     def results(self, only_traces: bool) -> Iterator[Result]:
-        """Yield results that each say more than the one before, in case the time runs out."""
+        """Run the capsule, and yield ever more detailed results in case the time runs out."""
         result = self.run(0 if only_traces else None)
         first, result = result, {name: each for name, each in result.items() if name != "origin"}
         yield result
@@ -273,7 +281,7 @@ def _is_bounds_error(error: BaseException) -> bool:
 def main(
     descriptor: int, tell: Callable[[Result], object], device_name: str, mode: str, culprit: str
 ) -> None:
-    """Run a capsule.
+    """Run a capsule's step in this process, and pass each result to `tell`.
 
     Args:
         descriptor: The capsule is open under this number.

@@ -34,17 +34,18 @@ _SHARES = {
     Activity.NON_FINITE: 0.1,
     Activity.WEIGHTS: 0.1,
 }
-"""Each activity is thinned to fit this share of the budget. Recordings get the most, since a race
-is proven only in an iteration that was recorded. The other activities cannot be thinned, so their
-time comes out of what these leave unspent."""
+"""This maps an activity to the share of the budget that it is thinned to fit. Recordings get the
+most, since a race is proven only in an iteration that was recorded. Activities that are not listed
+cannot be thinned, so their time comes out of the unspent part of these shares."""
 
 _FILLED_BY_CHECKS = 0.8
-"""Checks also take what is unspent, up to this share of the budget. The rest is a margin for what
-no timer sees, such as the caches that a check leaves cold."""
+"""Checks may exceed their own share while all activities together use less than this share of the
+budget. The rest is a margin for costs that no timer sees, such as the caches that a check leaves
+cold."""
 
 
 class Account:
-    """An account holds how long one loop has run, and what each activity has cost it."""
+    """An account holds the seconds that one loop has run, and those spent on each activity."""
 
     def __init__(self, budget: float) -> None:
         self._budget = budget
@@ -52,7 +53,7 @@ class Account:
 
     def restart(self) -> None:
         self.job_seconds = 0.0
-        """The loop would have taken this long without the guard."""
+        """This is the time, in seconds, that the loop would have taken so far without the guard."""
         self.spent: dict[Activity, float] = defaultdict(float)
 
     def rate(self, activity: Activity) -> float:
@@ -60,11 +61,14 @@ class Account:
         return self._budget * _SHARES[activity]
 
     def balance(self, activity: Activity) -> float:
-        """Return how many seconds an activity has left. It is negative if that has overspent."""
+        """Return how many seconds of budget an activity has left, negative if it has overspent."""
         return self.rate(activity) * self.job_seconds - self.spent[activity]
 
     def wait_for_check(self, seconds: float) -> float:
-        """Return how much longer the job must run before a check of this length is paid for."""
+        """Return how many more seconds the job must run until the budget allows a check.
+
+        `seconds` is the time that the check is expected to take.
+        """
         from_share = (self.spent[Activity.CHECKS] + seconds) / self.rate(Activity.CHECKS)
         from_unspent = (sum(self.spent.values()) + seconds) / (_FILLED_BY_CHECKS * self._budget)
         return max(0.0, min(from_share, from_unspent) - self.job_seconds)
@@ -82,15 +86,15 @@ class Meter:
         self._timed = self._timed_as_work = 0.0
 
     def job_clock(self) -> float:
-        """Return the time on a clock that leaves out all of the guard's finished work."""
+        """Return the time, in seconds, on a clock that leaves out the guard's finished work."""
         return perf_counter() - self._timed_as_work
 
     def start(self) -> float:
-        """Begin a timing, and return what `stop` needs to end it."""
+        """Begin a timing, and return the start time to pass to `stop`."""
         return perf_counter() - self._timed
 
     def stop(self, started: float, activity: Activity | None) -> None:
-        """End a timing. With no activity, the time was the job's own and costs nothing."""
+        """End a timing, and charge its seconds to an activity. None means the job's own time."""
         seconds = perf_counter() - self._timed - started
         self._timed += seconds
         if activity is not None:
@@ -100,7 +104,10 @@ class Meter:
 
     @contextmanager
     def timing(self, activity: Activity | None) -> Iterator[None]:
-        """Time a block of code. `start` and `stop` are quicker, for what runs in every step."""
+        """Time a block of code, and charge it to an activity.
+
+        `start` and `stop` are quicker, for code that runs in every step.
+        """
         started = self.start()
         try:
             yield
@@ -108,11 +115,11 @@ class Meter:
             self.stop(started, activity)
 
     def charge(self, activity: Activity, seconds: float) -> None:
-        """Add a cost. Work that is done inside a real step reports its time in this way."""
+        """Add seconds to an activity's cost. Work inside a real step reports its time this way."""
         self.account.spent[activity] += seconds
         self._unreported[activity] += seconds
 
     def take_costs(self) -> dict[Activity, float]:
-        """Return what has been charged since the last call."""
+        """Return the seconds charged to each activity since the last call, and reset them."""
         costs, self._unreported = self._unreported, defaultdict(float)
         return costs

@@ -1,4 +1,4 @@
-"""Defines what a framework's adapter tells the guard about a step and about its loop."""
+"""Defines `LoopAdapter` and `Step`, by which a framework describes its loop to the guard."""
 
 from __future__ import annotations
 
@@ -23,9 +23,9 @@ def _gives_a_batch(code: CodeType) -> bool:
 
 
 def loss_in(output: object) -> torch.Tensor | float | None:
-    """Return the loss in a step's output: its only number, or the one called "loss".
+    """Return the loss in a step's output, or None: the output itself, or a dict's "loss" entry.
 
-    Other numbers may be NaN by design.
+    It must be a float or a scalar tensor. A dict's other numbers may be NaN by design.
     """
     loss = output.get("loss") if isinstance(output, dict) else output
     if type(loss) is torch.Tensor:
@@ -34,32 +34,31 @@ def loss_in(output: object) -> torch.Tensor | float | None:
 
 
 class LoopAdapter:
-    """A `LoopAdapter` describes a plain loop. A framework's subclass adds what that one does."""
+    """A `LoopAdapter` describes a plain loop to the guard. Each framework subclasses it."""
 
     profile = FrameworkProfile()
     is_sanity_checking = False
-    """While this is true, steps are watched for crashes but not checked."""
+    """This is true during the framework's sanity check, when steps are watched for crashes but not
+    checked."""
     has_real_steps = True
     """This is false where a step is only checked, as under `syncguard.check`."""
     has_step_function = True
     """This is false where steps only mark a loop's iterations, so that none can be run again."""
     moves_batches = False
-    """The framework takes a fetched batch to the device, and its standalone step does so too."""
+    """This is true if the framework moves each fetched batch to the device. The callable from
+    `standalone_step` then does so too."""
     drives_ddp = False
-    """The framework turns DDP's `no_sync` on by itself, and starts each reduction by hand."""
+    """This is true if the framework turns DDP's `no_sync` on, and starts each reduction itself."""
     caller: CodeType | None = None
     """In a plain loop, this is the code that calls the step."""
     plain_loops: PlainLoops | None = None
-    """This remembers the plain loops that have started steps. No event ends a plain loop, so it is
-    used to tell whether the program is still in one."""
+    """This object tracks the plain loops that have started steps. No event ends a plain loop, so
+    the guard asks this object whether the program is still in one."""
 
     def __init__(
         self, name: str, function: object = None, loop: str = "", loggers: Sequence[object] = ()
     ) -> None:
-        """Describe a loop.
-
-        Without `loop`, it becomes "train" once a step builds an autograd graph.
-        """
+        """Describe a loop. With no `loop`, it is "validate" until a step uses autograd."""
         self.name, self.function, self._loggers = name, function, loggers
         self.loop, self.guesses_loop = loop or "validate", not loop
 
@@ -73,7 +72,7 @@ class LoopAdapter:
         return {"step": self.function}
 
     def model_roots(self) -> Mapping[str, object]:
-        """Return where to start looking for the modules and the optimizers that the loop trains."""
+        """Return the objects, by name, from which to search for the modules and the optimizers."""
         return self.roots()
 
     def skip_reason(self) -> str:
@@ -81,7 +80,7 @@ class LoopAdapter:
         return ""
 
     def replay_context(self, batch: Any) -> AbstractContextManager[object]:
-        """Keep the framework's handlers from noticing the replays of this copy of the batch."""
+        """Return a context that hides the replays of `batch` from the framework's handlers."""
         return nullcontext()
 
     def labelling_collectives(self) -> AbstractContextManager[object]:
@@ -107,9 +106,10 @@ class LoopAdapter:
         return None
 
     def fetch_in(self, stack: list[FrameType]) -> object:
-        """Return an object that stays the same while the loop waits for one batch, or else None.
+        """Return an object that identifies the batch fetch that the loop is waiting in, or None.
 
-        Another thread calls this with the loop's stack, innermost frame first.
+        The object stays the same throughout one fetch. Another thread calls this with the loop's
+        stack, innermost frame first.
         """
         places = [index for index, frame in enumerate(stack) if frame.f_code is self.caller]
         inner = stack[: places[0]] if places else []
@@ -140,13 +140,13 @@ class LoopAdapter:
 class Step:
     """A `Step` describes one call of the user's step.
 
-    It does not hold the batch, which is the loader's memory.
+    It keeps no reference to the batch, whose memory belongs to the loader.
     """
 
     adapter: LoopAdapter
     function: Callable[[Any], Any]
     number: int
-    """The framework gives the step this number."""
+    """This is the step's number as the framework counts it."""
     batch_index: int
     logger_step: int
     """The framework's loggers would log the step's metrics under this number."""

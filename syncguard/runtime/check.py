@@ -50,7 +50,7 @@ _PROFILING = ("a profiler is running", "Checks go on once it has stopped.")
 
 @dataclass
 class Check:
-    """A check prepares a step for replays, has each analysis run them, and puts all back."""
+    """A check snapshots a step's state, has each analysis run replays, and rolls the state back."""
 
     step: Step
     loop: LoopState
@@ -217,9 +217,9 @@ def hints_for(loop: LoopState, boundary: ErrorBoundary) -> Hints:
 
 
 def _is_profiling() -> bool:
-    """Return whether a profiler runs.
+    """Return whether a profiler is running, in which case the check is skipped.
 
-    It would measure the replays too, and may hold the profile hook that the fence needs.
+    A profiler would measure the replays too, and may occupy the profile hook that the fence needs.
     """
     monitoring = getattr(sys, "monitoring", None)
     is_monitored = monitoring is not None and monitoring.get_tool(monitoring.PROFILER_ID)

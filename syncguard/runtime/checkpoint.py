@@ -32,7 +32,10 @@ def save(monitor: Monitor) -> dict[str, Any]:
 
 
 def load(monitor: Monitor, state: Mapping[str, Any]) -> None:
-    """Take over a state that `save` made, or raise `ValueError` if it is newer or damaged."""
+    """Restore a monitor's state from the output of `save`.
+
+    Raise `ValueError` if that state is damaged or has a newer format.
+    """
     found = state.get("format") if isinstance(state, Mapping) else None
     if found != FORMAT:
         raise ValueError(

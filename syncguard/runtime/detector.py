@@ -1,6 +1,6 @@
 """Defines a detector's two interfaces: one for real steps, and one for the replays of a check.
 
-Detectors do not call one another. Each reads what the runtime hands it, and returns its findings,
+Detectors do not call one another. Each reads the arguments of its hooks, and returns its findings,
 its requests for a check and its hints.
 """
 
@@ -26,7 +26,7 @@ class Detector:
     """A detector looks for one kind of problem. If it raises, it alone is disabled."""
 
     name: str
-    """Messages call the detector by this plural, such as "crash reports"."""
+    """This is the detector's name in messages. It is a plural, such as "crash reports"."""
     part = ""
     """`disable=` turns the detector off by this name from `options.PARTS`."""
 
@@ -39,10 +39,10 @@ class StepObserver(Detector):
     """
 
     def is_idle(self, loops: Collection[LoopState]) -> bool:
-        """Return whether the hooks of each step have nothing to do in these running loops.
+        """Return whether this observer's per-step hooks have nothing to do in the running loops.
 
-        They are then left out. This is asked again when a loop starts, after each check, and every
-        few dozen steps.
+        Those hooks are then skipped. This is asked again when a loop starts, after each check, and
+        every few dozen steps.
         """
         return False
 
@@ -50,13 +50,13 @@ class StepObserver(Detector):
         """Get ready for a run whose loaders have not been started yet."""
 
     def start_loop(self, run: Run, loop: LoopState) -> None:
-        """Note that a loop is about to fetch its first batch."""
+        """Handle the start of a loop, which is about to fetch its first batch."""
 
     def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
         """Look at a batch before hooks or handlers get it. So far `step` has only its numbers."""
 
     def between_batches(self, loop: LoopState) -> None:
-        """Note that what runs from now on belongs to this loop, but to none of its batches."""
+        """Handle the start of code that belongs to a loop but to none of its batches."""
 
     def before_step(self, loop: LoopState, step: Step, batch: Any) -> bool | None:
         """Look at a step before any check of it, and return True to ask for one.
@@ -65,24 +65,24 @@ class StepObserver(Detector):
         """
 
     def hints(self, loop: LoopState) -> Hints | None:
-        """Return what real iterations have shown that bears on a check which is due."""
+        """Return hints from the loop's real iterations for a check that is due, or None."""
 
     def before_sync(self, loop: LoopState) -> None:
-        """Note that the guard is about to wait for the GPU between two steps."""
+        """Act just before the guard waits for the GPU between two steps."""
 
     def before_check(self, loop: LoopState, step: Step, batch: Any) -> None:
-        """Note that all ranks have agreed to check this step."""
+        """Act just before a check, once all ranks have agreed to check this step."""
 
     def after_sync(self) -> None:
-        """Note that the GPU has finished all earlier steps."""
+        """Act just after the guard has waited for the GPU to finish all earlier steps."""
 
     def before_replay(self, plan: Plan) -> None:
-        """Note a replay that is about to start. It may end the process."""
+        """Act just before a replay starts. The replay may end the process."""
 
     def after_check(
         self, loop: LoopState, step: Step, result: CheckResult
     ) -> Sequence[Finding] | None:
-        """Look at a check that ran, was skipped or failed, and return findings to join its own."""
+        """Look at a check that ran, was skipped or failed, and return findings to add to it."""
 
     def before_weights_copy(self) -> Sequence[Found] | None:
         """Use the host's copy of the weights for the last time before it is replaced."""
@@ -100,12 +100,12 @@ class StepObserver(Detector):
         """Look at an error on its way out of the loop."""
 
     def close(self, gpu_idle: bool) -> None:
-        """Let go of everything, since the run is over or this observer has failed."""
+        """Release the observer's resources, since the run is over or the observer has failed."""
 
 
 @dataclass
 class CheckContext:
-    """A check's context holds what its analyses work with, and the replays that they share."""
+    """A check's context holds the inputs of its analyses, and the replays that they share."""
 
     loop: LoopState
     options: Options
@@ -113,12 +113,12 @@ class CheckContext:
     batch_copy: BatchCopy
     hints: Hints
     results: list[AnalysisResult]
-    """These are the analyses' results so far. They are kept even if the rest is skipped."""
+    """These are the analyses' results so far. They are kept if the rest of the check is skipped."""
     latest_normal: Outcome | None = None
     """This is the latest replay with no delay and no sync. An analysis that runs one of its own
     leaves it here for the others."""
     reference: Outcome | None = None
-    """The search for races compared its other replays with this synchronized one."""
+    """This is the synchronized replay that the search for races compared its other replays with."""
     traced: list[OperatorTrace | None] = field(default_factory=list)
 
     @property
@@ -133,7 +133,10 @@ class CheckContext:
         return self.latest_normal
 
     def operator_trace(self, wanted: bool) -> OperatorTrace | None:
-        """Return the step's operators if any rank wants them. All ranks call this together."""
+        """Return the step's operator trace, or None if no rank has asked for one in this check.
+
+        The trace is made once, when any rank passes a true `wanted`. All ranks call this together.
+        """
         if not self.traced and any(self.loop.coordinator.share(wanted)):
             self.traced.append(trace_operators(self.replayer, self.batch_copy))
         return self.traced[0] if self.traced else None

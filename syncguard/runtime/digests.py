@@ -74,7 +74,10 @@ def _is_read_whole(field: Field) -> bool:
 
 
 def _is_data(field: Field) -> bool:
-    """Return whether a field can be digested. An object's own numbers may be ids or times."""
+    """Return whether a field can be digested.
+
+    Numbers and strings that are an object's attributes are left out, as they may be ids or times.
+    """
     if isinstance(field.value, np.ndarray):
         return not field.value.dtype.hasobject
     is_plain = isinstance(field.value, PLAIN) and not field.is_attribute

@@ -41,7 +41,7 @@ class ErrorBoundary:
         self._detectors, self._idle, self._hooks = list(detectors), [], {}
 
     def find_idle(self) -> None:
-        """Ask the observers anew which of them can be left out of each step."""
+        """Ask each observer again whether it is idle, so that its per-step hooks can be skipped."""
         loops = self.run.loops.values() if self.run else ()
         idle = [observer for observer in self.enabled(StepObserver) if observer.is_idle(loops)]
         if idle != self._idle:
@@ -102,7 +102,10 @@ class ErrorBoundary:
             return None
 
     def disable(self, part: str, error: BaseException) -> None:
-        """Turn a part off and say so. The error is raised again if it is really the job's."""
+        """Disable a part of the guard that raised `error`, and tell the user.
+
+        A `SyncGuardError`, or an error after the GPU has failed, is the job's and is raised again.
+        """
         if isinstance(error, SyncGuardError):
             raise error
         is_cudas = isinstance(error, torch_private.AcceleratorError)

@@ -1,4 +1,4 @@
-"""Fills in what detectors share: the steps' stream, the recent batches and the weights' copy."""
+"""Maintains the data that detectors share: the steps' stream, recent batches and weights' copy."""
 
 from __future__ import annotations
 
@@ -49,7 +49,10 @@ class RecentStepsKeeper(StepObserver):
         self.between_batches(loop)
 
     def _open(self, loop: LoopState, adapter: LoopAdapter) -> None:
-        """Find the model as a run starts, and again if CUDA starts only later."""
+        """Find the model and the steps' stream, start the history, and copy the weights.
+
+        This happens as a run starts, and again if CUDA starts only later.
+        """
         run, recent = self._run, self._run.recent
         has_gpu = run.stream is None and torch.cuda.is_initialized()
         if not has_gpu and (self._is_open or not adapter.has_real_steps):
@@ -74,7 +77,7 @@ class RecentStepsKeeper(StepObserver):
                 self._copy_weights(graph, adapter.steps_so_far())
 
     def wants_weights(self, loop: LoopState) -> bool:
-        """Return whether the budget has paid for a newer copy of the weights."""
+        """Return whether a retry needs a newer copy of the weights, and the budget allows one."""
         recent = self._run.recent
         is_wanted = self._keeps_weights and recent.history is not None and recent.may_be_retried
         return is_wanted and loop.account.balance(Activity.WEIGHTS) >= 0

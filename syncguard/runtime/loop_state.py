@@ -1,4 +1,4 @@
-"""Holds what the guard knows of each loop, and decides whether to check one of its steps."""
+"""Holds the guard's state for each loop, and decides whether to check one of the loop's steps."""
 
 from __future__ import annotations
 
@@ -29,7 +29,10 @@ _MOST_LONG_WAITS = 2
 
 
 class LoopState:
-    """A loop's state outlives a run, so that an evaluator keeps its schedule between epochs."""
+    """A `LoopState` holds the guard's schedule, time account and measurements for one loop.
+
+    It outlives a run, so that an evaluator keeps its schedule between epochs.
+    """
 
     def __init__(self, adapter: LoopAdapter, options: Options, guard: str) -> None:
         self.adapter = adapter
@@ -41,16 +44,16 @@ class LoopState:
         self.checks = 0
         """This counts the loop's checks, skipped ones included."""
         self.unshared: list[Finding] = []
-        """This rank has made these findings since the ranks last met."""
+        """These are this rank's findings that have not yet been exchanged with the other ranks."""
         self.has_met = False
         self.started_at: float | None = None
-        """The latest real step began at this time on the meter's job clock."""
+        """This is the latest real step's start time, in seconds on `Meter.job_clock`."""
         self._in_step = 0.0
         self._restarts = 0
         name = f"{guard}/{adapter.name}"
         process.loops_made[name] += 1
         self.name = f"{name}/{process.loops_made[name]}"
-        """This name is the same on every rank, and no other loop of the process has it."""
+        """This is the loop's name. It is the same on every rank, and unique within the process."""
         self.epoch_orders: dict[int, int] = {}
         """This maps each epoch's first step to a digest of the dataset indices that it began with.
         """
@@ -63,11 +66,14 @@ class LoopState:
         self.placer = Placer()
         self.has_run = False
         self.has_race = False
-        """The replays of a check have found a race in this loop."""
+        """This is true once the replays of a check have found a race in this loop."""
         self._memory: dict[object, Any] = {}
 
     def memory(self, make: Callable[[LoopState], _T]) -> _T:
-        """Return what a detector keeps for this loop. `make` makes it once, and is its key."""
+        """Return a detector's state for this loop.
+
+        `make` builds it on first use, and is its key.
+        """
         if make not in self._memory:
             self._memory[make] = make(self)
         return self._memory[make]
@@ -89,17 +95,17 @@ class LoopState:
         self.started_at = None
 
     def forget_step(self) -> None:
-        """Let go of the adapter, which holds the user's model, until the loop starts again."""
+        """Drop the references to the adapter and the user's model, until the loop starts again."""
         self.adapter = LoopAdapter(self.adapter.name, loop=self.adapter.loop)
         vars(self).pop("model", None)
 
     @functools.cached_property
     def model(self) -> Model:
-        """Return the modules and optimizers that the step reaches. They are found once a run."""
+        """Return the modules and optimizers reachable from the step. They are found once a run."""
         return Model(self.find_objects(self.adapter.model_roots()))
 
     def find_objects(self, roots: Mapping[str, object]) -> ObjectGraph:
-        """Return all that some roots reach, or an empty graph if that is too much to walk."""
+        """Return the graph of objects reachable from `roots`, or an empty one if too large."""
         try:
             return graph_from(roots, exclude=self._exclude, parks_tensors=False)
         except CannotReplay:
@@ -107,7 +113,7 @@ class LoopState:
 
     @property
     def may_train(self) -> bool:
-        """Return whether the loop trains. A plain loop may, until its first step has shown."""
+        """Return whether the loop trains, or is a plain loop whose first step has not run yet."""
         adapter = self.adapter
         is_unknown = adapter.guesses_loop and not self.has_run
         return adapter.has_real_steps and (adapter.loop == "train" or is_unknown)
@@ -121,7 +127,10 @@ class LoopState:
         return self._restarts, self.schedule.steps
 
     def arrived(self, now: float, follows_on: bool) -> None:
-        """Count a new step. `follows_on` says that no other loop has run since the last one."""
+        """Count a step that starts at `now`, and give the schedule the previous step's duration.
+
+        `follows_on` says that no other loop has run since this loop's previous step.
+        """
         if follows_on and self.started_at is not None:
             self.schedule.count(now - self.started_at)
         else:
@@ -135,7 +144,7 @@ class LoopState:
         return self.schedule.is_due if step.due is None else step.due
 
     def is_due(self, step: Step, is_requested: bool) -> bool:
-        """Return whether to check this step, which a detector may have asked for."""
+        """Return whether to check this step. `is_requested` says that a detector asked for it."""
         is_wanted = self.coordinator.size == 1 and is_requested
         if not (is_wanted or self.is_scheduled(step)) or step.adapter.is_sanity_checking:
             return False

@@ -1,4 +1,4 @@
-"""Gives detectors the modules and the optimizers that a loop's step reaches."""
+"""Gives detectors the modules and the optimizers that are reachable from a loop's step."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ class Model:
     def optimizer_state(
         optimizers: list[torch.optim.Optimizer], weights: dict[str, torch.Tensor]
     ) -> dict[str, torch.Tensor]:
-        """Return what these optimizers keep for these weights, as in "exp_avg of bias"."""
+        """Return the optimizers' state tensors for `weights`, by names like "exp_avg of bias"."""
         names = {tensor: name for name, tensor in weights.items()}
         return {
             f"{key} of {names[weight]}": value
@@ -76,7 +76,10 @@ class Model:
 
 
 def plain_setting(value: object) -> Any:
-    """Return a group's setting as floats, or None if that would take a sync or is not a number."""
+    """Return a parameter group's setting as a float or a list of floats.
+
+    Return None if the setting is not numeric, or if reading it would take a sync.
+    """
     if isinstance(value, int | float):
         return float(value)
     if isinstance(value, tuple | list) and value and isinstance(value[0], int | float):

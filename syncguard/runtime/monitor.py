@@ -39,7 +39,7 @@ _APART = CannotReplay(
 
 
 class Monitor:
-    """A monitor does the work of one guard, whatever the framework.
+    """A monitor runs one guard's real steps, detectors and checks, for any framework.
 
     An adapter calls `start_loop`, `batch_fetched` and `run_step` for each batch, and `end_loop`.
     """
@@ -52,7 +52,7 @@ class Monitor:
         self.enabled = settings.switch() is not False
         self.publisher = FindingPublisher(options)
         self.resumed: dict[str, Any] = {}
-        """This is the state that a checkpoint held, if the run was resumed."""
+        """This is the guard's state as loaded from a checkpoint, or empty if none was loaded."""
         self.name = name
         self._make_detectors = make_detectors
         self.loops: dict[str, LoopState] = {}
@@ -65,7 +65,10 @@ class Monitor:
         self.forget_model()
 
     def forget_model(self) -> None:
-        """Start with new detectors, because the model is about to move or to be replaced."""
+        """Replace the detectors with new ones, because the model is about to move or be replaced.
+
+        This does nothing while a loop is running.
+        """
         if self._run is None:
             self._keeper, disabled = RecentStepsKeeper(self.options), self.options.disable
             detectors = (each for each in self._make_detectors() if each.part not in disabled)
@@ -92,7 +95,10 @@ class Monitor:
         return loop
 
     def _guarded(self, action: Callable[..., Any], *args: Any) -> Any:
-        """Time one call by an adapter. A failure that belongs to no part disables the guard."""
+        """Run an action as the guard's own work, time it as bookkeeping, and return its result.
+
+        A failure that belongs to no part disables the whole guard.
+        """
         was_own, started = set_own_work(True), self._meter.start()
         try:
             result = self._boundary.call(_EVERYTHING, action, *args)
@@ -174,7 +180,7 @@ class Monitor:
             raise
 
     def enter(self, step: Step, batch: Any) -> Any:
-        """Run what precedes a real step, any check included, and return the batch for the step."""
+        """Call the hooks before a real step, run any due check, and return the step's batch."""
         if (loop := self._running(step.adapter)) is None:
             return batch
         if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
@@ -185,7 +191,7 @@ class Monitor:
         return batch if result is None else result.batch
 
     def leave(self, step: Step, batch: Any, output: object = None) -> None:
-        """Run what follows a real step that has returned, such as the observers' `after_step`."""
+        """Read the loss of a real step that has returned, and call the observers' `after_step`."""
         if step.watched and (loop := self._running(step.adapter)) is not None:
             loop.finished(self._meter.job_clock())
             self._guarded(self._after_step, loop, step, batch, output)
@@ -215,7 +221,7 @@ class Monitor:
     def _check_or_wait(
         self, loop: LoopState, step: Step, batch: Any, by_budget: bool
     ) -> CheckResult | None:
-        """Meet the other ranks, then check the step or agree with them to put the check off."""
+        """Wait for the other ranks, then check the step or agree to postpone the check."""
         publisher, schedule = self.publisher, loop.schedule
         started = self._meter.start()
         has_met = loop.rendezvous()
@@ -236,10 +242,10 @@ class Monitor:
         return None
 
     def _agree_on_wait(self, loop: LoopState, step: Step, by_budget: bool) -> int:
-        """Agree with the other ranks on how many steps to put a due check off, and return that.
+        """Agree with the other ranks on how many steps to postpone a due check, and return that.
 
-        It is the longest wait that any rank's budget needs. If none needs one, it is the shortest
-        pause that the ranks' recordings allow.
+        It is the longest wait that any rank's budget needs. If no budget needs a wait, it is the
+        shortest pause that the ranks' recordings allow.
         """
         is_alone, wants_weights = loop.coordinator.size == 1, self._wants_weights(loop)
         # With several ranks, only a check knows when it is safe to wait for the GPU.
@@ -339,7 +345,10 @@ class Monitor:
                 self.publisher.act(step, bugs)
 
     def pause(self, adapter: LoopAdapter) -> None:
-        """Undo every patch after an error that the loop may carry on from."""
+        """Stop watching a loop after an error that it may carry on from.
+
+        If no other loop is running, this closes the observers and so undoes every patch.
+        """
         if not is_replaying():
             self._close([adapter], gpu_idle=False)
 
@@ -360,7 +369,7 @@ class Monitor:
                 loop.forget_step()
 
     def _close_observers(self, gpu_idle: bool) -> None:
-        """Close the observers. The runtime's own comes last, since the others use its copies."""
+        """Close the observers, with `RecentStepsKeeper` last since the others use its copies."""
         observers = self._boundary.enabled(StepObserver)
         for observer in sorted(observers, key=lambda observer: observer is self._keeper):
             with suppress(Exception):
@@ -368,7 +377,10 @@ class Monitor:
         self._losses.close()
 
     def _on_error(self, error: BaseException) -> None:
-        """Show the observers an error on its way out of the loop, and raise none."""
+        """Pass an error that is leaving the loop to each observer, and publish their findings.
+
+        An observer's own failure is reported and not raised.
+        """
         for observer in self._boundary.enabled(StepObserver) if self._run else ():
             try:
                 with self._meter.timing(Activity.BOOKKEEPING):

@@ -75,7 +75,7 @@ class FindingPublisher:
             )
 
     def add_costs(self, costs: Mapping[Activity, float]) -> None:
-        """Add what the meter has charged, and the wall time since the last call, to the summary."""
+        """Add the activities' seconds, and the wall time since the last call, to the summary."""
         coverage, earlier, self._clock = self.report._coverage, self._clock, time.perf_counter()
         coverage.wall_seconds += self._clock - earlier
         for activity, seconds in costs.items():
@@ -83,7 +83,10 @@ class FindingPublisher:
             coverage.costs[activity.value] = coverage.costs.get(activity.value, 0.0) + seconds
 
     def close(self, logger_step: int) -> None:
-        """End a run. An evaluator ends every epoch, so a summary is printed only if it has news."""
+        """Close the reporter at the end of a run, and print the summary if its counts changed.
+
+        An evaluator ends a run every epoch, and would otherwise repeat the same summary.
+        """
         news = (self.report.checks, len(self.report.findings), dict(self.report.skipped))
         self.reporter.close(logger_step, self.silent or news == self._summarised)
         self._summarised = news
@@ -91,12 +94,12 @@ class FindingPublisher:
     tell = staticmethod(terminal.tell)
 
     def announcing(self, text: str) -> AbstractContextManager[None]:
-        """Return a context that says what is going on if it keeps the user waiting."""
+        """Return a context that prints `text` on rank 0 if its block keeps the user waiting."""
         is_shown = not self.silent and not (has_ranks() and torch.distributed.get_rank())
         return terminal.announcing(text) if is_shown else nullcontext()
 
     def tell_failure(self, outcome: str, error: BaseException) -> None:
-        """Say that the guard itself has failed, and leave the traceback in its folder."""
+        """Tell the user that the guard itself has failed, and save or print the traceback."""
         said = f"SyncGuard has failed, and {outcome} ({reason_of(error)}). The job carries on."
         text = "".join(traceback.format_exception(error))
         if (path := self._tracebacks) is not None:
@@ -136,7 +139,10 @@ class FindingPublisher:
         self.told.add(reason)
 
     def _count(self, counts: dict[str, int], loop: LoopState) -> None:
-        """Add one to the count under a loop's title, with "#2" or so if another loop has that."""
+        """Add one to a loop's entry in `counts`.
+
+        The key is the loop's title, with a suffix such as "#2" if another loop has the same title.
+        """
         adapter = loop.adapter
         if (title := self._titles.get(adapter.name)) is None:
             self._namesakes[adapter.title] += 1
@@ -157,7 +163,7 @@ class FindingPublisher:
     def count_check(
         self, result: CheckResult, loop: LoopState, loops: Collection[LoopState]
     ) -> None:
-        """Add what a check has covered to the report."""
+        """Add a check to the report's totals: its coverage, or the reason that it was skipped."""
         if result.skipped:
             self.skipped(result.skipped, loop.coordinator.rank)
             return
@@ -188,7 +194,10 @@ class FindingPublisher:
             coverage.methods = list(dict.fromkeys([*coverage.methods, result.method]))
 
     def publish(self, loop: LoopState, step: Step, findings: Sequence[Finding]) -> list[Finding]:
-        """Report findings, and return the new ones. Only the first rank to see one prints it."""
+        """Report findings, and return the new ones.
+
+        Only the first rank with a finding prints it.
+        """
         coordinator = loop.coordinator
         first = [each for each in findings if coordinator.is_first_with(repr(identity(each)))]
         new = self.reporter.publish(first, step.logger_step, self.silent)
@@ -201,9 +210,9 @@ class FindingPublisher:
         return new
 
     def found_alone(self, replies: Sequence[Found]) -> list[Finding]:
-        """Publish what an observer has found, and return the findings to act on now.
+        """Publish the findings that an observer made outside a check, and return those to act on.
 
-        Several ranks act together, when they next meet.
+        With several ranks the list is empty, since they act together at their next `exchange`.
         """
         to_act_on = []
         for (loop, step, is_stamped), group in itertools.groupby(replies, lambda found: found[1:]):
@@ -219,7 +228,7 @@ class FindingPublisher:
         return to_act_on
 
     def exchange(self, loop: LoopState, step: Step, findings: Sequence[Finding]) -> list[Finding]:
-        """Share findings among ranks that have met, and return the bugs that are new on any."""
+        """Share findings among ranks after a rendezvous, and return the bugs new on any rank."""
         coordinator = loop.coordinator
         own = [step.stamp(each, coordinator.rank) for each in findings]
         if coordinator.size == 1:

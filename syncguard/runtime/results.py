@@ -1,4 +1,4 @@
-"""Defines what detectors return to the runtime, and what it hands on to other detectors."""
+"""Defines the findings, hints and check results that pass between detectors and the runtime."""
 
 from __future__ import annotations
 
@@ -23,34 +23,35 @@ class Found(NamedTuple):
     loop: LoopState
     step: Step
     is_stamped: bool = False
-    """The finding already has its loop and its step, so it does not get those of `step`."""
+    """This is true if the finding already has its loop and step, so `step` does not set them."""
 
 
 @dataclass(frozen=True)
 class Hints:
-    """Hints tell a check what the loop's latest real iterations have shown."""
+    """Hints tell a check which lines to suspect, from recordings of the loop's real iterations."""
 
     is_cleared: bool = False
-    """The latest iterations showed nothing that a replay could confirm."""
+    """This is true if the latest recorded iterations showed nothing that a replay could confirm."""
     late_lines: Collection[Hashable] = ()
-    """Other work may overtake what these lines of the step launch."""
+    """These are the step's lines whose launches other work may overtake, by a recording."""
     early_lines: Collection[Hashable] = ()
     """These lines of the step are proven to overtake work that the same step launched earlier."""
     is_unsafe_to_delay: bool = False
     """This is true if a delay could provoke a race that gives a bad index to a kernel whose indices
     cannot be clamped."""
     real_waits: Callable[[], Mapping[Hashable, Sequence[Wait]]] | None = dict
-    """This returns the host syncs of a recent real step by line. It is None while the only steps
-    that were recorded are a loop's first, whose times mislead."""
+    """This function returns the host syncs of recent real steps, by line. It is None while only a
+    loop's first steps have been recorded, since their times mislead."""
 
 
 @dataclass(frozen=True)
 class AnalysisResult:
-    """An `AnalysisResult` holds what one analysis has found in one check."""
+    """An `AnalysisResult` holds one analysis's findings and gaps in coverage for one check."""
 
     findings: tuple[Finding, ...] = ()
     not_checked: tuple[str, ...] = ()
-    """These short phrases name what the analysis could not look at."""
+    """These short phrases, for the summary, each name something that the analysis left
+    unchecked."""
     unconfirmed: int = 0
     """This counts the differences between replays that repeated but were not confirmed as races."""
     harmless_lines: Collection[Hashable] = ()
@@ -59,7 +60,10 @@ class AnalysisResult:
 
 @dataclass
 class CheckResult:
-    """A check's result holds what it saw, for the observers and the report."""
+    """A `CheckResult` holds one check's findings, traces and any reason for skipping it.
+
+    The observers and the report read it.
+    """
 
     batch: Any
     """This is the batch for the real step: the loader's own, or the check's copy if the loader's
@@ -67,7 +71,8 @@ class CheckResult:
     started_at: float
     skipped: CannotReplay | None = None
     may_wait_for_gpu: bool = False
-    """This is false where the GPU may be busy with another rank until the next step."""
+    """This is true if it is safe to wait for the GPU after the check. It is false if the GPU may be
+    busy with another rank until the next step."""
     analyses: list[AnalysisResult] = field(default_factory=list)
     changed_fields: list[str] = field(default_factory=list)
     operator_trace: OperatorTrace | None = None

@@ -1,4 +1,4 @@
-"""Holds what the detectors of one guard share while its loops are running."""
+"""Defines `Run`, the state that one guard's detectors share while its loops are running."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ from syncguard.runtime.recent.steps import RecentSteps
 
 @dataclass
 class Run:
-    """A run lasts from the start of a guard's first loop to the end of its last."""
+    """A `Run` holds the state that one guard's detectors share.
+
+    It lasts from the start of the guard's first loop to the end of its last.
+    """
 
     options: Options
     publisher: FindingPublisher
@@ -27,7 +30,7 @@ class Run:
     rank: int
     recent: RecentSteps = field(default_factory=RecentSteps)
     loops: dict[str, LoopState] = field(default_factory=dict)
-    """These loops are running now."""
+    """This maps the adapter's name of each running loop to the loop's state."""
     step: Step | None = None
     """This is the latest step of any of the loops."""
     stream: torch.cuda.Stream | None = None
@@ -41,9 +44,10 @@ class Run:
         return self.step.logger_step if self.step else 0
 
     def wait_for_gpu(self) -> bool:
-        """Wait for the real steps' work, and return False if it depends on another rank.
+        """Wait for the GPU to finish the real steps' work, and return whether it became idle.
 
-        The job would have had to wait for that work anyway, so the time is not charged.
+        It may not if that work depends on another rank. The job would have had to wait for the work
+        anyway, so the time is not charged.
         """
         with self.meter.timing(None):
             return health.becomes_idle(None if self.stream is None else self.stream.device)

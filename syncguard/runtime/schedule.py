@@ -37,7 +37,7 @@ class Schedule:
         self._account.restart()
 
     def count(self, seconds: float | None) -> None:
-        """Count a new step, given what the one before took without the guard's own work."""
+        """Count a new step. `seconds` is the previous step's time without the guard's own work."""
         self.steps += 1
         if seconds is not None:
             self._account.job_seconds += seconds
@@ -69,12 +69,12 @@ class Schedule:
         self._next = self.steps + steps
 
     def rest(self) -> None:
-        """Pass over a check that was due. Without a fixed schedule, such pauses double."""
+        """Skip a due check, and schedule the next. Without `every_n_steps`, such pauses double."""
         every = self._every
         self.postpone(every - self.steps % every if every else min(self.steps, _LONGEST_PAUSE))
 
     def checked(self, seconds: float, retry: bool = False) -> None:
-        """Plan the next check after one that took this long.
+        """Schedule the next check, after a check that took `seconds`.
 
         With `retry`, the check was skipped for a reason that may be gone by the next step.
         """
@@ -91,5 +91,5 @@ class Schedule:
 
     @property
     def may_add_check(self) -> bool:
-        """Return whether a detector may ask for a check out of turn."""
+        """Return whether a detector may ask for a check that the schedule has not planned."""
         return not self._every and not self._account.wait_for_check(-_OVERDRAFT_S)

@@ -1,1 +1,1 @@
-"""Finds all that a step reaches, saves it, and puts it back."""
+"""Finds all the state that a step can access, saves it, and restores it."""

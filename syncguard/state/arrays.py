@@ -11,7 +11,7 @@ NamedArrays = list[tuple[str, np.ndarray]]
 
 
 def distinct_arrays(arrays: NamedArrays) -> NamedArrays:
-    """Return the arrays that can be written to, less the views of one that is saved whole."""
+    """Return the writable arrays, leaving out any view whose base is among them."""
     writable = {id(values) for _, values in arrays if values.flags.writeable}
     return [pair for pair in arrays if id(pair[1]) in writable and id(pair[1].base) not in writable]
 

@@ -32,7 +32,7 @@ _STATE = (
 
 
 def graph_of_batch(batch: Any) -> ObjectGraph:
-    """Return all the tensors and arrays that a batch reaches, however it holds them."""
+    """Return the object graph of a batch's data, with every tensor and array inside it."""
     return ObjectGraph(data_only=True, stop_at_types=_STATE).visit([("batch", batch)])
 
 
@@ -42,7 +42,10 @@ def fields_in(graph: ObjectGraph) -> list[tuple[str, Field]]:
 
 
 def has_finalizer(value: object) -> bool:
-    """Return whether the end of a copy of an object might close what the original uses."""
+    """Return whether an object has a `__del__`, by which a copy could close shared resources.
+
+    Tensors and arrays do not count.
+    """
     return hasattr(type(value), "__del__") and not isinstance(value, torch.Tensor | np.ndarray)
 
 
@@ -68,7 +71,7 @@ class BatchCopy:
         self.fields: list[tuple[str, Field, Field]] = [
             (path, field, copies[id(field)]) for path, field in fields_in(graph)
         ]
-        """Each tuple has the path of a tensor or an array, the loader's own, and its copy."""
+        """This lists each tensor or array of the batch as its path, the original and the copy."""
         self.loader_storages = set(spans)
         self.own_storages = set(memory.spans_of(copies[id(tensor)] for tensor in tensors))
         self.has_signals = bool(graph.signals)

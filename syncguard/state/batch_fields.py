@@ -1,7 +1,7 @@
 """Walks a batch by its containers and attributes, and gives each field a path.
 
-This is quick enough for real steps. A replay must find all that a batch reaches, however it is
-held, so it uses an `ObjectGraph`.
+This is quick enough for real steps. A replay must find every object inside a batch, however it is
+stored, so it uses an `ObjectGraph`.
 """
 
 from __future__ import annotations

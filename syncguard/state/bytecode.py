@@ -23,32 +23,35 @@ class Reference(NamedTuple):
     """A `Reference` is one use of a name from outside the function, such as `os.path.join`."""
 
     scope: str
-    """The name starts from a "global", from a "cell" of the closure, or from an "import"."""
+    """This says where the name's first part is found: "global", "cell" (the closure) or
+    "import"."""
     names: tuple[str, ...]
     """These are the parts of the dotted name. For an import, the first is the module's name, with a
     leading dot for each level that a relative import goes up."""
     place: CodePlace
     is_type_test: bool = False
-    """The name is used inside `isinstance` or `issubclass`, so a class is taken as not called."""
+    """This says whether the name is used inside `isinstance` or `issubclass`, where a class is
+    taken as not called."""
 
 
 class Names(NamedTuple):
-    """`Names` lists what one function's bytecode refers to."""
+    """`Names` lists the outside variables and the attributes that a function's bytecode uses."""
 
     references: tuple[Reference, ...]
     assigned: frozenset[str]
-    """The function assigns to these globals."""
+    """These are the globals that the function assigns or deletes."""
     attributes: dict[str, list[CodePlace]]
     """This maps each attribute name that the function uses to the places that use it. Strings count
     too, since `getattr` may get them."""
     stored: frozenset[str]
-    """The function assigns to these attributes."""
+    """These are the names of the attributes that the function assigns."""
     augmented: dict[str, list[CodePlace]]
-    """The function applies an operator such as `|=` to these variables and attributes."""
+    """This maps each variable or attribute that the function updates with `|=`, `&=`, `-=` or `^=`
+    to the places of those updates."""
 
 
 class _Instruction(NamedTuple):
-    """An `_Instruction` holds what is needed of a `dis.Instruction`, in any version of Python."""
+    """An `_Instruction` is the part of a `dis.Instruction` used here, alike in every Python."""
 
     operation: str
     value: object
@@ -59,7 +62,10 @@ class _Instruction(NamedTuple):
 
 @functools.lru_cache(maxsize=8192)
 def names_in(code: CodeType) -> Names:
-    """List what one function names, without the functions that are defined in it."""
+    """Return the outside variables and the attributes that a function's bytecode reads or assigns.
+
+    Functions that are defined inside it are left out.
+    """
     instructions = _instructions(code)
     attributes, augmented = defaultdict(list), defaultdict(list)
     assigned: set[str] = set()

@@ -29,11 +29,14 @@ class StateHolder:
     __slots__ = ()
 
     def changes(self) -> Entries:
-        """Yield the name and the new value of each compared entry that is not what was saved."""
+        """Yield the path and the new value of each entry that differs from the saved state."""
         return iter(())
 
     def restore(self) -> object:
-        """Put the state back, and return what that displaced, so that no finalizer runs yet."""
+        """Restore the saved state, and return the objects that this removed from it.
+
+        The caller keeps them alive, so that no finalizer runs yet.
+        """
         return None
 
     def contents(self) -> dict[Any, Any]:
@@ -41,7 +44,7 @@ class StateHolder:
         return {}
 
     def keep(self, entries: dict[Any, Any]) -> None:
-        """Count some entries of `contents` as saved, so that no rollback takes them away."""
+        """Add some entries of `contents` to the saved state, so that rollbacks keep them."""
 
 
 def attribute_name(path: str, key: Any) -> str:
@@ -53,7 +56,9 @@ def item_name(path: str, key: Any) -> str:
 
 
 def are_constant(values: Iterable[Any], kinds: set[type]) -> bool:
-    """Return whether values are plain, or tuples of plain values, as a dataset's files are.
+    """Return whether all values are numbers, strings or the like, or all are tuples of those.
+
+    A dataset's list of files is an example. `PLAIN` has the types that count.
 
     Args:
         values: The values.
@@ -114,9 +119,9 @@ class SavedMapping(StateHolder):
 
 
 class SavedEmptyDicts(StateHolder):
-    """`SavedEmptyDicts` holds dicts that were empty.
+    """`SavedEmptyDicts` saves many empty dicts, and empties them again in a rollback.
 
-    Each module has a dozen, so this works in bulk.
+    Each `nn.Module` has a dozen, so they are handled in bulk.
     """
 
     def __init__(self) -> None:
@@ -125,11 +130,11 @@ class SavedEmptyDicts(StateHolder):
         self._kept: dict[tuple[int, Any], Any] = {}
 
     def add(self, target: dict[Any, Any], place: tuple[Any, ...]) -> None:
-        """Save an empty dict. Its names are made only if it is filled, since few ever are.
+        """Save an empty dict. Its entries' paths are built only if it is filled, which is rare.
 
         Args:
             target: The dict.
-            place: A namer and the dict's path, or a namer and its owner's path and key.
+            place: A function that builds paths, then the dict's path, or its owner's path and key.
         """
         self.targets.append(target)
         self._places.append(place)
@@ -208,7 +213,7 @@ class SavedSet(StateHolder):
         self._has_gaps = python_private.has_lost_members(target)
 
     def survives(self, method: str) -> bool:
-        """Return whether a rollback can undo a set method's change, as far as the job can tell."""
+        """Return whether a rollback can restore the set after `method`, with any fixed order."""
         if not all(map(_has_fixed_hash, self.values)):
             return True  # its order differs from run to run anyway
         return method != "pop" and not self._has_gaps and self._exact_filling() is not None
@@ -353,7 +358,7 @@ class SavedClassAttributes(StateHolder):
 
 
 class Opaque(StateHolder):
-    """An `Opaque` holds state that has its own getter and setter, and is not compared."""
+    """An `Opaque` saves and restores state through a getter and a setter, and never compares it."""
 
     def __init__(self, get: Callable[[], Any], set: Callable[[Any], object]) -> None:
         self._set, self._state = set, get()

@@ -17,7 +17,8 @@ from syncguard.base import torch_private
 from syncguard.state import memory
 
 ROW = 1 << 14
-"""A row has this many elements. A shorter one has the same sum if it is padded with zeros."""
+"""This is the number of elements in a row, the unit that tensors are cut into for a digest. A
+shorter row has the same sum if it is padded with zeros."""
 _BITS = 52  # so that a float64 holds a digest exactly
 _ROWS_IN_A_BLOCK = 256  # for float32, this keeps the temporary tensor at 32 MiB
 _MOST_WORDS = 4 * ROW  # complex128 has four words to an element

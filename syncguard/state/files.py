@@ -140,7 +140,7 @@ def is_mapped(values: np.ndarray, mappings: SharedMappings) -> bool:
 
 
 def visit_mapped(graph: GraphContents, values: np.ndarray) -> None:
-    """Let a replay only read a mapped array, which is a file and may be larger than memory."""
+    """Make a memory-mapped array read-only in replays: it is a file, and may not fit in memory."""
     if values.flags.writeable:
         graph.maps_files |= not isinstance(_owner_of(values), torch.Tensor)
         graph.shields.append(lambda: _read_only(values))
@@ -148,7 +148,7 @@ def visit_mapped(graph: GraphContents, values: np.ndarray) -> None:
 
 @contextmanager
 def _read_only(values: np.ndarray) -> Iterator[None]:
-    """Make an array read-only for a while.
+    """Make an array read-only until the context ends.
 
     NumPy's Python API would not make the array of a tensor writable again. Its C API does.
     """

@@ -1,4 +1,4 @@
-"""Describes what the core has to know about a framework. Classes are named, not imported.
+"""Lists each framework's packages and classes for the core, by name and without importing them.
 
 A plain `Guard` can reach a Fabric or an Engine with no adapter loaded, so the built-in frameworks
 are known from the start.
@@ -17,14 +17,15 @@ class FrameworkProfile:
     """A `FrameworkProfile` names a framework's packages, and its classes by their dotted names."""
 
     packages: tuple[str, ...] = ()
-    """The frames of these packages are not the user's, and their globals are not rolled back."""
+    """These are the framework's packages. Their frames do not count as the user's, and their
+    globals are not rolled back."""
     root_types: tuple[str, ...] = ()
-    """These are the classes of trainers and engines. Only those of their attributes that the step
-    names are followed."""
+    """These are the classes of trainers and engines. Only the attributes that the step's code
+    refers to are followed."""
     part_types: tuple[str, ...] = ()
     """These are the classes of a trainer's or an engine's parts, treated like `root_types`."""
     logger_types: tuple[str, ...] = ()
-    """The writing methods of these classes are muted in replays."""
+    """These are the logger classes, whose writing methods are muted in replays."""
     opaque_types: tuple[str, ...] = ()
     """Objects of these classes are never saved and never looked into."""
 
@@ -61,7 +62,7 @@ def register(profile: FrameworkProfile) -> None:
 
 
 def named(field: str) -> list[str]:
-    """Return the names that all known profiles have in one of their fields."""
+    """Return the dotted names listed in one field, such as `root_types`, of all known profiles."""
     return [name for profile in _known for name in getattr(profile, field)]
 
 

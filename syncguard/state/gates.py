@@ -1,13 +1,15 @@
-"""Defers saving what is large or cannot be saved, until the step is seen to touch it.
+"""Defers handling objects that are large or cannot be saved, until the step is seen to use them.
 
 A *gate* is an edge of the object graph whose use can be observed in a replay: reading an attribute,
-loading a global or a closure's variable, or naming an attribute of a module or a trainer. An object
-is *parked* if every way to it leads through a gate that is still shut.
+loading a global or a closure's variable, or referring to an attribute of a module or a trainer. An
+object is *parked* if every way to it leads through a gate that is still shut.
 
-What can be saved is saved as soon as a function that names its gate is called. An *obstacle*, which
-cannot, waits until the very instruction is about to run, since the step may well not get there.
+A parked object is saved as soon as a function whose bytecode refers to its gate is called. An
+*obstacle* cannot be saved. It stops the replay only when the instruction that loads it is about to
+run, since the step may well not get there.
 
-Each value behind a gate starts a region, which also holds what lies between it and the next gates.
+Each value behind a gate starts a *region*, which also has the objects between it and the next
+gates.
 """
 
 from __future__ import annotations
@@ -37,7 +39,7 @@ class AttributeGate(NamedTuple):
 
 
 class CallGate(NamedTuple):
-    """This gate opens when the step calls a function."""
+    """This gate opens when the step calls the function whose code object has the id `code_id`."""
 
     code_id: int
 
@@ -69,22 +71,25 @@ class Gates:
         self._named: set[Hashable] = set()
         self._open_kinds: tuple[type, ...] = ()
         self._order: dict[int, int] = {}
-        """This numbers the regions that have held something, so that reviews keep one order."""
+        """This numbers the regions that have had a parked value or an obstacle, so that `release`
+        always goes through them in one order."""
         self._stale: set[int] = set()
-        """Something has changed for these regions since their last review."""
+        """These are the regions whose gates or contents have changed since `release` last checked
+        them."""
         self._dependents: dict[Way, set[int]] = defaultdict(set)
-        """For each gate and each region, this has the reviewed regions that lie behind it."""
+        """This maps each gate and each region to the regions behind it that `release` has
+        checked."""
         self._keeps_shut: dict[int, set[Gate]] = {}
-        """This maps each region to the gates that stay shut because of what it holds."""
+        """This maps each region to the gates that its parked values or obstacles keep shut."""
         self._reasons_to_shut: Counter[Gate] = Counter()
         self._shut_attributes: Counter[tuple[type, str]] = Counter()
         self.shut: set[Gate] = set()
-        """Something is parked behind each of these gates, or an obstacle lies there."""
+        """These are the gates that have a parked value or an obstacle behind them."""
         self.met: list[Obstacle] = []
         """These are the obstacles whose gates have opened."""
 
     def enter(self, value: object, way: Way) -> int | None:
-        """Note a value that is reached for the first time, and return its region, if it has one."""
+        """Assign a newly found value to a region, and return its id, or None if it is ungated."""
         if way is None:
             return None
         if isinstance(way, int):
@@ -96,7 +101,7 @@ class Gates:
         return region
 
     def add_way(self, value: object, way: Way) -> None:
-        """Note another way to a value that has been reached before."""
+        """Record another gate or region that leads to a value which was already found."""
         if (region := self._region_of.get(id(value))) is not None and way != region:
             self._ways_into[region].append(way)
             self._mark_stale([region])
@@ -120,7 +125,7 @@ class Gates:
         return [each for obstacles in self._obstacles.values() for each in obstacles]
 
     def name(self, gates: Collection[Gate]) -> None:
-        """Note that a function which may open some gates is about to run."""
+        """Mark gates that a starting function refers to, so their parked values get released."""
         self._named.update(gates)
         self._mark_stale(gates)
 
@@ -142,7 +147,7 @@ class Gates:
             self._stale |= self._dependents.pop(way)
 
     def release(self, wanted: Callable[[Any], bool] | None = None) -> list[tuple[str, Any]]:
-        """Unpark and return what can now be reached, and the `wanted` values in any case."""
+        """Unpark and return the values that are now reachable, and those that `wanted` accepts."""
         stale, self._stale = self._stale.union(self._parked if wanted else ()), set()
         released: list[tuple[str, Any]] = []
         for region in sorted(stale, key=self._order.__getitem__):
@@ -170,7 +175,7 @@ class Gates:
         return [(path, value) for path, value in entries if wanted(value)]
 
     def _review_obstacles(self, region: int, gates: list[Gate | None]) -> None:
-        """Count a region's obstacles as met if one of its gates is open.
+        """Move a region's obstacles to `met` if one of its gates is open or cannot be observed.
 
         A gate stays shut for good once it has stopped a replay, for the step's `finally` blocks.
         """
@@ -189,7 +194,7 @@ class Gates:
         self._keeps_shut[region] = gates
 
     def _count_reasons(self, gates: Iterable[Gate], change: int) -> None:
-        """Add or take away one reason for each of some gates to be in `shut`."""
+        """Add `change` to each gate's count of reasons to stay shut, and update `shut` to match."""
         for gate in gates:
             self._reasons_to_shut[gate] += change
             (self.shut.add if self._reasons_to_shut[gate] else self.shut.discard)(gate)
@@ -220,7 +225,7 @@ class Gates:
         )
 
     def intercepting_attributes(self, on_read: Callable[[AttributeGate], None]) -> ExitStack:
-        """Tell `on_read` of a replay's reads of shut attributes, until the stack is closed."""
+        """Call `on_read` when a replay reads a shut attribute, until the returned stack closes."""
         stack = ExitStack()
         for owner, name in +self._shut_attributes:
             stack.enter_context(patched(owner, name, _GatedAttribute(owner, name, self, on_read)))

@@ -1,6 +1,6 @@
-"""Holds what a walk of objects has reached, and the queue of what it has yet to visit.
+"""Stores the objects that a walk of the object graph has found, and those still to be visited.
 
-The visitors fill it in, and `object_graph.py` runs them.
+The visitors fill these in, and `object_graph.py` runs the visitors.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ class GraphContents:
     """`GraphContents` holds the objects reached from some roots, sorted by how they are saved.
 
     Args:
-        known: An earlier graph. This one skips what that one saw, and keeps plain values too.
+        known: An earlier graph, whose objects are skipped. With it, plain values are kept too.
         stop_at_types: Objects of these types are not looked into.
         data_only: Whether to leave out code, and to park nothing.
         exclude: The objects to leave alone, and paths such as "self.cache".
@@ -55,7 +55,7 @@ class GraphContents:
         self.plain: list[tuple[str, Any]] = []
         self.modules: list[torch.nn.Module] = []
         self.layers: dict[int, str] = {}
-        """This has the name of each module, by its id."""
+        """This maps each `nn.Module`'s id to its name."""
         self.optimizers: list[torch.optim.Optimizer] = []
         self.generators: list[Any] = []
         """These random generators are the step's own, and not the global ones."""
@@ -65,18 +65,20 @@ class GraphContents:
         self.collectives: list[tuple[str, Any]] = []
         self.signals: list[object] = []
         self.outside: list[object] = []
-        """These objects were reached, and are neither saved nor copied with a batch."""
+        """These are the objects that were found, but are neither saved nor copied with a batch."""
         self.paths: dict[int, str] = {}
         """This has the path of each queue and each file, by its id."""
         self.rewound_files: set[int] = set()
         self.shields: list[Callable[[], AbstractContextManager[object]]] = []
-        """Each replay enters these contexts, which keep it from changing what is not saved."""
+        """These functions return contexts that each replay enters, so that it cannot change state
+        that is not saved."""
         self.sets: dict[int, containers.SavedSet] = {}
         self.kept_caches: set[int] = set()
         """This has the code id of each function whose `lru_cache` keeps a replay's entries. Those
         are a library's caches, and the user's that are bounded and not empty."""
         self.libraries: set[str] = set()
-        """The user's code names these packages, or their objects were reached."""
+        """These are the packages that the user's code refers to, or whose objects the walk
+        found."""
         self.shared_mappings = SharedMappings()
         self.getters: dict[int, str] = {}
         """This has the path of each property of a trainer or an engine, by the id of its code."""
@@ -92,7 +94,8 @@ class GraphContents:
         self._item_name = functools.partial(_item_name, self.tensor_names)
         self._pending: deque[tuple[str, Any, Way]] = deque()
         self.way: Way = None
-        """This says how the value being visited was reached. Whatever it holds inherits that."""
+        """This is the gate or the region that leads to the value being visited, or None. The
+        objects inside that value inherit it."""
         self._empties = containers.SavedEmptyDicts()
         self._attributes: set[str] = set()
         self._stored: set[str] = set()
@@ -116,19 +119,19 @@ class GraphContents:
         return self.way is not None
 
     def refuse(self, path: str, value: object, what: str, way_out: str = "") -> None:
-        """Keep any replay from touching the value that is being visited."""
+        """Make the value being visited an obstacle to replays, unless `exclude=` has its path."""
         if (name := re.sub(r"\[-?\d+\]", "[*]", path)) in self._excluded_names:
             self._exclude(value)
         else:
             self.bar(Obstacle(f"reaches {what}", name, way_out=way_out))
 
     def refuse_code(self, native: Native) -> None:
-        """Keep any replay from getting hold of the native code that is being visited."""
+        """Make the native code being visited an obstacle to replays, unless it is excluded."""
         if not self.vouches_for(native.name):
             self.bar(obstacle_of(native))
 
     def bar(self, obstacle: Obstacle) -> None:
-        """Put an obstacle behind the gates of the value being visited, or count it as met."""
+        """Put an obstacle behind the visited value's gates, or in `gates.met` if it has none."""
         if isinstance(self.way, int):
             self.gates.bar(self.way, obstacle)
         else:
@@ -143,9 +146,10 @@ class GraphContents:
             raise self.refusal(self.gates.met)
 
     def refusal(self, obstacles: Sequence[Obstacle], place: str = "") -> CannotReplay:
-        """Return the reason to skip a check for some obstacles.
+        """Return the `CannotReplay` that skips a check because of some obstacles.
 
-        It also names what else the step may reach, so that one change is enough.
+        Its advice also lists the obstacles that the step may run into later, so that one change to
+        `exclude=` is enough.
         """
         return refusal_for(obstacles, place, self._obstacles_ahead(), self._excluded_names)
 
@@ -158,7 +162,7 @@ class GraphContents:
         return id(value) in self._seen
 
     def seen(self) -> Iterable[object]:
-        """Return every object that has been reached."""
+        """Return every object that the walk has found or that is excluded."""
         return self._seen.values()
 
     def is_new(self, value: object) -> bool:
@@ -178,7 +182,7 @@ class GraphContents:
             self._pending.append((path, value, gate or self.way))
 
     def bind(self, path: str, binding: Binding, gate: Way = None) -> None:
-        """Keep a saved name, and queue its value."""
+        """Add a `Binding` to the state that is restored, and queue its value to be visited."""
         self.holders.append(binding)
         self.add(path, binding.value, gate)
 
@@ -192,7 +196,7 @@ class GraphContents:
         return self._bound[key]
 
     def note_attributes(self, read: Iterable[str], stored: Iterable[str]) -> None:
-        """Note names that the step's code uses, to look for them in modules and trainers."""
+        """Record attribute names that the step uses, to look up in Python modules and trainers."""
         before = len(self._attributes) + len(self._stored)
         self._attributes.update(read)
         self._stored.update(stored)
@@ -203,7 +207,7 @@ class GraphContents:
         return bool(self._pending) or (self._new_names and bool(self._by_name))
 
     def by_name(self, path: str, namespace: dict[str, Any]) -> None:
-        """Follow into a module, a trainer or an engine only the names that the step's code uses."""
+        """Register a Python module's or trainer's namespace, to visit the names the step uses."""
         self._by_name.append((path, namespace, set()))
         self._new_names = True
 
@@ -215,7 +219,7 @@ class GraphContents:
         Args:
             path: The path of the dict, or of the object whose attributes it holds.
             target: The dict.
-            namer: It makes an entry's path from `path` and the key. By default that is an index.
+            namer: The function that joins `path` and a key, by default as `path[key]`.
             owner: The class of the object whose attributes these are. Each is then behind a gate.
         """
         namer = namer or self._item_name

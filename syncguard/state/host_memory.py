@@ -1,4 +1,4 @@
-"""Works out how much of the host's memory one rank's copies may take."""
+"""Works out how much of the host's memory one rank's snapshot may take."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ ranks_on_host: int | None = None
 
 
 def has_room(size: int) -> bool:
-    """Return whether this rank may take some bytes.
+    """Return whether this rank may allocate `size` bytes of host memory.
 
     The ranks of a host all ask at once, and together get half of what is free.
     """
@@ -50,7 +50,8 @@ def free_bytes(root: Path) -> Iterator[int]:
 def _under_limits(mount: Path, group: str, names: tuple[str, str, str]) -> Iterator[int]:
     """Yield the free bytes under the limit of a cgroup, and under those of its parents.
 
-    A container sees only the upper part of its group's path. The page cache can be freed.
+    A container sees only the upper part of its group's path. The page cache counts as free, since
+    it can be dropped.
     """
     limit, *used = names
     for folder in (Path(group), *Path(group).parents):

@@ -1,4 +1,4 @@
-"""Visits an object that keeps its state in attributes, or that is not looked into."""
+"""Has the visitors for objects that keep their state in attributes, and for unsaved objects."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from syncguard.state.graph_contents import GraphContents
 
 
 def by_attributes(graph: GraphContents, path: str, target: Any) -> None:
-    """Save an object's `__dict__`, its slots and its class, and queue what they hold."""
+    """Save an object's `__dict__`, its slots and its class, and queue their values for a visit."""
     kind: type = type(target)
     has_dict, slots, classes = _layout(kind)
     if issubclass(kind, torch.optim.Optimizer):
@@ -31,13 +31,13 @@ def by_attributes(graph: GraphContents, path: str, target: Any) -> None:
 
 
 def as_subclass(graph: GraphContents, path: str, target: Any) -> None:
-    """Save what a subclass adds to a known type, such as a masked array's mask."""
+    """Save the attributes that a subclass adds to a known type, such as a masked array's mask."""
     if not (graph.data_only or python_private.is_native_class(type(target))):
         by_attributes(graph, path, target)
 
 
 def outside(graph: GraphContents, path: str, value: object) -> None:
-    """Note an object that is not saved. Of a custom operator, the functions are still followed."""
+    """List an object as not saved. If it is a custom operator, still queue its functions."""
     graph.outside.append(value)
     if isinstance(value, torch.library.CustomOpDef):
         graph.items(path, [each for each in vars(value).values() if callable(each)])

@@ -49,7 +49,7 @@ class Span:
 
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """Keep the modes that the user's loop has set from applying to the guard's own tensors."""
+    """Turn off inference mode and gradients, so the user's modes do not affect the guard's work."""
     with torch.inference_mode(False), torch.no_grad():
         yield
 
@@ -62,7 +62,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
 
 
 def node_of(tensor: torch.Tensor) -> Any:
-    """Return a tensor's `grad_fn`, or None where autograd will not say."""
+    """Return a tensor's `grad_fn`, or None if reading it raises, as it can for some views."""
     try:
         return tensor.grad_fn
     except RuntimeError:  # see is_leaf
@@ -72,7 +72,7 @@ def node_of(tensor: torch.Tensor) -> Any:
 def is_leaf(tensor: torch.Tensor) -> bool:
     """Return whether a tensor is known to be a leaf.
 
-    Autograd will not say for a view whose base was changed in place, as FSDP1's weights are.
+    Reading `is_leaf` raises for a view whose base was changed in place, as FSDP1's weights are.
     """
     try:
         return tensor.is_leaf
@@ -136,7 +136,7 @@ def view_like(tensor: torch.Tensor, span: Span, copy: torch.Tensor) -> torch.Ten
 
 
 def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Return whether two host tensors that fill their extents alike have the same bytes.
+    """Return whether two host tensors with the same layout and no gaps have the same bytes.
 
     `torch.equal` beats `memcmp` only on whole words, and with several threads to share them.
     """
@@ -150,7 +150,7 @@ def same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def device_has_room(device: torch.device, size: int) -> bool:
-    """Return whether a snapshot of some bytes fits on a GPU.
+    """Return whether a snapshot of `size` bytes fits on a GPU.
 
     Cached blocks do not count as room: the replay needs those, and room for its gradients.
     """

@@ -15,7 +15,7 @@ _STATELESS_SCRIPT_CLASSES = ("quantized", "sparse", "c10d", "profiler", "rnn", "
 
 
 def visit_hidden_state(graph: GraphContents, path: str, target: Any) -> None:
-    """Refuse an object whose native state cannot be saved, unless `exclude=` vouches for it."""
+    """Refuse an object whose native state cannot be saved, unless `exclude=` lists its package."""
     kind: type = type(target)
     found = natives.of_class(kind)
     if graph.data_only or any(graph.vouches_for(each.name) for each in found):
@@ -25,7 +25,7 @@ def visit_hidden_state(graph: GraphContents, path: str, target: Any) -> None:
 
 
 def visit_native_object(graph: GraphContents, path: str, target: Any) -> None:
-    """Refuse an object of a refused native class, unless `exclude=` vouches for it.
+    """Refuse an object of a refused native class, unless `exclude=` lists its class or package.
 
     Its slots run when it is indexed or added to, and no profile function sees that.
     """
@@ -52,7 +52,7 @@ def visit_native_function(graph: GraphContents, path: str, function: Any) -> Non
 
 
 def visit_refused_python_object(graph: GraphContents, path: str, target: Any) -> None:
-    """Note an object without looking into it, since the fence refuses its methods."""
+    """List an object as not saved, without visiting its contents: the fence refuses its methods."""
     graph.libraries.add(type(target).__module__.partition(".")[0])
     outside(graph, path, target)
 

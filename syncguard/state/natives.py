@@ -1,7 +1,7 @@
-"""Names native functions, classes and objects, and looks them up in the policy.
+"""Finds the dotted names of native functions, classes and objects, and their policy rules.
 
-What native code calls itself cannot be relied on: many classes claim to be in `builtins`. So the
-name is checked against the shared object that the code was loaded from.
+The name that native code reports cannot be relied on: many classes claim to be in `builtins`. So it
+is checked against the shared object that the code was loaded from.
 """
 
 from __future__ import annotations
@@ -101,7 +101,7 @@ def native_bases(kind: type) -> list[type]:
 
 @functools.lru_cache(maxsize=4096)
 def of_class(kind: Any) -> list[Native]:
-    """Identify the native code that a class's objects run in their slots, where no call is seen."""
+    """Return a `Native` for each native base of a class, whose slots run unseen by the fence."""
     is_enumeration = any("__members__" in vars(each) for each in (kind, *type(kind).__mro__))
     if is_enumeration or issubclass(kind, BaseException):
         return []
@@ -112,13 +112,13 @@ def of_class(kind: Any) -> list[Native]:
 
 @functools.lru_cache(maxsize=4096)
 def of_constructor(kind: type) -> Native | None:
-    """Identify the refused code that making an object of a class would run, if there is any."""
+    """Return the refused `Native` that constructing an object of a class would run, or None."""
     found = [*of_class(kind), *(of_method(base, "__init__") for base in native_bases(kind)[:1])]
     return next((each for each in found if each.is_refused), None) if of_class(kind) else None
 
 
 def refused_code(value: Any) -> Native | None:
-    """Identify a function or a class that would run refused native code if it were called."""
+    """Return the refused `Native` that calling a function or a class would run, or None."""
     kind: Any = type(value)
     if issubclass(kind, type):
         return of_constructor(value)
@@ -127,7 +127,7 @@ def refused_code(value: Any) -> Native | None:
 
 
 def of_package(package: str) -> Native | None:
-    """Identify a package that is refused, or that has loaded unknown native code."""
+    """Return a `Native` if a package is refused or has loaded unknown native code, or else None."""
     if (rule := policy.rule_for(package)) is not None:
         return Native(package, rule) if rule.treatment is Treatment.REFUSED else None
     names = [name for name in list(sys.modules) if name.partition(".")[0] == package]

@@ -1,11 +1,10 @@
-"""Finds all that a step can reach from a few roots, and saves the Python side of it.
+"""Finds every object that a step can reach from a few roots, and saves their Python state.
 
-Objects are followed through their attributes, and functions through their closures. The user's
-own functions are also followed to the globals that they name. Other libraries' functions are
-followed when a replay calls them, so the graph can grow while one runs. That is safe because
-whatever a replay has changed was visited before it did, and nothing is visited twice.
-`policy.py` says what is done with each type, `visitors.py` does it, and `gates.py` says what is
-left for later.
+Objects are followed through their attributes, and functions through their closures. The user's own
+functions are also followed to the globals that they use. Other libraries' functions are followed
+when a replay calls them, so the graph can grow while one runs. That is safe because every object is
+visited before a replay changes it, and nothing is visited twice. `policy.py` has the rule for each
+type, `visitors.py` applies it, and `gates.py` decides which objects are left for later.
 """
 
 from __future__ import annotations
@@ -25,7 +24,7 @@ _LONGEST_PATH = 400  # or the paths into a long chain of objects would take quad
 
 
 class ObjectGraph(GraphContents):
-    """An `ObjectGraph` fills its contents by running each value's visitor, from some roots."""
+    """An `ObjectGraph` walks the objects reachable from some roots, and runs each one's visitor."""
 
     def visit(self, entries: Iterable[tuple[str, Any]]) -> ObjectGraph:
         """Walk from some roots, each given with its path, and return the graph."""
@@ -36,7 +35,7 @@ class ObjectGraph(GraphContents):
         return self.finish()
 
     def finish(self, wanted: Callable[[Any], bool] | None = None) -> ObjectGraph:
-        """Follow what has been added and what lies behind open gates, and return the graph.
+        """Visit the queued values and those behind open gates, and return the graph.
 
         Args:
             wanted: The parked values for which this is true are followed too.

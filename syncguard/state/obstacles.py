@@ -1,4 +1,4 @@
-"""Says what keeps a step from being replayed, and what its user can do about that."""
+"""Describes the obstacles that keep a step from being replayed, and words the advice on them."""
 
 from __future__ import annotations
 
@@ -12,12 +12,13 @@ from syncguard.state.natives import Native
 
 
 class Obstacle(NamedTuple):
-    """An `Obstacle` is something that a replay must not touch, since no rollback undoes that."""
+    """An `Obstacle` is an object or code that a replay must not use, as no rollback undoes that."""
 
     what: str
     """This says what the step would do, worded to follow "the step"."""
     name: str
-    """Giving this name in `exclude=` lets the step touch the obstacle."""
+    """This is the obstacle's path or package. Unless `way_out` is set, giving it in `exclude=` lets
+    the step use the obstacle."""
     is_code: bool = False
     """This is true if the obstacle is code. It is then reported with the line that would run it."""
     way_out: str = ""
@@ -48,11 +49,11 @@ def obstacle_of(native: Native, subject: str = "") -> Obstacle:
 def refusal_for(
     met: Sequence[Obstacle], place: str, ahead: Iterable[Obstacle], excluded: Sequence[str]
 ) -> CannotReplay:
-    """Return the reason to skip a check, with the `exclude=` that would let it run.
+    """Return the `CannotReplay` that skips a check, with the `exclude=` that would let it run.
 
     Args:
-        met: The obstacles that a replay has met.
-        place: The line at which it met them, or "".
+        met: The obstacles that a replay has run into.
+        place: The line at which it ran into them, or "".
         ahead: The obstacles that may lie further on, which the advice names too.
         excluded: The names that are excluded already.
     """

@@ -1,8 +1,8 @@
 """Decides which of a snapshot's copies lie on the GPU, and which on the host.
 
-The snapshot keeps alive what a replay replaces, and the replays' batch is a copy already. Either
-would be on the GPU twice if its saved values were there too, so those go to the host unless they
-are a small part of the snapshot.
+The snapshot keeps alive the tensors that a replay replaces, and the replays' batch is a copy
+already. Either would be on the GPU twice if its saved values were there too, so those go to the
+host unless they are a small part of the snapshot.
 """
 
 from __future__ import annotations
@@ -30,11 +30,13 @@ class Places:
     """`Places` says where the copies of one layer of a snapshot go."""
 
     on_host: set[int] = field(default_factory=set)
-    """The copies of these GPU storages go to the host."""
+    """These are the ids of the GPU storages whose copies go to the host."""
     undecided: set[int] = field(default_factory=set)
-    """The copies of these storages move to the GPU unless a replay replaces the storage."""
+    """These are the ids of the storages whose copies start on the host, and move to the GPU unless
+    a replay replaces the storage."""
     device_bytes: int = 0
-    """This counts the copies on the GPU, and the originals that may take their place."""
+    """This is the size in bytes of the copies on the GPU, plus the originals that may take their
+    place."""
 
 
 class Placer:
@@ -56,7 +58,7 @@ class Placer:
             graph: The graph that the spans come from.
             spans: The spans, by the id of their storage.
             batch: The ids of the storages of the replays' batch.
-            host_bytes: This much is needed on the host besides.
+            host_bytes: The bytes of host memory that are needed besides the spans' copies.
         """
         on_gpu = {key: span for key, span in spans.items() if span.storage.device.type == "cuda"}
         size = sum(span.size for span in on_gpu.values())
@@ -71,7 +73,10 @@ class Placer:
         return Places(device_bytes=size) if host_memory.has_room(host_bytes) else None
 
     def _perhaps_doubled(self, graph: ObjectGraph, spans: dict[int, Span]) -> dict[int, int]:
-        """Return the size of each storage that is new since the last check, and is not trained."""
+        """Return the bytes of each storage that is new since the last check, by its id.
+
+        Parameters, gradients and optimizer state are left out.
+        """
         trained = {id(part) for each in _trained(graph) for part in torch_private.parts_of(each)}
         rest = {
             key: span for key, span in spans.items() if trained.isdisjoint(map(id, span.tensors))

@@ -1,4 +1,4 @@
-"""Holds the isolation policy: one table of what a replay does with each call and each object.
+"""Holds the isolation policy: one table of rules for how a replay treats each call and object.
 
 A row names a package, a module, a class or a function, and the longest name that matches decides.
 Its last part may be a pattern. Nothing has to be imported to be named.
@@ -30,11 +30,12 @@ class Treatment(enum.Enum):
 
 @dataclass(frozen=True)
 class Rule:
-    """A `Rule` says how a replay treats the code and the objects that its rows name."""
+    """A `Rule` says how a replay treats the code and objects listed under it in `TABLE`."""
 
     treatment: Treatment
     detail: str
-    """For refused code this says what it does, after "the step". Otherwise it names a visitor."""
+    """For refused code, this describes the effect, worded to follow "the step". Otherwise it is the
+    name of the visitor for the rule's objects."""
 
 
 def saved(visitor: str) -> Rule:
@@ -46,21 +47,25 @@ def refused(effect: str) -> Rule:
 
 
 PURE = Rule(Treatment.PASSES, "object")
-"""`PURE` code runs, and its native objects do not change.
+"""`PURE` is the rule for code that may run in replays, and whose native objects never change.
 
 Its globals are caches, and are not saved.
 """
 COMPUTES = Rule(Treatment.PASSES, "hidden state")
 """`COMPUTES` is like `PURE`, but a native object that is older than the replay is refused."""
 OPAQUE = Rule(Treatment.PASSES, "opaque")
-"""`OPAQUE` code runs, and its objects hold nothing of the step's, so they are not looked into."""
+"""`OPAQUE` is the rule for code that may run in replays, and whose objects have none of the step's
+state, so they are not looked into."""
 SERVICE = Rule(Treatment.PASSES, "service")
-"""A `SERVICE` is like `OPAQUE` code, but it talks to the outside: its native code is refused."""
+"""`SERVICE` is the rule for libraries that do outside I/O, such as tqdm. It is like `OPAQUE`, but
+their native code is refused."""
 COMPILES = Rule(Treatment.PASSES, "compiler")
-"""A compiler runs with all that it calls. It fills caches, on disk too, as a real step would."""
+"""`COMPILES` is the rule for compilers and importers, under which the fence lets every call pass.
+They fill caches, on disk too, as they would in a real step."""
 QUEUE = Rule(Treatment.PASSES, "queue")
 TRACKER = Rule(Treatment.MUTED, "tracker")
-"""A tracker is a service whose writing functions are muted, or refused where muting fails."""
+"""`TRACKER` is the rule for experiment trackers such as wandb. It is like `SERVICE`, but their
+writing functions are muted, or refused where muting fails."""
 LOGGER = Rule(Treatment.MUTED, "logger")
 REPLACED = Rule(Treatment.MUTED, "replaced")
 """A replay gets a stand-in for a `REPLACED` function, and the original is refused."""
@@ -80,7 +85,7 @@ WRITING = (
     *("advance", "reset", "close", "finalize", "finish", "define_metric", "report_", "track"),
     "print",
 )
-"""The methods of loggers and progress bars that write begin with one of these."""
+"""These are the prefixes of the names of the writing methods of loggers and progress bars."""
 _TRACKING = (*WRITING, "init", "start_run", "end_run", "append", "upload", "__set")
 _WANDB_HOOKS = ("log_track_update", "log_tensor_stats")
 """These methods of `wandb.watch`'s hooks are not muted, although their names begin with "log". They
@@ -268,7 +273,7 @@ def _rows_by_package_and_depth() -> dict[tuple[str, int], list[tuple[str, Rule]]
 
 
 def own_rule(name: str) -> Rule | None:
-    """Return the rule of the row that has just this name."""
+    """Return the rule of the row that matches a whole dotted name, not just its start, or None."""
     candidates = _rows_by_package_and_depth().get((name.partition(".")[0], name.count(".")), ())
     return next((rule for pattern, rule in candidates if fnmatch.fnmatchcase(name, pattern)), None)
 
@@ -290,5 +295,5 @@ def rule_for_function(module: str, qualified_name: str) -> Rule:
 
 
 def is_service(module: object) -> bool:
-    """Return whether a module talks to the outside, and so keeps no state of the step's."""
+    """Return whether a module's package does outside I/O, and so keeps none of the step's state."""
     return rule_for(str(module).partition(".")[0]) in (SERVICE, TRACKER, _NETWORK, FILE)

@@ -1,4 +1,4 @@
-"""Follows what a function names: globals, its closure's variables, imports and their members."""
+"""Adds the globals, closure variables and imports that a function uses to the object graph."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from syncguard.state.graph_contents import GraphContents
 
 Namespace = dict[str, Any]
 CHECKED_BY_CALL = ("torch", "numpy", *stacks.PACKAGES)
-"""A function need not be searched for refused native code just because it names these packages. The
+"""These are the packages whose use is no reason to search a function for refused native code. The
 fence sees each call of the refused code that they have or use."""
 
 
 def follow_with_nested(
     graph: GraphContents, code: CodeType, namespace: Namespace, cells: Mapping[str, Any]
 ) -> None:
-    """Add to the graph what a function names, and what the functions defined in it name."""
+    """Add to the graph the values that a function and its nested functions refer to."""
     follow(graph, code, namespace, cells, has_state=True)
     for inner in code.co_consts:
         if isinstance(inner, CodeType):
@@ -40,9 +40,10 @@ def follow(
     cells: Mapping[str, Any],
     has_state: bool,
 ) -> dict[Gate, list[CodePlace]]:
-    """Add what a function names to the graph, and return the instructions that open each gate.
+    """Add the values that a function refers to, and return the instructions that open each gate.
 
-    Without `has_state` its globals are caches, and only the native code among them is added.
+    Without `has_state`, the function's globals count as caches, and only the refused native code
+    among them is added to the graph.
     """
     if not (has_state or _may_name_native_code(code, namespace, cells)):
         return {}
@@ -66,7 +67,7 @@ def follow(
 
 
 def _may_name_native_code(code: CodeType, namespace: Namespace, cells: Mapping[str, Any]) -> bool:
-    """Return whether a function could name refused native code.
+    """Return whether a function might refer to refused native code.
 
     This is far quicker than reading the bytecode, and rules out most of a framework's code.
     """
@@ -90,7 +91,7 @@ def _resolve(
     cells: Mapping[str, Any],
     has_state: bool,
 ) -> tuple[str, Any, bool]:
-    """Go along a dotted name for as long as it leads through modules, and save its bindings.
+    """Resolve a dotted name for as long as it leads through modules, and save each binding.
 
     Returns the part that was used, its value, and whether that value may be the step's state.
     """
@@ -132,9 +133,10 @@ def _note_library(graph: GraphContents, value: object) -> None:
 
 
 def _is_refused(value: object, path: str) -> bool:
-    """Return whether a value that a function names would run refused native code.
+    """Return whether a value that a function refers to would run refused native code.
 
-    In a replay, `os.mkdir` is a stand-in. Only a name that was bound earlier is the original.
+    In a replay, a dotted name such as `os.mkdir` leads to a stand-in, and is allowed. Only a bare
+    name that was bound earlier leads to the original.
     """
     kind: Any = type(value)
     if natives.is_function_type(kind) or issubclass(kind, type):

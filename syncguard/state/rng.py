@@ -73,7 +73,7 @@ def holder_of(generator: Any) -> StateHolder:
 
 
 def global_holders() -> list[StateHolder]:
-    """Return holders for the global generators of torch, Python and NumPy."""
+    """Return a `StateHolder` for each global random generator of torch, Python and NumPy."""
     holders = [holder_of(each) for each in (torch.default_generator, random, np.random)]
     if torch.cuda.is_initialized():
         holders += map(holder_of, torch.cuda.default_generators)

@@ -1,4 +1,4 @@
-"""Saves torch's global switches, which a step may flip and leave flipped."""
+"""Saves torch's global settings, such as grad mode, which a step may change and leave changed."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ _SETTINGS: tuple[_Setting, ...] = (
 
 
 def holders(on_gpu: bool) -> list[StateHolder]:
-    """Return a holder for each switch, and with a GPU one for the current stream."""
+    """Return a `StateHolder` per global torch setting, and with `on_gpu` for the current stream."""
     streams = [(torch.cuda.current_stream, torch.cuda.set_stream)] if on_gpu else []
     found = []
     for get, assign in (*_SETTINGS, *streams):

@@ -1,8 +1,8 @@
-"""Saves all that a step reaches, so that a replay can be undone.
+"""Saves all the state that a step can access, so that a replay can be undone.
 
-A snapshot grows while replays run, as they show more of what the step touches. Each addition is a
-layer. A later layer may hold what a replay had already changed through an alias in an earlier one,
-so the earliest is restored last.
+A snapshot grows while replays run, as they reveal more of the state that the step uses. Each
+addition is a layer. A later layer may hold values that a replay had already changed through an
+alias in an earlier one, so the earliest is restored last.
 """
 
 from __future__ import annotations
@@ -37,11 +37,11 @@ def graph_from(
     exclude: Sequence[object] = (),
     parks_tensors: bool = True,
 ) -> ObjectGraph:
-    """Return the graph of all that a step can reach.
+    """Return the graph of all the objects that a step can reach.
 
     Args:
         roots: The objects to start from, by name.
-        watch: These are saved in full, since no gate shows how the step gets there.
+        watch: The objects to save in full, since no gate shows when the step uses them.
         exclude: The objects and the paths to leave alone.
         parks_tensors: Whether a large tensor may be parked behind a gate.
     """
@@ -54,7 +54,7 @@ def graph_from(
 
 
 class Snapshot:
-    """A `Snapshot` saves what is in a graph, lists what a replay changed, and rolls that back."""
+    """A `Snapshot` saves a graph's objects, lists a replay's changes to them, and undoes those."""
 
     def __init__(self, graph: ObjectGraph, batch: BatchCopy, placer: Placer) -> None:
         self.graph, self._batch, self._placer = graph, batch, placer
@@ -64,10 +64,12 @@ class Snapshot:
         self.earlier_nodes: set[Any] = set()
         """These autograd nodes were made before the step. A replay must not free their tensors."""
         self.displaced: list[object] = []
-        """This keeps alive what a rollback took out of the state, until the replayer frees it."""
+        """This keeps alive the objects that a rollback removed from the state, until the replayer
+        frees them."""
         self.shares_autocast_cache = is_inside_autocast() and not graph.compiled
-        """Replays must go without autocast's cache, since it may hold casts that the loop has made.
-        Compiled code would compile again if it were off, so for that it is cleared instead."""
+        """This says whether replays must go without autocast's cache, since it may hold casts that
+        the loop has made. Compiled code would compile again if the cache were off, so for such code
+        this is false, and the cache is cleared instead."""
         self._layers: list[_Layer] = []
         self._saved_tensors = self._saved_arrays = 0
         self.has_private_copies = False
@@ -79,7 +81,7 @@ class Snapshot:
             on_failure.pop_all()
 
     def close(self) -> None:
-        """Give the tensors in shared memory their own memory back, after the last rollback."""
+        """Point tensors back at the shared memory they were moved from, after the last rollback."""
         self._private_copies.close()
 
     @property
@@ -134,7 +136,10 @@ class Snapshot:
         return sum(layer.device_bytes for layer in self._layers)
 
     def settle(self) -> None:
-        """Move the copies of what a replay did not replace to the GPU, before its rollback."""
+        """Move to the GPU the `undecided` host copies of storages that a replay left in place.
+
+        This is called before the replay's rollback.
+        """
         if not any(layer.undecided for layer in self._layers):
             return
         torch.cuda.synchronize(self.device)  # a race may still be writing to free memory
@@ -164,7 +169,7 @@ class Snapshot:
         return [*reversed(self.graph.holders), *self._process]
 
     def mark(self) -> StateMark:
-        """Note the Python state as it is now, in the middle of a replay."""
+        """Return a `StateMark` of the current Python state, to find later changes in a replay."""
         return StateMark(self._holders())
 
     def restore_python(self) -> list[object]:
@@ -180,7 +185,7 @@ class Snapshot:
         return displaced
 
     def restore(self) -> None:
-        """Roll a replay back. What it had put in the state is kept alive in `displaced`."""
+        """Roll a replay back, and keep the objects that it had stored alive in `displaced`."""
         if self.device is not None:
             torch.cuda.synchronize(self.device)
         for holder in self._holders():
@@ -195,7 +200,7 @@ class Snapshot:
 
 
 class StateMark:
-    """A `StateMark` tells what has changed in some Python state since the mark was made."""
+    """A `StateMark` records the contents of some `StateHolder`s, and lists their later changes."""
 
     def __init__(self, holders: list[StateHolder]) -> None:
         self._earlier = [(holder, holder.contents()) for holder in holders]
@@ -224,9 +229,9 @@ class _Layer:
         placer: Placer,
     ) -> None:
         self._shared = {key: spans[key] for key in batch.loader_storages if key in spans}
-        """These spans are the real batch's, which the state refers to.
+        """These are the spans of the real batch's memory that the step's state also refers to.
 
-        The loader may be writing there, so one is put back only if a replay has written to it.
+        The loader may be writing there, so a span is restored only if a replay has written to it.
         """
         arrays = distinct_arrays(arrays)
         array_bytes = sum(values.nbytes for _, values in arrays)
@@ -301,7 +306,7 @@ def _no_room(values: NamedValues) -> CannotReplay:
 
 
 def _may_differ(saved: SavedTensor, changed_on_host: set[int], shared: Collection[int]) -> bool:
-    """Return whether a replay may have changed a tensor. GPU values are not compared."""
+    """Return whether a replay may have changed a tensor, without comparing any GPU values."""
     if (storage := memory.storage_of(saved.tensor)) is None:
         return False
     key = torch_private.storage_id(storage)
@@ -312,7 +317,10 @@ def _may_differ(saved: SavedTensor, changed_on_host: set[int], shared: Collectio
 
 
 def _with_bases(tensors: NamedValues) -> NamedValues:
-    """Add each view's base, whose history changes if the view is written to with gradients on."""
+    """Return the tensors together with the base of each view among them.
+
+    A base's autograd history changes if its view is written to with gradients on.
+    """
     known = {id(tensor) for _, tensor in tensors}
     bases = {}
     for path, tensor in tensors:
@@ -322,7 +330,10 @@ def _with_bases(tensors: NamedValues) -> NamedValues:
 
 
 def _only_gpu(tensors: list[torch.Tensor], known: torch.device | None) -> torch.device | None:
-    """Return the one GPU that some tensors are on, or None. Several GPUs skip the check."""
+    """Return the one GPU that some tensors and `known` are on, or None if they are on none.
+
+    If they are on several, `CannotReplay` is raised.
+    """
     devices = {tensor.device for tensor in tensors if tensor.is_cuda} | ({known} - {None})
     if len(devices) > 1:
         raise CannotReplay("the step spans several GPUs in one process", "DDP's steps are checked.")

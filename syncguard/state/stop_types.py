@@ -116,7 +116,7 @@ def slots_of(kind: type) -> list[tuple[str, Any]]:
 
 
 def slot_values(target: object) -> dict[str, Any]:
-    """Return what an object holds in its `__slots__`, without running any of its code."""
+    """Return the values in an object's `__slots__` by name, without running any of its code."""
     values = {}
     for name, descriptor in slots_of(type(target)):
         with suppress(AttributeError):  # the slot is empty

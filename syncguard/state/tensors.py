@@ -20,7 +20,7 @@ _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.spars
 
 
 class SavedTensor:
-    """A `SavedTensor` holds all of a tensor but its values, such as its gradient and history."""
+    """A `SavedTensor` saves a tensor's metadata, such as its gradient and autograd history."""
 
     __slots__ = (
         *("_grad", "_holds_grad", "_in_graph", "_no_hooks", "_packed", "_requires_grad"),
@@ -82,7 +82,10 @@ class SavedTensor:
             torch_private.set_version(self.tensor, self.version)
 
     def _restore_history(self) -> None:
-        """Undo what `total += loss` does to autograd's graph. A view follows its base."""
+        """Restore a tensor's autograd history after an in-place change such as `total += loss`.
+
+        A view is left alone, since it follows its base.
+        """
         if torch_private.view_base(self.tensor) is None:
             self.tensor.detach_()
             if self._in_graph is not None:

@@ -42,7 +42,8 @@ Visitor = Callable[[GraphContents, str, Any], None]
 
 _HEAP_TYPE = 1 << 9
 _MANY_ITEMS, _MANY_BYTES = 256, 1 << 20
-"""A container with more items than this, or a buffer with more bytes, is parked behind its gate."""
+"""These are the most items in a container, and the most bytes in a buffer, an array or a tensor,
+that are saved at once. A larger one is parked if it lies behind a gate."""
 _CACHE = type(functools.cache(abs))
 _CELL = vars(types.CellType)["cell_contents"]
 
@@ -155,7 +156,7 @@ def _tensor(graph: GraphContents, path: str, tensor: torch.Tensor) -> None:
 
 
 def _building_gate(graph: GraphContents, tensor: torch.Tensor) -> int | None:
-    """Put a lazy tensor behind the call that would build it, and return that region."""
+    """Gate a lazy tensor on the call that builds it, and return its region, or None if that ran."""
     materialize = torch.nn.UninitializedParameter.materialize
     gate = CallGate(id(materialize.__code__))
     return None if graph.gates.is_open(gate) else graph.gates.enter(tensor, gate)
@@ -222,7 +223,10 @@ def _function(graph: GraphContents, path: str, function: types.FunctionType) -> 
 
 
 def _cell(graph: GraphContents, path: str, cell: types.CellType) -> None:
-    """Save a closure's variable. If it holds a module, only what the function names is followed."""
+    """Save a closure's variable, and queue its value unless that is a Python module.
+
+    Of a module, only the attributes that the function refers to are followed.
+    """
     binding = Binding.through(path, _CELL, cell)
     graph.holders.append(binding)
     if not issubclass(type(binding.value), types.ModuleType):
@@ -257,7 +261,7 @@ def _wraps(member: object) -> bool:
 
 
 def _python_module(graph: GraphContents, path: str, module: types.ModuleType) -> None:
-    """Visit a module that the step holds as a value, so that any of its names may be used."""
+    """Visit a Python module that the step has as a value, following only attributes it uses."""
     if graph.data_only or not stop_types.has_state(module):
         return
     if stop_types.is_users_module(module) or not graph.parks(path, module):
@@ -265,7 +269,7 @@ def _python_module(graph: GraphContents, path: str, module: types.ModuleType) ->
 
 
 def _framework(graph: GraphContents, path: str, root: Any) -> None:
-    """Save a trainer's or an engine's attributes, and look only into those that the step names."""
+    """Save a trainer's or an engine's attributes, and visit only those that the step uses."""
     graph.outside.append(root)
     graph.holders.append(
         containers.SavedMapping(path, stop_types.namespace_of(root), attribute_name)
@@ -285,9 +289,9 @@ def _properties(kind: type) -> list[tuple[int, str]]:
 
 
 def _engine_state(graph: GraphContents, path: str, state: Any) -> None:
-    """Save an engine's state, and park its loader.
+    """Save an Ignite engine's `State`, and park its `dataloader`.
 
-    That may be any iterable, such as a list of batches that a thread is refilling.
+    The loader may be any iterable, such as a list of batches that a thread is refilling.
     """
     loader = state.dataloader
     if type(loader) not in containers.PLAIN and graph.is_new(loader) and not graph.data_only:
@@ -298,7 +302,7 @@ def _engine_state(graph: GraphContents, path: str, state: Any) -> None:
 
 
 def _loader(graph: GraphContents, path: str, loader: Any) -> None:
-    """Park a DataLoader, whose dataset and sampler are state only for a step that goes to them."""
+    """Park a DataLoader, so that its dataset and sampler are saved only if the step uses it."""
     if graph.data_only:
         outside(graph, path, loader)
     elif not graph.parks(path, loader):
@@ -342,7 +346,7 @@ def _stream(graph: GraphContents, path: str, stream: Any) -> None:
 
 
 def _logger(graph: GraphContents, path: str, logger: object) -> None:
-    """Note a logger, and save its attributes unless it is a known library's own.
+    """List a logger for muting, and save its attributes unless it is a known library's own.
 
     A framework's logger makes its writer on first use, and must not keep one made in a replay.
     """
@@ -467,9 +471,9 @@ frameworks.on_change.append(visitor_for.cache_clear)
 
 
 def _cannot_rewind(kind: type) -> bool:
-    """Return whether a type is an iterator whose place cannot be put back.
+    """Return whether a type is an iterator whose position cannot be restored.
 
-    One that is written in Python keeps its place in attributes, and those are saved.
+    An iterator written in Python keeps its position in attributes, and those are saved.
     """
     advance = getattr(kind, "__next__", None)
     is_native = advance is not None and not isinstance(advance, types.FunctionType)

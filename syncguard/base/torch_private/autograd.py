@@ -1,4 +1,4 @@
-"""Reaches into autograd's engine and into activation checkpointing."""
+"""Wraps torch's private API for autograd's engine and for activation checkpointing."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from syncguard.base.torch_private.compiler import never_compiled, passed_over
 from syncguard.base.torch_private.tensors import tensors_in
 
 ENTERS_BACKWARD = "_engine_run_backward"
-"""Python hands a backward pass to autograd's engine in the function of this name."""
+"""This is the name of the Python function that hands a backward pass to autograd's engine."""
 BACKWARD_CALLS = (ENTERS_BACKWARD, "_make_grads")
-"""`backward()` makes its own CUDA calls inside the functions of these names."""
+"""These are the names of the functions inside which `backward()` makes its own CUDA calls."""
 _CHECKPOINT: Any = torch.utils.checkpoint
 RECOMPUTING_CODE = (
     _CHECKPOINT.CheckpointFunction.backward.__code__,
@@ -85,10 +85,11 @@ def checkpoints_hooked(
     """Hook into the first pass and the recomputation of each call of `checkpoint`.
 
     Args:
-        new_region: It is called once for each call, and returns what to enter around each pass.
+        new_region: It is called once for each `checkpoint` call. It returns a function that makes
+            the context manager to enter around each pass.
         keep: It gets each tensor that a pass saves for backward. The reentrant form saves none in
-            its first pass, so there it gets the outputs. What it returns is called if the backward
-            pass uses that tensor.
+            its first pass, so there it gets the outputs. It returns a callback, which runs if the
+            backward pass uses that tensor.
     """
     apply = _CHECKPOINT.CheckpointFunction.apply
     generator = _CHECKPOINT._checkpoint_without_reentrant_generator

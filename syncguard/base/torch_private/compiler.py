@@ -1,4 +1,4 @@
-"""Reaches into torch.compile and TorchScript."""
+"""Wraps torch's private API for torch.compile and TorchScript."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _C: Any = torch._C
 _FRAMES = _C._dynamo.eval_frame
 _SKIPS_CALLEES = hasattr(_FRAMES, "_FrameAction")
 CALLER_DEPTH = 1 if _SKIPS_CALLEES else 2
-"""A `never_compiled` function passes this to `sys._getframe` to get its caller."""
+"""This is the depth at which `sys._getframe` finds the caller of a `never_compiled` function."""
 SCRIPT_CALLABLES = (torch._C.ScriptFunction, torch._C.ScriptMethod)
 """Scripted functions and methods have these types."""
 _CALL = _C.ScriptFunction.__call__  # a replay patches the class
@@ -42,7 +42,10 @@ def passed_over(function: _F) -> _F:
 
 
 def never_compiled(function: _F) -> _F:
-    """Keep torch.compile out of a function that C code calls in the middle of a compiled one."""
+    """Keep torch.compile from tracing a function or anything that the function calls.
+
+    This is for callbacks that C code calls in the middle of a compiled function.
+    """
     if _SKIPS_CALLEES:
         skip = _FRAMES._FrameAction.SKIP
         _FRAMES.set_code_exec_strategy(function.__code__, _FRAMES._FrameExecStrategy(skip, skip))
@@ -61,12 +64,12 @@ def never_compiled(function: _F) -> _F:
 
 
 def uncompiled(function: object) -> Any:
-    """Return the function that torch.compile was given, or None if this one is not compiled."""
+    """Return the original function behind a torch.compile wrapper, or None for anything else."""
     return getattr(function, "__dict__", {}).get("_torchdynamo_orig_callable")
 
 
 def compiled_from(value: Any) -> Any:
-    """Return the module or function that torch.compile was given, or None if it was not used."""
+    """Return the original module or function behind a torch.compile wrapper, or else None."""
     if isinstance(value, torch.nn.Module):
         return value._modules.get("_orig_mod")
     return uncompiled(value)

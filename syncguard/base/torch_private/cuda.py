@@ -1,4 +1,4 @@
-"""Reaches into torch's CUDA runtime, its caching allocator and its profiler."""
+"""Wraps torch's private API for its CUDA runtime, its caching allocator and its profiler."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ _C: Any = torch._C
 _SKIPS_TRACES = "include_traces" in inspect.signature(torch.cuda.memory_snapshot).parameters
 AcceleratorError: type[RuntimeError] = getattr(torch, "AcceleratorError", RuntimeError)
 DEVICE_SYNCS = ((torch._C, "_cuda_synchronize"), (torch._C, "_accelerator_synchronizeDevice"))
-"""Python waits for a whole GPU by calling one of these functions."""
+"""These are the owner and name of each function through which Python synchronizes a whole GPU."""
 PROFILER_STARTS = (torch.autograd.profiler, "_prepare_profiler")
-"""Torch's profiler subscribes to CUPTI in this function."""
+"""This is the owner and name of the function in which torch's profiler subscribes to CUPTI."""
 PROFILER_ENDS = (torch.autograd.profiler, "_disable_profiler")
-"""Torch's profiler ends a trace in this function."""
+"""This is the owner and name of the function in which torch's profiler ends a trace."""
 PROFILE_MOVES_ON: tuple[Any, str] = (torch.profiler.profile, "_transit_action")
-"""This method takes a profile from one phase of its schedule to the next."""
+"""This is the owner and name of the method that moves a profiler to its schedule's next phase."""
 MEMORY_HISTORY_SWITCHES = ("_record_memory_history_impl", "_record_memory_history_legacy")
-"""Every way to turn the allocator's history on or off calls one of these in `cuda.memory`."""
+"""These are the names of the functions in `torch.cuda.memory` through which every call to turn the
+allocator's history on or off passes."""
 _record_memory_history = getattr(torch.cuda.memory, MEMORY_HISTORY_SWITCHES[0])
 
 

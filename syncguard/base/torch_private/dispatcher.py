@@ -1,4 +1,4 @@
-"""Reaches into torch's dispatcher: its modes, schemas, kernels and custom operators."""
+"""Wraps the private API of torch's dispatcher: modes, schemas, kernels and custom operators."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from syncguard.base.torch_private.tensors import tensors_in
 
 _C: Any = torch._C
 HAS_GET_KERNEL = hasattr(torch.library, "get_kernel")
-"""This says whether a kernel can be replaced by one that calls the original, as from torch 2.9."""
+"""This says whether `torch.library.get_kernel` exists, as it does from torch 2.9. It lets a
+replacement kernel call the original."""
 _MODES_SPARE_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
 OPERATOR_TYPES = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 """The operators in `torch.ops` have these types, and `str` gives an operator's path there."""
@@ -33,7 +34,7 @@ class OperatorMode(TorchDispatchMode):
 
     supports_higher_order_operators = True
     has_plain_tensors = True
-    """No argument of the latest operator is of a subclass with its own dispatch."""
+    """This says whether the latest operator had no argument of a subclass with its own dispatch."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -100,7 +101,7 @@ def written_by(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 
 def python_kernel(operator: Any, device: torch.device) -> Callable[..., Any] | None:
-    """Return the function behind an operator, if `torch.library.custom_op` made that."""
+    """Return the Python function that implements a `custom_op` on a device, or else None."""
     definition = torch._library.custom_ops.OPDEFS.get(operator._schema.name)
     if definition is None or definition._disabled_kernel:
         return None
@@ -175,7 +176,10 @@ def has_kernel(operator: str, backend: str) -> bool:
 
 
 def call_composite(operator: str, *args: Any, **kwargs: Any) -> Any:
-    """Run an operator through its `out=` form. Unlike a boxed kernel, this takes plain numbers."""
+    """Run an ATen operator through its composite kernel, which calls the `out=` form.
+
+    Unlike a boxed kernel, the composite one accepts plain numbers in place of tensors.
+    """
     found = _overload(f"aten::{operator}")
     return found._op_dk(_C.DispatchKey.CompositeExplicitAutogradNonFunctional, *args, **kwargs)
 

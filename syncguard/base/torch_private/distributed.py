@@ -1,4 +1,4 @@
-"""Reaches into process groups, collectives and DistributedDataParallel."""
+"""Wraps torch's private API for process groups, collectives and DistributedDataParallel."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ def boxed(group: Any) -> Any:
 
 
 def unboxed(value: Any, kind: str) -> Any:
-    """Return the `ProcessGroup` or `Work` behind an argument that a Python kernel was given."""
+    """Convert an operator's boxed argument to the `ProcessGroup` or `Work` that `kind` selects."""
     return getattr(dist, kind).unbox(value)
 
 
@@ -89,9 +89,10 @@ def start_reduction(
 
 
 def reduction_in_stack() -> int:
-    """Return the `ReduceOp` of the running reduction, for a torch whose operators hide theirs.
+    """Return the running reduction's `ReduceOp` as an integer, read from the Python stack.
 
-    Each function of `torch.distributed` holds it in its options. DDP's own reductions are sums.
+    This is for torch releases whose operators hide it. Each function of `torch.distributed` has it
+    in its options. If none is on the stack, the result is a sum, as DDP's own reductions are.
     """
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if frame.f_globals is vars(dist.distributed_c10d):
@@ -127,7 +128,10 @@ def has_run_forward(ddp: Any) -> bool:
 
 @contextmanager
 def reducers_paused(wrappers: Sequence[Any], refusal: BaseException) -> Iterator[None]:
-    """Keep these DDP wrappers from rebuilding their buckets, and raise if one is to reduce."""
+    """Keep DDP wrappers from rebuilding their buckets or reducing gradients during a block.
+
+    A wrapper that prepares to reduce raises `refusal`.
+    """
     kind, paused = _C._distributed_c10d.Reducer, [ddp.reducer for ddp in wrappers]
     rebuild, prepare = kind._rebuild_buckets, kind.prepare_for_backward
 

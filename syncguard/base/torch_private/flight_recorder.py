@@ -64,12 +64,12 @@ class FlightRecord(NamedTuple):
 
     group: str
     number: int
-    """This is the collective's position among those of its group."""
+    """This is the collective's sequence number in its process group."""
     operator: str
     sizes: list[list[int]]
     dtype: str
     frames: list[tuple[str, int, str]]
-    """These are the rows of the stack that issued it, for `stacks.from_rows`."""
+    """This is the stack that issued the collective, as rows for `stacks.from_rows`."""
     time: int
     is_done: bool
 
@@ -90,7 +90,10 @@ def _recording_backends() -> list[str]:
 
 
 def flight_status() -> list[tuple[int, int]]:
-    """Return the numbers of each group's last issued and last finished operation. This is quick."""
+    """Return the sequence numbers of each group's last issued and last finished operation.
+
+    This is quick, since it does not dump the Flight Recorder's entries.
+    """
     dumps = (_flight_dump(backend, entries=False) for backend in _recording_backends())
     groups = (group for dump in dumps for group in dump.get("pg_status", {}).values())
     return [

@@ -1,4 +1,4 @@
-"""Names the files, modules, classes and symbols by which the guard recognizes torch's insides."""
+"""Lists the files, modules, classes and symbols by which the guard recognizes torch's internals."""
 
 from __future__ import annotations
 
@@ -21,24 +21,25 @@ WRAPPER_PATHS = (
     *("torch/utils/_device.py", "torch/utils/_pytree.py", "torch/utils/_stats.py"),
     *("torch/_compile.py", "torch/_dynamo/", "torch/_functorch/", "torch/_inductor/", "torch/fx/"),
 )
-"""A file of torch whose path starts with one of these only carries out its caller's request.
+"""These are the path prefixes of torch's files that only carry out their caller's request.
 
-Such files hold its tensor methods and layers, and the wrappers of autograd, the dispatcher, custom
-operators and the compiler. Its optimizers and distributed code make choices of their own.
+Those files hold torch's tensor methods and layers, and the wrappers of autograd, the dispatcher,
+custom operators and the compiler. Its optimizers and distributed code make choices of their own.
 """
 GENERATED_FILES = re.compile(
     r"^<eval_with_key|(^|/)fx_generated_\w+\.py$|torchinductor|/(?P<key>\w\w)/c(?P=key)\w{49}\.py$"
 )
 """This matches the files of FX graphs and of Inductor's code, wherever its cache has been put."""
 INDUCTORS_LAUNCHER = ("<string>", "launcher")
-"""Inductor makes a launcher for each Triton kernel with `exec`. This is its file and function."""
+"""This is the file and function name of the launcher that Inductor makes with `exec` for each
+Triton kernel."""
 APPLIES_A_FUNCTION = ("torch/autograd/function.py", "apply")
 """Both passes of a custom `autograd.Function` are called from this file and function."""
 JOIN_FILE = "torch/distributed/algorithms/join.py"
 """A rank that has run out of batches under `Join` issues its collectives from this file."""
 CHECKPOINT_FILE = torch.utils.checkpoint.__file__
 PRINTING_FILE = "torch/_tensor_str.py"
-"""Printing a tensor reads its values in this file."""
+"""This is torch's file that reads a tensor's values in order to print them."""
 COLLECTIVES_FILE = "distributed_c10d.py"
 """A stack that passes through this file is inside a function of `torch.distributed`."""
 SERIALIZATION_FILE = torch.serialization.__file__
@@ -68,7 +69,8 @@ GENERATED_MODULES = "torch._inductor.runtime.compile_tasks"
 """The modules that Inductor generates have names that start with this prefix."""
 STORAGE_CLASS = "torch._C.StorageBase"
 WRITING_TO_A_PATH = "torch.serialization._open_zipfile_writer_file.__init__ torch._C.save"
-"""`torch.save` and `torch.jit.save` open their files in these functions."""
+"""These are the names, separated by a space, of the functions in which `torch.save` and
+`torch.jit.save` open their files."""
 COMPILER_PACKAGES = (
     "torch._dynamo",
     "torch._inductor",
@@ -81,9 +83,11 @@ COMPILER_PACKAGES = (
 )
 """These packages hold the machinery and the caches of torch.compile and the dispatcher."""
 SAVE_WRITERS = ((torch.serialization, "_save"), (torch.serialization, "_legacy_save"))
-"""`torch.save` calls one of these functions, with the object as its first argument."""
+"""These are the owner and name of each function that does the writing for `torch.save`. The first
+argument of each is the object to save."""
 THREAD_NAMES = ("pt_autograd", "pt_nccl")
-"""`cuda/_recorder.c` knows autograd's threads and NCCL's by these prefixes of their names."""
+"""These are the name prefixes by which `cuda/_recorder.c` recognizes autograd's and NCCL's
+threads."""
 ALLOCATOR_SYMBOL = "_ZN3c1015GetCPUAllocatorEv"
 """A shared object in which this symbol resolves is torch, or links it."""
 ALLOCATING_SYMBOLS = re.compile(rb"^_ZN(2at|3c10).*(Allocator|empty_|_pin_memory)")
@@ -91,6 +95,7 @@ ALLOCATING_SYMBOLS = re.compile(rb"^_ZN(2at|3c10).*(Allocator|empty_|_pin_memory
 TENSOR_SPEC_CLASS = "torch.distributed.tensor._dtensor_spec.DTensorSpec"
 GENERATOR_CLASS = "torch._C.Generator"
 WORK_CLASSES = "torch.distributed.distributed_c10d.Work torch._C._distributed_c10d.Work"
-"""The handle of an asynchronous collective has one of these names, depending on the release."""
+"""These are the class names, separated by a space, that the handle of an asynchronous collective
+has in different torch releases."""
 PREPARES_A_PROFILE = "torch.autograd.profiler.profile._prepare_trace"
 """Every way to start torch's profiler calls this method."""

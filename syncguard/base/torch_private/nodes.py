@@ -1,4 +1,4 @@
-"""Finds where torch keeps autograd's running node, so that native code can read it with no GIL.
+"""Finds where in memory torch keeps autograd's running node, for native code that has no GIL.
 
 Torch exports no plain way to ask, and the layout differs between its releases. So this runs a tiny
 backward pass, and searches for values that it knows.
@@ -27,15 +27,15 @@ _START_OF_A_NODE = 64
 
 
 class AutogradLayout(NamedTuple):
-    """An `AutogradLayout` says how to read the numbers of a thread's autograd nodes."""
+    """An `AutogradLayout` tells native code where to read autograd nodes' sequence numbers."""
 
     next_number: int
-    """The function at this address returns the number that the thread's next node will get."""
+    """This is the address of the C++ function that returns the thread's next sequence number."""
     module: int
     offset: int
-    """The running node's address lies at this offset in libtorch_cpu's thread-local storage."""
+    """This is the byte offset of the running node's address in libtorch_cpu's thread-local data."""
     number_offset: int
-    """A node's number lies at this offset in the node."""
+    """This is the byte offset of the sequence number within an autograd node."""
 
 
 def has_autograd_threads() -> bool:
@@ -49,7 +49,7 @@ def has_autograd_threads() -> bool:
 
 @functools.cache
 def autograd_layout() -> AutogradLayout | None:
-    """Return the layout of this torch, or None if it cannot be found.
+    """Return where this torch keeps autograd's sequence numbers in memory, or None if not found.
 
     This starts autograd's threads, after which a forked process can run no backward pass. A new
     thread does the work, so that the caller's modes, hooks and node numbers play no part.

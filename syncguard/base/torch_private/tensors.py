@@ -1,4 +1,4 @@
-"""Reaches into tensors, modules and the iterators of DataLoaders."""
+"""Wraps torch's private API for tensors, modules and the iterators of DataLoaders."""
 
 from __future__ import annotations
 
@@ -18,11 +18,12 @@ MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 MODULE_FIELDS = frozenset(vars(torch.nn.Module()))
 """Every `nn.Module` has these attributes, before a subclass adds its own."""
 MODULE_CALL = torch.nn.Module._call_impl.__code__
-"""Each call of a module has a frame with this code, whose `self` is the module."""
+"""This is the code object that runs for each call of a module. Its frame's `self` is the module."""
 LOADER_ITERATOR = "torch.utils.data.dataloader._BaseDataLoaderIter"
 """Every iterator of a DataLoader descends from the class of this name."""
 LOADER_ASKS: tuple[Any, str] = (torch.utils.data.dataloader._BaseDataLoaderIter, "_next_index")
-"""A loader's iterator calls this method to take a batch's indices from its sampler."""
+"""This is the owner and name of the method with which a DataLoader's iterator takes a batch's
+indices from its sampler."""
 
 
 def leaves_of(value: Any) -> list[Any]:
@@ -68,7 +69,7 @@ def storage_id(storage: torch.UntypedStorage) -> int:
 def exchanged_storages() -> list[torch.UntypedStorage]:
     """Return the live storages that `torch.multiprocessing` has sent or received.
 
-    Of the GPU storages that it has sent, it remembers only the latest in each allocator segment.
+    Of the GPU storages that it has sent, torch remembers only the latest in each allocator segment.
     """
     revive: Any = torch.UntypedStorage._new_with_weak_ptr
     storages = (revive(reference.cdata) for reference in list(shared_cache.values()))
@@ -81,7 +82,7 @@ def wraps_tensors(tensor: torch.Tensor) -> bool:
 
 
 def parts_of(tensor: torch.Tensor) -> list[torch.Tensor]:
-    """Return a tensor and all the tensors that it says it wraps, as a DTensor does its shard."""
+    """Return a tensor and, recursively, the tensors that it wraps, such as a DTensor's shard."""
     flatten = getattr(type(tensor), "__tensor_flatten__", None)
     inner = [getattr(tensor, name) for name in flatten(tensor)[0]] if flatten else []
     wrapped = (value for value in inner if isinstance(value, torch.Tensor))
@@ -123,7 +124,7 @@ def fused_adam(*tensors: torch.Tensor) -> None:
 
 
 def global_state() -> dict[str, object]:
-    """Return the Python objects in torch's globals that any step may change, by name."""
+    """Return torch's global hooks, modes and caches that any step may change, each with a label."""
     return {
         "global hooks": _global_hooks(),
         "cached parametrizations": torch.nn.utils.parametrize._cache,
@@ -148,12 +149,12 @@ def _global_hooks() -> list[object]:
 
 
 def batches_asked_for(iterator: Any) -> int:
-    """Return how many batches a loader's iterator has requested. With workers it asks ahead."""
+    """Return how many batches a DataLoader's iterator has requested, prefetched ones included."""
     return int(getattr(iterator, "_send_idx", iterator._num_yielded))
 
 
 def batches_returned(iterator: Any, is_iterable: bool) -> int:
-    """Return how many batches a loader's iterator has returned in this pass."""
+    """Return how many batches a DataLoader's iterator has returned in its pass over the data."""
     count: int = iterator._num_yielded
     return count if is_iterable else getattr(iterator, "_rcvd_idx", count)
 

@@ -1,1 +1,1 @@
-"""Explains results that vary or go wrong with no race."""
+"""Holds the analyses that explain varying or wrong results when no race is the cause."""

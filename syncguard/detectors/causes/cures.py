@@ -1,4 +1,7 @@
-"""Provides changes that may make a step repeat its result. Replays try one before it is advised."""
+"""Provides settings, such as fixed seeds, that may make a step deterministic.
+
+Each is tried in replays before a finding recommends it.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +37,7 @@ class Seeding:
 
     def __init__(self) -> None:
         self.stacks: dict[Stack, None] = {}
-        """These are the places that asked the system for a seed."""
+        """These are the stacks of the calls that asked the operating system for a random seed."""
 
     @contextmanager
     def applied(self, _: object) -> Iterator[None]:
@@ -57,7 +60,7 @@ class Seeding:
             yield
 
     def _note(self) -> bool:
-        """Note the caller's stack in a replay, and return whether this thread is in one."""
+        """Return whether this thread is in a replay, and if so add its stack to `stacks`."""
         if is_replaying():
             stack = stacks.capture()
             self.stacks[tuple(f for f in stack if stacks.library_of(f.file) != "python")] = None

@@ -14,8 +14,8 @@ from syncguard.runtime.loop_state import LoopState
 from syncguard.runtime.results import AnalysisResult
 
 _PUT_OFF_FACTOR = 4
-"""Experiments that are put off run again once the loop has had this many times as many checks. That
-keeps a second try out of the early checks, and makes further ones ever rarer.
+"""This factor multiplies a loop's count of checks to give the check at which postponed experiments
+run again. It keeps a second try out of the early checks, and makes further ones ever rarer.
 """
 
 
@@ -44,11 +44,14 @@ def experiment(
 
 
 class CauseAnalysis(ReplayAnalysis):
-    """A `CauseAnalysis` looks for one cause, in the first check of a model that gives it reason."""
+    """A `CauseAnalysis` runs extra replays to look for one cause of varying or wrong results.
+
+    It runs them once for a loop, in the first check for which `has_reason` is true.
+    """
 
     subject: str
-    """This names what the analysis looks for. The summary lists it as not checked if the
-    experiments cannot be run.
+    """This phrase describes the analysis's topic, such as "why results vary". The summary lists it
+    as not checked if the experiments cannot be run.
     """
 
     def has_reason(self, check: CheckContext) -> bool:
@@ -56,7 +59,7 @@ class CauseAnalysis(ReplayAnalysis):
         raise NotImplementedError
 
     def find(self, check: CheckContext) -> list[Finding]:
-        """Run the experiments on this rank, while the other ranks run their own."""
+        """Run this rank's experiments and return their findings. Other ranks run their own."""
         raise NotImplementedError
 
     def run(self, check: CheckContext) -> AnalysisResult:

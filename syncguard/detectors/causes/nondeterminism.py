@@ -1,4 +1,4 @@
-"""Names what makes two replays of one step differ, when it is not a race."""
+"""Finds the operator or random generator that makes replays differ when there is no race."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _MESSAGES = {
 
 
 class NondeterminismAnalysis(CauseAnalysis):
-    """This analysis names what varies, if a check's normal and synchronized replays differ.
+    """This analysis finds the source of a difference between normal and synchronized replays.
 
     One replay runs each of torch's operators twice. If the step makes a generator with no seed,
     two more try it with one. Only if neither explains the difference are two replays taped.
@@ -102,9 +102,9 @@ def _quickest_in_order(check: CheckContext) -> Plan:
 
 
 def _varying(check: CheckContext) -> list[str]:
-    """Return the values that differ.
+    """Return the names of the tensors that differ between the normal and synchronized replays.
 
-    A single number is left out as a timer, unless it is the loss.
+    A scalar is left out, since it may be a timing, unless it is the loss.
     """
     assert check.reference is not None
     values = check.reference.values
@@ -142,7 +142,7 @@ def _finding(why: Why, name: str, sites: list[Site], **evidence: Any) -> Finding
 
 
 def _repeated_operators(check: CheckContext, repeats: Repeats) -> list[Finding]:
-    """Return one finding for each operator and line, the one that varies most first."""
+    """Return a finding for each operator and line whose two runs differed, largest gap first."""
     paths = check.replayer.snapshot.graph.layers
     by_line: dict[Hashable, list[tuple[float, str, Site]]] = defaultdict(list)
     for name, origin, share in repeats.varying():

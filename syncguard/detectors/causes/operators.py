@@ -1,4 +1,4 @@
-"""Provides the dispatch mode that the experiments build on, which knows each operator's origin."""
+"""Provides the base dispatch mode of the experiments, which tracks where operators are called."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class OperatorOrigin(NamedTuple):
     module: int
     """This is the id of the module that was running, or 0."""
     node: str = ""
-    """In the backward pass, this names the autograd node."""
+    """This is the name of the running autograd node, or "" outside the backward pass."""
 
     def site(self, role: str, operation: str, paths: Mapping[int, str]) -> Site:
         """Return the site for a finding, given the path of each module by its id."""
@@ -43,13 +43,16 @@ class OperatorOrigin(NamedTuple):
 
 
 class ExperimentMode(torch_private.OperatorMode):
-    """This mode names each operator's launches and zeroes new memory, which could hide a cause."""
+    """This dispatch mode labels each launch with its operator, and zeroes newly allocated memory.
+
+    Leftover bytes in that memory could hide the cause that an experiment looks for.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self.recorder = TraceRecorder()
         self._forward: dict[int, OperatorOrigin] = {}
-        """This has the origin of each autograd node, by its number."""
+        """This maps each autograd node's number to the origin of the forward call that made it."""
         self._stacks: dict[Hashable, Stack] = {}
         self._origin: OperatorOrigin | None = None
         """This is the running operator's origin, once it has been asked for."""
@@ -86,7 +89,7 @@ class ExperimentMode(torch_private.OperatorMode):
         memory.Span(tensor.untyped_storage(), *memory.extent(tensor), []).bytes().zero_()
 
     def origin(self) -> OperatorOrigin:
-        """Return where the running operator comes from."""
+        """Return the running operator's origin: its stack, its module and its autograd node."""
         self._origin = self._origin or self._find_origin()
         return self._origin
 

@@ -1,4 +1,4 @@
-"""Fills the memory that some lines allocate, so that a read of it shows in the step's results.
+"""Fills chosen allocations with poison, so that an uninitialized read changes a step's results.
 
 Poison must not fault the GPU. So only floats get it, and a NaN only passes through operators that
 neither make an index of it nor assert on it. Where other kernels run, the poison is `MILD`.
@@ -92,7 +92,7 @@ class Poison(ExperimentMode):
         return caller is not None and (caller.file, caller.line) in self._lines
 
     def _is_chosen(self, name: str) -> bool:
-        """Note the running operator in `seen`, and return whether its new memory gets poison."""
+        """Record the running allocation in `seen`, and return whether it is to get poison."""
         origin = self.origin()
         self.seen.setdefault(origin.stack, (name, origin))
         return origin.stack in self._chosen
@@ -126,10 +126,11 @@ class Poison(ExperimentMode):
 
     @own_work
     def _run_filling_output(self, operator: Any, args: Arguments, kwargs: Keywords) -> Any:
-        """Run an operator that allocates its output in C++, and fill what it leaves unwritten.
+        """Run an operator that allocates its output in C++, and fill the unwritten elements.
 
-        Under deterministic algorithms, torch fills that with NaN first. So the NaNs of the output
-        are the unwritten elements, provided that the inputs are finite.
+        They get the poison if this allocation is chosen, and zeros if not. Under deterministic
+        algorithms, torch fills the output with NaN first. So its NaNs are the unwritten elements,
+        provided that the inputs are finite.
         """
         floats = [tensor for tensor in tensors_of(*args) if tensor.is_floating_point()]
         if not all(is_plain(t) and t.dtype in _FLOATS and t.isfinite().all() for t in floats):
@@ -161,7 +162,9 @@ class Poison(ExperimentMode):
 
 
 class FleetingPoison(Poison):
-    """This poison is taken out of its allocations as the step ends, so that only reads of it show.
+    """This mode poisons allocations, and can zero the poison left in them when the step ends.
+
+    Only a read of the poison then changes the step's results.
 
     Args:
         marker: The value to take out. A control takes out the same, since a step may write it too.
@@ -178,7 +181,7 @@ class FleetingPoison(Poison):
         self._filled.append(values)
 
     def take_out(self) -> None:
-        """Replace the marker with zeros. Call this once the mode has ended."""
+        """Zero the poisoned allocations' elements that equal `marker`, after the mode has ended."""
         with torch.inference_mode():  # the step may have made them in that mode
             while self._filled:
                 values, marker = self._filled.pop(), self._marker
@@ -192,7 +195,7 @@ def _whole(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _carries_nan(operator: Any, args: Arguments, kwargs: Keywords) -> bool:
-    """Return whether an operator is known to pass a NaN on, with no index or assert made of it."""
+    """Return whether an operator is known to take a NaN without indexing by it or asserting."""
     name = dispatch.name_of(operator)
     if name in ("_to_copy", "copy_"):
         return (kwargs.get("dtype") or args[0].dtype) in _FLOATS
@@ -200,7 +203,7 @@ def _carries_nan(operator: Any, args: Arguments, kwargs: Keywords) -> bool:
 
 
 def _without_nans(operator: Any, args: Arguments, kwargs: Keywords) -> tuple[Arguments, Keywords]:
-    """Return the arguments with `MILD` in place of each NaN, except in what the operator writes."""
+    """Return an operator's arguments with each NaN replaced by `MILD`, except in its outputs."""
     written = set(map(id, torch_private.written_by(operator, args, kwargs)))
     args, kwargs = torch_private.with_tensors(
         (args, kwargs), lambda tensor: tensor if id(tensor) in written else _without_nan(tensor)

@@ -57,7 +57,7 @@ _REASONS = {
 
 @dataclass
 class _KeptTensor:
-    """A `_KeptTensor` stands for a tensor that the backward pass may depend on."""
+    """A `_KeptTensor` holds a sample of a tensor that a checkpointed function saved or returned."""
 
     sample: Mark
     tensor: weakref.ref[torch.Tensor]
@@ -71,7 +71,9 @@ class _Pass:
     kept: list[_KeptTensor] = field(default_factory=list)
     entries: list[OperatorCall] = field(default_factory=list)
     generators: list[str] = field(default_factory=list)
-    """The pass drew from these generators, which checkpointing does not restore."""
+    """These name the random generators, Python's or NumPy's, that the pass drew from. Checkpointing
+    does not restore them.
+    """
     is_rough: bool = False
     """The pass ran under autocast, so its float32 results may have been rounded to 16 bits."""
 
@@ -106,7 +108,7 @@ class _Region:
 
 
 class _Regions:
-    """`_Regions` samples what each pass of each region saves for the backward pass, or returns."""
+    """`_Regions` samples the tensors that each checkpointed function saves or returns, per pass."""
 
     def __init__(self) -> None:
         self._all: list[_Region] = []
@@ -114,18 +116,18 @@ class _Regions:
         self._tapes: list[list[OperatorCall]] = []
 
     def recomputed(self) -> dict[int, _Region]:
-        """Return the regions that ran twice, by their order in the step."""
+        """Return the `checkpoint` calls that were recomputed, keyed by their order in the step."""
         return {index: each for index, each in enumerate(self._all) if len(each.passes) > 1}
 
     @contextmanager
     def sampling(self, _: TraceRecorder) -> Iterator[None]:
-        """Sample the regions during one replay. This method is that replay's observer."""
+        """Sample the tensors of checkpointed functions during one replay, as its observer."""
         with torch_private.checkpoints_hooked(self._new_region, self._keep):
             yield
 
     @contextmanager
     def taping(self, recorder: TraceRecorder) -> Iterator[None]:
-        """Sample the regions during one replay, and tape their operators too.
+        """Sample the tensors of checkpointed functions during one replay, and tape operators.
 
         Early stopping is off, or a recomputation could end just before the operator that differs.
         """
@@ -171,7 +173,7 @@ def _generators() -> dict[str, object]:
 
 
 def _sample(tensor: torch.Tensor) -> Mark:
-    """Return evenly spaced elements, which are the same ones for any layout."""
+    """Return a copy of evenly spaced elements of a tensor, the same ones for any memory layout."""
     if (values := digest.readable(tensor)) is None or values.is_complex():
         return None
     return values.reshape(-1)[:: values.numel() // _SAMPLE | 1].clone()
@@ -183,9 +185,10 @@ def _distance(one: torch.Tensor, other: torch.Tensor) -> float:
 
 
 class RecomputationAnalysis(CauseAnalysis):
-    """This analysis compares the two passes of each checkpointed function, if a step has one.
+    """This analysis compares each checkpointed function's forward pass with its recomputation.
 
-    One replay compares what the passes keep. Only if that differs does another tape them.
+    One replay compares the tensors that the two passes save or return. Only if those differ does a
+    second replay tape their operators.
     """
 
     name, part = "recomputation checks", "recomputation"
@@ -206,9 +209,9 @@ class RecomputationAnalysis(CauseAnalysis):
 
 
 def _finding(check: CheckContext, region: _Region) -> Finding | None:
-    """Return the finding for a region's first difference on the way to a gradient, or None.
+    """Return the finding for the first recomputed operator that differs and affects a gradient.
 
-    A difference that began as rounding does not count.
+    Return None if there is none. A difference that began as rounding does not count.
     """
     first, second = region.passes[:2]
     comparison = TapeComparison(first.entries, second.entries, region.differ)

@@ -33,9 +33,9 @@ their schemas do not mention.
 _PURE_NAMESPACES = ("aten", "torchvision")
 """The operators of these libraries change nothing that their schemas do not mention."""
 _UNWRITTEN_FROM = 0.1
-"""If one of an operator's several outputs differs by this share or more, it is ignored as never
-written. The order of a sum changes far less, and a higher limit would blame operators for leftover
-bytes.
+"""This is the difference, as a share of the largest value, from which an output of an operator with
+several outputs is ignored as never written. The order of a sum changes far less, and a higher limit
+would blame operators for leftover bytes.
 """
 
 

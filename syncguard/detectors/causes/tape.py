@@ -1,4 +1,4 @@
-"""Notes what each operator got and gave, and traces a difference between two passes to its root."""
+"""Records each operator's inputs and outputs, and finds where two passes begin to differ."""
 
 from __future__ import annotations
 
@@ -26,11 +26,13 @@ from syncguard.detectors.causes.operators import (
 )
 
 Mark = torch.Tensor | None
-"""A mark stands for the values of a tensor, as a digest or a sample does."""
+"""A mark is a digest or a sample of a tensor's values, or None if they cannot be read."""
 Differ = Callable[[Mark, Mark], bool]
 _FROM_PYTHON = "lift_fresh"
 _ON_LISTS = ("_foreach_", "_fused_")
-"""These operators treat each tensor of a list alike, so only the first is marked."""
+"""These are the name prefixes of operators that treat each tensor of a list alike. Only a list's
+first tensor is digested or sampled.
+"""
 
 
 class Input(NamedTuple):
@@ -43,18 +45,20 @@ class Input(NamedTuple):
 
 @dataclass(eq=False)
 class OperatorCall:
-    """An `OperatorCall` holds what one call of an operator got and gave."""
+    """An `OperatorCall` records one call of an operator, with marks of its inputs and outputs."""
 
     operator: Any
     origin: OperatorOrigin
     key: Hashable
-    """Together with its count so far, this identifies the call in another pass."""
+    """This key holds the operator's name, stack and input shapes. Calls in two passes are paired by
+    their key and by how many earlier calls had that key.
+    """
     numbers: str
     """This text lists the Python numbers among the call's arguments."""
     inputs: list[Input]
     needs_grad: bool
     launch: int
-    """This many launches came before the call."""
+    """This is the number of GPU launches that the replay had made before this call."""
     follows_collective: bool
     """A collective came before the call, so a difference may be another rank's."""
     outputs: Sequence[Mark] = ()
@@ -70,7 +74,7 @@ class OperatorCall:
 
 
 class Tape(ExperimentMode):
-    """A `Tape` notes what each operator of a replay got and gave.
+    """A `Tape` is a dispatch mode that records each operator's inputs and outputs in a replay.
 
     Args:
         mark: It makes the mark of a tensor.
@@ -139,7 +143,10 @@ class Tape(ExperimentMode):
 
 
 def _inside_checkpoint(stack: Stack) -> Stack:
-    """Return the frames below a call of `checkpoint`, which both of its passes have."""
+    """Return the frames inside a call of `checkpoint`, or the whole stack if there is no such call.
+
+    The forward pass and its recomputation have only those frames in common.
+    """
     files = [frame.file for frame in stack]
     is_checkpointed = torch_private.CHECKPOINT_FILE in files
     return stack[: files.index(torch_private.CHECKPOINT_FILE)] if is_checkpointed else stack
@@ -149,7 +156,7 @@ class Why(enum.Enum):
     """`Why` lists the reasons for which an operator can be the first to differ."""
 
     ARGUMENTS = enum.auto()
-    """Python handed the operator other numbers."""
+    """The operator's Python numbers, or the data given to `torch.tensor`, differ between passes."""
     DRAWS = enum.auto()
     """The operator drew other random numbers."""
     INPUT = enum.auto()
@@ -157,7 +164,7 @@ class Why(enum.Enum):
     PATH = enum.auto()
     """An input comes from an operator that the other pass did not call."""
     ITSELF = enum.auto()
-    """The operator was given the same in both passes."""
+    """The operator gave different outputs in the two passes from the same inputs."""
 
 
 class Root(NamedTuple):
@@ -185,7 +192,10 @@ class TapeComparison:
         self._earlier, self._later, self._differ = set(earlier), set(later), differ
 
     def differing(self) -> Iterator[OperatorCall]:
-        """Yield the calls whose first output differs. Later outputs may have padding."""
+        """Yield the later pass's calls whose first output differs from the earlier pass's.
+
+        Other outputs are not compared, since they may have padding.
+        """
         for entry, twin in self._twins.items():
             if any(map(self._differ, entry.outputs[:1], twin.outputs)):
                 yield entry

@@ -1,4 +1,4 @@
-"""Finds results that depend on what new memory held, by filling it in two ways."""
+"""Finds reads of uninitialized memory, by comparing replays that fill it with poison and zeros."""
 
 from __future__ import annotations
 
@@ -53,7 +53,10 @@ class UninitializedAnalysis(CauseAnalysis):
     subject = "reads of uninitialized memory"
 
     def has_reason(self, check: CheckContext) -> bool:
-        """Return whether the step asks for unwritten memory, and has no race that could read it."""
+        """Return whether the step allocates uninitialized memory, and the check found no race.
+
+        A race could read that memory too.
+        """
         return bool(check.replayer.fence.allocating_lines) and not check.has_race
 
     def run(self, check: CheckContext) -> AnalysisResult:
@@ -77,7 +80,7 @@ class UninitializedAnalysis(CauseAnalysis):
     def _take_turn(
         self, check: CheckContext, search: _PoisonSearch | None, rank: int
     ) -> AnalysisResult | None:
-        """Let one rank look for its allocation, while the new memory of the others holds zeros."""
+        """Have one rank search for the allocation that is read, while the others zero theirs."""
         replayer, is_own_turn = check.replayer, rank == check.loop.coordinator.rank
         replayer.alteration = search.control if search and not is_own_turn else None
         try:
@@ -93,7 +96,7 @@ class UninitializedAnalysis(CauseAnalysis):
 
 
 def _require_harmless_poison(check: CheckContext) -> None:
-    """Raise `Inconclusive` where poison is unwanted, or could outlast the check."""
+    """Raise `Inconclusive` if options forbid poison, or it could outlast or mislead the check."""
     if not check.options.provoke:
         raise Inconclusive("provoke=False")
     if check.options.exclude:
@@ -156,7 +159,7 @@ class _PoisonSearch:
         return findings
 
     def _first_poisoned(self, suspects: list[Hashable]) -> Values:
-        """Choose the poison, and return the values of a replay in which all suspects hold it.
+        """Choose the poison, and return the values of a replay that poisons all the suspects.
 
         A NaN shows more, but it is known to be safe only in torch's kernels, and on this rank.
         """
@@ -188,7 +191,10 @@ class _PoisonSearch:
             poison.wipe()
 
     def _observing(self, poison: Poison, recorder: TraceRecorder) -> ExperimentMode:
-        """Prepare one replay. Weights that the bug has made NaN would keep poison from showing."""
+        """Replace the NaNs in the weights, and return the poison mode ready for one replay.
+
+        Weights that the bug has already made NaN would keep the poison from showing.
+        """
         recorder.operation = "nan_to_num_"  # or these would pass for a custom kernel's launches
         for weight in self._nan_weights:
             weight.nan_to_num_(_SMALL_WEIGHT, math.inf, -math.inf)
@@ -225,9 +231,10 @@ class _PoisonSearch:
         return suspects[0]
 
     def _confirmed(self, culprit: Hashable) -> list[str]:
-        """Return the values that this poison changes in every trial, and that zeros never do.
+        """Return the names of the values that poisoning one allocation changes in every trial.
 
-        Noise may choose between just two results, so it takes several trials to rule that out.
+        Return none if a control with zeros changes any value. Noise may choose between just two
+        results, so it takes several trials to rule that out.
         """
         reached = self._clean.values.names
         for _ in range(_TRIALS):
@@ -238,7 +245,10 @@ class _PoisonSearch:
         return reached
 
     def _is_spare_room(self, culprit: Hashable, reached: list[str]) -> bool:
-        """Return whether an allocation is only stored, or returned with what may be its length."""
+        """Return whether an allocation's unwritten part is unused capacity that nothing reads.
+
+        The allocation must be only stored, or returned beside a value that may be its length.
+        """
         outputs = {name for name in self._clean.values.names if name.startswith("output")}
         others = map(self._clean.values.scalar, outputs.difference(reached))
         has_length = any(number is None or float(number).is_integer() for number in others)
@@ -253,7 +263,10 @@ class _PoisonSearch:
         return True
 
     def _fleeting(self, culprit: Hashable, marker: float, value: float) -> Values:
-        """Return the values of a replay that fills an allocation, and takes a marker out of it."""
+        """Return the values of a replay that fills one allocation with `value`.
+
+        Elements of it that equal `marker` when the step ends are zeroed first.
+        """
         poison = FleetingPoison(marker, self._lines, {culprit}, value, self._is_alone)
 
         @contextlib.contextmanager
@@ -283,6 +296,6 @@ class _PoisonSearch:
 
 
 def _with_nans(weight: torch.Tensor) -> torch.Tensor | None:
-    """Return the values of a trained weight, outside autograd's sight, if any of them is NaN."""
+    """Return a trainable weight's data, detached from autograd, if it has a NaN, or else None."""
     values = digest.readable(weight.data) if weight.requires_grad else None
     return values if values is not None and values.isnan().any() else None

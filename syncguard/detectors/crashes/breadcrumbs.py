@@ -1,4 +1,7 @@
-"""Has the GPU note the extremes of what the asserting operators are given, just before they run."""
+"""Records breadcrumbs: the minimum and maximum of arguments that could trip a device-side assert.
+
+The GPU writes them just before the operator runs.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +40,10 @@ label can hide a bad one, but masking takes two kernels, too many for a shorter 
 
 
 class Breadcrumbs:
-    """`Breadcrumbs` notes the range of index arguments in real steps, within a budget."""
+    """`Breadcrumbs` records the range of checked arguments, such as indices, in real steps.
+
+    It limits how many calls it records, to stay within the budget.
+    """
 
     def __init__(self, mapped: MappedRing, device: torch.device, layer: Callable[[], str]) -> None:
         self._mapped, self._device, self._running_layer = mapped, device, layer
@@ -47,8 +53,8 @@ class Breadcrumbs:
         self._each_step: float = _FEWEST_CRUMBS
         self._left = self._spent = 0.0
         self._crumb_s = math.inf
-        """The quickest breadcrumb so far took this many seconds. Slower ones also loaded kernels,
-        or waited.
+        """This is the shortest time, in seconds, that writing one breadcrumb has taken. Longer
+        times included loading kernels, or waiting.
         """
         self.thinned = self._masks_exempt = False
         self._dropped: set[str] = set()
@@ -69,7 +75,7 @@ class Breadcrumbs:
         self._masks_exempt = step_seconds > _UNMASKED_STEP_S
 
     def review(self, steps: int, allowance: float, may_end: bool) -> float:
-        """Drop operators that cost too much, and return the seconds spent since the last review.
+        """Stop intercepting costly operators, and return the seconds spent since the last review.
 
         With `may_end`, all operators are dropped if they keep costing more than the allowance.
         """
@@ -93,10 +99,10 @@ class Breadcrumbs:
         self._overrides.close()
 
     def _handle(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
-        """Run an operator, after leaving a breadcrumb if it is among the step's first.
+        """Run an intercepted operator, first leaving a breadcrumb if the step has any to spare.
 
-        Bad data shows where it first enters the model. Labels enter last, so one more is kept for a
-        loss.
+        A step's earliest calls get them, since bad data shows where it first enters the model.
+        Labels enter last, so one more is kept for a loss.
         """
         self._calls[operator] += 1
         if (serial := self._mapped.ring.started) != self._serial:

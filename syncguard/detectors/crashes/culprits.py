@@ -16,14 +16,16 @@ _MOST_CANDIDATES = 6
 
 @dataclass(frozen=True)
 class Marked:
-    """`Marked` holds what the markers say of a fault."""
+    """`Marked` holds the one or few launches that the progress markers blame for a fault."""
 
     culprit: Launch | None = None
     """The markers leave no doubt that this launch failed."""
     candidates: Sequence[Launch] = ()
     """With no culprit, these are the few launches that are likely. No two share their line."""
     remark: str = ""
-    """This sentence says what else the markers could not rule out, or why they say nothing."""
+    """This is a sentence for the report, about other kernels that the markers could not rule out,
+    or about why the markers identify no launch.
+    """
 
     @property
     def turn(self) -> int:
@@ -32,7 +34,7 @@ class Marked:
 
 
 def marked(log: LaunchLog, ring: Ring) -> Marked:
-    """Return what the markers say about the turns that the GPU may not have finished."""
+    """Return the launches that the markers blame for a fault, from turns that may be unfinished."""
     suspects, others, is_pinned_down = log.running(range(ring.finished, ring.started + 1))
     ordinary = f"{counted(len(others), 'ordinary kernel')} of torch or its libraries"
     if is_pinned_down:

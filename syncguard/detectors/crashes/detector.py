@@ -49,7 +49,7 @@ class CrashDetector(StepObserver):
             killed.remove()
 
     def _recorder_for_new_turn(self) -> CrashRecorder | None:
-        """Return the recorder if a turn has begun that it does not know of."""
+        """Return the crash recorder, made on first use, if it has not recorded the current turn."""
         run = self._run
         if run.stream is None:
             return None
@@ -95,7 +95,7 @@ class CrashDetector(StepObserver):
                 raise crash
 
     def on_error(self, error: BaseException) -> None:
-        """If the GPU has failed, say why, on every output and in a note on the error."""
+        """If the GPU has failed, publish the crash's finding, and add it to the error as a note."""
         recorder = self.recorder
         if process.crash_is_explained or not recorder or not health.known_crash(recorder.stream):
             return

@@ -1,4 +1,4 @@
-"""Explains a failed GPU from what is left on the host: the ring, the recent steps and a retry."""
+"""Builds a GPU fault's finding from host-side data: the ring buffer, recent steps and a retry."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Explanation:
         self._notes = [*ours, *origins.after_a_race(run.publisher.report.findings)]
 
     def finding(self, gpu: int | None, about_breadcrumbs: str) -> Finding:
-        """Save the failed step's batch, retry the step on a GPU or the CPU, and say what is known.
+        """Save the failed step's batch, retry the step on a GPU or the CPU, and return the finding.
 
         The finding quotes `about_breadcrumbs` if no breadcrumb names the line.
         """
@@ -96,7 +96,10 @@ class Explanation:
     def _retry(
         self, gpu: int | None, folder: Path, subject: Subject, record: Record, traces: _Traces
     ) -> launcher.Retry:
-        """Print what is known so far, since the job may be killed meanwhile, and run the retry."""
+        """Print a preliminary finding, then run the retry and return its result.
+
+        The finding goes out first, since the job may be killed during the retry.
+        """
         run, recent = self._run, self._run.recent
         if (timeout_s := run.options.retry_timeout_s) is None:
             return launcher.Retry(["no retry ran: retry_timeout_s is None"])
@@ -118,9 +121,10 @@ class Explanation:
         return attempts
 
     def _known(self) -> launcher.Known:
-        """Return what is known of the fault, so that a retry can stop before it faults again.
+        """Return the kernel that faulted, if known, and whether a breadcrumb has the bad value.
 
-        A CUDA graph, whose launch has no grid, is not passed on as the kernel to stop at.
+        They let a retry stop before it faults again. A CUDA graph, whose launch has no grid, is not
+        passed on as the kernel to stop at.
         """
         culprit, launch = None, self._marked.culprit
         if launch is not None and launch.grid:

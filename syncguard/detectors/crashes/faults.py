@@ -1,4 +1,4 @@
-"""Joins what a breadcrumb, the progress markers and a retry each know of the launch that failed."""
+"""Merges the evidence of a breadcrumb, the progress markers and a retry into one `Fault`."""
 
 from __future__ import annotations
 
@@ -27,15 +27,22 @@ class Fault:
     low: float = 0
     high: float = 0
     operands: Sequence[Operand] = ()
-    """The launch was given these tensors. They are known only if a retry has come that far."""
+    """These describe the failed launch's tensors. They are known only if a retry got to that
+    launch.
+    """
     operands_at: str = ""
-    """The retry took the operands from this place, if that is another launch of the same line."""
+    """This is the source location at which the retry recorded `operands`, if that differs from the
+    failed launch's innermost line. Otherwise it is "".
+    """
     is_retrys: bool = False
     """This is True if the retry found or confirmed this fault."""
 
 
 def best(crumb: Crumb | None, launch: Launch | None, retry: Retry) -> Fault | None:
-    """Return the fault as far as it is known. `launch` is the one that the markers have named."""
+    """Return the `Fault` from the best evidence: a breadcrumb, else the markers, else the retry.
+
+    `launch` is the launch that the markers blame. Return None if there is no evidence.
+    """
     if crumb is not None:
         return _from_crumb(crumb, retry)
     if launch is not None:
@@ -67,7 +74,7 @@ def _from_crumb(crumb: Crumb, retry: Retry) -> Fault:
 
 
 def _from_markers(launch: Launch, retry: Retry) -> Fault:
-    """Return the fault for the launch that the markers name, with what the retry has learnt.
+    """Return the `Fault` for the launch that the markers blame, with the retry's evidence added.
 
     The retry adds the launch's tensors. If it found a bad value, its own line is used instead.
     """

@@ -22,7 +22,7 @@ _INDEX_TYPES = {torch.int32: "int32", torch.int64: "int64"}
 
 
 class Suspicion(NamedTuple):
-    """A `Suspicion` is a likely fix, with the field of the batch that it speaks of, if any."""
+    """A `Suspicion` holds a suggested fix for an illegal access, and any batch field it blames."""
 
     fix: str = ""
     field: Holder | None = None

@@ -33,8 +33,8 @@ ENTRIES_AT = HEADER.size + MARKERS.size
 TEXT_AT = ENTRIES_AT + LAUNCHES * ENTRY.size
 _LENGTH, _LINE = struct.Struct("<I"), struct.Struct("<i4I")
 _ENCODINGS = {1: "latin-1", 2: "utf-16-le", 4: "utf-32-le"}
-"""This maps the bytes for each character of a Python string to the codec that decodes it. The log
-copies strings as Python stores them.
+"""This maps the width of a Python string's characters, in bytes, to the codec that decodes it. The
+log copies strings as Python stores them.
 """
 _ERRORS = {
     700: "an illegal memory access was encountered",
@@ -47,7 +47,7 @@ _GRAPH = "a CUDA graph"
 
 
 class Header(NamedTuple):
-    """A `Header` starts the log."""
+    """A `Header` holds the first fields of the launch log: its format, counters and error."""
 
     magic: bytes = _MAGIC
     format: int = FORMAT
@@ -61,7 +61,10 @@ class Header(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """An `Entry` is one launch as it is stored. Its name and its stack are places in the text."""
+    """An `Entry` is one launch as the log stores it.
+
+    Its `name` and `stack` are byte offsets into the log's text area.
+    """
 
     number: int
     grid: int = 0
@@ -71,19 +74,21 @@ class Entry(NamedTuple):
     node: int = 0
     """In a backward pass, this is one more than the number of the running autograd node."""
     next_node: int = 0
-    """The thread's next autograd node was to get this number."""
+    """This is the sequence number that the launching thread would give its next autograd node."""
     stream: int = 0
     flags: int = 0
 
 
 class Launch(NamedTuple):
-    """A `Launch` is a kernel that may have faulted, with the Python that launched it."""
+    """A `Launch` is a kernel launch that may have faulted, with its Python stack."""
 
     symbol: str
     grid: int
     turn: int
     stack: Stack
-    """For a backward kernel, this has only the frames inside the backward pass."""
+    """This is the launch's Python stack. For a backward kernel, it has only the frames inside the
+    backward pass.
+    """
     forward: Stack = ()
     """The forward call of a backward kernel had this stack."""
     is_backward: bool = False
@@ -94,7 +99,7 @@ class Launch(NamedTuple):
 
 
 class Running(NamedTuple):
-    """`Running` holds what the GPU may have been running as it stopped."""
+    """`Running` holds the launches that the GPU may have been running when it stopped."""
 
     suspects: Sequence[Launch] = ()
     """These are the launches of suspect kernels that may have been running. If only one launch may
@@ -102,11 +107,13 @@ class Running(NamedTuple):
     """
     others: Sequence[Launch] = ()
     is_pinned_down: bool = False
-    """There is one suspect, and its own stream has no other launch between the same markers."""
+    """This is True if the markers single out one launch: there is one suspect, and its stream has
+    no other launch between the same markers.
+    """
 
 
 class LaunchLog:
-    """A `LaunchLog` reads a buffer of format 1."""
+    """A `LaunchLog` reads the launches and progress markers in a buffer with format 1's layout."""
 
     def __init__(self, memory: Any, new: bool = False) -> None:
         self._memory = memory
@@ -176,7 +183,10 @@ class LaunchLog:
         return Frame(self._text(file, file_width), line, self._text(function, function_width))
 
     def _stack(self, place: int) -> Stack:
-        """Return a stack out to the start of the step, or none if the text had no room for it."""
+        """Decode the stack at an offset in the log's text, out to the frame that starts the step.
+
+        The stack is empty if the text area had no room for it.
+        """
         places = [each for (each,) in _LENGTH.iter_unpack(self._bytes(place))]
         frames = map(self._frame, places if all(places) else ())
         return stacks.without_guard(
@@ -199,10 +209,10 @@ def _up_to_the_next_marker(entries: Sequence[Entry], reached: int) -> Iterator[E
 
 
 def _forward_stacks(entries: Sequence[Entry]) -> dict[int, int]:
-    """Map each launch's number to the place of the stack under which its node was made, or to 0.
+    """Map each launch's number to the text offset of its forward call's stack, or to 0.
 
     Autograd makes a node just before its operator runs. So that operator's first launch is the
-    first to find the next number one above the node's.
+    first whose `next_node` is one above the node's number.
     """
     forwards, made_under, next_node = {}, dict[int, int](), None
     for entry in entries:

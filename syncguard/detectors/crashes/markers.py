@@ -1,4 +1,4 @@
-"""Has launches logged, and the streams mark their progress, as far as the budget allows."""
+"""Turns on the launch log and the streams' progress markers, as far as the budget allows."""
 
 from __future__ import annotations
 
@@ -15,7 +15,9 @@ from syncguard.detectors.crashes import launch_log
 from syncguard.detectors.crashes.shared_memory import SharedMemory
 
 _LAUNCH_S, _MARKER_S = 1e-6, 3e-6
-"""Logging a launch takes the host about this long, and a marker takes the GPU about this long."""
+"""These are the estimated seconds of host time to log one launch, and of GPU time to write one
+marker.
+"""
 
 
 class _SharedLog:
@@ -57,7 +59,7 @@ class Markers:
 
     @classmethod
     def open(cls) -> Markers | None:
-        """Return new markers, or None if this machine can have none."""
+        """Return a new `Markers`, or None if the native extension, driver or pinning is missing."""
         if IS_BUILT and driver.available():
             with suppress(driver.DriverError):
                 return cls()
@@ -84,9 +86,10 @@ class Markers:
         self._counted, self._turns = self.log.header, int(in_a_turn)
 
     def review(self, allowance: float) -> float:
-        """Fit a turn's cost into an allowance in seconds, and return what the latest turns took.
+        """Fit logging and markers to `allowance` seconds a turn, and return the seconds spent.
 
-        Launches are logged in any case while they are recorded, and the recordings pay for that.
+        The result covers the turns since the count was last restarted. Logging during a recording
+        is left out: it happens in any case, and is charged to the recording.
         """
         before, now, turns = self._counted, self.log.header, max(1, self._turns)
         self.count_anew()

@@ -1,4 +1,4 @@
-"""Turns a crash into a finding. A breadcrumb, the markers or a retry must give each line."""
+"""Words the finding for a crash, citing only lines that a breadcrumb, markers or a retry found."""
 
 from __future__ import annotations
 
@@ -34,7 +34,9 @@ _FAULTS = {
     "misaligned address": "a misaligned access",
     "illegal instruction": "an illegal instruction",
 }
-"""This maps the words of CUDA's error to the fault. A library's own error may have none of them."""
+"""This maps phrases in CUDA's error messages to a finding's wording of the fault. A library's own
+error may have none of the phrases.
+"""
 _NOT_MARKED = Marked()
 _RACE = (
     "The fault came back only without launch blocking, so a race is likely.\n"
@@ -118,7 +120,10 @@ def _failure(subject: Subject, how: str) -> str:
 
 
 def _among(candidates: int, retry: Retry) -> str:
-    """Return the end of the sentence about a fault whose launch is not known."""
+    """Return the clause that ends a crash's message when the failed launch is not known.
+
+    It says how many kernels are candidates, or that no attempt found the line.
+    """
     if not candidates:
         return ", and nothing that was tried could name the line" if retry.tried else ""
     which = "this kernel" if candidates == 1 else f"one of these {candidates} kernels"
@@ -168,10 +173,10 @@ def _locate(
     batch: Any,
     evidence: dict[str, Any],
 ) -> list[int]:
-    """Add to the evidence where the batch holds the bad value, if it does, and return those rows.
+    """Add the bad value's position in the batch to the evidence, and return the rows with it.
 
-    A retry knows, since it has corrected each field in turn. Without one, a field must have both of
-    the breadcrumb's extremes.
+    A retry identifies the field, since it has corrected each field in turn. Without a retry, a
+    field must have both of the breadcrumb's extremes.
     """
     if fault.bad_value is None or not math.isfinite(fault.bad_value):
         return []
@@ -186,7 +191,7 @@ def _locate(
 
 
 def _place(fields: Sequence[Holder], batch: Any, evidence: dict[str, Any]) -> list[int]:
-    """Note where in the batch the bad value lies, and return its rows in the first field."""
+    """Add the bad value's batch positions to the evidence, and return its first field's rows."""
     evidence["batch_place"] = ", ".join(each.place for each in fields[:3])
     return fields[0].rows(saved_batch.row_count(saved_batch.fields(batch)))
 

@@ -31,10 +31,10 @@ _PROVOKED = "It ended in a replay with a delayed stream: look for a race, or pas
 
 
 class Signpost:
-    """A `Signpost` is a file that points to this process's ring, until the run ends in order.
+    """A `Signpost` is a file that points to this process's ring buffer, until the run ends cleanly.
 
     Under cudaMallocAsync, the first tensor that is freed after a failed kernel aborts the process.
-    There a small process waits for that, and then reads the ring.
+    With that allocator, a small helper process waits for the abort, and then reads the ring.
     """
 
     def __init__(self, dirpath: Path, rank: int, ring_path: str, log_path: str | None) -> None:
@@ -67,7 +67,7 @@ def report_death(signpost: Path) -> None:
 
 @dataclass(frozen=True)
 class KilledRun:
-    """A `KilledRun` holds what a killed rank left, and a finding if its GPU had failed."""
+    """A `KilledRun` holds a killed rank's leftover files, a status note, and any crash finding."""
 
     finding: Finding | None
     note: str

@@ -55,7 +55,7 @@ class CrashRecorder:
         recent.is_told_of_progress = True
 
     def begin(self, loop: str, number: int, batch_index: int) -> None:
-        """Write down that the latest turn begins, and have the GPU mark the end of the last."""
+        """Record the start of a turn in the ring, and have the GPU mark the previous turn's end."""
         self.serial = self._recent.serial
         self.mapped.finish_step(self.ring.started)
         self.ring.start_step(self.serial, loop, number, batch_index)
@@ -63,9 +63,9 @@ class CrashRecorder:
             self.markers.begin(self.serial)
 
     def review(self, loop: LoopState) -> None:
-        """Before a new turn, forget the finished ones, and fit the costs to the budget if due.
+        """Drop the copies of finished turns, and fit markers and breadcrumbs to the budget if due.
 
-        This raises CUDA's error if the GPU has failed.
+        This runs before each new turn. It raises CUDA's error if the GPU has failed.
         """
         earlier, self._finished = self._finished, self.ring.finished
         if self._finished == earlier:  # a GPU that has just got through a step is not asked

@@ -34,7 +34,7 @@ _SITES_AT = _CRUMBS_AT + CRUMBS * _CRUMB.size
 SIZE = 1 << 20
 CRUMB_BYTES = _CRUMB.size
 EXTREMES_AT = (_CRUMBS_AT + CRUMB_BYTES - 16, _CRUMBS_AT + CRUMB_BYTES - 8)
-"""The first breadcrumb's smallest and largest value lie at these offsets."""
+"""These are the byte offsets in the ring of the first breadcrumb's minimum and maximum."""
 
 
 @dataclass(frozen=True)

@@ -66,9 +66,9 @@ class SharedMemory:
 
 
 class MappedRing:
-    """A `MappedRing` is a ring that kernels write to directly.
+    """A `MappedRing` is a breadcrumb ring in pinned host memory, which kernels write to directly.
 
-    A copy could queue behind a large one.
+    A copy from the GPU could instead be queued behind a large transfer.
     """
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class MappedRing:
         self._device_index = torch.cuda.current_device()
 
     def cells(self, dtype: torch.dtype) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        """Return the GPU's views of where each breadcrumb's smallest and largest value go."""
+        """Return the GPU tensors that receive each breadcrumb slot's minimum and maximum."""
         if dtype not in self._cells:
             typed, size = self._on_device.view(dtype), dtype.itemsize
             shape, step = (ring_buffer.CRUMBS,), (ring_buffer.CRUMB_BYTES // size,)
@@ -103,10 +103,10 @@ class MappedRing:
         return self._cells[dtype]
 
     def finish_step(self, serial: int) -> None:
-        """Have the GPU write a turn's serial once it gets here.
+        """Queue a write on the current stream that marks the turn with this serial as finished.
 
-        The stream itself writes where it can. A kernel takes several times as long to launch, and
-        would show in a profile.
+        The stream's own write operation is used where possible. A kernel takes several times as
+        long to launch, and would show in a profile.
         """
         stream = torch_private.current_stream_handle(self._device_index)
         if not (self._shared and driver.write_value(stream, self._finished_at, serial)):

@@ -1,4 +1,4 @@
-"""This module passes samples of the replicas to rank 0, which compares them."""
+"""This module passes samples of each rank's replicated weights to rank 0, which compares them."""
 
 from __future__ import annotations
 
@@ -29,14 +29,14 @@ group's name to the group's size and the rank's `Brief`.
 
 @dataclass
 class DriftHistory:
-    """A `DriftHistory` holds what the samples of one process group have shown."""
+    """A `DriftHistory` holds the results so far of comparing the ranks of one process group."""
 
     compared: int = -1
-    """The latest sample that was compared was taken after this many steps."""
+    """This is the number of steps that had run when the latest compared sample was taken."""
     agreed_at: int | None = None
-    """The ranks were last seen to agree before this step."""
+    """This is the step just before which the ranks were last seen to agree, or None."""
     first: Drift | None = None
-    """The ranks have differed ever since this sample."""
+    """This is the drift at the sample since which the ranks have always differed, or None."""
     latest: Drift | None = None
     is_settled: bool = False
     """Every rank took the latest sample with its GPU idle."""
@@ -61,7 +61,10 @@ class DriftHistory:
 
 
 class Board:
-    """A `Board` carries one loop's samples. Each rank posts them, and only rank 0 reads them."""
+    """A `Board` passes one loop's weight samples through the process group's store.
+
+    Each rank posts its samples, and only rank 0 reads and compares them.
+    """
 
     def __init__(self, mailbox: Mailbox, name: str, rank: int, size: int) -> None:
         self._mailbox, self._name, self._rank, self._size = mailbox, f"drift/{name}", rank, size
@@ -70,7 +73,7 @@ class Board:
         self.histories: dict[str, DriftHistory] = defaultdict(DriftHistory)
 
     def post(self, briefs: dict[str, tuple[int, Brief]], details: dict[str, Details]) -> None:
-        """Post this rank's sample of each process group, as two messages."""
+        """Post this rank's sample of each process group as two messages: briefs and details."""
         slot, self._turn = self._turn % _KEPT, self._turn + 1
         self._posted = [*self._posted[1 - _KEPT :], (slot, briefs)]
         self._mailbox.post(f"{self._name}/{self._rank}/{slot}", msgspec.to_builtins(details))
@@ -112,7 +115,7 @@ class Board:
     def _details(
         self, slots: dict[tuple[int, int], int], group: str, count: int, rank: int
     ) -> Details | None:
-        """Return a rank's details of one sample, or None if a later one has taken its slot."""
+        """Return a rank's `Details` of one sample, or None if a later one overwrote them."""
         message = self._mailbox.read(f"{self._name}/{rank}/{slots[rank, count]}")
         details = msgspec.convert(message.value.get(group), Details | None) if message else None
         return details if details is not None and details.count == count else None

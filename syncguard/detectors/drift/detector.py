@@ -1,4 +1,4 @@
-"""Has each rank take digests of its replicas before some steps. It adds no collective."""
+"""Compares digests of the ranks' replicated weights before some steps, with no collective."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _WAITING = "Waiting for the other ranks to end the loop, to compare their weight
 
 
 class _Sampled:
-    """`_Sampled` holds what is known of one loop's replicas, across its runs."""
+    """`_Sampled` holds the state of one loop's sampling of replicated weights, across its runs."""
 
     def __init__(self, loop: LoopState) -> None:
         self.board = Board(
@@ -151,7 +151,7 @@ class DriftDetector(StepObserver):
         return []
 
     def end_loop(self, loops: list[LoopState]) -> list[Found]:
-        """Take a last sample, which shows what began since the one before."""
+        """Take and compare a last sample of the weights, to catch a drift that began late."""
         found = []
         for loop in loops:
             if (state := self._state_of(loop)) is None or not state.count:

@@ -139,7 +139,7 @@ def _between(first: int, last: int) -> str:
 
 
 def same_batches(ranks: list[int]) -> str:
-    """Return the summary's note on ranks that train on equal batches."""
+    """Return the sentences for the run's summary that say these ranks train on equal batches."""
     return (
         f"{ranks_named(ranks).capitalize()} average their gradients, and train on the same "
         "batches. Unless that is meant, give the DataLoader a DistributedSampler."

@@ -32,7 +32,7 @@ _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks")
 
 @dataclass
 class Replicas:
-    """A `Replicas` holds the weights that this rank shares with one process group."""
+    """A `Replicas` holds this rank's weights that should be equal across one process group."""
 
     group: Any
     weights: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -41,7 +41,7 @@ class Replicas:
 
 
 class _AllReduce(NamedTuple):
-    """An `_AllReduce` notes which bytes of a storage the program has all-reduced, and where."""
+    """An `_AllReduce` records an all-reduced range of a storage, and the call's group and stack."""
 
     storage: StorageWeakRef
     """This refers to the storage that was all-reduced. A weak reference keeps a later storage from
@@ -59,9 +59,9 @@ class ReplicaFinder:
     def __init__(self) -> None:
         self.optimizer_steps = 0
         self.turns: dict[int, int] = {}
-        """This maps the id of a weight to the number of all-reduces before that of its gradient."""
+        """This maps each weight's id to the number of tensors all-reduced before its gradient."""
         self.stack: Stack = ()
-        """The program all-reduces a gradient by hand at this stack."""
+        """This is the stack of the first call seen in which the program all-reduces a gradient."""
         self._groups: dict[int, Any] = {}
         self._local: set[int] = set()
         self._wrappers: list[DistributedDataParallel] = []
@@ -70,7 +70,7 @@ class ReplicaFinder:
         self.is_following = False
 
     def follow(self, model: Model, heeds_no_sync: bool) -> None:
-        """Follow the model's optimizers and all-reduces, until `stop` is called.
+        """Start watching optimizer steps and all-reduce calls, until `stop` is called.
 
         `heeds_no_sync` is False under Lightning's manual optimization, which only looks like
         `no_sync`.
@@ -93,7 +93,7 @@ class ReplicaFinder:
         self.is_following, self._wrappers = False, []
 
     def find(self, model: Model) -> dict[str, Replicas]:
-        """Return the replicas by the name of their process group."""
+        """Return the model's replicated weights, keyed by the name of their process group."""
         managed = {
             weight: ddp
             for ddp in wrappers_in(model)
@@ -111,7 +111,7 @@ class ReplicaFinder:
         return found
 
     def _note(self, operator: str, args: Arguments, kernel: Kernel) -> Any:
-        """Run an all-reduce, and note its tensors unless a replay has called it."""
+        """Run an all-reduce, and record its tensors' memory ranges except in a replay."""
         for tensor in () if is_replaying() else args[0]:
             if memory.is_dense(tensor) and (storage := memory.storage_of(tensor)) is not None:
                 place = StorageWeakRef(storage), *memory.extent(tensor)
@@ -164,7 +164,10 @@ def wrappers_in(model: Model) -> list[DistributedDataParallel]:
 
 
 def _trained_weights(model: Model) -> dict[str, torch.Tensor]:
-    """Return the whole weights that an optimizer updates. A DTensor is only a shard."""
+    """Return the model's weights that an optimizer updates, by name, except for shards.
+
+    A DTensor is only a shard.
+    """
     trained = {
         weight for group in model.groups() for weight in group["params"] if weight.requires_grad
     }

@@ -1,4 +1,4 @@
-"""This module defines what each rank posts of its replicas now and then, and compares the posts."""
+"""This module defines and compares the samples that ranks post of their replicated weights."""
 
 from __future__ import annotations
 
@@ -25,21 +25,22 @@ class Moment(msgspec.Struct, array_like=True):
 
 
 class Brief(msgspec.Struct, array_like=True):
-    """A `Brief` holds all that rank 0 reads of a rank while the replicas agree."""
+    """A `Brief` is the short form of a rank's sample, and all that is read while ranks agree."""
 
     moment: Moment
     collectives: int
-    """This counts the group's collectives. Ranks with as many steps and another count are at
-    different points, and are not compared."""
+    """This counts the collectives that the rank has issued in the group. Ranks that have run as
+    many steps but differ in this count are at different points, and are not compared.
+    """
     weights: int
-    """One digest covers all of the weights."""
+    """This is one digest of all replicated weights, and of the optimizer's state if sampled."""
     learning_rates: list[float]
     batch: int | None
-    """The batch has this digest, if it could be read."""
+    """This is the digest of the step's batch, or None if the batch could not be read."""
 
 
 class Weight(msgspec.Struct, array_like=True):
-    """A `Weight` describes one weight on one rank."""
+    """A `Weight` holds a weight's digest, norm, update count and way of averaging on one rank."""
 
     digest: int
     norm: float | None
@@ -73,11 +74,13 @@ class Drift:
     details: list[Details]
     """The details come from the first rank of each of the two largest sides."""
     gaps: dict[str, float]
-    """This maps each weight that differs to the relative gap between its two norms."""
+    """This maps each differing weight's name to the relative gap between its norms on two ranks."""
     learning_rates: list[list[float]]
     """If the two ranks in `details` have different learning rates, this holds those of each."""
     optimizer_state: list[str]
-    """These tensors of the optimizer's state differ. Only the first and last samples have them."""
+    """These are the names of the optimizer's state tensors that differ. Only a loop's first and
+    last samples include that state.
+    """
 
     @property
     def is_material(self) -> bool:
@@ -96,7 +99,10 @@ def sides_by(briefs: Mapping[int, Brief], key: Callable[[Brief], Hashable]) -> l
 def drift_in(
     briefs: Mapping[int, Brief], details_of: Callable[[int], Details | None]
 ) -> Drift | None:
-    """Return how the ranks differ, or None if they agree. Only two ranks' details are read."""
+    """Return a `Drift` that says how the ranks' samples differ, or None if they agree.
+
+    Only two ranks' details are read.
+    """
     sides = sides_by(briefs, lambda brief: (brief.weights, *brief.learning_rates))
     if len(sides) == 1:
         return None
@@ -124,7 +130,7 @@ def drift_in(
 
 
 def _gap(one: float | None, other: float | None) -> float:
-    """Return the relative gap between two norms. One that is not finite arrives as None."""
+    """Return the relative gap between two norms. None stands for a norm that is not finite."""
     if one is None or other is None:
         return float(one is not other)
     return abs(one - other) / (max(one, other) or 1)

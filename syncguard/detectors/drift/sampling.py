@@ -1,4 +1,4 @@
-"""Takes one sample of a rank's replicas, with no sync."""
+"""Takes digests and norms of one rank's replicated weights, with no sync."""
 
 from __future__ import annotations
 
@@ -34,7 +34,10 @@ class Sample:
         readings: Readings,
         is_last: bool,
     ) -> None:
-        """Request the digests. `first_versions` gets each weight's version at its first sample."""
+        """Start computing the digests and norms of the weights, which `readings` delivers later.
+
+        A weight that is sampled for the first time has its version added to `first_versions`.
+        """
         weights, shared = replicas.weights, set(replicas.weights.values())
         self.size, self._collectives = (
             replicas.group.size(),

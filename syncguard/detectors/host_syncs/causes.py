@@ -55,7 +55,10 @@ _COPIES = ("_to_copy", "copy_", "lift_fresh", "")
 
 
 def cause_of(wait: Wait) -> Cause:
-    """Return a wait's cause. One inside torch's own layers gets no advice to rewrite it."""
+    """Return the cause of a host sync, with advice on avoiding it.
+
+    A sync inside `torch.nn` gets no advice to rewrite it.
+    """
     cause = _cause(wait)
     is_in_a_layer = bool(wait.stack) and "/torch/nn/" in _posix(wait.stack[0])
     return cause._replace(fix=_LESS_OFTEN) if is_in_a_layer else cause

@@ -28,7 +28,10 @@ _REMOVABLE = ("", "_local_scalar_dense", "equal", "_to_copy")
 
 
 class _Listed:
-    """`_Listed` holds a loop's reported lines, and the wait counts of the steps listed so far."""
+    """`_Listed` remembers which of a loop's host syncs have been reported.
+
+    It holds their source lines, and the number of syncs in each step that was listed.
+    """
 
     def __init__(self, loop: LoopState) -> None:
         self.counts = {0}
@@ -41,9 +44,9 @@ class HostSyncDetector(ReplayAnalysis):
     name, part = "host sync checks", "host-syncs"
 
     def run(self, check: CheckContext) -> AnalysisResult:
-        """Report the step's host syncs by line, unless a step with as many was listed before.
+        """Report the step's host syncs by line, unless an earlier listed step had as many syncs.
 
-        A step is not listed twice, since naming the syncs' operators costs a replay.
+        A step is not listed twice, since finding the syncs' operators costs a replay.
         """
         listed, normal, hints = check.loop.memory(_Listed), check.normal().trace, check.hints
         is_new = len(normal.waits) not in listed.counts and len(listed.counts) <= _MAX_TRACES
@@ -73,7 +76,7 @@ class HostSyncDetector(ReplayAnalysis):
 def _with_verdicts(
     check: CheckContext, traced: OperatorTrace, syncs: list[tuple[Finding, list[tuple[Site, Wait]]]]
 ) -> Iterator[Finding]:
-    """Yield the findings, each with a verdict if its sync can be removed."""
+    """Yield the host syncs' findings, each saying whether it hides a race if that can be tested."""
     replayer, tests_left = check.replayer, _MAX_TESTED
     # A removed sync provokes a correct program, which must not cost it a crash or a hang.
     may_test = check.options.provoke and not traced.opaque and replayer.coordinator.size == 1
@@ -89,7 +92,7 @@ def _with_verdicts(
 
 
 def _may_protect(wait: Wait, trace: Trace, replayer: Replayer) -> bool:
-    """Return whether anything later in the step could overtake the work that a wait covers.
+    """Return whether removing a host sync could let later work in the step overtake earlier work.
 
     The host can overtake only a copy, and a launch only the work of another stream.
     """
@@ -114,10 +117,10 @@ def _can_remove(finding: Finding, line: list[tuple[Site, Wait]]) -> bool:
 
 
 def _tested(finding: Finding, replayer: Replayer, known: RaceHistory) -> Finding:
-    """Return a sync's finding with a verdict from replays without it.
+    """Replay the step without a host sync, and return its finding with whether it hides a race.
 
-    There is none if the step needs the wait in order to run at all, as it does before
-    `elapsed_time`.
+    The finding is returned unchanged if the step needs the wait in order to run at all, as it does
+    before `elapsed_time`.
     """
     site = finding.sites[0]
     # What varies once the wait is gone says nothing about the real step's noise.

@@ -1,4 +1,4 @@
-"""Turns the waits of one line into a finding."""
+"""Builds the finding for the host syncs at one source line."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ HIDES_A_RACE, NO_RACE, NOT_TESTED = "hides a race", "no race within this step", 
 def sync_finding(
     line: list[tuple[Site, Wait]], step_seconds: float, timed: Sequence[Wait] = ()
 ) -> Finding:
-    """Return the finding for one line's waits, in a step that took `step_seconds`.
+    """Return the finding for one line's host syncs, in a step that took `step_seconds`.
 
-    The times are those of `timed`, if a real step has given any. A replay's host is slow, and so it
-    waits too little.
+    `timed` holds the same syncs as measured in a real step. Their times are used if there are any,
+    since a replay's host is slow and so waits too little.
     """
     timed = timed or [wait for _, wait in line]
     costs = [wait.cost for wait in timed if wait.cost is not None]

@@ -19,8 +19,8 @@ from syncguard.replay.recorder import TraceRecorder
 class SyncRemoval:
     """A `SyncRemoval` takes one line's waits out of replays, without changing what the line reads.
 
-    The first replay under `applied` notes those values, and later ones are handed them with no
-    wait.
+    The first replay under `applied` saves the values that the line reads from the GPU. Later
+    replays get the saved values with no wait.
     """
 
     def __init__(self, site: Site) -> None:
@@ -53,7 +53,10 @@ class SyncRemoval:
 
 
 class _ValueReads(torch_private.OperatorMode):
-    """This dispatch mode passes each operator to a `SyncRemoval`."""
+    """This dispatch mode saves the values that one line reads from the GPU, or supplies them.
+
+    Given the values that an earlier replay saved, it returns those and so avoids the sync.
+    """
 
     def __init__(self, is_here: Callable[[], bool], answers: list[Any] | None) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Writes down digests of what each training step was given, and of what it returned."""
+"""Writes digests of each training step's inputs, and the step's loss, to the run's journal."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ _REPEATS = (
 
 
 class _Kept:
-    """`_Kept` holds what the journal knows of one loop in one run."""
+    """`_Kept` holds the journal's counters and unwritten entries for one loop in one run."""
 
     def __init__(self, number: int, loop: LoopState, is_resumed: bool) -> None:
         self.number, self.span = number, DigestSpan(number)
@@ -46,24 +46,30 @@ class _Kept:
         self.has_loss = False
         self.batches, self.stride = 0, 1
         self.inputs_s = math.inf
-        """Digesting a batch's inputs has taken this long at the least."""
+        """This is the shortest time, in seconds, that digesting one batch's inputs has taken."""
         self.fetched: Inputs | None = None
         self.running: Batch | None = None
 
     def micro_batch_of(self, step: Step) -> int:
-        """Return how many batches the step has had before this one, as under accumulation."""
+        """Return the index of the coming batch among those with the same step number.
+
+        It is above 0 under gradient accumulation, for example.
+        """
         return self.micro_batch + 1 if step.number == self.step else 0
 
 
 def _wants_inputs(kept: _Kept, step: Step) -> bool:
-    """Return whether to digest a batch's inputs. Runs resume at the start of an epoch."""
+    """Return whether to digest a batch's inputs.
+
+    An epoch's first batch is exempt from the time budget, since runs resume there.
+    """
     is_sure = kept.batches < _OPENING or step.batch_index == 0
     is_paid = is_sure or thinning.has_inputs(step.number, kept.step, kept.stride)
     return is_paid and thinning.is_kept(step.number, kept.micro_batch_of(step), kept.step)
 
 
 class JournalKeeper(StepObserver):
-    """This observer writes the journal. It adds no sync, so a GPU's digests come in steps later."""
+    """This observer writes the journal. It adds no sync, so GPU digests arrive steps later."""
 
     name, part = "journals", "journal"
 
@@ -87,7 +93,10 @@ class JournalKeeper(StepObserver):
         return self._loops.get(loop)
 
     def _recall_epochs(self, loop: LoopState) -> None:
-        """Read the earlier epochs' orders from the folder, since a checkpoint may lack them."""
+        """Load the digests of earlier epochs' sample orders from the previous run's journal.
+
+        A checkpoint may lack them.
+        """
         assert self._run.dirpath is not None
         with suppress(files.JournalError):
             earlier = files.latest_of(self._run.dirpath, self._run.rank)
@@ -96,7 +105,10 @@ class JournalKeeper(StepObserver):
                     loop.epoch_orders.setdefault(each.step, each.digest)
 
     def batch_fetched(self, loop: LoopState, step: Step, batch: Any) -> None:
-        """Digest a batch now: it is on the host, and no hook has drawn random numbers for it."""
+        """Digest a batch just after its fetch, if its inputs are wanted for the journal.
+
+        It is still on the host then, and no hook has drawn random numbers for it.
+        """
         kept = self._kept_for(loop, step) if step.adapter.moves_batches else None
         if kept is not None and kept.running is None:  # or the step is moving data of its own
             kept.fetched = self._inputs_of(batch, kept) if _wants_inputs(kept, step) else None
@@ -147,7 +159,11 @@ class JournalKeeper(StepObserver):
 
     @staticmethod
     def _wants_state(kept: _Kept, step: Step) -> bool:
-        """Return whether to digest the weights: where runs resume, and in a loop with no loss."""
+        """Return whether to digest the weights and the optimizer's state before this step.
+
+        That is done at a run's first step and at some epochs' starts, where runs resume. In a loop
+        with no loss it is also done at each step whose number is a power of two.
+        """
         if not kept.states or kept.micro_batch or kept.states >= _MOST_STATES:
             return not kept.states
         is_rested = step.number - kept.latest_state >= _STEPS_BETWEEN_STATES

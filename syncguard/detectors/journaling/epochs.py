@@ -26,7 +26,11 @@ class EpochOrders:
         return batch_index == 0 or self._is_first or self._start is not None
 
     def add(self, step: int, batch_index: int, indices: Sequence[Any]) -> tuple[int, int] | None:
-        """Return an epoch's first step and its digest, once that is known."""
+        """Collect a batch's dataset indices towards the digest of its epoch's order.
+
+        Returns:
+            The epoch's first step and that digest when enough shuffled indices are in, else None.
+        """
         if (batch_index == 0 or self._is_first) and len(self._known) < _MOST_EPOCHS:
             self._start, self._indices, self._is_first = step, [], False
         if self._start is None:
@@ -41,7 +45,7 @@ class EpochOrders:
         return start, self._known[start]
 
     def repeated_by(self, start: int, digest: int) -> int | None:
-        """Return the first step of the epoch before the resume that had this order, if one had.
+        """Return the first step of an epoch before the resume whose order had this digest, or None.
 
         A job whose epochs all had one order before the resume does not shuffle, and gives None.
         """

@@ -1,4 +1,4 @@
-"""Reads what a journal notes of the process: its global generators, versions and settings."""
+"""Reads the process's global random generators, library versions and settings for the journal."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MERSENNE_STATE_BYTES = 625 * 4
 
 
 def generator_states() -> dict[str, int]:
-    """Return a digest of each global generator's state. None of these reads the GPU."""
+    """Return a digest of each global random generator's state, without reading from the GPU."""
     states = {
         "torch's CPU generator": zlib.crc32(torch.get_rng_state().numpy().data),
         "Python's random": hash(random.getstate()[1]) & 0xFFFFFFFF,
@@ -39,7 +39,7 @@ def _numpy_state() -> int:
 
 
 def settings(ranks: int) -> dict[str, str]:
-    """Return whatever can make the same code give other bits."""
+    """Return the versions, hardware and settings that can change the same code's results."""
     versions: dict[str, object] = environment.describe()["versions"]  # type: ignore[assignment]
     found = {
         **{name: version for name, version in versions.items() if name != "syncguard"},
@@ -63,9 +63,10 @@ def settings(ranks: int) -> dict[str, str]:
 
 
 def _matmul_precision() -> str:
-    """Return the precision of float32 products.
+    """Return torch's precision setting for float32 matrix products.
 
-    The older getter raises once torch 2.9's setter is used.
+    `torch.get_float32_matmul_precision` is only the fallback, since it raises once torch 2.9's
+    `fp32_precision` has been set.
     """
     newer = getattr(torch.backends.cuda.matmul, "fp32_precision", None)
     return str(newer or torch.get_float32_matmul_precision())

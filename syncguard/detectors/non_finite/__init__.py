@@ -1,1 +1,1 @@
-"""Notices a loss or weights that stop being finite, and traces that back."""
+"""Detects a loss or weights that become NaN or infinite, and finds where those values began."""

@@ -36,8 +36,8 @@ until those reads have taken `_OPENING_S` seconds.
 _SHORTEST_STEP_S = 1e-4
 _MOST_INQUIRIES = 3
 _OVERDRAFT_S = 2.0
-"""Copying the weights for non-finite gradients stops once it is this many seconds over budget. It
-needs a limit, since a gradient scaler overflows again and again.
+"""This is how many seconds over budget the copying of weights on non-finite gradients may go before
+it stops. It needs a limit, since a gradient scaler overflows again and again.
 """
 _OTHER_RANKS = "It may have begun on another rank, which would then have a finding of its own."
 
@@ -116,7 +116,7 @@ class NonFiniteDetector(StepObserver):
             self._own_step = tag.serial
 
     def _notice_gpu_copy(self) -> None:
-        """Keep the batch of a step whose weights the GPU has copied by itself."""
+        """If the GPU has copied the weights on a bad gradient, keep that step's batch too."""
         copy, history = self._probe.gpu_copy, self._run.recent.history
         if copy is not None and history is not None and copy.serial not in (0, self._own_step):
             self._own_step = copy.serial
@@ -124,7 +124,7 @@ class NonFiniteDetector(StepObserver):
             self._run.meter.charge(Activity.WEIGHTS, copy.nbytes / copy_on_nan.BYTES_PER_S)
 
     def _use_gpu_copy(self) -> None:
-        """Give the retry the weights that the GPU has copied, unless it has newer ones."""
+        """Replace the weights saved for a retry with the GPU's copy, unless that copy is older."""
         copy, recent = self._probe.gpu_copy, self._run.recent
         record = recent.history.find(self._own_step or 0) if recent.history else None
         if copy is not None and record and record.step.number >= (recent.weights.taken_at or 0):
@@ -189,7 +189,10 @@ class NonFiniteDetector(StepObserver):
         return self._run.wait_for_gpu()
 
     def _look(self) -> list[Found] | None:
-        """Start a retry if a new reading is not finite, and report on one that has ended."""
+        """Start a retry if a new loss or weight reading is not finite.
+
+        Return the finding of a retry that has ended, if there is one to report.
+        """
         first = self._take_answers()
         may_inquire = self._inquiries < _MOST_INQUIRIES or self._vitals.is_lasting
         if first is not None and self._inquiry is None and may_inquire:
@@ -206,7 +209,10 @@ class NonFiniteDetector(StepObserver):
         self._first_bad = self._first_bad or (None if is_finite else tag)
 
     def _take_answers(self) -> _Tag | None:
-        """Return the first reading since the last call that is not finite."""
+        """Process the loss and weight readings that have arrived; return the first bad one's tag.
+
+        A reading is bad if it is not finite. Return None if none has been since the last call.
+        """
         self._notice_gpu_copy()
         self._readings.deliver()
         first, self._first_bad = self._first_bad, None

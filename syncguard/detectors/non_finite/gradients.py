@@ -1,7 +1,8 @@
 """Notices a backward pass whose gradients are not finite, before an optimizer can apply them.
 
-Most NaNs come back only with the weights of their own step, and the update destroys those. Python
-can look at a gradient on the CPU without waiting. On a GPU, a kernel looks and keeps the weights.
+Most NaNs can be reproduced only with the weights of their own step, and the update destroys those.
+Python can test a gradient on the CPU without waiting. On a GPU, a kernel tests the gradient, and
+copies the weights if it is not finite.
 """
 
 from __future__ import annotations
@@ -43,12 +44,14 @@ class GradientProbe:
         self._bad: set[int] = set()
         self._serial, self._has_tried_gpu = 0, False
         self.gpu_copy: copy_on_nan.CopyOnNan | None = None
-        """The GPU puts the weights here as one of its gradients goes bad."""
+        """This is the host buffer that the GPU copies the weights to when a gradient stops being
+        finite, or None if there is no such buffer.
+        """
         self.seconds = 0.0
-        """Reading gradients has taken this long since `start`."""
+        """This is the time, in seconds, spent reading gradients since `start` was last called."""
 
     def choose(self, optimizers: list[list[torch.Tensor]], on_cpu: bool) -> None:
-        """Choose the weights to read, given those that each optimizer trains."""
+        """Choose the weights whose gradients are read, from each optimizer's list of weights."""
         self._weights = []
         if torch_private.compiles_autograd():  # it would compile again for replays, with no probe
             return
@@ -92,7 +95,11 @@ class GradientProbe:
             set_own_work(was_own)
 
     def _look(self) -> bool:
-        """Look at each chosen gradient, and return whether one on the CPU is the first bad one."""
+        """Test the chosen gradients, and return whether a CPU one has just become non-finite.
+
+        The result is False if another was non-finite already. For a gradient on a GPU, this only
+        launches the kernel that tests it.
+        """
         has_gone_bad = False
         for probe, weight in enumerate(self._weights):
             if weight.is_cpu:
@@ -125,7 +132,7 @@ def _has_no_gaps(tensor: torch.Tensor) -> bool:
 
 
 def _copy_of(weights: list[torch.Tensor]) -> copy_on_nan.CopyOnNan | None:
-    """Return a place for the current GPU to copy its weights to, or None if there can be none."""
+    """Return a host buffer for the current GPU to copy its weights to on a NaN, or None."""
     device = torch.cuda.current_device()
     own = (each for each in weights if each.get_device() == device and _has_no_gaps(each))
     readable = list(filter(copy_on_nan.can_read, own))

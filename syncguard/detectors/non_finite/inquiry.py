@@ -151,10 +151,11 @@ class Inquiry:
         )
 
     def _outweighs_divergence(self, origin: dict[str, Any]) -> bool:
-        """Return whether to report a traced origin even if the weights had also blown up.
+        """Return whether to report the origin that a retry traced, rather than weight divergence.
 
         Weights that have blown up overflow in some operator, and in some samples first. So a sample
-        is the cause only if it held the value, or if it fails under older and sounder weights.
+        is then the cause only if it contained the NaN or infinity, or if it fails under older and
+        sounder weights.
         """
         is_input = origin["was_held"] and origin["holder"].startswith("batch")
         fails_anyway = origin.get("rows") and not self._has_recent_weights
@@ -170,7 +171,10 @@ class Inquiry:
 
 
 def _traces(kept: list[Record], vitals: Vitals) -> list[tuple[Record, tuple[str, ...]]]:
-    """Return the steps to retry, each with the phases in which the real losses allow for a NaN."""
+    """Return the steps to retry, each with the phases, such as forward, to search for a NaN.
+
+    A step whose real loss was finite needs no search of its forward pass.
+    """
     traces: list[tuple[Record, tuple[str, ...]]] = []
     for record in kept:
         loss = vitals.losses.get(record.serial)
@@ -190,7 +194,7 @@ def _bad_fields(step: Subject) -> list[str]:
 
 
 def _new_bad_input(steps: list[Subject], bad_fields: list[list[str]]) -> str:
-    """Return the first field of these steps' batches that stops being finite, if one does."""
+    """Return the path and step of the first batch field to become non-finite, as text, or ""."""
     earlier: list[str] | None = None
     for subject, bad in zip(steps, bad_fields, strict=True):
         assert subject.step is not None

@@ -1,4 +1,4 @@
-"""Judges the latest losses and sizes of weights, which it gets as plain numbers."""
+"""Tracks recent losses and weight magnitudes, as plain numbers, to spot NaNs and divergence."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Vitals:
         self.finite_at = 0
         """All weights were last seen to be finite after the turn with this serial."""
         self._bad_at = 0
-        """Some weight has not been finite since the turn with this serial."""
+        """This is the serial of the turn since which some weight has been non-finite, or 0."""
         self.is_rising = False
         self._level = 0.0
         self._bad_in_a_row, self._has_nan_weight = 0, False
@@ -76,7 +76,11 @@ class Vitals:
         return not self.bad_weights
 
     def accept_masks(self) -> None:
-        """Take the infinities in the weights for masks, if the losses since then are finite."""
+        """Ignore infinite weights from now on, as deliberate masks, if the loss is still finite.
+
+        Nothing changes if a weight is NaN, or if no loss has been read since the infinities
+        appeared.
+        """
         is_harmless = max(self.losses, default=0) > self._bad_at and not self.has_bad_loss
         if self._masks is not None and is_harmless and not self._has_nan_weight:
             self._masks.update(self.bad_weights)
@@ -84,7 +88,10 @@ class Vitals:
 
     @property
     def is_lasting(self) -> bool:
-        """Return whether the damage lasts, unlike one bad loss that a gradient scaler skips."""
+        """Return whether a weight is non-finite, or several losses in a row have been.
+
+        A single bad loss does not count, since a gradient scaler may skip that step.
+        """
         return bool(self.bad_weights) or self._bad_in_a_row >= _LASTING
 
     @property

@@ -13,13 +13,16 @@ from syncguard.state import memory
 
 _MOST_TENSORS = 2048
 _GPU_BYTES_PER_S = 1e12
-"""This modest GPU bandwidth is used to estimate what reading the weights costs, since timing the
-kernel would take a sync.
+"""This modest GPU bandwidth, in bytes a second, is used to estimate the time to read the weights,
+since timing the kernel would take a sync.
 """
 
 
 class Sizes(NamedTuple):
-    """`Sizes` holds each weight's largest magnitude on its device, and the time that took a GPU."""
+    """`Sizes` holds each weight's name and largest magnitude, and the estimated GPU seconds used.
+
+    The magnitudes are one tensor, on the weights' device.
+    """
 
     names: list[str]
     values: torch.Tensor

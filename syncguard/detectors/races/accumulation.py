@@ -20,10 +20,10 @@ _SAMPLES = 4
 
 
 class OptimizerStepFinder(StepObserver):
-    """This observer learns how often the optimizers step, and asks for a check of such a step.
+    """This observer learns how often the optimizers step, and requests a check when they next will.
 
-    It reads version counters, since not every optimizer takes hooks. A fused optimizer leaves those
-    of its parameters alone, but not those of its state.
+    It reads tensors' version counters, since not every optimizer takes hooks. A fused optimizer
+    leaves the counters of its parameters alone, but not those of its state.
     """
 
     name = "checks of optimizer steps"
@@ -68,9 +68,9 @@ class OptimizerStepFinder(StepObserver):
 
 
 def _versions(optimizers: list[torch.optim.Optimizer]) -> list[int | None]:
-    """Return the versions of a few of each optimizer's tensors.
+    """Return the version counters of a few of each optimizer's parameters and state tensors.
 
-    A wrapper may have none of its own.
+    An optimizer that wraps another may have no tensors of its own.
     """
     samples: list[object] = []
     for each in map(vars, optimizers):

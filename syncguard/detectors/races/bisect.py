@@ -1,4 +1,4 @@
-"""Bisects a failing plan down to the late launch and what overtook it.
+"""Bisects a failing plan down to the late launch and the launch or host code that overtook it.
 
 The end of the window is found first. The earliest end that still fails is the first thing to
 overtake, so a wait just before it is a whole fix. Then the latest start that still fails is the
@@ -18,9 +18,9 @@ Fails = Callable[[Plan], bool]
 
 @dataclass(frozen=True)
 class RaceWindow:
-    """A `RaceWindow` holds the late launch, and the smallest plan that still fails.
+    """A `RaceWindow` holds a race's late launch, and the smallest plan that reproduces the race.
 
-    That plan ends at what overtook the launch.
+    That plan ends at the launch or host code that overtook the late launch.
     """
 
     late: int
@@ -28,7 +28,7 @@ class RaceWindow:
 
     @property
     def overtaker(self) -> int | None:
-        """Return the launch that overtook, or None if host code did."""
+        """Return the index of the launch that overtook the late one, or None if host code did."""
         return self.failing.end // 2 if self.failing.end % 2 else None
 
     @property
@@ -82,9 +82,10 @@ def _bisect(low: int, high: int, holds: Callable[[int], bool], answers: dict[int
 def find_window(
     plan: Plan, launches: Sequence[Launch], fails: Fails, overtakers: Collection[int] = ()
 ) -> RaceWindow | None:
-    """Return the smallest window of a failing plan, or None if there is none to be found.
+    """Bisect a failing plan, and return the smallest window that still fails, or None.
 
-    A recording has seen the launches `overtakers` overtake, so one of those is tried first.
+    `overtakers` has the indices of launches that a recording saw overtake other work. The earliest
+    of them inside the plan is tried first.
     """
     plan = replace(plan, start=min(plan.delays, default=0))
     guess = min((2 * index + 1 for index in overtakers if index > plan.start), default=None)

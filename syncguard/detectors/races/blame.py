@@ -1,6 +1,7 @@
-"""Decides whose code has to change: whoever chose the side stream or the non-blocking copy.
+"""Decides whether the user or a library must fix a race: the one that chose the stream or copy.
 
-This reads the program's source text. It affects only the wording of a fix, never a verdict.
+The choice in question is of a side stream or a non-blocking copy. This reads the program's source
+text. It affects only the wording of a fix, never a verdict.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ class Blame:
 
     @property
     def preface(self) -> str:
-        """Return the lines that go before a fix which may not be the user's to make."""
+        """Return a fix's opening lines, which say that a library may have to make it, or ""."""
         if self.library is None:
             return ""
         release = self.library.release
@@ -91,7 +92,7 @@ def _enclosing(stack: Stack) -> Iterator[tuple[Frame, ast.AST]]:
 
 @functools.lru_cache(maxsize=256)
 def _statements_around(file: str, line: int) -> list[ast.stmt]:
-    """Return the statements that hold a line, from the innermost out to the line's function."""
+    """Return the AST statements that enclose a source line, innermost first, up to its function."""
     around: list[ast.stmt] = []
     with suppress(SyntaxError, ValueError), warnings_ignored():  # a notebook's cell may not parse
         for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):

@@ -59,7 +59,7 @@ class RaceSide:
 
     @property
     def stream_name(self) -> str:
-        """Return the stream as the code in a fix spells it."""
+        """Return the Python expression that refers to this stream in a suggested fix."""
         if self.lane == DEFAULT_STREAM:
             return "torch.cuda.default_stream()"
         return self.variable or self.lane.replace(" ", "_")
@@ -67,7 +67,7 @@ class RaceSide:
 
 @dataclass(frozen=True)
 class LocatedRace:
-    """A `LocatedRace` holds all that decides what a race's finding says."""
+    """A `LocatedRace` holds a race's kind, its two accesses, and the facts that select its fix."""
 
     kind: str
     late: RaceSide

@@ -1,4 +1,4 @@
-"""Turns a replay that went wrong into a located race, or into nothing."""
+"""Locates and confirms the race behind a replay with wrong values, or rejects it as noise."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ _HOST_KINDS = {
 
 @dataclass(frozen=True)
 class Race:
-    """A `Race` has been located and confirmed, and holds the evidence."""
+    """A `Race` holds a located and confirmed race, with the replays' values as evidence."""
 
     kind: str
     window: RaceWindow
@@ -149,8 +149,8 @@ class Diagnosis:
     def _kind(self, window: RaceWindow, trace: Trace) -> str | None:
         """Return the kind of race in a window, or None if its two ends could not have raced.
 
-        One stream keeps its own order, and the host meets the GPU only in pinned memory. What
-        differed then was a time or unwritten memory.
+        Launches on one stream run in order, and the host can race with the GPU only through pinned
+        memory. Any other difference came from a timing value or from uninitialized memory.
         """
         late = trace.launches[window.late]
         if window.overtaker is None:
@@ -162,9 +162,10 @@ class Diagnosis:
         return None
 
     def _tried(self, kind: str, window: RaceWindow) -> Race | None:
-        """Return the race if a window passes the placebo and the trials, or else None.
+        """Test a window with repeated replays, and return the confirmed `Race` or None.
 
-        The failing plan and its control take turns, so that no drift can pass for a fix.
+        Values that change under the placebo, a delay that cannot cause a race, are ruled out first.
+        The failing plan and its control then take turns, so that no drift can pass for a fix.
         """
         if window.failing.delays:
             placebo = self._replayer.replay(window.placebo).values
@@ -198,7 +199,7 @@ class Diagnosis:
         return Race(kind, window, failing.trace, list(least or ()), *values, trials, reused)
 
     def _name_operators(self, window: RaceWindow, trace: Trace) -> bool:
-        """Name the operators of a trace, and return whether `record_stream` fixes the race."""
+        """Label a trace's launches with operators, and return whether `record_stream` is a fix."""
         outcome = self._replayer.replay(window.failing, partial(_RecordStream, late=window.late))
         last = window.overtaker or window.late
         ours, theirs = trace.launches[: last + 1], outcome.trace.launches[: last + 1]

@@ -18,9 +18,10 @@ runs out misleads the search.
 _LONGEST_S = 2.0
 _BRIEF_S = 0.002
 _FULL_DELAYS_S = 0.16
-"""A replay spends this long on delays of the full length, but it has at least two of them.
+"""This is the total time, in seconds, that one replay may spend on full-length delays. Two such
+delays are allowed even if they take longer.
 
-More would try more places in one check, and make each check slower.
+A larger total would try more places in one check, and make each check slower.
 """
 _MAX_BRIEF = 50
 _FEW_LAUNCHES = 16
@@ -42,7 +43,10 @@ def delay_length(normal: Trace, turn: int) -> float:
 
 
 def runs_beside_host(launch: Launch, is_batch: Callable[[int], bool]) -> bool:
-    """Return whether the host could overtake a launch. It cannot if that only reads the batch."""
+    """Return whether a launch is a host-device copy or a CUDA graph that the host could overtake.
+
+    An upload that only reads the batch does not count.
+    """
     return launch.work in RUNS_BESIDE_HOST and not is_batch(launch.source)
 
 
@@ -99,7 +103,10 @@ def fully_delayed(plan: Plan) -> set[int]:
 
 
 def _until_queue_is_full(own: list[tuple[int, Launch]], delayed: int) -> float:
-    """Return the time after which a delay stops the host too, so that nothing can overtake."""
+    """Return the seconds after which a delay fills the stream's launch queue, or infinity.
+
+    A full queue blocks the host too, so a longer delay lets nothing more overtake.
+    """
     first = bisect.bisect_left(own, delayed, key=operator.itemgetter(0))
     if first + QUEUE_DEPTH >= len(own):
         return math.inf
@@ -111,10 +118,11 @@ def stretched(plan: Plan, factor: float) -> Plan:
 
 
 def shortened(plan: Plan, synchronized: Trace, margin: float = 1) -> Plan:
-    """Return a plan whose delays last only a little longer than its window.
+    """Return a plan with its delays cut to a little more than the duration of its window.
 
-    The window took no less in the synchronized replay. A short step has little to gain, and keeps
-    its margin against a GPU that others are using.
+    That duration is taken from the synchronized replay, in which the window takes no less time. The
+    plan of a short step is left alone: it has little to gain, and needs its margin against a GPU
+    that others are using.
     """
     launches, last = synchronized.launches, plan.end // 2 + 1
     is_long = len(launches) >= _LAUNCHES_OF_A_LONG_STEP

@@ -17,7 +17,10 @@ def race_history(loop: LoopState) -> RaceHistory:
 
 
 class RaceDetector(ReplayAnalysis):
-    """This analysis looks for one race in each check, and leaves a second to the next check."""
+    """This analysis searches a check's replays for a race. A second race waits for the next check.
+
+    A check with no real steps after it, on a single rank, looks for up to three.
+    """
 
     name = "race checks"
 

@@ -17,7 +17,10 @@ _MAX_NAMES = 20
 
 
 def workaround_for(race: Race, again: bool) -> Workaround:
-    """Return a wait where the fix would go, or a sync after the late launch if that has failed."""
+    """Return the wait that avoids a race in later replays, placed where the fix would go.
+
+    It is a sync after the late launch instead if host code overtook, or if the race came `again`.
+    """
     late = race.trace.launches[race.window.late]
     if race.window.overtaker is None or again:
         return Workaround(late.place)

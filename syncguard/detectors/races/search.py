@@ -1,4 +1,4 @@
-"""Searches one step for a race: it screens with a few replays, and diagnoses what differs."""
+"""Searches one step for a race: a few replays look for wrong values, and more locate the cause."""
 
 from __future__ import annotations
 
@@ -22,7 +22,9 @@ three pairs to compare.
 _MAX_DIAGNOSES = 2
 """A search locates at most this many differences, since each can take dozens of replays."""
 _LONGEST_PAUSE = 64
-"""The pause after diagnoses that came to nothing doubles up to this many searches."""
+"""This is the most searches for which diagnosis is paused after it fails to confirm a race. The
+pause doubles with each failure.
+"""
 _EARLY_SEARCHES = 3
 """This many early searches delay streams even if a recording shows no suspect, since a recording
 cannot see all that a kernel touches."""
@@ -38,14 +40,16 @@ Where nothing can race, a later comparison only shows whether the results have b
 
 @dataclass
 class RaceHistory:
-    """A `RaceHistory` holds what the earlier searches of one loop have learnt."""
+    """A `RaceHistory` holds the noise, workarounds and results of a loop's past race searches."""
 
     noise: Noise = field(default_factory=Noise)
     workarounds: list[Workaround] = field(default_factory=list)
     searches: int = 0
     unconfirmed: int = 0
     diagnose_from: int = 0
-    """After diagnoses that came to nothing, this is the search from which to diagnose again."""
+    """This is the count of searches at which diagnosis resumes, after it failed to confirm a
+    race.
+    """
     diagnosed_ranks: Counter[int] = field(default_factory=Counter)
     seen: set[Hashable] = field(default_factory=set)
     """This has the lines of each race that has been found."""
@@ -74,7 +78,9 @@ class Search:
     ) -> None:
         self._hints, self._late_lines = hints, hints.late_lines
         self._is_cleared = hints.is_cleared and history.searches >= _EARLY_SEARCHES
-        """Neither earlier searches nor a recording give cause to look closely."""
+        """This is True if a recording shows no race that a replay could confirm and the early
+        searches are over, so that no stream needs a delay.
+        """
         self._replayer, self._history, self._noise = replayer, history, history.noise
         self._provoke = provoke and not (self._is_cleared or history.is_unsafe_to_delay)
         self._suspects: list[tuple[Plan, Outcome]] = []
@@ -126,7 +132,7 @@ class Search:
         return finding
 
     def _may_skip_comparison(self) -> bool:
-        """Return whether one replay will do, provided that it still shows nothing that can race."""
+        """Return whether this search may stop after one replay, if that shows nothing to delay."""
         history, replayer = self._history, self._replayer
         later = history.searches + 1 - _ALWAYS_COMPARED
         is_due = later <= 0 or later % _COMPARED_EVERY == 0
@@ -135,9 +141,10 @@ class Search:
         return replayer.coordinator.size == 1 and not (is_due or has_cause)
 
     def _finds_nothing_to_delay(self) -> bool:
-        """Run one replay, and return whether it shows that a second one could find no race.
+        """Run one normal replay, and return whether the search can end without a second.
 
-        Only a second replay can tell whether a warning of the first will come in the real step.
+        It can if the replay did not raise or warn, and no launch needs a delay. Only a second
+        replay can tell whether a warning of the first will come in the real step.
         """
         outcome = self._replayer.replay(NORMAL, compare=())
         self.normal = self.reference = outcome
@@ -164,10 +171,10 @@ class Search:
         return hash(tuple((launch.stream, launch.work) for launch in self.reference.trace.launches))
 
     def _harmless_launches(self) -> set[int]:
-        """Return the launches that need no delay if a recording shows no race.
+        """Return the indices of launches that need no delay, given a recording that shows no race.
 
-        Those are the ones that have had a delay, and the ones on the streams that cuDNN keeps for
-        its RNNs. A recording knows what their kernels touch.
+        Those are the launches already delayed to no effect, and those on the streams that cuDNN
+        keeps for its RNNs. A recording knows which memory their kernels touch.
         """
         if not self._hints.is_cleared:
             return set()
@@ -198,7 +205,10 @@ class Search:
         self._suspects = [(plan, seen) for plan, seen in self._suspects if self._is_wrong(seen)]
 
     def _drop_familiar_noise(self) -> None:
-        """Drop the suspects that known noise explains, unless a recording suspects a line."""
+        """Discard the differing replays that known noise explains, unless a line is suspected.
+
+        The suspected lines come from a recording.
+        """
         if self._is_cleared or not self._late_lines:
             right, is_recorded_clean = self.reference.values, self._hints.is_cleared
             self._suspects = [
@@ -234,7 +244,7 @@ class Search:
         return finding
 
     def _diagnose(self) -> Finding | None:
-        """Return the finding for the first suspect that repeats and can be located."""
+        """Return the finding for the first wrong replay that repeats and is located, or None."""
         history, repeated = self._history, 0
         may_use_a_mode = self._replayer.history.runs_under_a_mode is not False
         for plan, outcome in self._suspects:

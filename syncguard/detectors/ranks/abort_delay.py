@@ -1,4 +1,4 @@
-"""This module delays an abort, so that a rank can still say where it was.
+"""This module delays the process's death by SIGABRT, so that the rank can post its position.
 
 gloo aborts a process at once when its collective meets one of another size. That rank has not
 stalled, so it has written no position file, and `syncguard report` would have nothing to compare.

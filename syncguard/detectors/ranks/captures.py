@@ -27,7 +27,7 @@ class GraphCaptures:
 
     @contextmanager
     def followed(self) -> Iterator[None]:
-        """Patch `CUDAGraph` to note the start and the end of each capture."""
+        """Patch `CUDAGraph` inside the block, to track which graphs are being captured."""
         kind = torch.cuda.CUDAGraph
         begin, end = kind.capture_begin, kind.capture_end
 
@@ -52,6 +52,6 @@ class GraphCaptures:
 
     @contextmanager
     def held_back(self) -> Iterator[bool]:
-        """Let no capture begin inside the block, and yield whether one is under way already."""
+        """Block other threads from starting a graph capture, and yield whether one is running."""
         with self._lock:
             yield bool(self._graphs)

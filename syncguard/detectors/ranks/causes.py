@@ -61,16 +61,16 @@ class MismatchCause(NamedTuple):
     """A `MismatchCause` is the most likely explanation of a mismatch."""
 
     odd: int
-    """The side at fault has this index in `Mismatch.sides`."""
+    """This is the index in `Mismatch.sides` of the ranks that are most likely at fault."""
     text: str
-    """This says what that side does, as in "saves a checkpoint alone"."""
+    """This phrase says what the ranks at fault do, as in "saves a checkpoint alone"."""
     fix: str
     is_uneven: bool = False
     """Some ranks have more batches than the others."""
 
 
 def cause_of(mismatch: Mismatch) -> MismatchCause:
-    """Return the first explanation that fits, from the most specific to the most general."""
+    """Return a mismatch's likeliest cause, trying specific explanations before general ones."""
     views = [side[0] for side in mismatch.sides]
     smallest = len(mismatch.sides[-1])
     minorities = [index for index, side in enumerate(mismatch.sides) if len(side) == smallest]
@@ -131,7 +131,10 @@ def _framework_of(views: list[RankView]) -> str:
 
 
 def _has_uneven_batches(views: list[RankView], proof: Proof) -> bool:
-    """Return whether the side with the most batches goes on, in an epoch that another has ended."""
+    """Return whether a mismatch looks as if the ranks have different numbers of batches.
+
+    That is so if the ranks with the most batches go on in an epoch that others have ended.
+    """
     if len({view.progress.loop for view in views}) > 1:
         return False
     most = max(view.progress.batches for view in views)

@@ -43,7 +43,7 @@ class Proof(enum.Enum):
 
 
 class RankView(NamedTuple):
-    """A `RankView` shows what one rank does at the point where the ranks differ."""
+    """A `RankView` holds one rank's position, collective and progress at a point of comparison."""
 
     position: Position
     call: Collective | None
@@ -64,7 +64,7 @@ class Mismatch:
     sides: list[list[RankView]]
     """Each side holds ranks that agree with one another. The largest side comes first."""
     before: RankView | None = None
-    """All ranks were last together in this collective."""
+    """This describes the last collective that the ranks issued together, or is None if unknown."""
 
     @property
     def is_silent(self) -> bool:
@@ -111,7 +111,10 @@ def _can_pair_up(signatures: Sequence[_Signature]) -> bool:
 
 
 def _disagreements(group: str, ranks: Sequence[Position]) -> dict[int, list[_Signature]]:
-    """Return the sequence numbers at which the ranks differ, in order, with what they issued."""
+    """Map each sequence number at which the ranks' collectives differ to their signatures.
+
+    The numbers are in ascending order.
+    """
     ids: dict[_Signature, int] = {}  # numbers are quick to hash, and there may be millions
 
     def id_of(call: Collective) -> int:
@@ -133,7 +136,7 @@ def _disagreements(group: str, ranks: Sequence[Position]) -> dict[int, list[_Sig
 
 
 class _GroupComparison:
-    """A `_GroupComparison` looks for each kind of proof among the ranks of one process group."""
+    """A `_GroupComparison` looks for each kind of mismatch among the ranks of one process group."""
 
     def __init__(self, name: str, ranks: list[Position]) -> None:
         self.name, self.ranks = name, ranks
@@ -150,7 +153,7 @@ class _GroupComparison:
         return history.last if history.waits_in is None else history.waits_in
 
     def view(self, position: Position, number: int) -> RankView | None:
-        """Return what a rank did at a sequence number, or None if that is not known."""
+        """Return a rank's collective and progress at a sequence number, or None if unknown."""
         history = position.groups[self.name]
         index = number - history.first
         if not history.first <= number <= history.last or history.calls[index] == UNKNOWN:
@@ -215,16 +218,18 @@ class _GroupComparison:
         return None
 
     def _two_sides(self, number: int) -> tuple[RankView, RankView]:
-        """Return one rank from each of the two largest sides."""
+        """Return a rank from each of the two largest sets that agree at a sequence number."""
         comparable = [view for view in self.views(number) if view.call and view.call.code]
         one, other, *_ = sides_of(comparable)
         return one[0], other[0]
 
     def _is_out_of_turn(self, number: int) -> bool:
-        """Return whether one rank issues the other's reduction later in the batch, unmatched.
+        """Return whether two ranks' reductions are in different orders from this number on.
 
-        If every such call is matched, the two lines are meant to meet, as when a rank that has run
-        out of batches sets the others' stop flag.
+        That is so if one rank issues the other's reduction later in the batch, where it pairs up
+        with a different line. If it always pairs up with the same line, the two lines at this
+        number are meant to pair up, as when a rank that has run out of batches sets the others'
+        stop flag.
         """
         for ours, theirs in itertools.permutations(self._two_sides(number)):
             assert ours.call is not None and theirs.call is not None
@@ -246,9 +251,10 @@ class _GroupComparison:
         return False
 
     def _are_branches(self, number: int) -> bool:
-        """Return whether two calls are meant to meet, as the two branches of an `if` are.
+        """Return whether the ranks' differing calls at this number are in two branches of one `if`.
 
-        They count as such if an `else` lies between them, and no other reduction does.
+        Calls like that are meant to pair up. They are recognized by an `else` between their lines,
+        with no other reduction there.
         """
         one, other = self._two_sides(number)
         for ours, theirs in zip(one.stack, other.stack, strict=False):
@@ -264,7 +270,7 @@ class _GroupComparison:
 
 
 class _Blocked(NamedTuple):
-    """A `_Blocked` names the collective that a rank's thread is stuck inside."""
+    """A `_Blocked` holds the group and sequence number of the collective a rank is stuck in."""
 
     group: _GroupComparison
     number: int

@@ -21,13 +21,17 @@ from syncguard.runtime.run import Run
 
 _OF_A_COLLECTIVE = re.compile(r"gloo|nccl", re.IGNORECASE)
 _LOOKS = 8
-"""After a failed collective the positions are compared this often, for about 4 s in all. That is
-within the 6 s by which an abort is delayed."""
+"""After a failed collective the ranks' positions are compared this many times, for about 4 s in
+all. That is within the 6 s by which an abort is delayed.
+"""
 _NO_RECORDER = "whether ranks are in step, since torch's Flight Recorder is off"
 
 
 class RankDetector(StepObserver):
-    """A `RankDetector` notes the progress of one guard's loops, with no collective and no sync."""
+    """A `RankDetector` tells the process's `RankTracker` how far one guard's loops have come.
+
+    It adds no collective and no sync.
+    """
 
     name, part = "comparisons of ranks", "ranks"
 
@@ -68,7 +72,7 @@ class RankDetector(StepObserver):
         return self._counts.get(loop.adapter.name) or Progress(loop.adapter.name)
 
     def _mark(self, progress: Progress) -> None:
-        """Note a loop's progress with the time, so that each collective can be tied to a batch."""
+        """Record a loop's progress with the time, so that collectives can be tied to batches."""
         assert self._tracker is not None
         self._counts[progress.loop] = progress
         self._tracker.marks.append((time.time_ns(), progress))
@@ -119,7 +123,7 @@ class RankDetector(StepObserver):
                 self._run.publisher.note_limit(_NO_RECORDER)
 
     def on_error(self, error: BaseException) -> None:
-        """Post that this rank has failed. If a collective failed, look for a mismatch first.
+        """Post that this rank has failed, and look for a mismatch if a collective has failed.
 
         Ranks that are cut off all fail at about the same time, so ranks 0 and 1 wait a little for
         the others' positions.

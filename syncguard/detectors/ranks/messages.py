@@ -90,7 +90,7 @@ def _awaited(position: Position) -> Collective | None:
 def _lane(
     side: Sequence[RankView], is_odd: bool = False, is_uneven: bool = False
 ) -> dict[str, Any]:
-    """Return the row of a finding's table that describes one side."""
+    """Return the row of a finding's table for one set of ranks that do the same thing."""
     return {
         "ranks": _name(side),
         "doing": _doing(side[0]),
@@ -105,7 +105,7 @@ def _name(side: Sequence[RankView]) -> str:
 
 
 def _doing(view: RankView) -> str:
-    """Return a phrase such as "all_reduce of gradients"."""
+    """Return a phrase for a rank's current collective, such as "all_reduce of gradients"."""
     if (call := view.call) is None:
         return "has failed" if view.position.state == FAILED else "in no collective"
     if call.label:
@@ -115,7 +115,7 @@ def _doing(view: RankView) -> str:
 
 
 def _batches(side: Sequence[RankView], is_uneven: bool) -> str:
-    """Return a phrase such as "16 train batches".
+    """Return a phrase for how many batches some ranks have begun, such as "16 train batches".
 
     A framework's own collective can come between two steps, for the batch that it starts. That
     batch is counted too.
@@ -130,7 +130,7 @@ def _batches(side: Sequence[RankView], is_uneven: bool) -> str:
 
 
 def _site(side: Sequence[RankView]) -> Site:
-    """Return the line that a side is at, above the wrappers of `torch.distributed`.
+    """Return the source line that a set of ranks is at, skipping `torch.distributed`'s wrappers.
 
     The user's line that starts a trainer says nothing, so the framework's own line stands for it.
     """

@@ -1,4 +1,4 @@
-"""A position says where one rank is, and which collectives it has issued lately.
+"""Defines `Position`: a rank's progress in its loops, its stack and its latest collectives.
 
 It is stored as JSON, in format 1. The names of the fields are the keys, and the named tuples are
 stored as lists, so neither can change without a new format.
@@ -65,9 +65,9 @@ class Collective(NamedTuple):
     the operator needs the same size on every rank.
     """
     label: str
-    """The label names what a framework reduces here, such as a logged key."""
+    """This is the name of the value that a framework reduces, such as a logged key, or is empty."""
     stack: int
-    """The stack is given by its index in `Position.stacks`."""
+    """This is the index in `Position.stacks` of the stack that issued the collective."""
     code: str
     """This is the text of the user's lines that issued the collective. It is empty for those that
     are never compared: a replay's, and those that stand in for a rank under DDP's `join`."""
@@ -84,9 +84,9 @@ class GroupHistory:
     progress: list[int] = field(default_factory=list)
     """The rank's progress at each collective is given by its index in `Position.progress`."""
     waits_in: int | None = None
-    """The first collective that has not finished has this sequence number."""
+    """This is the sequence number of the first unfinished collective, or None if all are done."""
     is_blocked: bool = False
-    """The loop's thread is still inside the call of that unfinished collective."""
+    """The loop's thread is still inside the call that issued the collective `waits_in`."""
 
     @property
     def last(self) -> int:
@@ -96,7 +96,7 @@ class GroupHistory:
 
 @dataclass
 class Position:
-    """A `Position` holds all that other ranks need in order to compare themselves with this one.
+    """A `Position` holds a rank's progress, stack and latest collectives, for comparing ranks.
 
     Most collectives repeat in every step, so each stack, collective and progress is stored once in
     a table, and is referred to by its index.
@@ -105,12 +105,14 @@ class Position:
     rank: int
     size: int
     since: float
-    """A position that is older than this time belongs to an earlier job."""
+    """This is a Unix time, in seconds. A position made before it belongs to an earlier job."""
     time: float
     state: str = RUNNING
     now: Progress = field(default_factory=Progress)
     ended: dict[str, list[int]] = field(default_factory=dict)
-    """This maps each loop to its latest run that is over, and to its count of batches by then."""
+    """This maps each loop's name to the number of its latest finished run, and to its count of
+    batches by then.
+    """
     stack: int = 0
     """The stack of the loop's thread has this index in `stacks`."""
     stacks: list[Any] = field(default_factory=list)
@@ -216,7 +218,7 @@ class PositionBuilder:
 
 
 def _required_size(record: torch_private.FlightRecord) -> str:
-    """Return the size that the other ranks must match, or "" if theirs may differ."""
+    """Return a collective's size as text if all ranks must match it, or "" if theirs may differ."""
     operator = operator_family(record.operator)
     if operator not in _OF_ONE_SIZE or not record.sizes:
         return ""
@@ -229,7 +231,10 @@ def _code_at(file: str, line: int) -> str:
 
 
 def _within_the_script(stack: Stack) -> Stack:
-    """Cut a stack at the top level of its script. A wrapper may have started one rank only."""
+    """Return a stack without the frames that called its script's top level.
+
+    A wrapper script may have started one rank only.
+    """
     tops = (depth for depth, frame in enumerate(stack) if frame.function == "<module>")
     return stack[: next(tops, len(stack)) + 1]
 

@@ -22,7 +22,7 @@ class PositionStore:
         self._keys = [f"position/{rank}" for rank in range(size)]
 
     def post(self, position: Position, to_file: bool) -> None:
-        """Post a position. With `to_file`, also leave it for `syncguard report`."""
+        """Write a position to the store, and with `to_file` to a file for `syncguard report`."""
         text = position.to_json()
         if to_file and self.dirpath is not None:
             path = self.dirpath / _FILE.format(position.rank)

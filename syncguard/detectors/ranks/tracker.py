@@ -45,15 +45,17 @@ _SHARE, _SHARE_WHEN_STALLED = 0.002, 0.01
 _MOST_MARKS = 4096  # two a step, to cover a Flight Recorder of 2,000 entries at one a step
 _NO_STORE = "The process group's store is gone, so only the files in this folder were compared."
 _WAITS = "waits"
-"""A rank that has stalled posts the group and the number of its collective on this topic."""
+"""A stalled rank posts the group and the sequence number of its collective under this key of the
+process group's store.
+"""
 _HANGING, _SILENT = "reported hanging", "reported silent"
-"""A rank posts on one of these topics once it has reported a mismatch that hangs the job, or a
-silent one. So a job gets only one finding of each form.
+"""A rank posts under one of these keys of the store once it has reported a mismatch that hangs the
+job, or one that only gives wrong values. So a job gets only one finding of each form.
 """
 
 
 class _RateLimit:
-    """A `_RateLimit` keeps some recurring work within a share of the time."""
+    """A `_RateLimit` spaces out a recurring task so that it takes a small share of the time."""
 
     def __init__(self) -> None:
         self._ended, self._cost = time.monotonic(), 0.0
@@ -70,9 +72,10 @@ class _RateLimit:
 
 
 class RankTracker:
-    """A `RankTracker` owns the thread, and lasts as long as the default process group does.
+    """A `RankTracker` runs the thread that posts this rank's position and compares the ranks'.
 
-    All guards of the process share it. Their `RankDetector`s set its public attributes.
+    It lasts as long as the default process group does. All guards of the process share it. Their
+    `RankDetector`s set its public attributes.
     """
 
     _current: RankTracker | None = None
@@ -99,9 +102,13 @@ class RankTracker:
         """A collective has failed. Until the job goes on, the position that says so is kept."""
         self.loop_thread = threading.get_ident()
         self.marks: deque[tuple[int, Progress]] = deque([(time.time_ns(), Progress())], _MOST_MARKS)
-        """Each change of progress is noted with its time, to tell a collective's batch later."""
+        """This lists the rank's latest changes of progress, each with its Unix time in nanoseconds,
+        so that a collective's batch can be looked up later.
+        """
         self.ended: dict[str, list[int]] = {}
-        """This maps each loop to its latest finished run, and its count of batches by then."""
+        """This maps each loop's name to the number of its latest finished run, and to its count of
+        batches by then.
+        """
         self.own: Position | None = None
         """This is the position that was posted last."""
         self._started_ns = time.time_ns()
@@ -128,7 +135,10 @@ class RankTracker:
         atexit.register(self._close)
 
     def _close(self) -> None:
-        """Stop the thread. A daemon that is inside the store as Python exits aborts the process."""
+        """Stop the tracker's thread and undo its patches.
+
+        A daemon thread that is inside a call to the store as Python exits aborts the process.
+        """
         self._stop.set()
         self._undo.close()
         atexit.unregister(self._close)
@@ -166,9 +176,9 @@ class RankTracker:
         self._compare_if_due(now)
 
     def _note_movement(self, now: float, status: Any) -> None:
-        """Note that the rank has made progress, and withdraw any stall that it has posted.
+        """Record that the rank has made progress, and withdraw any stall that it has posted.
 
-        A pause of that length is then normal for this job, so the stall timeout grows.
+        A pause as long as that stall is then normal for this job, so the stall timeout grows.
         """
         if self._has_posted_stall:
             with_a_margin = 1.5 * (now - self._moved_at)
@@ -190,7 +200,10 @@ class RankTracker:
             self._has_posted_stall = is_stalled and (has_posted or self._has_posted_stall)
 
     def _compare_if_due(self, now: float) -> None:
-        """Compare on rank 0. Rank 1 steps in after a long wait, in case rank 0 is gone."""
+        """Compare the ranks' positions if this is rank 0 and a comparison is due.
+
+        Rank 1 does so too after a long wait in a collective, in case rank 0 is gone.
+        """
         is_waiting = self.own is not None and self.own.state == WAITING
         is_deputy = self.rank == 1 and is_waiting
         if is_deputy and self.has_reported_a_hang:  # this is noted while the store is still there
@@ -238,7 +251,7 @@ class RankTracker:
         return position
 
     def compare(self, is_final: bool = False) -> None:
-        """Compare all ranks' positions, and publish a mismatch once it has held long enough.
+        """Compare all ranks' positions, and publish a mismatch once it has persisted long enough.
 
         With `is_final`, no position will change any more, so there is no need to wait.
         """
@@ -258,14 +271,17 @@ class RankTracker:
                 self.publish(messages.finding(mismatch, self._gaps(positions)))
 
     def _new_mismatch(self, positions: list[Position]) -> Mismatch | None:
-        """Return the first mismatch of a form not yet reported, or None once a hang is reported."""
+        """Return the first mismatch to report, or None if there is none.
+
+        One silent mismatch and one that hangs the job are reported, and none after the latter.
+        """
         if _HANGING in self._reported:
             return None
         mismatches = comparison.mismatches(positions)
         return next((new for new in mismatches if _topic_of(new) not in self._reported), None)
 
     def _patience_for(self, mismatch: Mismatch) -> float:
-        """Return for how many seconds a mismatch must hold before it is reported."""
+        """Return for how many seconds a mismatch must persist before it is reported."""
         if mismatch.proof in (Proof.ENDED, Proof.CROSSED):
             return timeouts.settling
         lacks_ranks = sum(map(len, mismatch.sides)) < self._size
@@ -277,7 +293,7 @@ class RankTracker:
         return _HANGING in self._reported or self._mailbox.read(_HANGING) is not None
 
     def gaps(self) -> list[str]:
-        """Return a sentence for each thing that cannot be compared."""
+        """Return sentences on the ranks that cannot be compared, and on a store that is gone."""
         with self._lock:
             return self._gaps(self.positions.read_all())
 
@@ -285,7 +301,10 @@ class RankTracker:
         return messages.gaps(positions) + ([] if self._mailbox.has_store else [_NO_STORE])
 
     def _evidence_for_a_hang(self) -> dict[str, Any]:
-        """Return every rank's position. Only ranks 0 and 1 read them all, to spare the store."""
+        """Return a table of the ranks' positions for a hang's finding, with notes on gaps.
+
+        Only ranks 0 and 1 read all positions, to spare the store. The others return an empty dict.
+        """
         if self.rank > 1 or not self._lock.acquire(timeout=timeouts.settling):
             return {}
         try:

@@ -1,4 +1,4 @@
-"""Brings the allocator's history onto the recorder's clock.
+"""Corrects the timestamps of the CUDA allocator's history to match the recorder's clock.
 
 Torch stamps its history by the processor's counter, and maps that to the system's clock by one
 straight line that ends at the present. Whenever NTP adjusts the clock, earlier stamps are off, by
@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from syncguard.cuda.recording import MemoryHistory
 
 _STEPS_NS = (256_000, 32_000, 4_000, 500)
-"""The search for the clocks' offset uses these step sizes, from coarse to fine. The offsets tried
-at each size reach as far as one step of the size before.
+"""The search for the clocks' offset uses these step sizes, in nanoseconds, from coarse to fine. The
+offsets tried at each size extend as far as one step of the size before.
 """
 _TRIES_EACH_WAY = 8
 _MOST_WRITES = 2000
@@ -51,7 +51,7 @@ def aligned(history: MemoryHistory, writes: Sequence[tuple[int, int]]) -> Memory
     write_keys, write_ages = keys(writes), ages([time for time, _ in writes])
 
     def strays(offset: int, power: int) -> int:
-        """Count the writes that go to free memory under one correction."""
+        """Count the writes that would go to freed memory if shifted by `offset * age**power` ns."""
         shifted = write_keys - (offset * write_ages**power).astype(np.int64)
         latest = np.searchsorted(change_keys, shifted, side="right") - 1
         is_its_own = change_keys[latest] >> _TIME_BITS == shifted >> _TIME_BITS
@@ -59,7 +59,12 @@ def aligned(history: MemoryHistory, writes: Sequence[tuple[int, int]]) -> Memory
         return int(np.where(is_its_own, ~is_alloc[latest], is_alloc[following]).sum())
 
     def best(power: int) -> tuple[int, int, int]:
-        """Return the fewest stray writes and their offset, for a constant or a growing error."""
+        """Search for the clock offset that leaves the fewest writes to freed memory.
+
+        Returns:
+            That count, the offset in nanoseconds, and `power`, which is 0 for a constant error and
+            1 for an error that grows with age.
+        """
         offset = fewest = 0
         for step in _STEPS_NS:
             tried = offset + step * np.arange(-_TRIES_EACH_WAY, _TRIES_EACH_WAY + 1)

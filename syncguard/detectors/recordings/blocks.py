@@ -13,10 +13,11 @@ from syncguard.detectors.recordings.clocks import StreamLane
 from syncguard.detectors.recordings.touches import Touch
 
 _MARGIN_NS = 50_000
-"""Entries this close to a free are searched for the event record and the poll behind it.
+"""Entries within this many nanoseconds of a free are searched for the allocator's event record and
+its poll of that event.
 
-It is far more than an aligned history is off by. A wider margin would take more unrelated polls for
-the free's own, which can hide a race but cannot invent one.
+The margin is far more than an aligned history is off by. A wider one would take more unrelated
+polls for the free's own, which can hide a race but cannot invent one.
 """
 
 
@@ -27,7 +28,7 @@ class Block:
     start: int
     stop: int
     is_foreign: bool = False
-    """The block is not from torch's allocator, so it may have changed hands unseen."""
+    """The block is not from torch's allocator, so it may have been freed and reused unseen."""
     touches: dict[StreamLane, list[Touch]] = field(default_factory=dict)
     inherited: list[tuple[Touch, bool]] = field(default_factory=list)
     """These are the last touches of the blocks that had this memory before. Each comes with whether
@@ -95,7 +96,7 @@ class Blocks:
             self._segments.add(Block(start, start + size))
 
     def advance(self, time: int) -> None:
-        """Apply the allocations and frees up to some time."""
+        """Apply the history's allocations and frees up to `time`, which is in nanoseconds."""
         while self._next < len(self._events) and self._events[self._next].time <= time:
             event = self._events[self._next]
             if event.action == "alloc":
@@ -149,7 +150,10 @@ class Blocks:
         return [block for _, block in self._fresh.pop(stream, ()) if not block.touches]
 
     def forget_fresh(self, since: int) -> None:
-        """Forget the new blocks of the guard's own work since some time, which it wrote unseen."""
+        """Stop treating the blocks allocated since a time, in nanoseconds, as still unwritten.
+
+        They belong to the guard's own work, whose writes are not recorded.
+        """
         for fresh in self._fresh.values():
             fresh[:] = [pair for pair in fresh if pair[0] < since - 1000]
 

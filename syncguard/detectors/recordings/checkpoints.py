@@ -1,4 +1,4 @@
-"""Finds a checkpoint whose tensors change between the request for it and its being written.
+"""Finds a torn checkpoint: one whose tensors change after `state_dict` and before they are saved.
 
 Only a save on another thread or in a forked process can be torn. On a thread, version counters show
 the change, so no value is read and nothing waits for the GPU. They do not show who made it, so the
@@ -74,7 +74,7 @@ class _Request(NamedTuple):
             self.sightings.append((threads, _sampled_versions(state)))
 
     def versions_when_handed_over(self) -> _Marks:
-        """Return the earliest versions since which this thread has been on its way to its save."""
+        """Return the tensors' versions when this thread was first seen heading for its save."""
         thread, save = threading.current_thread(), handover.place_of(inspect.currentframe())
         at_request = self.threads.get(thread, ())
         earliest: _Marks = {}
@@ -98,7 +98,7 @@ class _Save:
 
 
 class _Tear(NamedTuple):
-    """A `_Tear` is a proven torn checkpoint whose finding is still to be made."""
+    """A `_Tear` describes a checkpoint that changed before it was saved, and awaits its finding."""
 
     saver: str
     requested: Stack
@@ -106,13 +106,16 @@ class _Tear(NamedTuple):
     names: list[str]
     changed: int
     aliases: Callable[[], list[torch.Tensor]]
-    """This returns the tensors to trace, which all lie in the memory of one that changed."""
+    """This function returns the tensors whose writes to trace. They all share the memory of one
+    saved tensor that changed.
+    """
 
 
 class TornCheckpoints:
-    """This object follows state dicts and saves from its creation until it is closed.
+    """This object watches `state_dict` and `torch.save` for checkpoints that change before saving.
 
-    A *boundary* is the start or the end of a step. A change with none around it is not training's.
+    It does so from its creation until it is closed. A *boundary* is the start or the end of a step.
+    A change with no boundary around it is not training's.
     """
 
     def __init__(self) -> None:
@@ -133,7 +136,7 @@ class TornCheckpoints:
         _state_dicts.remove(self)
 
     def note_boundary(self) -> None:
-        """Count the start or the end of a step, and see whether it has torn a running save."""
+        """Count a step's start or end, and look for changes to tensors that are being saved."""
         for request in self._requests:
             if self._channel.boundaries - request.boundaries < _HANDED_OVER_WITHIN:
                 with suppress(Exception):
@@ -157,7 +160,10 @@ class TornCheckpoints:
         return findings
 
     def _traces_next_step(self) -> bool:
-        """Go on looking for the oldest tear's write, and return False once that search is over."""
+        """Trace the next step for the line that changes the oldest torn checkpoint's tensor.
+
+        Return False if that line has been found, or the search is given up.
+        """
         if self._tracer is None:
             self._tracer, self._traced_steps = WriteTracer(self._tears[0].aliases()), 0
         self._traced_steps += 1
@@ -203,7 +209,7 @@ class TornCheckpoints:
         return save
 
     def _take_request(self, saved_ids: set[int]) -> _Request | None:
-        """Return the request behind a save, and forget it.
+        """Return the record of the `state_dict` call whose result is being saved, and forget it.
 
         A state dict that is saved a second time is kept as a live view on purpose.
         """
@@ -217,14 +223,14 @@ class TornCheckpoints:
         return {tensor.data_ptr(): forked_writers.hash_of_shared(tensor) for _, tensor in tensors}
 
     def _changed(self, tensors: _Tensors, before: _Marks) -> _Tensors:
-        """Return the tensors that have changed since some marks were taken."""
+        """Return the tensors whose versions (hashes, in a forked process) differ from `before`."""
         if self._channel.is_in_child:
             now = self._marks_of(tensors)
             return [pair for pair in tensors if now[at := pair[1].data_ptr()] != before[at]]
         return [pair for pair in tensors if _is_newer(pair[1], before)]
 
     def _compare(self, save: _Save, before: _Marks) -> None:
-        """Note a tear if any of a save's tensors has changed since `before`."""
+        """Queue a torn checkpoint's report if a save's tensors have changed since `before`."""
         changed = self._changed(save.tensors, before)
         if not changed or process.one_check.locked():  # a replay's changes are undone
             return
@@ -240,7 +246,7 @@ class TornCheckpoints:
             self._hold(tear)
 
     def _hold(self, tear: _Tear) -> None:
-        """Keep a tear for its finding, unless its request and its save have been reported."""
+        """Queue a torn checkpoint's report, unless one with the same two stacks came before."""
         if (key := (tear.requested, tear.saved)) not in self._reported:
             self._reported.add(key)
             self._tears.append(tear)
@@ -265,7 +271,10 @@ def _finding(tear: _Tear, write: Stack) -> Finding:
 
 
 def _message_for(tear: _Tear, address: int) -> dict[str, Any]:
-    """Return a tear as JSON. A forked process has its parent's tensors at the same addresses."""
+    """Return the JSON message by which a forked process tells its parent of a torn checkpoint.
+
+    `address` identifies the changed tensor, since both processes have it at the same address.
+    """
     places = {"requested": stacks.to_rows(tear.requested), "saved": stacks.to_rows(tear.saved)}
     return {**places, "names": tear.names, "changed": tear.changed, "address": address}
 
@@ -281,7 +290,7 @@ def _sample_of(items: list[Any]) -> list[Any]:
 
 
 def _dense(parts: list[tuple[str, object]]) -> _Tensors:
-    """Return the named tensors among some values that have memory of their own."""
+    """Return those of the (name, value) pairs whose value is a dense tensor that is not empty."""
     return [
         (name, value)
         for name, value in parts

@@ -1,4 +1,4 @@
-"""Tracks what is known to be done, in a vector clock for each stream and two for the host.
+"""Tracks which launches are known to be done, in a vector clock per stream and two for the host.
 
 All threads share the host's clocks, because they can tell one another things unseen. An
 allocator's poll succeeds only by luck, so it must not hide a race. It does make the reuse of
@@ -24,27 +24,32 @@ Clock = dict[StreamLane, int]
 
 
 def join(clock: Clock, other: Clock) -> None:
-    """Advance a clock to cover all that another one covers."""
+    """Raise each lane's count in `clock`, in place, to at least its count in `other`."""
     for lane, tick in other.items():
         if tick > clock.get(lane, 0):
             clock[lane] = tick
 
 
 class Clocks:
-    """This object is given a recording's entries in order. All earlier work counts as done."""
+    """This object tracks which launches each stream and the host know to be done.
+
+    It is given a recording's entries in order. All work from before the recording counts as done.
+    """
 
     def __init__(self, recording: Recording, is_generous: bool = True) -> None:
         self.has_guessed = False
-        """A call has come up on which generous clocks and strict ones disagree."""
+        """Some call so far may or may not order work, so the result depends on `is_generous`."""
         self.waited: Clock = {}
-        """The program has waited for this work."""
+        """This clock counts the launches that the program has waited for on the host."""
         self.polled: Clock = {}
-        """The host has seen this work to be done, if only through an allocator's poll."""
+        """This clock counts the launches that the host has seen to be done, if only through an
+        allocator's poll.
+        """
         self.lanes: dict[StreamLane, Clock] = defaultdict(dict)
         self._recording, self._is_generous = recording, is_generous
         self._contexts: dict[StreamLane, int] = {}
         self._graphs: Clock = {}
-        """This clock covers all that came before the end of any graph."""
+        """This clock counts the launches that are done once the CUDA graphs so far have ended."""
         self._unused_events: set[int] = set()
         """Nothing has waited for these events since a stream recorded them, outside any capture."""
         self._events: dict[int, tuple[Clock, int]] = {}
@@ -54,7 +59,7 @@ class Clocks:
         self._blocking: set[StreamLane] = set()
 
     def launch(self, entry: Entry) -> tuple[StreamLane, int]:
-        """Take in a launch, and return its lane and its tick there."""
+        """Count a launch on its lane, and return that lane and the launch's number in it."""
         lane = self._lane(entry)
         clock = self.lanes[lane]
         clock[lane] = clock.get(lane, 0) + 1
@@ -67,12 +72,15 @@ class Clocks:
         return lane, clock[lane]
 
     def _guesses(self) -> bool:
-        """Note that an order is in doubt, and return whether to take it as given."""
+        """Set `has_guessed`, and return whether to assume that a doubtful call does order work."""
         self.has_guessed = True
         return self._is_generous
 
     def _lane(self, entry: Entry) -> StreamLane:
-        """Return an entry's lane, with its clock advanced past all that it follows implicitly."""
+        """Return an entry's lane, after advancing that lane's clock for the implicit waits.
+
+        Those are the host's earlier syncs, and the waits between the legacy and blocking streams.
+        """
         lane = (entry.stream, self._capturing.get(entry.stream, 0))
         clock = self.lanes[lane]
         if not lane[1]:
@@ -85,7 +93,7 @@ class Clocks:
         return lane
 
     def order(self, entry: Entry) -> None:
-        """Take in any entry that is not a launch."""
+        """Update the clocks for an entry other than a launch, such as an event record or a sync."""
         kind = entry.kind
         if kind == Kind.RECORD:
             self._record(entry)
@@ -123,9 +131,10 @@ class Clocks:
             self._unused_events.add(entry.a)
 
     def _awaited(self, event: int) -> Clock:
-        """Return the clock that a wait for an event brings.
+        """Return the clock of the launches that are known to be done after a wait for an event.
 
-        With no record of its own to go with it, a wait may be for a record that a graph has made.
+        If no unused record of the event goes with the wait, it may be for a record that a CUDA
+        graph has made.
         """
         clock = self._events.get(event, ({}, 0))[0]
         if self._graphs and event not in self._unused_events:
@@ -134,7 +143,7 @@ class Clocks:
         return clock
 
     def _everything(self, context: int = 0) -> Clock:
-        """Return the clock of all work so far in one context, or with 0 in all of them."""
+        """Return the clock of all launches so far in one CUDA context, or with 0 in every one."""
         everything: Clock = {}
         for lane, its_context in self._contexts.items():
             if context in (0, its_context) or self._guesses():

@@ -1,4 +1,4 @@
-"""Has real iterations recorded, from a loop's start to its end, and reports what they prove."""
+"""Records the CUDA calls of a loop's real iterations, and reports the races that they prove."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ from syncguard.state.batch import addresses_of, graph_of_batch
 _SYNCS_FROM_STEPS, _SYNCS_BY_STEP = 3, 12
 _PRICED_STEPS, _TIMED_FROM_STEP = 2, 4
 """A host sync's cost is estimated from `_PRICED_STEPS` recorded steps, once the loop has run
-`_TIMED_FROM_STEP`. A loop's first step is too slow to be one of them.
+`_TIMED_FROM_STEP` steps. A loop's first step is too slow to be used.
 """
 _HISTORY_ENTRIES_A_CALL = 3
 _MOST_LISTED = 50
@@ -52,7 +52,7 @@ _NO_HOST_ACCESSES = "CPU operators on pinned memory outside replays, which need 
 
 
 class _Seen:
-    """`_Seen` holds what the recordings of one loop have shown."""
+    """`_Seen` holds a loop's recording schedule, and the hints that its recordings give checks."""
 
     def __init__(self, loop: LoopState) -> None:
         self.stretches = Stretches(loop.account)
@@ -148,7 +148,10 @@ class RecordingDetector(StepObserver):
             self._analyse(self._window)
 
     def after_check(self, loop: LoopState, step: Step, result: CheckResult) -> list[Finding]:
-        """Return the recordings' host syncs, so that they and the check's make one table."""
+        """Drop the suspects that a check has cleared, and return findings for recorded host syncs.
+
+        They are returned now so that they and the check's host syncs make one table.
+        """
         loop.memory(_Seen).is_not_replayed = bool(result.skipped) and not result.may_pass_soon
         self._verdicts.clear(result.harmless_lines)
         self._list_unconfirmed()
@@ -234,7 +237,10 @@ class RecordingDetector(StepObserver):
         seen.is_cleared = not (seen.late_lines or window.has_downloads or seen.wants_check)
 
     def _analyse(self, window: Window, is_last: bool = False) -> bool:
-        """Analyse what is new in the window, and return False if the recorder has lost that."""
+        """Look for races in the latest recorded iterations, if an analysis is due.
+
+        Return False if the recorder's buffer has overflowed and lost them.
+        """
         if not window.iterations:
             return True
         if not (window.needs_analysis(is_last) or self._verdicts.wants_host_lines):

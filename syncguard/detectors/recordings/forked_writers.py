@@ -1,4 +1,4 @@
-"""Lets a forked process that saves a checkpoint tell the training process that it was torn.
+"""Lets a forked saver tell the training process that a checkpoint changed while being saved.
 
 Such a process inherits the guard's hook in `torch.save`, but only a copy of the version counters.
 So it compares the bytes of the tensors in shared memory, which are all that training can change
@@ -24,7 +24,9 @@ from syncguard.state import memory
 _BOUNDARIES, _LENGTH = 0, 1
 _MESSAGE_AT, _MAPPING_BYTES = 16, 1 << 16
 _COMPARED_BYTES = 4096
-"""Only the start of each tensor is compared. That can miss a sparse update, but invents none."""
+"""Only this many bytes at the start of each tensor are compared. That can miss a sparse update, but
+invents none.
+"""
 
 
 class ForkChannel:
@@ -48,13 +50,19 @@ class ForkChannel:
         self._numbers[_BOUNDARIES] += 1
 
     def send(self, message: dict[str, Any]) -> None:
-        """Leave a message, in place of any that is unread. Its length goes last, to publish it."""
+        """Leave a message for the training process, in place of any that is unread.
+
+        Its length is written last, which makes it visible to the reader.
+        """
         text = json.dumps(message).encode()
         self._mapping[_MESSAGE_AT : _MESSAGE_AT + len(text)] = text
         self._numbers[_LENGTH] = len(text)
 
     def receive(self) -> dict[str, Any] | None:
-        """Take the waiting message, if there is one. One that two children garbled is lost."""
+        """Remove and return a forked child's message, or return None if there is none.
+
+        A message that two children garbled by writing at once is lost.
+        """
         if length := self._numbers[_LENGTH]:
             text = self._mapping[_MESSAGE_AT : _MESSAGE_AT + length]
             self._numbers[_LENGTH] = 0

@@ -1,4 +1,4 @@
-"""Tells from a thread's stacks whether it was already on its way to a save.
+"""Tells from a thread's stacks whether it had already been given the state dict that it saves.
 
 A state dict is free to change until a thread is handed it. Nothing shows that moment, but a thread
 that has been handed one moves towards its `torch.save`, and one that waits for work does not.
@@ -32,7 +32,7 @@ Places = dict[threading.Thread, Place]
 
 
 def place_of(frame: FrameType | None) -> Place:
-    """Return where a live frame and its callers are now."""
+    """Return the stack that ends in a live frame, as a `Place`."""
     return tuple(
         _Call(
             each.f_code, each.f_lineno or 0, each.f_globals.get("__name__", "").startswith(_POOLS)
@@ -42,7 +42,7 @@ def place_of(frame: FrameType | None) -> Place:
 
 
 def places_of_others() -> Places:
-    """Return where each other thread is now."""
+    """Return the current stack of every other thread, by thread."""
     frames = stacks.frames_of_others()
     return {
         each: place_of(frames[each.ident]) for each in threading.enumerate() if each.ident in frames
@@ -53,9 +53,9 @@ def was_on_its_way(at_request: Place, seen: Place, save: Place) -> bool:
     """Return whether a thread had already been handed the state dict to save when it was seen.
 
     Args:
-        at_request: Where it was when the state dict was made. It is empty if it has started since.
-        seen: Where it was at some later time.
-        save: Where it saves the state dict in the end.
+        at_request: Its stack when the state dict was made. It is empty if it has started since.
+        seen: Its stack at some later time.
+        save: Its stack when it saves the state dict in the end.
     """
     earlier, path = _path_to(save, at_request), _path_to(save, seen)
     if any(map(_is_in_own_loop, path[len(earlier) :])):  # a new loop may await its first job
@@ -74,14 +74,20 @@ def _is_in_own_loop(call: _Call) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _loops_in(file: str) -> list[range]:
-    """Return the lines of each loop in a file. In bytecode, an `except` may jump back too."""
+    """Return the range of lines of each `for` or `while` loop in a source file.
+
+    They are read from the source, since in bytecode an `except` may jump backwards too.
+    """
     nodes = ast.walk(ast.parse("".join(linecache.getlines(file))))
     loops = (node for node in nodes if isinstance(node, ast.For | ast.AsyncFor | ast.While))
     return [range(loop.lineno, (loop.end_lineno or loop.lineno) + 1) for loop in loops]
 
 
 def _path_to(save: Place, place: Place) -> Place:
-    """Return the calls of a place that lead to the save, down to the line at which the two part."""
+    """Return the outer calls that a stack shares with the stack of a save.
+
+    The last may be in the same function as the save's call, but at another line.
+    """
     path = []
     for ours, theirs in zip(place, save, strict=False):
         if ours.code is theirs.code:

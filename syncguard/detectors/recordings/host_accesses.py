@@ -36,7 +36,9 @@ class HostAccesses:
 
     def __init__(self) -> None:
         self.calls = 0
-        """This counts the operators that have passed through Python, which the budget pays for."""
+        """This counts the intercepted calls of CPU operators, whose overhead is charged to the
+        recordings' time budget.
+        """
         self._overrides = Overrides(self._handle, OPERATORS, "CPU", in_real_steps=True)
 
     def close(self) -> None:

@@ -21,9 +21,10 @@ the host may be ahead of the GPU.
 
 
 class HostOrdering:
-    """This object is given a recording's copies and host accesses in order, and pairs them up.
+    """This object finds the CPU's uses of pinned memory that race with a copy to or from the GPU.
 
-    Pinned memory changes hands after an allocator's poll, so here every poll counts as order.
+    It is given a recording's copies and host accesses in order. The allocator reuses pinned memory
+    after a poll, so here every successful poll counts as a wait.
     """
 
     def __init__(self, recording: Recording, clocks: Clocks) -> None:
@@ -37,14 +38,17 @@ class HostOrdering:
         """
 
     def take_copy(self, index: int, entry: Entry, lane: StreamLane, tick: int) -> None:
-        """Take in a copy, if it is to or from pinned memory."""
+        """Remember a copy as possibly still running, if it is to or from pinned memory."""
         if entry.flags & Flag.TO_PINNED:
             self._copies.append(Touch(index, lane, tick, Access(entry.a, entry.a + entry.c, True)))
         if entry.flags & Flag.FROM_PINNED:
             self._copies.append(Touch(index, lane, tick, Access(entry.b, entry.b + entry.c, False)))
 
     def take(self, index: int, entry: Entry) -> Suspect | None:
-        """Take in an entry of one of `KINDS`, and return the suspect that it makes, if any."""
+        """Return the suspect if a CPU use of pinned memory may race with a copy, or else None.
+
+        The entry's kind must be one of `KINDS`.
+        """
         polled = self._clocks.polled
         self._copies = [copy for copy in self._copies if copy.tick > polled.get(copy.lane, 0)]
         if entry.kind == Kind.SOURCE_CHANGED:
@@ -76,7 +80,10 @@ class HostOrdering:
         return self._suspect(copy, index, bool(is_read))
 
     def _suspect(self, copy: Touch, index: int, is_proven: bool) -> Suspect:
-        """Return a suspect. After a proven one, the missing wait is taken as given."""
+        """Return the suspect that pairs a copy with the CPU's access at entry `index`.
+
+        If it is proven, the clocks advance as if the host had waited for the copy.
+        """
         if is_proven:
             join(self._clocks.polled, self._clocks.lanes[copy.lane])
         kind = "early-host-read" if copy.access.writes else "early-host-write"

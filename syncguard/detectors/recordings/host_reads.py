@@ -54,7 +54,10 @@ class HostReads:
 
     @contextmanager
     def saving(self, saved: object) -> Iterator[None]:
-        """Record a save's reads at its end, since one with a CUDA tensor waits for the GPU."""
+        """Record a `torch.save`'s reads of pinned tensors once the save is over.
+
+        They are recorded at its end, since a save that has a CUDA tensor waits for the GPU.
+        """
         yield
         with suppress(Exception):  # whatever a checkpoint holds, its save must go on
             for _, part in saves.parts_of(saved):
@@ -62,7 +65,10 @@ class HostReads:
 
 
 class _Method:
-    """This stands in for a method of Tensor. It equals the original, which subclasses look up."""
+    """This wraps a method of Tensor, to run a hook after each call outside a replay.
+
+    It compares equal to the original method, which tensor subclasses look up.
+    """
 
     def __init__(self, after: _After, original: Any) -> None:
         functools.update_wrapper(self, original)
@@ -108,7 +114,10 @@ def _viewed(tensor: torch.Tensor, view: Any, caller: FrameType) -> None:
 
 @torch_private.never_compiled
 def _dropped(address: int, size: int, maker: types.CodeType) -> None:
-    """Record that a view is dropped, and whether its maker did so by reassigning a variable."""
+    """Record that a NumPy view is freed, and whether that is by reassigning a variable.
+
+    Only an assignment in `maker`, the function that made the view, counts.
+    """
     frames = stacks.all_frames(sys._getframe())
     dropper = next((frame for frame in frames if frame.f_code is maker), None)
     is_replaced = dropper is not None and view_uses.is_assigning(dropper)

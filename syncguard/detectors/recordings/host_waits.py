@@ -1,4 +1,4 @@
-"""Finds the host syncs in a recording, with their real lengths. No replay sees some of them."""
+"""Finds the host syncs in a recording, with their real durations, including those replays miss."""
 
 from __future__ import annotations
 
@@ -31,7 +31,10 @@ def _waits(timeline: Timeline, serials: Collection[int]) -> Iterator[tuple[Site,
 
 
 def _waits_of(timeline: Timeline, threads: Collection[int]) -> Iterator[Wait]:
-    """Yield the waits of some threads and of autograd's, each with its entry as its position."""
+    """Yield the host syncs of the given threads and of autograd's thread.
+
+    Each one's `position` is the index of its entry in the recording.
+    """
     latest: dict[int, Entry] = {}
     for index, entry in enumerate(timeline.entries):
         if entry.flags & _NOT_A_WAIT or not (
@@ -56,7 +59,7 @@ def _waits_of(timeline: Timeline, threads: Collection[int]) -> Iterator[Wait]:
 
 
 def by_line(timeline: Timeline, serials: Collection[int]) -> dict[Hashable, list[Wait]]:
-    """Return the waits inside these steps by line, each line's from its cheapest step.
+    """Map each source line to its host syncs in that one of these steps where they cost least.
 
     Garbage collection, or another process on the host, only ever adds to a cost.
     """

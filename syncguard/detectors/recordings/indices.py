@@ -19,7 +19,10 @@ _INTEGERS = re.compile(r"\blong\b|<int[,>]|lambda\(int\b")
 
 
 def may_feed_a_bad_index(suspect: Suspect, recording: Recording) -> bool:
-    """Return whether the late launch may handle indices that an unclamped kernel then uses."""
+    """Return whether provoking a suspect could give a bad index to a kernel that has no clamp.
+
+    That needs the suspect's late launch to handle indices, and such a kernel to use them.
+    """
     if suspect.kind != "stream-race" or not _may_handle_indices(suspect, recording):
         return False
     if not suspect.is_proven:  # correct jobs have such pairs too, and should keep their delays

@@ -63,7 +63,10 @@ def finding_for(suspect: Suspect, timeline: Timeline, batches: Mapping[int, Fiel
 
 
 def _side(timeline: Timeline, index: int) -> RaceSide:
-    """Return an entry as a side of a race. A recording knows a stream's name only from source."""
+    """Return one of a race's two accesses, with its stream's variable name read from the source.
+
+    A recording has no other way to know a stream's name.
+    """
     side = timeline.side(index)
     return replace(side, variable=stream_variable(side.stack))
 

@@ -44,7 +44,10 @@ class _LibraryCall:
 
 
 class Ordering:
-    """An `Ordering` finds a recording's suspects, under one assumption about doubtful orders."""
+    """An `Ordering` finds a recording's suspects in one pass over its entries.
+
+    `is_generous` says whether calls that may or may not order work are assumed to order it.
+    """
 
     def __init__(self, recording: Recording, reads_kernels: bool, is_generous: bool = True) -> None:
         self.suspects: list[Suspect] = []
@@ -150,11 +153,11 @@ class Ordering:
         return found
 
     def _is_current(self, access: Access, entry: Entry) -> bool:
-        """Return whether an address was put there for this launch, and is not left from another."""
+        """Return whether a kernel's argument is meant for this launch, and is no stale pointer."""
         return access.is_real or not may_hold_stale_addresses(self._recording.kernels[entry.a])
 
     def _block_for(self, access: Access, entry: Entry) -> Block | None:
-        """Return the block of an access, and count it if it is a write to torch's memory."""
+        """Return the memory block of an access, and add a write to torch's memory to `writes`."""
         block = self._blocks.at(access.start)
         if access.writes is None or not access.start:
             return block
@@ -180,9 +183,10 @@ class Ordering:
         return has_kernel and first.thread == second.thread and is_in_a_row
 
     def _latest_outside_call(self, touches: list[Touch], touch: Touch) -> list[Touch]:
-        """Return a lane's touches to compare with, the latest first.
+        """Return the earlier accesses of one lane to compare `touch` with, the latest first.
 
-        cuDNN's RNNs touch one workspace thousands of times in a call, so those are passed over.
+        Those from the same library call as `touch` are left out, since cuDNN's RNNs access one
+        workspace thousands of times in a call.
         """
         end, entry = len(touches), self._entries[touch.index]
         if entry.kind == Kind.KERNEL and self._is_one_library_call(touches[-1], touch):
@@ -190,7 +194,7 @@ class Ordering:
         return touches[max(0, end - _DEEPEST) : end][::-1]
 
     def _compare(self, block: Block, touch: Touch) -> None:
-        """Compare a touch with the earlier ones to its block, and note the suspects."""
+        """Compare an access with its block's earlier ones, and add unordered pairs as suspects."""
         ours, entry = touch.access, self._entries[touch.index]
         call = self._calls[entry.thread].first if entry.kind == Kind.KERNEL else touch.index
         for lane, touches in block.touches.items():
@@ -246,7 +250,10 @@ class Ordering:
                 self._prove(earlier, touch, is_reuse=True)
 
     def _is_nccl(self, touch: Touch) -> bool:
-        """Return whether a touch is NCCL's, whose tensors torch keeps until it has polled it."""
+        """Return whether an access is by an NCCL collective.
+
+        Torch keeps a collective's tensors allocated until a poll shows that it is done.
+        """
         entry = self._entries[touch.index]
         if entry.kind == Kind.KERNEL:
             return self._maker(entry) is Maker.NCCL
@@ -254,7 +261,7 @@ class Ordering:
         return not stack or "distributed" in stack[0].file
 
     def _prove(self, late: Touch, early: Touch, is_reuse: bool) -> None:
-        """Note a proven race, and take the missing wait as given from here on."""
+        """Add a proven race to `suspects`, and advance the clocks as if its wait were there."""
         address = max(late.access.start, early.access.start)
         self.suspects.append(
             Suspect("stream-race", late.index, early.index, address, True, is_reuse)

@@ -1,4 +1,4 @@
-"""Finds a batch that another process refills too soon. Its writes are in no recording of ours.
+"""Finds a batch whose memory another process refills too soon, by writes that no recording shows.
 
 The batch's memory comes back with other values, no work of ours has touched it in between, and
 since the step's last read this process has done nothing that could tell the other one to go on.
@@ -28,7 +28,7 @@ class Refill(NamedTuple):
     earlier: int
     """This is the serial of the step that had the memory first."""
     later: int
-    """This is the serial of the step that got it again."""
+    """This is the serial of the step whose batch had the same memory with other values."""
 
 
 class ForeignBatches:
@@ -38,7 +38,10 @@ class ForeignBatches:
         self._samples: deque[tuple[int, range, torch.Tensor]] = deque(maxlen=4 * WINDOW)
 
     def refills(self, serial: int, tensors: dict[str, torch.Tensor]) -> list[Refill]:
-        """Sample a step's batch, and return the fields whose memory an earlier batch had."""
+        """Sample a step's batch, and return a `Refill` for each field that another process rewrote.
+
+        Such a field has the memory of an earlier batch, with other values.
+        """
         found = []
         for field, tensor in tensors.items():
             if tensor.untyped_storage().resizable():

@@ -40,7 +40,7 @@ listeners: SharedPatches[SaveListener] = SharedPatches(
 
 
 def parts_of(saved: object) -> list[tuple[str, object]]:
-    """Return an object and what its dicts, lists and modules hold, each with its dotted name."""
+    """Return an object and the values nested in its dicts, lists and modules, with dotted names."""
     return list(itertools.islice(_walk("", saved, _DEEPEST), _MOST_PARTS))
 
 

@@ -1,4 +1,4 @@
-"""Keeps patches in place that several guards may want at once, and give up in any order."""
+"""Shares monkeypatches among several guards, which may start and stop using them in any order."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _User = TypeVar("_User")
 
 
 class SharedPatches(Generic[_User]):
-    """This object keeps its patches in place for as long as it has a user.
+    """This object applies monkeypatches when its first user is added, until the last is removed.
 
     Args:
         wrappers: This maps an owner and an attribute to a function that wraps the original.

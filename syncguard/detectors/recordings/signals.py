@@ -1,4 +1,4 @@
-"""Finds the order that a flag in GPU memory may give, of which the driver knows nothing.
+"""Finds accesses that a flag in GPU memory may order, which the CUDA driver knows nothing of.
 
 A *waiter* is a custom kernel, or a stream's wait for a value. Its *signal* is a launch on another
 stream, made earlier or later, that may set the flag. What comes before the signal is then done
@@ -33,12 +33,15 @@ class _Launch(NamedTuple):
     clock: Clock
 
     def precedes(self, other: _Launch) -> bool:
-        """Return whether this launch is another one, or is known to be done before that starts."""
+        """Return whether this launch is `other`, or is known to be done before `other` starts."""
         return self.clock[self.lane] <= other.clock.get(self.lane, 0)
 
 
 class Signals:
-    """This object tells whether flags may order a recording's entries. It works only when asked."""
+    """This object tells whether flags in GPU memory may order two entries of a recording.
+
+    It analyses the recording only when it is first asked.
+    """
 
     def __init__(self, recording: Recording) -> None:
         self._recording = recording
@@ -67,14 +70,18 @@ class Signals:
         return is_kernel and maker_of(self._recording.kernels[entry.a].name) is Maker.CUSTOM
 
     def may_order(self, one: int, other: int, address: int) -> bool:
-        """Return whether a flag may order two entries that meet at an address, either way round."""
+        """Return whether a flag may order two entries that access `address`, either way round."""
         if not self._waiters:
             return False
         first, second = self._launches[one], self._launches[other]
         return self._may_follow(first, second, address) or self._may_follow(second, first, address)
 
     def _may_follow(self, before: _Launch, after: _Launch, address: int) -> bool:
-        """Return whether some signal follows `before`, whose waiter precedes `after`."""
+        """Return whether a flag may make `after` wait for `before`.
+
+        That needs a launch after `before` that may set the flag, and one before `after` that may
+        wait for it.
+        """
         for waiter in map(self._launches.__getitem__, self._waiters):
             if not waiter.precedes(after) or waiter.precedes(before):
                 continue

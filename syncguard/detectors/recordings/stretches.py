@@ -13,13 +13,14 @@ OPENING = 32
 
 _LENGTH = 12  # a stretch must be longer than a window, or no window in it would be full
 _CALL_S, _HOST_OPERATOR_S = 4e-6, 15e-6
-"""A recorded CUDA call, and a CPU operator that goes through Python, each add about this long.
-Most of that passes in CUPTI and in the dispatcher, where the guard can start no timer."""
+"""A recorded CUDA call, and a CPU operator that goes through Python, each add about this many
+seconds. Most of that passes in CUPTI and in the dispatcher, where the guard can start no timer.
+"""
 _ANALYSIS_CREDIT_S = 3.0
 
 
 class Stretches:
-    """This decides, after each iteration of one loop, whether to record the next.
+    """This object decides from the time budget whether to record a loop's next iteration.
 
     Recording slows only the host. While the host waits for the GPU anyway, that costs nothing.
     """
@@ -45,15 +46,15 @@ class Stretches:
         return self._cost
 
     def analysed(self, seconds: float) -> None:
-        """Charge an analysis's time to the budget, except in the loop's first iterations.
+        """Charge an analysis's time to the budget, except in the loop's first `OPENING` iterations.
 
-        Every pattern of calls is new in those.
+        Those are exempt because every pattern of CUDA calls is new in them.
         """
         if self.iterations >= OPENING:
             self._analysis_balance -= seconds
 
     def count(self, step_seconds: float) -> None:
-        """Count an iteration that has ended, recorded or not, and decide about the next."""
+        """Count a finished iteration, recorded or not, and decide whether to record the next."""
         self.iterations += 1
         self._length += 1
         account = self._account

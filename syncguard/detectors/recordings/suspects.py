@@ -29,7 +29,7 @@ class Suspects(NamedTuple):
 
     @property
     def needs_layouts(self) -> bool:
-        """Return whether some proof may rest on where a kernel's arguments lie."""
+        """Return whether some race's proof may depend on the layout of a kernel's arguments."""
         return any(
             pair.is_proven and pair.kind in ("stream-race", gradients.KIND) for pair in self.pairs
         )
@@ -49,7 +49,11 @@ def find_suspects(recording: Recording, reads_kernels: bool = True) -> Suspects:
     signals = Signals(recording)
 
     def holds(suspect: Suspect) -> bool:
-        """Return whether a suspect stays proven, given the history's fit and any flags."""
+        """Return whether a suspect is still proven after two more tests of a race between streams.
+
+        The allocator's history must agree with the launches, and no flag in GPU memory may order
+        the two accesses.
+        """
         if not suspect.is_proven or suspect.kind != "stream-race":
             return suspect.is_proven
         return fits_history and not signals.may_order(suspect.late, suspect.early, suspect.address)

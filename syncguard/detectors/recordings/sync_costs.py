@@ -24,9 +24,11 @@ _RECORDING_S = 2e-6
 margin, which would lower the cost of a line that syncs hundreds of times.
 """
 _LATENCY_S = 30e-6
-"""A sync can take this long on an idle GPU. A longer one has waited for work."""
+"""A sync can take this many seconds on an idle GPU. A longer one has waited for work."""
 _MOST_LAUNCHES_FOR_A_VALUE = 8
-"""A line that launches more between two syncs does work that would stay if they were removed."""
+"""A line's repeated syncs count as mergeable only with at most this many launches between two. A
+line that launches more does work that would stay if the syncs were removed.
+"""
 
 
 class _HostClock:
@@ -35,7 +37,7 @@ class _HostClock:
     def __init__(self, timeline: Timeline) -> None:
         self.seconds: list[float] = []
         self.launches: list[int] = []
-        """These are the indices of the job's launches."""
+        """These are the indices of the entries that are the job's launches, and not the guard's."""
         start, taken = timeline.entries[0].time, 0.0
         for index, entry in enumerate(timeline.entries):
             if entry.kind == Kind.OWN_WORK and not entry.flags & Flag.BACKGROUND:
@@ -54,13 +56,16 @@ class _HostClock:
         ]
 
     def next_launch(self, index: int) -> int:
-        """Return the first launch after an entry, or that entry if the recording has none."""
+        """Return the index of the first launch after entry `index`, or `index` if there is none."""
         place = bisect.bisect(self.launches, index)
         return self.launches[place] if place < len(self.launches) else index
 
 
 def add_costs(timeline: Timeline, waits: Sequence[Wait]) -> None:
-    """Give each of a loop's waits its cost. A wait's `position` is the index of its entry."""
+    """Set each host sync's `cost` to the seconds that removing it would save.
+
+    A wait's `position` is the index of its entry.
+    """
     clock = _HostClock(timeline)
     idle_until = 0
     for wait, following in reversed(list(itertools.zip_longest(waits, waits[1:]))):

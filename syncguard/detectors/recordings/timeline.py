@@ -18,7 +18,7 @@ _LOOKS_BACK = 100_000
 
 
 class Timeline:
-    """A `Timeline` places a recording's entries, by their index, in steps and in the program.
+    """A `Timeline` looks up the step, stack and stream of a recording's entry, given its index.
 
     An iteration runs from the end of one step to the end of the next, and has that one's serial.
     `frameworks` names the packages that run the loop.
@@ -48,7 +48,10 @@ class Timeline:
         return {self.entries[index].stream for index in launches if self.is_in_step(index)}
 
     def stream_number(self, index: int) -> int:
-        """Return 0 for the default stream. Others count from 1, in the order of first use."""
+        """Return the number by which findings refer to an entry's stream.
+
+        The default stream is 0. Others count from 1, in the order of first use.
+        """
         entry = self.entries[index]
         if entry.flags & Flag.LEGACY:
             return 0
@@ -59,7 +62,7 @@ class Timeline:
         return [*sides].index(entry.stream) + 1
 
     def stack(self, index: int) -> Stack:
-        """Return an entry's stack out to the step or the framework's loop, less the guard's."""
+        """Return an entry's stack, up to the step or framework loop, without SyncGuard frames."""
         entry = self.entries[index]
         stack = self.recording.stacks[entry.stack]
         if entry.flags & Flag.AUTOGRAD:
@@ -84,7 +87,7 @@ class Timeline:
         return ()
 
     def side(self, index: int) -> RaceSide:
-        """Return where an entry was made and where it ran."""
+        """Return an entry's stack and its stream, or the host, as one of a race's two sides."""
         entry = self.entries[index]
         lane = lane_of(self.stream_number(index)) if entry.kind <= Kind.MEMSET else HOST
         operation = "backward pass" if entry.flags & Flag.AUTOGRAD else ""

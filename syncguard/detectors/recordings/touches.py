@@ -1,4 +1,4 @@
-"""Defines the records that the analysis of a recording works with."""
+"""Defines `Touch`, one memory access in a recording, and `Suspect`, an unordered pair of them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Touch(NamedTuple):
     """This is the index of the launch's entry in the recording."""
     lane: StreamLane
     tick: int
-    """The launch has this number among those of its lane."""
+    """This is the launch's number among the launches of its lane, counting from 1."""
     access: Access
 
 
@@ -31,6 +31,6 @@ class Suspect(NamedTuple):
     early: int
     address: int
     is_proven: bool
-    """One of the two writes, and some byte is known to be touched by both."""
+    """One of the two accesses writes, and some byte is known to be touched by both."""
     is_reuse: bool = False
-    """The two use different tensors, to which the allocator gave the same memory."""
+    """The two accesses are to different tensors, to which the allocator gave the same memory."""

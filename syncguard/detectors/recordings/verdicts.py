@@ -1,4 +1,4 @@
-"""Decides which proven races to report, and when. One bug is to give one finding."""
+"""Decides which proven races to report, and when, so that each bug gives one finding."""
 
 from __future__ import annotations
 
@@ -40,7 +40,9 @@ class Verdicts:
         """This maps each suspected pair of lines to whether it has always lain within one step."""
         self._settled: set[_Pair] = set()
         self._held: list[tuple[Verdict, int, int]] = []
-        """Each verdict is held with the loop's counts of steps and of checks when it was found."""
+        """These verdicts await reporting. Each comes with the loop's counts of steps and of checks
+        at the time when it was found.
+        """
         self._reported: set[Hashable] = set()
 
     @property
@@ -49,13 +51,16 @@ class Verdicts:
 
     @property
     def unconfirmed(self) -> list[str]:
-        """Return the name of each pair of lines that is neither proven nor cleared."""
+        """Return the locations of each suspected pair of lines that is still unconfirmed."""
         pairs = (each for each in self._unconfirmed if each not in self._settled)
         names = ([stacks.location(Frame(*line, "")) for line in pair] for pair in pairs)
         return list(dict.fromkeys(" and ".join(sorted(set(each))) for each in names))
 
     def clear(self, harmless_lines: Collection[Hashable]) -> None:
-        """Drop the pairs within a step whose first line a replay has delayed to no effect."""
+        """Dismiss unconfirmed pairs of lines whose first line a replay delayed to no effect.
+
+        Only pairs that have always lain within one step are dismissed.
+        """
         self._settled |= {
             pair
             for pair, in_step in self._unconfirmed.items()
@@ -65,7 +70,7 @@ class Verdicts:
     def add(
         self, suspects: list[Suspect], timeline: Timeline, window: Window
     ) -> tuple[set[Hashable], set[Hashable]]:
-        """Take in a recording's suspects.
+        """Queue a verdict for each proven suspect, and remember the unconfirmed suspects.
 
         Returns:
             The step's lines whose work may be late, and those that are proven to overtake it.
@@ -103,10 +108,10 @@ class Verdicts:
             self._held.append((verdict, loop.schedule.steps, loop.checks))
 
     def release(self, everything: bool = False) -> list[Verdict]:
-        """Return the verdicts that have waited long enough, one for each bug.
+        """Remove and return the verdicts that are due to be reported, one for each bug.
 
-        A verdict that lacks its host line gives way to one that has it, even if that one must still
-        wait.
+        A verdict that lacks the line of the CPU's write is dropped for one that has that line, even
+        if the latter is not yet due.
         """
         if not self._held:
             return []

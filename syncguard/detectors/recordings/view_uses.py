@@ -1,7 +1,7 @@
 """Tells from a caller's bytecode whether it is sure to use the value that it is about to get.
 
-Making a NumPy view reads nothing. One that is dropped before its download has been waited for was
-read too early, or not at all. This module serves only to rule the second out.
+Making a NumPy view reads nothing. A view that is dropped before its download has been waited for
+was either read too early or never read. This module serves only to rule out that it was never read.
 """
 
 from __future__ import annotations
@@ -103,5 +103,5 @@ def _is_metadata(instruction: dis.Instruction | None) -> bool:
 
 
 def _names(instruction: dis.Instruction) -> tuple[str, ...]:
-    """Return the variables that an instruction handles. From Python 3.13 there may be two."""
+    """Return the variable names that an instruction loads or stores: up to two from Python 3.13."""
     return instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)

@@ -17,7 +17,10 @@ _serials, _loop_numbers = itertools.count(1), itertools.count(1)
 
 
 def _number_of(loop: LoopState) -> int:
-    """Return the number under which the recorder keeps a loop's patterns. Its id may be reused."""
+    """Return a new number by which the recorder tells a loop's patterns of calls from others'.
+
+    The loop's `id` would not do, since it may be reused.
+    """
     return next(_loop_numbers)
 
 
@@ -27,7 +30,9 @@ class Iteration:
 
     serial: int
     before: Totals
-    """The recorder had these totals as the iteration began."""
+    """These are the recorder's running counts, of CUDA calls and the like, as the iteration
+    began.
+    """
     loop: LoopState
     step: Step
     fields: dict[str, range] = field(default_factory=dict)
@@ -59,7 +64,7 @@ class Window:
         return iteration
 
     def pause(self) -> None:
-        """Mark the start of a check between two steps, before that makes the GPU idle."""
+        """Record that a check starts between two steps, before its sync makes the GPU idle."""
         self.now = recorder.mark(Kind.CHECK, self._loop, 0)
 
     @property
@@ -92,9 +97,7 @@ class Window:
         return self.has_several_streams or self.has_downloads or has_changes or has_graphs
 
     def read(self, with_memory: bool = False, iterations: int = WINDOW) -> Timeline | None:
-        """Return as many of the latest iterations as the recorder still has, or None if it has
-        none.
-        """
+        """Return a `Timeline` of the latest iterations that the recorder still has, or None."""
         recent = list(self.iterations)[-iterations:]
         frameworks = {
             name for iteration in recent for name in iteration.loop.adapter.profile.packages

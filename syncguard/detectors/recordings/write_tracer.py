@@ -20,7 +20,9 @@ from syncguard.base.process import process
 
 
 class WriteTracer:
-    """A `WriteTracer` reads version counters at every line, until one of them has moved.
+    """A `WriteTracer` traces Python line by line to find the line that changes a tensor in place.
+
+    It reads the tensors' version counters at every line, until one of them has changed.
 
     Args:
         aliases: These tensors share their memory. Each may have a version counter of its own.
@@ -71,10 +73,11 @@ class WriteTracer:
         return None
 
     def _goes_on(self) -> bool:
-        """Note the write if it has happened, and return whether to go on tracing.
+        """Save the stack if a traced tensor has changed, and return whether to go on tracing.
 
-        A check needs the trace function for itself, and the compiler is too slow under one. A
-        loader's forked worker inherits it, but would never see the write.
+        Tracing also stops in a check, in the compiler and in a forked process. A check needs the
+        trace function for itself, and the compiler is too slow under one. A loader's forked worker
+        inherits it, but would never see the write.
         """
         if self._running is None or os.getpid() != self._pid:
             return False

@@ -76,7 +76,7 @@ def is_supported_logger(obj: object) -> bool:
 
 
 def as_loggers(logger: Any) -> list[object]:
-    """Return what a user gave as `logger=` as a list, or raise TypeError for an unknown logger."""
+    """Return the `logger=` argument as a list, or raise TypeError for an unknown logger."""
     if logger is None:
         return []
     given = logger if isinstance(logger, list | tuple) else [logger]

@@ -1,4 +1,4 @@
-"""This module decides what goes to a logger, and at which of its steps."""
+"""This module chooses the scalars and texts that go to a logger, and their step numbers."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ class Axis:
     """An `Axis` chooses the steps at which all guards write to one logger.
 
     Its steps only go up, because TensorBoard drops a tag's points from a step on when that step
-    comes again. At a step that has a point, routine values are left out and news goes one later.
+    comes again. If a step is already used, a write of scalars alone is dropped, and one with a
+    finding or the summary goes to the next free step.
     """
 
     def __init__(self) -> None:
@@ -39,14 +40,17 @@ class Axis:
         so that no other gets its id."""
 
     def advance(self, step: int, is_news: bool) -> bool:
-        """Move to the step for the next point, and return whether that point is to be written."""
+        """Advance to the step for the next write, and return False if that write is dropped.
+
+        A write at a step that is already used is dropped unless `is_news` is true.
+        """
         if step <= self.step and not is_news:
             return False
         self.step = max(step, self.step + 1)
         return True
 
     def values(self, report: Report) -> dict[str, float]:
-        """Take in one guard's report, and return the figures of all guards together."""
+        """Store one guard's latest scalars, and return the combined scalars of all guards."""
         self._latest[id(report)] = report, scalars(report)
         rows = [row for _, row in self._latest.values()]
         return {tag: (sum if tag in _TOTALS else max)([r[tag] for r in rows]) for tag in rows[0]}
@@ -73,7 +77,7 @@ class Sink:
 
     @property
     def _target(self) -> Any:
-        """Return what to write to, or None while the framework has not yet made its writer."""
+        """Return the logger's writer or run, or None if the framework has not yet made it."""
         return self._find_target(self._logger)
 
     def log_findings(self, new: Sequence[Finding], report: Report, logger_step: int) -> None:

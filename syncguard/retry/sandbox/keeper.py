@@ -41,7 +41,10 @@ _LOOKS_EVERY_S, _STALE_S = 0.05, 60
 
 
 def detach() -> None:
-    """Close the job's files and sockets, and get out of reach of signals to its process group."""
+    """Close the files and sockets inherited from the job, and start a new session.
+
+    Signals to the job's process group then miss this process.
+    """
     os.setsid()
     os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
 
@@ -91,9 +94,9 @@ def _lock(descriptor: int) -> None:
 
 @contextmanager
 def _ending_with(job: int, child: int) -> Iterator[None]:
-    """Kill the child's process group when asked to, when the job is gone, and on the way out.
+    """Kill the child's process group on a signal, on the job's death, and when the block ends.
 
-    The job's death is polled for. A pipe from it would be kept open by its loader's workers.
+    The job's death is polled for. A pipe from the job would be kept open by its loader's workers.
     """
 
     def end(number: int = signal.SIGTERM, _: object = None) -> None:
@@ -117,7 +120,10 @@ def _ending_with(job: int, child: int) -> Iterator[None]:
 
 
 def _work(folder: str, devices: list[str], arguments: Sequence[str]) -> NoReturn:
-    """Become the retry. Nothing of the step is loaded unless the kernel confines this process."""
+    """Confine this forked process, run the retry's worker in it, and exit.
+
+    Nothing of the step is loaded unless the kernel confines the process.
+    """
     try:
         capsule, results = os.dup(0), open(os.dup(1), "w", buffering=1)  # noqa: SIM115
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)

@@ -27,7 +27,7 @@ class Overlay:
     """
 
     def __init__(self, root: str, writable: Sequence[str]) -> None:
-        """Keep all changes below `root`, but for those at or below the `writable` paths."""
+        """Store all changes below `root`, except changes at or below the `writable` paths."""
         self._root, self._writable = root, writable
         self._hidden: set[str] = set()
         self._is_used = False
@@ -48,7 +48,10 @@ class Overlay:
         return self._root + name if is_replaced or self._is_hidden(name) else path
 
     def for_writing(self, path: Any, keeps: bool = False) -> Any:
-        """Return where to write in place of `path`. With `keeps`, its contents are there too."""
+        """Return the path to write to in place of `path`.
+
+        With `keeps`, the file's contents are copied there first, unless the file is too large.
+        """
         if not self.covers(path):
             return path
         source, held = self.for_reading(path), self._place_for(path)
@@ -137,7 +140,7 @@ def _absolute(path: Any) -> str:
 
 
 def _mode(path: Any) -> int:
-    """Return the type and permissions of a real path, or 0 if there is nothing there."""
+    """Return a real path's `st_mode`, which is its type and permissions, or 0 if it is missing."""
     try:
         return posix.lstat(path).st_mode
     except OSError:

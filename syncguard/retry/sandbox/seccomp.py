@@ -1,4 +1,4 @@
-"""Filters the system calls that reach beyond a process other than by writing to a file."""
+"""Filters the system calls that can affect anything outside a process, other than file writes."""
 
 from __future__ import annotations
 
@@ -77,7 +77,11 @@ _SET_LOCK = (fcntl.F_SETLK, fcntl.F_SETLKW, 37, 38)  # the last two are F_OFD_SE
 
 
 class Rule(NamedTuple):
-    """A `Rule` decides a system call, or only those whose `argument` under `mask` is `value`."""
+    """A `Rule` gives the seccomp action for the system call with this `number`.
+
+    If `argument` is set, it applies only when the argument at that index, masked by `mask`, equals
+    `value`.
+    """
 
     number: int
     action: int
@@ -111,7 +115,10 @@ def isolation() -> Iterator[Rule]:
 
 
 def install(rules: Iterable[Rule]) -> None:
-    """Filter the calls of this thread and its descendants for good. The first rule to fit wins."""
+    """Install a permanent seccomp filter on this thread and its descendants.
+
+    The first rule that matches a system call decides its action.
+    """
     program = [
         (_LOAD, 0, 0, _ARCHITECTURE_AT),
         (_IF_EQUAL, 0, 2, _ARCHITECTURES[_machine()]),

@@ -98,7 +98,7 @@ def _native_path(files: Overlay, keeps: bool, path: Any) -> Any:
 
 
 class _Entries:
-    """`_Entries` gives a folder's entries in the way that the result of `os.scandir` does."""
+    """`_Entries` iterates over a folder's entries, and mimics the result of `os.scandir`."""
 
     def __init__(self, entries: Iterator[os.DirEntry[Any]]) -> None:
         self._entries = entries

@@ -30,17 +30,18 @@ _OWN_PROC = re.compile(r"^/proc/(self|thread-self)(?=/)")
 
 
 class _Call(NamedTuple):
-    """A `_Call` says which arguments of a system call name what it changes."""
+    """A `_Call` says which arguments of a system call give the paths that it changes."""
 
     paths: Sequence[tuple[int | None, int]]
     """Each pair has two argument indices: that of a folder's descriptor, if any, and that of a path
     that the call changes."""
     opens: bool = False
-    """The call writes to the file that a link points to. Other calls change the folder's entry."""
+    """This is true if the call follows a link and writes to its target. Other calls change the
+    folder's entry."""
     flags: int | None = None
     makes: bool = False
     offset: int = 0
-    """The path lies at this offset in the structure that the argument points to."""
+    """This is the path's offset, in bytes, in the structure that the argument points to."""
 
 
 _FIRST, _FIRST_AT = [(None, 0)], [(0, 1)]
@@ -81,7 +82,10 @@ def submit() -> Iterator[seccomp.Rule]:
 
 
 def wait(child: int, folder: str, devices: Sequence[str]) -> int:
-    """Return a child's wait status. Until then, judge its writes if it has called `submit`."""
+    """Wait for a child to end, and return its wait status.
+
+    If the child has called `submit`, each of its writes is allowed or refused in the meantime.
+    """
     has_options = False
     while True:
         thread, status = os.waitpid(-1, ALL_THREADS)
@@ -121,7 +125,10 @@ def is_within(path: str, place: str) -> bool:
 
 
 def _refusal(call: _Call, arguments: Sequence[int], path: str) -> int:
-    """Choose the error that Landlock would give. `mkdir -p` and CUDA both carry on after these."""
+    """Return the error number that Landlock would give for a refused call.
+
+    `mkdir -p` and CUDA both carry on after Landlock's errors.
+    """
     if os.path.lexists(path):
         return errno.EEXIST if call.makes else errno.EACCES
     needs_it = call.flags is not None and not arguments[call.flags] & os.O_CREAT

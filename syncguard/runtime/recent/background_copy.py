@@ -39,7 +39,7 @@ class BackgroundCopy:
             self._ended.set()
 
     def give_up(self) -> None:
-        """Let go of the source after the current chunk, without waiting for that."""
+        """Stop the copy and release its source after the current chunk, without waiting."""
         self._storage = None
 
     def wait(self) -> bool:

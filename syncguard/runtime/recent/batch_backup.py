@@ -1,4 +1,4 @@
-"""Keeps each batch where it can be read after a crash, for as long as its step may yet fail."""
+"""Keeps host copies of batches, readable after a GPU crash, while their steps may yet fail."""
 
 from __future__ import annotations
 
@@ -26,7 +26,8 @@ _CLONED_BYTES = 1 << 16  # a loader may refill a host buffer, and labels and tok
 _CLONED_SHARED_BYTES = 1 << 20  # below this, starting a thread costs as much
 _IN_STREAM_BYTES = 2 << 20
 _SIDE_COPY_BYTES_PER_S = 4e9
-"""Large tensors are copied only up to this rate, which leaves most of PCIe to the job's uploads."""
+"""Large tensors are copied at no more than this many bytes for each second of a step, which leaves
+most of PCIe to the job's uploads."""
 _DEEPEST = 8
 _SHORT_STEP_S, _TRIALS = 0.01, 16
 _SIMPLE = frozenset((int, float, bool, str, type(None)))
@@ -62,7 +63,8 @@ class BatchBackup:
     had_shared_memory: bool = False
     trial: _Trial | None = None
     borrowed: tuple[tuple[torch.Tensor, int | None], ...] = ()
-    """These host tensors were too large to copy. Each comes with the version that it had."""
+    """These are the host tensors that were too large to copy, each with its version counter at the
+    time of the backup."""
 
     @property
     def was_overwritten(self) -> bool:
@@ -72,7 +74,10 @@ class BatchBackup:
 
 @dataclass(slots=True)
 class _Trial:
-    """A trial shows, once a step is over, whether its batch changed and so needed copying."""
+    """A trial holds an original batch, to compare with its copy once the step is over.
+
+    A batch that has not changed did not need copying.
+    """
 
     source: Hashable
     original: Any
@@ -143,7 +148,7 @@ class BatchBackups:
         self.held += backup.size
 
     def release(self, backup: BatchBackup) -> None:
-        """Take back the buffers of a backup whose step the GPU has finished."""
+        """Stop counting a backup's memory and reuse its buffers, once the GPU has run its step."""
         self.held -= backup.size
         self._recycle(backup)
         if (trial := backup.trial) is not None:
@@ -193,7 +198,10 @@ class BatchBackups:
         return self._copy_object(value, backup, depth)
 
     def _copy_object(self, value: Any, backup: BatchBackup, depth: int) -> Any:
-        """Copy an object that is known to hold a batch's fields, or that holds shared memory."""
+        """Copy a dataclass, a `UserDict`, an object with `to`, or one that holds shared memory.
+
+        Any other object, and any module or class, is returned as it is.
+        """
         kind, has_attributes = type(value), bool(namespace_of(value))
         if isinstance(value, torch.nn.Module | type):
             return value
@@ -208,7 +216,7 @@ class BatchBackups:
         return copy.deepcopy(value)
 
     def _copy_attributes(self, value: Any, backup: BatchBackup, depth: int) -> Any:
-        """Copy an object and what it holds, past any property or `__setattr__` of its class."""
+        """Copy an object and its attributes, bypassing its class's properties and `__setattr__`."""
         twin = _shallow_copy(value)
         if twin is value or (attributes := namespace_of(twin)) is namespace_of(value):
             return value

@@ -39,10 +39,10 @@ class Samples(NamedTuple):
 
     position: int
     indices: Sequence[Any] | None
-    """The sampler gave these indices. An iterable dataset has None."""
+    """These are the dataset indices that the sampler gave, or None for an iterable dataset."""
     dataset: object
     is_in_order: bool
-    """Row `i` is known to be the sample at `indices[i]`."""
+    """This is true if the batch's row `i` is known to be the sample at `indices[i]`."""
 
     @property
     def plain_indices(self) -> list[Any] | None:
@@ -57,7 +57,10 @@ class Samples(NamedTuple):
             return zlib.crc32(ascii(self.plain_indices).encode())
 
     def evidence(self, rows: Sequence[int], row_count: int) -> dict[str, Any]:
-        """Return a finding's evidence on the samples, given the bad ones of `row_count` rows."""
+        """Return a finding's evidence on which samples are in the bad `rows` of a batch.
+
+        `row_count` is the number of rows in the whole batch.
+        """
         if (everyone := self.plain_indices) is None:
             where = f", row {_joined(rows)}" if rows else ""
             return {"sample": f"batch {self.position} of an iterable dataset{where}"}
@@ -105,7 +108,10 @@ def _fetches_in_order(dataset: Any) -> bool:
 
 
 class _Delivery(NamedTuple):
-    """A delivery is a batch that a loader has handed over, known by its first and last tensor."""
+    """A delivery holds the samples of a batch that a loader has yielded.
+
+    It identifies the batch by weak references to its first and last tensor, and by their shapes.
+    """
 
     samples: Samples
     ends: list[weakref.ref[torch.Tensor] | None]
@@ -127,7 +133,7 @@ class _Delivery(NamedTuple):
 
 
 class _Iterator:
-    """An `_Iterator` holds what is known of one DataLoader iterator.
+    """An `_Iterator` tracks the indices asked for and the batches yielded by a DataLoader iterator.
 
     That covers one pass over the loader, or all passes if its workers are persistent.
     """
@@ -140,7 +146,8 @@ class _Iterator:
         self.latest: _Delivery | None = None
         self.unclaimed = 0
         self.may_be_ahead = False
-        """The loader may run ahead of the steps, so only their tensors identify its batches."""
+        """This is true if the loader may run ahead of the steps, so that its batches can be
+        identified only by their tensors."""
 
 
 class SampleTracker:
@@ -160,7 +167,7 @@ class SampleTracker:
         self._seconds = 0.0
 
     def take_seconds(self) -> float:
-        """Return the time that following batches has taken since the last call."""
+        """Return the seconds spent on tracking batches since the last call."""
         seconds, self._seconds = self._seconds, 0.0
         return seconds
 
@@ -208,7 +215,7 @@ class SampleTracker:
                 self._patches.enter_context(patched(sys.modules[name], function, following))
 
     def _follow_move(self, move: Callable[..., Any], batch: Any, *args: Any, **kwargs: Any) -> Any:
-        """Move a batch to its device, and note that the result holds the same samples.
+        """Call a framework's `move` on a batch, and record that the result has the same samples.
 
         Some batches move in place, so the samples are looked up first.
         """
@@ -264,7 +271,10 @@ class SampleTracker:
         return None
 
     def claim(self, batch: Any) -> Samples | None:
-        """Return the samples that a loop's batch holds, or None. Asking again gives the same."""
+        """Return the dataset samples that a step's batch was made from, or None if unknown.
+
+        A second call with the same batch gives the same answer.
+        """
         if not self._delivered:
             return None
         ends, fresh = (

@@ -43,7 +43,10 @@ def is_in_shared_storage(tensor: torch.Tensor) -> bool:
 
 
 class Finder:
-    """A finder tells which objects hold shared tensors, from the first few of each class."""
+    """A finder tells which objects contain tensors in shared memory.
+
+    It searches only the first few objects of each class, and takes the rest to be alike.
+    """
 
     def __init__(self) -> None:
         self._searches: Counter[type] = Counter()
@@ -51,9 +54,9 @@ class Finder:
         self._seen: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
     def holds_one(self, value: object) -> bool:
-        """Return whether an object holds shared memory.
+        """Return whether an object is new to the finder, and of a class that holds shared memory.
 
-        One that comes again does not count, since the job keeps it alive anyway.
+        An object that is passed again does not count, since the job keeps it alive anyway.
         """
         kind = type(value)
         if kind not in self._holders and self._searches[kind] < _SEARCHES:

@@ -1,4 +1,4 @@
-"""Keeps on the host what a retry of each recent step needs.
+"""Keeps recent steps' batches and random states on the host, for a retry.
 
 After a fault, the GPU cannot be read.
 """
@@ -62,7 +62,7 @@ class History:
         """While this is true, `note_draws` must be called after each step."""
 
     def follow(self, generators: Iterable[Any]) -> None:
-        """Learn from now on whether steps draw from these generators, which they can reach."""
+        """Set the random generators, reachable from the step, whose use `note_draws` tests for."""
         self._others = [np.random, *filter(rng.is_on_the_host, generators)][:_MOST_GENERATORS]
 
     def add(
@@ -98,7 +98,10 @@ class History:
         self._records[-1] = (serial, step, *rest)
 
     def note_draws(self) -> None:
-        """Learn whether steps draw from the host's generators, which are slow to read."""
+        """Record which of the host's random generators the latest step has drawn from.
+
+        Their states are slow to read, so later steps save only the generators that are in use.
+        """
         in_torch, in_python, *others = Record(*self._records[-1]).generators[2:]
         self._draws_in_torch |= not torch.equal(in_torch, torch.default_generator.get_state())
         self._draws_in_python |= in_python != random.getstate()
@@ -107,7 +110,10 @@ class History:
                 self._others_drawn_from[id(other)] = other
 
     def forget(self, before: int) -> None:
-        """Drop the records before a serial, but for the latest training steps that fit."""
+        """Drop the records whose serial is below `before`.
+
+        The last few training steps are kept while their batches fit a cap on memory.
+        """
         while self._records and (age := before - self._records[0][0]) > 0:
             _, step, backup, *_ = self._records[0]
             if age <= _EARLIER_STEPS and step.adapter.loop == "train":
@@ -119,7 +125,7 @@ class History:
                 self.backups.release(backup)
 
     def pin(self, serial: int) -> None:
-        """Keep one step's record however old it gets, in place of the one pinned before."""
+        """Keep the record with this serial however old it gets, and unpin the previous record."""
         earlier, self._pinned = self._pinned, self.find(serial)
         if earlier is not None and earlier.backup is not None and not self.find(earlier.serial):
             self.backups.release(earlier.backup)
@@ -131,7 +137,7 @@ class History:
             yield self._pinned
 
     def training_before(self, serial: int) -> list[Record]:
-        """Return the earlier training steps whose batches are at hand, the latest first."""
+        """Return the training records before a serial that still have a batch, latest first."""
         kept = (each for each in self._latest_first() if each.backup and each.step.watched)
         return [each for each in kept if each.serial < serial and each.loop == "train"]
 
@@ -140,6 +146,9 @@ class History:
 
 
 def _plain_attributes(module: object) -> list[str]:
-    """Return the names of a module's counters and flags. A loop never changes `training`."""
+    """Return the names of a module's int, float and bool attributes, other than `training`.
+
+    A loop never changes `training`.
+    """
     numbers = (name for name, value in vars(module).items() if type(value) in (int, float, bool))
     return [name for name in numbers if name != "training"]

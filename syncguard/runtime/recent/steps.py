@@ -1,4 +1,4 @@
-"""Keeps on the host all that another process needs to run a recent step again."""
+"""Keeps on the host the batches and weights that another process needs to retry a recent step."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from syncguard.state.object_graph import ObjectGraph
 
 
 class RecentSteps:
-    """The runtime keeps a run's latest batches and one copy of its weights here, for detectors.
+    """`RecentSteps` holds a run's latest batches and one copy of its weights, for detectors.
 
     Time is divided into turns. A batch's turn lasts until the next one's, so that it takes in the
     hooks and the metrics that follow its step.
@@ -31,15 +31,16 @@ class RecentSteps:
         """This maps the id of each tensor to its path."""
         self.optimizers: list[weakref.ref[torch.optim.Optimizer]] = []
         self.history: History | None = None
-        """This is None if no detector needs copies, or if keeping them has failed."""
+        """This is the history of recent steps. It is None if no detector needs copies, or if
+        keeping them has failed."""
         self.serial = 0
-        """This numbers the latest turn."""
+        """This is the serial of the latest turn."""
         self.samples: Samples | None = None
         """The latest batch came from these samples of a dataset."""
         self.autocast: torch.dtype | None = None
         self.is_told_of_progress = False
-        """This is true while a detector tracks which turns the GPU has finished, and has the
-        history forget those."""
+        """This is true while a detector tracks which turns the GPU has finished, and drops them
+        from the history itself."""
 
     def open(self) -> None:
         """Start a new history on the weights' device."""
@@ -49,7 +50,7 @@ class RecentSteps:
         self.autocast = torch.get_autocast_dtype(device.type) if is_on else None
 
     def note_names(self, graph: ObjectGraph) -> None:
-        """Learn the modules, tensors, optimizers and random generators that the step reaches."""
+        """Store the paths of a graph's modules and tensors, and its optimizers and generators."""
         self.layers, self.tensor_names = graph.layers, graph.tensor_names
         self.optimizers = [weakref.ref(optimizer) for optimizer in graph.optimizers]
         if self.history is not None:
@@ -61,7 +62,10 @@ class RecentSteps:
         return self.weights.device is not None or bool(self.optimizers)
 
     def add(self, loop: LoopState, step: Step, batch: Any, is_due: bool) -> None:
-        """Begin a batch's turn. `is_due` says that its step is about to be checked."""
+        """Begin a batch's turn: advance the serial, find its samples, and add it to the history.
+
+        `is_due` says that the batch's step is about to be checked.
+        """
         self.serial, self.samples = self.serial + 1, tracker.claim(batch)
         if self.history is None:
             return
@@ -80,6 +84,6 @@ class RecentSteps:
         return self.layers.get(layers.running_module(), "")
 
     def clear(self) -> None:
-        """Let go of every copy, and of the model."""
+        """Drop the history, the weights' copy and every reference to the model."""
         self.weights, self.history, self.samples = WeightBackup(), None, None
         self.layers, self.tensor_names, self.optimizers = {}, {}, []

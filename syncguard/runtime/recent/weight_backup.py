@@ -19,7 +19,7 @@ _MAX_MODULES = 4
 
 
 class WeightBackup:
-    """A `WeightBackup` copies the GPU tensors that a step reaches, smallest first, up to a cap.
+    """A `WeightBackup` holds host copies of a step's GPU tensors, smallest first, up to a cap.
 
     It leaves out gradients and optimizer state. For a job on the CPU it copies parameters and
     buffers.
@@ -30,10 +30,11 @@ class WeightBackup:
         self.device: torch.device | None = None
         self.taken_at: int | None = None
         self.is_of_cpu_weights = False
-        """This is true if no weight is on a GPU. `device` cannot tell that, since any use of CUDA
-        sets it."""
+        """This is true if no weight is on a GPU. `device` is no guide, since any use of CUDA sets
+        it."""
         self.own_modules: list[torch.nn.Module] = []
-        """These are the first few modules of the user's classes. Each step notes their counters."""
+        """These are the first few modules of the user's own classes. Their counters and flags are
+        saved with each step's record."""
 
     @property
     def nbytes(self) -> int:
@@ -90,7 +91,7 @@ class WeightBackup:
     def refill_from(
         self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], step_number: int
     ) -> None:
-        """Give the copy of each tensor the values that are paired with it, if they are finite."""
+        """For each pair of a tensor and values, write the values to the tensor's copy if finite."""
         with memory.plain_torch(), kernel_overrides.bypassed():
             for tensor, values in pairs:
                 if (copy := self.values_of(tensor)) is not None and _is_finite(values.detach()):
@@ -106,16 +107,19 @@ def _on_the_cpu(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
-    """Return whether no value is a NaN or an infinity. A reduction needs no mask of that size."""
+    """Return whether a tensor has no NaN and no infinity.
+
+    It uses a reduction, which needs no mask as large as the tensor.
+    """
     if not tensor.is_floating_point() or tensor.element_size() < 2 or not tensor.numel():
         return True
     return all(map(math.isfinite, torch.aminmax(tensor)))
 
 
 def _room_for(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a host tensor to copy into.
+    """Return a zeroed host tensor like `tensor`, to copy it into.
 
-    Filling it touches its pages on many threads, where a copy from the GPU has one.
+    Zeroing touches its pages on many threads, where a copy from the GPU would use one thread.
     """
     room = torch.empty_like(tensor, device="cpu")
     room.untyped_storage().fill_(0)  # type: ignore[attr-defined]
@@ -127,9 +131,10 @@ def _is_weight(path: str) -> bool:
 
 
 def _key(tensor: torch.Tensor) -> Hashable:
-    """Return what identifies a tensor. A weak reference would stop `Module.to` from swapping it.
+    """Return the key of a tensor's host copy: the tensor's id, address, shape and dtype.
 
-    A parameter on the CPU stays itself when an update replaces its `data`.
+    A weak reference would stop `Module.to` from swapping the tensor. A parameter on the CPU has no
+    address in its key, so the key survives an update that replaces its `data`.
     """
     may_move = tensor.is_cpu and isinstance(tensor, torch.nn.Parameter)
     return id(tensor), None if may_move else tensor.data_ptr(), tensor.shape, tensor.dtype
