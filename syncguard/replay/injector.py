@@ -186,7 +186,11 @@ class DelayInjector:
 
     @torch_private.never_compiled
     def _on_trace_event(self, frame: FrameType, event: str, _: object) -> Any:
-        """Count the user's lines at the end of the window, and synchronize at the plan's line."""
+        """Record a stack for each of the user's lines between two launches, and sync at one line.
+
+        This is the `sys.settrace` callback. It records after the last launch before `Plan.end`, and
+        waits for the GPU once `Plan.line` lines have run.
+        """
         if event == "call":
             return self._on_trace_event if stacks.runs_users_code(frame) else None
         if 2 * len(self._trace.launches) == self._plan.end:

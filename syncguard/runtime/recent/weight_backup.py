@@ -91,7 +91,11 @@ class WeightBackup:
     def refill_from(
         self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], step_number: int
     ) -> None:
-        """For each pair of a tensor and values, write the values to the tensor's copy if finite."""
+        """Overwrite each tensor's host copy with the values that are paired with the tensor.
+
+        A pair is skipped if its tensor has no copy, or its values hold a NaN or an infinity. If any
+        copy is written, `taken_at` becomes `step_number`.
+        """
         with memory.plain_torch(), kernel_overrides.bypassed():
             for tensor, values in pairs:
                 if (copy := self.values_of(tensor)) is not None and _is_finite(values.detach()):
