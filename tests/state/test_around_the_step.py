@@ -246,6 +246,32 @@ def logger_with_a_counter(wrap):
     return writer.count
 
 
+WRITER = """
+from torch.utils.tensorboard import SummaryWriter
+
+class Writer(SummaryWriter):
+    count = 0
+
+    def scalar(self, value):
+        self.count += 1
+"""
+
+
+def logger_of_a_library(wrap):
+    with installed(WRITER) as name, importlib.import_module(name).Writer("board") as writer:
+        list(map(wrap(lambda value: writer.scalar(value)), range(STEPS)))
+    return writer.count
+
+
+def console_that_the_step_exports(wrap):
+    console, texts = Console(record=True, file=io.StringIO()), []
+    step = wrap(lambda: console.export_text())
+    for number in range(STEPS):
+        console.print(number)
+        texts.append(step())
+    return texts
+
+
 def thread_with_a_list(wrap):
     class Meter(threading.Thread):
         def __init__(self):
@@ -350,6 +376,8 @@ def context_manager_as_a_decorator(wrap):
         (cached_method_of_a_library, STEPS),
         (import_that_fails, STEPS - 1),
         (logger_with_a_counter, STEPS),
+        (logger_of_a_library, STEPS),
+        (console_that_the_step_exports, 0),
         (thread_with_a_list, STEPS),
         (table_and_console, STEPS),
         full(line_of_a_plot, 0),
