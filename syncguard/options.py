@@ -87,7 +87,9 @@ class Options:
 
     def unused_flags(self) -> list[str]:
         """Return the flags given to `syncguard run` whose values differ from these options."""
-        ours, asked = vars(self), vars(replace(self, **(flags := from_flags())))
+        if not (flags := from_flags()):
+            return []
+        ours, asked = vars(self), vars(replace(self, **flags))
         # `exclude` may hold arrays, which `!=` would compare by element.
         unused = (name for name in flags if repr(asked[name]) != repr(ours[name]))
         return [f"--{name.replace('_', '-')}" for name in unused]

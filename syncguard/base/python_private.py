@@ -34,6 +34,7 @@ PATH_ACCESSOR = getattr(pathlib, "_normal_accessor", None)
 """This is the object whose `open` and `mkdir` Python 3.10's `Path` calls, or None from 3.11 on."""
 
 _DECORATED = ContextDecorator()(print).__code__
+"""Every function that a context manager has decorated runs this code."""
 
 THREAD_HANDLES = ("_tstate_lock", "_handle", "_os_thread_handle", "_stderr", "_invoke_excepthook")
 """These are the attributes in which a `Thread` keeps interpreter internals, such as its OS handle.

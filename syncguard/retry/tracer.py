@@ -169,8 +169,9 @@ class Tracer(torch_private.OperatorMode):
             self._order += 1
             made = replace(written, value=value, order=self._order, may_be_a_mask=value != _NAN)
             made = replace(made, holder=f"{CUSTOM_KERNEL}'s output") if value != _NAN else made
-            found = [(_with_rows(made, tensor), ~tensor.isfinite())]
-            self._origins.assign(tensor, found[0][1], found[0][0])
+            made, bad = _with_rows(made, tensor), ~tensor.isfinite()
+            self._origins.assign(tensor, bad, made)
+            found = [(made, bad)]
         return [_Cause(origin, non_finite_in(tensor[mask]), tensor, mask) for origin, mask in found]
 
     def stop_at(self, tensors: Iterable[torch.Tensor | None], phase: str = FORWARD) -> None:
@@ -360,7 +361,8 @@ def _trials(
     """
     origins: list[Origin] = []
     for cause in sorted(causes, key=lambda c: (c.origin.innocence, c.origin.precedence)):
-        origins += [cause.origin] * (cause.origin not in origins)
+        if cause.origin not in origins:
+            origins.append(cause.origin)
     if not (1 < len(origins) <= _MOST_TRIALS and _can_repeat(operator)):
         return []
     trials = []

@@ -61,8 +61,8 @@ class FindingPublisher:
         self._tracebacks = dirpath and dirpath / f"errors-rank{rank}.txt"
         for part in self._options.disable:
             self.note_limit(f"{PARTS[part]} (disabled)")
-        is_programs = loop.adapter.has_step_function and loop.adapter.has_real_steps
-        if is_programs and rank == 0 and (flags := self._options.unused_flags()):
+        runs_steps = loop.adapter.has_step_function and loop.adapter.has_real_steps
+        if runs_steps and rank == 0 and (flags := self._options.unused_flags()):
             self.note(_OWN_GUARD.format(", ".join(flags)), aloud=True)
         replays = "replays" not in self._options.disable
         if not replays:

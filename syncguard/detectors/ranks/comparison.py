@@ -231,23 +231,24 @@ class _GroupComparison:
         number are meant to pair up, as when a rank that has run out of batches sets the others'
         stop flag.
         """
-        for ours, theirs in itertools.permutations(self._two_sides(number)):
-            assert ours.call is not None and theirs.call is not None
-            wanted = theirs.call.code, ours.progress.batch
-            for later in range(number + 1, ours.position.groups[self.name].last + 1):
-                pair = [self.view(side.position, later) for side in (ours, theirs)]
-                own, other = (
-                    each and each.call and (each.call.code, each.progress.batch) for each in pair
-                )
-                if own and own[1] != ours.progress.batch:
-                    break
-                if (
-                    ours.call.code != theirs.call.code
-                    and own == wanted
-                    and other
-                    and other != (theirs.call.code, theirs.progress.batch)
-                ):
-                    return True
+        one, other = self._two_sides(number)
+        return self._issues_later(one, other, number) or self._issues_later(other, one, number)
+
+    def _issues_later(self, ours: RankView, theirs: RankView, number: int) -> bool:
+        """Return whether one rank issues the other's reduction later in the batch, unmatched."""
+        assert ours.call is not None and theirs.call is not None
+        if ours.call.code == (code := theirs.call.code):
+            return False
+        for later in range(number + 1, ours.position.groups[self.name].last + 1):
+            own, partner = self.view(ours.position, later), self.view(theirs.position, later)
+            if own is None or own.call is None:
+                continue
+            if own.progress.batch != ours.progress.batch:
+                break
+            if own.call.code != code or partner is None or partner.call is None:
+                continue
+            if partner.call.code != code or partner.progress.batch != theirs.progress.batch:
+                return True
         return False
 
     def _are_branches(self, number: int) -> bool:

@@ -14,6 +14,7 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from syncguard.base import stacks
+from syncguard.base.process import OWN_THREAD
 
 _POOLS = ("concurrent.futures", "multiprocessing.pool")
 
@@ -23,7 +24,8 @@ class _Call(NamedTuple):
 
     code: CodeType
     line: int
-    is_pools: bool
+    is_pool_code: bool
+    """The function belongs to one of Python's thread pools."""
 
 
 Place = tuple[_Call, ...]
@@ -42,11 +44,10 @@ def place_of(frame: FrameType | None) -> Place:
 
 
 def places_of_others() -> Places:
-    """Return the current stack of every other thread, by thread."""
+    """Return the current stack of each of the job's other threads, by thread."""
     frames = stacks.frames_of_others()
-    return {
-        each: place_of(frames[each.ident]) for each in threading.enumerate() if each.ident in frames
-    }
+    threads = (each for each in threading.enumerate() if each.name != OWN_THREAD)
+    return {each: place_of(frames[each.ident]) for each in threads if each.ident in frames}
 
 
 def was_on_its_way(at_request: Place, seen: Place, save: Place) -> bool:
@@ -60,15 +61,17 @@ def was_on_its_way(at_request: Place, seen: Place, save: Place) -> bool:
     earlier, path = _path_to(save, at_request), _path_to(save, seen)
     if any(map(_is_in_own_loop, path[len(earlier) :])):  # a new loop may await its first job
         return False
-    if any(call.is_pools for call in path) and not any(map(_is_in_own_loop, path)):
-        return any(call.is_pools and call in save for call in path)  # it runs this job or another
+    if any(call.is_pool_code for call in path) and not any(map(_is_in_own_loop, path)):
+        return any(
+            call.is_pool_code and call in save for call in path
+        )  # it runs this job or another
     before, now, then = ([call.line for call in each] for each in (earlier, path, save))
     return before < now <= then
 
 
 def _is_in_own_loop(call: _Call) -> bool:
     """Return whether a call is at a line in a loop, other than the one that runs a pool's jobs."""
-    loops = () if call.is_pools else _loops_in(call.code.co_filename)
+    loops = () if call.is_pool_code else _loops_in(call.code.co_filename)
     return any(call.code.co_firstlineno <= loop.start and call.line in loop for loop in loops)
 
 
